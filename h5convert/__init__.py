@@ -1,0 +1,46 @@
+"""Stream HDF5 datasets into npy or Zarr shards, and load them fast in PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from h5convert.errors import H5ConvertError, H5ConvertWarning
+
+if TYPE_CHECKING:
+    from h5convert.pipeline import convert
+    from h5convert.reader.collate import pad_collate
+    from h5convert.reader.dataset import ShardDataset
+    from h5convert.reader.loader import ShardLoader
+    from h5convert.reader.sampler import ShardSampler
+    from h5convert.reader.windows import Windows
+
+__version__ = "0.1.0"
+__all__ = [
+    "H5ConvertError",
+    "H5ConvertWarning",
+    "ShardDataset",
+    "ShardLoader",
+    "ShardSampler",
+    "Windows",
+    "convert",
+    "pad_collate",
+]
+
+# Loaded on first use: converting needs no torch, and training needs no h5py.
+_HOMES = {
+    "ShardDataset": "reader.dataset",
+    "ShardLoader": "reader.loader",
+    "ShardSampler": "reader.sampler",
+    "Windows": "reader.windows",
+    "convert": "pipeline",
+    "pad_collate": "reader.collate",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'h5convert' has no attribute {name!r}")
+    return getattr(import_module(f"h5convert.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,4 @@
+from h5convert.cli import main
+
+if __name__ == "__main__":
+    main()
