@@ -1,6 +1,8 @@
 """The fixed names inside an output folder."""
 
 FORMAT_VERSION = 1
+REVISION = 1  # raise it with any fix that changes the values read from a source: all is then converted again
+
 MANIFEST = "manifest.json"
 ZARR_METADATA = "zarr.json"
 ARRAYS = "_arrays"

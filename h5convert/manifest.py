@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
 from h5convert.columns import Encoding
@@ -33,6 +33,11 @@ class Column:
     attrs: dict[str, Any] = field(default_factory=dict)
     shards: list[Shard] = field(default_factory=list)
 
+    def row_bytes(self) -> int:
+        """The mean size of a row's values, uncompressed."""
+        values = sum(shard["files"]["values"]["rows"] for shard in self.shards)
+        return values * self.encoding.parts["values"].row_bytes // max(1, self.rows)
+
     def array_folder(self, part: str, number: int) -> str:
         """The Zarr array that holds this part of a shard."""
         return self.folder if self.encoding.dense else f"{self.folder}/{part}/{number:08d}"
@@ -54,8 +59,8 @@ class SideArray:
     """One array for all segments, or one for each root, end to end in a column for each type."""
 
     columns: list[Column]
-    spans: Column | None  # for each root: its column (-1 if it has none), start, stop, and 1 if a scalar
-    scalar: bool = False
+    shape: list[int] | None = None  # of the one array
+    spans: Column | None = None  # for each root: its column (-1 if it has none), first row, rank and shape
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class Manifest:
     tables: dict[str, Column]
     skipped: list[dict[str, str]]
     stats: dict[str, dict[str, Any]] = field(default_factory=dict)
+    metadata: dict[str, FileRecord] = field(default_factory=dict)  # the zarr.json files
     id: str = ""
 
     def columns(self) -> Iterator[Column]:
@@ -80,6 +86,12 @@ class Manifest:
             if array.spans:
                 yield array.spans
         yield from self.tables.values()
+
+    def files(self) -> Iterator[tuple[str, FileRecord]]:
+        """Every file of the output but the manifest itself."""
+        for column in self.columns():
+            yield from column.files()
+        yield from self.metadata.items()
 
     def dumps(self) -> str:
         content = {"format_version": FORMAT_VERSION, **vars(self)}
@@ -102,9 +114,9 @@ def load(out: str) -> Manifest:
                 f"(up to {FORMAT_VERSION}). Upgrade h5convert."
             )
         manifest = _parse(content)
-        for column in manifest.columns():
-            if not is_inside(column.folder):
-                raise Damaged(f"{path}: {column.folder!r} points outside the output. {remedy}")
+        for name in (*(column.folder for column in manifest.columns()), *manifest.metadata):
+            if not is_inside(name):
+                raise Damaged(f"{path}: {name!r} points outside the output. {remedy}")
         if content.pop("id") != digest(_canonical(content)):
             raise ValueError("its content does not match its id")
     except (FileNotFoundError, NotADirectoryError):
@@ -136,12 +148,16 @@ def _parse(content: dict[str, Any]) -> Manifest:
         encoding = Encoding(**raw["encoding"] | {"shape": tuple(raw["encoding"]["shape"])})
         if encoding.parts["values"].dtype.kind not in "biufcmM":
             raise ValueError(f"{encoding.dtype!r} is not a plain dtype")
-        return Column(**raw | {"encoding": encoding})
+        if any(shard["files"].keys() != encoding.parts.keys() for shard in raw["shards"]):
+            raise ValueError(f"a shard of {raw['folder']!r} lacks a part")
+        if sum(shard["rows"] for shard in raw["shards"]) != raw["rows"]:
+            raise ValueError(f"the shards of {raw['folder']!r} do not add up to its rows")
+        return replace(Column(**raw), encoding=encoding)
 
     def array(raw: dict[str, Any]) -> SideArray:
-        return SideArray(list(map(column, raw["columns"])), raw["spans"] and column(raw["spans"]), raw["scalar"])
+        return SideArray(list(map(column, raw["columns"])), raw["shape"], raw["spans"] and column(raw["spans"]))
 
-    parsed = content | {
+    parsed: dict[str, Any] = content | {
         "fields": {name: column(raw) for name, raw in content["fields"].items()},
         "arrays": {name: array(raw) for name, raw in content["arrays"].items()},
         "tables": {name: column(raw) for name, raw in content["tables"].items()},

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -78,12 +79,33 @@ class Descriptor:
         return False
 
 
+Stamp = tuple[int, int, int] | None
+
+
+def stamp(path: str) -> Stamp:
+    """What changes when a file does; None if it is absent. The change time catches a copy that kept the mtime."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def disk_reads() -> int:
     """A counter that rises when this thread reads from storage rather than from the page cache."""
     if resource is None:
         return 0
     usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
     return usage.ru_inblock + usage.ru_majflt
+
+
+def storage_reads(pids: Iterable[int]) -> int | None:
+    """The bytes that these processes have read from storage, where the system tells."""
+    try:
+        lines = [line for pid in pids for line in Path(f"/proc/{pid}/io").read_text().splitlines()]
+    except OSError:
+        return None
+    return sum(int(line.split()[1]) for line in lines if line.startswith("read_bytes"))
 
 
 def descriptor_budget() -> int:

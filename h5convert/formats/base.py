@@ -1,5 +1,6 @@
 """What both formats share."""
 
+import io
 import math
 import os
 from abc import ABC, abstractmethod
@@ -63,7 +64,7 @@ class ShardWriter(ABC):
         self.path, self.spec = path, spec
         self.rows = self.size = 0
         self._hasher = Hasher()
-        self._file = open(path, "xb", buffering=1 << 16)  # noqa: SIM115 (closed by finish or abandon)
+        self._file = io.BufferedWriter(io.FileIO(path, "xb"), 1 << 16)
 
     def append(self, block: Array) -> None:
         self.rows += len(block)
