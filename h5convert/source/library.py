@@ -1,0 +1,109 @@
+"""Reads boxes through HDF5 itself: everything that the direct decoder cannot prove safe."""
+
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5s
+
+from h5convert.errors import BadSource
+from h5convert.memory import Array
+from h5convert.plan.catalog import Node
+from h5convert.plan.views import Box, with_axis
+from h5convert.source import types
+from h5convert.source.files import HDF5_ERRORS, detail, open_file
+from h5convert.source.storage import open_dataset
+from h5convert.system import descriptor_budget
+
+
+def unreadable(node: Node, box: Box, cause: str) -> BadSource:
+    rows = f"rows {box[0][0]:,} to {box[0][-1]:,}" if box else "its value"
+    return BadSource(node.file, node.path, f"{rows} cannot be read: {cause}. Restore the file from a copy.")
+
+
+class Library:
+    """Keeps one dataset open, with its chunk cache."""
+
+    def __init__(self, cache: int) -> None:
+        self._cache = cache
+        self._file: h5py.File | None = None
+        self._opened = ("", "")
+        self._dataset: Any = None
+        self._memory_types: dict[tuple[str, ...], Any] = {}
+        self._mappings: Array | None = None
+        self._sources: set[int] = set()
+
+    def close(self) -> None:
+        self._dataset, self._opened = None, ("", "")
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def dataset(self, node: Node) -> Any:
+        if self._opened != (node.file, node.path):
+            if self._opened[0] != node.file:
+                self.close()
+                self._file = open_file(node.file)
+            self._dataset = None  # HDF5 shares an open dataset, and with it the old access properties
+            self._dataset = open_dataset(self._file, node.path, node.storage, self._cache)
+            self._opened, self._memory_types, self._mappings = (node.file, node.path), {}, None
+        return self._dataset
+
+    def read(self, node: Node, box: Box) -> Array:
+        """The elements in an ascending, non-empty box over HDF5's own axes, as they are stored."""
+        try:
+            return self._read_virtual(node, box) if node.storage.kind == "virtual" else self._read(node, box)
+        except HDF5_ERRORS as error:
+            if "errno = 5," in str(error):
+                raise OSError(5, "Input/output error", node.file) from None
+            raise unreadable(node, box, detail(error)) from None
+
+    def _read(self, node: Node, box: Box) -> Array:
+        dataset, leaf, shape = self.dataset(node), node.leaf, tuple(map(len, box))
+        if leaf.members not in self._memory_types:
+            self._memory_types[leaf.members] = types.memory_type(dataset.get_type(), leaf)
+        memory_type, inner = self._memory_types[leaf.members]
+        space = dataset.get_space()
+        if box:
+            space.select_hyperslab(tuple(each.start for each in box), shape, tuple(each.step for each in box))
+        out = types.blank(leaf, shape)
+        dataset.read(h5s.create_simple(shape) if box else h5s.create(h5s.SCALAR), space, out, memory_type)
+        return types.unwrap_sequences(out, leaf, inner)
+
+    def _read_virtual(self, node: Node, box: Box) -> Array:
+        """HDF5 keeps every source open, and gives the fill value once it runs out of descriptors. So read few."""
+        touched, most = self._touched(node, box), descriptor_budget()
+        if len(touched) > most and (splits := [axis for axis, each in enumerate(box) if len(each) > 1]):
+
+            def halves(axis: int) -> list[Box]:
+                middle = len(box[axis]) // 2
+                return [with_axis(box, axis, half) for half in (box[axis][:middle], box[axis][middle:])]
+
+            axis = min(splits, key=lambda axis: sum(len(self._touched(node, half)) for half in halves(axis)))
+            if sum(len(self._touched(node, half)) for half in halves(axis)) < 2 * len(touched):
+                return np.concatenate([self._read_virtual(node, half) for half in halves(axis)], axis)
+        if len(touched) > 3 * most:
+            raise BadSource(node.file, node.path, "too many virtual sources interleave. Raise `ulimit -n`.")
+        if len(self._sources | touched) > most:
+            self._dataset = None
+            self._dataset, self._sources = (open_dataset(self._file, node.path, node.storage, self._cache), set())
+        self._sources |= touched
+        return self._read(node, box)
+
+    def _touched(self, node: Node, box: Box) -> set[int]:
+        """The numbers of the files whose mappings meet a box."""
+        dataset = self.dataset(node)
+        if self._mappings is None:
+            plist, rows = dataset.get_create_plist(), []
+            files: dict[str, int] = {}
+            for number in range(plist.get_virtual_count()):
+                try:
+                    first, last = plist.get_virtual_vspace(number).get_select_bounds()
+                except HDF5_ERRORS:  # unlimited, or empty
+                    first, last = (0,) * len(box), node.shape[: len(box)]
+                last = tuple(min(index, 2**62) for index in last)
+                rows.append((files.setdefault(plist.get_virtual_filename(number), len(files)), *first, *last))
+            self._mappings, self._sources = np.array(rows, np.int64).reshape(-1, 1 + 2 * len(box)), set()
+        file, firsts, lasts = np.split(self._mappings, [1, 1 + len(box)], axis=1)
+        meets = (firsts <= [each[-1] for each in box]) & (lasts >= [each[0] for each in box])
+        return set(file[meets.all(axis=1), 0].tolist())
