@@ -1,0 +1,1 @@
+"""Carries out a plan: workers, tasks, receipts and the commit. Never prints."""

@@ -1,0 +1,120 @@
+"""The start and the end of every conversion: is there work to do, and is Make satisfied?"""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from h5convert.errors import InvalidArgument, Refused
+from h5convert.events import Listener
+from h5convert.layout import FORMAT_VERSION, MANIFEST
+from h5convert.plan.options import Options
+from h5convert.report import Report
+from h5convert.run.depfile import write_depfile
+from h5convert.run.record import Fingerprints, Record, changes, damaged_files
+from h5convert.run.workspace import Workspace
+from h5convert.source.discover import discover
+from h5convert.system import stamp
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+@dataclass(frozen=True)
+class Resources:
+    jobs: int | None = None
+    memory: int = 1 << 30
+    executor: "Executor | None" = None
+    scheduler: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None and self.jobs < 1:
+            raise InvalidArgument(f"--jobs must be at least 1, not {self.jobs}.")
+        if self.executor and self.scheduler:
+            raise InvalidArgument("give a scheduler or an executor, not both.")
+
+
+class Conversion:
+    """Finds the sources, and whether the output is current."""
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        target: str,
+        space: Workspace,
+        options: Options,
+        by_content: bool,
+        force: bool,
+        listener: Listener,
+    ) -> None:
+        self.arguments, self.target, self.space, self.options = arguments, target, space, options
+        self.force, self.listener, self.started = force, listener, time.time_ns()
+        self.found = discover(arguments, options.selector, space.out)
+        self.record = Record.load(space.record) or Record()
+        self.fingerprints = Fingerprints(by_content, {} if force else self.record.inputs)
+        self.damaged = damaged_files(self.record, space.out, (stamp(space.record) or (0, 0))[1])
+        reasons = self._reasons()
+        self.report = Report(target, ignored_files=self.found.ignored, up_to_date=not reasons, reasons=reasons)
+        if not reasons:
+            self.report = replace(self.report, **self.record.summary, shards_reused=self.record.summary["shards"])
+
+    def _reasons(self) -> list[str]:
+        if not self.record.files or MANIFEST in self.damaged:
+            _refuse_newer(self.space.manifest)
+        if self.force:
+            self.damaged = dict.fromkeys(self.record.files, "is to be rebuilt")
+            return ["--force was given"]
+        if os.path.exists(self.space.journal):
+            return ["a commit was cut short"]
+        if not self.record.files:
+            return [
+                "the record of its sources is lost" if os.path.exists(self.space.manifest) else "there is no output yet"
+            ]
+        reasons = list(changes(self.record, self.options.to_json(), self.found, self.fingerprints))
+        return reasons + [f"{os.path.join(self.target, name)} {fault}" for name, fault in self.damaged.items()]
+
+    def with_inputs(self, record: Record) -> Record:
+        """`record` with the inputs where and as they are now."""
+        found, inputs = self.found, self.fingerprints.entries()
+        return replace(
+            record, out=self.space.out, base=found.base, sources=found.files, companions=found.companions, inputs=inputs
+        )
+
+    def satisfy_make(self, depfile: str | None) -> None:
+        """Leave the manifest newer than every input, and the record knowing where and how they now are."""
+        found, fingerprints = self.found, self.fingerprints
+        if self.report.up_to_date:
+            self.space.staging.clear()
+            if (record := self.with_inputs(self.record)) != self.record:
+                os.replace(self.space.staging.write(record.dumps()), self.space.record)
+        inputs_read = [file for file, found_stamp in fingerprints.stamps.items() if found_stamp]
+        if depfile:
+            write_depfile(depfile, os.path.join(self.target, MANIFEST), [*inputs_read, *found.folders])
+        os.utime(self.space.record)  # our files have been checked up to now
+        times = [each[1] for each in (*fingerprints.stamps.values(), *map(stamp, found.folders)) if each]
+        newest = max(time.time_ns(), max(times) + 1000)
+        if not self.report.up_to_date and found.folders and self._sources_moved_on():
+            self.listener.warn("sources were added or removed during the run. Run the command again.")
+            newest = self.started - 10**9
+        try:
+            os.utime(self.space.manifest, ns=(newest, newest))
+        except PermissionError:  # only its owner may choose the time
+            os.utime(self.space.manifest)
+
+    def _sources_moved_on(self) -> bool:
+        try:
+            return discover(self.arguments, self.options.selector, self.space.out).files != self.found.files
+        except Refused:
+            return True
+
+
+def _refuse_newer(manifest: str) -> None:
+    try:
+        with open(manifest, "rb") as file:
+            newer = json.load(file)["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return
+    if newer:
+        raise Refused(f"{manifest}: a newer h5convert wrote this output. Upgrade h5convert, or give another -o.")

@@ -1,0 +1,184 @@
+"""From source files to a plan: scans them on the workers, refuses what is wrong, and measures what planning needs."""
+
+import contextlib
+import functools
+import gc
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from h5convert.errors import BadSource, Refused, Skipped, listing
+from h5convert.events import Listener
+from h5convert.manifest import Manifest
+from h5convert.plan.catalog import Node, Scan
+from h5convert.plan.options import Options, Selector
+from h5convert.plan.output import Plan, plan_output
+from h5convert.plan.select import select
+from h5convert.plan.sides import SideDraft, distinct, look_alike, side_drafts
+from h5convert.plan.views import Piece
+from h5convert.run.record import sources_of
+from h5convert.run.workers import R, T, Workers
+from h5convert.source.discover import Found
+from h5convert.source.measure import content_digest, measure, split
+from h5convert.source.read import Reader
+from h5convert.source.scan import ROOTS_PER_SCAN, Request, scan_file
+from h5convert.words import count, short_path, some
+
+_LARGEST_GRAIN = 4 << 20
+_BAD_SOURCE = "bad source: "
+
+
+@contextlib.contextmanager
+def paused_gc() -> Iterator[None]:
+    """A plan is millions of tuples without a cycle. Collecting among them would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def scan_sources(
+    found: Found, selector: Selector, workers: Workers, listener: Listener, direct: bool = True
+) -> list[Scan]:
+    request = Request(selector, found.companions, direct)
+    listener.begin("scanning", len(found.files), "file")
+    scans = []
+    for scan in workers.map(functools.partial(scan_file, request), found.files):
+        scans.append(scan)
+        listener.advance(1)
+    parts = [
+        (scan, scan.pending[start : start + ROOTS_PER_SCAN])
+        for scan in scans
+        for start in range(0, len(scan.pending), ROOTS_PER_SCAN)
+    ]
+    if parts:
+        listener.begin("scanning", sum(len(roots) for _, roots in parts), "root")
+    results = workers.map(functools.partial(_scan_part, request), [(scan.file, roots) for scan, roots in parts], 1)
+    for (scan, roots), part in zip(parts, results, strict=True):
+        scan.absorb(part)
+        listener.advance(len(roots))
+    return scans
+
+
+def _scan_part(request: Request, part: tuple[str, list[str]]) -> Scan:
+    return scan_file(request, *part)
+
+
+@dataclass
+class Survey:
+    """The sources that can be converted, and what the user should know about them."""
+
+    scans: list[Scan]
+    skipped: list[Skipped]
+    warnings: list[str]
+
+
+def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool) -> Survey:
+    """Refuse, naming every bad source and every option that does not fit."""
+    for scan in scans:
+        if not (scan.bad or scan.mistakes or any(root.nodes or root.kept for root in scan.roots)):
+            lost = f" ({some([f'{item.path}: {item.reason}' for item in scan.skipped], 3)})" if scan.skipped else ""
+            scan.bad.append(BadSource(scan.file, "", f"it holds no data to convert{lost}."))
+    bad, good = [scan for scan in scans if scan.bad], [scan for scan in scans if not scan.bad]
+    mistakes = list(dict.fromkeys(mistake for scan in good for mistake in scan.mistakes))
+    if bad and not (skip_bad and good):
+        problems = [*dict.fromkeys(str(error) for scan in bad for error in scan.bad), *mistakes[:10]]
+        remedy = "Mend them, or leave those files out with --skip-bad." if good else ""
+        headline = f"{len(bad):,} of {count(len(scans), 'source')} cannot be converted:"
+        raise Refused(listing(headline, problems, remedy) if good or len(problems) > 1 else problems[0])
+    if len(mistakes) > 1:
+        more = f"... and {len(mistakes) - 10:,} more" * (len(mistakes) > 10)
+        raise Refused(listing("the options do not fit the sources:", mistakes[:10], more))
+    if mistakes:
+        raise Refused(mistakes[0])
+
+    matched = {pair for scan in good for pair in scan.matched}
+    for option, globs in (("--root", selector.root), ("--keep", selector.keep)):
+        for glob in globs:
+            if (option, glob) not in matched:
+                raise Refused(
+                    f"{option} {glob!r} matches nothing in {some([short_path(scan.file) for scan in good], 2)}. "
+                    "`h5convert inspect` shows what is there."
+                )
+    warnings = [
+        f"--exclude {glob!r} matches nothing" for glob in selector.exclude if ("--exclude", glob) not in matched
+    ]
+    warnings += [warning for scan in good for warning in scan.warnings]
+    if outside := list(dict.fromkeys(path for scan in good for path in scan.outside)):
+        warnings.append(f"not converted, because it lies outside --root: {some(outside)}")
+    linked = {file for scan in good for file in scan.depends.get(scan.file, ())}
+    if twice := [short_path(scan.file) for scan in good if scan.file in linked]:
+        warnings.append(f"converted as a source, and also reached through a link in another: {some(twice)}")
+    skipped = [Skipped(scan.file, scan.bad[0].path, _BAD_SOURCE + scan.bad[0].cause) for scan in bad]
+    skipped += dict.fromkeys(item for scan in good for item in scan.skipped)
+    return Survey(good, skipped, list(dict.fromkeys(warnings)))
+
+
+def make_plan(
+    survey: Survey,
+    names: Mapping[str, str],
+    options: Options,
+    workers: Workers | None,
+    check: Callable[[Plan], None] = lambda plan: None,
+) -> Plan:
+    """`check` sees a plan made from metadata alone, before any value is read. Without workers, that is the result."""
+    selection = select(survey.scans, options.selector)
+    survey.warnings += selection.warnings
+
+    def plan(sides: Mapping[str, SideDraft]) -> Plan:
+        return plan_output(survey.scans, selection, sides, names, survey.skipped, options)
+
+    alike = {name for name, nodes in selection.sides.items() if look_alike(nodes)}
+    sides = side_drafts(selection, survey.scans, alike)
+    check(rough := plan(sides))
+    if workers is None:
+        return rough
+    if differing := {name for name in alike if not _same_values(distinct(selection.sides[name]), workers)}:
+        sides = side_drafts(selection, survey.scans, alike - differing)
+    drafts = [*selection.fields.values(), *(column for side in sides.values() for column in side.columns)]
+    variable = [draft for draft in drafts if any(not piece.node.leaf.width for piece in draft.pieces)]
+    grain = max(1, min(options.shard_size // 16, _LARGEST_GRAIN))
+    for draft in variable:
+        size = functools.partial(_measure, np.dtype(draft.dtype).itemsize, grain)
+        draft.pieces = [part for parts in _in_batches(workers, size, draft.pieces) for part in parts]
+    return plan(sides) if differing or variable else rough
+
+
+def replan(out: str, manifest: Manifest, workers: Workers, listener: Listener, exact: bool = True) -> Plan:
+    """The plan that an output's sources and options give now. Its pieces are read through HDF5 alone."""
+    found, options = sources_of(out), Options.from_json(manifest.options)
+    workers.check(list(filter(os.path.exists, found.files[:1])))
+    left_out = {item["file"] for item in manifest.skipped if item["reason"].startswith(_BAD_SOURCE)}
+    wanted = replace(found, files=[file for file in found.files if found.names[file] not in left_out])
+    scans = scan_sources(wanted, options.selector, workers, listener, direct=False)
+    return make_plan(preflight(scans, options.selector, False), found.names, options, workers if exact else None)
+
+
+def _same_values(nodes: list[Node], workers: Workers) -> bool:
+    """Arrays that differ mostly do so from the start, which spares reading them twice."""
+    return len(nodes) == 1 or all(
+        len(set(_in_batches(workers, functools.partial(content_digest, head_only=head_only), nodes))) == 1
+        for head_only in ((True, False) if nodes[0].nbytes > 4096 else (False,))
+    )
+
+
+def _measure(itemsize: int, grain: int, reader: Reader, piece: Piece) -> list[Piece]:
+    return [piece] if piece.node.leaf.width else list(split(piece, measure(reader, piece, itemsize, grain)))
+
+
+def _in_batches(workers: Workers, function: Callable[[Reader, T], R], items: Sequence[T]) -> Iterator[R]:
+    """Map over neighbours with one reader, so that a file is opened once for many."""
+    size = max(1, min(256, len(items) // (2 * workers.jobs)))
+    batches = [items[start : start + size] for start in range(0, len(items), size)]
+    for results in workers.map(functools.partial(_with_reader, function), batches, 1):
+        yield from results
+
+
+def _with_reader(function: Callable[[Reader, T], R], items: Sequence[T]) -> list[R]:
+    with Reader() as reader:
+        return [function(reader, item) for item in items]

@@ -1,0 +1,29 @@
+"""A manifest in the terms that `convert`, `info` and `inspect` report."""
+
+from typing import Any
+
+from h5convert.manifest import Column, Manifest, SideArray
+from h5convert.plan.catalog import type_name
+
+
+def summarize(manifest: Manifest) -> dict[str, Any]:
+    return {
+        "format": manifest.format,
+        "samples": manifest.samples,
+        "segments": manifest.segments,
+        "sources": manifest.sources,
+        "fields": {name: _field(column) for name, column in manifest.fields.items()},
+        "arrays": {name: _array(array) for name, array in manifest.arrays.items()},
+        "skipped": manifest.skipped,
+    }
+
+
+def _field(column: Column) -> dict[str, Any]:
+    encoding = column.encoding
+    return {"dtype": type_name(encoding.element, encoding.dtype), "shape": list(encoding.shape), "per": column.per}
+
+
+def _array(array: SideArray) -> dict[str, Any]:
+    first = _field(array.columns[0])
+    shape = [None, *first["shape"]] if array.shape is None else array.shape
+    return {"dtype": first["dtype"], "shape": shape, "per": "root" if array.spans else "output"}

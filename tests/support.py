@@ -1,0 +1,43 @@
+"""What the tests share."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+REPOSITORY = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "h5convert"]
+
+
+def write(path, datasets, attrs=None, **options):
+    """An HDF5 file of these datasets, by their paths. `options` go to each one that has an axis."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        for name, values in datasets.items():
+            file.create_dataset(name, data=values, **(options if np.ndim(values) else {}))
+        file.attrs.update(attrs or {})
+    return path
+
+
+def cli(*arguments, code=0, **options):
+    """Run the real command. It must exit with `code` (None: any), and never with a traceback."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, errors="replace", timeout=120, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert "error: unexpected" not in done.stderr, done.stderr
+    assert code in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def published(out):
+    """The bytes of every file of an output, apart from the writer's hidden folder."""
+    files = (path for path in Path(out).rglob("*") if path.is_file() and ".h5convert" not in path.parts)
+    return {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
