@@ -1,0 +1,38 @@
+"""Run the benchmarks, and print a table of ratios."""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import Setup
+from benchmarks.publish import publish
+
+SECTIONS = ("converting", "loading", "cold", "peers", "scale")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("only", nargs="*", help=f"sections ({', '.join(SECTIONS)}) or single benchmarks; default: all")
+    parser.add_argument(
+        "--data", type=Path, default=Path(tempfile.gettempdir(), "h5convert-benchmarks"), help="on disk"
+    )
+    parser.add_argument("--scratch", type=Path, default=Path("/dev/shm"), help="on tmpfs")
+    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--publish", action="store_true", help="write whole sections into docs/")
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
+        setup = Setup(arguments.data.resolve(), Path(scratch), arguments.repeat)
+        for section in SECTIONS:
+            whole, rows = not arguments.only or section in arguments.only, []
+            for benchmark in importlib.import_module(f"benchmarks.{section}").BENCHMARKS:
+                for row in benchmark(setup) if whole or benchmark.__name__ in arguments.only else ():
+                    print("{:72} {:>10}  {:18} {}".format(*row.cells()), flush=True)
+                    rows.append(row)
+            if whole and arguments.publish:
+                publish({section: rows})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""Timing, memory, and the rows of the result table."""
+
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+H5CONVERT = [sys.executable, "-m", "h5convert"]
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Setup:
+    data: Path  # on disk; the sources stay there between runs
+    scratch: Path  # on tmpfs
+    repeat: int
+
+    @contextlib.contextmanager
+    def output(self, name: str, on_disk: bool = False) -> Iterator[Path]:
+        path = (self.data if on_disk else self.scratch) / name
+        remove(path)
+        try:
+            yield path
+        finally:
+            remove(path)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    value: float
+    unit: str
+    detail: str = ""
+    least: float | None = None
+    most: float | None = None
+    raw: Mapping[str, float] | None = None
+
+    @property
+    def missed(self) -> bool:
+        return (self.least is not None and self.value < self.least) or (
+            self.most is not None and self.value > self.most
+        )
+
+    def cells(self) -> list[str]:
+        target = (
+            f"≥ {self.least:,g}" if self.least is not None else f"≤ {self.most:,g}" if self.most is not None else ""
+        )
+        return [self.name, figure(self.value) + self.unit, target + " (missed)" * self.missed, self.detail]
+
+
+def figure(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def faster(name: str, ours: float, theirs: float, least: float | None = None) -> Row:
+    """From two times in seconds."""
+    return Row(name, theirs / ours, "x", f"{figure(ours)} s against {figure(theirs)} s", least)
+
+
+def more(name: str, ours: float, theirs: float, least: float | None = None) -> Row:
+    """From two rates in samples a second."""
+    return Row(name, ours / theirs, "x", f"{figure(ours)} against {figure(theirs)} samples/s", least)
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def run(command: Sequence[Any]) -> float:
+    """The seconds that a whole process takes."""
+    started = time.perf_counter()
+    subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - started
+
+
+def converting(source: Path, out: Path, *options: Any) -> list[Any]:
+    return [*H5CONVERT, "convert", source, "-o", out, "--quiet", *options]
+
+
+def afresh(command: Sequence[Any], out: Path) -> Callable[[], float]:
+    def trial() -> float:
+        remove(out)
+        return run(command)
+
+    return trial
+
+
+def in_turns(trials: Mapping[Any, Callable[[], float]], repeat: int) -> dict[Any, float]:
+    """The median of each trial. They take turns, so that a noisy moment hits them alike."""
+    rounds = [{name: trial() for name, trial in trials.items()} for _ in range(repeat)]
+    return {name: statistics.median(each[name] for each in rounds) for name in trials}
+
+
+def peak_memory(command: Sequence[Any]) -> tuple[float, float]:
+    """The seconds that a process takes, and the peak of the summed resident MiB of it and its children."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+        time.sleep(0.03)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return time.perf_counter() - started, peak / MIB
+
+
+def endless(loader: Iterable[Any]) -> Iterator[Any]:
+    while True:
+        yield from loader
+
+
+def rate(loader: Iterable[Any], seconds: float = 1.5, warm_up: float = 0.7, key: str = "label") -> float:
+    """Samples a second, over as many epochs as it takes, once the loader is running and its queue has drained."""
+    batches = endless(loader)
+
+    def consume(duration: float) -> float:
+        started, samples = time.perf_counter(), 0
+        while not samples or time.perf_counter() - started < duration:
+            samples += len(next(batches)[key])
+        return samples / (time.perf_counter() - started)
+
+    next(batches)
+    consume(warm_up)
+    return consume(seconds)
+
+
+def evict(folder: Path) -> None:
+    """Drop a folder's files from the page cache."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def agree(ours: Any, theirs: Any, what: str) -> None:
+    import numpy as np
+
+    if not np.array_equal(np.asarray(ours), np.asarray(theirs)):
+        raise SystemExit(f"the values of {what} differ from ours")

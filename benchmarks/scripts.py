@@ -1,0 +1,84 @@
+"""The conversion scripts that people write. Each runs as its own process: `scripts.py NAME SRC OUT`."""
+
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+SHARD_BYTES = 64 << 20
+
+
+def sources(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.h5"), key=lambda path: int(path.stem))
+
+
+def parts(source: Path, out: Path) -> list[tuple[Path, str, slice, Path]]:
+    """Slices of about a shard, cut at chunk boundaries."""
+    found = []
+    for number, path in enumerate(sources(source)):
+        with h5py.File(path) as file:
+            for name, dataset in file.items():
+                (out / name).mkdir(parents=True, exist_ok=True)
+                chunk = dataset.chunks[0] if dataset.chunks else 1
+                step = max(1, SHARD_BYTES * len(dataset) // dataset.nbytes // chunk) * chunk
+                for start in range(0, len(dataset), step):
+                    found.append((path, name, slice(start, start + step), out / name / f"{number:05}-{start:09}.npy"))
+    return found
+
+
+def save(path: Path, name: str, rows: slice, target: Path) -> None:
+    with h5py.File(path) as file:
+        np.save(target, file[name][rows])
+
+
+def loop(source: Path, out: Path) -> None:
+    for part in parts(source, out):
+        save(*part)
+
+
+def pool(source: Path, out: Path) -> None:
+    import multiprocessing
+
+    with multiprocessing.get_context("fork").Pool(2) as processes:
+        processes.starmap(save, parts(source, out), chunksize=1)
+
+
+def dask_zarr(source: Path, out: Path) -> None:
+    """To the same shards, chunks and codec as ours."""
+    import dask.array as da
+    import zarr
+
+    files = [h5py.File(path) for path in sources(source)]
+    group = zarr.create_group(out)
+    for name, first in files[0].items():
+        row = first.nbytes // len(first)
+        chunk = max(1, (16 << 10) // row)
+        shard = (SHARD_BYTES // row // chunk * chunk, *first.shape[1:])
+        values = da.concatenate([da.from_array(file[name], chunks=shard) for file in files]).rechunk(shard)
+        codec = zarr.codecs.ZstdCodec(level=1, checksum=True)
+        target = group.create_array(
+            name, shape=values.shape, dtype=values.dtype, chunks=(chunk, *shard[1:]), shards=shard, compressors=codec
+        )
+        da.store(values, target, lock=False)
+
+
+def read_traces(source: Path, out: Path) -> None:
+    """Only reads: it writes nothing."""
+    with h5py.File(source / "0.h5") as file:
+        group = file["data"]
+        for name in group:
+            group[name][()]
+
+
+def crops(source: Path, out: Path) -> None:
+    out.mkdir()
+    for path in sources(source):
+        with h5py.File(path) as file:
+            both = file["data_id"][:, :4000, 2:258]  # one read, so that no chunk is decoded twice
+        np.save(out / f"x{path.stem}.npy", both[1:])
+        np.save(out / f"y{path.stem}.npy", both[:1])
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]))
