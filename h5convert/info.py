@@ -4,9 +4,9 @@ from typing import Any
 
 from h5convert.layout import FORMAT_VERSION
 from h5convert.manifest import Column
+from h5convert.plan.summary import summarize
 from h5convert.reader.segments import Tables
 from h5convert.reader.store import Store
-from h5convert.summary import summarize
 
 
 def describe(out: str) -> dict[str, Any]:

@@ -96,7 +96,7 @@ def _values(store: Store, plan: Plan, workers: Workers, memory: int, listener: L
     budget = fit_memory(plan.columns, workers.jobs if workers.shares_memory else 1, memory)
     jobs = budget.jobs if workers.shares_memory else workers.jobs
     # In place of a key, each shard carries the folder of its column.
-    wanted = [(each, dict.fromkeys(range(len(each.firsts)), each.column.folder)) for each in plan.columns]
+    wanted = [(each, [each.column.folder] * len(each.firsts)) for each in plan.columns]
     tasks = plan_tasks(wanted, jobs, 1)
     listener.begin("comparing", sum(task.nbytes for task in tasks), "B")
     problems: dict[int, list[str]] = {}
@@ -111,7 +111,7 @@ def _compare(store: Store, memory: int, runs: Sequence[Run]) -> list[str]:
     problems, columns = [], {column.folder: column for column in store.manifest.columns()}
     with Reader(memory) as source:
         for run in runs:
-            column, row = columns[run.shards[0][0]], run.first_row
+            column, row = columns[run.keys[0]], run.cuts[0]
             for piece, block in rows_of(run, source, None):
                 stored = store.reader(column).read(row, row + len(block))
                 if (at := _first_difference(block, stored, column)) is not None:

@@ -9,10 +9,10 @@ from h5convert.inspection.diagnose import diagnose
 from h5convert.inspection.outline import differences, outline
 from h5convert.inspection.suggest import Adviser
 from h5convert.plan.options import Selector
+from h5convert.plan.summary import summarize
 from h5convert.run.survey import paused_gc, scan_sources
 from h5convert.run.workers import Workers
 from h5convert.source.discover import discover
-from h5convert.summary import summarize
 
 
 def inspect(arguments: Sequence[str], selector: Selector, workers: Workers, listener: Listener) -> dict[str, Any]:

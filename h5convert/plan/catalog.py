@@ -109,7 +109,7 @@ class Root(NamedTuple):
         return short_path(self.file) + ("" if self.path == "/" else f": {self.path}")
 
 
-@dataclass
+@dataclass(slots=True)
 class Scan:
     """What one source file holds for a selection."""
 

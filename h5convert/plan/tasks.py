@@ -1,8 +1,10 @@
 """Groups the shards to write into tasks that follow the sources' chunks, and fits them into memory."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from h5convert.columns import Encoding
@@ -10,6 +12,7 @@ from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.views import Piece
 
 _WASTE = 16  # a task spans this many times the rows that its neighbour decodes too, if there are tasks enough
+_MOST_TASKS = 20_000  # of one dataset; more would only burden the coordinator
 _JOB_OVERHEAD = 24 << 20  # a worker's own memory, its caches of HDF5 metadata, and its smallest buffers
 
 
@@ -19,8 +22,8 @@ class Run(NamedTuple):
     encoding: Encoding
     pieces: Sequence[Piece]
     skip: int  # rows of the first piece that belong to earlier shards
-    first_row: int
-    shards: Sequence[tuple[str, int]]  # key and rows
+    cuts: Sequence[int]  # the first row of each shard, and the end of the last
+    keys: Sequence[str]
 
 
 class Task(NamedTuple):
@@ -30,15 +33,15 @@ class Task(NamedTuple):
     nbytes: int
 
 
-Wanted = Mapping[int, str]
-"""The keys of the shards to write, by their numbers."""
+Wanted = Sequence[str]
+"""For each shard of a column its key if it is to be written, and else ""."""
 
 
 def plan_tasks(wanted: Sequence[tuple[ColumnPlan, Wanted]], jobs: int, most_runs: int) -> list[Task]:
     """Tasks, the largest first. They depend on the job count; the shards that they write do not."""
     families: dict[object, list[tuple[ColumnPlan, Wanted]]] = {}
     for column, keys in wanted:
-        if keys:
+        if any(keys):
             node = column.pieces[0].node
             families.setdefault((node.file, node.path, column.rows), []).append((column, keys))
     tasks = [
@@ -51,18 +54,11 @@ def plan_tasks(wanted: Sequence[tuple[ColumnPlan, Wanted]], jobs: int, most_runs
 
 
 def _family_tasks(family: Sequence[tuple[ColumnPlan, Wanted]], jobs: int) -> Iterator[Task]:
-    firsts = _task_firsts([column for column, _ in family], jobs)
-    groups: dict[int, list[tuple[ColumnPlan, Wanted, list[int]]]] = {}
-    for column, keys in family:
-        for number in keys:
-            runs = groups.setdefault(bisect_right(firsts, column.firsts[number]), [])
-            if runs and runs[-1][0] is column and runs[-1][2][-1] == number - 1:
-                runs[-1][2].append(number)
-            else:
-                runs.append((column, keys, [number]))
-    for runs in groups.values():
-        sized = [_run(*run) for run in runs]
-        yield Task(tuple(run for run, _ in sized), sum(size for _, size in sized))
+    columns = [column for column, _ in family]
+    for start, stop in pairwise([*_task_firsts(columns, jobs), columns[0].rows]):
+        sized = [each for column, keys in family for each in _runs(column, keys, start, stop)]
+        if sized:
+            yield Task(tuple(run for run, _ in sized), sum(size for _, size in sized))
 
 
 def _task_firsts(columns: Sequence[ColumnPlan], jobs: int) -> Sequence[int]:
@@ -73,6 +69,7 @@ def _task_firsts(columns: Sequence[ColumnPlan], jobs: int) -> Sequence[int]:
         if column is not leader and leader.bounds(0)[1] % column.bounds(0)[1]:
             shared = max(shared, column.bounds(0)[1])
     count = max(1, leader.rows // (_WASTE * shared), min(jobs, leader.rows // (2 * shared)))
+    count = min(count, max(_MOST_TASKS, 16 * jobs))
     if count >= len(leader.firsts):
         return leader.firsts
     count -= count % jobs if count > jobs else 0
@@ -86,14 +83,18 @@ def _chunk_rows(piece: Piece) -> int:
     return max(1, min(view.rows, node.storage.chunks[view.axis] * view.fold // abs(view.box[view.axis].step)))
 
 
-def _run(column: ColumnPlan, keys: Wanted, numbers: list[int]) -> tuple[Run, int]:
-    bounds = list(map(column.bounds, numbers))
-    start, stop = bounds[0][0], bounds[-1][1]
-    pieces = column.overlapping(start, stop)
-    shards = [(keys[number], last - first) for number, (first, last) in zip(numbers, bounds, strict=True)]
-    skip = start - column.starts[pieces.start]
-    run = Run(column.encoding, column.pieces[pieces.start : pieces.stop], skip, start, shards)
-    return run, column.bytes_before(stop) - column.bytes_before(start)
+def _runs(column: ColumnPlan, keys: Wanted, start: int, stop: int) -> Iterator[tuple[Run, int]]:
+    """The wanted shards that begin within these rows, and their bytes."""
+    first = bisect_left(column.firsts, start)
+    for wanted, group in groupby(keys[first : bisect_left(column.firsts, stop)], bool):
+        own = list(group)
+        if wanted:
+            cuts = array("q", [*column.firsts[first : first + len(own)], column.bounds(first + len(own) - 1)[1]])
+            pieces = column.overlapping(cuts[0], cuts[-1])
+            skip = cuts[0] - column.starts[pieces.start]
+            run = Run(column.encoding, column.pieces[pieces.start : pieces.stop], skip, cuts, own)
+            yield run, column.bytes_before(cuts[-1]) - column.bytes_before(cuts[0])
+        first += len(own)
 
 
 class Budget(NamedTuple):

@@ -59,8 +59,8 @@ def _feistel(words: Words, bits: Words, key: Words) -> Words:
         noise *= _B
         noise >>= np.uint64(64) - widths[side]
         halves[side] ^= noise
-    halves[1] <<= widths[0]
-    return np.bitwise_or(halves[0], halves[1], out=words)
+    halves[0] |= halves[1] << widths[0]
+    return halves[0]
 
 
 def permutation(size: int, seed: int, epoch: int) -> Indices:

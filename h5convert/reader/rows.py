@@ -58,7 +58,7 @@ class Rows(NamedTuple):
     def lookup(self, at: Any) -> Any:
         if self.starts is None:
             return self.firsts[at]
-        run = run_of(self.starts, at) if len(self.firsts) > 1 else 0
+        run = run_of(self.starts, at) if len(self.firsts) != 1 else 0
         return at + (self.firsts[run] - self.starts[run])
 
     def take(self, indices: IndexLike) -> "Rows":

@@ -63,13 +63,15 @@ class Build:
             if all(name in self._intact for name in names.values())
         }
         self._add_staged(space.staging.receipts())
-        self.wanted: dict[ColumnPlan, dict[int, str]] = {column: {} for column in plan.columns}
         self._fresh: set[str] = set()
-        for column, keys in self.keys.items():
-            for number, key in enumerate(keys):
-                if key not in self._finished and key not in self._fresh:
-                    self._fresh.add(key)
-                    self.wanted[column][number] = key
+        self._wanted = {column: list(map(self._claim, keys)) for column, keys in self.keys.items()}
+
+    def _claim(self, key: str) -> str:
+        """The key, if this is the first shard to need it and none exists."""
+        if key in self._finished or key in self._fresh:
+            return ""
+        self._fresh.add(key)
+        return key
 
     def _add_staged(self, receipts: Mapping[str, Shard]) -> None:
         for key, receipt in receipts.items():
@@ -85,16 +87,16 @@ class Build:
         self, workers: Workers, memory: int, stamps: Mapping[str, Mapping[str, Stamp]], listener: Listener
     ) -> Iterator[str]:
         """Stage every shard that is wanted. Yields warnings."""
-        self.space.staging.clear(keep={key for keys in self.keys.values() for key in keys} - self._fresh)
+        self.space.staging.clear(keep={key for keys in self.keys.values() for key in keys if key in self._finished})
         sharing = workers.jobs if workers.shares_memory else 1
-        budget = fit_memory([column for column, keys in self.wanted.items() if keys], sharing, memory)
+        budget = fit_memory([column for column, keys in self._wanted.items() if any(keys)], sharing, memory)
         jobs = budget.jobs if workers.shares_memory else workers.jobs
         if budget.hungriest and budget.need > memory:
             yield (
                 f"{budget.hungriest.node.place}: one chunk or sample needs about {format_size(budget.need)} of "
                 f"memory, more than --memory {format_size(memory)}; it is converted all the same, by one job"
             )
-        tasks = plan_tasks(list(self.wanted.items()), jobs, max(1, descriptor_budget() // 3))
+        tasks = plan_tasks(list(self._wanted.items()), jobs, max(1, descriptor_budget() // 3))
         total = sum(task.nbytes for task in tasks)
         if warning := check_disk(self.space, self.plan, total):
             yield warning

@@ -126,8 +126,9 @@ def changes(record: Record, options: dict[str, Any], found: Found, fingerprints:
     """How the options and the inputs differ from the record."""
     if record.revision != REVISION:
         yield "it was written by a version of h5convert that read the sources differently"
+    implied = ("codec", "chunk_size") if record.options.get("format") != options["format"] else ()
     for name, value in options.items():
-        if record.options.get(name) != value:
+        if record.options.get(name) != value and name not in implied:
             option = "-f" if name == "fields" else f"--{name.replace('_', '-')}"
             yield f"the option {option} changed"
     has_moved = fingerprints.by_content and found.names.keys().isdisjoint(record.sources)

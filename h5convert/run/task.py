@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from h5convert.columns import Encoding, Packer
@@ -55,7 +56,7 @@ def run_job(job: Job) -> dict[str, Shard]:
 
 def rows_of(run: Run, reader: Reader, scratch: str | None) -> Iterator[tuple[Piece, Array]]:
     """The rows of a run, in blocks."""
-    skip, left = run.skip, sum(rows for _, rows in run.shards)
+    skip, left = run.skip, run.cuts[-1] - run.cuts[0]
     for piece in run.pieces:
         stop = min(piece.view.rows, skip + left)
         for block in blocks(reader, piece, run.encoding.dtype, skip, stop, scratch):
@@ -66,7 +67,7 @@ def rows_of(run: Run, reader: Reader, scratch: str | None) -> Iterator[tuple[Pie
 
 def _write(run: Run, job: Job, reader: Reader, spread: Spread, receipts: dict[str, Shard]) -> Any:
     """Write a run's shards. Yields the row reached after each block."""
-    shards, row = iter(run.shards), run.first_row
+    shards, row = zip(run.keys, (b - a for a, b in pairwise(run.cuts)), strict=True), run.cuts[0]
     shard: _OpenShard | None = None
     try:
         for piece, block in rows_of(run, reader, job.staging.folder):

@@ -10,13 +10,13 @@ from h5convert.plan.catalog import Scan
 from h5convert.plan.layouts import refuse_missed_layout
 from h5convert.plan.options import Selector
 from h5convert.plan.output import Plan
+from h5convert.plan.summary import summarize
 from h5convert.run.build import Build, check_disk
 from h5convert.run.conversion import Conversion, Resources
 from h5convert.run.record import Record
 from h5convert.run.survey import make_plan, paused_gc, preflight, scan_sources
 from h5convert.run.task import check_unchanged
 from h5convert.run.workers import Workers, start_workers
-from h5convert.summary import summarize
 from h5convert.words import some
 
 _MOST_WARNINGS = 20  # told one by one; the report has them all
