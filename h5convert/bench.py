@@ -106,10 +106,9 @@ def _collate_what_stacks(samples: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: column([sample[name] for sample in samples]) for name in samples[0]}
 
 
-def _endless(loader: Iterable[Any]) -> Iterator[Any]:
+def _endless(loader: Any) -> Iterator[Any]:
     for epoch in range(2**62):
-        if sampler := getattr(loader, "sampler", None):
-            sampler.set_epoch(epoch)
+        loader.sampler.set_epoch(epoch)
         yield from loader
 
 

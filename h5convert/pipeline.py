@@ -71,7 +71,8 @@ def convert(
         with contextlib.nullcontext() if check or dry_run else space.locked(listener):
             if not (check or dry_run) and finish_commit(space):
                 listener.note("finished a commit that had been cut short")
-            conversion = Conversion(arguments, target, space, options, fingerprint == "content", force, listener)
+            by_content, rules = fingerprint == "content", None if depfile is None else os.fspath(depfile)
+            conversion = Conversion(arguments, target, space, options, by_content, force, rules, listener)
             if check:
                 return conversion.report
             if dry_run or not conversion.report.up_to_date:
@@ -79,11 +80,11 @@ def convert(
 
                 update(conversion, resources, dry_run)
             if not dry_run:
-                conversion.satisfy_make(None if depfile is None else os.fspath(depfile))
+                conversion.satisfy_make()
             return conversion.report
     except OSError as error:
         raise Failed(
-            f"{error.filename or space.out}: {error.strerror or error}. "
+            f"{error.filename2 or error.filename or space.out}: {error.strerror or error}. "
             "Mend that, and run the command again: it resumes where it stopped."
         ) from error
     except MemoryError as error:

@@ -59,7 +59,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
     same_end = [each for each in folded if each.rpartition("/")[2] == name.casefold()]
     if close := same_end or difflib.get_close_matches(name.casefold(), folded, n=1):
         return f"Did you mean {folded[close[0]]!r}?"
-    return f"There is {some([repr(each) for each in names]) or 'nothing'}."
+    return f"There {'are' if len(names) > 1 else 'is'} {some([repr(each) for each in names]) or 'nothing'}."
 
 
 def some(names: Sequence[str], most: int = 6) -> str:
@@ -77,7 +77,7 @@ def parse_size(size: int | str, option: str) -> int:
     if match:
         number, prefix, binary, byte = match.groups()
         base = 1000 if byte and not binary else 1024
-        value = int(float(number) * base ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
+        value = round(float(number) * base ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
     if not match or not 0 < value < 2**60:
         raise InvalidArgument(f"{option} {size!r} is not a size. Write it like 256MiB, 1.5GB or 64k.")
     return value

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -61,8 +62,8 @@ class Console(Listener):
     def _print(self, lines: Iterable[str], stream: TextIO) -> None:
         self._close_bar()
         text = "".join(printable(line) + "\n" for line in lines)
-        stream.write(text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"))
-        stream.flush()
+        encoding = stream.encoding or "utf-8"
+        _write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
 
     def planned(self, report: Report) -> None:
         if not self.quiet:
@@ -81,9 +82,17 @@ class Console(Listener):
     def result(self, data: dict[str, Any], lines: Iterable[str]) -> None:
         self._close_bar()
         if self.as_json:
-            print(json.dumps(data, allow_nan=False), flush=True)
+            _write(json.dumps(data, allow_nan=False) + "\n", sys.stdout)
         elif not self.quiet:
             self._print(lines, sys.stdout)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:  # nobody reads it any more; the work and the exit code still count
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextlib.contextmanager
@@ -93,8 +102,6 @@ def console(as_json: bool, quiet: bool, debug: bool) -> Iterator[Console]:
     try:
         yield own
         return
-    except BrokenPipeError:
-        raise  # typer ends quietly on this
     except KeyboardInterrupt as interrupt:
         message, code = (
             "interrupted. Run the command again to resume.",

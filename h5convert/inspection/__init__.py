@@ -7,9 +7,9 @@ from h5convert.errors import Refused
 from h5convert.events import Listener
 from h5convert.inspection.diagnose import diagnose
 from h5convert.inspection.outline import differences, outline
-from h5convert.inspection.suggest import Adviser
 from h5convert.plan.options import Selector
 from h5convert.plan.summary import summarize
+from h5convert.run.advice import Adviser
 from h5convert.run.survey import paused_gc, scan_sources
 from h5convert.run.workers import Workers
 from h5convert.source.discover import discover

@@ -119,18 +119,20 @@ class Scan:
     attrs: dict[str, str] = field(default_factory=dict)  # of objects outside the roots
     depends: dict[str, dict[str, Stamp]] = field(default_factory=dict)  # for each file opened, those it leads to
     matched: set[tuple[str, str]] = field(default_factory=set)  # options and their globs
+    hints: dict[str, str] = field(default_factory=dict)  # for the globs that some root has no match for
     outside: list[str] = field(default_factory=list)  # what lies beside the roots
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     bad: list[BadSource] = field(default_factory=list)
     unreadable: bool = False  # the file as a whole, rather than some datasets
-    mistakes: list[str] = field(default_factory=list)  # options that do not fit the file
+    mistakes: list[tuple[str, str]] = field(default_factory=list)  # a file, and an option that does not fit it
 
     def absorb(self, part: "Scan") -> None:
         """Add the scan of more roots of the same file."""
         for name in ("roots", "skipped", "warnings", "bad", "mistakes"):
             getattr(self, name).extend(getattr(part, name))
         self.attrs |= part.attrs
+        self.hints |= part.hints
         self.matched |= part.matched
         for file, others in part.depends.items():
             self.depends[file] = others | self.depends.get(file, {})

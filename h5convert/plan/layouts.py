@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert import globs
-from h5convert.errors import Refused, listing
 from h5convert.plan.catalog import Node, Scan
 from h5convert.plan.options import Selector
 from h5convert.plan.roles import dataset_bytes
 from h5convert.plan.syntax import escape
-from h5convert.words import natural, shell_command, short_path, some
+from h5convert.words import natural, some
 
 _SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
 _ITEM = re.compile(
@@ -40,16 +39,6 @@ def datasets_of(scan: Scan) -> Datasets:
 
 def length(node: Node) -> int | None:
     return node.shape[0] if node.shape else None
-
-
-def refuse_missed_layout(scans: Sequence[Scan], arguments: Sequence[str], out: str) -> None:
-    """Training on one episode by accident is worse than an error."""
-    for layout in recognise(scans):
-        if layout.plain:
-            command = shell_command(["h5convert", "convert", *arguments, *layout.selector.arguments(), "-o", out])
-            headline = f"{short_path(scans[0].file)}: this is {layout.description}, not flat rows. Run instead:"
-            remedy = "`h5convert inspect` explains it. To take the file as flat rows all the same, add --root /"
-            raise Refused(listing(headline, [command], remedy))
 
 
 def recognise(scans: Sequence[Scan]) -> Iterator[Layout]:

@@ -55,13 +55,20 @@ class ShardLoader:
         self.pin_memory = pin_memory and torch.cuda.is_available()
         self.epoch = 0
         self._schedule = Schedule(dataset, shuffle, seed, rank, world_size, even, block_size)
-        self._consumed, self._resuming = 0, False
+        self._consumed = 0
+        self._resuming = self._complete = False
         self._buffers = Buffers(8 * (self.threads + 3))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A state that was just loaded for this epoch stays in force."""
         if not (self._resuming and epoch == self.epoch):
-            self.epoch, self._consumed, self._resuming = operator.index(epoch), 0, False
+            self.epoch, self._consumed = operator.index(epoch), 0
+            self._resuming = self._complete = False
+
+    @property
+    def sampler(self) -> "ShardLoader":
+        """Where Lightning looks for a `set_epoch` to call."""
+        return self
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands: it counts the batches that were yielded, not those prefetched."""
@@ -70,13 +77,15 @@ class ShardLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from there, on any number of ranks."""
         self.epoch, self._consumed = self._schedule.position_in(state)
-        self._resuming = True
+        self._resuming, self._complete = True, False
 
     def __len__(self) -> int:
         samples = len(self._schedule.positions(self._consumed * self._resuming))
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._complete:  # a loop that counts its steps takes the last batch, and never asks for another
+            self.set_epoch(self.epoch + 1)
         epoch, before, batches = self.epoch, self._consumed * self._resuming, len(self)
         self._consumed, self._resuming = before, False
         with closing(self._prefetch(self._schedule.start(epoch, before), batches)) as jobs:
@@ -85,6 +94,7 @@ class ShardLoader:
                 while job:
                     taken += self.batch_size
                     self._consumed = self._schedule.consumed(before, taken)
+                    self._complete = taken == batches * self.batch_size
                     yield job.popleft()
         if self.epoch == epoch and not self._resuming:
             self.set_epoch(epoch + 1)

@@ -14,7 +14,6 @@ from h5convert.formats.base import ShardFile
 from h5convert.layout import MANIFEST, WORK
 from h5convert.manifest import Manifest, Shard
 from h5convert.plan.output import Plan
-from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import fit_memory, plan_tasks
 from h5convert.run import stats
 from h5convert.run.commit import commit

@@ -62,6 +62,8 @@ def finish_commit(space: Workspace) -> bool:
             for folder in (*_folders(space.out, [name for _, name in staged]), space.out):
                 sync_folder(folder)
         os.makedirs(os.path.dirname(path), exist_ok=True)
+        for empty, _, _ in os.walk(path, topdown=False):
+            os.rmdir(empty)
         os.replace(origin, path)
     sync_folder(space.out)
     sync_folder(os.path.dirname(space.out))
@@ -86,7 +88,7 @@ def _remove(path: str) -> None:
 def _duplicate(origin: str, target: str) -> str:
     try:
         os.link(origin, target)
-    except OSError:
+    except (OSError, AttributeError):
         shutil.copyfile(origin, target)
         with open(target, "rb+") as file:
             os.fsync(file.fileno())

@@ -15,7 +15,7 @@ from h5convert.report import Report
 from h5convert.run.depfile import write_depfile
 from h5convert.run.record import Fingerprints, Record, changes, damaged_files
 from h5convert.run.workspace import Workspace
-from h5convert.source.discover import discover
+from h5convert.source.discover import discover, is_source
 from h5convert.system import stamp
 
 if TYPE_CHECKING:
@@ -47,11 +47,15 @@ class Conversion:
         options: Options,
         by_content: bool,
         force: bool,
+        depfile: str | None,
         listener: Listener,
     ) -> None:
         self.arguments, self.target, self.space, self.options = arguments, target, space, options
         self.force, self.listener, self.started = force, listener, time.time_ns()
         self.found = discover(arguments, options.selector, space.out)
+        self.depfile = depfile
+        if depfile and os.path.exists(depfile) and (os.path.isdir(depfile) or is_source(depfile)):
+            raise Refused(f"--depfile {depfile} would replace data. Give it a name of its own, such as shards.d")
         self.record = Record.load(space.record) or Record()
         self.fingerprints = Fingerprints(by_content, {} if force else self.record.inputs)
         self.damaged = damaged_files(self.record, space.out, (stamp(space.record) or (0, 0))[1])
@@ -82,21 +86,23 @@ class Conversion:
             record, out=self.space.out, base=found.base, sources=found.files, companions=found.companions, inputs=inputs
         )
 
-    def satisfy_make(self, depfile: str | None) -> None:
+    def write_depfile(self) -> None:
+        if self.depfile:
+            inputs = [file for file, found in self.fingerprints.stamps.items() if found]
+            write_depfile(self.depfile, os.path.join(self.target, MANIFEST), [*inputs, *self.found.folders])
+
+    def satisfy_make(self) -> None:
         """Leave the manifest newer than every input, and the record knowing where and how they now are."""
-        found, fingerprints = self.found, self.fingerprints
         if self.report.up_to_date:
+            self.write_depfile()
             self.space.staging.clear()
             if (record := self.with_inputs(self.record)) != self.record:
                 os.replace(self.space.staging.write(record.dumps()), self.space.record)
-        inputs_read = [file for file, found_stamp in fingerprints.stamps.items() if found_stamp]
-        if depfile:
-            write_depfile(depfile, os.path.join(self.target, MANIFEST), [*inputs_read, *found.folders])
         os.utime(self.space.record)  # our files have been checked up to now
-        times = [each[1] for each in (*fingerprints.stamps.values(), *map(stamp, found.folders)) if each]
+        times = [each[1] for each in (*self.fingerprints.stamps.values(), *map(stamp, self.found.folders)) if each]
         newest = max(time.time_ns(), max(times) + 1000)
-        if not self.report.up_to_date and found.folders and self._sources_moved_on():
-            self.listener.warn("sources were added or removed during the run. Run the command again.")
+        if not self.report.up_to_date and self._sources_moved_on():
+            self.listener.warn("sources were added, removed or changed during the run. Run the command again.")
             newest = self.started - 10**9
         try:
             os.utime(self.space.manifest, ns=(newest, newest))
@@ -104,6 +110,8 @@ class Conversion:
             os.utime(self.space.manifest)
 
     def _sources_moved_on(self) -> bool:
+        if any(stamp(file) != before for file, before in self.fingerprints.stamps.items()):
+            return True
         try:
             return discover(self.arguments, self.options.selector, self.space.out).files != self.found.files
         except Refused:

@@ -25,7 +25,7 @@ def write_depfile(path: str, target: str, inputs: Iterable[str]) -> None:
 def _escaped(name: str) -> str:
     name = re.sub(r"[ #:\[\]*?]", r"\\\g<0>", name.replace(os.sep, "/").replace("\\", "\0"))
     # Make has no way to quote these, but it does expand a wildcard in their place.
-    return re.sub(r"[=;|\x00-\x1f]|^~|[)&]$", "?", name).replace("$", "$$")
+    return re.sub(r"[=;|()\x00-\x1f]|^~|&$", "?", name).replace("$", "$$")
 
 
 def _as_target(name: str) -> str:

@@ -85,7 +85,7 @@ def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool) -> Surv
             lost = f" ({some([f'{item.path}: {item.reason}' for item in scan.skipped], 3)})" if scan.skipped else ""
             scan.bad.append(BadSource(scan.file, "", f"it holds no data to convert{lost}."))
     bad, good = [scan for scan in scans if scan.bad], [scan for scan in scans if not scan.bad]
-    mistakes = list(dict.fromkeys(mistake for scan in good for mistake in scan.mistakes))
+    mistakes = _folded(good)
     if bad and not (skip_bad and good):
         problems = [*dict.fromkeys(str(error) for scan in bad for error in scan.bad), *mistakes[:10]]
         remedy = "Mend them, or leave those files out with --skip-bad." if good else ""
@@ -103,7 +103,7 @@ def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool) -> Surv
             if (option, glob) not in matched:
                 raise Refused(
                     f"{option} {glob!r} matches nothing in {some([short_path(scan.file) for scan in good], 2)}. "
-                    "`h5convert inspect` shows what is there."
+                    + good[0].hints.get(glob, "`h5convert inspect` shows what is there.")
                 )
     warnings = [
         f"--exclude {glob!r} matches nothing" for glob in selector.exclude if ("--exclude", glob) not in matched
@@ -117,6 +117,14 @@ def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool) -> Surv
     skipped = [Skipped(scan.file, scan.bad[0].path, _BAD_SOURCE + scan.bad[0].cause) for scan in bad]
     skipped += dict.fromkeys(item for scan in good for item in scan.skipped)
     return Survey(good, skipped, list(dict.fromkeys(warnings)))
+
+
+def _folded(scans: Sequence[Scan]) -> list[str]:
+    """Each mistake once, with the files that it concerns."""
+    files: dict[str, dict[str, None]] = {}
+    for file, mistake in (pair for scan in scans for pair in scan.mistakes):
+        files.setdefault(mistake, {})[short_path(file)] = None
+    return [": ".join(filter(None, [some(list(names), 2), mistake])) for mistake, names in files.items()]
 
 
 def make_plan(

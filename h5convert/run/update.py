@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from h5convert.digests import digest
 from h5convert.errors import BadSource, Refused
 from h5convert.plan.catalog import Scan
-from h5convert.plan.layouts import refuse_missed_layout
 from h5convert.plan.options import Selector
 from h5convert.plan.output import Plan
 from h5convert.plan.summary import summarize
+from h5convert.run.advice import Adviser
 from h5convert.run.build import Build, check_disk
 from h5convert.run.conversion import Conversion, Resources
 from h5convert.run.record import Record
@@ -49,7 +49,7 @@ def _update(run: Conversion, scans: Sequence[Scan], workers: Workers, memory: in
     options, report, fingerprints = run.options, run.report, run.fingerprints
     survey = preflight(scans, options.selector, options.skip_bad)
     if options.selector == Selector():
-        refuse_missed_layout(survey.scans, run.arguments, run.target)
+        Adviser(run.arguments, run.found, list(scans), workers, run.listener).refuse_missed_layout(run.target)
 
     def check_roughly(plan: Plan) -> None:
         try:
@@ -91,6 +91,7 @@ def _update(run: Conversion, scans: Sequence[Scan], workers: Workers, memory: in
             check_unchanged(stamps[file])
     fingerprints.only({*run.found.files, *run.found.companions.values()}.union(*stamps.values()))
     record = run.with_inputs(Record(options=options.to_json(), summary=summary))
+    run.write_depfile()  # first, or Make might be left with a new output and the old list of its inputs
     report.shards_written = build.publish(record, workers, run.listener)
     report.shards_reused = plan.shards - report.shards_written
 

@@ -46,7 +46,7 @@ class Workers:
 
     def check(self, paths: Sequence[str]) -> None:
         """Refuse, before any work, workers that cannot see these paths or have another version."""
-        problems = self.executor().submit(probe, h5convert.__version__, list(paths)).result()
+        problems = next(self.map(functools.partial(probe, h5convert.__version__), [list(paths)]))
         refuse_workers([f"a worker {problem}" for problem in problems])
 
     def watch(self) -> None:

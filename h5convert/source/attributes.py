@@ -32,15 +32,21 @@ def read(attribute: h5a.AttrID) -> list[tuple[Leaf, Array]]:
     shape, type_id = attribute.shape, attribute.get_type()
     if shape is None:
         return []
-    if shape and (size := math.prod(shape) * type_id.get_size()) > LARGEST:
-        raise Unusable(f"it has {format_size(size)}, and attributes are kept up to {format_size(LARGEST)}")
+    _check_size(math.prod(shape) * type_id.get_size())
     values = []
     for leaf, memory_type, members in _reader(type_id):
         array = types.blank(leaf, shape)
         if array.size:
             attribute.read(array, memory_type)
+        if not leaf.width:
+            _check_size(sum(getattr(item, "nbytes", None) or len(item) for item in array.flat))
         values.append((leaf, types.finish(types.unwrap_sequences(array, leaf, members), leaf)))
     return values
+
+
+def _check_size(size: int) -> None:
+    if size > LARGEST:
+        raise Unusable(f"it has {format_size(size)}, and attributes are kept up to {format_size(LARGEST)}")
 
 
 def _reader(type_id: h5t.TypeID) -> list[tuple[Leaf, Any, tuple[str, ...]]]:

@@ -90,6 +90,7 @@ class _Search:
         self.matches = 0
         self._out = out and os.path.realpath(out)
         self._seen: dict[str, str] = {}
+        self._outputs: dict[str, bool] = {}
         self._real_folders: dict[str, str] = {}
 
     def expand(self, pattern: str) -> None:
@@ -113,7 +114,7 @@ class _Search:
             self._add_file(path, named, quietly)
 
     def _add_file(self, path: str, named: bool, quietly: bool) -> None:
-        if not (named or _is_source(path)):
+        if not (named or is_source(path)):
             self.found.ignored += 1
             return
         self.matches += 1
@@ -136,7 +137,7 @@ class _Search:
         for entry in entries:
             if entry.name.startswith("."):  # version control, snapshots, and copies in progress
                 self.found.ignored += 1
-                if entry.is_file() and not entry.name.startswith("._") and _is_source(entry.path):
+                if entry.is_file() and not entry.name.startswith("._") and is_source(entry.path):
                     self.found.warnings.append(f"{entry.path} is hidden, and was ignored; name it to convert it")
             elif entry.is_dir():
                 self._walk(entry.path, files, (*above, real))
@@ -152,11 +153,16 @@ class _Search:
         return os.path.join(self._real_folders[folder], name)
 
     def _is_output(self, folder: str) -> bool:
-        inside = self._out and os.path.join(self._real(os.path.abspath(folder)), "").startswith(self._out + os.sep)
-        return bool(inside) or os.path.isdir(os.path.join(folder, WORK))
+        """Whether a folder is, or lies in, the output of this conversion or of another."""
+        folder = os.path.abspath(folder)
+        if folder not in self._outputs:
+            own = self._real(folder) == self._out or os.path.isdir(os.path.join(folder, WORK))
+            parent = os.path.dirname(folder)
+            self._outputs[folder] = own or (parent != folder and self._is_output(parent))
+        return self._outputs[folder]
 
 
-def _is_source(path: str) -> bool:
+def is_source(path: str) -> bool:
     if path.lower().endswith(_SUFFIXES):
         return True  # with a signature or without: then it is a bad source
     try:

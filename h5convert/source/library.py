@@ -9,7 +9,7 @@ from h5py import h5s
 from h5convert.errors import BadSource
 from h5convert.memory import Array
 from h5convert.plan.catalog import Node
-from h5convert.plan.views import Box, with_axis
+from h5convert.plan.views import Box, on_grid, with_axis
 from h5convert.source import types
 from h5convert.source.files import HDF5_ERRORS, detail, open_file
 from h5convert.source.storage import open_dataset
@@ -56,7 +56,16 @@ class Library:
         except HDF5_ERRORS as error:
             if "errno = 5," in str(error):
                 raise OSError(5, "Input/output error", node.file) from None
-            raise unreadable(node, box, detail(error)) from None
+            raise unreadable(node, self._first_failing(node, box), detail(error)) from None
+
+    def _first_failing(self, node: Node, box: Box) -> Box:
+        """The rows of the first chunk in a box that cannot be read."""
+        for start, stop in on_grid(box[0], node.storage.chunks[0]) if node.storage.chunks else ():
+            try:
+                self._read(node, part := with_axis(box, 0, box[0][start:stop]))
+            except HDF5_ERRORS:
+                return part
+        return box
 
     def _read(self, node: Node, box: Box) -> Array:
         dataset, leaf, shape = self.dataset(node), node.leaf, tuple(map(len, box))

@@ -16,7 +16,7 @@ from h5convert.source.episodes import read_episodes
 from h5convert.source.files import HDF5_ERRORS
 from h5convert.source.measure import typical_width
 from h5convert.source.tree import Absent, Dangling, Object, Tree, join
-from h5convert.words import encode, natural, nearest, shell_command, short_path
+from h5convert.words import encode, natural, nearest, shell_command
 
 ROOTS_PER_SCAN = 2000
 _MOST_PROBLEMS = 50  # in one file
@@ -73,19 +73,13 @@ class _Scanner:
                     if not self._excluded(path):
                         found[path] = None
             if not found:
-                self._mistake(self.tree, f"--root {self.selector.root[0]!r} matches nothing. {self._root_hint()}")
+                hint = self.tree.hint(self.selector.root[0], self.tree.get("/"), "/")
+                self._mistake(self.tree, f"--root {self.selector.root[0]!r} matches nothing. {hint}")
             elif "/" not in found:
                 self._look_around(found)
         except HDF5_ERRORS as error:
             raise self.tree.damaged("/", error) from None
         return list(found)
-
-    def _root_hint(self) -> str:
-        try:
-            group, path, _ = self.tree.descend(self.tree.get("/"), "/", globs.levels(self.selector.root[0]))
-        except (Absent, Dangling) as hint:
-            return str(hint)
-        return f"{path} is {'excluded' if isinstance(group, h5g.GroupID) else 'a dataset'}."
 
     def _look_around(self, roots: Mapping[str, None]) -> None:
         """Keep the attributes of the groups above the roots, and note what else they hold."""
@@ -122,7 +116,7 @@ class _Scanner:
             self.scan.roots.append(Root(self.scan.file, path, nodes, kept, self._attrs or None, episodes))
 
     def _mistake(self, tree: Tree, message: str) -> None:
-        self.scan.mistakes.append(f"{short_path(tree.file)}: {message}")
+        self.scan.mistakes.append((tree.file, message))
 
     def _excluded(self, path: str) -> bool:
         hits = [glob for glob in self.selector.exclude if globs.covers(glob, path, self._root)]
@@ -162,7 +156,7 @@ class _Scanner:
         if not wanted:
             raise Absent(nearest(prefix, ("/".join(leaf.members) for leaf in leaves if leaf.members)))
         for leaf in wanted:
-            full = "/".join((path, *leaf.members))
+            full = "/".join((path, *leaf.members)) if leaf.members else path
             if leaf.members and self._excluded(full):
                 continue
             if reason := leaf.skip or (shape is None and "a null dataspace holds no data"):
@@ -212,22 +206,12 @@ class _Scanner:
             wanted = join(origin, spec.path.lstrip("/")) + (f"@{spec.attribute}" if spec.attribute else "")
             cause = f"cannot be converted: {error}. Leave it out."
             if isinstance(error, Absent):
-                cause = f"does not exist. {error if spec.attribute else self._hint(tree, start, origin, spec, error)}"
+                cause = f"does not exist. {str(error) or tree.hint(spec.path, start, origin)}"
             self._mistake(tree, f"{wanted} {cause}")
             return {}
         if absolute:
             self._absolute[number, spec] = nodes
         return nodes
-
-    def _hint(self, tree: Tree, start: Object, origin: str, spec: FieldSpec, nearby: Absent) -> str:
-        """A close name at the level that failed, or else anywhere below the root."""
-        if str(nearby).startswith("Did you") and "/" not in spec.path:
-            return str(nearby)
-        walk = zip(range(2000), tree.walk(start, origin, lambda _: False), strict=False)
-        anywhere = nearest(spec.path.lstrip("/"), (path[len(origin) :].lstrip("/") for _, (path, _) in walk))
-        if anywhere.startswith("Did you") and not str(nearby).startswith("Did you"):
-            return anywhere
-        return str(nearby)
 
     def _attribute(
         self, tree: Tree, obj: Object, path: str, members: list[str], spec: FieldSpec, number: int
@@ -262,6 +246,9 @@ class _Scanner:
                     del fields[name]
             if found:
                 self.scan.matched.add(("--keep", glob))
+            elif glob not in self.scan.hints:
+                start = (self.tree.get("/"), "/") if glob.startswith("/") else (root, self._root)
+                self.scan.hints[glob] = self.tree.hint(glob, *start)
             for name, node in found.items():
                 if kept.setdefault(name, node).path != node.path:
                     self._mistake(self.tree, f"{node.path} and {kept[name].path} would both be kept as {name!r}.")
@@ -289,7 +276,7 @@ class _Scanner:
         except BadSource:
             raise
         except Refused as error:
-            self.scan.mistakes.append(str(error))
+            self.scan.mistakes.append(("", str(error)))
             return None
 
     def _weigh(self, nodes: dict[str, Node]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import h5py
@@ -16,13 +17,13 @@ from h5convert.words import decode, encode, natural, nearest
 
 DEEPEST = 100
 MOST_OBJECTS = 5_000_000
-_FREE_REPEATS = 10_000  # hard links can name a few groups exponentially often
+_FREE_REPEATS = 5_000
 
 Object = Any  # h5py's low-level id of a group, a dataset or a named type
 
 
 class Absent(Exception):
-    """There is no such object. The message helps with a mistyped name."""
+    """There is no such object. A message, if there is one, helps with a mistyped name."""
 
 
 class Dangling(Exception):
@@ -33,13 +34,31 @@ def join(path: str, name: str) -> str:
     return f"{path.rstrip('/')}/{name}" if name else path
 
 
+class _Visits:
+    """Ends a search through a file whose hard links name a few groups exponentially often."""
+
+    def __init__(self, file: str) -> None:
+        self._file, self._count = file, 0
+        self._seen: set[int] = set()
+
+    def enter(self, group: Object) -> None:
+        self._count += 1
+        self._seen.add(hash(group))
+        if self._count > min(MOST_OBJECTS, _FREE_REPEATS + 10 * len(self._seen)):
+            raise BadSource(self._file, "", "its links give it too many names. Narrow it with --root or -f.")
+
+
 class Tree:
     def __init__(self, file: str, scan: Scan) -> None:
         self.file, self.scan = file, scan
         self.depends = scan.depends.setdefault(file, {})
         self.handle: h5py.File = open_file(file)
-        self.user_block = self.handle.userblock_size
-        self._groups: dict[str, Object] = {"/": h5g.open(self.handle.id, b"/")}
+        try:
+            self.user_block = self.handle.userblock_size
+            self._groups: dict[str, Object] = {"/": h5g.open(self.handle.id, b"/")}
+        except HDF5_ERRORS as error:
+            self.handle.close()
+            raise self.damaged("/", error) from None
         self._names: dict[str, list[str]] = {}
 
     def close(self) -> None:
@@ -104,7 +123,7 @@ class Tree:
         raw, full = encode(name), join(path, name)
         try:
             if not group.links.exists(raw):
-                return Absent(nearest(name, self.names(group, path)))
+                return Absent()
             kind = group.links.get_info(raw).type
         except HDF5_ERRORS:
             return self.damaged(full, error)
@@ -140,8 +159,9 @@ class Tree:
         self._groups[parent or "/"] = group
         return self.child(group, parent, name)
 
-    def glob(self, obj: Object, path: str, pattern: list[str]) -> Iterator[str]:
-        """The paths that match, in natural order. A match inside a compound gives the dataset's path."""
+    def glob(self, obj: Object, path: str, pattern: list[str], visits: _Visits | None = None) -> Iterator[str]:
+        """The paths that match, in natural order."""
+        visits = visits or _Visits(self.file)
         if not pattern:
             yield path
         elif not isinstance(obj, h5g.GroupID):
@@ -152,14 +172,21 @@ class Tree:
                 if globs.matches(pattern, globs.levels(found)[above:]):
                     yield found
         else:
+            visits.enter(obj)
             for name in self._matching(obj, path, pattern[0]):
                 if len(pattern) == 1:
                     yield join(path, name)
                     continue
                 try:
-                    yield from self.glob(self.child(obj, path, name), join(path, name), pattern[1:])
+                    yield from self.glob(self.child(obj, path, name), join(path, name), pattern[1:], visits)
                 except Dangling as error:
                     self.skip(join(path, name), str(error))
+
+    def hint(self, wanted: str, start: Object, origin: str) -> str:
+        """Help with a mistyped path or glob below `origin`."""
+        found = islice(self.walk(start, origin, lambda _: False), 1, 2000)
+        lead = "/" * wanted.startswith("/")
+        return nearest(wanted, (lead + path[len(origin) :].lstrip("/") for path, _ in found))
 
     def _matching(self, group: Object, path: str, level: str) -> list[str]:
         name = globs.literal(level)
@@ -169,24 +196,18 @@ class Tree:
 
     def walk(self, obj: Object, path: str, prune: Callable[[str], bool]) -> Iterator[tuple[str, Object]]:
         """`obj` and everything below it, under every name that it has, in natural order."""
-        seen: set[int] = set()
-        visits = repeats = 0
+        visits = _Visits(self.file)
 
         def visit(obj: Object, path: str, above: tuple[Object, ...]) -> Iterator[tuple[str, Object]]:
-            nonlocal visits, repeats
-            visits += 1
             if not isinstance(obj, h5g.GroupID):
                 yield path, obj
                 return
             if obj in above:
                 self.skip(path, "a link back to a group above it")
                 return
-            repeats += hash(obj) in seen
-            seen.add(hash(obj))
+            visits.enter(obj)
             if len(above) >= DEEPEST:
                 raise BadSource(self.file, path, f"groups nest more than {DEEPEST} deep. Use --root or --exclude.")
-            if visits > MOST_OBJECTS or repeats > _FREE_REPEATS + 10 * len(seen):
-                raise BadSource(self.file, "", "its links give it too many names. Narrow it with --root or -f.")
             yield path, obj
             for name in self.names(obj, path):
                 if prune(join(path, name)):

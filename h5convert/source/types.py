@@ -2,6 +2,7 @@
 
 import functools
 import io
+from collections import Counter
 from typing import Any
 
 import h5py
@@ -30,6 +31,10 @@ def leaves(type_id: h5t.TypeID) -> tuple[Leaf, ...]:
     found = tuple(_leaves(type_id))
     if not all(leaf.width or leaf.problem for leaf in found):  # then sizes in the file are not those in memory
         found = tuple(leaf._replace(record=None) for leaf in found)
+    paths = Counter("/".join(leaf.members) for leaf in found)
+    if len(paths) < len(found):
+        clash = "two of its members have the same path"
+        found = tuple(leaf._replace(problem=clash) if paths["/".join(leaf.members)] > 1 else leaf for leaf in found)
     return _known.put(key, found)
 
 

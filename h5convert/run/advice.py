@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert import globs
-from h5convert.errors import Refused
+from h5convert.errors import Refused, listing
 from h5convert.events import Listener
 from h5convert.plan.catalog import Node, Scan
 from h5convert.plan.layouts import Datasets, Layout, datasets_of, length, recognise
@@ -22,6 +22,7 @@ from h5convert.run.survey import make_plan, preflight, scan_sources
 from h5convert.run.workers import Workers
 from h5convert.source.discover import Found
 from h5convert.source.read import Reader
+from h5convert.words import shell_command, short_path
 
 _FLAG = re.compile(r"(is_)?(terminals?|timeouts?|dones?|terminat(ed|ions?)|truncat(ed|ions?)|last|(episode_)?ends?)")
 _BOUNDARY = re.compile(r".*(episode|offset|bound|range|traj|split|ptr).*")
@@ -44,7 +45,7 @@ class Adviser:
         """`scans` were made with the default options."""
         self._arguments, self._found, self._workers, self._listener = arguments, found, workers, listener
         self._scans = scans
-        self._readable = [scan for scan in scans if not scan.unreadable and datasets_of(scan)]
+        self._readable = [scan for scan in scans if not scan.unreadable and any(root.nodes for root in scan.roots)]
         unreadable = (error.path for scan in self._readable for error in scan.bad)
         self._unreadable = tuple(dict.fromkeys(map(globs.escape, unreadable)))
 
@@ -55,6 +56,15 @@ class Adviser:
         excluded = given.exclude + self._unreadable * (not given.fields)
         tried = [self._try(each.description, replace(each.selector, exclude=excluded)) for each in layouts]
         return list({tuple(each.command): each for each in tried if each.plan}.values()) or tried[:1]
+
+    def refuse_missed_layout(self, out: str) -> None:
+        """Training on one episode by accident is worse than an error."""
+        missed = next((layout for layout in recognise(self._readable) if layout.plain), None)
+        if missed:
+            best = self._try(missed.description, self._with_labels(missed).selector)
+            headline = f"{short_path(self._readable[0].file)}: this is {best.layout}, not flat rows. Run instead:"
+            remedy = "`h5convert inspect` explains it. To take the file as flat rows all the same, add --root /"
+            raise Refused(listing(headline, [shell_command(["h5convert", *best.command, "-o", out])], remedy))
 
     def _layouts(self) -> list[Layout]:
         flat = Layout("flat rows", Selector(), False)
