@@ -77,7 +77,7 @@ def parse_size(size: int | str, option: str) -> int:
     if match:
         number, prefix, binary, byte = match.groups()
         base = 1000 if byte and not binary else 1024
-        value = round(float(number) * base ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
+        value: int = round(float(number) * base ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
     if not match or not 0 < value < 2**60:
         raise InvalidArgument(f"{option} {size!r} is not a size. Write it like 256MiB, 1.5GB or 64k.")
     return value

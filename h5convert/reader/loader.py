@@ -80,13 +80,18 @@ class ShardLoader:
         self._resuming, self._complete = True, False
 
     def __len__(self) -> int:
-        samples = len(self._schedule.positions(self._consumed * self._resuming))
+        """The batches of a whole epoch, also while resuming: Lightning asks once, for all epochs."""
+        return self._batches(0)
+
+    def _batches(self, consumed: int) -> int:
+        samples = len(self._schedule.positions(consumed))
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         if self._complete:  # a loop that counts its steps takes the last batch, and never asks for another
             self.set_epoch(self.epoch + 1)
-        epoch, before, batches = self.epoch, self._consumed * self._resuming, len(self)
+        epoch, before = self.epoch, self._consumed * self._resuming
+        batches = self._batches(before)
         self._consumed, self._resuming = before, False
         with closing(self._prefetch(self._schedule.start(epoch, before), batches)) as jobs:
             taken = 0
