@@ -162,9 +162,9 @@ def test_mistakes_are_refused(arguments, message):
     assert not os.path.exists("out")
 
 
-@pytest.mark.parametrize("arguments", [("convert", "raw"), ("convert", "-o", "out"), ("info", "raw"), ("info", "no")])
+@pytest.mark.parametrize("arguments", ["convert raw", "convert -o out", "info raw", "info absent", "verify raw"])
 def test_incomplete_commands_are_refused(arguments):
-    assert run(*arguments, code=2).stdout == ""
+    assert run(*arguments.split(), code=2).stdout == ""
 
 
 def test_only_debug_shows_a_traceback():

@@ -298,6 +298,22 @@ def test_a_signal_stops_everything_at_once(raw, tmp_path, send, number, jobs):
     assert_resumes(raw, tmp_path / "out", jobs)
 
 
+def test_ctrl_c_does_not_wait_for_a_content_fingerprint(raw, tmp_path):
+    os.truncate(huge := raw / "1.h5", 1 << 40)  # sparse
+    command = [sys.executable, "-c", STALLING, *arguments(raw, tmp_path / "out"), "--fingerprint", "content"]
+    with psutil.Popen(command) as process:
+        try:
+            while not any(file.path == str(huge) and file.position > 1 << 20 for file in process.open_files()):
+                assert process.poll() is None
+                time.sleep(0.01)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(2) == 130
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+            huge.unlink()
+
+
 def test_workers_die_with_their_coordinator(raw, tmp_path):
     with stalled(raw, tmp_path / "out", 2) as (process, workers):
         process.kill()

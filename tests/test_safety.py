@@ -225,3 +225,11 @@ def test_arguments_that_match_nothing(arguments, message):
     note("docs/README")
     with pytest.raises(H5ConvertError, match=message):
         build(arguments)
+
+
+def test_a_source_folder_inside_the_output_is_refused_for_that_reason():
+    sources("raw/a.h5")
+    build()
+    sources("out/more/b.h5")
+    with pytest.raises(H5ConvertError, match=r"out/more.*output"):
+        build("out/more")
