@@ -31,6 +31,17 @@ def shard(out):
     return out / ("x/c/2/0" if out.suffix else "x/00000002.npy")
 
 
+def outcomes(batches):
+    """Each batch's values, or its error. A DataLoader that is left at an error takes seconds to shut down."""
+    while True:
+        try:
+            yield next(batches)["x"]
+        except StopIteration:
+            return
+        except H5ConvertError as error:
+            yield str(error)
+
+
 DAMAGE = {"missing": os.unlink, "truncated": lambda path: os.truncate(path, 200)}
 
 
@@ -39,8 +50,9 @@ def test_f19_a_damaged_shard_is_named(out, shard, state):
     opened = ShardDataset(out)
     DAMAGE[state](shard)
     message = f"{re.escape(str(shard))}.*{state}"
-    loader = DataLoader(opened, batch_size=8, num_workers=1, timeout=100)
-    for read in (lambda: ShardDataset(out), lambda: opened[25], lambda: opened.column("x"), lambda: list(loader)):
+    _, _, error, _ = outcomes(iter(DataLoader(opened, batch_size=10, num_workers=1, timeout=100)))
+    assert re.search(message, error)
+    for read in (lambda: ShardDataset(out), lambda: opened[25], lambda: opened.column("x")):
         with pytest.raises(H5ConvertError, match=message):
             read()
     verdict = CliRunner().invoke(app, ["verify", str(out)])
@@ -123,9 +135,9 @@ def test_an_update_under_a_worker_reaches_the_loop_as_an_error(out, shard):
     batches = iter(DataLoader(ShardDataset(out), batch_size=2, num_workers=1, timeout=100))
     next(batches)
     build(out, -X)
-    with pytest.raises(H5ConvertError, match="updated"):
-        for batch in batches:
-            assert (batch["x"] >= 0).all()
+    rest = list(outcomes(batches))
+    np.testing.assert_array_equal(np.concatenate(rest[:4]), X[2:10])
+    assert all("updated" in error for error in rest[4:])
 
 
 def test_a_rebuild_of_the_same_data_disturbs_no_reader(out, shard):
@@ -165,8 +177,10 @@ from torch.utils.data import DataLoader
 from h5convert import ShardDataset, ShardLoader, pad_collate
 for name, transform, collate in [("out", None, None), ("out.zarr", None, pad_collate), ("out", dict, None)]:
     ds = ShardDataset(name, transform=transform)
+    batches = iter(DataLoader(ds, batch_size=4, num_workers=1, collate_fn=collate, timeout=60))
     with pytest.raises(RuntimeError, match="No space left|File too large"):
-        list(DataLoader(ds, batch_size=4, num_workers=1, collate_fn=collate, timeout=60))
+        next(batches)
+    assert list(batches) == []
     assert len(list(ShardLoader(ds, 4))) == 1
 """
     mount = "mount -t tmpfs -o size=1m tmpfs /dev/shm"

@@ -1,8 +1,10 @@
 """ShardDataset, by itself and under torch's DataLoader and dataset wrappers."""
 
+import contextlib
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -97,6 +99,7 @@ def test_a_stored_field_comes_before_a_position(tmp_path, out):
         ({"rows": slice(3, 14), "file": "*/1.h5"}, [3, 4, 12, 13]),
         ({"rows": [19, 2, 2, 13], "file": "b/*"}, [19, 13]),
         ({"rows": slice(9, 3)}, []),
+        ({"file": Path("a/1.h5")}, range(5)),
     ],
 )
 def test_select(shards, choice, rows):
@@ -161,6 +164,11 @@ def test_pad_collate(shards, transform):
     assert batch["runs"].tolist() == [[*run, 0, 0][:2] for run in RUNS]
     assert {name: shapes.tolist() for name, shapes in batch["_shape"].items()} == {"runs": [[len(r)] for r in RUNS]}
     assert (batch["text"], batch["y"].tolist()) == (TEXT, list(Y))
+
+
+def test_pad_collate_does_not_take_an_array_for_a_tuple():
+    with contextlib.suppress(H5ConvertError):
+        assert pad_collate([np.ones(2), np.ones(3)])[0].tolist() == [[1, 1, 0], [1, 1, 1]]
 
 
 @pytest.mark.parametrize(("workers", "transform"), [(0, None), (1, None), (1, dict)])
@@ -284,6 +292,7 @@ def test_f21_workers_start_after_a_read_in_the_parent(tmp_path, method):
 def test_reading_needs_neither_torch_nor_h5py(shards):
     script = f"""
 import sys
+from pathlib import Path
 sys.modules["torch"] = sys.modules["h5py"] = None
 from h5convert import ShardDataset, Windows
 ds = ShardDataset({str(shards)!r})

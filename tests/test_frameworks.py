@@ -35,6 +35,7 @@ def rows(batches):
     return [row for batch in batches for row in batch["y"].tolist()]
 
 
+@pytest.mark.filterwarnings("ignore:'set_vital'")
 @pytest.mark.parametrize("workers", [0, 2])
 class TestStatefulDataLoader:
     @pytest.fixture

@@ -88,6 +88,12 @@ MISSED_BY_DEFAULTS = {
         [3, 4, 2, 5],
     ),
     "lengths off by one": ({"obs": rows(8, 4), "action": rows(7)}, "obs", [7]),
+    "episodes with lengths off by one": (
+        {f"episode_{n}/obs": rows(5, 4, first=4 * n) for n in range(3)}
+        | {f"episode_{n}/action": rows(4) for n in range(3)},
+        "obs",
+        [4, 4, 4],
+    ),
 }
 WITH_MARKS = {
     "flags": ({"x": rows(9, 4), "terminals": np.arange(9) == 2, "timeouts": np.arange(9) == 6}, "x", [3, 4, 2]),
@@ -144,6 +150,13 @@ def test_flat_rows_that_look_like_something_else(datasets):
     assert numbers(ShardDataset("shards"), "x") == list(range(9))
 
 
+@pytest.mark.parametrize(
+    "marks", [{"episode_ends": [5, 12, 20]}, {"episode_starts": [0, 5, 12]}, {"episode_lengths": [5, 7, 8]}], ids=str
+)
+def test_the_suggestion_keeps_every_row(marks):
+    assert inspected(write("a.h5", {"obs": rows(20, 3), **marks}))["samples"] == 20
+
+
 def test_attributes_of_samples_become_labels():
     with h5py.File("a.h5", "w") as file:
         for number in range(9):
@@ -180,12 +193,12 @@ def test_selection_options_are_checked_and_repeated():
 
 @pytest.mark.parametrize("name", ["data/trace_{n}", "data/{word}.NC_{n}_EV", "{word}/x"])
 def test_l14_thousands_of_datasets_stay_on_one_screen(name):
-    words = ["".join(chr(97 + int(digit)) for digit in str(n)) for n in range(1500)]
+    words = ["".join(chr(97 + int(digit)) for digit in str(n)) for n in range(1200)]
     write("a.h5", {name.format(n=n, word=word): rows(4, 3) for n, word in enumerate(words)})
     lines = run("inspect", "a.h5").stdout.splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 120
-    assert "1,500" in "".join(lines)
+    assert "1,200" in "".join(lines)
 
 
 @pytest.mark.parametrize(

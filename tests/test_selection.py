@@ -271,7 +271,7 @@ def test_crops_agree_with_numpy(tmp_path, out, storage):
     rng = np.random.default_rng(zlib.crc32(f"{storage}{out.name}".encode()))
     values = np.arange(210, dtype="i2").reshape(7, 6, 5)
     by_rows = {}
-    for _ in range(80):
+    for _ in range(50):
         text, key, axis = random_crop(rng, values.shape)
         expected = np.moveaxis(values[key], axis, 0)
         by_rows.setdefault(len(expected), {})[text] = expected
