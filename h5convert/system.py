@@ -114,6 +114,14 @@ def descriptor_budget() -> int:
     return 256 if limit < 0 else max(4, min(256, limit // 4))
 
 
+def has_spare_descriptors() -> bool:
+    """Whether this process is some way from its limit of open files."""
+    try:
+        return bool([Descriptor(os.devnull) for _ in range(max(4, descriptor_budget() // 8))])
+    except OSError:
+        return False
+
+
 def sync_folder(path: str) -> None:
     """Make the names in a folder durable, where the system lets a folder be synced."""
     with contextlib.suppress(PermissionError):

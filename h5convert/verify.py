@@ -13,6 +13,7 @@ from h5convert.digests import digest_file
 from h5convert.errors import Damaged, Refused
 from h5convert.events import Listener
 from h5convert.formats.base import FileRecord
+from h5convert.layout import MANIFEST, WORK
 from h5convert.manifest import Column, Manifest
 from h5convert.memory import Array
 from h5convert.plan.output import Plan
@@ -36,8 +37,8 @@ class Verdict:
 
 
 def verify(out: str, source: bool, workers: Workers, memory: int, listener: Listener) -> Verdict:
-    if not os.path.isdir(out):
-        raise Refused(f"{out}: no such folder. Give the folder that `h5convert convert SRC -o OUT` wrote.")
+    if not any(os.path.exists(os.path.join(out, name)) for name in (MANIFEST, WORK)):
+        raise Refused(f"{out}: there is no output here. Give the folder that `h5convert convert SRC -o OUT` wrote.")
     verdict, store = Verdict(out), Store(out)
     try:
         files = [(os.path.join(store.path, name), record) for name, record in store.manifest.files()]

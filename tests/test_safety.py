@@ -110,7 +110,7 @@ def test_a_users_file_in_the_way_is_not_overwritten(format, name):
     build(format=format)
     mine = note(f"out/{name}")
     before = published("out")
-    with pytest.raises(H5ConvertError, match=f"{name}: h5convert did not write this file"):
+    with pytest.raises(H5ConvertError, match=f"{name}: h5convert has no record of this file"):
         build(format=format, fields=["x", "y=x"], force=True)
     assert published("out") == before
     mine.unlink()

@@ -41,7 +41,8 @@ class Storage(NamedTuple):
     itemsize: int = 0  # of a whole element in the file
     chunks: tuple[int, ...] = ()
     filters: tuple[Filter, ...] = ()
-    direct: bool = False  # whether its bytes can be found and decoded without HDF5
+    direct: bool = False  # whether we can decode its bytes ourselves
+    indexed: bool = False  # whether we can also find its chunks ourselves
     raw_edges: bool = False  # whether chunks on the edge may have skipped the filters
     home: str = ""  # the file that holds it, if an external link leads there
     prefix: str = ""  # the folder that external raw files are relative to

@@ -52,6 +52,7 @@ class _Indices(Iterator[int]):
 
     def __init__(self, sampler: ShardSampler) -> None:
         self._sampler = sampler
+        self._loaded = False
         self._begin(sampler.epoch, sampler.consumed)
 
     def _begin(self, epoch: int, consumed: int) -> None:
@@ -63,12 +64,20 @@ class _Indices(Iterator[int]):
     def __next__(self) -> int:
         if not self._ready:
             if not self._computed:
+                self._catch_up()
                 self._warn_of_repeat()
             self._ready = self._pass.indices(self._computed, self._computed + _STEP)[::-1].tolist()
             self._computed += len(self._ready)
             if not self._ready:
                 raise StopIteration
         return self._ready.pop()
+
+    def _catch_up(self) -> None:
+        """Lightning makes its iterator, and loads a state into it, before it calls `set_epoch`."""
+        sampler = self._sampler
+        moved_on = not self._pass.positions and sampler.epoch > self._epoch
+        if moved_on if self._loaded else (sampler.epoch, sampler.consumed) != (self._epoch, self._consumed):
+            self._begin(sampler.epoch, sampler.consumed)
 
     def _warn_of_repeat(self) -> None:
         sampler = self._sampler
@@ -83,5 +92,6 @@ class _Indices(Iterator[int]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._begin(*self._sampler.schedule.position_in(state))
+        self._loaded = True
         if not self._sampler.was_told:
             self._sampler.epoch, self._sampler.was_used = self._epoch, False

@@ -107,4 +107,4 @@ def _refuse_to_overwrite(out: str, name: str, origin: str, owned: Collection[str
         in_the_way = [folder for folder in _folders(out, [name]) if os.path.isfile(folder)]
     for path in in_the_way:
         if os.path.relpath(path, out).replace(os.sep, "/") not in owned:
-            raise Refused(f"{path}: h5convert did not write this file, and needs its place. Move it, and run again.")
+            raise Refused(f"{path}: h5convert has no record of this file, and needs its place. Move it away.")

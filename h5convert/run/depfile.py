@@ -9,7 +9,7 @@ from h5convert.words import short_path
 
 def write_depfile(path: str, target: str, inputs: Iterable[str]) -> None:
     """Each input also gets an empty rule, so that deleting it rebuilds the target rather than stopping Make."""
-    names = [_escaped(short_path(name) if name != os.getcwd() else ".") for name in dict.fromkeys(inputs)]
+    names = [_escaped(_spelled(name)) for name in dict.fromkeys(inputs)]
     rule = " \\\n  ".join([_as_target(_escaped(os.path.normpath(target))) + ":", *names])
     text = os.fsencode("\n".join([rule, "", *(f"{_as_target(name)}:" for name in names), ""]))
     if os.path.exists(path):
@@ -22,10 +22,16 @@ def write_depfile(path: str, target: str, inputs: Iterable[str]) -> None:
     os.replace(partial, path)
 
 
+def _spelled(path: str) -> str:
+    if path == os.getcwd():
+        return "."
+    return short_path(path) + "/." * (path.endswith(")") and os.path.isdir(path))  # or it is an archive's member
+
+
 def _escaped(name: str) -> str:
     name = re.sub(r"[ #:\[\]*?]", r"\\\g<0>", name.replace(os.sep, "/").replace("\\", "\0"))
     # Make has no way to quote these, but it does expand a wildcard in their place.
-    return re.sub(r"[=;|()\x00-\x1f]|^~|&$", "?", name).replace("$", "$$")
+    return re.sub(r"[=;|\x00-\x1f]|^~|&$", "?", name).replace("$", "$$")
 
 
 def _as_target(name: str) -> str:

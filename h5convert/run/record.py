@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,11 +79,13 @@ class Fingerprints:
         if self.by_content and (unread := [file for file in new if self.stamps[file] and not self._digests[file]]):
             from concurrent.futures import ThreadPoolExecutor
 
-            pool = ThreadPoolExecutor(usable_cpus())
+            pool, over = ThreadPoolExecutor(usable_cpus()), threading.Event()
             try:
-                self._digests.update(zip(unread, pool.map(_content, unread), strict=True))
+                contents = pool.map(lambda file: _content(file, over.is_set), unread)
+                self._digests.update(zip(unread, contents, strict=True))
             finally:
-                pool.shutdown(wait=False, cancel_futures=True)
+                over.set()
+                pool.shutdown(cancel_futures=True)
 
     def only(self, files: set[str]) -> None:
         """Forget the files that an earlier build read, and this one does not."""
@@ -103,9 +106,9 @@ class Fingerprints:
         return bool(content == entry[1] if self.by_content and entry[1] else now == entry[0])
 
 
-def _content(file: str) -> str:
+def _content(file: str, abandoned: Callable[[], bool] = bool) -> str:
     try:
-        return digest_file(file) if os.path.isfile(file) else "not a file"
+        return digest_file(file, abandoned) if os.path.isfile(file) else "not a file"
     except OSError as error:
         return f"unreadable {error.errno}"
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,12 @@ from h5convert.formats.base import Spread
 from h5convert.memory import Array, Buffers, Lru, as_bytes
 from h5convert.plan.catalog import Node, Storage
 from h5convert.plan.views import Box, as_slice, cells, on_grid
+from h5convert.source.files import HDF5_ERRORS
 from h5convert.source.library import Library, unreadable
 from h5convert.source.storage import DEFLATE, FLETCHER32, SHUFFLE, chunk_index
 from h5convert.source.types import MEMBER
 from h5convert.system import Descriptor, stamp
 
-_MOST_CHUNKS = 1 << 21  # the index of more would not fit a job's memory
 _indexes: Lru[Array] = Lru(16 << 20)  # for the whole process, so that its tasks index a dataset once
 
 Fallback = Callable[[Node, Box], Array]
@@ -32,14 +33,7 @@ def is_direct(node: Node, box: Box) -> bool:
     """The one test of whether a box is read here, or by HDF5."""
     if not node.storage.direct or node.leaf.record is None:
         return False
-    if node.storage.chunks:
-        return math.prod(_grid(node.shape, node.storage.chunks)) <= _MOST_CHUNKS
-    return _span(node.shape[: len(box)], box)[2] is not None
-
-
-@functools.lru_cache(256)
-def _grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=False))
+    return bool(node.storage.chunks) or _span(node.shape[: len(box)], box)[2] is not None
 
 
 @functools.lru_cache(256)
@@ -97,7 +91,7 @@ class Direct:
         return elements[within] if within else elements
 
     def _chunked(self, file: Descriptor, node: Node, box: Box, fallback: Fallback) -> Array:
-        storage, leaf, index = node.storage, node.leaf, self._index(node)
+        storage, leaf, fetch = node.storage, node.leaf, self._fetcher(file, node)
         out = self._buffers((*map(len, box), *leaf.shape), leaf.stored)
         size = math.prod(storage.chunks) * storage.itemsize
         plain = leaf.record.base.names is None
@@ -109,12 +103,11 @@ class Direct:
             keep = self._shared or not all(wholes)
             data = self._decoded.get(key) if keep else None
             if data is None:
-                address, stored, skipped = index[numbers].tolist()
                 in_place = plain and not keep and target.nbytes == size and target.flags.c_contiguous
                 try:
-                    if not stored or (storage.raw_edges and any(edges)):
+                    if storage.raw_edges and any(edges):
                         raise _Doubtful
-                    data = _decode(file, address, stored, skipped, storage, size, target if in_place else None)
+                    data = _decode(*fetch(numbers), storage, size, target if in_place else None)
                 except _Doubtful:
                     doubtful.append(targets)
                     return
@@ -131,12 +124,33 @@ class Direct:
             out[targets] = fallback(node, _part(box, targets))
         return out
 
+    def _fetcher(self, file: Descriptor, node: Node) -> Callable[[tuple[int, ...]], tuple[int, bytes]]:
+        """A function from a chunk's place in the grid to its mask of skipped filters and its stored bytes."""
+        chunks = node.storage.chunks
+        largest = 2 * math.prod(chunks) * node.storage.itemsize + 4096
+
+        def by_index(numbers: tuple[int, ...]) -> tuple[int, bytes]:
+            address, stored, skipped = source[numbers].tolist()
+            if address < 0 or not 0 < stored <= largest:
+                raise _Doubtful
+            return skipped, file.read(address, stored)
+
+        def by_library(numbers: tuple[int, ...]) -> Any:
+            try:
+                return source.read_direct_chunk(tuple(map(operator.mul, numbers, chunks)))
+            except (*HDF5_ERRORS, MemoryError):
+                raise _Doubtful from None
+
+        source: Any = self._index(node) if node.storage.indexed else self._library.dataset(node)
+        return by_index if node.storage.indexed else by_library
+
     def _index(self, node: Node) -> Array:
         """For each chunk of the grid its address, size and skipped filters. The size is 0 if it is unwritten."""
         key = (node.file, node.path, node.address or stamp(node.storage.home or node.file), node.shape)
         if (index := _indexes.get(key)) is not None:
             return index
-        chunks, grid = node.storage.chunks, _grid(node.shape, node.storage.chunks)
+        chunks = node.storage.chunks
+        grid = [-(-size // chunk) for size, chunk in zip(node.shape, chunks, strict=False)]
         listed = chunk_index(self._library.dataset(node)) if node.address is None else node.address
         rows = np.frombuffer(listed, np.int64).reshape(-1, 3 + len(chunks))
         rows = rows[(rows[:, 3:] < node.shape[: len(chunks)]).all(axis=1)]
@@ -168,16 +182,9 @@ def _copy(source: Array, target: Array) -> None:
     target[...] = source
 
 
-def _decode(
-    file: Descriptor, address: int, stored: int, skipped: int, storage: Storage, size: int, into: Array | None
-) -> Any:
+def _decode(skipped: int, data: Any, storage: Storage, size: int, into: Array | None) -> Any:
     """A chunk's bytes with its filters undone; or None, if they could go straight `into` their place."""
     filters = [each for place, each in enumerate(storage.filters) if not skipped >> place & 1]
-    if into is not None and not filters and stored == size:
-        return file.read_into(address, as_bytes(into))
-    if address < 0 or stored > 2 * size + 4096:
-        raise _Doubtful
-    data: Any = file.read(address, stored)
     while filters:
         last = filters.pop()
         if last.id == DEFLATE:

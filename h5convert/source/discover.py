@@ -54,6 +54,8 @@ def discover(arguments: Sequence[str], selector: Selector, out: str | None = Non
     search = _Search(out)
     for argument in arguments:
         path, before = os.path.expanduser(argument), search.matches
+        if os.path.isdir(path) and search.is_output(path):
+            raise Refused(f"{argument}: this folder is, or lies inside, an output of h5convert. Keep sources outside.")
         if os.path.lexists(path):
             search.add(os.path.abspath(path), named=True)
         elif glob.has_magic(path):
@@ -99,9 +101,9 @@ class _Search:
             self.found.folders += map(os.path.abspath, glob.glob(os.path.join(level or ".", ""), recursive=True))
             if not glob.has_magic(level):
                 break
-        self.found.folders = [folder for folder in self.found.folders if not self._is_output(folder)]
+        self.found.folders = [folder for folder in self.found.folders if not self.is_output(folder)]
         for path in sorted(glob.glob(pattern, recursive=True), key=natural):
-            if not self._is_output(os.path.dirname(path) or "."):
+            if not self.is_output(os.path.dirname(path) or "."):
                 self.add(os.path.abspath(path), quietly=True)
 
     def add(self, path: str, named: bool = False, quietly: bool = False) -> None:
@@ -127,7 +129,7 @@ class _Search:
 
     def _walk(self, folder: str, files: list[str], above: tuple[str, ...]) -> None:
         real = self._real(folder)
-        if real in above or self._is_output(folder):
+        if real in above or self.is_output(folder):
             return
         self.found.folders.append(folder)
         try:
@@ -152,13 +154,13 @@ class _Search:
             self._real_folders[folder] = os.path.realpath(folder)
         return os.path.join(self._real_folders[folder], name)
 
-    def _is_output(self, folder: str) -> bool:
+    def is_output(self, folder: str) -> bool:
         """Whether a folder is, or lies in, the output of this conversion or of another."""
         folder = os.path.abspath(folder)
         if folder not in self._outputs:
             own = self._real(folder) == self._out or os.path.isdir(os.path.join(folder, WORK))
             parent = os.path.dirname(folder)
-            self._outputs[folder] = own or (parent != folder and self._is_output(parent))
+            self._outputs[folder] = own or (parent != folder and self.is_output(parent))
         return self._outputs[folder]
 
 

@@ -16,6 +16,10 @@ HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, NotImplem
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
 
+class Unreadable(Exception):
+    """Why a dataset's values cannot be had, and the remedy."""
+
+
 def open_file(path: str) -> h5py.File:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):

@@ -1,5 +1,8 @@
 """Reads boxes through HDF5 itself: everything that the direct decoder cannot prove safe."""
 
+import contextlib
+import errno
+import itertools
 from typing import Any
 
 import h5py
@@ -13,12 +16,19 @@ from h5convert.plan.views import Box, on_grid, with_axis
 from h5convert.source import types
 from h5convert.source.files import HDF5_ERRORS, detail, open_file
 from h5convert.source.storage import open_dataset
-from h5convert.system import descriptor_budget
+from h5convert.system import descriptor_budget, has_spare_descriptors
+
+_READ_ONLY = "no write intent"
 
 
 def unreadable(node: Node, box: Box, cause: str) -> BadSource:
     rows = f"rows {box[0][0]:,} to {box[0][-1]:,}" if box else "its value"
     return BadSource(node.file, node.path, f"{rows} cannot be read: {cause}. Restore the file from a copy.")
+
+
+def _halves(box: Box, axis: int) -> list[Box]:
+    middle = len(box[axis]) // 2
+    return [with_axis(box, axis, half) for half in (box[axis][:middle], box[axis][middle:])]
 
 
 class Library:
@@ -54,6 +64,9 @@ class Library:
         try:
             return self._read_virtual(node, box) if node.storage.kind == "virtual" else self._read(node, box)
         except HDF5_ERRORS as error:
+            if _READ_ONLY in str(error) and node.leaf.element == "text" and not node.leaf.members:
+                with contextlib.suppress(*HDF5_ERRORS):
+                    return self._read_around_fill(node, box)
             if "errno = 5," in str(error):
                 raise OSError(5, "Input/output error", node.file) from None
             raise unreadable(node, self._first_failing(node, box), detail(error)) from None
@@ -79,25 +92,44 @@ class Library:
         dataset.read(h5s.create_simple(shape) if box else h5s.create(h5s.SCALAR), space, out, memory_type)
         return types.unwrap_sequences(out, leaf, inner)
 
+    def _read_around_fill(self, node: Node, box: Box) -> Array:
+        """To give the fill value of unwritten text, HDF5 tries to write it to the file. So ask chunk by chunk."""
+        out = types.blank(node.leaf, tuple(map(len, box)))
+        for cuts in itertools.product(*map(on_grid, box, node.storage.chunks or node.shape)):
+            place = tuple(slice(*cut) for cut in cuts)
+            try:
+                out[place] = self._read(node, tuple(each[cut] for each, cut in zip(box, place, strict=True)))
+            except HDF5_ERRORS as error:
+                if _READ_ONLY not in str(error):
+                    raise
+                out[place] = h5py.Dataset(self.dataset(node)).fillvalue
+        return out
+
     def _read_virtual(self, node: Node, box: Box) -> Array:
         """HDF5 keeps every source open, and gives the fill value once it runs out of descriptors. So read few."""
         touched, most = self._touched(node, box), descriptor_budget()
-        if len(touched) > most and (splits := [axis for axis, each in enumerate(box) if len(each) > 1]):
+        splits = {axis: _halves(box, axis) for axis, indices in enumerate(box) if len(indices) > 1}
+        meets = {axis: sum(len(self._touched(node, half)) for half in halves) for axis, halves in splits.items()}
+        if len(touched) <= most or min(meets.values(), default=2 * len(touched)) == 2 * len(touched):
+            if len(self._sources | touched) > most:
+                self._reopen(node)
+            self._sources |= touched
+            try:  # nested and numbered sources are more files than the mappings show
+                values = self._read(node, box)
+                if has_spare_descriptors():
+                    return values
+            except HDF5_ERRORS:
+                if has_spare_descriptors():
+                    raise
+            self._reopen(node)
+        if not splits:
+            raise OSError(errno.EMFILE, "too many files are open for its virtual sources; raise `ulimit -n`")
+        axis = min(splits, key=lambda axis: (meets[axis], -len(box[axis])))
+        return np.concatenate([self._read_virtual(node, half) for half in splits[axis]], axis)
 
-            def halves(axis: int) -> list[Box]:
-                middle = len(box[axis]) // 2
-                return [with_axis(box, axis, half) for half in (box[axis][:middle], box[axis][middle:])]
-
-            axis = min(splits, key=lambda axis: sum(len(self._touched(node, half)) for half in halves(axis)))
-            if sum(len(self._touched(node, half)) for half in halves(axis)) < 2 * len(touched):
-                return np.concatenate([self._read_virtual(node, half) for half in halves(axis)], axis)
-        if len(touched) > 3 * most:
-            raise BadSource(node.file, node.path, "too many virtual sources interleave. Raise `ulimit -n`.")
-        if len(self._sources | touched) > most:
-            self._dataset = None
-            self._dataset, self._sources = (open_dataset(self._file, node.path, node.storage, self._cache), set())
-        self._sources |= touched
-        return self._read(node, box)
+    def _reopen(self, node: Node) -> None:
+        self._dataset = None
+        self._dataset, self._sources = open_dataset(self._file, node.path, node.storage, self._cache), set()
 
     def _touched(self, node: Node, box: Box) -> set[int]:
         """The numbers of the files whose mappings meet a box."""

@@ -13,7 +13,7 @@ from h5convert.plan.options import Selector
 from h5convert.plan.syntax import FieldSpec
 from h5convert.source import attributes, storage, types
 from h5convert.source.episodes import read_episodes
-from h5convert.source.files import HDF5_ERRORS
+from h5convert.source.files import HDF5_ERRORS, Unreadable
 from h5convert.source.measure import typical_width
 from h5convert.source.tree import Absent, Dangling, Object, Tree, join
 from h5convert.words import encode, natural, nearest, shell_command
@@ -166,9 +166,9 @@ class _Scanner:
                 continue
             try:
                 if leaf.problem:
-                    raise storage.Unreadable(leaf.problem)
+                    raise Unreadable(leaf.problem)
                 stored = stored or storage.examine(tree, dataset, path, shape, _size_in_file(type_id, leaves))
-            except storage.Unreadable as error:
+            except Unreadable as error:
                 where = full if leaf.problem else path
                 remedy = f"To convert the rest, add {shell_command(['--exclude', globs.escape(where)])}"
                 self.scan.bad.append(BadSource(tree.file, where, f"{error}. {remedy}"))

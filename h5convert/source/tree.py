@@ -13,7 +13,7 @@ from h5convert.errors import BadSource, Skipped
 from h5convert.plan.catalog import Scan
 from h5convert.source.files import HDF5_ERRORS, beside, detail, open_file
 from h5convert.system import stamp
-from h5convert.words import decode, encode, natural, nearest
+from h5convert.words import decode, encode, natural, nearest, short_path
 
 DEEPEST = 100
 MOST_OBJECTS = 5_000_000
@@ -72,6 +72,9 @@ class Tree:
     def skip(self, path: str, reason: str) -> None:
         self.scan.skipped.append(Skipped(self.file, path, reason))
 
+    def warn(self, path: str, message: str) -> None:
+        self.scan.warnings.append(f"{short_path(self.file)}: {path}: {message}")
+
     def home(self, obj: Object) -> str:
         """The file that really holds an object."""
         name = os.fsdecode(h5f.get_name(obj))
@@ -116,7 +119,7 @@ class Tree:
         target = next(filter(os.path.exists, candidates), None)
         self.depend(target or candidates[0])
         if target and os.path.isabs(name) and target != name:
-            self.scan.warnings.append(f"{self.file}: {path} links to {name}, which is gone; {target} is read instead")
+            self.warn(path, f"it links to {name}, which is gone; {target} is read instead")
         return target
 
     def _unopened(self, group: Object, path: str, name: str, error: BaseException) -> Exception:
