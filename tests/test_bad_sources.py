@@ -245,7 +245,8 @@ def test_links_that_give_exponentially_many_names_are_refused(source, tmp_path, 
     assert "too many names" in done.stderr
 
 
-def test_an_attribute_beyond_the_limit_is_listed_and_the_rest_is_kept(source, out):
+def test_an_attribute_beyond_the_limit_is_listed_and_the_rest_is_kept(source, tmp_path):
+    out = tmp_path / "out"
     with h5py.File(source, "w", libver="latest") as file:
         file["x"] = VALUES
         file.attrs.update(large=np.ones(100_000, "u1"), vast=np.ones(17 << 20, "u1"))

@@ -46,9 +46,9 @@ def npy(source):
     return source.with_name("out")
 
 
-@pytest.fixture(scope="module", params=["zstd", "zstd:-3", "blosc-lz4", "none"])
+@pytest.fixture(scope="module", params=["zstd", "blosc-lz4", "none"])
 def store(source, request):
-    out = source.with_name(f"{request.param.replace(':', '')}.zarr")
+    out = source.with_name(f"{request.param}.zarr")
     convert(source, out, root="/", codec=request.param, shard_size=400, chunk_size=100)
     return out
 

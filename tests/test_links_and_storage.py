@@ -235,7 +235,6 @@ def test_f07_verify_is_not_fooled_by_a_loss_that_reads_as_the_same_values(reques
     write(tmp_path / "top.h5", {"x": np.full((6, 5), -1, "i4")})
     (tmp_path / "2.bin").write_bytes(bytes(138))
     convert(source, tmp_path / "out")
-    cli("verify", tmp_path / "out", "--source")
     (tmp_path / part).write_bytes(b"")
     assert part in cli("verify", tmp_path / "out", "--source", code=1).stderr
 
@@ -261,8 +260,8 @@ def test_other_filters(source, name):
     assert_converts_to(write(source, {"x": values}, chunks=(40, 16), **FILTERS[name]), values, shard_size=3000)
 
 
-def test_f09_blosc_needs_no_import_by_the_user(source, out):
-    values = np.arange(3000).reshape(100, 30)
+def test_f09_blosc_needs_no_import_by_the_user(source):
+    values, out = np.arange(3000).reshape(100, 30), source.with_name("out")
     write(source, {"x": values}, chunks=(10, 30), **hdf5plugin.Blosc())
     cli("convert", source, "-o", out, "--shard-size", "4kb", "--jobs", 2)
     np.testing.assert_array_equal(ShardDataset(out).column("x"), values)

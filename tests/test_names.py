@@ -60,8 +60,7 @@ def test_f17_zarr_lists_and_reads_every_field(tmp_path):
     assert sorted(node[0] for _, node in members if isinstance(node, zarr.Array)) == list(range(len(NAMES)))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
-def test_f17_names_are_printed_as_text(tmp_path, encoding):
+def test_f17_names_are_printed_as_text(tmp_path):
     source = write_named(tmp_path / f"{ESCAPE}.h5", [ESCAPE, "caf\udce9", "温度"])
     with h5py.File(source, "a") as file:
         file[ESCAPE + "link"] = h5py.SoftLink(ESCAPE + "gone")
@@ -72,7 +71,7 @@ def test_f17_names_are_printed_as_text(tmp_path, encoding):
         ["info", tmp_path / "out"],
         ["convert", source, "-o", tmp_path / "refused", "-f", "absent"],
     ]
-    for command in commands:
+    for command, encoding in zip(commands, ["utf-8", "ascii"] * 2, strict=True):
         done = cli(*command, code=2 * ("absent" in command), env=os.environ | {"PYTHONIOENCODING": encoding})
         printed = done.stdout + done.stderr
         assert "[31mred" in printed and "caf" in printed

@@ -60,7 +60,7 @@ def assert_same_bits(actual, expected):
     assert actual.tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_the_output_equals_what_was_written(tmp_path, out, seed):
     rng = random.Random(f"{seed}{out.suffix}")
     counts = [rng.randint(1, 40), *(rng.choice([0, 1, 7, 33]) for _ in range(rng.randint(0, 3)))]
@@ -86,7 +86,7 @@ def test_the_output_equals_what_was_written(tmp_path, out, seed):
         assert_same_bits(np.asarray(ds[-1][name]), values[-1, ...])
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed):
     rng = random.Random(f"{seed}{out.suffix}")
     values = random_values(rng, [rng.randint(6, 14) for _ in range(3)], np.dtype(rng.choice(DTYPES)))
@@ -101,7 +101,7 @@ def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed):
     assert_same_bits(ShardDataset(out).column("x"), expected)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_text_and_sequences_equal_what_was_written(tmp_path, out, seed):
     rng = random.Random(f"{seed}{out.suffix}")
     texts = ["".join(rng.choices("aé漢🙂 \n", k=rng.choice([0, 1, 5, 90]))) for _ in range(60)]

@@ -67,7 +67,8 @@ def test_f02_sequences_of_either_byte_order(source, compression, dtype):
         assert_equal(row, expected, dtype[1:])
 
 
-def test_f02_verify_is_not_fooled_by_big_endian_sequences(source, out):
+def test_f02_verify_is_not_fooled_by_big_endian_sequences(source):
+    out = source.with_name("out")
     converted(write_sequences(source, ">i4", [[1, 2, 3], [4]]), out)
     cli("verify", out, "--source")
     write_sequences(source, ">i4", [[1 << 24, 2 << 24, 3 << 24], [4 << 24]])  # h5py reads these as 1, 2, 3 and 4
