@@ -121,10 +121,7 @@ def test_a_state_from_the_last_batch_repeats_nothing(ds):
     loader, resumed = ShardLoader(ds, 60), ShardLoader(ds, 60)
     _, state = (loader.state_dict() for _ in loader)
     resumed.load_state_dict(state)
-    assert rows(resumed) == sampled(ds, epoch=1)
-    resumed.load_state_dict(state)
-    resumed.set_epoch(0)  # as a loop that counts the epochs itself would
-    assert rows(resumed) == []
+    assert [rows(resumed), rows(resumed)] == [[], sampled(ds, epoch=1)]
 
 
 def test_a_state_is_refused_on_other_data_or_another_order(ds, tmp_path):
