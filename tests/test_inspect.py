@@ -98,6 +98,8 @@ MISSED_BY_DEFAULTS = {
 WITH_MARKS = {
     "flags": ({"x": rows(9, 4), "terminals": np.arange(9) == 2, "timeouts": np.arange(9) == 6}, "x", [3, 4, 2]),
     "offsets": ({"x": rows(9, 4), "episodes": [0, 4, 9]}, "x", [4, 5]),
+    "stops": ({"x": rows(9, 4), "meta/episode_ends": [4, 9]}, "x", [4, 5]),
+    "lengths": ({"x": rows(9, 4), "episode_lengths": [4, 2, 3]}, "x", [4, 2, 3]),
     "ranges": ({"x": rows(9, 4), "where": [[0, 2], [2, 9]]}, "x", [2, 7]),
     "loom": ({"matrix": rows(5, 30).T, "col_attrs/id": rows(5), "row_attrs/gene": rows(30)}, "matrix", [5]),
 }

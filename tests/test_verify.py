@@ -186,4 +186,4 @@ def test_the_command(raw, tmp_path):
     assert (done.stdout, str(shard) in done.stderr) == ("", True)
     verdict = cli_json("verify", out, code=1)
     assert (verdict["ok"], len(verdict["problems"])) == (False, 1)
-    assert "no such folder" in cli("verify", tmp_path / "absent", code=2).stderr
+    assert "no output here" in cli("verify", tmp_path / "absent", code=2).stderr

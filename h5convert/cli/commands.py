@@ -49,7 +49,11 @@ Sample = Annotated[
 ]
 Segments = Annotated[
     str | None,
-    option("--segments", metavar="RULE", help="Episodes inside the arrays: ends:PATH[,PATH], offsets:PATH or axis."),
+    option(
+        "--segments",
+        metavar="RULE",
+        help="Episodes inside the arrays: ends:FLAGS[,FLAGS], offsets:PATH, stops:PATH, lengths:PATH or axis.",
+    ),
 ]
 Axis = Annotated[int | None, option("--axis", metavar="N", help="The sample axis. Default: 0")]
 Ragged = Annotated[bool, option("--ragged", help="Allow a field's shape to differ between samples.")]

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +83,7 @@ def _family(
     alike = [name for name, below in members.items() if _resemble(below, members[model])]
     splits = sorted((name for name in alike if name.lower() in _SPLITS), key=lambda n: _SPLITS.index(n.lower()))
     if model in splits and len(splits) > 1:
-        inner = _inner_episodes(parent + model, members[model], files)
+        inner = _inner_episodes(members[model])
         roots = tuple(globs.escape(parent[1:] + name) + inner[0] for name in splits)
         keep = _outside(datasets, [parent + name for name in splits])
         what = f"a {'dataset' if is_dataset else 'group'} per split ({some(splits)})"
@@ -112,7 +113,7 @@ def _family(
         plain = len(family) >= 4 * _MANY and (len(lengths) > 1 or len(members[model][""].shape) > 1)
     else:
         same_names = all(members[name].keys() == members[model].keys() for name in family)
-        plain = same_names and (len(family) >= _MANY or (len(lengths) > 1 and len(family) > 2))
+        plain = same_names and (len(family) >= _MANY or len(lengths) > 1)
     if is_dataset and not plain:
         return None
     pattern = _pattern(family, members)
@@ -124,10 +125,15 @@ def _family(
             Selector(root=roots, keep=keep, sample="segment"),
             True,
         )
-    inner = _inner_episodes(parent + model, members[model], files)
-    sample = inner[1] if inner[0] else "segment" if _is_one_sample(members[model]) else None
-    what = f"a group per {'sample' if sample else 'episode'} ({len(family):,} in {parent})"
-    return Layout(what, Selector(root=tuple(root + inner[0] for root in roots), keep=keep, sample=sample), plain)
+    deeper, sample = _inner_episodes(members[model])
+    selector = Selector(root=tuple(root + deeper for root in roots), keep=keep, sample=sample)
+    if not deeper and (shifted := next(_off_by_one(_rooted(members[model])), None)):
+        selector = replace(selector, fields=shifted.selector.fields, keep=keep + shifted.selector.keep)
+    elif not deeper and _is_one_sample(members[model]):
+        selector = replace(selector, sample="segment")
+    return Layout(
+        f"a group per {'sample' if selector.sample else 'episode'} ({len(family):,} in {parent})", selector, plain
+    )
 
 
 def _resemble(one: Datasets, other: Datasets) -> bool:
@@ -147,10 +153,15 @@ def _is_one_sample(below: Datasets) -> bool:
     return len(below) > 1 and lengths[length(max(below.values(), key=dataset_bytes))] == 1
 
 
-def _inner_episodes(path: str, below: Datasets, files: Sequence[Datasets]) -> tuple[str, str | None]:
+def _rooted(below: Datasets) -> Datasets:
+    """The datasets of a group, as if it were the file."""
+    return {f"/{name}": node._replace(path=f"/{name}") for name, node in below.items()}
+
+
+def _inner_episodes(below: Datasets) -> tuple[str, str | None]:
     """If a group is itself made of episodes or samples: the rest of their glob, and the --sample."""
     if "" not in below and any(node.shape for node in below.values()):
-        inner = {f"/{name}": node._replace(path=f"/{name}") for name, node in below.items()}
+        inner = _rooted(below)
         for layout in _siblings(inner, [inner]):
             if layout.plain and len(layout.selector.root) == 1 and not layout.selector.keep:
                 return "/" + layout.selector.root[0], layout.selector.sample
@@ -184,7 +195,7 @@ def _outside(datasets: Datasets, roots: Sequence[str]) -> tuple[str, ...]:
 def _off_by_one(datasets: Datasets) -> Iterator[Layout]:
     """T+1 observations beside T actions."""
     arrays = {path[1:]: node for path, node in datasets.items() if node.shape}
-    rows = max(arrays.values(), key=dataset_bytes).shape[0]
+    rows = max(arrays.values(), key=dataset_bytes).shape[0] if arrays else 0
     for other in (rows - 1, rows + 1):
         odd = [name for name, node in arrays.items() if node.shape[0] == other and node.leaf.element == "number"]
         if not odd or min(rows, other) < 3 or all(name.endswith(("indptr", "offsets")) for name in odd):

@@ -99,7 +99,8 @@ class _Cutter:
         if flagged not in (None, rows):
             raise Refused(
                 f"{place}: there are {flagged:,} flags for {rows:,} rows. "
-                "Crop the flags as the fields are cropped, as in --segments 'ends:done[:-1]'."
+                "Crop the flags as the fields are cropped, as in --segments 'ends:done[:-1]'. "
+                "If these are the rows at which episodes stop, use stops: in place of ends:."
             )
         if bounds.size and bounds.max() > rows:
             raise Refused(

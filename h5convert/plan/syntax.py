@@ -108,7 +108,7 @@ def _parse_crop(crop: str, text: str) -> Crop:
 
 
 class EpisodeRule(NamedTuple):
-    kind: str  # ends, offsets or axis
+    kind: str  # ends, offsets, stops, lengths or axis
     specs: tuple[FieldSpec, ...]
 
 
@@ -116,8 +116,10 @@ class EpisodeRule(NamedTuple):
 def parse_segments(text: str) -> EpisodeRule:
     kind, _, rest = text.partition(":")
     paths = re.findall(r"(?:\\.|\[[^\]]*\]|[^,])+", rest)
-    if (kind, len(paths)) not in (("axis", 0), ("offsets", 1), ("ends", max(len(paths), 1))):
-        raise InvalidArgument(f"--segments {text!r} is none of ends:PATH[,PATH], offsets:PATH and axis.")
+    if (kind, len(paths)) not in {"axis": 0, "offsets": 1, "stops": 1, "lengths": 1, "ends": len(paths) or 1}.items():
+        raise InvalidArgument(
+            f"--segments {text!r} is none of ends:PATH[,PATH], offsets:PATH, stops:PATH, lengths:PATH and axis."
+        )
     return EpisodeRule(kind, tuple(parse_field(path.strip()) for path in paths))
 
 

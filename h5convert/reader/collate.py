@@ -154,6 +154,8 @@ def pad_collate(samples: Sequence[Any]) -> Any:
 
     For tuples, the dict of shapes comes last, keyed by position.
     """
+    if not isinstance(samples[0], Mapping | tuple | list):
+        return pad_collate([(sample,) for sample in samples])
     as_tuple = not isinstance(samples[0], Mapping)
     if isinstance(samples, Batch) and samples.untouched:
         columns: dict[Any, Any] = dict(enumerate(samples.columns.values())) if as_tuple else samples.columns

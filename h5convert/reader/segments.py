@@ -5,6 +5,7 @@ import json
 import operator
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, overload
 
 import numpy as np
@@ -16,7 +17,7 @@ from h5convert.reader.rows import Rows
 from h5convert.reader.store import Store
 from h5convert.words import decode, nearest
 
-Patterns = str | Iterable[str]
+Patterns = str | PurePath | Iterable[str | PurePath]
 
 
 class Tables:
@@ -57,7 +58,7 @@ class Tables:
         """For each segment, whether its path or file matches one of these names or globs."""
         names = [name.lstrip("/") for name in self.names(table)]
         known, wanted = set(names), set()
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        for pattern in [patterns] if isinstance(patterns, str | PurePath) else patterns:
             text = (decode(pattern) if isinstance(pattern, bytes) else str(pattern)).lstrip("/")
             hits = [text] if text in known else [name for name in known if fnmatch.fnmatchcase(name, text)]
             if not hits:
@@ -88,7 +89,9 @@ class Segments(Sequence["Segment"]):
     def __getitem__(self, index: int | slice) -> "Segment | list[Segment]":
         if isinstance(index, slice):
             return [Segment(self, number) for number in range(len(self))[index]]
-        return Segment(self, range(len(self))[operator.index(index)])
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"segment {index} is out of range for {len(self)} segments")
+        return Segment(self, operator.index(index) % len(self))
 
     @cached_property
     def bounds(self) -> tuple[Indices, Indices]:

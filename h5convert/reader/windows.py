@@ -14,6 +14,7 @@ from h5convert.reader.dataset import ShardDataset
 from h5convert.reader.rows import run_of, starts_of
 
 MASK = "_mask"
+Offsets = int | Iterable[int]  # a length stands for its range
 
 
 class Windows(Gathering):
@@ -27,7 +28,7 @@ class Windows(Gathering):
     def __init__(
         self,
         dataset: ShardDataset,
-        window: int | Mapping[str, Iterable[int]],
+        window: Offsets | Mapping[str, Offsets],
         stride: int = 1,
         pad: str | None = None,
         transform: Callable[[Any], Any] | None = None,
@@ -114,10 +115,15 @@ class Windows(Gathering):
         return sum(self.dataset.sample_bytes([name]) * len(each) for name, each in self.offsets.items())
 
 
-def _offsets(dataset: ShardDataset, window: int | Mapping[str, Iterable[int]]) -> dict[str, Indices]:
-    if not isinstance(window, Mapping):
-        window = dict.fromkeys(dataset.fields, range(operator.index(window)))
-    offsets = {name: np.array(list(map(operator.index, window[name])), np.int64) for name in dataset.known(window)}
+def _offsets(dataset: ShardDataset, window: Offsets | Mapping[str, Offsets]) -> dict[str, Indices]:
+    def listed(offsets: Offsets) -> Indices:
+        rows = offsets if isinstance(offsets, Iterable) else range(operator.index(offsets))
+        return np.array(list(map(operator.index, rows)), np.int64)
+
+    if isinstance(window, Mapping):
+        offsets = {name: listed(window[name]) for name in dataset.known(window)}
+    else:
+        offsets = dict.fromkeys(dataset.fields, listed(window))
     if not all(map(len, offsets.values())):
         raise InvalidArgument("a window needs at least one row of each field.")
     return offsets

@@ -25,7 +25,7 @@ from h5convert.source.read import Reader
 from h5convert.words import shell_command, short_path
 
 _FLAG = re.compile(r"(is_)?(terminals?|timeouts?|dones?|terminat(ed|ions?)|truncat(ed|ions?)|last|(episode_)?ends?)")
-_BOUNDARY = re.compile(r".*(episode|offset|bound|range|traj|split|ptr).*")
+_BOUNDARY = re.compile(r".*(episode|traj|demo|seq|ends|len).*")
 _MOST_OFFSETS = 10_000_000
 _MOST_MENDS = 12
 
@@ -103,8 +103,8 @@ class Adviser:
         rows = length(max(datasets.values(), key=dataset_bytes))
         numeric = {path[1:]: node for path, node in datasets.items() if node.leaf.element == "number" and node.shape}
         for name, node in numeric.items():
-            if rows and _are_offsets(name, node, rows):
-                yield Layout(f"episodes with offsets in {name}", Selector(segments=f"offsets:{escape(name)}"), True)
+            if rows and (kind := _boundaries(name, node, rows)):
+                yield Layout(f"episodes with {kind} in {name}", Selector(segments=f"{kind}:{escape(name)}"), True)
         flags = [
             name
             for name, node in numeric.items()
@@ -136,12 +136,18 @@ class Adviser:
         return scan_sources(self._found, selector, self._workers, self._listener)
 
 
-def _are_offsets(name: str, node: Node, rows: int) -> bool:
-    """Integers that rise from 0 to the row count; or, if their name says so, to less."""
+def _boundaries(name: str, node: Node, rows: int) -> str | None:
+    """The rule of `--segments` by which these integers cover all rows, if there is one."""
     plausible = node.shape[1:] in ((), (2,)) and 1 < node.shape[0] * len(node.shape) <= _MOST_OFFSETS
     if not plausible or node.shape[0] == rows or np.dtype(node.leaf.dtype).kind not in "iu":
-        return False
+        return None
     with Reader() as reader:
         values = reader.read(node, crop(node.shape).box).reshape(-1).astype(np.int64)
-    rising = values[0] >= 0 and (np.diff(values) >= 0).all() and values[-1] <= rows
-    return bool(rising and ((values[0] == 0 and values[-1] == rows) or _BOUNDARY.fullmatch(name.lower())))
+    steps, is_list = np.diff(values, prepend=0), len(node.shape) == 1
+    if (steps >= 0).all() and values[-1] == rows:
+        if not (steps[:1] if is_list else steps[::2]).any():  # it starts at 0, and ranges leave no gap
+            return "offsets"
+        if is_list and _BOUNDARY.fullmatch(name.lower()):
+            return "stops"
+    is_lengths = is_list and (values >= 0).all() and values.sum() == rows and _BOUNDARY.fullmatch(name.lower())
+    return "lengths" if is_lengths else None

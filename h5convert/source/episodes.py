@@ -16,7 +16,7 @@ from h5convert.words import format_shape
 
 def read_episodes(kind: str, marks: Sequence[tuple[FieldSpec, list[Node]]], axis: int) -> Episodes:
     pieces = [_piece(spec, nodes, axis if kind == "ends" else 0) for spec, nodes in marks]
-    return _from_flags(pieces) if kind == "ends" else _from_offsets(pieces[0])
+    return _from_flags(pieces) if kind == "ends" else _from_offsets(kind, pieces[0])
 
 
 def _piece(spec: FieldSpec, nodes: list[Node], axis: int) -> Piece:
@@ -55,14 +55,16 @@ def _from_flags(pieces: list[Piece]) -> Episodes:
     return Episodes(np.stack([cuts[:-1], cuts[1:]], axis=1), rows, pieces[0].node.place)
 
 
-def _from_offsets(piece: Piece) -> Episodes:
+def _from_offsets(kind: str, piece: Piece) -> Episodes:
     place, shape = piece.node.place, piece.view.shape
-    if shape not in ((), (1,), (2,)):
+    if shape not in ((), (1,)) and (kind, shape) != ("offsets", (2,)):
+        needs = "E+1 boundaries or (E, 2) ranges" if kind == "offsets" else "one number for each episode"
         raise Refused(
-            f"{place}: --segments offsets: needs E+1 boundaries or (E, 2) ranges, "
-            f"and this has the shape {format_shape(piece.node.shape)}."
+            f"{place}: --segments {kind}: needs {needs}, and this has the shape {format_shape(piece.node.shape)}."
         )
-    flat = np.concatenate([np.empty(0, np.int64), *(block.reshape(-1) for block in _values(piece, "<i8"))])
+    start = np.zeros(int(kind != "offsets"), np.int64)
+    flat = np.concatenate([start, *(block.reshape(-1) for block in _values(piece, "<i8"))])
+    flat = np.cumsum(flat) if kind == "lengths" else flat
     if (wrong := np.flatnonzero(np.diff(flat, prepend=0) < 0)).size:
         at = int(wrong[0])
         fault = "is negative" if flat[at] < 0 else f"comes after {flat[at - 1]:,}"

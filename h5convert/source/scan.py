@@ -183,6 +183,8 @@ class _Scanner:
         nodes: dict[str, Node] = {}
         for number, spec in enumerate(self.selector.specs):
             for name, node in self._lookup(root, spec, number).items():
+                if self._excluded(node.full_path):
+                    continue
                 if nodes.setdefault(name, node) is not node:
                     self._mistake(self.tree, f"two fields are named {name!r}. Rename one: -f NAME=PATH")
         return nodes
