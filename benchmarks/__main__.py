@@ -1,10 +1,12 @@
 """Run the benchmarks, and print a table of ratios."""
 
 import argparse
+import compileall
 import importlib
 import tempfile
 from pathlib import Path
 
+import h5convert
 from benchmarks.measure import Setup
 from benchmarks.publish import publish
 
@@ -22,6 +24,7 @@ def main() -> None:
     parser.add_argument("--publish", action="store_true", help="write whole sections into docs/")
     arguments = parser.parse_args()
 
+    compileall.compile_dir(Path(h5convert.__file__).parent, quiet=1)  # as an installed package is
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         setup = Setup(arguments.data.resolve(), Path(scratch), arguments.repeat)
         for section in SECTIONS:

@@ -4,6 +4,7 @@ import functools
 import time
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ def stock(dataset: Any, batch: int, workers: int) -> DataLoader[Any]:
     return DataLoader(dataset, batch, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
 
 
-def best_rates(sides: Mapping[str, Any], batch: int, repeat: int, key: str = "label") -> dict[str, float]:
+def best_rates(sides: Mapping[str, Any], batch: int, repeat: int, *warm: Path, key: str = "label") -> dict[str, float]:
     """Each dataset in the stock DataLoader, at its best of 0 and 2 workers, once it has given the first's values."""
     ours = next(iter(sides.values()))
     for name, dataset in sides.items():
@@ -33,7 +34,7 @@ def best_rates(sides: Mapping[str, Any], batch: int, repeat: int, key: str = "la
         return rate(stock(dataset, batch, workers), key=key)
 
     trials = {(name, n): functools.partial(trial, dataset, n) for name, dataset in sides.items() for n in (0, 2)}
-    rates = in_turns(trials, repeat)
+    rates = in_turns(trials, repeat, *warm)
     return {name: max(rates[name, 0], rates[name, 2]) for name in sides}
 
 
@@ -47,11 +48,28 @@ def stock_loader(setup: Setup) -> Iterator[Row]:
             if over_zarr:
                 convert(source, packed)
                 sides |= {"our zarr": ShardDataset(packed), "zarr": datasets.ZarrRows(packed)}
-            rates = best_rates(sides, workloads.BATCH[name], setup.repeat)
+            rates = best_rates(sides, workloads.BATCH[name], setup.repeat, source, npy, packed)
         yield more(f"{name}: npy, against h5py opened once per worker", rates["ours"], rates["h5py"], over_h5py)
         yield more(f"{name}: npy, against np.load(mmap_mode) sample by sample", rates["ours"], rates["mmap"], over_mmap)
+        if name == "rows":
+            idle = DataLoader(Nothing(2_000_000), workloads.BATCH[name], shuffle=True, collate_fn=dict)
+            limit = in_turns({name: functools.partial(rate, idle)}, setup.repeat)[name]
+            yield more("rows: the limit, a dataset that reads nothing, against h5py", limit, rates["h5py"])
         if over_zarr:
             yield more(f"{name}: our Zarr reader, against zarr-python", rates["our zarr"], rates["zarr"], over_zarr)
+
+
+class Nothing:
+    """A dataset that costs nothing, to show what the DataLoader's own sampler and loop allow."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitems__(self, indices: list[int]) -> dict[str, list[int]]:
+        return {"label": indices}
 
 
 def windows(setup: Setup) -> Iterator[Row]:
@@ -59,7 +77,7 @@ def windows(setup: Setup) -> Iterator[Row]:
     with setup.output("npy", True) as out:
         convert(source, out, root="data/demo_*")
         sides = {"ours": Windows(ShardDataset(out), 10), "h5py": datasets.H5pyWindows(source, 10)}
-        rates = best_rates(sides, 32, setup.repeat, "actions")
+        rates = best_rates(sides, 32, setup.repeat, source, out, key="actions")
     yield more("windows of 10 steps, against gzip HDF5", rates["ours"], rates["h5py"], 10)
 
 
@@ -88,7 +106,9 @@ def shard_loader(setup: Setup) -> Iterator[Row]:
                 first = next(iter(loader))
                 agree(first["x"], values[first["label"].numpy()], "np.take")
             trials = {each: functools.partial(rate, loader) for each, loader in loaders.items()}
-            rates = in_turns(trials | {"limit": functools.partial(take_from_ram, values, batch)}, setup.repeat)
+            rates = in_turns(
+                trials | {"limit": functools.partial(take_from_ram, values, batch)}, setup.repeat, out, many
+            )
         detail = f"{figure(rates['default'])} against {figure(rates['limit'])} samples/s"
         yield Row(
             f"{name}: ShardLoader, as a share of np.take from RAM",

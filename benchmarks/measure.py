@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from h5convert.digests import digest_file
+
 H5CONVERT = [sys.executable, "-m", "h5convert"]
 MIB = 1 << 20
 
@@ -94,9 +96,9 @@ def afresh(command: Sequence[Any], out: Path) -> Callable[[], float]:
     return trial
 
 
-def in_turns(trials: Mapping[Any, Callable[[], float]], repeat: int) -> dict[Any, float]:
-    """The median of each trial. They take turns, so that a noisy moment hits them alike."""
-    rounds = [{name: trial() for name, trial in trials.items()} for _ in range(repeat)]
+def in_turns(trials: Mapping[Any, Callable[[], float]], repeat: int, *warm: Path) -> dict[Any, float]:
+    """The median of each trial, with these folders in the cache. They take turns, so that noise hits them alike."""
+    rounds = [{name: warmed(trial, *warm)() for name, trial in trials.items()} for _ in range(repeat)]
     return {name: statistics.median(each[name] for each in rounds) for name in trials}
 
 
@@ -131,6 +133,17 @@ def rate(loader: Iterable[Any], seconds: float = 1.5, warm_up: float = 0.7, key:
     next(batches)
     consume(warm_up)
     return consume(seconds)
+
+
+def warmed(trial: Callable[[], float], *folders: Path) -> Callable[[], float]:
+    """A trial that first reads these folders. Some hosts reclaim idle page cache within seconds."""
+
+    def warm_trial() -> float:
+        for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
+            digest_file(str(path))
+        return trial()
+
+    return warm_trial
 
 
 def evict(folder: Path) -> None:

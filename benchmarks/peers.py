@@ -128,7 +128,7 @@ def against_peers(setup: Setup) -> Iterator[Row]:
             for workers in (0, 2):
                 for name, dataset in (("DataLoader", ours), ("h5py", h5)):
                     trials[name, str(workers)] = lambda d=dataset, n=workers, b=batch: rate(stock(d, b, n))
-            rates = in_turns(trials, setup.repeat)
+            rates = in_turns(trials, setup.repeat, source, folder)
         best = {name: max(value for (each, _), value in rates.items() if each == name) for name, _ in rates}
         detail = ", ".join(f"{name} {figure(best[name])}" for name in ("ShardLoader", *present)) + " samples/s"
         ratio = best["ShardLoader"] / max(best[name] for name in present)

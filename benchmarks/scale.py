@@ -22,7 +22,7 @@ def growth(setup: Setup) -> Iterator[Row]:
                 with setup.output("ours") as out:
                     command = converting(make(setup.data, size), out, "--memory", f"{MEMORY}MiB", "--format", form)
                     peak = max(peak, peak_memory(command)[1])
-                    times[size] = in_turns({size: afresh(command, out)}, setup.repeat)[size]
+                    times[size] = in_turns({size: afresh(command, out)}, setup.repeat, make(setup.data, size))[size]
                     run([*H5CONVERT, "verify", out, *["--source"] * (size == small)])
             span = f"{small:,} to {large:,} {unit}, {form}"
             yield Row(
@@ -62,7 +62,7 @@ def cluster(setup: Setup) -> Iterator[Row]:
             return seconds
 
         trials = {"dask": lambda: trial("--scheduler", workers.scheduler_address), "local": lambda: trial("--jobs", 2)}
-        times = in_turns(trials, setup.repeat)
+        times = in_turns(trials, setup.repeat, source)
     if len(ids) > 1:
         raise SystemExit("the cluster wrote other bytes")
     detail = f"{figure(times['dask'])} s against {figure(times['local'])} s"

@@ -51,7 +51,7 @@ def dask_zarr(source: Path, out: Path) -> None:
 
     files = [h5py.File(path) for path in sources(source)]
     group = zarr.create_group(out)
-    for name, first in files[0].items():
+    for name, first in list(files[0].items()):  # the live iterator holds h5py's lock
         row = first.nbytes // len(first)
         chunk = max(1, (16 << 10) // row)
         shard = (SHARD_BYTES // row // chunk * chunk, *first.shape[1:])

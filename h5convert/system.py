@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import math
+import mmap
 import os
 import sys
 import threading
@@ -92,11 +93,17 @@ def stamp(path: str) -> Stamp:
 
 
 def disk_reads() -> int:
-    """A counter that rises when this thread reads from storage rather than from the page cache."""
+    """About how many pages this thread has read from storage rather than from the page cache."""
     if resource is None:
         return 0
     usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
-    return usage.ru_inblock + usage.ru_majflt
+    return usage.ru_inblock // 8 + usage.ru_majflt
+
+
+def fits_in_cache(size: int) -> bool:
+    """Whether the page cache can surely hold this much, even in a container."""
+    pages = os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
+    return size <= min(pages * mmap.PAGESIZE // 8, 2 << 30)
 
 
 def storage_reads(pids: Iterable[int]) -> int | None:

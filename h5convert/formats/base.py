@@ -99,7 +99,8 @@ class ShardWriter(ABC):
 class StoredArray(ABC):
     """Reads rows from the shards of one array. Callers check the bounds, and every result is a copy."""
 
-    _PATIENCE = 16  # reads from the page cache before the storage is taken to be warm again
+    _PATIENCE = 4  # reads from the page cache before it is taken to be warm again
+    _MISS = 24  # a miss costs as much as announcing this many ranges
 
     def __init__(self, spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> None:
         self.spec, self.shards, self.files = spec, shards, files
@@ -113,7 +114,7 @@ class StoredArray(ABC):
             if self._cold:
                 self._announce(rows, rows + 1)
             self._gather(rows, out)
-            self._learn(before)
+            self._learn(before, len(rows))
         return out
 
     def read(self, start: int, stop: int) -> Array:
@@ -127,11 +128,12 @@ class StoredArray(ABC):
         if self._cold:
             self._announce(starts[stops > starts], stops[stops > starts])
         spans = self._spans(starts, stops)
-        self._learn(before)
+        self._learn(before, len(starts))
         return spans
 
-    def _learn(self, before: int) -> None:
-        self._cold = self._PATIENCE if disk_reads() > before else max(self._cold - 1, 0)
+    def _learn(self, before: int, ranges: int) -> None:
+        missed = (disk_reads() - before) * self._MISS > ranges
+        self._cold = self._PATIENCE if missed else max(self._cold - 1, 0)
 
     def _spans(self, starts: Indices, stops: Indices) -> list[Array]:
         return list(map(self.read, starts.tolist(), stops.tolist()))

@@ -16,6 +16,7 @@ from h5convert.errors import Damaged
 from h5convert.formats.base import ArraySpec, ShardFile, StoredArray, pieces
 from h5convert.formats.files import Files, Handle
 from h5convert.memory import Array, Indices, as_bytes
+from h5convert.system import fits_in_cache
 
 Header = Callable[[int], bytes]
 MOST_MAPS = 24_000  # each takes up to two of the 65,530 mappings that Linux gives a process
@@ -36,6 +37,9 @@ class RawArray(StoredArray):
         super().__init__(spec, shards, files)
         self._header = header
         self._origin = len(header(0))
+        self._total = sum(shard.rows for shard in shards) * spec.row_bytes
+        # Small rows would warm the cache a page at a time. If it can hold them all, their neighbours are no waste.
+        self._grain = _ADVICE if spec.row_bytes < mmap.PAGESIZE and fits_in_cache(self._total) else 256
 
     def _open(self, shard: ShardFile) -> Handle:
         handle = self.files.open(shard)
@@ -46,12 +50,12 @@ class RawArray(StoredArray):
         return handle
 
     def _announce(self, starts: Indices, stops: Indices) -> None:
-        size = self.spec.row_bytes
-        for start, stop in _merged(starts, stops, mmap.PAGESIZE // size):
-            for number, first, last in pieces(start, stop, self.shard_rows):
-                end = self._origin + last * size
-                for offset in range(self._origin + first * size, end, _ADVICE):
-                    self._will_need(number, offset, min(_ADVICE, end - offset))
+        size, whole = self.spec.row_bytes, self.shard_rows * self.spec.row_bytes
+        ranges = _merged(starts * size // self._grain, -(-stops * size // self._grain))
+        for start, stop in ranges:
+            for number, first, last in pieces(start * self._grain, min(stop * self._grain, self._total), whole):
+                for offset in range(first, last, _ADVICE):
+                    self._will_need(number, self._origin + offset, min(_ADVICE, last - offset))
 
     def _will_need(self, number: int, offset: int, size: int) -> None:
         self.files.cached(self.shards[number], self._open).will_need(offset, size)
@@ -143,7 +147,7 @@ class MappedArray(RawArray):
             elif due:
                 self._check(number)
         if due:
-            self._next_check = max(self._next_check, now - 0.3) + 1e-4 * len(numbers)
+            self._next_check = max(self._next_check, now - 1) + 3e-4 * len(numbers)
 
     def _check(self, number: int) -> None:
         with contextlib.suppress(OSError):  # the map of a deleted or replaced file stays whole
@@ -168,11 +172,11 @@ def _mmap() -> Callable[..., int]:
     return function
 
 
-def _merged(starts: Indices, stops: Indices, slack: int) -> Iterable[tuple[int, int]]:
-    """Ranges in order, joined where no more than `slack` lies between them."""
+def _merged(starts: Indices, stops: Indices) -> Iterable[tuple[int, int]]:
+    """Ranges in order, joined where they touch."""
     if not len(starts):
         return ()
     order = np.argsort(starts)
     starts, stops = starts[order], np.maximum.accumulate(stops[order])
-    apart = starts[1:] > stops[:-1] + slack
+    apart = starts[1:] > stops[:-1]
     return zip(starts[np.r_[True, apart]].tolist(), stops[np.r_[apart, True]].tolist(), strict=True)

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.pin_memory import pin_memory as pin
 
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.memory import Buffers
+from h5convert.memory import Buffers, Indices
 from h5convert.reader import collate
 from h5convert.reader.batches import Columns, Gathering
 from h5convert.reader.schedule import Pass, Schedule
@@ -105,17 +105,16 @@ class ShardLoader:
             self.set_epoch(epoch + 1)
 
     def _prefetch(self, share: Pass, batches: int) -> Any:
-        step, end = self.batch_size * self._batches_per_job(), batches * self.batch_size
-        bounds = ((start, min(start + step, end)) for start in range(0, end, step))
+        jobs = share.in_steps(self.batch_size * self._batches_per_job(), batches * self.batch_size)
         if not self.threads:
-            yield from (self._load(share, *job) for job in bounds)
+            yield from map(self._load, jobs)
             return
         pool = ThreadPoolExecutor(self.threads, "ShardLoader")
         pending: deque[Future[deque[Any]]] = deque()
         try:
-            for job in bounds:
-                pending.append(pool.submit(self._load, share, *job))
-                if len(pending) > self.threads + 1:
+            for job in jobs:
+                pending.append(pool.submit(self._load, job))
+                if len(pending) > self.threads:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
@@ -131,8 +130,8 @@ class ShardLoader:
         samples = min(_JOB_SAMPLES, _JOB_BYTES // max(1, self.dataset.sample_bytes()))
         return max(1, min(_JOB_BATCHES, samples // self.batch_size))
 
-    def _load(self, share: Pass, start: int, stop: int) -> deque[Any]:
-        at, dataset = share.indices(start, stop), self.dataset
+    def _load(self, at: Indices) -> deque[Any]:
+        dataset = self.dataset
         if not self._is_plain():
             fetch = getattr(dataset, "__getitems__", None) or (lambda indices: [dataset[index] for index in indices])
             batch = (self.collate_fn or default_collate)(fetch(at.tolist()))

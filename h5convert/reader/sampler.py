@@ -8,9 +8,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from h5convert.errors import H5ConvertWarning
-from h5convert.reader.schedule import Schedule
-
-_STEP = 16_384  # indices computed at a time
+from h5convert.reader.schedule import AT_A_TIME, Schedule
 
 
 class ShardSampler(DistributedSampler[int]):  # which Lightning neither wraps nor reshuffles
@@ -66,7 +64,7 @@ class _Indices(Iterator[int]):
             if not self._computed:
                 self._catch_up()
                 self._warn_of_repeat()
-            self._ready = self._pass.indices(self._computed, self._computed + _STEP)[::-1].tolist()
+            self._ready = self._pass.indices(self._computed, self._computed + AT_A_TIME)[::-1].tolist()
             self._computed += len(self._ready)
             if not self._ready:
                 raise StopIteration

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from h5convert.reader.batches import Gathering
 from h5convert.reader.order import GroupShuffle, Shuffle
 
 WINDOW = 16  # blocks that the block shuffle mixes
+AT_A_TIME = 16_384  # indices; fewer cost as much to compute
 _BLOCK_BYTES = 2 << 20
 
 _WHICH_RANK = """this process is one of {world} ranks, so say which samples are its own:
@@ -34,6 +35,13 @@ class Pass(NamedTuple):
         part = self.positions[start:stop]
         at = np.arange(part.start, part.stop, part.step)
         return self.order(at % self.size if part and part[-1] >= self.size else at)
+
+    def in_steps(self, step: int, stop: int) -> Iterator[Indices]:
+        """The first `stop` indices, `step` at a time."""
+        many = step * max(1, AT_A_TIME // step)
+        for start in range(0, stop, many):
+            indices = self.indices(start, min(start + many, stop))
+            yield from (indices[first : first + step] for first in range(0, len(indices), step))
 
 
 class Schedule:

@@ -209,7 +209,10 @@ def _unshuffle(data: Any, width: int, out: Array) -> Array:
     whole = len(shuffled) - len(shuffled) % width
     planes, elements = shuffled[:whole].reshape(width, -1), out[:whole].reshape(-1, width)
     if width <= 16 and len(elements) > 256:  # four times as fast as one transposed copy
-        for byte in range(width):
+        first = int(width in (2, 4, 8))
+        if first:  # a widening copy is vectorized, and a strided one is not
+            elements.view(f"<u{width}")[:, 0] = planes[0]
+        for byte in range(first, width):
             elements[:, byte] = planes[byte]
     else:
         elements[...] = planes.T
