@@ -70,7 +70,7 @@ def cluster(setup: Setup) -> Iterator[Row]:
 
 
 def planning(setup: Setup) -> Iterator[Row]:
-    source = workloads.declared(setup.data, 100_000)
+    source = workloads.declared(setup.scratch, 100_000)
     seconds, peak = peak_memory([sys.executable, "-m", "benchmarks.planning", source, setup.scratch / "never"])
     yield Row("planning 100 TB in 100,000 files: scan, keys and tasks", seconds, " s", most=60)
     yield Row("the same: peak memory", peak, " MiB", "summed over processes", most=1024)

@@ -19,7 +19,7 @@ from h5convert.memory import Array
 from h5convert.plan.output import Plan
 from h5convert.plan.tasks import Run, fit_memory, plan_tasks
 from h5convert.reader.store import Store
-from h5convert.run.survey import paused_gc, replan
+from h5convert.run.survey import replan, young_gc_only
 from h5convert.run.task import rows_of
 from h5convert.run.workers import Workers
 from h5convert.source.read import Reader
@@ -50,7 +50,7 @@ def verify(out: str, source: bool, workers: Workers, memory: int, listener: List
             listener.advance(record["bytes"])
         if source and not verdict.problems:
             verdict.source = True
-            with paused_gc():
+            with young_gc_only():
                 verdict.problems += _against_sources(store, workers, memory, listener)
     except Damaged as error:
         verdict.problems.append(str(error))

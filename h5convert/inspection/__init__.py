@@ -10,7 +10,7 @@ from h5convert.inspection.outline import differences, outline
 from h5convert.plan.options import Selector
 from h5convert.plan.summary import summarize
 from h5convert.run.advice import Adviser
-from h5convert.run.survey import paused_gc, scan_sources
+from h5convert.run.survey import scan_sources, young_gc_only
 from h5convert.run.workers import Workers
 from h5convert.source.discover import discover
 
@@ -18,7 +18,7 @@ from h5convert.source.discover import discover
 def inspect(arguments: Sequence[str], selector: Selector, workers: Workers, listener: Listener) -> dict[str, Any]:
     """Without selection options it works out the layout. With some, it checks and completes them."""
     found = discover(arguments, selector)
-    with paused_gc():
+    with young_gc_only():
         scans = scan_sources(found, Selector(exclude=selector.exclude), workers, listener)
         readable = [scan for scan in scans if not scan.unreadable]
         if not readable:

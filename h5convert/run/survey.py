@@ -31,15 +31,14 @@ _BAD_SOURCE = "bad source: "
 
 
 @contextlib.contextmanager
-def paused_gc() -> Iterator[None]:
-    """A plan is millions of tuples without a cycle. Collecting among them would double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def young_gc_only() -> Iterator[None]:
+    """A plan is millions of long-lived tuples. Walking them in full collections would double the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0], thresholds[1], 1 << 30)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*thresholds)
 
 
 def scan_sources(

@@ -14,7 +14,7 @@ from h5convert.run.advice import Adviser
 from h5convert.run.build import Build, check_disk
 from h5convert.run.conversion import Conversion, Resources
 from h5convert.run.record import Record
-from h5convert.run.survey import make_plan, paused_gc, preflight, scan_sources
+from h5convert.run.survey import make_plan, preflight, scan_sources, young_gc_only
 from h5convert.run.task import check_unchanged
 from h5convert.run.workers import Workers, start_workers
 from h5convert.words import some
@@ -25,7 +25,7 @@ _MOST_WARNINGS = 20  # told one by one; the report has them all
 def update(run: Conversion, resources: Resources, dry_run: bool) -> None:
     if run.report.reasons and (run.record.files or os.path.exists(run.space.manifest)):
         run.listener.note(f"{run.target} is out of date: {some(run.report.reasons, 4)}")
-    with paused_gc(), start_workers(resources) as workers:
+    with young_gc_only(), start_workers(resources) as workers:
         run.fingerprints.take([*run.found.files, *run.found.companions.values()])
         _check_workers(run, workers, dry_run)
         scans = scan_sources(run.found, run.options.selector, workers, run.listener)

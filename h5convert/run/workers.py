@@ -154,7 +154,6 @@ def _become_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator stops us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # keeps the parent's pages shared
-    gc.enable()
     threading.Thread(target=follow_parent, daemon=True).start()
 
 

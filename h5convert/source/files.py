@@ -5,7 +5,7 @@ import os
 import re
 import stat
 
-import h5py
+from h5py import h5f, h5i, h5p
 
 from h5convert.errors import BadSource
 from h5convert.source.discover import has_signature
@@ -20,22 +20,33 @@ class Unreadable(Exception):
     """Why a dataset's values cannot be had, and the remedy."""
 
 
-def open_file(path: str) -> h5py.File:
+def open_file(path: str) -> h5f.FileID:
+    """Through the low-level API: `h5py.File` would add a third to the scan of a small file."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise BadSource(path, "", "this is not a regular file. HDF5 cannot be read from a pipe or a device.")
         try:
-            file = h5py.File(path, "r")
+            file = h5f.open(os.fsencode(path), h5f.ACC_RDONLY)
         except OSError as error:
             if "lock" not in str(error) or not any(f"errno = {code}," in str(error) for code in _NO_LOCKS):
                 raise
-            file = h5py.File(path, "r", locking=False)  # as on many cluster file systems
+            unlocked = h5p.create(h5p.FILE_ACCESS)  # as on many cluster file systems
+            unlocked.set_file_locking(False, ignore_when_disabled=False)
+            file = h5f.open(os.fsencode(path), h5f.ACC_RDONLY, unlocked)
     except HDF5_ERRORS as error:
         raise BadSource(path, "", _diagnose(path, error)) from None
-    if file.id.get_intent() & h5py.h5f.ACC_RDWR:
-        file.close()
+    if file.get_intent() & h5f.ACC_RDWR:
+        close_file(file)
         raise BadSource(path, "", "this process has it open for writing. Close it first.")
     return file
+
+
+def close_file(file: h5f.FileID) -> None:
+    """With all that was opened through it, which a traceback may still refer to."""
+    kinds = h5f.OBJ_LOCAL | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR | h5f.OBJ_DATATYPE
+    for each in (*h5f.get_obj_ids(file, kinds), file):
+        while each.valid:
+            h5i.dec_ref(each)
 
 
 def detail(error: BaseException) -> str:

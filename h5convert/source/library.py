@@ -7,14 +7,14 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5s
+from h5py import h5f, h5s
 
 from h5convert.errors import BadSource
 from h5convert.memory import Array
 from h5convert.plan.catalog import Node
 from h5convert.plan.views import Box, on_grid, with_axis
 from h5convert.source import types
-from h5convert.source.files import HDF5_ERRORS, detail, open_file
+from h5convert.source.files import HDF5_ERRORS, close_file, detail, open_file
 from h5convert.source.storage import open_dataset
 from h5convert.system import descriptor_budget, has_spare_descriptors
 
@@ -36,7 +36,7 @@ class Library:
 
     def __init__(self, cache: int) -> None:
         self._cache = cache
-        self._file: h5py.File | None = None
+        self._file: h5f.FileID | None = None
         self._opened = ("", "")
         self._dataset: Any = None
         self._memory_types: dict[tuple[str, ...], Any] = {}
@@ -46,7 +46,7 @@ class Library:
     def close(self) -> None:
         self._dataset, self._opened = None, ("", "")
         if self._file is not None:
-            self._file.close()
+            close_file(self._file)
             self._file = None
 
     def dataset(self, node: Node) -> Any:

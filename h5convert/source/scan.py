@@ -120,7 +120,8 @@ class _Scanner:
 
     def _excluded(self, path: str) -> bool:
         hits = [glob for glob in self.selector.exclude if globs.covers(glob, path, self._root)]
-        self.scan.matched.update(("--exclude", glob) for glob in hits)
+        if hits:
+            self.scan.matched.update(("--exclude", glob) for glob in hits)
         return bool(hits)
 
     def _keep_attrs(self, tree: Tree, obj: Object, path: str, into: dict[str, str] | None = None) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import h5py
-from h5py import h5d, h5p, h5s, h5z
+from h5py import h5d, h5f, h5p, h5s, h5z
 
 from h5convert.plan.catalog import Filter, Storage
 from h5convert.source.elsewhere import check_external, check_virtual
@@ -143,7 +143,7 @@ def _chunk_options_getter() -> Callable[..., int] | None:
         return None
 
 
-def open_dataset(file: h5py.File, path: str, storage: Storage, cache: int) -> h5d.DatasetID:
+def open_dataset(file: h5f.FileID, path: str, storage: Storage, cache: int) -> h5d.DatasetID:
     """Open a dataset for reading through HDF5, with a chunk cache of this size."""
     for each in storage.filters:
         has_filter(each.id)
@@ -153,4 +153,4 @@ def open_dataset(file: h5py.File, path: str, storage: Storage, cache: int) -> h5
     access.set_chunk_cache(10_007, cache, 0.75)
     if storage.prefix:
         access.set_efile_prefix(os.fsencode(storage.prefix))
-    return h5d.open(file.id, encode(path), access)
+    return h5d.open(file, encode(path), access)

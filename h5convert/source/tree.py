@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-import h5py
 from h5py import h5f, h5g, h5l, h5o
 
 from h5convert import globs
 from h5convert.errors import BadSource, Skipped
 from h5convert.plan.catalog import Scan
-from h5convert.source.files import HDF5_ERRORS, beside, detail, open_file
+from h5convert.source.files import HDF5_ERRORS, beside, close_file, detail, open_file
 from h5convert.system import stamp
 from h5convert.words import decode, encode, natural, nearest, short_path
 
@@ -52,18 +51,18 @@ class Tree:
     def __init__(self, file: str, scan: Scan) -> None:
         self.file, self.scan = file, scan
         self.depends = scan.depends.setdefault(file, {})
-        self.handle: h5py.File = open_file(file)
+        self.handle = open_file(file)
         try:
-            self.user_block = self.handle.userblock_size
-            self._groups: dict[str, Object] = {"/": h5g.open(self.handle.id, b"/")}
+            self.user_block = self.handle.get_create_plist().get_userblock()
+            self._groups: dict[str, Object] = {"/": h5g.open(self.handle, b"/")}
         except HDF5_ERRORS as error:
-            self.handle.close()
+            close_file(self.handle)
             raise self.damaged("/", error) from None
         self._names: dict[str, list[str]] = {}
 
     def close(self) -> None:
         self._groups.clear()
-        self.handle.close()
+        close_file(self.handle)
 
     def depend(self, file: str) -> None:
         if file != self.file and file not in self.depends:
@@ -138,7 +137,7 @@ class Tree:
             return Dangling("a user-defined link")
         if target := self._follow(group, full, raw):
             try:
-                open_file(target).close()
+                close_file(open_file(target))
             except BadSource as bad:
                 return BadSource(self.file, full, f"it links to {bad}")
         return Dangling(f"a dangling external link to {'::'.join(map(decode, group.links.get_val(raw)))}")
@@ -199,25 +198,24 @@ class Tree:
 
     def walk(self, obj: Object, path: str, prune: Callable[[str], bool]) -> Iterator[tuple[str, Object]]:
         """`obj` and everything below it, under every name that it has, in natural order."""
-        visits = _Visits(self.file)
+        return self._walk(obj, path, prune, (), _Visits(self.file))
 
-        def visit(obj: Object, path: str, above: tuple[Object, ...]) -> Iterator[tuple[str, Object]]:
-            if not isinstance(obj, h5g.GroupID):
-                yield path, obj
-                return
-            if obj in above:
-                self.skip(path, "a link back to a group above it")
-                return
-            visits.enter(obj)
-            if len(above) >= DEEPEST:
-                raise BadSource(self.file, path, f"groups nest more than {DEEPEST} deep. Use --root or --exclude.")
+    def _walk(
+        self, obj: Object, path: str, prune: Callable[[str], bool], above: tuple[Object, ...], visits: _Visits
+    ) -> Iterator[tuple[str, Object]]:
+        if not isinstance(obj, h5g.GroupID):
             yield path, obj
-            for name in self.names(obj, path):
-                if prune(join(path, name)):
-                    continue
+            return
+        if obj in above:
+            self.skip(path, "a link back to a group above it")
+            return
+        visits.enter(obj)
+        if len(above) >= DEEPEST:
+            raise BadSource(self.file, path, f"groups nest more than {DEEPEST} deep. Use --root or --exclude.")
+        yield path, obj
+        for name in self.names(obj, path):
+            if not prune(below := join(path, name)):
                 try:
-                    yield from visit(self.child(obj, path, name), join(path, name), (*above, obj))
+                    yield from self._walk(self.child(obj, path, name), below, prune, (*above, obj), visits)
                 except Dangling as error:
-                    self.skip(join(path, name), str(error))
-
-        return visit(obj, path, ())
+                    self.skip(below, str(error))
