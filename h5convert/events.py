@@ -1,5 +1,8 @@
 """How the work reports on itself. Only the command line prints."""
 
+import itertools
+import sys
+import traceback
 import warnings
 
 from h5convert.errors import H5ConvertWarning
@@ -22,7 +25,9 @@ class Listener:
         """What is being done, or why."""
 
     def warn(self, message: str) -> None:
-        warnings.warn(message, H5ConvertWarning, stacklevel=2)
+        frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        ours = sum(1 for _ in itertools.takewhile(lambda name: name.startswith("h5convert."), frames))
+        warnings.warn(message, H5ConvertWarning, stacklevel=ours + 1)
 
 
 class Silent(Listener):

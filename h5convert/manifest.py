@@ -132,6 +132,8 @@ def load(out: str) -> Manifest:
 def _why_absent(out: str) -> str:
     if os.path.isdir(os.path.join(out, WORK)):
         return f"{MANIFEST} is missing, so the conversion has not finished. Wait for it, or run it again."
+    if os.path.isfile(out):
+        return "this is a file, not an output folder. For HDF5 files, use `h5convert inspect`."
     cause = f"there is no {MANIFEST} here" if os.path.exists(out) else "no such folder"
     return f"{cause}. Give the folder that `h5convert convert SRC -o OUT` wrote."
 

@@ -119,7 +119,13 @@ def test_a_folder_without_a_manifest_is_explained(out, shard):
             ShardDataset(path)
 
 
-def test_an_update_never_mixes_old_and_new(out, shard):
+@pytest.fixture
+def no_readahead(monkeypatch):
+    """So that a first read opens its own shard alone."""
+    monkeypatch.setattr("h5convert.formats.raw.fits_in_cache", lambda size: False)
+
+
+def test_an_update_never_mixes_old_and_new(out, shard, no_readahead):
     ds = ShardDataset(out)
     sent = pickle.dumps(ds)
     ds.take([0])
@@ -131,7 +137,7 @@ def test_an_update_never_mixes_old_and_new(out, shard):
     np.testing.assert_array_equal(ShardDataset(out).column("x"), -X)
 
 
-def test_an_update_under_a_worker_reaches_the_loop_as_an_error(out, shard):
+def test_an_update_under_a_worker_reaches_the_loop_as_an_error(out, shard, no_readahead):
     batches = iter(DataLoader(ShardDataset(out), batch_size=2, num_workers=1, timeout=100))
     next(batches)
     build(out, -X)

@@ -299,3 +299,11 @@ ds = ShardDataset({str(shards)!r})
 print(ds[3]["y"], ds.take([4])["y"], Windows(ds, 2)[5]["y"])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3 [4] [6 7]\n"
+
+
+def test_ragged_fields_of_two_dtypes_collate_without_loss(tmp_path):
+    for name, values in {"narrow": np.array([1, 2], "i2"), "wide": np.array([70_000, 5, 6])}.items():
+        sources = [write(tmp_path / f"{name}{n}.h5", {"v": values[n:]}) for n in range(2)]
+        convert(sources, tmp_path / name, sample="segment", ragged=True)
+    both = ConcatDataset([ShardDataset(tmp_path / name) for name in ("narrow", "wide")])
+    assert [each.tolist() for each in whole(both)["v"]] == [[1, 2], [2], [70_000, 5, 6], [5, 6]]

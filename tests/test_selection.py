@@ -294,3 +294,26 @@ def test_a_crop_reads_only_the_chunks_that_it_touches(tmp_path, out, compression
                 file["x"].id.write_direct_chunk((2 * row, 2 * column), b"not a chunk")
     convert([source], out, fields=["x[1::4, 9:1:-6]"])
     equal(ShardDataset(out).column("x"), values[1::4, 9:1:-6])
+
+
+def test_the_cast_for_signed_and_unsigned_ids_does_not_round(made):
+    files = {"id": np.array([2**60 + 1])}, {"id": np.array([2**60 + 3], "u8")}
+    with pytest.raises(H5ConvertError, match="-f id:int64"):
+        made(*files)
+    assert columns(made(*files, fields="id:int64")) == {"id": [2**60 + 1, 2**60 + 3]}
+
+
+def test_stacked_lengths_that_are_off_by_one_are_pointed_out(made):
+    with pytest.warns(H5ConvertWarning, match="/reward does not always have as many rows as 'obs'") as caught:
+        made({"obs": CUBE, "reward": np.zeros((2, 3))}, segments="axis")
+    assert caught[0].filename == __file__
+
+
+def test_only_a_leading_none_adds_no_axis(made):
+    ds = made({"x": X}, sample="segment", fields=["a=x[0, None]", "b=x[None, 0]"])
+    assert columns(ds) == {"a": [[[0, 1, 2]]], "b": [[0, 1, 2]]}
+
+
+def test_an_axis_that_nothing_has_is_refused(made):
+    with pytest.raises(H5ConvertError, match="has an axis 5"):
+        made({"x": np.arange(3)}, axis=5)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import h5py
 import numpy as np
@@ -335,3 +336,13 @@ def test_the_output_of_a_newer_version_is_left_alone(raw, out):
     (out / "manifest.json").write_text('{"format_version": 99}')
     with pytest.raises(H5ConvertError, match="newer h5convert"):
         build(raw, out, force=True)
+
+
+def test_an_old_shard_that_is_put_back_with_its_old_time_is_noticed(raw, tmp_path):
+    build(raw, out := tmp_path / "out")
+    shutil.copy2(shard := out / "x/00000000.npy", tmp_path / "old.npy")
+    source(raw / "0.h5", 1000)
+    build(raw, out)
+    time.sleep(0.02)  # a tick of the file system's clock
+    shutil.copy2(tmp_path / "old.npy", shard)
+    assert counts(rebuild(raw, out)) == (1, 6)

@@ -192,7 +192,13 @@ def verify(
         terminal.result(vars(verdict), render.verdict(vars(verdict)))
         if not verdict.ok:
             headline = f"{out} has {count(len(verdict.problems), 'problem')}:"
-            terminal.error(listing(headline, verdict.problems[:50], "Run `h5convert convert` again, with --force."))
+            terminal.error(
+                listing(
+                    headline,
+                    verdict.problems[:50],
+                    "Run `h5convert convert` again; with --force, if it finds nothing to do.",
+                )
+            )
     sys.exit(int(not verdict.ok))
 
 

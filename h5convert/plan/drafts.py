@@ -62,7 +62,10 @@ def _common_type(name: str, pieces: list[Piece], cast: str | None) -> tuple[Elem
             kinds = {(element, np.dtype(dtype).kind in "mM") for element, dtype in types}
             if len(kinds) > 1 or kinds.pop()[1]:
                 raise Refused(f"{cause}. No cast joins these: leave it out with --exclude, or convert them apart.")
-            raise Misfit(cause, np.result_type(*(dtype for _, dtype in types)).name)
+            dtypes = {np.dtype(dtype) for _, dtype in types}
+            joined = np.result_type(*dtypes)
+            would_round = joined.kind == "f" and all(dtype.kind in "biu" for dtype in dtypes)  # uint64 and signed
+            raise Misfit(cause, "int64" if would_round else joined.name)
     return types[0]
 
 
@@ -128,5 +131,5 @@ def common_attrs(documents: Iterable[str | None]) -> dict[str, Any]:
         if document != previous:
             previous, attrs = document, json.loads(document)
             agreed = attrs if common is None else common
-            common = {key: value for key, value in agreed.items() if key in attrs and attrs[key] == value}
+            common = {key: value for key, value in agreed.items() if key in attrs and repr(attrs[key]) == repr(value)}
     return common or {}

@@ -32,6 +32,7 @@ class Layout(NamedTuple):
     description: str
     selector: Selector
     plain: bool  # whether the default options would plainly miss it
+    likely: bool = False  # whether it beats flat rows, though those are valid too
 
 
 def datasets_of(scan: Scan) -> Datasets:
@@ -220,4 +221,4 @@ def _loom(datasets: Datasets) -> Iterator[Layout]:
     if "/matrix" in datasets and len(datasets["/matrix"].shape) == 2 and columns:
         fields = ("matrix[:, *]", *(f"{escape(name)}[*]" for name in columns))
         keep = _outside(datasets, ["/matrix", "/col_attrs"])
-        yield Layout("a Loom file, with samples along axis 1", Selector(fields=fields, keep=keep), False)
+        yield Layout("a Loom file, with samples along axis 1", Selector(fields=fields, keep=keep), False, True)

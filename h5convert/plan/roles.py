@@ -1,7 +1,7 @@
 """Decides, once for all roots, what each dataset is: a value of each row, of each episode, or a side array."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
 
@@ -35,12 +35,25 @@ class Roles:
         else:
             self.of = self._by_length(first)
         self.row_fields = [name for name, role in self.of.items() if role is Role.ROW]
-        if self.has_rows and not self.row_fields:
+        counted = [self.cropped(first.nodes[name]) for name in self.row_fields]
+        only_vectors = self.axis not in (0, -1) and all(len(each.axes) == 1 and each.marked is None for each in counted)
+        if self.has_rows and (not counted or only_vectors):
             raise Mendable(
                 f"{first.place}: nothing that is selected has an axis {self.axis} to count samples along. "
                 "Choose another --axis, or make each segment one sample with --sample segment.",
                 replace(selector, sample="segment", segments=None, axis=None),
             )
+
+    def doubts(self, root: Root) -> Iterator[str]:
+        """Stacked fields that are taken as one value for each episode, though they nearly have one for each row."""
+        extent = self.extent(root.nodes[self.row_fields[0]]) if self.stacked else None
+        for name, role in self.of.items() if extent else ():
+            own = self.extent(root.nodes[name])
+            if extent and own and role is Role.EPISODE and abs(own[1] - extent[1]) <= 1:
+                yield (
+                    f"{root.nodes[name].place} does not always have as many rows as {self.row_fields[0]!r}, so it is "
+                    "one value for each episode. If that is wrong, crop the longer one, as in 'obs[:, :-1]'"
+                )
 
     def cropped(self, node: Node) -> Cropped:
         if node.spec < 0:
@@ -130,7 +143,7 @@ class Roles:
             extra = sorted({globs.escape(name) for each in roots for name in each.nodes.keys() - shared})
             options = shell_command(word for name in extra[:8] for word in ("--keep", name))
             raise Mendable(
-                f"{message}: store the others as side arrays with {options}, or leave them out with --exclude.",
+                f"{message}: store all that some lack as side arrays with {options}, or use --exclude.",
                 replace(self.selector, keep=(*self.selector.keep, *extra)),
             )
 

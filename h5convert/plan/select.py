@@ -57,7 +57,7 @@ def select(scans: Sequence[Scan], selector: Selector) -> Selection:
         _sides(roots, roles),
         np.array(cutter.lengths, np.int64),
         np.array(cutter.episodes, np.int64),
-        cutter.warnings,
+        [*roles.doubts(roots[0]), *cutter.warnings],
     )
     if not selection.samples:
         raise Refused(

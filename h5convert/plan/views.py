@@ -42,6 +42,7 @@ class Cropped(NamedTuple):
     box: Box
     axes: tuple[int | None, ...]  # for each axis of the result the source's axis, or None for a new one
     marked: int | None  # the axis of the result with the `*`
+    is_whole: bool  # whether it starts with `None`, which says that it is one value for a whole segment
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -56,8 +57,8 @@ class Cropped(NamedTuple):
         return None if axis is None or self.axes[axis] is None else axis
 
     def whole(self) -> View:
-        """All of it as one row. A leading `None` only says so, and adds no axis."""
-        return View(self.box, None, self.shape[self.axes[:1] == (None,) :])
+        """All of it as one row. A leading `None` adds no axis."""
+        return View(self.box, None, self.shape[self.is_whole :])
 
     def along(self, axis: int) -> View:
         return View(self.box, self.axes[axis], self.shape[:axis] + self.shape[axis + 1 :])
@@ -90,7 +91,7 @@ def crop(shape: tuple[int, ...], items: Crop = ()) -> Cropped:
             marked = len(axes)
         axes.append(len(box))
         box.append(range(size)[slice(*item)] if isinstance(item, tuple) else range(size))
-    return Cropped(tuple(box), tuple(axes), marked)
+    return Cropped(tuple(box), tuple(axes), marked, items[:1] == ("None",))
 
 
 def as_rows(node: Node) -> Piece:

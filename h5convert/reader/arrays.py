@@ -49,7 +49,7 @@ class LazyArray:
         if not self.shape:
             return self._stack(self._store.reader(self._column).read(self._first, self._first + 1)).reshape(())[key]
         first, *rest = key if isinstance(key, tuple) and key else (slice(None) if isinstance(key, tuple) else key,)
-        if first is None or first is Ellipsis or (np.ndim(first) > 1 and np.asarray(first).dtype == bool):
+        if first is None or first is Ellipsis or (np.ndim(first) != 1 and np.asarray(first).dtype == bool):
             return self[:][key]
         if isinstance(first, slice):
             return self._rows(positions(first, len(self)))[(slice(None), *rest)]

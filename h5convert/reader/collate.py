@@ -83,7 +83,8 @@ def _ragged(values: list[Any], allocate: Allocator | None) -> list[Any]:
     shapes = outline(values)
     if not arrays:
         return values
-    flat = (allocate or batch_allocator())((sum(array.size for array in arrays),), arrays[0].dtype)
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    flat = (allocate or batch_allocator())((sum(array.size for array in arrays),), dtype)
     np.concatenate([array.reshape(-1) for array in arrays], out=flat)
     return _Packed(to_tensor(flat), shapes) if get_worker_info() else _unpack(to_tensor(flat), shapes)
 
@@ -119,7 +120,8 @@ def _by_field(samples: Sequence[Any]) -> dict[Any, list[Any]]:
 
 
 def _is_ragged(samples: Sequence[Any], values: list[Any]) -> bool:
-    if any(values[0] is each for each in getattr(samples[0], "ragged", ())):
+    marks = (getattr(sample, "ragged", ()) for sample in samples)
+    if all(any(value is each for each in marked) for value, marked in zip(values, marks, strict=True)):
         return True
     return isinstance(values[0], np.ndarray | torch.Tensor) and len({tuple(np.shape(value)) for value in values}) > 1
 

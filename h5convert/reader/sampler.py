@@ -37,6 +37,7 @@ class ShardSampler(DistributedSampler[int]):  # which Lightning neither wraps no
         """Choose the epoch, and skip its first `consumed` samples, counted over all ranks."""
         self.schedule.positions(consumed := operator.index(consumed))
         self.epoch, self.consumed, self.was_told = operator.index(epoch), consumed, True
+        self.was_used = False
 
     def __len__(self) -> int:
         return len(self.schedule.positions(self.consumed))
@@ -79,7 +80,7 @@ class _Indices(Iterator[int]):
 
     def _warn_of_repeat(self) -> None:
         sampler = self._sampler
-        if sampler.shuffle and sampler.was_used and not sampler.was_told:
+        if sampler.was_used and (sampler.consumed or (sampler.shuffle and not sampler.was_told)):
             message = "ShardSampler is repeating the same order. Call sampler.set_epoch(epoch) before each epoch."
             warnings.warn(message, H5ConvertWarning, stacklevel=3)
         sampler.was_used = True

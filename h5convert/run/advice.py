@@ -57,14 +57,18 @@ class Adviser:
         tried = [self._try(each.description, replace(each.selector, exclude=excluded)) for each in layouts]
         return list({tuple(each.command): each for each in tried if each.plan}.values()) or tried[:1]
 
-    def refuse_missed_layout(self, out: str) -> None:
-        """Training on one episode by accident is worse than an error."""
-        missed = next((layout for layout in recognise(self._readable) if layout.plain), None)
-        if missed:
+    def check_defaults(self, out: str) -> list[str]:
+        """Refuse a layout that they plainly miss, for training on one episode by accident is worse than an error."""
+        layouts = list(recognise(self._readable))
+        if missed := next((layout for layout in layouts if layout.plain), None):
             best = self._try(missed.description, self._with_labels(missed).selector)
             headline = f"{short_path(self._readable[0].file)}: this is {best.layout}, not flat rows. Run instead:"
             remedy = "`h5convert inspect` explains it. To take the file as flat rows all the same, add --root /"
             raise Refused(listing(headline, [shell_command(["h5convert", *best.command, "-o", out])], remedy))
+        hint = "is taken as flat rows, but looks like {}; see `h5convert inspect`"
+        return [
+            f"{short_path(self._readable[0].file)} {hint.format(each.description)}" for each in layouts if each.likely
+        ]
 
     def _layouts(self) -> list[Layout]:
         flat = Layout("flat rows", Selector(), False)
@@ -77,7 +81,7 @@ class Adviser:
             flat = flat._replace(selector=Selector(root=("/",)))
             if others[0].selector.root:
                 return [*(self._with_labels(each) for each in others), *[flat] * (len(datasets) < 64)]
-        likely = [each for each in (*episodes, *others) if each.plain or "Loom" in each.description]
+        likely = [each for each in (*episodes, *others) if each.plain or each.likely]
         per_file = Layout("a file per sample", Selector(sample="segment"), False)
         rows = [length(max(datasets_of(scan).values(), key=dataset_bytes)) for scan in self._readable[:32]]
         lone = sum(length(node) == rows[0] for node in datasets.values()) == 1

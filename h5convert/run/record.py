@@ -114,13 +114,13 @@ def _content(file: str, abandoned: Callable[[], bool] = bool) -> str:
 
 
 def damaged_files(record: Record, out: str, checked: int) -> dict[str, str]:
-    """What is wrong with each of our files. Only those modified after the time `checked` are read."""
+    """What is wrong with each of our files. Only those changed after the time `checked` are read."""
     damage = {}
     for name, (size, checksum) in record.files.items():
         path = os.path.join(out, name)
         if not (now := stamp(path)):
             damage[name] = "is missing"
-        elif now[0] != size or ((now[1] > checked or name == MANIFEST) and _content(path) != checksum):
+        elif now[0] != size or ((max(now[1:]) > checked or name == MANIFEST) and _content(path) != checksum):
             damage[name] = "is damaged"
     return damage
 

@@ -49,7 +49,8 @@ def _update(run: Conversion, scans: Sequence[Scan], workers: Workers, memory: in
     options, report, fingerprints = run.options, run.report, run.fingerprints
     survey = preflight(scans, options.selector, options.skip_bad)
     if options.selector == Selector():
-        Adviser(run.arguments, run.found, list(scans), workers, run.listener).refuse_missed_layout(run.target)
+        adviser = Adviser(run.arguments, run.found, list(scans), workers, run.listener)
+        survey.warnings += adviser.check_defaults(run.target)
 
     def check_roughly(plan: Plan) -> None:
         try:

@@ -102,9 +102,11 @@ class LocalWorkers(Workers):
     def __init__(self, jobs: int) -> None:
         super().__init__(None, jobs)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
+        if any(error):
+            self._stop()
         if self._executor:
-            self._executor.shutdown()
+            self._executor.shutdown(cancel_futures=True)
 
     def executor(self) -> futures.Executor:
         if self._executor:
@@ -133,16 +135,17 @@ class LocalWorkers(Workers):
         return super().each(function, items, batch, jobs)
 
     def _give_up(self, unfinished: Sequence[futures.Future[Any]]) -> None:
-        """Stop at once. Whatever a worker has finished is safe, and the rest is in temporary files."""
-        pool = self._executor
-        if not unfinished or not isinstance(pool, futures.ProcessPoolExecutor):
-            return super()._give_up(unfinished)
-        for process in list(pool._processes.values()):
-            process.kill()
-        pool._result_queue._writer.close()  # type: ignore[attr-defined]  # or a half-sent result is awaited forever
-        pool.shutdown(cancel_futures=True)
-        self._executor = None
-        return None
+        if unfinished:
+            self._stop()
+
+    def _stop(self) -> None:
+        """At once. Whatever a worker has finished is safe, and the rest is in temporary files."""
+        if isinstance(pool := self._executor, futures.ProcessPoolExecutor):
+            for process in list(pool._processes.values()):
+                process.kill()
+            pool._result_queue._writer.close()  # type: ignore[attr-defined]  # or a half-sent result is awaited forever
+            pool.shutdown(cancel_futures=True)
+            self._executor = None
 
 
 def _become_worker() -> None:

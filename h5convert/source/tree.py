@@ -99,6 +99,9 @@ class Tree:
         return names
 
     def damaged(self, path: str, error: BaseException) -> BadSource:
+        if "bad version number" in str(error):
+            cause = f"it is damaged, or too new for this HDF5 ({detail(error)}). Upgrade h5py, or restore the file."
+            return BadSource(self.file, path, cause)
         return BadSource(self.file, path, f"it is damaged ({detail(error)}). Restore the file from a copy.")
 
     def child(self, group: Object, path: str, name: str) -> Object:
