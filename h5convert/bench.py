@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
+from h5convert.digests import digest_file
 from h5convert.errors import H5ConvertError, InvalidArgument
 from h5convert.events import Listener, Silent
 from h5convert.reader.dataset import ShardDataset
@@ -22,7 +23,7 @@ from h5convert.reader.sampler import ShardSampler
 from h5convert.run.survey import replan
 from h5convert.run.workers import LocalWorkers
 from h5convert.source.baseline import H5Dataset
-from h5convert.system import storage_reads, usable_cpus
+from h5convert.system import fits_in_cache, storage_reads, usable_cpus
 from h5convert.words import format_size
 
 SHARED_MEMORY = "/dev/shm"
@@ -41,7 +42,8 @@ def bench(
     counts = list(dict.fromkeys(workers or [0, *(n for n in (2, 4, 8) if n <= max(2, usable_cpus()))]))
     problems: list[str] = []
     counts = list(_that_fit(counts, batch_size * dataset.sample_bytes(), problems)) or [0]
-    datasets = {_BASELINE: _baseline(dataset, problems), "shards + DataLoader": dataset}
+    sources = _baseline(dataset, problems)
+    datasets = {_BASELINE: sources, "shards + DataLoader": dataset}
     for problem in problems:
         listener.warn(problem)
 
@@ -51,9 +53,12 @@ def bench(
         for count in (counts if each else ())
     ]
     trials.append(("ShardLoader", 0, lambda: ShardLoader(dataset, batch_size)))
+    warm = _to_warm(dataset, sources)
     listener.begin("measuring", len(trials), "loader")
     results = []
     for name, count, make in trials:
+        for file in warm:
+            digest_file(file)
         results.append({"loader": name, "workers": count, **_measure(make, batch_size, len(dataset), seconds)})
         listener.advance(1)
     caches = {each["cache"] for each in results if not each["error"]}
@@ -88,6 +93,13 @@ def _baseline(dataset: ShardDataset, problems: list[str]) -> H5Dataset | None:
         problems.append(f"the sources are not measured: {error}")
         return None
     return H5Dataset([column for column in plan.data if column.column.per == "sample"])
+
+
+def _to_warm(dataset: ShardDataset, sources: H5Dataset | None) -> list[str]:
+    """The files of both sides, if the cache can hold them all. Else whoever ran first would warm it for the next."""
+    files = [os.path.join(dataset.store.path, name) for name, _ in dataset.store.manifest.files()]
+    files += sources.files if sources else []
+    return files if fits_in_cache(sum(map(os.path.getsize, files))) else []
 
 
 def _stock(dataset: Any, batch_size: int, workers: int) -> DataLoader[Any]:

@@ -20,6 +20,7 @@ class H5Dataset:
 
     def __init__(self, columns: Sequence[ColumnPlan]) -> None:
         self._columns = [(column.name, column.starts, column.pieces, column.encoding) for column in columns]
+        self.files = sorted({piece.node.file for column in columns for piece in column.pieces})
         self._open: dict[int, tuple[Lru[h5py.File], Lru[h5py.Dataset]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
