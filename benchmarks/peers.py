@@ -34,7 +34,7 @@ def granular_trials(npy: Path, folder: Path, batch: int) -> Trials:
     import granular
 
     truth = ShardDataset(npy)
-    with granular.DatasetWriter(folder, {"x": "array", "label": "int"}, granular.encoders) as writer:
+    with granular.DatasetWriter(folder, {"x": "array", "label": "i64"}, granular.encoders) as writer:
         for index in range(min(len(truth), MOST_SAMPLES)):
             writer.append({"x": truth[index]["x"], "label": index}, flush=index % 1000 == 0)
 
