@@ -23,7 +23,9 @@ def to_npy(setup: Setup) -> Iterator[Row]:
         source, target = make(setup.data), name != "big"
         with setup.output("ours") as ours, setup.output("theirs") as theirs:
             trials = {each: afresh(script(each, source, theirs), theirs) for each in ("loop", "pool")}
-            times = in_turns(trials | {"ours": afresh(converting(source, ours, "-j", 2), ours)}, setup.repeat, source)
+            times = in_turns(
+                trials | {"ours": afresh(converting(source, ours, "-j", 2), ours)}, setup.repeat + 2, source
+            )
             for field in ("x", "label"):
                 saved = np.concatenate([np.load(path) for path in sorted((theirs / field).iterdir())])
                 agree(ShardDataset(ours).column(field), saved, "the h5py loop")
@@ -42,7 +44,7 @@ def to_zarr(setup: Setup) -> Iterator[Row]:
             "ours": afresh(converting(source, ours, "-j", 2), ours),
             "dask": afresh(script("dask_zarr", source, theirs), theirs),
         }
-        times = in_turns(trials, setup.repeat, source)
+        times = in_turns(trials, setup.repeat + 2, source)
         agree(ShardDataset(ours).column("x"), zarr.open_array(theirs / "x")[:], "dask and zarr")
     yield faster("images to Zarr, against dask.array + zarr-python", times["ours"], times["dask"], 3)
 
@@ -86,7 +88,7 @@ def file_per_sample(setup: Setup) -> Iterator[Row]:
             "ours": afresh(converting(source, ours, *options), ours),
             "loop": afresh(script("crops", source, theirs), theirs),
         }
-        times = in_turns(trials, setup.repeat, source)
+        times = in_turns(trials, setup.repeat + 2, source)
         for number, sample in enumerate(ShardDataset(ours)):
             for name, values in sample.items():
                 agree(values, np.load(theirs / f"{name}{number}.npy"), "the h5py loop")

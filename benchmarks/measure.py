@@ -6,6 +6,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -91,6 +92,9 @@ def converting(source: Path, out: Path, *options: Any) -> list[Any]:
 def afresh(command: Sequence[Any], out: Path) -> Callable[[], float]:
     def trial() -> float:
         remove(out)
+        with tempfile.TemporaryFile(dir=out.parent) as file:  # a virtual machine's untouched pages cost double
+            for _ in range(1300):
+                file.write(bytes(MIB))
         return run(command)
 
     return trial

@@ -63,7 +63,8 @@ class Direct:
     def __init__(self, library: Library, cache: int, shared: bool, spread: Spread) -> None:
         """`shared` says that several columns will ask for the same chunks."""
         self._library, self._shared, self._spread = library, shared, spread
-        self._decoded: Lru[Any] = Lru(cache)
+        self._decoded: Lru[Any] = Lru(0)
+        self._most_cached = cache
         self._files: Lru[Descriptor] = Lru(2)
         self._buffers = Buffers(2)
 
@@ -78,6 +79,10 @@ class Direct:
         except EOFError:
             raise unreadable(node, box, "the file ends too early") from None
 
+    def _make_room(self, nbytes: int) -> None:
+        """Only the last read or two are asked for again. A larger cache would cost fresh pages, and save nothing."""
+        self._decoded.limit = min(self._most_cached, max(self._decoded.limit, 2 * nbytes))
+
     def _contiguous(self, file: Descriptor, node: Node, box: Box) -> Array:
         start, run, within = _span(node.shape[: len(box)], box)
         itemsize, key = node.storage.itemsize, (node.file, node.path, start, run)
@@ -86,6 +91,7 @@ class Direct:
             data = self._buffers((math.prod(run) * itemsize,), np.dtype(np.uint8))
             file.read_into(node.address + start * itemsize, data.data)
             if self._shared:
+                self._make_room(data.nbytes + 512)
                 self._decoded.put(key, data, data.nbytes + 512)
         elements = _leaf_of(np.ndarray(run, node.leaf.record, data))
         return elements[within] if within else elements
@@ -119,7 +125,9 @@ class Direct:
                     self._decoded.put(key, data, size + 512)
             _copy(_leaf_of(np.ndarray(storage.chunks, leaf.record, data))[sources], target)
 
-        self._spread(fill, list(itertools.product(*map(_cuts, box, storage.chunks, node.shape))))
+        chunks = list(itertools.product(*map(_cuts, box, storage.chunks, node.shape)))
+        self._make_room(len(chunks) * (size + 512))
+        self._spread(fill, chunks)
         for targets in doubtful:
             out[targets] = fallback(node, _part(box, targets))
         return out
@@ -159,6 +167,7 @@ class Direct:
         return _indexes.put(key, index, index.nbytes + 4096)
 
 
+@functools.lru_cache(64)
 def _cuts(indices: range, chunk: int, size: int) -> list[tuple[int, slice, slice, bool, bool]]:
     """Along one axis, for each chunk met: its number, what is taken from it, where that goes, whether that is
     all of it, and whether it juts out of the dataset."""
@@ -177,7 +186,7 @@ def _part(box: Box, slices: tuple[slice, ...]) -> Box:
 
 def _copy(source: Array, target: Array) -> None:
     run = source.shape[-1] * source.itemsize
-    if source.ndim > 1 and run <= 256 and source.strides[-1] == target.strides[-1] == source.itemsize:
+    if run <= 64 and source.ndim > 1 and source.strides[-1] == target.strides[-1] == source.itemsize:
         source, target = source.view(f"V{run}"), target.view(f"V{run}")  # one step a run, not an inner loop
     target[...] = source
 
