@@ -42,7 +42,7 @@ def granular_trials(npy: Path, folder: Path, batch: int) -> Trials:
         with granular.DatasetReader(folder, granular.decoders, cache_keys=("label",)) as reader:
             source = granular.sources.Epochs(reader, shuffle=True, seed=0)
             loader = granular.Loader(source, batch=batch, workers=2, recycle_after=2)
-            batches = iter(loader)
+            batches = (batch for batch in loader)  # it can be started only once
             try:
                 return checked_rate(batches, truth, "granular")
             finally:
