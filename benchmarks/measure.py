@@ -113,7 +113,7 @@ def peak_memory(command: Sequence[Any]) -> tuple[float, float]:
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-        time.sleep(0.03)
+        time.sleep(0.1)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     return time.perf_counter() - started, peak / MIB
