@@ -72,13 +72,6 @@ class Descriptor:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.fd, offset, size, os.POSIX_FADV_WILLNEED)
 
-    def evict(self) -> bool:
-        """Drop the file from the page cache. False where the system offers no way."""
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_DONTNEED)
-            return True
-        return False
-
 
 Stamp = tuple[int, int, int] | None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.columns import flatten
+from h5convert.columns import flatten, objects
 from h5convert.digests import digest_file
 from h5convert.errors import Damaged, Refused
 from h5convert.events import Listener
@@ -17,13 +17,13 @@ from h5convert.layout import MANIFEST, WORK
 from h5convert.manifest import Column, Manifest
 from h5convert.memory import Array
 from h5convert.plan.output import Plan
-from h5convert.plan.tasks import Run, fit_memory, plan_tasks
+from h5convert.plan.tasks import Run, plan_tasks
 from h5convert.reader.store import Store
 from h5convert.run.survey import replan, young_gc_only
 from h5convert.run.task import rows_of
 from h5convert.run.workers import Workers
 from h5convert.source.read import Reader
-from h5convert.words import format_shape
+from h5convert.words import encode, format_shape
 
 
 @dataclass
@@ -94,8 +94,8 @@ def _structure(stored: Manifest, planned: Manifest) -> Iterator[str]:
 
 
 def _values(store: Store, plan: Plan, workers: Workers, memory: int, listener: Listener) -> list[str]:
-    budget = fit_memory(plan.columns, workers.jobs if workers.shares_memory else 1, memory)
-    jobs = budget.jobs if workers.shares_memory else workers.jobs
+    budget = workers.budget(plan.columns, memory)
+    jobs = budget.jobs
     # In place of a key, each shard carries the folder of its column.
     wanted = [(each, [each.column.folder] * len(each.firsts)) for each in plan.columns]
     tasks = plan_tasks(wanted, jobs, 1)
@@ -132,8 +132,8 @@ def _first_difference(block: Array, stored: Any, column: Column) -> int | None:
         if column.encoding.element == "number":
             return np.shape(row), _bits(row)
         elements = list(row.flat) if column.encoding.shape else [row]
-        raw = [each.encode("utf-8", "surrogateescape") if isinstance(each, str) else each for each in elements]
-        values, lengths = flatten(np.fromiter(raw, object, len(raw)), dtype)
+        raw = [encode(each) if isinstance(each, str) else each for each in elements]
+        values, lengths = flatten(objects(raw), dtype)
         return np.shape(row) if column.encoding.shape else (), lengths.tolist(), _bits(values)
 
     return next((at for at in range(len(block)) if contents(block[at]) != contents(stored[at])), None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from h5convert.errors import InvalidArgument
+from h5convert.globs import levels
 
 Slice = tuple[int | None, int | None, int | None]
 Crop = tuple[int | Slice | Literal["*", "...", "None"], ...]
@@ -60,7 +61,7 @@ def parse_field(text: str) -> FieldSpec:
             "Put a backslash before any = : @ [ ] or \\ that is part of a name."
         )
     name, file, path, attribute = (_unescape(match[key] or "") for key in ("name", "file", "path", "attribute"))
-    below = "/".join(part for part in path.split("/") if part not in ("", "."))
+    below = "/".join(levels(path))
     return FieldSpec(
         text=text,
         name=name or attribute or below,

@@ -11,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 
 from h5convert.errors import InvalidArgument
+from h5convert.globs import levels
 from h5convert.memory import Array, Indices
 from h5convert.reader.arrays import LazyArray
 from h5convert.reader.rows import Rows
@@ -141,11 +142,9 @@ class Segment:
     def attrs_of(self, path: str) -> dict[str, Any]:
         """The attributes of an object that was converted, or of a group above one: below the root, or absolute."""
         root, inside = self._tables.entry("roots", self.index)
-        levels = [
-            level for level in (path if path.startswith("/") else f"{root}/{path}").split("/") if level not in ("", ".")
-        ]
+        names = levels(path if path.startswith("/") else f"{root}/{path}")
         known = json.loads(self._tables.entry("sources", self.index)[1]) | json.loads(inside)
-        return dict(known.get("/" + "/".join(levels), {}))
+        return dict(known.get("/" + "/".join(names), {}))
 
     @property
     def arrays(self) -> dict[str, LazyArray]:

@@ -14,7 +14,7 @@ from h5convert.formats.base import ShardFile
 from h5convert.layout import MANIFEST, WORK
 from h5convert.manifest import Manifest, Shard
 from h5convert.plan.output import Plan
-from h5convert.plan.tasks import fit_memory, plan_tasks
+from h5convert.plan.tasks import plan_tasks
 from h5convert.run import stats
 from h5convert.run.commit import commit
 from h5convert.run.record import Record
@@ -87,9 +87,8 @@ class Build:
     ) -> Iterator[str]:
         """Stage every shard that is wanted. Yields warnings."""
         self.space.staging.clear(keep={key for keys in self.keys.values() for key in keys if key in self._finished})
-        sharing = workers.jobs if workers.shares_memory else 1
-        budget = fit_memory([column for column, keys in self._wanted.items() if any(keys)], sharing, memory)
-        jobs = budget.jobs if workers.shares_memory else workers.jobs
+        budget = workers.budget([column for column, keys in self._wanted.items() if any(keys)], memory)
+        jobs = budget.jobs
         if budget.hungriest and budget.need > memory:
             yield (
                 f"{budget.hungriest.node.place}: one chunk or sample needs about {format_size(budget.need)} of "

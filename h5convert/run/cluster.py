@@ -6,6 +6,8 @@ from concurrent.futures import Future
 
 import h5convert
 from h5convert.errors import Failed, Refused
+from h5convert.plan.shards import ColumnPlan
+from h5convert.plan.tasks import Budget, fit_memory
 from h5convert.run.workers import R, Workers, lost_worker, probe, refuse_workers
 
 CONNECT_SECONDS = 5
@@ -13,8 +15,6 @@ IDLE_SECONDS = 60  # without any worker
 
 
 class Cluster(Workers):
-    shares_memory = False
-
     def __init__(self, address: str) -> None:
         try:
             import distributed
@@ -50,6 +50,10 @@ class Cluster(Workers):
                 "Start some, and run the command again."
             )
         return int(threads)
+
+    def budget(self, columns: Sequence[ColumnPlan], memory: int) -> Budget:
+        """`memory` is for each task."""
+        return fit_memory(columns, 1, memory)._replace(jobs=self.jobs)
 
     def watch(self) -> None:
         self.jobs = self._threads() or self.jobs

@@ -14,7 +14,8 @@ from typing import Any, Self, TypeVar
 
 import h5convert
 from h5convert.errors import Failed, H5ConvertError, Refused, listing
-from h5convert.plan.tasks import most_jobs
+from h5convert.plan.shards import ColumnPlan
+from h5convert.plan.tasks import Budget, fit_memory, most_jobs
 from h5convert.run.conversion import Resources
 from h5convert.system import usable_cpus
 
@@ -24,8 +25,6 @@ R = TypeVar("R")
 
 class Workers:
     """Someone else's executor."""
-
-    shares_memory = True  # whether `--memory` is for all jobs together
 
     def __init__(self, executor: futures.Executor | None, jobs: int) -> None:
         self._executor, self.jobs = executor, jobs
@@ -48,6 +47,10 @@ class Workers:
         """Refuse, before any work, workers that cannot see these paths or have another version."""
         problems = next(self.map(functools.partial(probe, h5convert.__version__), [list(paths)]))
         refuse_workers([f"a worker {problem}" for problem in problems])
+
+    def budget(self, columns: Sequence[ColumnPlan], memory: int) -> Budget:
+        """`memory` is for all jobs together."""
+        return fit_memory(columns, self.jobs, memory)
 
     def watch(self) -> None:
         """Called while waiting. Raises if the wait is hopeless."""

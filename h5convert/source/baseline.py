@@ -13,6 +13,7 @@ from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.views import as_slice
 from h5convert.source.storage import has_filter
 from h5convert.system import descriptor_budget
+from h5convert.words import encode
 
 
 class H5Dataset:
@@ -57,5 +58,5 @@ class H5Dataset:
             for each in node.storage.filters:
                 has_filter(each.id)
             file = files.get(node.file) or files.put(node.file, h5py.File(node.file, "r"))
-            dataset = datasets.put((node.file, node.path), file[node.path.encode("utf-8", "surrogateescape")])
+            dataset = datasets.put((node.file, node.path), file[encode(node.path)])
         return dataset
