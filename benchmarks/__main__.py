@@ -10,7 +10,9 @@ import h5convert
 from benchmarks.measure import Setup
 from benchmarks.publish import publish
 
-SECTIONS = ("converting", "loading", "cold", "peers", "scale")
+SECTIONS = [
+    path.stem for path in sorted(Path(__file__).parent.glob("[!_]*.py")) if "\nBENCHMARKS = " in path.read_text()
+]
 
 
 def main() -> None:
@@ -27,7 +29,8 @@ def main() -> None:
     compileall.compile_dir(Path(h5convert.__file__).parent, quiet=1)  # as an installed package is
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         setup = Setup(arguments.data.resolve(), Path(scratch), arguments.repeat)
-        for section in SECTIONS:
+        only_sections = bool(arguments.only) and set(arguments.only) <= set(SECTIONS)
+        for section in arguments.only if only_sections else SECTIONS:
             whole, rows = not arguments.only or section in arguments.only, []
             for benchmark in importlib.import_module(f"benchmarks.{section}").BENCHMARKS:
                 for row in benchmark(setup) if whole or benchmark.__name__ in arguments.only else ():

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from h5convert.digests import digest_file
+from h5convert.common.digests import digest_file
 
 H5CONVERT = [sys.executable, "-m", "h5convert"]
 MIB = 1 << 20

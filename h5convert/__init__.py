@@ -4,19 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from h5convert.errors import H5ConvertError, H5ConvertWarning
+from h5convert.events import Listener, Report
 
 if TYPE_CHECKING:
-    from h5convert.pipeline import convert
-    from h5convert.reader.collate import pad_collate
+    from h5convert.commands.convert import convert
     from h5convert.reader.dataset import ShardDataset
     from h5convert.reader.loader import ShardLoader
-    from h5convert.reader.sampler import ShardSampler
+    from h5convert.reader.torch.collate import pad_collate
+    from h5convert.reader.torch.sampler import ShardSampler
     from h5convert.reader.windows import Windows
 
 __version__ = "0.1.0"
 __all__ = [
     "H5ConvertError",
     "H5ConvertWarning",
+    "Listener",
+    "Report",
     "ShardDataset",
     "ShardLoader",
     "ShardSampler",
@@ -27,12 +30,17 @@ __all__ = [
 
 # Loaded on first use: converting needs no torch, and training needs no h5py.
 _HOMES = {
+    "Balanced": "reader.orders",
+    "Bucketed": "reader.orders",
+    "Concat": "reader.concat",
+    "Patches": "reader.patches",
+    "Weighted": "reader.orders",
     "ShardDataset": "reader.dataset",
     "ShardLoader": "reader.loader",
-    "ShardSampler": "reader.sampler",
+    "ShardSampler": "reader.torch.sampler",
     "Windows": "reader.windows",
-    "convert": "pipeline",
-    "pad_collate": "reader.collate",
+    "convert": "commands.convert",
+    "pad_collate": "reader.torch.collate",
 }
 
 

@@ -1,7 +1,28 @@
+import os
+from pathlib import Path
+
 import pytest
+from gears import tiny_values
+
+# A test file that runs as a script finds `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(params=["npy", "zarr"])
 def out(request, tmp_path):
     """An output path, once for each format."""
     return tmp_path / ("out.zarr" if request.param == "zarr" else "out")
+
+
+@pytest.fixture
+def tiny_gears(monkeypatch):
+    """Every block, batch and cache is tiny."""
+    for name, value in tiny_values().items():
+        monkeypatch.setattr(name, value)
+
+
+@pytest.fixture(params=["default", "tiny"])
+def gears(request):
+    """Runs a test once as shipped, and once with tiny blocks."""
+    if request.param == "tiny":
+        request.getfixturevalue("tiny_gears")

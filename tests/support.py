@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -41,3 +42,12 @@ def published(out):
     """The bytes of every file of an output, apart from the writer's hidden folder."""
     files = (path for path in Path(out).rglob("*") if path.is_file() and ".h5convert" not in path.parts)
     return {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
+
+
+def meaning(bits, exponent, mantissa):
+    """A float's value by the book. E4M3 alone has no infinity, and one NaN of each sign."""
+    sign, power, fraction = bits >> exponent + mantissa, (bits >> mantissa) % 2**exponent, bits % 2**mantissa
+    if power == 2**exponent - 1 and (exponent != 4 or fraction == 7):
+        return math.nan if fraction else (-1) ** sign * math.inf
+    scale = max(power, 1) - (2 ** (exponent - 1) - 1) - mantissa
+    return (-1) ** sign * math.ldexp(fraction + bool(power) * 2**mantissa, scale)

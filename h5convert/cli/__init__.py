@@ -17,7 +17,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we do no algebra, and its threads spin at start-up
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        from h5convert.cli.commands import app
+        from h5convert.cli.app import app
 
         app(prog_name="h5convert")
     except KeyboardInterrupt as interrupt:

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from h5convert.cli import render
+from h5convert.common.words import format_size, printable
 from h5convert.errors import Failed, H5ConvertError
-from h5convert.events import Listener
-from h5convert.report import Report
-from h5convert.words import format_size, printable
+from h5convert.events import Listener, Report
 
 _BAR_AFTER = 0.3  # seconds
 _LINE_EVERY = 10.0

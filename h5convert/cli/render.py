@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from h5convert.words import count, format_shape, format_size, printable, shell_command, some
+from h5convert.common.words import count, format_shape, format_size, printable, shell_command, some
 
 Data = Mapping[str, Any]
 _PER = {"sample": "field", "segment": "field, per segment", "root": "field, per segment"}

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.columns import Element
+from h5convert.common.words import format_shape
 from h5convert.errors import Refused
-from h5convert.manifest import Per
-from h5convert.plan.catalog import Leaf, type_name
-from h5convert.plan.views import Piece
-from h5convert.words import format_shape
+from h5convert.format.columns import Element
+from h5convert.format.manifest import Per
+from h5convert.model.boxes import Piece
+from h5convert.model.catalog import Leaf, type_name
 
 
 @dataclass

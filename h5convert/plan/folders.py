@@ -3,9 +3,9 @@
 import unicodedata
 from collections.abc import Iterable
 
-from h5convert.digests import digest
-from h5convert.layout import ARRAYS, MANIFEST, TABLES, ZARR_METADATA
-from h5convert.words import encode
+from h5convert.common.digests import digest
+from h5convert.common.words import encode
+from h5convert.format.names import ARRAYS, MANIFEST, TABLES, ZARR_METADATA
 
 _DEVICES = {"con", "prn", "aux", "nul", *(f"{kind}{n}" for kind in ("com", "lpt") for n in range(10))}
 _RESERVED = {MANIFEST, ZARR_METADATA, ARRAYS, TABLES}

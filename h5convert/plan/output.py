@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from h5convert.common.words import format_shape, nearest
 from h5convert.errors import Refused, Skipped
-from h5convert.layout import ARRAYS, TABLES
-from h5convert.manifest import Column, Manifest, SideArray
-from h5convert.plan.catalog import Scan, type_name
+from h5convert.format.manifest import Column, Manifest, SideArray
+from h5convert.format.names import ARRAYS, TABLES
+from h5convert.model.catalog import Scan, type_name
+from h5convert.model.options import Options
+from h5convert.model.selector import Selector
+from h5convert.model.syntax import parse_stats
 from h5convert.plan.drafts import Draft, common_attrs
 from h5convert.plan.folders import folders
-from h5convert.plan.options import Options, Selector
 from h5convert.plan.select import Selection
 from h5convert.plan.shards import ColumnPlan
-from h5convert.plan.sides import SideDraft, table_drafts
-from h5convert.plan.syntax import parse_stats
-from h5convert.words import format_shape, nearest
+from h5convert.plan.side_arrays import SideDraft, table_drafts
 
 _TABLE_OPTIONS = Options(Selector(), chunk_size=0)  # always npy: the reader maps them
 
@@ -48,7 +49,7 @@ class Plan:
 def plan_output(
     scans: Sequence[Scan],
     selection: Selection,
-    sides: Mapping[str, SideDraft],
+    side_arrays: Mapping[str, SideDraft],
     names: Mapping[str, str],
     skipped: Sequence[Skipped],
     options: Options,
@@ -78,7 +79,7 @@ def plan_output(
         options=options.to_json(),
         attrs=common_attrs(map(_file_attrs, scans)),
         fields={name: column(selection.fields[name], folder) for name, folder in folders(selection.fields).items()},
-        arrays={name: array(sides[name], folder) for name, folder in folders(sides).items()},
+        arrays={name: array(side_arrays[name], folder) for name, folder in folders(side_arrays).items()},
         tables={name: table(draft, name) for name, draft in table_drafts(selection, scans, names).items()},
         skipped=[item._replace(file=names.get(item.file, os.path.basename(item.file)))._asdict() for item in skipped],
     )

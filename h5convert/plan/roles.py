@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
 
-from h5convert import globs
+from h5convert.common.words import format_shape, shell_command, some
 from h5convert.errors import Refused
-from h5convert.plan.catalog import Node, Root
-from h5convert.plan.options import Mendable, Selector
-from h5convert.plan.views import Cropped, crop
-from h5convert.words import format_shape, shell_command, some
+from h5convert.model import globs
+from h5convert.model.boxes import Cropped, crop
+from h5convert.model.catalog import Node, Root
+from h5convert.model.selector import Mendable, Selector
 
 
 class Role(Enum):
@@ -152,4 +152,4 @@ def dataset_bytes(node: Node) -> int:
     """The uncompressed size of the whole dataset, of which a node may be one member."""
     if not node.leaf.members:
         return node.nbytes
-    return max(node.nbytes, math.prod(node.shape[: node.rank]) * node.storage.itemsize)
+    return max(node.nbytes, math.prod(node.shape[: node.rank]) * node.placement.itemsize)

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from h5convert import globs
+from h5convert.common.memory import Indices
+from h5convert.common.words import count, format_shape, shell_command, some
 from h5convert.errors import Refused
-from h5convert.manifest import Per
-from h5convert.memory import Indices
-from h5convert.plan.catalog import Node, Root, Scan
+from h5convert.format.manifest import Per
+from h5convert.model import globs
+from h5convert.model.boxes import Piece, RowBox, crop
+from h5convert.model.catalog import Node, Root, Scan
+from h5convert.model.selector import Mendable, Selector
+from h5convert.model.syntax import CASTS, escape
 from h5convert.plan.drafts import Draft, Misfit, common_attrs, draft
-from h5convert.plan.options import Mendable, Selector
 from h5convert.plan.roles import Role, Roles
-from h5convert.plan.syntax import CASTS, escape
-from h5convert.plan.views import Piece, View, crop
-from h5convert.words import count, format_shape, shell_command, some
 
 MOST_COLUMNS = 10_000
 _SMALL_EPISODE = 1 << 20  # stacked episodes up to this size are read many at a time
@@ -25,7 +25,7 @@ _SMALL_EPISODE = 1 << 20  # stacked episodes up to this size are read many at a 
 class Selection:
     roots: list[Root]
     fields: dict[str, Draft]
-    sides: dict[str, list[Node | None]]  # for each root
+    side_arrays: dict[str, list[Node | None]]  # for each root
     lengths: Indices  # the samples in each segment
     episodes: Indices  # the segments in each root
     warnings: list[str]
@@ -143,7 +143,7 @@ class _Cutter:
             replace(selector, keep=(*selector.keep, *odd)),
         )
 
-    def _episode_view(self, node: Node, episodes: int) -> View:
+    def _episode_view(self, node: Node, episodes: int) -> RowBox:
         cropped = self.roles.cropped(node)
         axis = self.roles.episode_axis(cropped)
         if axis is None or cropped.shape[axis] != episodes:
@@ -153,7 +153,7 @@ class _Cutter:
             )
         return cropped.along(axis)
 
-    def _row_views(self, node: Node, bounds: list[tuple[int, int]]) -> Iterator[View]:
+    def _row_views(self, node: Node, bounds: list[tuple[int, int]]) -> Iterator[RowBox]:
         cropped = self.roles.cropped(node)
         axis = self.roles.row_axis(cropped)
         assert axis is not None
@@ -233,18 +233,18 @@ def _is_the_root(each: str, name: str, node: Node, selector: Selector) -> bool:
 
 
 def _sides(roots: list[Root], roles: Roles) -> dict[str, list[Node | None]]:
-    sides: dict[str, list[Node | None]] = {
+    side_arrays: dict[str, list[Node | None]] = {
         name: [root.nodes[name] for root in roots] for name, role in roles.of.items() if role is Role.SIDE
     }
     for number, root in enumerate(roots):
         for name, node in (root.kept or {}).items():
-            nodes = sides.get(name) or sides.setdefault(name, [None] * len(roots))
+            nodes = side_arrays.get(name) or side_arrays.setdefault(name, [None] * len(roots))
             if (other := nodes[number]) and other.path != node.path:
                 raise Refused(
                     f"{node.place} and {other.place} would both be the side array {name!r}. "
                     "Leave one out with --exclude."
                 )
             nodes[number] = node
-        if len(sides) > MOST_COLUMNS:
+        if len(side_arrays) > MOST_COLUMNS:
             raise Refused(f"{root.place}: --keep matches more than {MOST_COLUMNS:,} side arrays. Keep fewer.")
-    return sides
+    return side_arrays

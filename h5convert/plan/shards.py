@@ -8,14 +8,14 @@ from itertools import accumulate
 
 import numpy as np
 
-from h5convert.columns import Encoding
-from h5convert.digests import Hasher, digest
+from h5convert.common.digests import Hasher, digest
 from h5convert.errors import Refused
-from h5convert.layout import FORMAT_VERSION, REVISION
-from h5convert.manifest import Column
+from h5convert.format.columns import Encoding
+from h5convert.format.manifest import Column
+from h5convert.format.names import FORMAT_VERSION, REVISION
+from h5convert.model.boxes import Piece
+from h5convert.model.options import Options
 from h5convert.plan.drafts import Draft
-from h5convert.plan.options import Options
-from h5convert.plan.views import Piece
 
 _MOST_BLOSC_BYTES = 2**31 - 64
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from h5convert.manifest import Column, Manifest, SideArray
-from h5convert.plan.catalog import type_name
+from h5convert.format.manifest import Column, Manifest, SideArray
+from h5convert.model.catalog import type_name
 
 
 def summarize(manifest: Manifest) -> dict[str, Any]:

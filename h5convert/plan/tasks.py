@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from h5convert.columns import Encoding
+from h5convert.format.columns import Encoding
+from h5convert.model.boxes import Piece
 from h5convert.plan.shards import ColumnPlan
-from h5convert.plan.views import Piece
 
 _WASTE = 16  # a task spans this many times the rows that its neighbour decodes too, if there are tasks enough
 _MOST_TASKS = 20_000  # of one dataset; more would only burden the coordinator
 _JOB_OVERHEAD = 24 << 20  # a worker's own memory, its caches of HDF5 metadata, and its smallest buffers
 
 
-class Run(NamedTuple):
+class ShardRange(NamedTuple):
     """Consecutive shards of one column."""
 
     encoding: Encoding
@@ -29,7 +29,7 @@ class Run(NamedTuple):
 class Task(NamedTuple):
     """Runs that are read side by side, because they come from the same chunks."""
 
-    runs: tuple[Run, ...]
+    runs: tuple[ShardRange, ...]
     nbytes: int
 
 
@@ -78,12 +78,12 @@ def _task_firsts(columns: Sequence[ColumnPlan], jobs: int) -> Sequence[int]:
 
 def _chunk_rows(piece: Piece) -> int:
     node, view, _ = piece
-    if view.axis is None or view.axis >= len(node.storage.chunks):
+    if view.axis is None or view.axis >= len(node.placement.chunks):
         return 1
-    return max(1, min(view.rows, node.storage.chunks[view.axis] * view.fold // abs(view.box[view.axis].step)))
+    return max(1, min(view.rows, node.placement.chunks[view.axis] * view.fold // abs(view.box[view.axis].step)))
 
 
-def _runs(column: ColumnPlan, keys: Wanted, start: int, stop: int) -> Iterator[tuple[Run, int]]:
+def _runs(column: ColumnPlan, keys: Wanted, start: int, stop: int) -> Iterator[tuple[ShardRange, int]]:
     """The wanted shards that begin within these rows, and their bytes."""
     first = bisect_left(column.firsts, start)
     for wanted, group in groupby(keys[first : bisect_left(column.firsts, stop)], bool):
@@ -92,7 +92,7 @@ def _runs(column: ColumnPlan, keys: Wanted, start: int, stop: int) -> Iterator[t
             cuts = array("q", [*column.firsts[first : first + len(own)], column.bounds(first + len(own) - 1)[1]])
             pieces = column.overlapping(cuts[0], cuts[-1])
             skip = cuts[0] - column.starts[pieces.start]
-            run = Run(column.encoding, column.pieces[pieces.start : pieces.stop], skip, cuts, own)
+            run = ShardRange(column.encoding, column.pieces[pieces.start : pieces.stop], skip, cuts, own)
             yield run, column.bytes_before(cuts[-1]) - column.bytes_before(cuts[0])
         first += len(own)
 
@@ -115,10 +115,10 @@ def fit_memory(columns: Sequence[ColumnPlan], jobs: int, memory: int) -> Budget:
         previous = None
         for piece in column.pieces:
             node, view, measured = piece
-            if (alike := (node.storage, view.shape, measured)) == previous:
+            if (alike := (node.placement, view.shape, measured)) == previous:
                 continue
             previous = alike
-            chunk = math.prod(node.storage.chunks) * node.storage.itemsize if node.storage.chunks else 0
+            chunk = math.prod(node.placement.chunks) * node.placement.itemsize if node.placement.chunks else 0
             row = measured or max(column.piece_bytes(piece) // view.rows, math.prod(view.shape) * node.leaf.width)
             if (size := 3 * (chunk + row + column.encoding.chunk_bytes)) > need:
                 need, hungriest = size, piece

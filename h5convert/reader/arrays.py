@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.columns import objects
-from h5convert.manifest import Column
-from h5convert.memory import Array
+from h5convert.common.memory import Array
+from h5convert.format.columns import objects
+from h5convert.format.manifest import Column
 from h5convert.reader.rows import positions
 from h5convert.reader.store import Store
 

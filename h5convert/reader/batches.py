@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.memory import Allocator, Indices
+from h5convert.common.memory import Allocator, Indices
 from h5convert.reader.rows import IndexLike, positions
 from h5convert.reader.store import Store
 
@@ -101,7 +101,7 @@ def _contents(sample: Any) -> list[Any]:
     return items + [each for item in items if isinstance(item, dict) for each in _contents(item)]
 
 
-class Gathering(ABC):
+class BatchDataset(ABC):
     """A map-style dataset that gathers a batch in one pass."""
 
     store: Store
@@ -152,7 +152,7 @@ class Gathering(ABC):
         """Whether a sample is what `gather` gives: no transform or subclass has a say."""
         kind: Any = type(self)
         return self.transform is None and all(
-            getattr(kind, name) is getattr(Gathering, name) for name in ("__getitem__", "__getitems__")
+            getattr(kind, name) is getattr(BatchDataset, name) for name in ("__getitem__", "__getitems__")
         )
 
     @property
@@ -176,7 +176,7 @@ class Gathering(ABC):
 
 def _glue() -> Any:
     """Our torch module, once the user has imported torch. Importing it teaches torch to collate our samples."""
-    name = "h5convert.reader.collate"
+    name = "h5convert.reader.torch.collate"
     if name not in sys.modules and sys.modules.get("torch"):
         __import__(name)
     return sys.modules.get(name)

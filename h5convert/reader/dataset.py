@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.words import nearest
 from h5convert.errors import InvalidArgument
-from h5convert.manifest import Column
-from h5convert.memory import Allocator, Array, Indices
+from h5convert.format.manifest import Column
 from h5convert.reader.arrays import LazyArray
-from h5convert.reader.batches import Columns, Gathering
+from h5convert.reader.batches import BatchDataset, Columns
 from h5convert.reader.order import permutation
 from h5convert.reader.rows import IndexLike, Rows, run_of
 from h5convert.reader.segments import Patterns, Segments, Tables
 from h5convert.reader.store import Store
-from h5convert.words import nearest
 
 POSITIONS = ("_index", "_segment", "_row")
 
@@ -29,7 +29,7 @@ class Field(NamedTuple):
     shape: tuple[int | None, ...]
 
 
-class ShardDataset(Gathering):
+class ShardDataset(BatchDataset):
     """The samples of an output of `h5convert convert`, as dicts of numpy values.
 
     `fields` names those to read, and may add `_index`, `_segment` and `_row`. `transform` is applied to each

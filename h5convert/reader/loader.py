@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.pin_memory import pin_memory as pin
 
+from h5convert.common.memory import Buffers, Indices
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.memory import Buffers, Indices
-from h5convert.reader import collate
-from h5convert.reader.batches import Columns, Gathering
+from h5convert.reader.batches import BatchDataset, Columns
 from h5convert.reader.schedule import Pass, Schedule
-from h5convert.system import usable_cpus
+from h5convert.reader.torch import collate
+from h5convert.storage.machine import usable_cpus
 
 _JOB_BYTES = 4 << 20  # small batches are gathered several at a time, or handing them over would cost the most
 _JOB_SAMPLES = 1 << 15
@@ -122,7 +122,7 @@ class ShardLoader:
             pool.shutdown(cancel_futures=True)
 
     def _is_plain(self) -> bool:
-        return isinstance(self.dataset, Gathering) and self.dataset.is_plain and not self.collate_fn
+        return isinstance(self.dataset, BatchDataset) and self.dataset.is_plain and not self.collate_fn
 
     def _batches_per_job(self) -> int:
         if not self._is_plain():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from h5convert.memory import Indices
+from h5convert.common.memory import Indices
 from h5convert.reader.rows import Rows, run_of, starts_of
 
 Words = NDArray[np.uint64]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.digests import digest
-from h5convert.memory import Indices
+from h5convert.common.digests import digest
+from h5convert.common.memory import Indices
 
 IndexLike = slice | Sequence[Any] | np.ndarray[Any, Any]
 

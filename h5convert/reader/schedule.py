@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.digests import digest
+from h5convert.common.digests import digest
+from h5convert.common.memory import Indices
 from h5convert.errors import InvalidArgument
-from h5convert.memory import Indices
-from h5convert.reader.batches import Gathering
+from h5convert.reader.batches import BatchDataset
 from h5convert.reader.order import GroupShuffle, Shuffle
 
 WINDOW = 16  # blocks that the block shuffle mixes
@@ -57,7 +57,7 @@ class Schedule:
     ) -> None:
         if shuffle not in (True, False, "block", "segment"):
             raise InvalidArgument(f'shuffle must be True, False, "block" or "segment", not {shuffle!r}.')
-        if shuffle == "segment" and not isinstance(dataset, Gathering):
+        if shuffle == "segment" and not isinstance(dataset, BatchDataset):
             raise InvalidArgument('shuffle="segment" needs a ShardDataset, a view of one, or Windows.')
         if block_size is not None and operator.index(block_size) < 1:
             raise InvalidArgument(f"block_size must be at least 1, not {block_size}.")
@@ -67,7 +67,7 @@ class Schedule:
         self.even = bool(shuffle) if even is None else even
         self.block_size = int(block_size or _default_block_size(dataset)) if shuffle == "block" else None
         self._data = ""
-        if isinstance(dataset, Gathering) and isinstance(shuffle, str):
+        if isinstance(dataset, BatchDataset) and isinstance(shuffle, str):
             mixed = WINDOW * self.block_size if self.block_size else int(dataset.segment_runs()[0].max(initial=0))
             _make_room(dataset, mixed, sys.maxsize if self.block_size else 256 << 20)
 
@@ -88,7 +88,7 @@ class Schedule:
         if self.block_size:
             lengths = np.diff(np.arange(0, self.size, self.block_size), append=self.size)
             return GroupShuffle(lengths, np.arange(len(lengths)), WINDOW, self.seed, epoch)
-        if self.shuffle == "segment" and isinstance(self.dataset, Gathering):
+        if self.shuffle == "segment" and isinstance(self.dataset, BatchDataset):
             return GroupShuffle(*self.dataset.segment_runs(), 1, self.seed, epoch)
         return Shuffle(self.size, self.seed, epoch) if self.shuffle else np.asarray
 
@@ -114,7 +114,7 @@ class Schedule:
 
 
 def _identity(dataset: Any) -> str:
-    if isinstance(dataset, Gathering):
+    if isinstance(dataset, BatchDataset):
         return digest(dataset.identity())
     if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset
         return digest(np.asarray(dataset.indices, np.int64).tobytes() + _identity(dataset.dataset).encode())
@@ -138,13 +138,13 @@ def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 def _default_block_size(dataset: Sized) -> int:
     """A power of two, of about 2 MiB of stored samples, whatever the format and the fields that are read."""
-    if not isinstance(dataset, Gathering):
+    if not isinstance(dataset, BatchDataset):
         return 1024
     sample = sum(column.row_bytes() for column in dataset.store.manifest.fields.values())
     return 1 << max(0, (_BLOCK_BYTES // max(1, sample)).bit_length() - 1)
 
 
-def _make_room(dataset: Gathering, samples: int, most: int) -> None:
+def _make_room(dataset: BatchDataset, samples: int, most: int) -> None:
     """Keep the Zarr chunks of the samples that are mixed at a time, so that each is decoded once."""
     fields = dataset.store.manifest.fields.values()
     edges = 2 * WINDOW * sum(column.encoding.chunk_bytes for column in fields)

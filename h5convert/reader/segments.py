@@ -10,13 +10,13 @@ from typing import Any, overload
 
 import numpy as np
 
+from h5convert.common.memory import Array, Indices
+from h5convert.common.words import decode, nearest
 from h5convert.errors import InvalidArgument
-from h5convert.globs import levels
-from h5convert.memory import Array, Indices
+from h5convert.model.globs import levels
 from h5convert.reader.arrays import LazyArray
 from h5convert.reader.rows import Rows
 from h5convert.reader.store import Store
-from h5convert.words import decode, nearest
 
 Patterns = str | PurePath | Iterable[str | PurePath]
 

@@ -4,18 +4,15 @@ import os
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from h5convert import manifest as manifests
-from h5convert.columns import unpack
+from h5convert.common.memory import Buffers
 from h5convert.errors import Damaged
-from h5convert.formats import open_array
-from h5convert.formats.base import ShardFile, StoredArray
-from h5convert.formats.files import Files
-from h5convert.layout import MANIFEST
-from h5convert.manifest import Column, Manifest
-from h5convert.memory import Allocator, Array, Buffers, Indices
-from h5convert.system import stamp
+from h5convert.format import manifest as manifests
+from h5convert.format.base import ShardFile
+from h5convert.format.files import Files
+from h5convert.format.manifest import Column, Manifest
+from h5convert.format.names import MANIFEST
+from h5convert.reader.columns import ColumnReader
+from h5convert.storage import stamp
 
 _CHECKED_AT_ONCE = 2000  # shards; in a larger output each is checked when it is first read
 
@@ -69,42 +66,6 @@ class Store:
                 for name, record in column.files():
                     self._files.check(ShardFile(os.path.join(self.path, name), record["rows"], record["bytes"]))
 
-    def reader(self, column: Column) -> "ColumnReader":
+    def reader(self, column: Column) -> ColumnReader:
         reader = self._readers.get(column.folder)
         return reader or self._readers.setdefault(column.folder, ColumnReader(column, self.path, self._files))
-
-
-class ColumnReader:
-    """Rows of a dense column come as an array, all others as a list. Callers check the bounds."""
-
-    def __init__(self, column: Column, path: str, files: Files) -> None:
-        self.column, self._path, self._files = column, path, files
-        self._parts: dict[int, dict[str, StoredArray]] = {}
-        self._starts = np.cumsum([0, *(shard["rows"] for shard in column.shards)])
-        self._dense = self._open("values", range(len(column.shards))) if column.encoding.dense else None
-
-    def _open(self, part: str, numbers: range) -> StoredArray:
-        records = [self.column.shards[number]["files"][part] for number in numbers]
-        shards = [
-            ShardFile(os.path.join(self._path, self.column.path(part, number)), record["rows"], record["bytes"])
-            for number, record in zip(numbers, records, strict=True)
-        ]
-        return open_array(self.column.encoding.parts[part], shards, self._files)
-
-    def read(self, start: int, stop: int) -> Array | list[Any]:
-        return self._dense.read(start, stop) if self._dense else self.take(np.arange(start, stop))
-
-    def take(self, rows: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
-        if self._dense:
-            return self._dense.take(rows, allocate)
-        values: list[Any] = [None] * len(rows)
-        numbers = self._starts.searchsorted(rows, "right") - 1
-        for number in set(numbers.tolist()):
-            if number not in self._parts:
-                shard = range(number, number + 1)
-                self._parts[number] = {part: self._open(part, shard) for part in self.column.encoding.parts}
-            places = np.flatnonzero(numbers == number)
-            found = unpack(self.column.encoding, self._parts[number], rows[places] - self._starts[number])
-            for place, value in zip(places.tolist(), found, strict=True):
-                values[place] = value
-        return values

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.digests import digest
+from h5convert.common.digests import digest
+from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.errors import InvalidArgument
-from h5convert.memory import Allocator, Array, Indices
-from h5convert.reader.batches import Columns, Gathering
+from h5convert.reader.batches import BatchDataset, Columns
 from h5convert.reader.dataset import ShardDataset
 from h5convert.reader.rows import run_of, starts_of
 
@@ -17,7 +17,7 @@ MASK = "_mask"
 Offsets = int | Iterable[int]  # a length stands for its range
 
 
-class Windows(Gathering):
+class Windows(BatchDataset):
     """A dataset of sequences: `window` rows of every field, or each named field at its offsets from an anchor row.
 
     Without `pad`, anchors lie only where every offset fits. With "edge" or "zero", every row is an anchor, and

@@ -1,0 +1,75 @@
+"""The same workers on `dask.distributed`."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import h5convert
+from h5convert.errors import Failed, Refused
+from h5convert.execute.workers import R, Workers, lost_worker, probe, refuse_workers
+from h5convert.plan.shards import ColumnPlan
+from h5convert.plan.tasks import Budget, fit_memory
+
+CONNECT_SECONDS = 5
+IDLE_SECONDS = 60  # without any worker
+
+
+class Cluster(Workers):
+    def __init__(self, address: str) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise Refused("--scheduler needs Dask. Install h5convert with its `dask` extra.") from None
+        self._address, self._last_seen = address, time.monotonic()
+        self._lost = (distributed.KilledWorker, distributed.comm.CommClosedError)
+        try:
+            self._client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise Failed(
+                f"the Dask scheduler at {address} cannot be reached ({error}). Check the address, and that it runs."
+            ) from None
+        try:
+            while not (threads := self._threads()):
+                time.sleep(0.2)
+        except BaseException:
+            self._client.close()
+            raise
+        super().__init__(self._client.get_executor(pure=False), threads)
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def _threads(self) -> int:
+        if self._client.status != "running":
+            raise Failed(f"the Dask scheduler at {self._address} was lost. Run the command again to resume.")
+        if threads := sum(self._client.nthreads().values()):
+            self._last_seen = time.monotonic()
+        elif time.monotonic() - self._last_seen > IDLE_SECONDS:
+            raise Failed(
+                f"the Dask scheduler at {self._address} has had no worker for {IDLE_SECONDS} seconds. "
+                "Start some, and run the command again."
+            )
+        return int(threads)
+
+    def budget(self, columns: Sequence[ColumnPlan], memory: int) -> Budget:
+        """`memory` is for each task."""
+        return fit_memory(columns, 1, memory)._replace(jobs=self.jobs)
+
+    def watch(self) -> None:
+        self.jobs = self._threads() or self.jobs
+
+    def check(self, paths: Sequence[str]) -> None:
+        answers = self._client.run(probe, h5convert.__version__, list(paths), on_error="return")
+        refuse_workers(
+            [
+                f"{worker} {problem}"
+                for worker, answer in answers.items()
+                for problem in (answer if isinstance(answer, list) else [f"cannot run this h5convert: {answer!r}"])
+            ]
+        )
+
+    def _result(self, future: Future[R]) -> R:
+        try:
+            return future.result()
+        except self._lost as error:
+            raise lost_worker(error) from None

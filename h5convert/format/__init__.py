@@ -1,0 +1,1 @@
+"""The on-disk contract between writer and reader. docs/format.md specifies it."""

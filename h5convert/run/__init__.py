@@ -1,1 +1,0 @@
-"""Carries out a plan: workers, tasks, receipts and the commit. Never prints."""

@@ -1,0 +1,132 @@
+"""The interface behind which all files lie, on a disk or in a bucket.
+
+A *location* is an absolute path or a URL. Every failure is an `OSError`, and an absent file a `FileNotFoundError`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Stamp(NamedTuple):
+    """What changes when a file does."""
+
+    size: int
+    modified: int  # nanoseconds since 1970
+    version: int | str  # a file's change time, which catches a copy that kept its mtime; or an object's ETag
+
+
+class Entry(NamedTuple):
+    """One member of a folder."""
+
+    name: str
+    is_folder: bool
+
+
+class OpenFile(ABC):
+    """A file that is open for reading. Threads and forked children may share it."""
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> bytes:
+        """Exactly `size` bytes, or EOFError."""
+
+    @abstractmethod
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fill a flat view of bytes, or raise EOFError."""
+
+    @abstractmethod
+    def will_need(self, offset: int, size: int) -> None:
+        """A hint that this range is about to be read."""
+
+
+class Lock(ABC):
+    """The right to write an output. It ends with `release`, or with the process that holds it."""
+
+    enforced = True  # False on a file system that has no locks
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise an OSError if the lock has been lost, as a lease can be."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+
+class Storage(ABC):
+    """A place that holds files. Instances can be pickled."""
+
+    is_local: bool
+    """Whether locations are paths, which HDF5 can open and the kernel can map."""
+
+    @abstractmethod
+    def stamp(self, location: str) -> Stamp | None:
+        """None if there is nothing at this location."""
+
+    @abstractmethod
+    def is_folder(self, location: str) -> bool:
+        """In a bucket, a folder is a prefix that has some object below it."""
+
+    @abstractmethod
+    def children(self, folder: str) -> list[Entry]:
+        """What lies directly in a folder, in no particular order. Empty if there is no such folder."""
+
+    @abstractmethod
+    def files_below(self, folder: str) -> dict[str, Stamp]:
+        """Every file at any depth, by its name below the folder, with `/` between the levels."""
+
+    @abstractmethod
+    def open(self, location: str, expected: Stamp | None = None) -> OpenFile:
+        """Reads never mix two versions. With `expected`, a read of a replaced object raises ESTALE."""
+
+    @abstractmethod
+    def read(self, location: str) -> bytes:
+        """A whole file."""
+
+    @abstractmethod
+    def put(self, location: str, data: bytes) -> None:
+        """Write a whole file durably. Readers see the old one or the new one, never a part."""
+
+    @abstractmethod
+    def move_in(self, path: str, location: str) -> None:
+        """Put a finished, synced file from `workbench` at its location, and remove the original."""
+
+    @abstractmethod
+    def move(self, origin: str, target: str) -> None:
+        """Replace `target` in one step. After a crash `origin` may still be there as well."""
+
+    @abstractmethod
+    def copy(self, origin: str, target: str) -> None:
+        """Make a durable copy at a location that is free."""
+
+    @abstractmethod
+    def delete(self, locations: Iterable[str]) -> None:
+        """Remove files. Absent ones are no error."""
+
+    @abstractmethod
+    def try_lock(self, location: str) -> Lock | None:
+        """Take the lock of this name, or give None if a living process has it."""
+
+    @abstractmethod
+    def workbench(self, folder: str) -> str:
+        """The local folder in which to write files that will be moved into `folder`."""
+
+    # The rest concerns real folders and times. A store of objects has neither, and keeps these defaults.
+
+    def make_folder(self, folder: str) -> None:
+        """Create it, and those above it."""
+
+    def remove_if_empty(self, folder: str) -> None:
+        """Remove a folder, unless a file lies in it at any depth."""
+
+    def sync_folder(self, folder: str) -> None:
+        """Make the names in a folder durable."""
+
+    def touch(self, location: str, time_ns: int | None = None) -> None:
+        """Set the time of modification, by default to now."""
+
+    def free_space(self, folder: str) -> int | None:
+        """The bytes that can still be written there, or None if there is no known limit."""
+        return None

@@ -1,0 +1,102 @@
+"""`h5convert bench` measures every loader, and ends with a line that runs. No test depends on a speed."""
+
+import json
+import shutil
+import time
+
+import h5py
+import numpy as np
+import pytest
+from support import write
+from torch.utils.data import DataLoader
+from typer.testing import CliRunner
+
+from h5convert import ShardDataset, ShardLoader, convert
+from h5convert.cli.app import app
+from h5convert.commands import bench
+from h5convert.hdf5.baseline import H5Dataset
+
+Y = np.arange(40)
+
+
+@pytest.fixture
+def shards(tmp_path):
+    convert([write(tmp_path / "a.h5", {"x": np.ones((40, 1024), ">f4"), "y": Y}, compression="gzip")], tmp_path / "out")
+    return tmp_path / "out"
+
+
+def run(out, *options, code=0):
+    done = CliRunner().invoke(app, ["bench", str(out), "--seconds", "0.05", *options])
+    assert done.exit_code == code, done.output
+    return done
+
+
+def measured(out, *options):
+    return json.loads(run(out, "--json", *options).stdout)
+
+
+def loaders(found):
+    assert [each["error"] for each in found["results"] if not each["samples_per_second"] > 0] == []
+    return [(each["loader"], each["workers"]) for each in found["results"]]
+
+
+def test_every_loader_is_measured_also_on_text_and_ragged_data(tmp_path, out):
+    for n in range(2):
+        datasets = {"x": np.ones((9, 3 + n), ">f4"), "text": np.array(["é"] * 9, h5py.string_dtype()), "label": n}
+        write(tmp_path / f"raw/{n}.h5", datasets)
+    convert([tmp_path / "raw"], out, fields=["x", "text", "label"], ragged=True)
+    found = measured(out, "--workers", "0", "--workers", "1", "--batch-size", "4")
+    assert loaders(found) == [
+        *((f"{data} + DataLoader", workers) for data in ("h5py", "shards") for workers in (0, 1)),
+        ("ShardLoader", 0),
+    ]
+    assert found["batch_size"] == 4
+    assert found["speedup"] > 0
+    assert found["cache"] in ("warm", "cold", "partly warm", "unknown")
+
+
+def test_the_last_line_is_a_loader_to_paste(shards):
+    text = run(shards, "--workers", "0").stdout
+    assert all(word in text for word in ("samples/s", "memory", "cache", "h5py"))
+    names = {"ShardDataset": ShardDataset, "ShardLoader": ShardLoader, "DataLoader": DataLoader}
+    exec(text.splitlines()[-1], names)
+    assert sorted(y for batch in names["loader"] for y in batch["y"].tolist()) == list(Y)
+
+
+def test_the_baseline_reads_the_same_samples(tmp_path):
+    for n in range(2):
+        write(tmp_path / f"raw/{n}.h5", {"x": np.arange(24.0).reshape(2, 4, 3) + 100 * n})
+    convert([tmp_path / "raw"], tmp_path / "out", fields=["x[:, 1:, ::-1]:int16"], segments="axis")
+    ds = ShardDataset(tmp_path / "out")
+    baseline = bench._baseline(ds, [])
+    assert [set(baseline[row]["x"].flat) for row in range(len(baseline))] == list(map(set, ds.column("x")))
+
+
+def test_it_says_so_when_conversion_did_not_help(shards, monkeypatch):
+    monkeypatch.setattr(H5Dataset, "__getitem__", lambda self, index: {"y": np.int64(index)})
+    clock, gather = time.perf_counter, ShardDataset.gather
+    gathered = []
+    monkeypatch.setattr(ShardDataset, "gather", lambda *arguments: gathered.append(1) or gather(*arguments))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000 * len(gathered))
+    assert "did not help" in run(shards, "--workers", "0", "--batch-size", "40").stdout
+
+
+def test_without_the_sources_it_measures_the_shards_alone(shards):
+    (shards.parent / "a.h5").unlink()
+    found = measured(shards, "--workers", "0")
+    assert loaders(found) == [("shards + DataLoader", 0), ("ShardLoader", 0)]
+    assert found["speedup"] is None
+    assert "a.h5" in found["warnings"][0]
+
+
+def test_it_warns_of_too_little_shared_memory(shards, monkeypatch):
+    usage = shutil.disk_usage(shards)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=100_000))
+    done = run(shards, "--workers", "2", "--json")
+    assert "warning: /dev/shm" in done.stderr
+    assert {workers for _, workers in loaders(json.loads(done.stdout))} == {0}
+
+
+def test_refusals(shards):
+    assert "--batch-size" in run(shards, "--batch-size", "0", code=2).stderr
+    assert "manifest.json" in run(shards.parent, code=2).stderr

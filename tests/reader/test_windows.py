@@ -1,0 +1,132 @@
+"""Windows, against a plain loop."""
+
+import h5py
+import numpy as np
+import pytest
+from support import write
+from torch.utils.data import DataLoader, Subset
+
+from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
+from h5convert.format.base import StoredArray
+
+OFFSETS = [0, 9, 10, 10, 14, 30, 32]
+ROWS = np.arange(32)
+EPISODE = np.repeat(np.arange(6), np.diff(OFFSETS))
+VALUES = {
+    "x": [[row + 1, -row] for row in ROWS],
+    "text": [f"row {row}" for row in ROWS],
+    "runs": [[row] * (row % 3) for row in ROWS],
+    "goal": list(EPISODE + 50),
+}
+ZERO = {"x": [0, 0], "text": "", "runs": [], "goal": 0}
+
+
+@pytest.fixture(scope="module", params=["npy", "zarr"])
+def shards(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windows")
+    datasets = {
+        "x": VALUES["x"],
+        "text": np.array(VALUES["text"], h5py.string_dtype()),
+        "runs": np.array([np.array(run, "i4") for run in VALUES["runs"]], h5py.vlen_dtype("i4")),
+        "goal": np.arange(6) + 50,
+        "at": OFFSETS,
+    }
+    options = {"fields": list(VALUES), "segments": "offsets:at", "shard_size": 112, "chunk_size": 32}
+    convert([write(folder / "a.h5", datasets)], folder / "out", format=request.param, **options)
+    return folder / "out"
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {name: plain(each) for name, each in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else np.asarray(value).tolist()
+
+
+def stacked(samples):
+    if isinstance(samples[0], dict):
+        return {name: stacked([sample[name] for sample in samples]) for name in samples[0]}
+    return samples
+
+
+def by_loop(kept, offsets, stride, pad):
+    for episode in dict.fromkeys(EPISODE[kept]):
+        rows = [row for row in kept if EPISODE[row] == episode]
+        inside = range(len(rows))
+        anchors = [at for at in inside if pad or all(at + step in inside for each in offsets.values() for step in each)]
+        for anchor in anchors[::stride]:
+            window, masks = {}, {}
+            for name, steps in offsets.items():
+                masks[name] = [anchor + step in inside for step in steps]
+                window[name] = [
+                    VALUES[name][rows[np.clip(anchor + step, 0, len(rows) - 1)]]
+                    if real or pad == "edge"
+                    else ZERO[name]
+                    for step, real in zip(steps, masks[name], strict=True)
+                ]
+            yield window | {"_mask": masks} if pad else window
+
+
+@pytest.mark.parametrize("pad", [None, "edge", "zero"])
+@pytest.mark.parametrize("transform", [None, dict])
+def test_windows_agree_with_a_plain_loop(shards, pad, transform):
+    ds, rng = ShardDataset(shards, transform=transform), np.random.default_rng(0)
+    for seed in range(16):
+        part = slice(rng.integers(12), rng.integers(12, 33))
+        view = [ds, ds.select(rows=part), ds.select(rows=ROWS[part]), ds.split([3, 2], seed, "segment")[0]][seed % 4]
+        names = rng.choice(list(VALUES), rng.integers(1, 4), replace=False).tolist()
+        offsets = {name: rng.integers(-3, 5, rng.integers(1, 4)).tolist() for name in names}
+        stride = int(rng.integers(1, 4))
+        windows = Windows(view, offsets, stride, pad)
+        expected = list(by_loop(view.column("_index"), offsets, stride, pad))
+        assert [plain(window) for window in windows] == expected, (seed, offsets, stride)
+        if order := rng.permutation(len(expected)).tolist():
+            (batch,) = DataLoader(windows, batch_sampler=[order])
+            assert plain(batch) == plain(windows.take(order)) == stacked([expected[at] for at in order])
+
+
+def test_a_length_means_every_field(shards):
+    windows = Windows(ShardDataset(shards), 9, stride=4)
+    assert [plain(window) for window in windows] == list(by_loop(ROWS, dict.fromkeys(VALUES, range(9)), 4, None))
+    assert len(Windows(ShardDataset(shards), 17)) == 0
+
+
+def test_only_the_rows_asked_for_are_read_and_in_one_pass(shards, monkeypatch):
+    windows = Windows(ShardDataset(shards), {"x": [0, 8]})
+    reads, take = [], StoredArray.take
+    monkeypatch.setattr(StoredArray, "take", lambda self, at, *rest: reads.append(list(at)) or take(self, at, *rest))
+    list(DataLoader(windows, batch_sampler=[[2, 0]]))
+    assert reads == [[15, 23, 0, 8]]
+
+
+def test_the_transform_of_the_dataset_sees_rows_and_that_of_windows_sees_windows(shards):
+    ds = ShardDataset(shards, fields=["x"], transform=lambda row: {"x": row["x"].sum(), "first": row["x"][0]})
+    assert plain(Windows(ds, 3)[1]) == {"x": [1, 1, 1], "first": [2, 3, 4]}
+    assert plain(Windows(ds, 3, transform=lambda window: window["first"].sum())[1]) == 9
+
+
+def test_tuples_and_padding_through_workers(shards):
+    windows = Windows(ShardDataset(shards, fields=["goal", "runs"], as_tuple=True), 2, pad="zero")
+    loader = DataLoader(windows, batch_sampler=[[1, 8]], num_workers=1, collate_fn=pad_collate)
+    ((goal, runs, masks, shapes),) = loader
+    assert plain([goal, runs]) == [[[50, 50], [50, 0]], [[[1, 0], [2, 2]], [[8, 8], [0, 0]]]]
+    assert plain(masks["runs"]) == [[True, True], [True, False]]
+    assert plain(shapes) == {1: [[[1], [2]], [[2], [0]]]}
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda ds: Windows(ds.split([0.5, 0.5])[0], 2), 'by="segment"'),
+        (lambda ds: Windows(ds.select(rows=[2, 1, 0]), 2), 'by="segment"'),
+        (lambda ds: Windows(ds.select(rows=slice(0, 8, 2)), 2), 'by="segment"'),
+        (lambda ds: Windows(Subset(ds, [0, 1]), 2), 'by="segment"'),
+        (lambda ds: Windows(ds, 0), "at least one row"),
+        (lambda ds: Windows(ds, {}), "at least one field"),
+        (lambda ds: Windows(ds, {"gaol": [0]}), "goal"),
+        (lambda ds: Windows(ds, 2, stride=0), "stride"),
+        (lambda ds: Windows(ds, 2, pad="wrap"), "edge"),
+    ],
+)
+def test_refusals(shards, make, message):
+    with pytest.raises(H5ConvertError, match=message):
+        make(ShardDataset(shards))
