@@ -10,6 +10,7 @@ from h5convert.common.words import natural, nearest
 from h5convert.errors import Refused
 from h5convert.format.names import WORK
 from h5convert.model.selector import Selector
+from h5convert.storage.base import Stamp
 from h5convert.storage.local import Descriptor
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -23,6 +24,8 @@ class Found:
     companions: dict[str, str] = field(default_factory=dict)  # by their names in `-f FILE::PATH`
     ignored: int = 0
     warnings: list[str] = field(default_factory=list)
+    partners: dict[str, list[str]] = field(default_factory=dict)  # by their glob in `-f GLOB::PATH`; one for each file
+    stamps: dict[str, Stamp] = field(default_factory=dict)  # of those files whose listing gave one
 
     @cached_property
     def base(self) -> str:
@@ -66,16 +69,31 @@ def discover(arguments: Sequence[str], selector: Selector, out: str | None = Non
             raise Refused(f"{argument}: no such file or folder. {nearest(name, beside) if beside else ''}".strip())
         if search.matches == before:
             raise Refused(f"{argument}: no HDF5 file was found there. Check the path, and that the data has arrived.")
-    _add_companions(search.found, selector)
+    _add_companions(search.found, selector, out)
     return search.found
 
 
-def _add_companions(found: Found, selector: Selector) -> None:
+def _add_companions(found: Found, selector: Selector, out: str | None) -> None:
     """Find the files of `-f FILE::PATH`: from the working directory, or else beside a source."""
     for spec in (*selector.specs, *(selector.episodes.specs if selector.episodes else ())):
         if spec.file:
             candidates = [os.path.expanduser(spec.file), os.path.join(os.path.dirname(found.files[0]), spec.file)]
-            found.companions[spec.file] = os.path.abspath(next(filter(os.path.exists, candidates), candidates[0]))
+            if glob.has_magic(spec.file) and not any(map(os.path.exists, candidates)):
+                search = _Search(out)
+                for candidate in candidates:
+                    if not search.found.files:
+                        search.expand(candidate)
+                found.partners[spec.file] = search.found.files
+                found.folders += search.found.folders
+            else:
+                found.companions[spec.file] = os.path.abspath(next(filter(os.path.exists, candidates), candidates[0]))
+    if found.partners:
+        others = {os.path.realpath(file) for files in found.partners.values() for file in files}
+        rest = [file for file in found.files if os.path.realpath(file) not in others]
+        found.files = rest or next(iter(found.partners.values()))
+        for pattern, files in found.partners.items():
+            if len(files) != len(found.files):
+                raise Refused(f"-f {pattern}::PATH matches {len(files):,} files, for {len(found.files):,} sources.")
     if found.companions:
         others = set(map(os.path.realpath, found.companions.values()))
         found.files = [file for file in found.files if os.path.realpath(file) not in others] or found.files[:1]
