@@ -19,11 +19,17 @@ class InvalidArgument(Refused, ValueError):
 
 
 class BadSource(Refused):
-    """A source that should be readable and is not. `--skip-bad` leaves such a file out."""
+    """A source that should be readable and is not. `--skip-bad` leaves such a file out.
 
-    def __init__(self, file: str, path: str, cause: str) -> None:
-        super().__init__(file, path, cause)
-        self.file, self.path, self.cause = file, path, cause
+    A `passing` cause, such as a lock, may go away while the file stays the same, so the next conversion tries again.
+    """
+
+    def __init__(self, file: str, path: str, cause: str, passing: bool = False) -> None:
+        super().__init__(file, path, cause, passing)
+        self.file = file
+        self.path = path
+        self.cause = cause
+        self.passing = passing
 
     def __str__(self) -> str:
         return ": ".join(part for part in (self.file, self.path, self.cause) if part)

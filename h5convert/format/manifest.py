@@ -1,16 +1,25 @@
-"""The versioned contract between writer and reader. docs/format.md specifies it."""
+"""The contract between writer and reader, and its JSON. docs/format.md specifies it."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
+from h5convert import storage as storages
 from h5convert.common.digests import digest
 from h5convert.errors import Damaged
 from h5convert.format.base import FileRecord
 from h5convert.format.columns import Encoding
-from h5convert.format.names import FORMAT_VERSION, MANIFEST, WORK, is_inside
+from h5convert.format.features import format_version, refuse_if_newer
+from h5convert.format.names import MANIFEST, WORK, is_inside
+from h5convert.storage.base import Storage
+
+Json = dict[str, Any]
+
+SOURCE_INDEX = "source_index"  # the table of a shuffled output: each sample's place before the shuffle
+_REMEDY = "Run `h5convert convert` again to rewrite it."
 
 Per = Literal["sample", "segment", "root", "row"]
 """What a column has one row for. A root is a match of `--root`; "row" is a row of a side array or a table."""
@@ -33,6 +42,11 @@ class Column:
     attrs: dict[str, Any] = field(default_factory=dict)
     shards: list[Shard] = field(default_factory=list)
 
+    def stored_values(self) -> int:
+        """How many single values its shards hold."""
+        rows = sum(shard["files"]["values"]["rows"] for shard in self.shards)
+        return rows * math.prod(self.encoding.parts["values"].shape)
+
     def row_bytes(self) -> int:
         """The mean size of a row's values, uncompressed."""
         values = sum(shard["files"]["values"]["rows"] for shard in self.shards)
@@ -43,10 +57,15 @@ class Column:
         return self.folder if self.encoding.dense else f"{self.folder}/{part}/{number:08d}"
 
     def path(self, part: str, number: int) -> str:
+        """The file that holds this part of a shard, below the output."""
+        dense = self.encoding.dense
         if self.encoding.format == "npy":
-            return f"{self.folder}/{'' if self.encoding.dense else part + '/'}{number:08d}.npy"
-        trailing = "/0" * len(self.encoding.parts[part].shape)
-        return f"{self.array_folder(part, number)}/c/{number if self.encoding.dense else 0}{trailing}"
+            folder = self.folder if dense else f"{self.folder}/{part}"
+            return f"{folder}/{number:08d}.npy"
+        # Zarr names a shard by its place on each axis, and we cut the first axis alone.
+        first_axis = number if dense else 0
+        other_axes = "/0" * len(self.encoding.parts[part].shape)
+        return f"{self.array_folder(part, number)}/c/{first_axis}{other_axes}"
 
     def files(self) -> Iterator[tuple[str, FileRecord]]:
         for number, shard in enumerate(self.shards):
@@ -65,6 +84,8 @@ class SideArray:
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that a reader has to know about an output."""
+
     format: str
     samples: int
     segments: int
@@ -93,76 +114,187 @@ class Manifest:
             yield from column.files()
         yield from self.metadata.items()
 
+    @property
+    def features(self) -> list[str]:
+        """What a reader must know beyond the plain format."""
+        features = []
+        if SOURCE_INDEX in self.tables:
+            features.append("shuffled")
+        if any(column.encoding.element == "sparse" for column in self.columns()):
+            features.append("sparse")
+        return features
+
+    @property
+    def format_version(self) -> int:
+        return format_version(self.features)
+
+    def stats_are_true(self, name: str) -> bool:
+        """Whether a field's statistics count each value once. Release 0.1 counted some values several times."""
+        column, stats = self.fields[name], self.stats[name]
+        if column.encoding.element == "sparse":  # which that release could not write
+            return True
+        counted = 0
+        for key in ("count", "nan_count"):
+            counted += sum(stats[key]) if isinstance(stats[key], list) else stats[key]
+        return counted == column.stored_values()
+
     def dumps(self) -> str:
-        content = {"format_version": FORMAT_VERSION, **vars(self)}
-        del content["id"]
-        body = _canonical(content)
+        """The text of manifest.json. Its last key is the hash of all before it."""
+        body = _compact(_manifest_to_json(self))
         return f'{body[:-1]},"id":"{digest(body)}"}}\n'
 
 
-def load(out: str) -> Manifest:
+def load(out: str, storage: Storage | None = None) -> Manifest:
     """The manifest of a whole output, checked."""
-    path = os.path.join(out, MANIFEST)
-    remedy = "Run `h5convert convert` again to rewrite it."
+    storage = storage or storages.of(out)
+    location = os.path.join(out, MANIFEST)
     try:
-        with open(path, "rb") as file:
-            content = json.load(file)
-        version = content["format_version"]
-        if version > FORMAT_VERSION:
-            raise Damaged(
-                f"{path}: format version {version} is newer than this h5convert reads "
-                f"(up to {FORMAT_VERSION}). Upgrade h5convert."
-            )
-        manifest = _parse(content)
-        for name in (*(column.folder for column in manifest.columns()), *manifest.metadata):
-            if not is_inside(name):
-                raise Damaged(f"{path}: {name!r} points outside the output. {remedy}")
-        if content.pop("id") != digest(_canonical(content)):
-            raise ValueError("its content does not match its id")
+        text = storage.read(location)
     except (FileNotFoundError, NotADirectoryError):
-        raise Damaged(f"{out}: {_why_absent(out)}") from None
+        raise Damaged(f"{out}: {_why_absent(out, storage)}") from None
     except OSError as error:
-        raise Damaged(f"{path}: the manifest cannot be read: {error.strerror}.") from None
+        raise Damaged(f"{location}: the manifest cannot be read: {error.strerror or error}.") from None
+    try:
+        return _checked(json.loads(text), location)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise Damaged(f"{path}: the manifest is damaged: {cause}. {remedy}") from None
+        raise Damaged(f"{location}: the manifest is damaged: {cause}. {_REMEDY}") from None
+
+
+def _checked(content: Json, location: str) -> Manifest:
+    refuse_if_newer(content, location)
+    manifest = _manifest_from_json(content)
+    for name in (*(column.folder for column in manifest.columns()), *manifest.metadata):
+        if not is_inside(name):
+            raise Damaged(f"{location}: {name!r} points outside the output. {_REMEDY}")
+    if content.pop("id") != digest(_compact(content)):
+        raise ValueError("its content does not match its id")
     return manifest
 
 
-def _why_absent(out: str) -> str:
-    if os.path.isdir(os.path.join(out, WORK)):
+def _why_absent(out: str, storage: Storage) -> str:
+    if storage.is_folder(os.path.join(out, WORK)):
         return f"{MANIFEST} is missing, so the conversion has not finished. Wait for it, or run it again."
-    if os.path.isfile(out):
+    if storage.is_folder(out):
+        cause = f"there is no {MANIFEST} here"
+    elif storage.stamp(out):
         return "this is a file, not an output folder. For HDF5 files, use `h5convert inspect`."
-    cause = f"there is no {MANIFEST} here" if os.path.exists(out) else "no such folder"
+    else:
+        cause = "no such folder"
     return f"{cause}. Give the folder that `h5convert convert SRC -o OUT` wrote."
 
 
-def _canonical(content: dict[str, Any]) -> str:
-    def plain(value: Any) -> Any:
-        return asdict(value) if isinstance(value, Encoding) else vars(value)
-
-    return json.dumps(content, separators=(",", ":"), allow_nan=False, default=plain)
+def _compact(content: Json) -> str:
+    return json.dumps(content, separators=(",", ":"), allow_nan=False)
 
 
-def _parse(content: dict[str, Any]) -> Manifest:
-    def column(raw: dict[str, Any]) -> Column:
-        encoding = Encoding(**raw["encoding"] | {"shape": tuple(raw["encoding"]["shape"])})
-        if encoding.parts["values"].dtype.kind not in "biufcmM":
-            raise ValueError(f"{encoding.dtype!r} is not a plain dtype")
-        if any(shard["files"].keys() != encoding.parts.keys() for shard in raw["shards"]):
-            raise ValueError(f"a shard of {raw['folder']!r} lacks a part")
-        if sum(shard["rows"] for shard in raw["shards"]) != raw["rows"]:
-            raise ValueError(f"the shards of {raw['folder']!r} do not add up to its rows")
-        return replace(Column(**raw), encoding=encoding)
+# The keys below, and their order, are the format: the same output must have the same bytes in every release.
+# A key that is added later needs a default when it is read, and is written only where it differs from that.
 
-    def array(raw: dict[str, Any]) -> SideArray:
-        return SideArray(list(map(column, raw["columns"])), raw["shape"], raw["spans"] and column(raw["spans"]))
 
-    parsed: dict[str, Any] = content | {
-        "fields": {name: column(raw) for name, raw in content["fields"].items()},
-        "arrays": {name: array(raw) for name, raw in content["arrays"].items()},
-        "tables": {name: column(raw) for name, raw in content["tables"].items()},
+def _manifest_to_json(manifest: Manifest) -> Json:
+    head: Json = {"format_version": manifest.format_version}
+    if manifest.features:
+        head["features"] = manifest.features
+    return head | {
+        "format": manifest.format,
+        "samples": manifest.samples,
+        "segments": manifest.segments,
+        "sources": manifest.sources,
+        "options": manifest.options,
+        "attrs": manifest.attrs,
+        "fields": {name: _column_to_json(column) for name, column in manifest.fields.items()},
+        "arrays": {name: _array_to_json(array) for name, array in manifest.arrays.items()},
+        "tables": {name: _column_to_json(column) for name, column in manifest.tables.items()},
+        "skipped": manifest.skipped,
+        "stats": manifest.stats,
+        "metadata": manifest.metadata,
     }
-    del parsed["format_version"]
-    return Manifest(**parsed)
+
+
+def _manifest_from_json(content: Json) -> Manifest:
+    return Manifest(
+        format=content["format"],
+        samples=content["samples"],
+        segments=content["segments"],
+        sources=content["sources"],
+        options=content.get("options", {}),
+        attrs=content.get("attrs", {}),
+        fields={name: _column_from_json(column) for name, column in content["fields"].items()},
+        arrays={name: _array_from_json(array) for name, array in content.get("arrays", {}).items()},
+        tables={name: _column_from_json(column) for name, column in content["tables"].items()},
+        skipped=content.get("skipped", []),
+        stats=content.get("stats", {}),
+        metadata=content.get("metadata", {}),
+        id=content["id"],
+    )
+
+
+def _array_to_json(array: SideArray) -> Json:
+    return {
+        "columns": [_column_to_json(column) for column in array.columns],
+        "shape": array.shape,
+        "spans": _column_to_json(array.spans) if array.spans else None,
+    }
+
+
+def _array_from_json(content: Json) -> SideArray:
+    spans = content.get("spans")
+    return SideArray(
+        columns=[_column_from_json(column) for column in content["columns"]],
+        shape=content.get("shape"),
+        spans=_column_from_json(spans) if spans else None,
+    )
+
+
+def _column_to_json(column: Column) -> Json:
+    encoding = column.encoding
+    return {
+        "folder": column.folder,
+        "per": column.per,
+        "rows": column.rows,
+        "encoding": {
+            "element": encoding.element,
+            "dtype": encoding.dtype,
+            "shape": encoding.shape,
+            "format": encoding.format,
+            "codec": encoding.codec,
+            "chunk_bytes": encoding.chunk_bytes,
+            "shard_rows": encoding.shard_rows,
+        },
+        "enum": column.enum,
+        "attrs": column.attrs,
+        "shards": column.shards,
+    }
+
+
+def _column_from_json(content: Json) -> Column:
+    column = Column(
+        folder=content["folder"],
+        per=content["per"],
+        rows=content["rows"],
+        encoding=_encoding_from_json(content["encoding"]),
+        enum=content.get("enum"),
+        attrs=content.get("attrs", {}),
+        shards=content["shards"],
+    )
+    if any(shard["files"].keys() != column.encoding.parts.keys() for shard in column.shards):
+        raise ValueError(f"a shard of {column.folder!r} lacks a part")
+    if sum(shard["rows"] for shard in column.shards) != column.rows:
+        raise ValueError(f"the shards of {column.folder!r} do not add up to its rows")
+    return column
+
+
+def _encoding_from_json(content: Json) -> Encoding:
+    encoding = Encoding(
+        element=content["element"],
+        dtype=content["dtype"],
+        shape=tuple(content["shape"]),
+        format=content["format"],
+        codec=content.get("codec"),
+        chunk_bytes=content.get("chunk_bytes", 0),
+        shard_rows=content.get("shard_rows"),
+    )
+    if encoding.parts["values"].dtype.kind not in "biufcmM":  # an object dtype would make pointers of stored bytes
+        raise ValueError(f"{encoding.dtype!r} is not a plain dtype")
+    return encoding

@@ -1,7 +1,9 @@
 """The fixed names inside an output folder."""
 
+# Both enter every shard's key. Raise REVISION with a fix that changes the values read from sources at large: all is
+# then converted again. A fix that concerns few outputs belongs in output/upgrade.py.
 FORMAT_VERSION = 1
-REVISION = 1  # raise it with any fix that changes the values read from a source: all is then converted again
+REVISION = 1
 
 MANIFEST = "manifest.json"
 ZARR_METADATA = "zarr.json"
