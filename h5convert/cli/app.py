@@ -57,8 +57,12 @@ Segments = Annotated[
 ]
 Axis = Annotated[int | None, option("--axis", metavar="N", help="The sample axis. Default: 0")]
 Ragged = Annotated[bool, option("--ragged", help="Allow a field's shape to differ between samples.")]
+Decode = Annotated[bool, option("--decode", help="Apply CF packing, fill values and times.")]
+SkipIncomplete = Annotated[bool, option("--skip-incomplete", help="Leave out segments that lack a field.")]
+Transform = Annotated[str | None, option("--transform", metavar="FILE.py:NAME", help="Apply this to each sample.")]
+StorageOption = Annotated[list[str] | None, option("--storage-option", metavar="KEY=VALUE", help="For buckets.")]
 Jobs = Annotated[int | None, option("-j", "--jobs", metavar="N", help="Default: the CPUs this process may use.")]
-Memory = Annotated[str, option("--memory", metavar="SIZE", help="For all jobs together. Default: 1GiB")]
+Memory = Annotated[str | None, option("--memory", metavar="SIZE", help="For all jobs together. Default: 1GiB")]
 Scheduler = Annotated[str | None, option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")]
 Json = Annotated[bool, option("--json", help="Print one JSON object on stdout.")]
 Quiet = Annotated[bool, option("-q", "--quiet", help="Print only warnings and errors.")]
@@ -82,8 +86,13 @@ def top(
 
 @app.command()
 def convert(
-    sources: Sources,
-    out: Annotated[str, option("-o", "--out", "--output", metavar="OUT", help="The folder to write.")],
+    sources: Annotated[list[str] | None, typer.Argument(metavar="SRC...")] = None,
+    out: Annotated[str | None, option("-o", "--out", "--output", metavar="OUT", help="The folder to write.")] = None,
+    transform: Transform = None,
+    shuffle: Annotated[bool, option("--shuffle", help="Store the samples in a random order.")] = False,
+    seed: Annotated[int | None, option("--seed", help="Of that order.")] = None,
+    config: Annotated[str | None, option("--config", help="A TOML file of options.")] = None,
+    wait: Annotated[bool, option("--wait", help="Wait for another conversion of OUT.")] = False,
     fields: Fields = None,
     keep: Keep = None,
     exclude: Exclude = None,
@@ -92,6 +101,8 @@ def convert(
     segments: Segments = None,
     axis: Axis = None,
     ragged: Ragged = False,
+    decode: Decode = False,
+    skip_incomplete: SkipIncomplete = False,
     format: Annotated[
         str | None, option("--format", metavar="npy|zarr", help="Default: zarr if OUT ends in .zarr, else npy.")
     ] = None,
@@ -108,23 +119,30 @@ def convert(
         list[str] | None, option("--stats", metavar="FIELD[:AXIS]", help="Compute its count, min, max, mean and std.")
     ] = None,
     jobs: Jobs = None,
-    memory: Memory = "1GiB",
+    memory: Memory = None,
     check: Annotated[bool, option("--check", help="Only report whether OUT is current; exit 1 if not.")] = False,
     dry_run: Annotated[bool, option("--dry-run", help="Only print the plan.")] = False,
     force: Annotated[bool, option("--force", help="Rebuild everything.")] = False,
     fingerprint: Annotated[
-        str, option("--fingerprint", metavar="stat|content", help="How a changed source is noticed. Use content in CI.")
-    ] = "stat",
+        str | None,
+        option("--fingerprint", metavar="stat|content", help="How a changed source is noticed. Use content in CI."),
+    ] = None,
     depfile: Annotated[str | None, option("--depfile", metavar="FILE", help="Write Make dependencies.")] = None,
     skip_bad: Annotated[bool, option("--skip-bad", help="Leave out unreadable source files, and record each.")] = False,
     scheduler: Scheduler = None,
+    storage_option: StorageOption = None,
     json: Json = False,
     quiet: Quiet = False,
     debug: Debug = False,
 ) -> None:
     """Convert HDF5 files into shards. Running it again resumes, updates, or does nothing."""
-    keywords = {name: value for name, value in locals().items() if name not in ("json", "quiet", "debug")}
+    keywords = {
+        name: value for name, value in locals().items() if name not in ("json", "quiet", "debug", "storage_option")
+    }
+    keywords = {name: value for name, value in keywords.items() if value is not None and value is not False}
     with console(json, quiet, debug) as terminal:
+        if storage_option:
+            keywords["storage_options"] = _register([], storage_option)
         started = time.monotonic()
         report = h5convert.convert(**keywords, listener=terminal)
         terminal.result(vars(report), render.conversion(vars(report), check, dry_run, time.monotonic() - started))
@@ -142,7 +160,10 @@ def inspect(
     segments: Segments = None,
     axis: Axis = None,
     ragged: Ragged = False,
+    decode: Decode = False,
+    skip_incomplete: SkipIncomplete = False,
     jobs: Jobs = None,
+    storage_option: StorageOption = None,
     json: Json = False,
     quiet: Quiet = False,
     debug: Debug = False,
@@ -151,8 +172,18 @@ def inspect(
     with console(json, quiet, debug) as terminal:
         from h5convert.commands import inspect as inspection
 
+        _register(sources, storage_option)
         selector = Selector(
-            several(fields), several(keep), several(exclude), several(root), sample, segments, axis, ragged
+            several(fields),
+            several(keep),
+            several(exclude),
+            several(root),
+            sample,
+            segments,
+            axis,
+            ragged,
+            decode,
+            skip_incomplete,
         )
         with _workers(jobs) as workers:
             found = inspection.inspect(sources, selector, workers, terminal)
@@ -163,11 +194,14 @@ def inspect(
 
 
 @app.command()
-def info(out: Out, json: Json = False, quiet: Quiet = False, debug: Debug = False) -> None:
+def info(
+    out: Out, storage_option: StorageOption = None, json: Json = False, quiet: Quiet = False, debug: Debug = False
+) -> None:
     """Show an output's fields, shapes, shards, sizes, sources and statistics."""
     with console(json, quiet, debug) as terminal:
         from h5convert.commands.info import describe
 
+        _register([out], storage_option)
         described = describe(out)
         terminal.result(described, render.info(described))
 
@@ -176,9 +210,11 @@ def info(out: Out, json: Json = False, quiet: Quiet = False, debug: Debug = Fals
 def verify(
     out: Out,
     source: Annotated[bool, option("--source", help="Also compare every value with the HDF5 files.")] = False,
+    transform: Transform = None,
     jobs: Jobs = None,
-    memory: Memory = "1GiB",
+    memory: Memory = None,
     scheduler: Scheduler = None,
+    storage_option: StorageOption = None,
     json: Json = False,
     quiet: Quiet = False,
     debug: Debug = False,
@@ -187,8 +223,9 @@ def verify(
     with console(json, quiet, debug) as terminal:
         from h5convert.commands import verify as verifying
 
+        _register([out], storage_option)
         with _workers(jobs, scheduler) as workers:
-            verdict = verifying.verify(out, source, workers, parse_size(memory, "--memory"), terminal)
+            verdict = verifying.verify(out, source, workers, parse_size(memory or "1GiB", "--memory"), terminal)
         terminal.result(vars(verdict), render.verdict(vars(verdict)))
         if not verdict.ok:
             headline = f"{out} has {count(len(verdict.problems), 'problem')}:"
@@ -213,6 +250,7 @@ def bench(
         option("--workers", metavar="N", help="A worker count to try. Repeatable. Default: 0, 2, 4..."),
     ] = None,
     seconds: Annotated[float, option("--seconds", metavar="S", help="For each measurement. Default: 2")] = 2.0,
+    storage_option: StorageOption = None,
     json: Json = False,
     quiet: Quiet = False,
     debug: Debug = False,
@@ -225,6 +263,7 @@ def bench(
             raise Refused("bench measures PyTorch's DataLoader, and torch is not installed. Install it first.")
         from h5convert.commands import bench as benching
 
+        _register([out], storage_option)
         measured = benching.bench(out, batch_size, workers, seconds, terminal)
         terminal.result(measured, render.bench(measured))
 
@@ -234,3 +273,15 @@ def _workers(jobs: int | None, scheduler: str | None = None) -> "Workers":
     from h5convert.model.options import Resources
 
     return start_workers(Resources(jobs, scheduler=scheduler))
+
+
+def _register(locations: list[str], pairs: list[str] | None) -> dict[str, str]:
+    if not pairs:
+        return {}
+    from h5convert import storage
+    from h5convert.commands.config import parse_storage_options
+
+    options = parse_storage_options(pairs)
+    for location in locations:
+        storage.register(storage.location_of(location), options)
+    return options

@@ -1,0 +1,249 @@
+"""Config files: TOML that holds the keywords of `convert()`."""
+
+import codecs
+import os
+import posixpath
+import re
+import tomllib
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+from h5convert import storage
+from h5convert.common.words import nearest
+from h5convert.errors import InvalidArgument
+
+
+class Kind(Enum):
+    """The type of a keyword's value, as a message names it."""
+
+    FLAG = "true or false, without quotes"
+    NUMBER = "a whole number, without quotes"
+    SIZE = 'a size, such as "64MiB"'
+    TEXT = "text in quotes"
+    TEXTS = "text in quotes, or a list of texts"
+    TABLE = 'a table, such as { region = "eu-west-1" }'
+
+
+KEYWORDS = {
+    "sources": Kind.TEXTS,
+    "out": Kind.TEXT,
+    "fields": Kind.TEXTS,
+    "keep": Kind.TEXTS,
+    "exclude": Kind.TEXTS,
+    "root": Kind.TEXTS,
+    "sample": Kind.TEXT,
+    "segments": Kind.TEXT,
+    "axis": Kind.NUMBER,
+    "ragged": Kind.FLAG,
+    "decode": Kind.FLAG,
+    "skip_incomplete": Kind.FLAG,
+    "skip_bad": Kind.FLAG,
+    "transform": Kind.TEXT,
+    "shuffle": Kind.FLAG,
+    "seed": Kind.NUMBER,
+    "stats": Kind.TEXTS,
+    "format": Kind.TEXT,
+    "codec": Kind.TEXT,
+    "shard_size": Kind.SIZE,
+    "chunk_size": Kind.SIZE,
+    "check": Kind.FLAG,
+    "dry_run": Kind.FLAG,
+    "force": Kind.FLAG,
+    "wait": Kind.FLAG,
+    "fingerprint": Kind.TEXT,
+    "depfile": Kind.TEXT,
+    "jobs": Kind.NUMBER,
+    "memory": Kind.SIZE,
+    "scheduler": Kind.TEXT,
+    "storage_options": Kind.TABLE,
+}
+# What the command line calls a keyword, where that differs by more than dashes.
+_SPELLINGS = {
+    "src": "sources",
+    "source": "sources",
+    "o": "out",
+    "output": "out",
+    "f": "fields",
+    "field": "fields",
+    "j": "jobs",
+    "storage_option": "storage_options",
+}
+_COMMAND_LINE_ONLY = ("config", "json", "quiet", "debug")
+
+# Comments and the other kinds of string are matched too, so that a quote inside them starts nothing.
+_STRINGS = re.compile(
+    r"""
+      \#[^\n]* | '{3}.*?'{3} | "{3}.*?"{3} | '[^'\n]*'
+    | "(?: [^"\\\n] | \\["\\] | \\u[0-9A-Fa-f]{4} | \\U[0-9A-Fa-f]{8} )*" (?= [ \t]* (?: [,\]}\#=] | $ ) )
+    | (?P<unescaped> "[^"\n]*" )
+    """,
+    re.VERBOSE | re.DOTALL | re.MULTILINE,
+)
+_WINDOWS_ROOT = re.compile(r"[A-Za-z]:[\\/]|\\\\")
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The keywords of `convert()` that a TOML file holds, checked, with its paths taken from the file's folder."""
+    file = os.fspath(path)
+    keywords: dict[str, Any] = {}
+    for key, value in _parse(_read(file), file).items():
+        name = _checked_name(key, value, file)
+        if name in keywords:
+            raise InvalidArgument(f"{file}: {name} is set twice, the second time as {key!r}. Keep one.")
+        keywords[name] = _checked_value(key, value, KEYWORDS[name], file)
+
+    if "sources" in keywords:
+        keywords["sources"] = [_resolve_source(source, file) for source in keywords["sources"]]
+    for name in ("out", "depfile"):
+        if name in keywords:
+            keywords[name] = _resolve(keywords[name], file)
+    if "transform" in keywords:
+        keywords["transform"] = _resolve_transform(keywords["transform"], file)
+    return keywords
+
+
+def keyword_of(spelling: str) -> str:
+    """The keyword that `--shard-size`, `shard-size` or `-f` stands for."""
+    name = spelling.strip().lower().lstrip("-").replace("-", "_")
+    return _SPELLINGS.get(name, name)
+
+
+def parse_storage_options(pairs: Sequence[str]) -> dict[str, str]:
+    """A mapping from KEY=VALUE texts. A faulty one is not quoted, since it may be a secret."""
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise InvalidArgument("--storage-option takes KEY=VALUE, such as region=eu-west-1.")
+        options[key] = value
+    return options
+
+
+def _read(file: str) -> str:
+    location = storage.location_of(file)
+    try:
+        raw = storage.of(location).read(location)
+    except OSError as error:
+        cause = error.strerror or error
+        raise InvalidArgument(f"{file}: the config file cannot be read: {cause}. Give --config a TOML file.") from None
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` writes
+    try:
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InvalidArgument(f"{file}: line {line} is not UTF-8. A config file is TOML, saved as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(text: str, file: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_STRINGS.sub(_keep_backslashes, text))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidArgument(
+            f"{file}: it is not valid TOML: {error}. "
+            'Write each key once, like: out = "shards", fields = ["x", "y"], jobs = 4 or ragged = true'
+        ) from None
+
+
+def _keep_backslashes(match: re.Match[str]) -> str:
+    r"""TOML refuses "raw\data", and finds a line feed in "raw\new". No option wants one, so both are taken as typed."""
+    if match["unescaped"]:
+        return match[0].replace("\\", "\\\\")
+    return match[0]
+
+
+def _checked_name(key: str, value: object, file: str) -> str:
+    name = keyword_of(key)
+    if name in KEYWORDS:
+        return name
+    if name in _COMMAND_LINE_ONLY:
+        raise InvalidArgument(f"{file}: {key!r} cannot be set in a config file. Give --{name} to the command.")
+    advice = nearest(name, KEYWORDS)
+    if isinstance(value, dict) and "storage_options" not in advice:
+        advice = "Options stand at the top of the file, under no [heading]."
+    raise InvalidArgument(f"{file}: {key!r} is not an option of convert. {advice}")
+
+
+def _checked_value(key: str, value: Any, kind: Kind, file: str) -> Any:
+    texts = _as_texts(value)
+    if kind is Kind.TEXTS and texts is not None:
+        return texts
+    if kind is Kind.TABLE and texts is not None:
+        return parse_storage_options(texts)
+    if kind is Kind.TABLE and isinstance(value, dict):
+        _refuse_swallowed_options(key, value, file)
+        return value
+    plain_types = {Kind.FLAG: [bool], Kind.NUMBER: [int], Kind.SIZE: [int, str], Kind.TEXT: [str]}
+    if type(value) in plain_types.get(kind, []):  # not isinstance: a bool is an int
+        return value
+    raise InvalidArgument(f"{file}: {key} takes {kind.value}, not {_described(value)}.")
+
+
+def _as_texts(value: object) -> list[str] | None:
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return value
+    return None
+
+
+def _refuse_swallowed_options(heading: str, table: dict[str, Any], file: str) -> None:
+    """In TOML, every line below a heading belongs to it."""
+    for key in table:
+        if keyword_of(key) in KEYWORDS:
+            raise InvalidArgument(f"{file}: {key} stands below [{heading}], and so belongs to it. Move it above.")
+
+
+def _described(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        return f"the text {value!r}"
+    if isinstance(value, int | float):
+        return f"the number {value}"
+    if isinstance(value, list):
+        others = [item for item in value if not isinstance(item, str)]
+        return f"a list with {_described(others[0])}" if others else "a list"
+    return "a table" if isinstance(value, dict) else "a date or a time"
+
+
+def _exists(path: str) -> bool:
+    return storage.stamp(storage.location_of(path)) is not None
+
+
+def _resolve(path: str, file: str) -> str:
+    """A path in a config file, as seen from the working directory."""
+    if not path or storage.is_url(path):
+        return path
+    if os.sep == "/" and not _exists(_beside(file, path)):  # or else a backslash is part of its name
+        if _WINDOWS_ROOT.match(path):
+            raise InvalidArgument(f"{file}: {path} is a path on Windows. Give one from the folder of this file.")
+        path = path.replace("\\", "/")
+    return _beside(file, path)
+
+
+def _beside(file: str, path: str) -> str:
+    if storage.is_url(file):
+        scheme, _, rest = file.partition("://")
+        if not posixpath.isabs(path):
+            return f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))}"
+        return path
+    folder = os.path.dirname(os.path.expanduser(file))
+    return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
+
+
+def _resolve_source(source: str, file: str) -> str:
+    resolved = _resolve(source, file)
+    if not _WILDCARD.search(source) or storage.is_url(resolved) or _exists(resolved):
+        return resolved
+    # The source is a glob, and the name of the config's own folder is not.
+    return _resolve(source, _WILDCARD.sub(r"[\g<0>]", file))
+
+
+def _resolve_transform(transform: str, file: str) -> str:
+    path, _, name = transform.rpartition(":")
+    if not path.endswith(".py"):  # a module
+        return transform
+    return f"{_resolve(path, file)}:{name}"
