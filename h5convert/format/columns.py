@@ -1,4 +1,4 @@
-"""Dense, ragged and text values as plain arrays. docs/format.md specifies the encoding."""
+"""Dense, ragged, text and sparse values as plain arrays. docs/format.md specifies the encoding."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,11 +11,12 @@ import numpy as np
 from h5convert.common.memory import Array, Indices
 from h5convert.common.words import decode
 from h5convert.format.base import ArraySpec, StoredArray
+from h5convert.format.sparse import SparseRows, index_dtype
 
-Element = Literal["number", "text", "bytes", "sequence"]
-"""What one element is: a number, or a run of values of any length."""
+Element = Literal["number", "text", "bytes", "sequence", "sparse"]
+"""What one element of a row is: a number, or a run of values of any length. A sparse row is a single element."""
 
-_INDEX = np.dtype("<i8")
+INDEX = np.dtype("<i8")  # of the parts `offsets` and `index`
 
 
 @dataclass(frozen=True)
@@ -32,23 +33,43 @@ class Encoding:
 
     @cached_property
     def dense(self) -> bool:
+        """Whether the rows are numbers of one shape, stored as they are."""
         return self.element == "number" and None not in self.shape
+
+    @cached_property
+    def sparse(self) -> bool:
+        return self.element == "sparse"
+
+    @cached_property
+    def ragged(self) -> bool:
+        """Whether each row is one array of numbers, in a shape of its own. Such rows can be padded."""
+        if self.element == "sequence":
+            return self.shape == ()
+        return self.element == "number" and None in self.shape
+
+    @cached_property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """The axes of `shape` on which all rows agree."""
+        return tuple(length for length in self.shape if length is not None)
 
     @cached_property
     def parts(self) -> dict[str, ArraySpec]:
         """The plain arrays that one shard consists of."""
-        shapes: dict[str, tuple[Any, ...]] = {"values": self.shape if self.dense else ()}
+        dtype = np.dtype(self.dtype)
+        if self.dense:
+            return {"values": self._spec(dtype, self.fixed_shape)}
+        parts = {"values": self._spec(dtype, ())}
+        if self.sparse:
+            parts["indices"] = self._spec(index_dtype(self.fixed_shape[0]), ())
         if self.element != "number":
-            shapes["offsets"] = ()
+            parts["offsets"] = self._spec(INDEX, ())
         if None in self.shape:
-            shapes["index"] = (1 + len(self.shape),)
-        return {
-            part: self._spec(np.dtype(self.dtype) if part == "values" else _INDEX, shape)
-            for part, shape in shapes.items()
-        }
+            parts["index"] = self._spec(INDEX, (1 + len(self.shape),))
+        return parts
 
     def _spec(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> ArraySpec:
-        chunk_rows = max(1, self.chunk_bytes // max(1, math.prod(shape) * dtype.itemsize))
+        row_bytes = math.prod(shape) * dtype.itemsize
+        chunk_rows = max(1, self.chunk_bytes // max(1, row_bytes))
         return ArraySpec(self.format, self.codec, dtype, shape, chunk_rows, self.shard_rows)
 
 
@@ -57,29 +78,48 @@ class Packer:
 
     def __init__(self, encoding: Encoding) -> None:
         self._encoding = encoding
-        self._elements = 0
-        self._values: int | None = None
+        self._elements = 0  # so far in this shard
+        self._values = 0
+        self._has_offsets = False
 
-    def pack(self, block: Array) -> Iterator[tuple[str, Array]]:
+    def pack(self, block: Array | SparseRows) -> Iterator[tuple[str, Array]]:
+        """Pairs of a part's name and the next rows of that part."""
+        if isinstance(block, SparseRows):
+            yield "offsets", self._offsets(np.diff(block.offsets))
+            yield "indices", block.indices
+            yield "values", block.values
+            return
+        if self._encoding.sparse:
+            raise TypeError("a sparse column is written from SparseRows")
         if self._encoding.dense:
             yield "values", block
             return
         if None in self._encoding.shape:
-            index = np.empty((len(block), block.ndim), _INDEX)
-            index[:, 0] = self._elements + np.arange(len(block)) * math.prod(block.shape[1:])
-            index[:, 1:] = block.shape[1:]
-            self._elements += block.size
-            yield "index", index
+            yield "index", self._index(block)
         if self._encoding.element == "number":
             yield "values", block.reshape(-1)
             return
-        if self._values is None:
-            self._values = 0
-            yield "offsets", np.zeros(1, _INDEX)
         values, lengths = flatten(block, np.dtype(self._encoding.dtype))
-        yield "offsets", self._values + np.cumsum(lengths)
+        yield "offsets", self._offsets(lengths)
         yield "values", values
-        self._values += len(values)
+
+    def _index(self, block: Array) -> Indices:
+        """For each row its first element, and then its shape."""
+        row_shape = block.shape[1:]
+        index = np.empty((len(block), 1 + len(row_shape)), INDEX)
+        index[:, 0] = self._elements + np.arange(len(block)) * math.prod(row_shape)
+        index[:, 1:] = row_shape
+        self._elements += block.size
+        return index
+
+    def _offsets(self, lengths: Indices) -> Indices:
+        """Where each of these elements ends. The first block of a shard also gives the 0 at which it starts."""
+        ends = self._values + np.cumsum(lengths, dtype=np.int64)
+        self._values += int(lengths.sum())
+        if self._has_offsets:
+            return ends
+        self._has_offsets = True
+        return np.append(0, ends)
 
 
 def flatten(block: Array, dtype: np.dtype[Any]) -> tuple[Array, Indices]:

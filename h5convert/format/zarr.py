@@ -6,7 +6,8 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices, as_bytes
 from h5convert.format.base import ArraySpec, ParallelMap, ShardFile, ShardWriter, StoredArray, pieces
-from h5convert.format.codecs import DECODE_ERRORS, codec, with_crc, without_crc
+from h5convert.format.codecs import codec
+from h5convert.format.crc import with_crc, without_crc
 from h5convert.format.files import Files, Handle
 
 _EMPTY = 2**64 - 1
@@ -84,10 +85,10 @@ class CompressedArray(StoredArray):
             return data
         handle, offset, size = self._locate(chunk)
         try:
-            data = self._decode(handle.read(offset, size))
+            data = self._decode(handle.read(offset, size), self._chunk_bytes)
             if len(data) != self._chunk_bytes:
                 raise ValueError("wrong length")
-        except (*DECODE_ERRORS, EOFError) as error:
+        except (ValueError, EOFError) as error:
             shard = self.shards[chunk // self._per_shard]
             cause = "was truncated while it was open" if isinstance(error, EOFError) else "has a damaged chunk"
             raise self.files.damaged(shard, cause) from None

@@ -1,0 +1,47 @@
+"""The codecs of Zarr chunks. A new one is a module here with `make(level, itemsize) -> Codec`, and a line in CODECS.
+
+Options are checked against this table on every start, so it imports neither numpy nor a compression library.
+"""
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+Bytes = bytes | memoryview
+
+UNCOMPRESSED = "none"
+
+
+class Codec(NamedTuple):
+    """Threads may call both functions at once. Encoded chunks carry a checksum, so damage cannot read as a value."""
+
+    encode: Callable[[Bytes], Bytes]
+    decode: Callable[[bytes, int], bytes]  # gets the size to expect, and raises ValueError on damage
+    metadata: list[dict[str, Any]]  # the same steps in Zarr's words
+
+
+class CodecEntry(NamedTuple):
+    """What is known of a codec before its module is loaded."""
+
+    module: str
+    levels: range
+    default_level: int
+    most_chunk_bytes: int | None = None
+
+
+CODECS = {
+    "zstd": CodecEntry("zstd", levels=range(-7, 23), default_level=1),
+    "blosc-lz4": CodecEntry("blosc", levels=range(10), default_level=5, most_chunk_bytes=2**31 - 64),
+}
+
+
+@functools.cache
+def codec(spelled: str, itemsize: int) -> Codec:
+    """The codec for `NAME:LEVEL` or `none`, and values of `itemsize` bytes."""
+    if spelled == UNCOMPRESSED:
+        return Codec(lambda data: data, lambda data, size: data, [])
+    name, _, level = spelled.partition(":")
+    module = import_module(f"{__name__}.{CODECS[name].module}")
+    made: Codec = module.make(int(level), itemsize)
+    return made
