@@ -1,105 +1,115 @@
 """Statistics of fields. Each shard is summed by itself in fixed blocks, so no job count or resume changes a bit."""
 
-import functools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5convert.common import moments
 from h5convert.common.memory import Array
+from h5convert.common.moments import Accumulator, Moments
 from h5convert.format.arrays import open_array
-from h5convert.format.base import ShardFile
-from h5convert.format.columns import Encoding, unpack
+from h5convert.format.base import ShardFile, StoredArray
+from h5convert.format.columns import Encoding
 from h5convert.format.files import Files
 
-_BLOCK = 1 << 16  # values
-
-
-class Moments(NamedTuple):
-    """One entry for each index of the axis, or a single one. NaNs count as nothing else."""
-
-    n: Array
-    nans: Array
-    low: Array
-    high: Array
-    mean: Array
-    squares: Array  # of the deviations from the mean
+ShardMoments = list[list[float]]
+"""The members of `Moments` as lists, which the record of an output keeps for each shard."""
 
 
 class StatsJob(NamedTuple):
+    """One shard of a field."""
+
     encoding: Encoding
-    files: dict[str, ShardFile]
-    axis: int | None
+    files: dict[str, ShardFile]  # by part
+    axis: int | None  # of a sample, counted from 0
 
 
-def shard_moments(job: StatsJob) -> list[list[float]]:
-    width = 1 if job.axis is None else job.encoding.shape[job.axis] or 0
-    with np.errstate(all="ignore"):
-        total = functools.reduce(_merge, map(_moments, _blocks(job)), _nothing(width))
-    return [each.tolist() for each in total]
-
-
-def summarize(shards: Iterable[list[list[float]]], per_index: bool) -> dict[str, Any]:
-    with np.errstate(all="ignore"):
-        total = functools.reduce(_merge, (Moments(*np.array(shard, np.float64)) for shard in shards))
-        floats = {"min": total.low, "max": total.high, "mean": total.mean, "std": np.sqrt(total.squares / total.n)}
-    lists = {"count": total.n.astype(np.int64).tolist(), "nan_count": total.nans.astype(np.int64).tolist()}
-    for name, values in floats.items():
-        numbers = np.where(total.n > 0, values, np.nan).tolist()
-        lists[name] = [number if math.isfinite(number) else json.dumps(number) for number in numbers]
-    return {name: values if per_index else values[0] for name, values in lists.items()}
-
-
-def _blocks(job: StatsJob) -> Iterator[Array]:
-    """The shard's values with the axis first, and all else flat behind it."""
+def shard_moments(job: StatsJob) -> ShardMoments:
     files = Files()
     parts = {part: open_array(spec, [job.files[part]], files) for part, spec in job.encoding.parts.items()}
-    values = parts["values"]
-    if job.axis is not None and not job.encoding.dense:
-        samples = range(job.files["index"].rows)
-        blocks = (unpack(job.encoding, parts, np.array([row]))[0][None] for row in samples)
+    width = 1 if job.axis is None else job.encoding.shape[job.axis] or 0
+    accumulator = Accumulator(job.axis, width, exact=_is_like_images(job, width))
+    if job.encoding.element == "sparse":
+        _add_sparse(accumulator, job, parts)
+    elif job.axis is None or job.encoding.dense:
+        for block in _blocks(parts["values"], job.files["values"].rows, moments.BLOCK_VALUES):
+            accumulator.add(block)
     else:
-        rows, step = job.files["values"].rows, max(1, _BLOCK // max(1, math.prod(values.spec.shape)))
-        blocks = (values.read(start, min(start + step, rows)) for start in range(0, rows, step))
-    for block in blocks:
-        if block.size:
-            front = block.reshape(1, -1) if job.axis is None else np.moveaxis(block, job.axis + 1, 0)
-            front = front.reshape(len(front), -1)
-            step = max(1, _BLOCK // len(front))
-            for start in range(0, front.shape[1], step):
-                yield front[:, start : start + step]
+        for block in _ragged_blocks(job, job.axis, parts):
+            accumulator.add(block)
+    return [member.tolist() for member in accumulator.moments()]
 
 
-def _nothing(width: int) -> Moments:
-    zero = np.zeros(width)
-    return Moments(zero, zero, zero + np.inf, zero - np.inf, zero, zero)
+def summarize(shards: Iterable[ShardMoments], per_index: bool) -> dict[str, Any]:
+    """A field's entry in the manifest's `stats`, from its shards in their order. There is at least one."""
+    each_shard = (Moments(*np.array(shard, np.float64)) for shard in shards)
+    total = next(each_shard)
+    for shard in each_shard:
+        total = total.merged(shard)
+    return {name: _strict_json(value) for name, value in total.stats(per_index).items()}
 
 
-def _moments(block: Array) -> Moments:
-    values = block.astype(np.float64, order="C")
-    low, high = np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)
-    missing = np.isnan(values) if block.dtype.kind == "f" else None
-    nans = np.zeros(len(values))
-    if missing is not None and missing.any():
-        nans += missing.sum(axis=1)
-        values[missing] = 0
-    n = values.shape[1] - nans
-    mean = values.sum(axis=1) / np.maximum(n, 1)
-    values -= mean[:, None]
-    if nans.any():
-        values[missing] = 0
-    values *= values
-    return Moments(n, nans, low, high, mean, values.sum(axis=1))
+def _strict_json(value: float | list[float]) -> Any:
+    if isinstance(value, list):
+        return [_strict_json(number) for number in value]
+    return value if math.isfinite(value) else json.dumps(value)
 
 
-def _merge(a: Moments, b: Moments) -> Moments:
-    """The pairwise update of Chan, Golub and LeVeque."""
-    n, delta = a.n + b.n, b.mean - a.mean
-    share = b.n / np.maximum(n, 1)
-    mean = np.where(np.isfinite(delta), a.mean + delta * share, a.mean + b.mean)
-    between = np.where(a.n * b.n > 0, delta * delta * a.n * share, 0)
-    return Moments(
-        n, a.nans + b.nans, np.fmin(a.low, b.low), np.fmax(a.high, b.high), mean, a.squares + b.squares + between
-    )
+def _is_like_images(job: StatsJob, width: int) -> bool:
+    """Whether exact sums pay. Small shards and tables are summed as floats, which gives the bits of release 0.1."""
+    row_values = math.prod(job.encoding.parts["values"].shape)
+    return row_values > width and job.files["values"].rows * row_values > moments.BLOCK_VALUES
+
+
+def _blocks(array: StoredArray, rows: int, block_values: int) -> Iterator[Array]:
+    step = max(1, block_values // max(1, math.prod(array.spec.shape)))
+    for start in range(0, rows, step):
+        yield array.read(start, min(start + step, rows))
+
+
+def _add_sparse(accumulator: Accumulator, job: StatsJob, parts: Mapping[str, StoredArray]) -> None:
+    columns = job.encoding.shape[0] or 0
+    stored = job.files["values"].rows
+    block_values = max(moments.BLOCK_VALUES, columns)  # each block costs a pass over all columns
+    value_blocks = _blocks(parts["values"], stored, block_values)
+    index_blocks = _blocks(parts["indices"], stored, block_values)
+    for values, indices in zip(value_blocks, index_blocks, strict=True):
+        accumulator.add_sparse(values, indices)
+    accumulator.add_zeros(job.files["offsets"].rows - 1, columns)
+
+
+def _ragged_blocks(job: StatsJob, axis: int, parts: Mapping[str, StoredArray]) -> Iterator[Array]:
+    """Blocks with `axis` in its place. Joining small samples is quicker; release 0.1 did not, so small shards don't."""
+    samples = _ragged_samples(job, parts)
+    if job.files["values"].rows <= moments.BLOCK_VALUES:
+        yield from (sample[None] for sample in samples)
+        return
+    waiting: list[Array] = []
+    waiting_values = 0
+    for sample in samples:
+        waiting.append(sample.swapaxes(0, axis).reshape(sample.shape[axis], -1))
+        waiting_values += sample.size
+        if waiting_values >= moments.BLOCK_VALUES:
+            yield _joined(waiting, axis)
+            waiting = []
+            waiting_values = 0
+    if waiting:
+        yield _joined(waiting, axis)
+
+
+def _joined(by_index: list[Array], axis: int) -> Array:
+    """A block of one sample, whose `axis` is the first axis of these arrays."""
+    joined = np.concatenate(by_index, axis=1)
+    return joined.reshape((1,) * (1 + axis) + joined.shape)
+
+
+def _ragged_samples(job: StatsJob, parts: Mapping[str, StoredArray]) -> Iterator[Array]:
+    """Those that are not empty. A row of the index is a sample's first value, and then its shape."""
+    for index in _blocks(parts["index"], job.files["index"].rows, moments.BLOCK_VALUES):
+        for first, *shape in index.tolist():
+            size = math.prod(shape)
+            if size:
+                yield parts["values"].read(first, first + size).reshape(shape)
