@@ -40,7 +40,7 @@ class Reader:
     def read(self, node: Node, box: Box) -> Array:
         """An array with one axis for each of the box. It may be shared, so it must not be written to."""
         if node.placement.kind == "memory":
-            values: Array = node.address[(*map(as_slice, box), ...)]
+            values: Array = node.values[(*map(as_slice, box), ...)]
             return values
         if not all(box):
             return np.empty(tuple(map(len, box)), node.leaf.dtype if node.leaf.element == "number" else object)

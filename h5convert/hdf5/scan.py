@@ -226,7 +226,7 @@ class _Scanner:
             raise Dangling("a null dataspace holds no data")
         return {
             "/".join((spec.name, *leaf.members)): Node(
-                tree.file, f"{path}@{name}", array.shape, leaf, MEMORY, array, 0, number
+                tree.file, f"{path}@{name}", array.shape, leaf, MEMORY, spec=number, values=array
             )
             for leaf, array in values
         }

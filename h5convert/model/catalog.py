@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NewType
 
 import numpy as np
 
@@ -48,6 +48,16 @@ class Placement(NamedTuple):
     prefix: str = ""  # the folder that external raw files are relative to
 
 
+FileOffset = NewType("FileOffset", int)
+"""Where the bytes of a contiguous dataset begin in its file."""
+
+ChunkIndex = NewType("ChunkIndex", bytes)
+"""For each written chunk, as int64: its address, its size, its mask of skipped filters, and its coordinates."""
+
+Address = FileOffset | ChunkIndex | None
+"""None where HDF5 has to be asked, as for a dataset of many chunks."""
+
+
 class Node(NamedTuple):
     """One leaf of one dataset or attribute."""
 
@@ -56,10 +66,11 @@ class Node(NamedTuple):
     shape: tuple[int, ...]  # with the axes of the leaf
     leaf: Leaf
     placement: Placement
-    address: Any = None  # an offset if contiguous; the index if it has few chunks; the values if in memory
+    address: Address = None
     stored: int = 0  # bytes in the file
     spec: int = -1  # the -f that named it
     width: int = 0  # bytes of a typical element of variable length, if sampled
+    values: Array | None = None  # if its placement is MEMORY
 
     @property
     def rank(self) -> int:
@@ -86,7 +97,7 @@ def in_memory(name: str, values: Array) -> Node:
     """A node for one of our own tables: of numbers, or an object array of encoded text."""
     text = values.dtype == object
     leaf = Leaf("text") if text else Leaf("number", values.dtype.str, width=values.dtype.itemsize)
-    return Node("", name, values.shape, leaf, MEMORY, values)
+    return Node("", name, values.shape, leaf, MEMORY, values=values)
 
 
 class Episodes(NamedTuple):

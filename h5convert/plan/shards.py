@@ -99,7 +99,7 @@ def _identity(piece: Piece, fingerprints: Mapping[str, str]) -> bytes:
     node = piece.node
     if node.file:
         return f"{fingerprints[node.file]} {node.path!a} {node.leaf.members!a} {piece.view[:]}".encode()
-    table = node.address
+    table = node.values
     values = repr(table.tolist()).encode() if table.dtype == object else table.tobytes()
     return f"{digest(values)} {piece.view[:]}".encode()
 
