@@ -1,0 +1,92 @@
+"""Local paths as the operating system sees them: symbolic links, the working directory and globs."""
+
+import glob
+import os
+from typing import NamedTuple
+
+
+class Member(NamedTuple):
+    """One name in a folder."""
+
+    path: str
+    name: str
+    is_folder: bool  # or a link to one
+    is_link: bool
+
+
+def working_folder() -> str:
+    return os.getcwd()
+
+
+def absolute(path: str, start: str | None = None) -> str:
+    """A tidy absolute path to the same file. A relative one begins at `start`, or at the working directory.
+
+    `os.path.abspath` takes `link/..` for the folder that holds the link, where the system goes to the parent of
+    its target. So a link is resolved here if `..` follows it, and otherwise keeps its name.
+    """
+    if not os.path.isabs(path):
+        path = os.path.join(start or os.getcwd(), path)
+    if os.pardir not in path or os.name == "nt":  # Windows does drop `..` before it looks at links
+        return os.path.abspath(path)
+    result = os.sep
+    for name in path.split(os.sep):
+        if name == os.pardir and os.path.isdir(result):
+            folder = os.path.realpath(result) if os.path.islink(result) else result
+            result = os.path.dirname(folder)
+        elif name not in ("", os.curdir):
+            result = os.path.join(result, name)
+    return result
+
+
+def real(path: str) -> str:
+    """With every link resolved. For a dangling link, this is where its target would appear."""
+    return os.path.realpath(path)
+
+
+def exists(path: str) -> bool:
+    """False for a dangling link."""
+    return os.path.exists(path)
+
+
+def has_name(path: str) -> bool:
+    """True for a dangling link."""
+    return os.path.lexists(path)
+
+
+def is_file(path: str) -> bool:
+    """Whether it is a regular file, or a link to one."""
+    return os.path.isfile(path)
+
+
+def is_link(path: str) -> bool:
+    return os.path.islink(path)
+
+
+def nearest_folder(path: str) -> str:
+    """The existing folder that changes first when an absent file appears."""
+    folder = os.path.dirname(os.path.realpath(path))
+    while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def members(folder: str) -> list[Member]:
+    """Raises OSError if the folder cannot be listed."""
+    with os.scandir(folder) as entries:
+        return [Member(entry.path, entry.name, _is_folder(entry), entry.is_symlink()) for entry in entries]
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link in a circle, or into a folder that is closed to us
+        return False
+
+
+def is_pattern(text: str) -> bool:
+    return glob.has_magic(text)
+
+
+def expand(pattern: str, start: str | None = None) -> list[str]:
+    """The absolute paths that a glob matches, in no particular order. `**` stands for any number of levels."""
+    return [absolute(match, start) for match in glob.glob(pattern, root_dir=start, recursive=True)]
