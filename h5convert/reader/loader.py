@@ -105,7 +105,7 @@ class ShardLoader:
             self.set_epoch(epoch + 1)
 
     def _prefetch(self, share: Pass, batches: int) -> Any:
-        jobs = share.in_steps(self.batch_size * self._batches_per_job(), batches * self.batch_size)
+        jobs = (s.indices for s in share.stretches(self.batch_size * self._batches_per_job(), batches * self.batch_size))
         if not self.threads:
             yield from map(self._load, jobs)
             return

@@ -1,22 +1,24 @@
-"""Which samples a rank takes in an epoch. ShardSampler and ShardLoader share this."""
+"""Which samples a rank takes in an epoch, and the state that says how far it got. Sampler and loader share this."""
 
+import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
 from h5convert.errors import InvalidArgument
-from h5convert.reader.batches import BatchDataset
-from h5convert.reader.order import GroupShuffle, Shuffle
+from h5convert.reader.lookahead import Lookahead, lookahead_for, warn_if_cache_is_outgrown
+from h5convert.reader.orders import Lookup, Order, Shuffle, order_of
+from h5convert.reader.orders.mixing import key_of
+from h5convert.reader.wrappers import identity_of
 
-WINDOW = 16  # blocks that the block shuffle mixes
-AT_A_TIME = 16_384  # indices; fewer cost as much to compute
-_BLOCK_BYTES = 2 << 20
+AT_A_TIME = 16_384  # indices that are computed together; fewer take about as long
 
+_REQUIRED_KEYS = {"epoch", "consumed", "data", "shuffle", "seed", "block_size"}
 _WHICH_RANK = """this process is one of {world} ranks, so say which samples are its own:
   plain DDP:  rank=torch.distributed.get_rank(), world_size=torch.distributed.get_world_size()
   Lightning:  rank=trainer.global_rank, world_size=trainer.world_size
@@ -24,57 +26,88 @@ _WHICH_RANK = """this process is one of {world} ranks, so say which samples are 
               else rank=accelerator.process_index, world_size=accelerator.num_processes"""
 
 
-class Pass(NamedTuple):
+class Stretch(NamedTuple):
+    """Samples that one rank takes in a row."""
+
+    positions: range  # in the epoch's order
+    indices: Indices  # in the dataset
+
+
+@dataclass(frozen=True)
+class Pass:
     """What is left of an epoch for one rank."""
 
-    order: Callable[[Indices], Indices]
-    positions: range  # in the epoch's order; those past its end wrap around
-    size: int
+    lookup: Lookup
+    positions: range  # in the epoch's order; those that even out the ranks lie past its end, and wrap around
+    epoch_size: int
+    lookahead: Lookahead | None
 
     def indices(self, start: int, stop: int) -> Indices:
+        """The samples that this rank takes from its `start`-th to its `stop`-th."""
         part = self.positions[start:stop]
         at = np.arange(part.start, part.stop, part.step)
-        return self.order(at % self.size if part and part[-1] >= self.size else at)
+        if not part:
+            return at
+        if part[-1] >= self.epoch_size:
+            at %= self.epoch_size
+        return self.lookup(at)
 
-    def in_steps(self, step: int, stop: int) -> Iterator[Indices]:
-        """The first `stop` indices, `step` at a time."""
-        many = step * max(1, AT_A_TIME // step)
-        for start in range(0, stop, many):
-            indices = self.indices(start, min(start + many, stop))
-            yield from (indices[first : first + step] for first in range(0, len(indices), step))
+    def stretches(self, length: int, total: int) -> Iterator[Stretch]:
+        """The first `total` samples, `length` at a time. A dataset that streams hears of them ahead of time."""
+        total = min(total, len(self.positions))
+        together = length * max(1, AT_A_TIME // length)
+        announced = 0
+        for start in range(0, total, together):
+            indices = self.indices(start, min(start + together, total))
+            for offset in range(0, len(indices), length):
+                part = indices[offset : offset + length]
+                first = start + offset
+                announced = self._announce(announced, first + len(part), total)
+                yield Stretch(self.positions[first : first + len(part)], part)
+
+    def _announce(self, announced: int, taken: int, total: int) -> int:
+        """Keep the dataset informed up to some way past the samples taken, and return how far that is."""
+        if self.lookahead is None:
+            return announced
+        stride = self.lookahead.stride
+        while announced < total and announced + stride <= taken + self.lookahead.distance:
+            self.lookahead.dataset.prefetch(self.indices(announced, min(announced + stride, total)))
+            announced += stride
+        return announced
 
 
 class Schedule:
+    """An order, dealt to ranks: rank r takes every `world_size`-th position, from r on."""
+
     def __init__(
         self,
         dataset: Sized,
-        shuffle: bool | str,
+        shuffle: Shuffle,
         seed: int,
         rank: int | None,
         world_size: int | None,
         even: bool | None,
         block_size: int | None,
+        epoch_size: int | None = None,
     ) -> None:
-        if shuffle not in (True, False, "block", "segment"):
-            raise InvalidArgument(f'shuffle must be True, False, "block" or "segment", not {shuffle!r}.')
-        if shuffle == "segment" and not isinstance(dataset, BatchDataset):
-            raise InvalidArgument('shuffle="segment" needs a ShardDataset, a view of one, or Windows.')
-        if block_size is not None and operator.index(block_size) < 1:
-            raise InvalidArgument(f"block_size must be at least 1, not {block_size}.")
-        self.dataset, self.size, self.seed = dataset, len(dataset), operator.index(seed)
-        self.shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
-        self.rank, self.world_size = _ranks(rank, world_size)
+        self.dataset = dataset
+        self.seed = operator.index(seed)
+        self.rank, self.world_size = _rank_and_world_size(rank, world_size)
+        self.order = order_of(dataset, shuffle, block_size)
         self.even = bool(shuffle) if even is None else even
-        self.block_size = int(block_size or _default_block_size(dataset)) if shuffle == "block" else None
-        self._data = ""
-        if isinstance(dataset, BatchDataset) and isinstance(shuffle, str):
-            mixed = WINDOW * self.block_size if self.block_size else int(dataset.segment_runs()[0].max(initial=0))
-            _make_room(dataset, mixed, sys.maxsize if self.block_size else 256 << 20)
+        self.size = _epoch_size(len(dataset), epoch_size)
+        self._samples = len(dataset)
+        self._lookahead = lookahead_for(dataset, self.world_size)
+        if self.order.reads_at_random:
+            warn_if_cache_is_outgrown(dataset)
 
     def positions(self, consumed: int) -> range:
+        """This rank's positions in an epoch of which all ranks together have taken `consumed` samples."""
         if not 0 <= consumed < self.size + self.world_size:
             raise InvalidArgument(f"consumed must be from 0 to the {self.size} samples of an epoch, not {consumed}.")
-        stop = self.size + (consumed - self.size) % self.world_size * (self.even and consumed < self.size)
+        stop = self.size
+        if self.even and consumed < self.size:
+            stop += (consumed - self.size) % self.world_size  # up to the end of the last step
         return range(consumed + self.rank, stop, self.world_size)
 
     def consumed(self, before: int, taken: int) -> int:
@@ -82,70 +115,86 @@ class Schedule:
         return min(self.size, before + taken * self.world_size)
 
     def start(self, epoch: int, consumed: int) -> Pass:
-        return Pass(self._order(epoch), self.positions(consumed), self.size)
-
-    def _order(self, epoch: int) -> Callable[[Indices], Indices]:
-        if self.block_size:
-            lengths = np.diff(np.arange(0, self.size, self.block_size), append=self.size)
-            return GroupShuffle(lengths, np.arange(len(lengths)), WINDOW, self.seed, epoch)
-        if self.shuffle == "segment" and isinstance(self.dataset, BatchDataset):
-            return GroupShuffle(*self.dataset.segment_runs(), 1, self.seed, epoch)
-        return Shuffle(self.size, self.seed, epoch) if self.shuffle else np.asarray
+        if self.size > self._samples:
+            lookup = _in_laps(self.order, self._samples, self.seed, epoch)
+        elif self.size:
+            lookup = self.order.lookup(self.seed, epoch)
+        else:
+            lookup = np.asarray
+        return Pass(lookup, self.positions(consumed), self.size, self._lookahead)
 
     def state(self, epoch: int, consumed: int) -> dict[str, Any]:
-        self._data = self._data or _identity(self.dataset)
-        order = {"shuffle": self.shuffle, "seed": self.seed, "block_size": self.block_size}
-        return {"epoch": epoch, "consumed": consumed, "data": self._data, **order}
+        return {"epoch": epoch, "consumed": consumed, **self._settings}
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, Any]:
+        """All that decides which sample a position means."""
+        settings = {"data": identity_of(self.dataset), "shuffle": None, "seed": self.seed, "block_size": None}
+        settings |= self.order.settings()
+        if self.size != self._samples:
+            settings["epoch_size"] = self.size
+        return settings
 
     def position_in(self, state: Mapping[str, Any]) -> tuple[int, int]:
         """The epoch and the consumed samples of a state, if it is of this data and order."""
-        own = self.state(0, 0)
-        if missing := own.keys() - state.keys():
+        missing = _REQUIRED_KEYS - state.keys()
+        if missing:
             raise InvalidArgument(f"this is not a state from state_dict(): it lacks {sorted(missing)}.")
-        if state["data"] != own["data"]:
+        if state["data"] != self._settings["data"]:
             raise InvalidArgument(
                 "this state was saved for other data: another output, an updated one, or another view of it. "
                 "Start the epoch anew with set_epoch()."
             )
-        for name in ("shuffle", "seed", "block_size"):
-            if state[name] != own[name]:
-                raise InvalidArgument(f"this state was saved with {name}={state[name]!r}, not {own[name]!r}. Use that.")
+        for name in (*self._settings, "epoch_size"):
+            saved = state.get(name)
+            own = self._settings.get(name)
+            if saved != own:
+                raise InvalidArgument(f"this state was saved with {name}={saved!r}, not {own!r}. Use that.")
         return int(state["epoch"]), int(state["consumed"])
 
 
-def _identity(dataset: Any) -> str:
-    if isinstance(dataset, BatchDataset):
-        return digest(dataset.identity())
-    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset
-        return digest(np.asarray(dataset.indices, np.int64).tobytes() + _identity(dataset.dataset).encode())
-    return digest(" ".join([str(len(dataset)), *map(_identity, getattr(dataset, "datasets", ()))]))
+def _epoch_size(samples: int, given: int | None) -> int:
+    if given is None:
+        return samples
+    if operator.index(given) < 1:
+        raise InvalidArgument(f"epoch_size must be at least 1, not {given}.")
+    if not samples:
+        raise InvalidArgument(f"epoch_size is {given}, but the dataset has no samples.")
+    return operator.index(given)
 
 
-def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _in_laps(order: Order, samples: int, seed: int, epoch: int) -> Lookup:
+    """An epoch that is longer than the dataset goes through the order again, each time with another seed."""
+
+    @functools.lru_cache(maxsize=2)
+    def lookup_of(lap: int) -> Lookup:
+        return order.lookup(int(key_of(seed, lap)[0]) if lap else seed, epoch)
+
+    def samples_at(at: Indices) -> Indices:
+        laps, within = np.divmod(at, samples)
+        found = np.empty_like(at)
+        for lap in np.unique(laps).tolist():
+            inside = laps == lap
+            found[inside] = lookup_of(lap)(within[inside])
+        return found
+
+    return samples_at
+
+
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    group_size = _process_group_size()
+    if rank is None and group_size > 1:
+        raise InvalidArgument(_WHICH_RANK.format(world=group_size))
+    world_size = group_size if world_size is None else operator.index(world_size)
+    if rank is None and world_size == 1:
+        rank = 0
+    if rank is None or not 0 <= rank < world_size:
+        raise InvalidArgument(f"rank must be from 0 to world_size - 1, but rank={rank} and world_size={world_size}.")
+    return operator.index(rank), world_size
+
+
+def _process_group_size() -> int:
     distributed = sys.modules.get("torch.distributed")
-    world = (
-        distributed.get_world_size()
-        if distributed and distributed.is_available() and distributed.is_initialized()
-        else 1
-    )
-    if rank is None and world > 1:
-        raise InvalidArgument(_WHICH_RANK.format(world=world))
-    world = world if world_size is None else operator.index(world_size)
-    if (rank is None and world > 1) or not 0 <= (rank or 0) < world:
-        raise InvalidArgument(f"rank must be from 0 to world_size - 1, but rank={rank} and world_size={world}.")
-    return operator.index(rank or 0), world
-
-
-def _default_block_size(dataset: Sized) -> int:
-    """A power of two, of about 2 MiB of stored samples, whatever the format and the fields that are read."""
-    if not isinstance(dataset, BatchDataset):
-        return 1024
-    sample = sum(column.row_bytes() for column in dataset.store.manifest.fields.values())
-    return 1 << max(0, (_BLOCK_BYTES // max(1, sample)).bit_length() - 1)
-
-
-def _make_room(dataset: BatchDataset, samples: int, most: int) -> None:
-    """Keep the Zarr chunks of the samples that are mixed at a time, so that each is decoded once."""
-    fields = dataset.store.manifest.fields.values()
-    edges = 2 * WINDOW * sum(column.encoding.chunk_bytes for column in fields)
-    dataset.store.keep_decoded(min(most, 2 * (samples * sum(column.row_bytes() for column in fields) + edges)))
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return 1

@@ -192,7 +192,7 @@ def test_the_block_shuffle_decodes_each_chunk_about_once(tmp_path, monkeypatch, 
 
     def counting(*arguments):
         real = codec(*arguments)
-        return real._replace(decode=lambda data: decoded.append(1) or real.decode(data))
+        return real._replace(decode=lambda *given: decoded.append(1) or real.decode(*given))
 
     monkeypatch.setattr(zarr, "codec", counting)
     loader = ShardLoader(ShardDataset(tmp_path / "out.zarr"), 256, "block", threads=threads, rank=0, world_size=world)

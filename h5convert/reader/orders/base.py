@@ -1,0 +1,37 @@
+"""What an order is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sized
+from typing import Any
+
+from h5convert.common.memory import Indices
+
+Lookup = Callable[[Indices], Indices]
+"""Gives the sample at each of these positions, which lie in `range(len(dataset))`. Threads may share it."""
+
+
+class Order(ABC):
+    """The sequence in which an epoch visits the samples of one dataset.
+
+    It depends on the data, the seed and the epoch, and on nothing else: not on ranks, batches, or what was read
+    before. That is all that ranks and resuming need. Once released it never changes, since checkpoints rely on it.
+    """
+
+    reads_at_random = True
+    """Whether neighbouring positions lie anywhere in storage, which needs a cache that holds all of the data."""
+
+    @abstractmethod
+    def lookup(self, seed: int, epoch: int) -> Lookup:
+        """The order of one epoch. It is not asked of an empty dataset."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """JSON values that tell this order from any other, under "shuffle" and further keys. A state holds them."""
+
+
+class Sampling(ABC):
+    """A value for `shuffle` that has parameters, such as `Balanced("label")`. It can serve several datasets."""
+
+    @abstractmethod
+    def order_of(self, dataset: Sized) -> Order:
+        """Read and check whatever the order needs to know of the dataset."""

@@ -1,0 +1,79 @@
+"""What the orders share that shuffle groups of samples, and then mix the samples of a few groups at a time."""
+
+from collections.abc import Sized
+from typing import NamedTuple
+
+import numpy as np
+
+from h5convert.common.memory import Indices
+from h5convert.format.manifest import Manifest
+from h5convert.reader.batches import BatchDataset
+from h5convert.reader.orders.base import Lookup
+from h5convert.reader.orders.mixing import Words, key_of, permutation, permute, subkeys
+from h5convert.reader.rows import Rows, run_of, starts_of
+
+UNKNOWN_BLOCK = 1024  # the samples in a block of a dataset that is not ours, whose sample size we cannot know
+
+
+class Groups(NamedTuple):
+    """A dataset cut into runs of consecutive samples. A group is all the runs that have the same number."""
+
+    lengths: Indices
+    numbers: Indices  # from 0 to total - 1
+    total: int
+
+    @staticmethod
+    def by_label(lengths: Indices, labels: Indices) -> "Groups":
+        distinct, numbers = np.unique(labels, return_inverse=True)
+        return Groups(lengths, numbers, len(distinct))
+
+    @staticmethod
+    def of_blocks(samples: int, block_size: int) -> "Groups":
+        lengths = np.diff(np.arange(0, samples, block_size), append=samples)
+        return Groups(lengths, np.arange(len(lengths)), len(lengths))
+
+    def shuffled(self, seed: int, epoch: int) -> tuple[Rows, Indices]:
+        """The samples group after group, in a random sequence of groups; and where each group starts in that."""
+        places = permutation(self.total, seed, epoch)[self.numbers]
+        sequence = np.argsort(places, kind="stable")
+        samples = Rows.of_runs(starts_of(self.lengths)[sequence], self.lengths[sequence])
+        sizes = np.bincount(places, self.lengths).astype(np.int64)
+        return samples, starts_of(sizes)
+
+    def mixed(self, at_a_time: int, seed: int, epoch: int) -> Lookup:
+        """Groups in random sequence, with the samples of several at a time mixed."""
+        samples, group_starts = self.shuffled(seed, epoch)
+        window_starts = np.append(group_starts[:-1:at_a_time], group_starts[-1])
+        key = key_of(seed, epoch, 1)
+        return lambda at: samples.lookup(mix_within(window_starts, at, key))
+
+
+def mix_within(window_starts: Indices, at: Indices, key: Words) -> Indices:
+    """Send each position to a random one of the same window."""
+    window = run_of(window_starts, at)
+    start = window_starts[window]
+    size = window_starts[window + 1] - start
+    mixed: Indices = start + permute(at - start, size, subkeys(key, window))
+    return mixed
+
+
+def stored_sample_bytes(manifest: Manifest) -> int:
+    """Over all fields, uncompressed, so that no order depends on the format or on the fields that are read."""
+    return max(1, sum(column.row_bytes() for column in manifest.fields.values()))
+
+
+def power_of_two_within(number: int) -> int:
+    """The largest power of two that is not above the number, and at least 1."""
+    return 1 << max(0, number.bit_length() - 1)
+
+
+def keep_chunks_decoded(dataset: Sized, samples: int, runs: int, most_bytes: int | None = None) -> None:
+    """Make room for the Zarr chunks of the samples that are mixed at a time, so that each is decoded once."""
+    if not isinstance(dataset, BatchDataset):
+        return
+    for store in getattr(dataset, "stores", None) or [dataset.store]:
+        chunk_bytes = sum(column.encoding.chunk_bytes for column in store.manifest.fields.values())
+        # A run can reach into a further chunk at each end, and two windows are in use where they meet.
+        window_bytes = samples * stored_sample_bytes(store.manifest) + 2 * runs * chunk_bytes
+        room = 2 * window_bytes
+        store.keep_decoded(room if most_bytes is None else min(room, most_bytes))

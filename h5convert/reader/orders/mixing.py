@@ -1,0 +1,95 @@
+"""Randomness as a function of the position, in integer arithmetic alone, so that no numpy release can change it.
+
+Checkpoints and splits rely on these values. They never change, and tests pin them.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5convert.common.memory import Indices
+
+Words = NDArray[np.uint64]
+
+_ROUNDS = 6  # of the Feistel network
+_FEWEST_BITS = 4  # narrower halves would mix poorly
+# The constants of the SplitMix64 generator.
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIRST_FACTOR = np.uint64(0xBF58476D1CE4E5B9)
+_SECOND_FACTOR = np.uint64(0x94D049BB133111EB)
+_ONE = np.uint64(1)
+
+
+def mix(words: Words) -> Words:
+    """SplitMix64: each bit of a result depends on every bit of its word."""
+    words = words + _GOLDEN
+    words = (words ^ (words >> np.uint64(30))) * _FIRST_FACTOR
+    words = (words ^ (words >> np.uint64(27))) * _SECOND_FACTOR
+    return words ^ (words >> np.uint64(31))
+
+
+def key_of(*numbers: int) -> Words:
+    """One word, in an array, that depends on all these integers and on their sequence."""
+    key = np.zeros(1, np.uint64)
+    for number in numbers:
+        key = mix(key ^ np.uint64(int(number) % 2**64))
+    return key
+
+
+def subkeys(key: Words, numbers: Indices) -> Words:
+    """An unrelated word for each number."""
+    return mix(key ^ numbers.astype(np.uint64))
+
+
+def uniform(key: Words, numbers: Indices) -> NDArray[np.float64]:
+    """For each number a draw from [0, 1), made of the 53 bits that a float holds exactly."""
+    return (subkeys(key, numbers) >> np.uint64(11)) * 2.0**-53
+
+
+def permutation(size: int, seed: int, epoch: int) -> Indices:
+    """All of `range(size)`, shuffled."""
+    return permute(np.arange(size), max(size, 1), key_of(seed, epoch))
+
+
+def permute(at: Indices, size: int | Indices, key: Words) -> Indices:
+    """Where a random bijection of `range(size)` sends each of `at`. `size` and `key` have one entry, or one for each.
+
+    A Feistel network permutes the next power of two. What lands outside the range goes through it again.
+    """
+    sizes = np.atleast_1d(size).astype(np.uint64)
+    _, bit_lengths = np.frexp((sizes - _ONE).astype(np.float64))
+    bits = np.maximum(bit_lengths, _FEWEST_BITS).astype(np.uint64)
+    result = _feistel(at.astype(np.uint64), bits, key)
+    outside = np.flatnonzero(result >= sizes)
+    while len(outside):
+        again = _feistel(result[outside], _entries(bits, outside), _entries(key, outside))
+        result[outside] = again
+        outside = outside[again >= _entries(sizes, outside)]
+    return result.view(np.int64)
+
+
+def _entries(values: Words, places: Indices) -> Words:
+    return values if len(values) == 1 else values[places]
+
+
+def _feistel(words: Words, bits: Words, key: Words) -> Words:
+    """Each round changes one half of a word by a hash of the other, which the same step would undo."""
+    low_bits = bits >> _ONE
+    high_bits = bits - low_bits
+    low = words & ((_ONE << low_bits) - _ONE)
+    high = words >> low_bits
+    for _ in range(_ROUNDS // 2):
+        key = key + _GOLDEN
+        low ^= _hash(high, key, low_bits)
+        key = key + _GOLDEN
+        high ^= _hash(low, key, high_bits)
+    low |= high << low_bits
+    return low
+
+
+def _hash(words: Words, key: Words, bits: Words) -> Words:
+    noise = words + key
+    noise *= _FIRST_FACTOR
+    noise ^= noise >> np.uint64(32)
+    noise *= _SECOND_FACTOR
+    noise >>= np.uint64(64) - bits
+    return noise

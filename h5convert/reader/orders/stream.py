@@ -1,0 +1,125 @@
+"""shuffle="stream": each sample once, in an order that reads storage in large runs, and each run on one node.
+
+The runs are shuffled and dealt to lanes. A lane mixes a few runs at a time, and position p takes the next sample of
+lane `p % lanes`. Rank r takes every `world_size`-th position, so it has lanes of its own whenever `world_size`
+divides their number.
+"""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from h5convert.common.memory import Indices
+from h5convert.format.manifest import Manifest
+from h5convert.reader.batches import BatchDataset
+from h5convert.reader.orders.base import Lookup, Order
+from h5convert.reader.orders.groups import (
+    UNKNOWN_BLOCK,
+    Groups,
+    keep_chunks_decoded,
+    mix_within,
+    power_of_two_within,
+    stored_sample_bytes,
+)
+from h5convert.reader.orders.mixing import key_of
+from h5convert.reader.rows import Rows, run_of, starts_of
+
+_LONGEST_RUN_BYTES = 4 << 20  # a request of this size costs little more than its bytes
+_SHORTEST_RUN_BYTES = 256 << 10
+_ENOUGH_RUNS = 240  # for 24 lanes; smaller data gets shorter runs rather than fewer lanes
+_LANES = (1, 2, 4, 8, 24, 48, 96, 192)  # the usual numbers of ranks divide these
+_RUNS_PER_OPEN_RUN = 10  # the open runs and those that come next then fit a cache of a quarter of the data
+_MOST_MIXED_RUNS = 4  # in one lane, which keeps the open runs of the largest data within 3 GiB
+_MOST_DECODED_BYTES = 1 << 30
+
+
+def run_rows(manifest: Manifest) -> int:
+    """The stored rows in a run. It is a power of two, and runs start at its multiples."""
+    sample_bytes = stored_sample_bytes(manifest)
+    longest = power_of_two_within(_LONGEST_RUN_BYTES // sample_bytes)
+    shortest = power_of_two_within(_SHORTEST_RUN_BYTES // sample_bytes)
+    wanted = power_of_two_within(manifest.samples // _ENOUGH_RUNS)
+    return max(shortest, min(longest, wanted))
+
+
+@dataclass
+class StreamOrder(Order):
+    runs: Groups
+    lanes: int
+    mixed_runs: int
+    block_size: int | None
+    reads_at_random = False
+
+    def lookup(self, seed: int, epoch: int) -> Lookup:
+        samples, run_starts = self.runs.shuffled(seed, epoch)
+        lane_starts = _lane_starts(self.lanes, samples.total)
+        pieces, window_starts = _windows(run_starts, lane_starts, self.mixed_runs)
+        key = key_of(seed, epoch, 1)
+
+        def samples_at(at: Indices) -> Indices:
+            step, lane = np.divmod(at, self.lanes)
+            mixed = mix_within(window_starts, lane_starts[lane] + step, key)
+            found: Indices = samples.lookup(pieces.lookup(mixed))
+            return found
+
+        return samples_at
+
+    def settings(self) -> dict[str, Any]:
+        return {"shuffle": "stream", "block_size": self.block_size, "lanes": self.lanes}
+
+
+def _lane_starts(lanes: int, size: int) -> Indices:
+    """Where each lane's stretch of the shuffled samples begins. It holds just the positions that fall to that lane.
+
+    Neighbouring stretches share the run that is cut between them. So the lanes lie by their bits in reverse, which
+    puts those side by side that one of 2, 4 or 8 ranks takes.
+    """
+    sequence = np.array(sorted(range(lanes), key=lambda lane: f"{lane:016b}"[::-1]))
+    sizes = (size - sequence + lanes - 1) // lanes
+    starts = np.empty(lanes, np.int64)
+    starts[sequence] = starts_of(sizes)[:-1]
+    return starts
+
+
+def _windows(run_starts: Indices, lane_starts: Indices, mixed_runs: int) -> tuple[Rows, Indices]:
+    """Arrange each lane's stretch as its whole runs, and then the pieces of cut runs; and say where windows start.
+
+    The pieces make up the last window, so that the two lanes that share a run read it at the same time.
+    """
+    cuts = np.union1d(run_starts, lane_starts)
+    starts = cuts[:-1]
+    lengths = np.diff(cuts)
+    is_cut = ~(np.isin(starts, run_starts) & np.isin(cuts[1:], run_starts))
+    stretch = run_of(np.sort(lane_starts), starts)
+
+    sequence = np.lexsort((is_cut, stretch))  # it moves pieces only within their stretch
+    is_cut = is_cut[sequence]
+    place_in_lane = np.arange(len(starts)) - stretch.searchsorted(stretch)
+    window_in_lane = np.where(is_cut, -1, place_in_lane // mixed_runs)
+    begins_window = (place_in_lane == 0) | (window_in_lane != np.roll(window_in_lane, 1))
+
+    piece_starts = starts_of(lengths[sequence])
+    window_starts = np.append(piece_starts[:-1][begins_window], piece_starts[-1])
+    return Rows.of_runs(starts[sequence], lengths[sequence]), window_starts
+
+
+def stream_order(dataset: Sized, block_size: int | None) -> Order:
+    if isinstance(dataset, BatchDataset) and block_size is None:
+        runs = Groups.by_label(*_stored_runs(dataset))
+    else:
+        runs = Groups.of_blocks(len(dataset), block_size or UNKNOWN_BLOCK)
+    may_be_open = max(1, runs.total // _RUNS_PER_OPEN_RUN)
+    lanes = max(count for count in _LANES if count <= may_be_open)
+    # Data of a few runs fits any cache, and a single lane would hardly mix it.
+    mixed_runs = _MOST_MIXED_RUNS if lanes == 1 else min(_MOST_MIXED_RUNS, may_be_open // lanes)
+    open_runs = lanes * mixed_runs
+    keep_chunks_decoded(dataset, open_runs * len(dataset) // max(1, runs.total), open_runs, _MOST_DECODED_BYTES)
+    return StreamOrder(runs, lanes, mixed_runs, block_size)
+
+
+def _stored_runs(dataset: Any) -> Any:
+    if hasattr(dataset, "stored_runs"):
+        return dataset.stored_runs(lambda store: run_rows(store.manifest))
+    return Groups.of_blocks(len(dataset), run_rows(dataset.store.manifest))[:2]
