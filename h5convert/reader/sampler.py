@@ -1,6 +1,7 @@
 """ShardSampler, as far as it needs no torch."""
 
 import operator
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -53,18 +54,13 @@ class ShardSampler:
         self.num_samples = -(-self.schedule.size // self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
 
-    def set_epoch(self, epoch: int, consumed: int | None = None) -> None:
-        """Choose the epoch, and skip its first `consumed` samples, counted over all ranks.
-
-        A skip that no pass has used yet outlasts a call for the same epoch without `consumed`, which frameworks make.
-        """
-        epoch = operator.index(epoch)
-        if consumed is None:
-            is_pending = epoch == self.epoch and not self.was_used
-            consumed = self.consumed if is_pending else 0
+    def set_epoch(self, epoch: int, consumed: int = 0) -> None:
+        """Choose the epoch, and skip its first `consumed` samples, counted over all ranks."""
+        if self.was_told and not self.was_used and _accelerate_is_starting_a_pass():
+            return
         consumed = operator.index(consumed)
         self.schedule.positions(consumed)  # refuses a count that is out of range
-        self.epoch = epoch
+        self.epoch = operator.index(epoch)
         self.consumed = consumed
         self.was_told = True
         self.was_used = False
@@ -74,6 +70,22 @@ class ShardSampler:
 
     def __iter__(self) -> Iterator[int]:
         return SamplerPass(self)
+
+
+def _accelerate_is_starting_a_pass() -> bool:
+    """Whether `set_epoch` was called from the `__iter__` of a loader that Accelerate prepared.
+
+    That passes its own count of finished passes, which starts at 0 after a resume and stands still in a loop that
+    breaks. It must not undo the epoch that the user has just chosen, and only the caller tells the two apart.
+    """
+    frame = sys._getframe(2)
+    while frame.f_globals.get("__name__") == "accelerate.data_loader":
+        if frame.f_code.co_name == "__iter__":
+            return True
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return False
 
 
 class SamplerPass(Iterator[int]):

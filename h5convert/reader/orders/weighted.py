@@ -51,7 +51,9 @@ def running_shares(weights: Array, subject: str) -> Array:
     weights = weights.astype(np.float64)
     wrong = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
     if len(wrong):
-        raise InvalidArgument(f"{subject} must be finite and not negative, but number {wrong[0]} is {weights[wrong[0]]}.")
+        raise InvalidArgument(
+            f"{subject} must be finite and not negative, but number {wrong[0]} is {weights[wrong[0]]}."
+        )
     if not len(weights):
         return weights
     if not weights.any():
