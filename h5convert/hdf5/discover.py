@@ -1,191 +1,187 @@
-"""From files, folders and globs to a list of source files. Imports no h5py: a run with nothing to do ends here."""
+"""From files, folders, globs and URLs to a list of sources. Imports no h5py: a run with nothing to do ends here."""
 
-import glob
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from h5convert.common.words import natural, nearest
+from h5convert import storage
+from h5convert.common.words import count, natural, short_path, some
 from h5convert.errors import Refused
-from h5convert.format.names import WORK
+from h5convert.hdf5.search import Search, is_web, located, url_beside
+from h5convert.hdf5.signature import is_source
 from h5convert.model.selector import Selector
+from h5convert.storage import paths
 from h5convert.storage.base import Stamp
-from h5convert.storage.local import Descriptor
 
-SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_SUFFIXES = (".h5", ".hdf5", ".he5", ".hd5", ".h5ad", ".loom", ".nwb", ".nc4")
+__all__ = ["Found", "discover", "is_source"]
 
 
 @dataclass
 class Found:
-    files: list[str] = field(default_factory=list)  # absolute
-    folders: list[str] = field(default_factory=list)  # those searched
+    """The inputs of a conversion, as locations."""
+
+    files: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)  # the local ones in which another source may appear
     companions: dict[str, str] = field(default_factory=dict)  # by their names in `-f FILE::PATH`
     ignored: int = 0
     warnings: list[str] = field(default_factory=list)
     partners: dict[str, list[str]] = field(default_factory=dict)  # by their glob in `-f GLOB::PATH`; one for each file
-    stamps: dict[str, Stamp] = field(default_factory=dict)  # of those files whose listing gave one
+    stamps: dict[str, Stamp] = field(default_factory=dict)  # of objects, as their listing gave them
 
     @cached_property
     def base(self) -> str:
-        """The folder that the files have in common, with a trailing separator."""
-        try:
-            return os.path.join(os.path.commonpath(list({os.path.dirname(file) for file in self.files})), "")
-        except ValueError:  # on several drives
-            return ""
+        """The folder that the files have in common, with a trailing separator. Empty if there is none."""
+        shared = os.path.commonprefix(self.files)
+        last_separator = max(shared.rfind("/"), shared.rfind(os.sep))
+        return shared[: last_separator + 1]
 
     @cached_property
     def names(self) -> dict[str, str]:
+        """Each file's name below `base`."""
         return {file: file.removeprefix(self.base).replace(os.sep, "/") for file in self.files}
 
-
-def has_signature(path: str) -> bool:
-    """Whether a file is HDF5: its signature stands at 0, or behind a user block of 512, 1024, ... bytes."""
-    file, offset = Descriptor(path), 0
-    while offset + 8 <= file.size():
-        if file.read(offset, 8) == SIGNATURE:
-            return True
-        offset = max(512, 2 * offset)
-    return False
+    def without(self, files: Collection[str]) -> "Found":
+        """The same, less these sources and their partners."""
+        kept = [number for number, file in enumerate(self.files) if file not in files]
+        partners = {glob: [matches[number] for number in kept] for glob, matches in self.partners.items()}
+        return replace(self, files=[self.files[number] for number in kept], partners=partners)
 
 
-def discover(arguments: Sequence[str], selector: Selector, out: str | None = None) -> Found:
-    """The sources that these arguments name, apart from anything inside `out`."""
+def discover(arguments: Sequence[str], selector: Selector, out: str | None = None, start: str | None = None) -> Found:
+    """The sources that these arguments name, apart from anything inside `out`.
+
+    Relative paths begin at `start`, or at the working directory.
+    """
     if not arguments:
         raise Refused("no source was given. Name a file, a folder or a glob.")
-    search = _Search(out)
+    search = Search(out, start)
     for argument in arguments:
-        path, before = os.path.expanduser(argument), search.matches
-        if os.path.isdir(path) and search.is_output(path):
-            raise Refused(f"{argument}: this folder is, or lies inside, an output of h5convert. Keep sources outside.")
-        if os.path.lexists(path):
-            search.add(os.path.abspath(path), named=True)
-        elif glob.has_magic(path):
-            search.expand(path)
-        else:
-            folder, name = os.path.split(path.rstrip(os.sep))
-            beside = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
-            raise Refused(f"{argument}: no such file or folder. {nearest(name, beside) if beside else ''}".strip())
-        if search.matches == before:
-            raise Refused(f"{argument}: no HDF5 file was found there. Check the path, and that the data has arrived.")
-    _add_companions(search.found, selector, out)
-    return search.found
+        search.add(argument)
+    found = Found(search.files, search.folders, ignored=search.ignored, warnings=search.warnings, stamps=search.stamps)
+
+    for name in _files_named_by_fields(selector):
+        existing = _existing(name, found.files[0], start)
+        if existing or is_web(name) or not paths.is_pattern(name):
+            found.companions[name] = existing or located(name, start)
+            continue
+        matches = _matches(name, found.files[0], out, start)
+        found.partners[name] = matches.files
+        found.folders += matches.folders
+        found.stamps |= matches.stamps
+    if found.companions or found.partners:
+        found.files = _sources_alone(found)
+        found.partners = {glob: _paired(found, glob) for glob in found.partners}
+    if found.companions and len(found.files) > 1:
+        raise Refused(
+            f"-f FILE::PATH pairs one file with one source, and there are {len(found.files):,} sources. "
+            "Convert each pair by itself, or give a glob before the `::`, which pairs its matches with the sources."
+        )
+    return found
 
 
-def _add_companions(found: Found, selector: Selector, out: str | None) -> None:
-    """Find the files of `-f FILE::PATH`: from the working directory, or else beside a source."""
-    for spec in (*selector.specs, *(selector.episodes.specs if selector.episodes else ())):
-        if spec.file:
-            candidates = [os.path.expanduser(spec.file), os.path.join(os.path.dirname(found.files[0]), spec.file)]
-            if glob.has_magic(spec.file) and not any(map(os.path.exists, candidates)):
-                search = _Search(out)
-                for candidate in candidates:
-                    if not search.found.files:
-                        search.expand(candidate)
-                found.partners[spec.file] = search.found.files
-                found.folders += search.found.folders
-            else:
-                found.companions[spec.file] = os.path.abspath(next(filter(os.path.exists, candidates), candidates[0]))
-    if found.partners:
-        others = {os.path.realpath(file) for files in found.partners.values() for file in files}
-        rest = [file for file in found.files if os.path.realpath(file) not in others]
-        found.files = rest or next(iter(found.partners.values()))
-        for pattern, files in found.partners.items():
-            if len(files) != len(found.files):
-                raise Refused(f"-f {pattern}::PATH matches {len(files):,} files, for {len(found.files):,} sources.")
-    if found.companions:
-        others = set(map(os.path.realpath, found.companions.values()))
-        found.files = [file for file in found.files if os.path.realpath(file) not in others] or found.files[:1]
-        if len(found.files) > 1:
+def _files_named_by_fields(selector: Selector) -> list[str]:
+    specs = list(selector.specs)
+    if selector.episodes:
+        specs += selector.episodes.specs
+    names = list(dict.fromkeys(spec.file for spec in specs if spec.file))
+    for name in names:
+        if is_web(name.lower()) and "?" in name:
             raise Refused(
-                f"-f FILE::PATH pairs one file with one source, and there are {len(found.files):,} sources. "
-                "Convert each pair by itself."
+                f"-f {name.partition('?')[0]}::PATH: the options are recorded in the output, and with them this URL's "
+                "query would be. Download that file, or name it by the URL of its bucket."
             )
+    return names
 
 
-class _Search:
-    def __init__(self, out: str | None) -> None:
-        self.found = Found()
-        self.matches = 0
-        self._out = out and os.path.realpath(out)
-        self._seen: dict[str, str] = {}
-        self._outputs: dict[str, bool] = {}
-        self._real_folders: dict[str, str] = {}
-
-    def expand(self, pattern: str) -> None:
-        level = pattern
-        while level != (level := os.path.dirname(level)):  # a file may appear in any folder that a level matches
-            self.found.folders += map(os.path.abspath, glob.glob(os.path.join(level or ".", ""), recursive=True))
-            if not glob.has_magic(level):
-                break
-        self.found.folders = [folder for folder in self.found.folders if not self.is_output(folder)]
-        for path in sorted(glob.glob(pattern, recursive=True), key=natural):
-            if not self.is_output(os.path.dirname(path) or "."):
-                self.add(os.path.abspath(path), quietly=True)
-
-    def add(self, path: str, named: bool = False, quietly: bool = False) -> None:
-        if os.path.isdir(path):
-            files: list[str] = []
-            self._walk(path, files, ())
-            for file in sorted(files, key=natural):
-                self._add_file(file, False, quietly)
-        else:
-            self._add_file(path, named, quietly)
-
-    def _add_file(self, path: str, named: bool, quietly: bool) -> None:
-        if not (named or is_source(path)):
-            self.found.ignored += 1
-            return
-        self.matches += 1
-        real = self._real(path)
-        if real not in self._seen:
-            self._seen[real] = path
-            self.found.files.append(path)
-        elif not (quietly and self._seen[real] == path):
-            self.found.warnings.append(f"{path} is the same file as {self._seen[real]}; it is converted once")
-
-    def _walk(self, folder: str, files: list[str], above: tuple[str, ...]) -> None:
-        real = self._real(folder)
-        if real in above or self.is_output(folder):
-            return
-        self.found.folders.append(folder)
-        try:
-            entries = list(os.scandir(folder))
-        except OSError as error:
-            raise Refused(f"{folder}: this folder cannot be searched: {error.strerror}.") from None
-        for entry in entries:
-            if entry.name.startswith("."):  # version control, snapshots, and copies in progress
-                self.found.ignored += 1
-                if entry.is_file() and not entry.name.startswith("._") and is_source(entry.path):
-                    self.found.warnings.append(f"{entry.path} is hidden, and was ignored; name it to convert it")
-            elif entry.is_dir():
-                self._walk(entry.path, files, (*above, real))
-            else:
-                files.append(entry.path)
-
-    def _real(self, path: str) -> str:
-        folder, name = os.path.split(path)
-        if os.path.islink(path):
-            return os.path.realpath(path)
-        if folder not in self._real_folders:
-            self._real_folders[folder] = os.path.realpath(folder)
-        return os.path.join(self._real_folders[folder], name)
-
-    def is_output(self, folder: str) -> bool:
-        """Whether a folder is, or lies in, the output of this conversion or of another."""
-        folder = os.path.abspath(folder)
-        if folder not in self._outputs:
-            own = self._real(folder) == self._out or os.path.isdir(os.path.join(folder, WORK))
-            parent = os.path.dirname(folder)
-            self._outputs[folder] = own or (parent != folder and self.is_output(parent))
-        return self._outputs[folder]
+def _existing(name: str, source: str, start: str | None) -> str | None:
+    """The file of this very name: from the working directory, or else beside a source."""
+    location = located(name, start)
+    if not storage.stamp(location):
+        location = _beside(source, name)
+    return location if storage.stamp(location) else None
 
 
-def is_source(path: str) -> bool:
-    if path.lower().endswith(_SUFFIXES):
-        return True  # with a signature or without: then it is a bad source
-    try:
-        return os.path.isfile(path) and has_signature(path)
-    except (OSError, EOFError):
-        return True  # it may well be one, so let the scan say why it cannot be read
+def _beside(source: str, name: str) -> str:
+    """Where `name` lies, if it is relative to a source's folder."""
+    if storage.is_url(source) and not storage.is_url(name) and not os.path.isabs(name):
+        url = url_beside(source, name)
+        if url is None:
+            raise Refused(f"-f {name}::PATH: there is no such file, and from {source} that name leaves the bucket.")
+        return url
+    return located(name, os.path.dirname(source))
+
+
+def _matches(glob: str, source: str, out: str | None, start: str | None) -> Search:
+    """From the working directory, or else beside a source."""
+    search = Search(out, start)
+    search.add_matches(glob)
+    if search.files or storage.is_url(glob) or is_web(source):
+        return search
+    if storage.is_url(source):
+        search.add_matches(_beside(source, glob))
+        return search
+    search = Search(out, os.path.dirname(source))
+    search.add_matches(glob)
+    return search
+
+
+def _identity(location: str) -> str:
+    return location if storage.is_url(location) else paths.real(location)
+
+
+def _without(files: Iterable[str], others: Iterable[str]) -> list[str]:
+    unwanted = set(map(_identity, others))
+    return [file for file in files if _identity(file) not in unwanted]
+
+
+def _sources_alone(found: Found) -> list[str]:
+    """Companions and partners are no sources, unless nothing else is: then the fields name all the files."""
+    partners = [file for matches in found.partners.values() for file in matches]
+    sources = _without(found.files, [*found.companions.values(), *partners])
+    if sources:
+        return sources
+    for matches in found.partners.values():
+        matched = set(map(_identity, matches))
+        sources = [file for file in found.files if _identity(file) in matched]
+        if sources:
+            return sources
+    return found.files[:1]
+
+
+def _paired(found: Found, glob: str) -> list[str]:
+    """The matches of a glob, in the order of the sources."""
+    sources = found.files
+    matches = found.partners[glob]
+    if len(matches) != len(sources):
+        raise Refused(
+            f"-f '{glob}::PATH' needs one file for each source, in the same order. It matches "
+            f"{_counted(matches, 'file')}, for {_counted(sources, 'source')}. Add what is missing, or narrow the globs."
+        )
+    in_order = sorted(sources, key=natural)
+    if in_order == sources:
+        return matches
+    # A shell puts 10 before 2, and our globs do not. Where the names show which files belong together, go by them.
+    if all(map(_named_alike, in_order, matches)):
+        partner_of = dict(zip(in_order, matches, strict=True))
+        return [partner_of[source] for source in sources]
+    first = next(number for number, source in enumerate(sources) if source != in_order[number])
+    found.warnings.append(
+        f"the matches of '{glob}' are in natural order, and the sources are not: "
+        f"{short_path(sources[first])} is paired with {short_path(matches[first])}"
+    )
+    return matches
+
+
+def _named_alike(source: str, match: str) -> bool:
+    """Whether two files have the same name, or the same numbers in their names."""
+    stems = [os.path.splitext(os.path.basename(file))[0] for file in (source, match)]
+    numbers = [re.findall(r"[0-9]+", stem) for stem in stems]
+    return stems[0] == stems[1] or (bool(numbers[0]) and numbers[0] == numbers[1])
+
+
+def _counted(files: list[str], noun: str) -> str:
+    if not files:
+        return f"no {noun}"
+    return f"{count(len(files), noun)} ({some([short_path(file) for file in files], 3)})"

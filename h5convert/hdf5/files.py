@@ -8,7 +8,8 @@ import stat
 from h5py import h5f, h5i, h5p
 
 from h5convert.errors import BadSource
-from h5convert.hdf5.discover import has_signature
+from h5convert.hdf5.signature import has_signature
+from h5convert.storage.local import Descriptor
 
 HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, NotImplementedError, OverflowError)
 """h5py maps a failure of the library to any of these."""
@@ -70,7 +71,7 @@ def _diagnose(path: str, error: BaseException) -> str:
     try:
         with open(path, "rb") as file:
             head = file.read(64)
-        if has_signature(path):
+        if has_signature(Descriptor(path)):
             return f"the file is damaged ({detail(error)}). Restore it from a copy."
     except OSError as cause:
         return f"the file cannot be read: {cause.strerror}."

@@ -1,9 +1,12 @@
-"""Glob patterns over the paths inside an HDF5 file."""
+"""Glob patterns over the paths inside an HDF5 file, and over the names in a bucket."""
 
 import fnmatch
 import functools
 import re
 from collections.abc import Callable, Sequence
+
+_WILDCARDS = "*?["
+_ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
 
 def escape(name: str) -> str:
@@ -12,22 +15,29 @@ def escape(name: str) -> str:
 
 
 def levels(path: str) -> list[str]:
+    """The names between the slashes, without those that lead nowhere."""
     return [level for level in path.split("/") if level not in ("", ".")]
 
 
 def literal(level: str) -> str | None:
     """The name that one level of a pattern spells, if it has no wildcard."""
-    if set(re.sub(r"\\.", "", level, flags=re.DOTALL)) & set("*?["):
+    unescaped_characters = _ESCAPED.sub("", level)
+    if any(wildcard in unescaped_characters for wildcard in _WILDCARDS):
         return None
-    return re.sub(r"\\(.)", r"\1", level, flags=re.DOTALL)
+    return _ESCAPED.sub(r"\1", level)
+
+
+def _quoted_for_fnmatch(escaped: re.Match[str]) -> str:
+    """fnmatch knows no backslash. It takes a wildcard as text when that stands in brackets."""
+    character = escaped[1]
+    return f"[{character}]" if character in _WILDCARDS else character
 
 
 @functools.cache
 def matcher(level: str) -> Callable[[str], bool]:
     """A test of names against one level. A name with brackets also matches as it is typed."""
-    pattern = re.sub(r"\\(.)", lambda m: f"[{m[1]}]" if m[1] in "*?[" else m[1], level, flags=re.DOTALL)
-    match = re.compile(fnmatch.translate(pattern)).match
-    return lambda name: name == level or match(name) is not None
+    expression = re.compile(fnmatch.translate(_ESCAPED.sub(_quoted_for_fnmatch, level)))
+    return lambda name: name == level or expression.match(name) is not None
 
 
 def matches(pattern: Sequence[str], path: Sequence[str]) -> bool:
@@ -36,15 +46,20 @@ def matches(pattern: Sequence[str], path: Sequence[str]) -> bool:
         return not path
     if pattern[0] == "**":
         return any(matches(pattern[1:], path[skip:]) for skip in range(len(path) + 1))
-    return bool(path) and matcher(pattern[0])(path[0]) and matches(pattern[1:], path[1:])
+    if not path or not matcher(pattern[0])(path[0]):
+        return False
+    return matches(pattern[1:], path[1:])
 
 
 def covers(pattern: str, path: str, root: str) -> bool:
     """Whether a pattern, absolute or below `root`, matches the absolute `path` or a group above it."""
-    wanted, found = [*levels(pattern), "**"], levels(path)
+    wanted = [*levels(pattern), "**"]
+    found = levels(path)
     if pattern.startswith("/"):
         return matches(wanted, found)
     if pattern.startswith("*") and "/" not in pattern:  # `*depth` means at any level
         wanted.insert(0, "**")
     above = levels(root)
-    return found[: len(above)] == above and matches(wanted, found[len(above) :])
+    if found[: len(above)] != above:
+        return False
+    return matches(wanted, found[len(above) :])
