@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench minio
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/demo.py .demo
@@ -17,6 +17,12 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
+
+# A real S3 server for the tests and the streaming benchmark. Without it the tests use moto's.
+minio: $(VENV)/minio/bin/minio
+
+$(VENV)/minio/bin/minio: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/minio --channel conda-forge minio-server
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

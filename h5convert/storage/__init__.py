@@ -10,13 +10,18 @@ from urllib.parse import unquote
 from h5convert.errors import InvalidArgument
 from h5convert.storage.base import OpenFile, Stamp, Storage
 from h5convert.storage.local import LOCAL
+from h5convert.storage.paths import absolute
 
 StorageOptions = Mapping[str, Any]
 
 # The module of each scheme's back end, which has `connect(location, options) -> Storage`. It loads on first use.
-BACK_ENDS: dict[str, str] = {}
+BACK_ENDS: dict[str, str] = dict.fromkeys(["s3", "gs", "az", "http", "https"], "h5convert.storage.objects")
+
+# The option that holds the secret parts of web addresses: for each location, the URL as it was typed.
+SIGNED_URLS = "signed_urls"
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/?#]*)")  # two letters at least, so C:// is a drive
+_SIGNATURE = re.compile(r"[?&](sig|[\w-]*signature)=", re.IGNORECASE)
 _registered: dict[str, StorageOptions] = {}  # by bucket
 
 
@@ -24,27 +29,77 @@ def is_url(location: str) -> bool:
     return _URL.match(location) is not None
 
 
+def is_web(location: str) -> bool:
+    """Whether this is a web address. Those cannot be listed or written, and their names are percent-encoded."""
+    return location.startswith(("http://", "https://"))
+
+
 def location_of(given: str | os.PathLike[str]) -> str:
-    """What a user typed, as an absolute path or as a URL that a back end serves."""
+    """What a user typed, as an absolute path or as a URL that a back end serves.
+
+    A location is safe to print and to store: the query and the password of a web address are kept aside.
+    """
     text = os.fspath(given)
     _refuse_collapsed_url(text)
     match = _URL.match(text)
     if not match:
-        return os.path.abspath(os.path.expanduser(text))
+        return absolute(os.path.expanduser(text))
     scheme = match[1].lower()
     if scheme == "file":
-        return os.path.abspath(unquote(text[match.end() :]))
+        return absolute(unquote(text[match.end() :]))
     if scheme not in BACK_ENDS:
         known = ", ".join(f"{each}://" for each in (*BACK_ENDS, "file"))
         raise InvalidArgument(f"{scheme}:// is not a kind of storage that h5convert knows. Use a path, or {known}.")
-    return scheme + text[len(scheme) :].rstrip("/")
+    if not match[2]:
+        raise InvalidArgument(f"{scheme}:// must be followed by the name of a bucket or a host.")
+    url = scheme + text[len(scheme) :]
+    if is_web(url):
+        return _keep_secrets_aside(url)
+    if "@" in match[2] or _SIGNATURE.search(url):
+        raise InvalidArgument(
+            f"A {scheme}:// URL holds only a bucket and a name. Give credentials as variables or storage options, "
+            "or give a signed URL as https://."
+        )
+    return url.rstrip("/")
+
+
+def without_secrets(text: str) -> str:
+    """A web address without its query and password. Any other text stays as it is."""
+    match = _URL.match(text)
+    if not match or not is_web(text.lower()):
+        return text
+    host = match[2].rpartition("@")[2]
+    path = text[match.end() :].partition("?")[0]
+    return f"{match[1]}://{host}{path}"
+
+
+def _keep_secrets_aside(url: str) -> str:
+    plain = without_secrets(url)
+    location = plain.rstrip("/")
+    if plain != url:
+        bucket = _bucket_of(location)
+        _registered[bucket] = _with_signed_urls(bucket, _registered.get(bucket, {}), {location: url})
+    return location
 
 
 def _refuse_collapsed_url(text: str) -> None:
     """pathlib turns s3://bucket into s3:/bucket, which would be a local folder named `s3:`."""
     scheme, colon, rest = text.partition(":/")
-    if colon and not rest.startswith("/") and scheme.lower() in ("s3", "gs", "az", "http", "https"):
-        raise InvalidArgument(f"{text}: a URL needs two slashes, and pathlib drops one. Give {scheme}://... as a str.")
+    if colon and not rest.startswith("/") and scheme.lower() in BACK_ENDS:
+        raise InvalidArgument(
+            f"{scheme}:/...: a URL needs two slashes, and pathlib drops one. Give {scheme}://... as a str."
+        )
+
+
+def _bucket_of(url: str) -> str:
+    return "/".join(url.split("/")[:3])
+
+
+def _with_signed_urls(bucket: str, options: StorageOptions, newer: Mapping[str, str]) -> StorageOptions:
+    """These options, and the signed URLs that have been seen for their host."""
+    known = _registered.get(bucket, {}).get(SIGNED_URLS, {})
+    signed = {**known, **options.get(SIGNED_URLS, {}), **newer}
+    return {**options, SIGNED_URLS: signed} if signed else dict(options)
 
 
 def of(location: str, options: StorageOptions | None = None) -> Storage:
@@ -52,8 +107,11 @@ def of(location: str, options: StorageOptions | None = None) -> Storage:
     match = _URL.match(location)
     if not match:
         return LOCAL
+    bucket = match[0]
     connect: Callable[[str, StorageOptions], Storage] = import_module(BACK_ENDS[match[1]]).connect
-    return connect(location, _registered.get(match[0], {}) if options is None else options)
+    if options is None:
+        return connect(location, _registered.get(bucket, {}))
+    return connect(location, _with_signed_urls(bucket, options, {}))
 
 
 def register(location: str, options: StorageOptions | None) -> None:
@@ -61,12 +119,13 @@ def register(location: str, options: StorageOptions | None) -> None:
 
     A source names other files, and those name more, so a conversion passes locations around rather than back ends.
     """
-    if match := _URL.match(location):
-        _registered[match[0]] = dict(options or {})
+    if is_url(location):
+        bucket = _bucket_of(location)
+        _registered[bucket] = _with_signed_urls(bucket, options or {}, {})
 
 
 def registered() -> dict[str, StorageOptions]:
-    """What a worker has to `register` in turn."""
+    """What a worker has to `register` in turn. It may hold secrets."""
     return dict(_registered)
 
 

@@ -1,11 +1,13 @@
-"""What this machine offers: CPUs, page cache and open files. Each question has a fallback for other systems."""
+"""What this machine offers: CPUs, page cache, open files and folders. Each has a fallback for other systems."""
 
 import contextlib
+import errno
 import math
 import mmap
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from h5convert.storage.local import Descriptor
 
@@ -14,19 +16,27 @@ try:
 except ImportError:
     resource = None  # type: ignore[assignment]
 
+_SECTORS_PER_PAGE = 8  # the kernel counts reads in sectors of 512 bytes
+_SURELY_CACHED = 2 << 30  # a container's limit is seldom lower, whatever the machine has
+_MOST_DESCRIPTORS = 256
+_FEWEST_DESCRIPTORS = 4
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/PID/stat
+
 
 def disk_reads() -> int:
     """About how many pages this thread has read from storage rather than from the page cache."""
     if resource is None:
         return 0
     usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
-    return usage.ru_inblock // 8 + usage.ru_majflt
+    return usage.ru_inblock // _SECTORS_PER_PAGE + usage.ru_majflt
 
 
 def fits_in_cache(size: int) -> bool:
     """Whether the page cache can surely hold this much, even in a container."""
-    pages = os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
-    return size <= min(pages * mmap.PAGESIZE // 8, 2 << 30)
+    if not hasattr(os, "sysconf"):
+        return size == 0
+    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    return size <= min(memory // 8, _SURELY_CACHED)
 
 
 def storage_reads(pids: Iterable[int]) -> int | None:
@@ -41,30 +51,118 @@ def storage_reads(pids: Iterable[int]) -> int | None:
 def descriptor_budget() -> int:
     """How many files one part of the program may keep open: a quarter of what the process may."""
     limit = 512 if resource is None else resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 256 if limit < 0 else max(4, min(256, limit // 4))
+    if limit < 0:  # unlimited
+        return _MOST_DESCRIPTORS
+    return max(_FEWEST_DESCRIPTORS, min(_MOST_DESCRIPTORS, limit // 4))
 
 
 def has_spare_descriptors() -> bool:
     """Whether this process is some way from its limit of open files."""
+    opened = []
     try:
-        return bool([Descriptor(os.devnull) for _ in range(max(4, descriptor_budget() // 8))])
+        for _ in range(max(_FEWEST_DESCRIPTORS, descriptor_budget() // 8)):
+            opened.append(Descriptor(os.devnull))
     except OSError:
         return False
+    return True
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """The CPUs that this process may really use: its affinity, capped by any cgroup quota above it."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _groups_above(membership):
+        version_1 = cgroups / "cpu" / group
+        cpus = _capped(cpus, [version_1 / "cpu.cfs_quota_us", version_1 / "cpu.cfs_period_us"])
+        cpus = _capped(cpus, [cgroups / group / "cpu.max"])
+    return cpus
+
+
+def _groups_above(membership: Path) -> set[Path]:
     groups = {Path()}
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():
             group = Path(line.split(":", 2)[-1].lstrip("/"))
             groups.update([group, *group.parents])
-    for group in groups:
-        version_1 = [cgroups / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-        for files in ([cgroups / group / "cpu.max"], version_1):
-            with contextlib.suppress(OSError, ValueError):
-                quota, period = map(int, " ".join(file.read_text() for file in files).split())
-                if quota > 0:
-                    cpus = min(cpus, math.ceil(quota / period))
-    return cpus
+    return groups
+
+
+def _capped(cpus: int, files: list[Path]) -> int:
+    """`cpus`, or fewer if these files together hold a quota and its period."""
+    try:
+        quota, period = map(int, " ".join(file.read_text() for file in files).split())
+    except (OSError, ValueError):  # no such group, or a quota of "max"
+        return cpus
+    return min(cpus, math.ceil(quota / period)) if quota > 0 else cpus
+
+
+class ProcessName(NamedTuple):
+    """Tells a process from every other, on any machine and at any time."""
+
+    machine: str  # this boot and this container; empty where the system does not tell
+    pid: int
+    started: str
+
+
+class _Status(NamedTuple):
+    state: str
+    flags: int
+    started: str
+
+
+def _status(pid: int | str) -> _Status:
+    # The command's name comes second, in brackets, and may hold anything. proc(5) lists the fields after it.
+    fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    return _Status(state=fields[0], flags=int(fields[6]), started=fields[19])
+
+
+def boot_id() -> str:
+    """Differs after each start of the machine. Empty where the system does not tell."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
+def this_process() -> ProcessName:
+    try:
+        machine = f"{boot_id()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+        return ProcessName(machine, os.getpid(), _status(os.getpid()).started)
+    except OSError:
+        return ProcessName("", os.getpid(), "")
+
+
+def has_ended(process: ProcessName) -> bool:
+    """True only if it ran on this machine, and surely runs no more."""
+    if not process.machine or process.machine != this_process().machine or not isinstance(process.pid, int):
+        return False
+    try:
+        status = _status(process.pid)
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    except OSError:
+        return False
+    return status.state in "ZX" or status.started != process.started
+
+
+def was_forked() -> bool:
+    """Whether this process is a copy of another, rather than a freshly started program. If in doubt, yes."""
+    try:
+        return bool(_status("self").flags & _FORKED_WITHOUT_EXEC)
+    except OSError:
+        return hasattr(os, "fork")
+
+
+def temporary_folder() -> str:
+    import tempfile  # slow to import
+
+    return tempfile.gettempdir()
+
+
+def private_folder(parent: str) -> str:
+    """This user's own folder within one that others may share. It is made if need be."""
+    user = os.getuid() if hasattr(os, "getuid") else 0  # Windows reports 0 as every file's owner
+    path = os.path.join(parent, f"h5convert-{user}")
+    os.makedirs(path, mode=0o700, exist_ok=True)
+    if os.lstat(path).st_uid != user:
+        raise PermissionError(errno.EACCES, "this folder belongs to another user", path)
+    return path

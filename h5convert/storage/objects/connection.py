@@ -1,0 +1,131 @@
+"""Requests that outlast a bad spell of the network, and plain words for those that cannot succeed."""
+
+import errno
+import os
+import random
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from h5convert.errors import Failed, Refused
+from h5convert.storage import is_web, without_secrets
+from h5convert.storage.objects.calls import Call, Reply, Runner
+from h5convert.storage.objects.failures import Cause, RequestFailed
+from h5convert.storage.objects.helper import new_runner
+from h5convert.storage.objects.settings import Settings, may_ask_the_machine
+
+PATIENCE = 240.0  # seconds for which a request is tried again
+FIRST_CONTACT = 5.0  # the same, for a server that has never taken a connection: its address is probably wrong
+FIRST_PAUSE = 0.2
+LONGEST_PAUSE = 10.0
+STALL = 12.0  # seconds of silence. Doubled after each stall, since the part of an upload may just be slow
+_METADATA_TIMEOUT = timedelta(seconds=2)  # off a cloud machine, nothing answers
+
+_jitter = random.SystemRandom()  # differs between forked workers, and leaves the user's seed alone
+
+_HOW_TO_LOG_IN = {
+    "s3": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
+    "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`.",
+    "az": "Set AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY.",
+}
+
+
+class Connection:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.bucket_exists = False  # as far as a request has shown
+        self._has_connected = False
+        self._asked_the_machine = False
+        # By process. Those of a parent are kept, since even dropping one in a child would call into obstore.
+        self._runners: dict[tuple[int, int], Runner] = {}
+
+    def call(
+        self, operation: str, location: str, *arguments: Any, expect: Collection[Cause] = (), patient: bool = True
+    ) -> Reply:
+        """Make a request, as often as it takes. Only the causes in `expect` come out as RequestFailed."""
+        started = time.monotonic()
+        pause = FIRST_PAUSE
+        call = Call(operation, location, arguments, STALL)
+        while True:
+            settings = self.settings
+            try:
+                reply = self._runner(settings).run(call)
+            except RequestFailed as raised:
+                failure = raised
+            else:
+                self._has_connected = self.bucket_exists = True
+                return reply
+            if failure.cause is not Cause.UNREACHABLE:
+                self._has_connected = True
+            if failure.cause is Cause.DENIED and settings.found_no_credentials and self._log_in(settings, location):
+                continue
+            if failure.cause in expect:
+                raise failure
+            waited = time.monotonic() - started
+            if not patient or waited >= self._patience(failure.cause):
+                raise self._error(location, failure, waited)
+            if failure.cause is Cause.STALLED:
+                call = call._replace(timeout=2 * call.timeout)
+            time.sleep(pause * _jitter.uniform(0.5, 1))
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _runner(self, settings: Settings) -> Runner:
+        key = (os.getpid(), id(settings))  # each runner keeps its settings alive, so no id comes twice
+        return self._runners.get(key) or self._runners.setdefault(key, new_runner(settings))
+
+    def _patience(self, cause: Cause) -> float:
+        if self.settings.retry_config is not None:
+            return 0  # the user has told obstore how long to try
+        if cause is Cause.UNREACHABLE:
+            return PATIENCE if self._has_connected else FIRST_CONTACT
+        if cause is Cause.NO_CREDENTIALS:
+            return PATIENCE if self.bucket_exists else 0  # keys that worked are being renewed
+        return PATIENCE if cause in (Cause.PASSING, Cause.STALLED) else 0
+
+    def _log_in(self, unsigned: Settings, location: str) -> bool:
+        """Whether this is a cloud machine with credentials of its own, which are used from now on.
+
+        It is asked only after a refusal, so that public data never waits for it.
+        """
+        if may_ask_the_machine() and not self._asked_the_machine:
+            signed = unsigned.with_machine_credentials()
+            trial = replace(signed, client_options={"timeout": _METADATA_TIMEOUT}, retry_config={"max_retries": 0})
+            try:
+                self._runner(trial).run(Call("head", location, (), STALL))
+                self.settings = signed
+            except RequestFailed as failure:
+                if failure.cause is not Cause.NO_CREDENTIALS:
+                    self.settings = signed
+            self._asked_the_machine = True
+        return self.settings is not unsigned
+
+    def _error(self, location: str, failure: RequestFailed, waited: float) -> Exception:
+        settings, detail = self.settings, failure.detail
+        server = without_secrets(settings.endpoint) if settings.endpoint else "the server"
+        match failure.cause:
+            case Cause.ABSENT:
+                return FileNotFoundError(errno.ENOENT, "No such object", location)
+            case Cause.NO_BUCKET:
+                return Refused(f"{location}: {server} has no bucket {settings.bucket!r}. Check the name, or create it.")
+            case Cause.DENIED | Cause.NO_CREDENTIALS:
+                return Refused(f"{location}: {self._why_denied(failure)}")
+            case Cause.WRONG_REGION:
+                return Refused(f"{location}: the bucket is in another region ({detail}). Set AWS_REGION to its own.")
+            case Cause.NO_RANGES:
+                return Refused(f"{location}: {server} does not serve byte ranges. Download it, or use one that does.")
+            case Cause.UNREACHABLE | Cause.STALLED | Cause.PASSING:
+                return Failed(
+                    f"{location}: gave up on {server} after {waited:.0f} s ({detail}). "
+                    "Check the network and the address, and run it again."
+                )
+        return Refused(f"{location}: {server} turned the request down: {detail}. Check the URL and the endpoint.")
+
+    def _why_denied(self, failure: RequestFailed) -> str:
+        settings = self.settings
+        if is_web(settings.root):
+            return f"permission denied ({failure.detail}). If this is a signed URL, it may have expired: get a new one."
+        if settings.found_no_credentials or failure.cause is Cause.NO_CREDENTIALS:
+            return f"no credentials were found, and this is not public. {_HOW_TO_LOG_IN[settings.scheme]}"
+        return f"permission denied ({failure.detail}). Check that the credentials are current, and allow this there."
