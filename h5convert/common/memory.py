@@ -1,6 +1,5 @@
-"""Bounded caches and recycled buffers. They take no lock, so a fork cannot leave one held."""
+"""Names for arrays, bounded caches and recycled buffers. None takes a lock, so a fork cannot leave one held."""
 
-import contextlib
 import math
 import weakref
 from collections import OrderedDict, deque
@@ -12,22 +11,32 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Indices = NDArray[np.int64]
+
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+"""Gives a C-contiguous array of a shape and a dtype, with any content, as `np.empty` does."""
+
+RECYCLED_BYTES = 1 << 17  # malloc recycles smaller blocks by itself, and gives larger ones back to the kernel
+
 V = TypeVar("V")
 
 
+def as_uint8(array: Array) -> Array:
+    """The bytes of a C-contiguous array of any dtype as a flat array, without a copy."""
+    return array.reshape(-1).view(np.uint8)
+
+
 def as_bytes(array: Array) -> memoryview:
-    """The bytes of a C-contiguous array of any dtype, without a copy."""
+    """The same as a memoryview."""
     return array.reshape(-1).view(np.uint8).data
 
 
 class Lru(Generic[V]):
-    """Keeps the most recently used values up to a total weight, and always the newest one."""
+    """Keeps the most recently used values up to a total weight, and always the newest one. Threads may share it."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._weight = 0
-        self._entries: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()  # each value and its weight, oldest first
 
     def get(self, key: Hashable) -> V | None:
         entry = self._entries.get(key)
@@ -40,46 +49,54 @@ class Lru(Generic[V]):
         return entry[0]
 
     def put(self, key: Hashable, value: V, weight: int = 1) -> V:
+        """Keep a value, unless its key has one already, and give it back."""
         entry = (value, weight)
-        if self._entries.setdefault(key, entry) is entry:
+        is_new = self._entries.setdefault(key, entry) is entry
+        if is_new:
             self._weight += weight
         while self._weight > self.limit and len(self._entries) > 1:
-            self._evict()
+            self._evict_oldest()
         return value
 
-    def _evict(self) -> None:
-        with contextlib.suppress(KeyError):
-            _, (_, weight) = self._entries.popitem(last=False)
-            self._weight -= weight
-
     def discard(self, key: Hashable) -> None:
-        if entry := self._entries.pop(key, None):
+        entry = self._entries.pop(key, None)
+        if entry is not None:
             self._weight -= entry[1]
+
+    def _evict_oldest(self) -> None:
+        try:
+            _, (_, weight) = self._entries.popitem(last=False)
+        except KeyError:  # other threads have emptied it
+            return
+        self._weight -= weight
 
 
 class Buffers:
-    """An allocator that reuses memory once nothing refers to it, since fresh pages cost more than a copy."""
-
-    SMALL = 1 << 17  # malloc recycles these by itself
+    """An Allocator that reuses memory once nothing refers to it, since fresh pages cost more than a copy."""
 
     def __init__(self, spare: int) -> None:
+        """At most `spare` unused buffers are kept."""
         self._free: deque[Array] = deque(maxlen=spare)
 
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < self.SMALL or dtype.hasobject:
+        if size < RECYCLED_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
         memory = self._take(size)
         # Through a memoryview, so that every view and tensor made from the result keeps `lease` alive.
         lease = np.frombuffer(memory.data, np.uint8, size)
-        weakref.finalize(lease, self._free.append, memory).atexit = False
+        give_back = weakref.finalize(lease, self._free.append, memory)
+        give_back.atexit = False
         return np.ndarray(shape, dtype, lease)
 
     def _take(self, size: int) -> Array:
-        with contextlib.suppress(IndexError):
-            for _ in range(len(self._free)):
+        """The latest free buffer that is large enough and at most half wasted, or else a new one."""
+        for _ in range(len(self._free)):
+            try:
                 memory = self._free.pop()
-                if size <= len(memory) <= 2 * size:
-                    return memory
-                self._free.appendleft(memory)
+            except IndexError:  # another thread took the last
+                break
+            if size <= len(memory) <= 2 * size:
+                return memory
+            self._free.appendleft(memory)
         return np.empty(size, np.uint8)

@@ -1,23 +1,27 @@
-"""Plain arrays in shard files. A format writes one shard, and reads rows of a run of shards."""
+"""Writes one shard of a plain array, and opens all its shards for reading, in whichever format it has."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 
-from h5convert.format import npy, zarr
-from h5convert.format.base import ArraySpec, ParallelMap, ShardFile, ShardWriter, StoredArray, in_turn
+from h5convert.format.base import ArraySpec, ParallelMap, ShardFile, ShardWriter, in_turn
 from h5convert.format.files import Files
-from h5convert.format.raw import open_raw
+from h5convert.format.formats import FORMATS
+from h5convert.format.stored import StoredArray
+from h5convert.storage.new_file import NewFile
 
 
 def shard_writer(path: str, spec: ArraySpec, rows: int | None, parallel_map: ParallelMap = in_turn) -> ShardWriter:
-    """A writer for one shard of `rows` rows, or of as many as come."""
-    if spec.format == "npy":
-        return npy.NpyWriter(path, spec, rows)
-    return zarr.ZarrWriter(path, spec, parallel_map)
+    """A writer for one shard of `rows` rows, or of as many as come, in a new local file."""
+    writer: ShardWriter = _module(spec).make_writer(NewFile.create(path), spec, rows, parallel_map)
+    return writer
 
 
 def open_array(spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> StoredArray:
-    if spec.format == "npy":
-        return open_raw(spec, shards, files, lambda rows: npy.header(spec, rows))
-    if spec.codec == "none":  # we write chunks in order and without gaps, so the rows lie as in an npy file
-        return open_raw(spec, shards, files, lambda rows: b"")
-    return zarr.CompressedArray(spec, shards, files)
+    """The rows of these shards, end to end. No file is opened until a row of it is read."""
+    array: StoredArray = _module(spec).make_reader(spec, shards, files)
+    return array
+
+
+def _module(spec: ArraySpec) -> ModuleType:
+    return import_module(f"h5convert.format.{FORMATS[spec.format].module}")

@@ -1,7 +1,7 @@
 """Dense, ragged, text and sparse values as plain arrays. docs/format.md specifies the encoding."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
-from h5convert.common.words import decode
-from h5convert.format.base import ArraySpec, StoredArray
+from h5convert.format.base import ArraySpec
+from h5convert.format.runs import offsets_of
 from h5convert.format.sparse import SparseRows, index_dtype
 
 Element = Literal["number", "text", "bytes", "sequence", "sparse"]
@@ -83,7 +83,10 @@ class Packer:
         self._has_offsets = False
 
     def pack(self, block: Array | SparseRows) -> Iterator[tuple[str, Array]]:
-        """Pairs of a part's name and the next rows of that part."""
+        """Pairs of a part's name and the next rows of that part.
+
+        Rows that differ in shape may come as a one-dimensional object array, which has an array for each.
+        """
         if isinstance(block, SparseRows):
             yield "offsets", self._offsets(np.diff(block.offsets))
             yield "indices", block.indices
@@ -94,23 +97,24 @@ class Packer:
         if self._encoding.dense:
             yield "values", block
             return
-        if None in self._encoding.shape:
-            yield "index", self._index(block)
-        if self._encoding.element == "number":
-            yield "values", block.reshape(-1)
+        if not len(block):
             return
-        values, lengths = flatten(block, np.dtype(self._encoding.dtype))
+        elements = block.reshape(-1)
+        if None in self._encoding.shape:
+            shapes, elements = _shapes_and_elements(block)
+            yield "index", self._index(shapes)
+        if self._encoding.element == "number":
+            yield "values", elements
+            return
+        values, lengths = flatten(elements, np.dtype(self._encoding.dtype))
         yield "offsets", self._offsets(lengths)
         yield "values", values
 
-    def _index(self, block: Array) -> Indices:
+    def _index(self, shapes: Indices) -> Indices:
         """For each row its first element, and then its shape."""
-        row_shape = block.shape[1:]
-        index = np.empty((len(block), 1 + len(row_shape)), INDEX)
-        index[:, 0] = self._elements + np.arange(len(block)) * math.prod(row_shape)
-        index[:, 1:] = row_shape
-        self._elements += block.size
-        return index
+        bounds = self._elements + offsets_of(shapes.prod(axis=1))
+        self._elements = int(bounds[-1])
+        return np.column_stack([bounds[:-1], shapes])
 
     def _offsets(self, lengths: Indices) -> Indices:
         """Where each of these elements ends. The first block of a shard also gives the 0 at which it starts."""
@@ -122,6 +126,14 @@ class Packer:
         return np.append(0, ends)
 
 
+def _shapes_and_elements(block: Array) -> tuple[Indices, Array]:
+    """The shape of each row of a block, and all their elements end to end."""
+    if block.ndim > 1:
+        return np.tile(np.array(block.shape[1:], np.int64), (len(block), 1)), block.reshape(-1)
+    rows = block.tolist()
+    return np.array([row.shape for row in rows], np.int64), np.concatenate(rows, axis=None)
+
+
 def flatten(block: Array, dtype: np.dtype[Any]) -> tuple[Array, Indices]:
     """The values of elements of any length end to end, and each element's length."""
     elements = block.reshape(-1).tolist()
@@ -129,32 +141,6 @@ def flatten(block: Array, dtype: np.dtype[Any]) -> tuple[Array, Indices]:
     if elements and isinstance(elements[0], np.ndarray):
         return np.concatenate(elements, dtype=dtype), lengths
     return np.frombuffer(b"".join(elements), dtype), lengths
-
-
-def unpack(encoding: Encoding, parts: Mapping[str, StoredArray], rows: Indices) -> list[Any]:
-    """These rows of one shard of a column that is not dense. Several elements come as an object array."""
-    if "index" in parts:
-        index = parts["index"].take(rows)
-        firsts, shapes, sizes = index[:, 0], index[:, 1:].tolist(), index[:, 1:].prod(axis=1)
-    else:
-        size = math.prod(encoding.shape)  # type: ignore[arg-type]
-        firsts, shapes, sizes = rows * size, [encoding.shape] * len(rows), np.full(len(rows), size)
-    if encoding.element == "number":
-        spans = parts["values"].spans(firsts, firsts + sizes)
-        return [span.reshape(shape) for span, shape in zip(spans, shapes, strict=True)]
-
-    ends = np.cumsum(sizes)
-    numbers = np.repeat(firsts - ends + sizes, sizes) + np.arange(sizes.sum())
-    bounds = parts["offsets"].take(np.concatenate([numbers, numbers + 1]))
-    elements: list[Any] = parts["values"].spans(bounds[: len(numbers)], bounds[len(numbers) :])
-    if encoding.element == "text":
-        elements = [decode(element.tobytes()) for element in elements]
-    elif encoding.element == "bytes":
-        elements = [element.tobytes() for element in elements]
-    if not encoding.shape:
-        return elements
-    flat = objects(elements)
-    return [flat[end - size : end].reshape(shape) for end, size, shape in zip(ends, sizes, shapes, strict=True)]
 
 
 def objects(items: list[Any]) -> Array:

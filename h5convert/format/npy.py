@@ -1,32 +1,57 @@
 """npy shards: one file that `np.load` opens."""
 
+import functools
 import struct
+from collections.abc import Sequence
 
-from h5convert.common.digests import digest_file
-from h5convert.format.base import ArraySpec, ShardWriter
+from h5convert.format.base import ArraySpec, ParallelMap, ShardFile, ShardWriter
+from h5convert.format.files import Files
+from h5convert.format.mapped import open_uncompressed
+from h5convert.format.runs import ceil_divide
+from h5convert.format.stored import StoredArray
+from h5convert.storage.new_file import NewFile
+
+_MAGIC = b"\x93NUMPY\x01\x00"  # version 1.0
+_TEXT_SIZE = struct.Struct("<H")
+_ALIGNMENT = 64  # of the first value, as numpy has it
+_MOST_DIGITS = 20  # of a count of rows
+
+
+def make_writer(file: NewFile, spec: ArraySpec, rows: int | None, parallel_map: ParallelMap) -> ShardWriter:
+    writer = NpyWriter(file, spec, rows or 0)
+    writer.begin()
+    return writer
+
+
+def make_reader(spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> StoredArray:
+    return open_uncompressed(spec, shards, files, functools.partial(header, spec))
 
 
 def header(spec: ArraySpec, rows: int) -> bytes:
     """Written here, not by numpy, so that its bytes are the same in every release and its length for all rows."""
     text = f"{{'descr': {spec.dtype.str!r}, 'fortran_order': False, 'shape': {(rows, *spec.shape)!r}, }}"
-    longest = len(text) - len(str(rows)) + 20
-    size = -(-(longest + 11) // 64) * 64 - 10
-    return b"\x93NUMPY\x01\x00" + struct.pack("<H", size) + text.ljust(size - 1).encode() + b"\n"
+    prefix_size = len(_MAGIC) + _TEXT_SIZE.size
+    longest_text = len(text) - len(str(rows)) + _MOST_DIGITS + len("\n")
+    text_size = ceil_divide(prefix_size + longest_text, _ALIGNMENT) * _ALIGNMENT - prefix_size
+    return _MAGIC + _TEXT_SIZE.pack(text_size) + text.ljust(text_size - 1).encode() + b"\n"
 
 
 class NpyWriter(ShardWriter):
-    def __init__(self, path: str, spec: ArraySpec, rows: int | None) -> None:
-        super().__init__(path, spec)
-        self._declared = rows or 0
-        self._write(header(spec, self._declared))
+    def __init__(self, file: NewFile, spec: ArraySpec, expected_rows: int) -> None:
+        super().__init__(file, spec)
+        self._expected_rows = expected_rows
+
+    def begin(self) -> None:
+        self._write(header(self.spec, self._expected_rows))
 
     def _append(self, data: memoryview) -> None:
         self._write(data)
 
-    def _complete(self) -> str:
-        if self.rows == self._declared:
-            return self._hasher.hexdigest()
-        self._file.seek(0)
-        self._file.write(header(self.spec, self.rows))
-        self._file.flush()
-        return digest_file(self.path)
+    def _complete(self) -> None:
+        if self.rows == self._expected_rows:
+            return
+        # The header changes, so the checksum has to start again.
+        self._file.replace_start(header(self.spec, self.rows))
+        self._hasher.reset()
+        for block in self._file.blocks():
+            self._hasher.update(block)

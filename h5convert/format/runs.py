@@ -1,16 +1,25 @@
-"""Arithmetic on runs: stretches of consecutive rows, values or bytes."""
+"""Arithmetic on runs, which are stretches of consecutive rows, values or bytes; and copying many runs at once."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
-from h5convert.common.memory import Indices
+from h5convert.common.memory import Array, Indices
+
+# The gears of `copy_runs`, as measured on runs at random places in 200 MB.
+FEW_RUNS = 128  # below this, a loop beats the setup of numpy's calls
+LONG_RUN_BYTES = 2048  # from here on, a loop that copies each byte once beats numpy, which copies it up to four times
+UNLOCKED_RUN_BYTES = 1 << 15  # from here on, it pays to copy through numpy, which lets other threads run meanwhile
+
+
+def ceil_divide(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def offsets_of(lengths: Indices) -> Indices:
     """Where each run starts when they lie end to end, and then their total."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    lengths.cumsum(out=offsets[1:])
     return offsets
 
 
@@ -22,29 +31,72 @@ def expand(firsts: Indices, lengths: Indices) -> Indices:
     return members
 
 
-def merge(starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
-    """The starts and stops of the same runs in order, joined where they touch or overlap."""
-    if not len(starts):
+def merge(starts: Indices, stops: Indices, gap: int = 0) -> tuple[Indices, Indices]:
+    """The starts and stops of the same runs in order, joined where they overlap or lie at most `gap` apart."""
+    if len(starts) < 2:
         return starts, stops
     order = np.argsort(starts)
     starts = starts[order]
     reached = np.maximum.accumulate(stops[order])
-    gap_follows = starts[1:] > reached[:-1]
-    return starts[np.append(True, gap_follows)], reached[np.append(gap_follows, True)]
+    breaks = np.flatnonzero(starts[1:] > reached[:-1] + gap)
+    return starts[np.append(0, breaks + 1)], reached[np.append(breaks, -1)]
 
 
-class Piece(NamedTuple):
-    """The part of a run that lies in one cell of a grid, counted from the start of that cell."""
+def groups(keys: Array) -> Iterator[tuple[int, Indices]]:
+    """Each distinct key in ascending order, and the places at which it occurs."""
+    if not len(keys):
+        return
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    stops = (np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()
+    for start, stop in zip([0, *stops], [*stops, len(keys)], strict=True):
+        yield int(ordered[start]), order[start:stop]
 
-    cell: int
-    start: int
-    stop: int
+
+def copy_runs(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
+    """`target[place : place + size] = source[start : start + size]` for each run, between flat arrays of bytes.
+
+    No run is empty, and no byte outside the runs is touched.
+    """
+    if len(sizes) >= FEW_RUNS:
+        short = sizes < LONG_RUN_BYTES
+        if short.all():
+            _copy_by_size(source, starts, sizes, target, places)
+            return
+        if np.count_nonzero(short) >= FEW_RUNS:
+            _copy_by_size(source, starts[short], sizes[short], target, places[short])
+            starts, sizes, places = starts[~short], sizes[~short], places[~short]
+    _copy_in_turn(source, starts, sizes, target, places)
 
 
-def pieces(start: int, stop: int, cell_size: int) -> list[Piece]:
-    """A run, cut at the multiples of `cell_size`."""
-    found = []
-    for cell in range(start // cell_size, (stop - 1) // cell_size + 1):
-        origin = cell * cell_size
-        found.append(Piece(cell, max(start - origin, 0), min(stop - origin, cell_size)))
-    return found
+def _copy_in_turn(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
+    runs = zip(starts.tolist(), (starts + sizes).tolist(), places.tolist(), (places + sizes).tolist(), strict=True)
+    if sizes.sum() >= UNLOCKED_RUN_BYTES * len(sizes):
+        for start, stop, place, end in runs:
+            target[place:end] = source[start:stop]
+        return
+    source_view = source.data  # a memoryview is sliced in half the time of an array
+    target_view = target.data
+    for start, stop, place, end in runs:
+        target_view[place:end] = source_view[start:stop]
+
+
+def _copy_by_size(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
+    """numpy gathers items of one size only. But two blocks of 2**k bytes cover any run of 2**k to 2**(k + 1) bytes:
+    one at its start and one at its end. So it takes two gathers for each power of two, however many runs there are.
+    """
+    exponents = np.frexp(sizes)[1] - 1  # the largest k with 2**k <= size
+    for exponent, members in groups(exponents.astype(np.uint8)):
+        block_bytes = 1 << exponent
+        source_blocks = _blocks_at_every_byte(source, block_bytes)
+        target_blocks = _blocks_at_every_byte(target, block_bytes)
+        member_starts = starts[members]
+        member_places = places[members]
+        to_last_block = sizes[members] - block_bytes
+        target_blocks[member_places] = source_blocks[member_starts]
+        target_blocks[member_places + to_last_block] = source_blocks[member_starts + to_last_block]
+
+
+def _blocks_at_every_byte(memory: Array, block_bytes: int) -> Array:
+    """A view whose item i is `memory[i : i + block_bytes]`."""
+    return np.ndarray((len(memory) - block_bytes + 1,), f"V{block_bytes}", memory, strides=(1,))

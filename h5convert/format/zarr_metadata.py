@@ -12,8 +12,13 @@ from h5convert.format.base import ArraySpec
 from h5convert.format.codecs import codec
 from h5convert.format.names import ZARR_METADATA
 
+# The calling program may have configured zarr for its own ends, which must not change the output.
+_SETTINGS = {"default_zarr_format": 3, "array.order": "C"}
+
 
 class ZarrArray(NamedTuple):
+    """An array to describe."""
+
     path: str
     spec: ArraySpec
     rows: int
@@ -23,29 +28,42 @@ class ZarrArray(NamedTuple):
 
 def documents(arrays: Iterable[ZarrArray], attrs: dict[str, Any]) -> dict[str, bytes]:
     """Each metadata file by its path, that of the root group last."""
-    store: dict[str, Any] = {}
-    zarr.create_group(store, attributes=_attributes(attrs))
-    for array in arrays:
-        spec = array.spec
-        row = tuple(max(size, 1) for size in spec.shape)
-        stem = array.path.replace("/", ".")
-        compressors: Any = codec(str(spec.codec), spec.dtype.itemsize).metadata
-        zarr.create_array(
-            store,
-            name=array.path,
-            shape=(array.rows, *spec.shape),
-            dtype=np.dtype("int64") if spec.dtype.kind in "mM" else spec.dtype,  # tensorstore has no times
-            chunks=(spec.chunk_rows, *row),
-            shards=(spec.chunks_per_shard(array.rows) * spec.chunk_rows, *row),
-            compressors=compressors or None,
-            dimension_names=[array.dimension, *(f"{stem}:{axis + 1}" for axis in range(len(row)))],
-            attributes=_attributes(array.attrs),
-        )
-    with warnings.catch_warnings():
+    store: dict[str, Any] = {}  # zarr takes a dict for a store in memory
+    with zarr.config.set(_SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Consolidated metadata")  # the specification allows it
-        zarr.consolidate_metadata(store)
-    paths = sorted(store, key=lambda path: (path == ZARR_METADATA, path))
-    return {path: json.dumps(json.loads(store[path].to_bytes()), sort_keys=True).encode() for path in paths}
+        zarr.create_group(store, attributes=_attributes(attrs), zarr_format=3)
+        for array in arrays:
+            _create_array(store, array)
+        zarr.consolidate_metadata(store, zarr_format=3)
+    paths = sorted(store.keys() - {ZARR_METADATA})
+    return {path: _canonical(store[path].to_bytes()) for path in [*paths, ZARR_METADATA]}
+
+
+def _create_array(store: dict[str, Any], array: ZarrArray) -> None:
+    spec = array.spec
+    chunk_shape = tuple(max(length, 1) for length in spec.shape)  # of one row. Zarr has no empty chunks
+    shard_rows = spec.chunks_per_shard(array.rows) * spec.chunk_rows
+    compressors: Any = codec(str(spec.codec), spec.dtype.itemsize).metadata
+    # xarray takes axes of one name to have one length, so all but the first are named after their array.
+    stem = array.path.replace("/", ".")
+    row_axes = [f"{stem}:{axis}" for axis in range(1, len(spec.shape) + 1)]
+    zarr.create_array(
+        store,
+        name=array.path,
+        shape=(array.rows, *spec.shape),
+        dtype=np.dtype("int64") if spec.dtype.kind in "mM" else spec.dtype,  # tensorstore has no times
+        chunks=(spec.chunk_rows, *chunk_shape),
+        shards=(shard_rows, *chunk_shape),
+        compressors=compressors or None,
+        dimension_names=[array.dimension, *row_axes],
+        attributes=_attributes(array.attrs),
+        zarr_format=3,
+    )
+
+
+def _canonical(document: bytes) -> bytes:
+    """The same bytes from every release of zarr."""
+    return json.dumps(json.loads(document), sort_keys=True).encode()
 
 
 def _attributes(attrs: dict[str, Any]) -> dict[str, Any]:

@@ -1,49 +1,131 @@
 """Reads rows of one column, whichever shards they lie in."""
 
-import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.format.arrays import open_array
-from h5convert.format.base import ShardFile, StoredArray
-from h5convert.format.columns import unpack
+from h5convert.format.base import ByteRanges, ShardFile
+from h5convert.format.boxes import Box, c_strides
 from h5convert.format.files import Files
 from h5convert.format.manifest import Column
+from h5convert.format.packed import PackedColumn
+from h5convert.format.sparse import SparseRows
 
 
 class ColumnReader:
-    """Rows of a dense column come as an array, all others as a list. Callers check the bounds."""
+    """Rows of a dense or sparse column come as one array, all others as a list. Callers check that the rows exist."""
 
-    def __init__(self, column: Column, path: str, files: Files) -> None:
-        self.column, self._path, self._files = column, path, files
-        self._parts: dict[int, dict[str, StoredArray]] = {}
-        self._starts = np.cumsum([0, *(shard["rows"] for shard in column.shards)])
-        self._dense = self._open("values", range(len(column.shards))) if column.encoding.dense else None
-
-    def _open(self, part: str, numbers: range) -> StoredArray:
-        records = [self.column.shards[number]["files"][part] for number in numbers]
-        shards = [
-            ShardFile(os.path.join(self._path, self.column.path(part, number)), record["rows"], record["bytes"])
-            for number, record in zip(numbers, records, strict=True)
-        ]
-        return open_array(self.column.encoding.parts[part], shards, self._files)
+    def __init__(self, column: Column, location: str, files: Files) -> None:
+        self.column = column
+        self._encoding = column.encoding
+        self._parts = {
+            part: open_array(spec, _shard_files(column, location, part), files)
+            for part, spec in column.encoding.parts.items()
+        }
+        self._values = self._parts["values"]
+        self._packed = PackedColumn(column.encoding, [shard["rows"] for shard in column.shards], self._parts)
 
     def read(self, start: int, stop: int) -> Array | list[Any]:
-        return self._dense.read(start, stop) if self._dense else self.take(np.arange(start, stop))
+        """The rows from `start` to `stop`."""
+        if self._encoding.dense:
+            return self._values.read(start, stop)
+        return self.take(np.arange(start, stop))
 
     def take(self, rows: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
-        if self._dense:
-            return self._dense.take(rows, allocate)
-        values: list[Any] = [None] * len(rows)
-        numbers = self._starts.searchsorted(rows, "right") - 1
-        for number in set(numbers.tolist()):
-            if number not in self._parts:
-                shard = range(number, number + 1)
-                self._parts[number] = {part: self._open(part, shard) for part in self.column.encoding.parts}
-            places = np.flatnonzero(numbers == number)
-            found = unpack(self.column.encoding, self._parts[number], rows[places] - self._starts[number])
-            for place, value in zip(places.tolist(), found, strict=True):
-                values[place] = value
-        return values
+        """These rows, in this order. Sparse rows are made dense."""
+        if self._encoding.dense:
+            return self._values.take(rows, allocate)
+        if self._encoding.sparse:
+            return self._packed.take_sparse(rows).to_dense(allocate)
+        return self._packed.take(rows)
+
+    def take_sparse(self, rows: Indices) -> SparseRows:
+        """These rows of a sparse column, as they are stored."""
+        return self._packed.take_sparse(rows)
+
+    def take_flat(self, rows: Indices, allocate: Allocator = np.empty) -> tuple[Array, Indices]:
+        """The values of these rows of a ragged column end to end, and a row with the shape of each.
+
+        A column with one text in each row gives the bytes.
+        """
+        return self._packed.take_flat(rows, allocate)
+
+    def take_padded(self, rows: Indices, value: Any, allocate: Allocator = np.empty) -> tuple[Array, Indices]:
+        """These rows of a ragged column, padded with `value` at the end of each axis; and their own shapes."""
+        return self._packed.take_padded(rows, value, allocate)
+
+    def take_boxes(
+        self, rows: Indices, corners: Indices, box: Sequence[int], allocate: Allocator = np.empty
+    ) -> Array | list[Array]:
+        """A box from the last axes of each row of a dense or ragged column. `corners` has the first index of each.
+
+        The axes before those come whole. If one of them varies between rows, the boxes come as a list.
+        """
+        if self._encoding.dense:
+            firsts = rows
+            shapes = self.shapes(rows)
+        else:
+            runs, shapes = self._packed.locate(rows)
+            firsts = runs.firsts
+        whole_axes = shapes.shape[1] - len(box)
+        if (corners < 0).any() or (corners + box > shapes[:, whole_axes:]).any():
+            raise IndexError(f"a box of {tuple(box)} reaches outside its row of {self.column.folder!r}")
+
+        dtype = self._values.spec.dtype
+        box_shapes = [(*whole, *box) for whole in shapes[:, :whole_axes].tolist()]
+        result: Array | list[Array]
+        if None in self._encoding.shape[:whole_axes]:
+            result = [np.empty(shape, dtype) for shape in box_shapes]
+        else:
+            result = allocate((len(rows), *self._encoding.fixed_shape[:whole_axes], *box), dtype)
+        filled = np.flatnonzero(shapes.all(axis=1))  # an empty row lies in no shard
+        shards = self._values.shard_of(firsts[filled])
+        strides = c_strides(shapes[filled], dtype.itemsize)
+        offsets = (firsts[filled] - self._values.starts[shards]) * self._values.spec.row_bytes
+        offsets += (corners[filled] * strides[:, whole_axes:]).sum(axis=1)
+        boxes = [
+            Box(shard, offset, box_shapes[place], tuple(row_strides))
+            for place, shard, offset, row_strides in zip(
+                filled.tolist(), shards.tolist(), offsets.tolist(), strides.tolist(), strict=True
+            )
+        ]
+        self._values.read_boxes(boxes, [result[place] for place in filled.tolist()])
+        return result
+
+    def shapes(self, rows: Indices) -> Indices:
+        """A row with the shape of each of these rows, from the index alone. That of one text is its length in bytes."""
+        if self._encoding.dense or self._encoding.sparse:
+            return np.tile(np.array(self._encoding.fixed_shape, np.int64), (len(rows), 1))
+        return self._packed.shapes(rows)
+
+    def lengths(self, rows: Indices) -> Indices:
+        """The length of each row on the first axis that varies; or on the first axis, if none does."""
+        shapes = self.shapes(rows)
+        if not shapes.shape[1]:
+            raise ValueError("a single number has no length")
+        axis = self._encoding.shape.index(None) if None in self._encoding.shape else 0
+        return np.ascontiguousarray(shapes[:, axis])
+
+    def ranges(self, rows: Indices) -> Iterator[ByteRanges]:
+        """The bytes of the shard files that hold these rows. To find them may read offsets and indexes."""
+        if self._encoding.dense:
+            return self._values.ranges(rows, np.ones_like(rows))
+        return self._packed.ranges(rows)
+
+    def verify(self) -> None:
+        """Raise unless every shard has its checksum. The first call reads them all, so this is for small columns."""
+        for array in self._parts.values():
+            for number in range(len(array.shards)):
+                array.verify(number)
+
+
+def _shard_files(column: Column, location: str, part: str) -> list[ShardFile]:
+    files = []
+    for number, shard in enumerate(column.shards):
+        record = shard["files"][part]
+        path = f"{location.rstrip('/')}/{column.path(part, number)}"
+        files.append(ShardFile(path, record["rows"], record["bytes"], record["xxh3"]))
+    return files

@@ -1,0 +1,46 @@
+"""What a format is: how shard files are named, written and read.
+
+A new one is a line in FORMATS, and a module in this folder with these two functions:
+
+    make_writer(file: NewFile, spec: ArraySpec, rows: int | None, parallel_map: ParallelMap) -> ShardWriter
+    make_reader(spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> StoredArray
+
+A format deals in plain arrays alone; columns.py turns text, ragged and sparse rows into those. Options are checked
+against this table on every start, so it imports no numpy.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Format(NamedTuple):
+    module: str
+    compresses: bool  # whether it takes a codec and a chunk size
+    shard_name: Callable[[str, str, int, bool, int], str]
+
+
+def npy_shard_name(folder: str, part: str, number: int, dense: bool, rank: int) -> str:
+    """The file that holds a part of shard `number`, below the output. `rank` is that of one row of the part."""
+    if dense:
+        return f"{folder}/{number:08d}.npy"
+    return f"{folder}/{part}/{number:08d}.npy"
+
+
+def zarr_array_name(folder: str, part: str, number: int, dense: bool) -> str:
+    """A dense column is one array. The parts of the others differ in length, so each is an array of one shard."""
+    if dense:
+        return folder
+    return f"{folder}/{part}/{number:08d}"
+
+
+def zarr_shard_name(folder: str, part: str, number: int, dense: bool, rank: int) -> str:
+    """Zarr names a shard by its place on each axis, and we cut the first axis alone."""
+    first_axis = number if dense else 0
+    other_axes = "/0" * rank
+    return f"{zarr_array_name(folder, part, number, dense)}/c/{first_axis}{other_axes}"
+
+
+FORMATS = {
+    "npy": Format("npy", compresses=False, shard_name=npy_shard_name),
+    "zarr": Format("zarr", compresses=True, shard_name=zarr_shard_name),
+}

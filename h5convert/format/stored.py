@@ -1,0 +1,211 @@
+"""Reads rows of one plain array from its shards. The subclasses know where the bytes lie."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from h5convert.common.digests import Hasher
+from h5convert.common.memory import Allocator, Array, Indices, as_bytes, as_uint8
+from h5convert.errors import Damaged
+from h5convert.format.base import ArraySpec, ByteRanges, ShardFile
+from h5convert.format.boxes import Box
+from h5convert.format.files import Files
+from h5convert.format.runs import offsets_of
+from h5convert.storage.machine import disk_reads
+from h5convert.storage.maps import PAGE_BYTES
+
+CHECKSUM_BLOCK_BYTES = 1 << 20
+
+# To announce a read lets the disk work on a whole batch at once, but is wasted on data in the page cache.
+_WARM_BATCHES = 4  # after this many batches from the page cache in a row, announcing stops
+_MISS_COST = 24  # to wait for one page costs about as much as to announce this many reads
+
+
+class Extents(NamedTuple):
+    """Stretches of bytes, none empty and each within one shard. They count from its first value, uncompressed."""
+
+    shards: Indices
+    starts: Indices
+    sizes: Indices
+
+
+class StoredArray(ABC):
+    """The rows of all shards, numbered end to end. Callers check the bounds, and every result is a copy.
+
+    Runs are given as `firsts` and `lengths`, in rows. A run may be empty, and never crosses into another shard.
+    """
+
+    def __init__(self, spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> None:
+        self.spec = spec
+        self.shards = shards
+        self.files = files
+        self.lengths = np.array([shard.rows for shard in shards], np.int64)  # of each shard
+        self.starts = offsets_of(self.lengths)  # the first row of each shard, and then the total
+        self._start_list: list[int] = self.starts.tolist()
+        self._batches_to_announce = 1
+        self._verified: set[int] = set()
+
+    def shard_of(self, rows: Indices) -> Indices:
+        """The number of the shard that holds each row."""
+        if self.spec.shard_rows:
+            return rows // self.spec.shard_rows
+        return self.starts[1:].searchsorted(rows, "right")
+
+    def take(self, rows: Indices, allocate: Allocator = np.empty) -> Array:
+        """These rows, in this order."""
+        out = allocate((len(rows), *self.spec.shape), self.spec.dtype)
+        if out.size:
+            reads_before = disk_reads()
+            if self._batches_to_announce:
+                self._announce(self._extents(rows, np.ones_like(rows)))
+            self._gather(rows, out)
+            self._learn(reads_before, len(rows))
+        return out
+
+    def read(self, start: int, stop: int) -> Array:
+        """The rows from `start` to `stop`, across any shards."""
+        out = np.empty((stop - start, *self.spec.shape), self.spec.dtype)
+        target = as_bytes(out)
+        row_bytes = self.spec.row_bytes
+        while target.nbytes:
+            number = bisect_right(self._start_list, start) - 1
+            rows = min(stop, self._start_list[number + 1]) - start
+            self._copy(number, (start - self._start_list[number]) * row_bytes, target[: rows * row_bytes])
+            target = target[rows * row_bytes :]
+            start += rows
+        return out
+
+    def read_each(self, firsts: Indices, lengths: Indices) -> list[Array]:
+        """Each run as an array of its own, so that to keep one does not keep the others."""
+        reads_before = disk_reads()
+        if self._batches_to_announce:
+            self._announce(self._extents(firsts, lengths))
+        arrays = self._read_each(firsts, lengths)
+        self._learn(reads_before, len(firsts))
+        return arrays
+
+    def read_into(self, firsts: Indices, lengths: Indices, out: Array, places: Indices) -> None:
+        """Copy each run into `out`, which is contiguous. `places` says where each goes, in rows of this array."""
+        if not lengths.all():
+            filled = lengths > 0
+            firsts, lengths, places = firsts[filled], lengths[filled], places[filled]
+        if not len(firsts):
+            return
+        extents = self._extents(firsts, lengths)
+        reads_before = disk_reads()
+        if self._batches_to_announce:
+            self._announce(extents)
+        self._copy_extents(extents, as_uint8(out), places * self.spec.row_bytes)
+        self._learn(reads_before, len(firsts))
+
+    def read_boxes(self, boxes: Sequence[Box], outs: Sequence[Array]) -> None:
+        """Copy each box into the array of its shape in `outs`."""
+        wanted = [place for place, out in enumerate(outs) if out.size]
+        wanted.sort(key=boxes.__getitem__)  # boxes from one chunk follow each other, and share its decoding
+        reads_before = disk_reads()
+        if self._batches_to_announce:
+            for place in wanted:
+                self._announce(self._box_extents(boxes[place]))
+        for place in wanted:
+            self._copy_box(boxes[place], outs[place])
+        self._learn(reads_before, len(wanted))
+
+    def ranges(self, firsts: Indices, lengths: Indices) -> Iterator[ByteRanges]:
+        """The bytes of the files that hold these runs."""
+        return self._ranges(self._extents(firsts, lengths))
+
+    def verify(self, number: int) -> None:
+        """Raise unless a shard has the checksum that the manifest gives it. Only the first call reads it."""
+        shard = self.shards[number]
+        if number in self._verified or not shard.xxh3:
+            return
+        hasher = Hasher()
+        try:
+            handle = self.files.open(shard)
+            for offset in range(0, shard.size, CHECKSUM_BLOCK_BYTES):
+                hasher.update(handle.read(offset, min(CHECKSUM_BLOCK_BYTES, shard.size - offset)))
+        except (EOFError, OSError) as error:
+            raise self._unreadable(shard, error) from None
+        if hasher.hexdigest() != shard.xxh3:
+            raise self.files.damaged(shard, "is damaged: its checksum is wrong")
+        self._verified.add(number)
+
+    def _extents(self, firsts: Indices, lengths: Indices) -> Extents:
+        row_bytes = self.spec.row_bytes
+        sizes = lengths * row_bytes
+        if not sizes.all():
+            firsts = firsts[sizes > 0]
+            sizes = sizes[sizes > 0]
+        shards = self.shard_of(firsts)
+        return Extents(shards, (firsts - self.starts[shards]) * row_bytes, sizes)
+
+    def _box_extents(self, box: Box) -> Extents:
+        slabs = box.slabs(self.spec.dtype.itemsize, PAGE_BYTES)
+        return Extents(np.full_like(slabs.starts, box.shard), slabs.starts, np.full_like(slabs.starts, slabs.size))
+
+    def _learn(self, reads_before: int, reads_wanted: int) -> None:
+        """Decide from what the last batch read from the disk whether to announce the next."""
+        pages_missed = disk_reads() - reads_before
+        if pages_missed * _MISS_COST > reads_wanted:
+            self._batches_to_announce = _WARM_BATCHES
+        else:
+            self._batches_to_announce = max(self._batches_to_announce - 1, 0)
+
+    def _unreadable(self, shard: ShardFile, error: EOFError | OSError) -> Damaged:
+        """What to raise when a read fails. If the output has been replaced, that is the cause."""
+        if isinstance(error, EOFError):
+            return self.files.damaged(shard, "was truncated while it was open")
+        self.files.guard()
+        return Damaged(
+            f"{shard.path}: this shard can no longer be read: {error.strerror or error}. "
+            "If the output was updated while it was open, open it again."
+        )
+
+    def _gather(self, rows: Indices, out: Array) -> None:
+        places = np.arange(len(rows)) * self.spec.row_bytes
+        self._copy_extents(self._extents(rows, np.ones_like(rows)), as_uint8(out), places)
+
+    def _read_each(self, firsts: Indices, lengths: Indices) -> list[Array]:
+        arrays = [np.empty(0)] * len(firsts)
+        order = np.argsort(firsts)  # so that each shard is opened, and each chunk decoded, only once
+        for place, first, length in zip(order.tolist(), firsts[order].tolist(), lengths[order].tolist(), strict=True):
+            arrays[place] = self.read(first, first + length)
+        return arrays
+
+    def _copy_box(self, box: Box, out: Array) -> None:
+        slabs = box.slabs(out.itemsize, self._free_gap())
+        slab_shape = box.shape[slabs.depth :]
+        slab_strides = box.strides[slabs.depth :]
+        targets = out.reshape(len(slabs.starts), *slab_shape)
+        for place, start in enumerate(slabs.starts.tolist()):
+            data = self._bytes(box.shard, start, slabs.size)
+            targets[place] = np.ndarray(slab_shape, out.dtype, data, strides=slab_strides)
+
+    def _bytes(self, number: int, start: int, size: int) -> memoryview:
+        """A stretch of a shard's values, to be read at once and not kept."""
+        data = np.empty(size, np.uint8).data
+        self._copy(number, start, data)
+        return data
+
+    @abstractmethod
+    def _copy(self, number: int, start: int, target: memoryview) -> None:
+        """Fill `target` from a shard's values, from their byte `start` on."""
+
+    @abstractmethod
+    def _copy_extents(self, extents: Extents, target: Array, places: Indices) -> None:
+        """Copy each extent to its place in a flat array of bytes."""
+
+    @abstractmethod
+    def _free_gap(self) -> int:
+        """How many unwanted bytes are cheaper to read than to skip."""
+
+    @abstractmethod
+    def _ranges(self, extents: Extents) -> Iterator[ByteRanges]:
+        """Where extents lie in the files."""
+
+    @abstractmethod
+    def _announce(self, extents: Extents) -> None:
+        """Tell the kernel what is coming, so that it reads those bytes side by side, and no others."""

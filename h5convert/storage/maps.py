@@ -1,0 +1,138 @@
+"""Memory maps of many local files, side by side in one range of addresses.
+
+They are made through libc, because Python's own maps cannot be placed, and each of those holds a descriptor.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from h5convert.storage.base import OpenFile
+from h5convert.storage.local import Descriptor
+
+try:
+    import resource
+except ImportError:
+    resource = None  # type: ignore[assignment]
+
+PAGE_BYTES = mmap.PAGESIZE
+MOST_MAPS = 24_000  # in a process. Each takes up to two of the 65,530 mappings that Linux allows
+MOST_ADDRESSES = 1 << 43  # for one region: a sixteenth of what a process has on x86-64
+
+# File systems on which another machine can delete a file that is mapped here. FUSE mounts count as well.
+SHARED_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "9p", "virtiofs"}
+
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs. The mmap module does not name it
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_NO_ACCESS = 0
+
+_reserved_maps: dict[int, int] = {}  # by the id of each living region
+
+
+class FileState(NamedTuple):
+    """Tells a file from one that has taken its name."""
+
+    device: int
+    inode: int
+    modified: int
+    size: int
+
+    def same_file(self, other: "FileState") -> bool:
+        return (self.device, self.inode) == (other.device, other.inode)
+
+
+class Region:
+    """Reserved addresses, which cost no memory. To touch one at which no file is mapped ends the process."""
+
+    def __init__(self, reservation: mmap.mmap) -> None:
+        self._reservation = reservation  # when it goes, so do the maps within it
+        self.memory = np.frombuffer(reservation, np.uint8)
+
+    def map(self, offset: int, file: OpenFile, size: int) -> FileState | None:
+        """Show a file at this offset, a multiple of the page size. None if the file cannot be mapped."""
+        if not isinstance(file, Descriptor):
+            return None
+        # A fixed map that fails may leave a hole in the region, so first try where that does no harm.
+        trial = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fd, 0)
+        if trial == _MAP_FAILED:
+            return None
+        _libc().munmap(trial, size)
+        address = self.memory.ctypes.data + offset
+        if _libc().mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file.fd, 0) != address:
+            return None
+        self._reservation.madvise(mmap.MADV_RANDOM, offset, size)  # the reader says itself what to read ahead
+        return _state(os.fstat(file.fd))
+
+    def will_need(self, offset: int, size: int) -> None:
+        """A hint that these bytes are about to be read."""
+        into_page = offset % PAGE_BYTES
+        self._reservation.madvise(mmap.MADV_WILLNEED, offset - into_page, size + into_page)
+
+
+def reserve(size: int, maps: int) -> Region | None:
+    """A region with room for this many files. None where the system has no maps, or none to spare."""
+    if not hasattr(mmap, "MAP_SHARED") or _addresses_are_limited():
+        return None
+    if size > MOST_ADDRESSES or sum(_reserved_maps.copy().values()) + maps > MOST_MAPS:
+        return None
+    try:
+        region = Region(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=_NO_ACCESS))
+    except (OSError, OverflowError):
+        return None
+    _reserved_maps[id(region)] = maps
+    weakref.finalize(region, _reserved_maps.pop, id(region))
+    return region
+
+
+def _addresses_are_limited() -> bool:
+    """Under `ulimit -v`, whatever we reserved would be missing from the program's own allocations."""
+    return resource is not None and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
+def state_of(path: str) -> FileState | None:
+    """What lies at a path now, if anything. Raises OSError if the file system cannot say."""
+    try:
+        return _state(os.stat(path))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+
+
+def _state(status: os.stat_result) -> FileState:
+    return FileState(status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size)
+
+
+@functools.cache
+def keeps_deleted_files(device: int) -> bool:
+    """Whether a map surely stays whole when its file is deleted or replaced, as it does on a local disk."""
+    try:
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return False
+    for mount in mounts:
+        # The third word is the device, and the word after " - " is the type of the file system.
+        if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+            kind = mount.partition(" - ")[2].split()[0]
+            return kind not in SHARED_FILE_SYSTEMS and not kind.startswith("fuse")
+    return True  # a part of a local file system that has a device number of its own, as Btrfs subvolumes do
+
+
+class _Libc(NamedTuple):
+    mmap: Callable[..., int]
+    munmap: Callable[..., int]
+
+
+@functools.cache
+def _libc() -> _Libc:
+    library = ctypes.CDLL(None)
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    library.mmap.restype = address
+    library.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
+    library.munmap.argtypes = [address, size]
+    return _Libc(library.mmap, library.munmap)

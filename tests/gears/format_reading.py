@@ -1,0 +1,19 @@
+"""Reading and writing shards."""
+
+TINY = {
+    "h5convert.common.memory.RECYCLED_BYTES": 1,
+    "h5convert.format.locator.ODD_LENGTH_FACTOR": 1,
+    "h5convert.format.locator.VERIFIED_BYTES": 0,
+    "h5convert.format.mapped.CHECK_PAUSE_SECONDS": 0,
+    "h5convert.format.raw.ADVICE_BYTES": 64,
+    "h5convert.format.raw.FREE_GAP_BYTES": 8,
+    "h5convert.format.runs.FEW_RUNS": 2,
+    "h5convert.format.runs.LONG_RUN_BYTES": 20,
+    "h5convert.format.runs.UNLOCKED_RUN_BYTES": 30,
+    "h5convert.format.sparse.DENSE_BLOCK_BYTES": 100,
+    "h5convert.format.stored.CHECKSUM_BLOCK_BYTES": 100,
+    "h5convert.format.zarr.ENCODE_BATCH_BYTES": 1,
+    "h5convert.format.zarr.ENCODE_BATCH_CHUNKS": 2,
+    "h5convert.format.zarr_index.INDEX_BLOCK_SLOTS": 3,
+    "h5convert.storage.maps.MOST_MAPS": 12,
+}
