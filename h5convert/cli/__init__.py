@@ -1,4 +1,4 @@
-"""The command line: it parses, calls and prints."""
+"""The command line: it parses, calls and prints. Each command has a module, which app.py lists."""
 
 import gc
 import os
@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from h5convert.cli.console import Terminated
+from h5convert.cli.console import Terminated, exit_code_of
 
 
 def _terminate(*_: object) -> NoReturn:
@@ -21,6 +21,6 @@ def main() -> None:
 
         app(prog_name="h5convert")
     except KeyboardInterrupt as interrupt:
-        sys.exit(143 if isinstance(interrupt, Terminated) else 130)
+        sys.exit(exit_code_of(interrupt))
     finally:
         gc.freeze()  # spares a last collection at exit

@@ -4,17 +4,18 @@ import contextlib
 import json
 import os
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from h5convert.cli import render
-from h5convert.common.words import format_size, printable
+from h5convert.cli.progress import Progress
+from h5convert.common.words import printable
 from h5convert.errors import Failed, H5ConvertError
 from h5convert.events import Listener, Report
 
-_BAR_AFTER = 0.3  # seconds
-_LINE_EVERY = 10.0
+# As a shell reports them: 128 and the signal's number.
+_INTERRUPTED = 130
+_TERMINATED = 143
 
 
 class Terminated(KeyboardInterrupt):
@@ -25,51 +26,25 @@ class Console(Listener):
     """Results go to stdout. Progress, warnings and errors go to stderr."""
 
     def __init__(self, as_json: bool, quiet: bool) -> None:
-        self.as_json, self.quiet = as_json, quiet
-        self._step, self._total, self._unit, self._done, self._due = "", 0, "", 0, 0.0
-        self._bar: Any = None
+        self._as_json = as_json
+        self._quiet = quiet
+        self._progress: Progress | None = None
 
     def begin(self, step: str, total: int, unit: str) -> None:
-        self._close_bar()
-        self._step, self._total, self._unit, self._done = step, total, unit, 0
-        self._due = time.monotonic() + (_BAR_AFTER if sys.stderr.isatty() else _LINE_EVERY)
+        self._hide_progress()
+        if not self._quiet:
+            self._progress = Progress(step, total, unit, self.note)
 
     def advance(self, amount: int) -> None:
-        self._done += amount
-        if self._bar:
-            self._bar.update(amount)
-        elif self.quiet or time.monotonic() < self._due or self._done >= self._total:
-            pass
-        elif sys.stderr.isatty():
-            from tqdm import tqdm
-
-            tqdm.monitor_interval = 0
-            sizes: dict[str, Any] = {"unit_scale": True, "unit_divisor": 1024} if self._unit == "B" else {}
-            self._bar = tqdm(
-                desc=self._step, total=self._total, initial=self._done, unit=self._unit, leave=False, **sizes
-            )
-        else:
-            self._due = time.monotonic() + _LINE_EVERY
-            total = format_size(self._total) if self._unit == "B" else f"{self._total:,} {self._unit}s"
-            self.note(f"{self._step}: {self._done / self._total:.0%} of {total}")
-
-    def _close_bar(self) -> None:
-        if self._bar:
-            self._bar.close()
-            self._bar = None
-
-    def _print(self, lines: Iterable[str], stream: TextIO) -> None:
-        self._close_bar()
-        text = "".join(printable(line) + "\n" for line in lines)
-        encoding = stream.encoding or "utf-8"
-        _write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+        if self._progress:
+            self._progress.advance(amount)
 
     def planned(self, report: Report) -> None:
-        if not self.quiet:
-            self._print(render.roles(vars(report)), sys.stderr if self.as_json else sys.stdout)
+        if not self._quiet:
+            self._print(render.roles(vars(report)), sys.stderr if self._as_json else sys.stdout)
 
     def note(self, message: str) -> None:
-        if not self.quiet:
+        if not self._quiet:
             self._print([message], sys.stderr)
 
     def warn(self, message: str) -> None:
@@ -79,11 +54,64 @@ class Console(Listener):
         self._print(f"error: {message}".split("\n"), sys.stderr)
 
     def result(self, data: dict[str, Any], lines: Iterable[str]) -> None:
-        self._close_bar()
-        if self.as_json:
-            _write(json.dumps(data, allow_nan=False) + "\n", sys.stdout)
-        elif not self.quiet:
+        """Print the one or the other."""
+        self._hide_progress()
+        if self._as_json:
+            _print_json(data)
+        elif not self._quiet:
             self._print(lines, sys.stdout)
+
+    def _hide_progress(self) -> None:
+        if self._progress:
+            self._progress.hide()
+
+    def _print(self, lines: Iterable[str], stream: TextIO) -> None:
+        self._hide_progress()
+        text = "".join(printable(line) + "\n" for line in lines)
+        encoding = stream.encoding or "utf-8"
+        _write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+
+
+@contextlib.contextmanager
+def console(as_json: bool, quiet: bool, debug: bool) -> Iterator[Console]:
+    """A console for one command. Whatever goes wrong becomes a message and an exit code."""
+    terminal = Console(as_json, quiet)
+    try:
+        yield terminal
+    except (Exception, KeyboardInterrupt) as error:
+        if debug and isinstance(error, Exception):
+            import traceback
+
+            traceback.print_exc()
+        message = _message_of(error)
+        terminal.error(message)
+        if as_json:
+            print_json_error(message, exit_code_of(error))
+        sys.exit(exit_code_of(error))
+
+
+def exit_code_of(error: BaseException) -> int:
+    if isinstance(error, Terminated):
+        return _TERMINATED
+    if isinstance(error, KeyboardInterrupt):
+        return _INTERRUPTED
+    return error.exit_code if isinstance(error, H5ConvertError) else Failed.exit_code
+
+
+def _message_of(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted. Run the command again to resume."
+    if isinstance(error, H5ConvertError):
+        return str(error)
+    return f"unexpected {type(error).__name__}: {error}. Run with --debug to see where."
+
+
+def print_json_error(message: str, exit_code: int) -> None:
+    _print_json({"error": message, "exit_code": exit_code})
+
+
+def _print_json(data: dict[str, Any]) -> None:
+    _write(json.dumps(data, allow_nan=False) + "\n", sys.stdout)
 
 
 def _write(text: str, stream: TextIO) -> None:
@@ -92,28 +120,3 @@ def _write(text: str, stream: TextIO) -> None:
         stream.flush()
     except BrokenPipeError:  # nobody reads it any more; the work and the exit code still count
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-@contextlib.contextmanager
-def console(as_json: bool, quiet: bool, debug: bool) -> Iterator[Console]:
-    """A console for one command. Whatever goes wrong becomes a message and an exit code."""
-    own = Console(as_json, quiet)
-    try:
-        yield own
-        return
-    except KeyboardInterrupt as interrupt:
-        message, code = (
-            "interrupted. Run the command again to resume.",
-            143 if isinstance(interrupt, Terminated) else 130,
-        )
-    except Exception as error:
-        if debug:
-            import traceback
-
-            traceback.print_exc()
-        message, code = str(error), error.exit_code if isinstance(error, H5ConvertError) else Failed.exit_code
-        if not isinstance(error, H5ConvertError):
-            message = f"unexpected {type(error).__name__}: {error}. Run with --debug to see where."
-    own.error(message)
-    own.result({"error": message, "exit_code": code}, [])
-    sys.exit(code)

@@ -1,32 +1,63 @@
 """What `h5convert info` reports."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from h5convert.format.manifest import Column
-from h5convert.format.names import FORMAT_VERSION
+from h5convert import storage
+from h5convert.events import Listener
+from h5convert.format.manifest import Column, Manifest
 from h5convert.plan.summary import summarize
 from h5convert.reader.segments import Tables
 from h5convert.reader.store import Store
 
 
-def describe(out: str) -> dict[str, Any]:
-    store = Store(out)
+def describe(out: str, listener: Listener | None = None) -> dict[str, Any]:
+    """An output as `info --json` prints it. A missing or short shard is an error."""
+    store = Store(storage.location_of(out))
     manifest = store.manifest
-    info = {"out": out, "format_version": FORMAT_VERSION, "id": manifest.id, **summarize(manifest)}
-    for name, column in manifest.fields.items():
-        info["fields"][name] |= _sizes([column]) | {"folder": column.folder, "enum": column.enum, "attrs": column.attrs}
-    for name, array in manifest.arrays.items():
-        info["arrays"][name] |= _sizes(array.columns)
     store.check(list(manifest.columns()))
-    data = [*manifest.fields.values(), *(column for array in manifest.arrays.values() for column in array.columns)]
-    kept = {"options": manifest.options, "attrs": manifest.attrs, "stats": manifest.stats}
-    return info | _sizes(data) | kept | {"source_files": Tables(store).names("sources")}
 
-
-def _sizes(columns: list[Column]) -> dict[str, int]:
-    files = [(column, *file) for column in columns for shard in column.shards for file in shard["files"].items()]
+    summary = summarize(manifest)
+    data_columns = []
+    for name, column in manifest.fields.items():
+        summary["fields"][name].update(_sizes([column]), folder=column.folder, enum=column.enum, attrs=column.attrs)
+        data_columns.append(column)
+    for name, array in manifest.arrays.items():
+        summary["arrays"][name].update(_sizes(array.columns))
+        data_columns += array.columns
     return {
-        "shards": sum(len(column.shards) for column in columns),
-        "bytes": sum(record["rows"] * column.encoding.parts[part].row_bytes for column, part, record in files),
-        "stored_bytes": sum(record["bytes"] for _, _, record in files),
+        "out": out,
+        "format_version": manifest.format_version,
+        "features": manifest.features,
+        "id": manifest.id,
+        **summary,
+        **_sizes(data_columns),
+        "options": manifest.options,
+        "attrs": manifest.attrs,
+        "stats": _true_stats(out, manifest, listener or Listener()),
+        "source_files": Tables(store).names("sources"),
     }
+
+
+def _sizes(columns: Sequence[Column]) -> dict[str, int]:
+    sizes = {"shards": 0, "bytes": 0, "stored_bytes": 0}
+    for column in columns:
+        sizes["shards"] += len(column.shards)
+        for shard in column.shards:
+            for part, record in shard["files"].items():
+                sizes["bytes"] += record["rows"] * column.encoding.parts[part].row_bytes
+                sizes["stored_bytes"] += record["bytes"]
+    return sizes
+
+
+def _true_stats(out: str, manifest: Manifest, listener: Listener) -> dict[str, dict[str, Any]]:
+    true_stats = {}
+    for name, stats in manifest.stats.items():
+        if manifest.stats_are_true(name):
+            true_stats[name] = stats
+        else:
+            listener.warn(
+                f"{out}: the statistics of {name!r} are left out, because h5convert 0.1 computed them wrongly. "
+                "Run `h5convert convert` again: it mends them, and rewrites no shard."
+            )
+    return true_stats

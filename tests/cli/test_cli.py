@@ -13,7 +13,7 @@ from support import COMMAND, cli, write
 from typer.testing import CliRunner
 
 import h5convert
-from h5convert.cli import console
+from h5convert.cli import progress
 from h5convert.cli.app import app
 
 CONVERT = ("convert", "raw", "-o", "out", "-j", "1")
@@ -183,7 +183,7 @@ def test_a_reader_of_stdout_that_has_gone_is_not_taken_for_a_stale_output():
 
 
 def test_progress_without_a_terminal_is_plain_lines(monkeypatch):
-    monkeypatch.setattr(console, "_LINE_EVERY", 0)
+    monkeypatch.setattr(progress, "LINE_EVERY", 0)
     done = run(*CONVERT, "--shard-size", "20kb")
     assert re.search(r"^converting: \d+% of [\d.]+ KiB$", done.stderr, re.MULTILINE)
     assert not {"\r", "\x1b"} & set(done.stderr_bytes.decode())
@@ -195,7 +195,7 @@ def test_progress_on_a_terminal_is_a_bar(quiet):
     termios = pytest.importorskip("termios")
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
-    script = "from h5convert.cli import console, main; console._BAR_AFTER = 0; main()"
+    script = "from h5convert.cli import progress, main; progress.BAR_AFTER = 0; main()"
     command = [sys.executable, "-c", script, *CONVERT, "--shard-size", "20kb", "--json", *["-q"] * quiet]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, check=True)
     os.write(terminal, b"$")

@@ -1,0 +1,60 @@
+"""`h5convert bench`."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Annotated
+
+from h5convert.cli import options as shared
+from h5convert.cli.console import console
+from h5convert.cli.options import MAIN, option
+from h5convert.cli.render import Data, table
+from h5convert.common.words import format_size
+from h5convert.errors import Refused
+
+EXAMPLES = """
+h5convert bench shards
+h5convert bench shards --batch-size 256 --workers 0 --workers 8
+"""
+
+BatchSize = Annotated[
+    int | None, option("--batch-size", group=MAIN, metavar="N", help="Default: by the size of a sample.")
+]
+Workers = Annotated[
+    list[int] | None,
+    option("--workers", group=MAIN, metavar="N", help="A worker count to try. Repeatable. Default: 0, 2, 4 and so on."),
+]
+Seconds = Annotated[float, option("--seconds", group=MAIN, metavar="S", help="For each measurement. Default: 2")]
+
+
+def run(
+    out: shared.Out,
+    batch_size: BatchSize = None,
+    workers: Workers = None,
+    seconds: Seconds = 2.0,
+    storage_options: shared.StorageOptions = None,
+    json: shared.Json = False,
+    quiet: shared.Quiet = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Measure loading speed here: the sources against the shards."""
+    with console(json, quiet, debug) as terminal:
+        if not find_spec("torch"):
+            raise Refused("bench measures PyTorch's DataLoader, and torch is not installed. Install it first.")
+        from h5convert.commands.bench import bench
+
+        shared.register_storage([out], storage_options)
+        measured = bench(out, batch_size, workers, seconds, terminal)
+        terminal.result(measured, _lines(measured))
+
+
+def _lines(measured: Data) -> Iterator[str]:
+    yield f"{measured['out']}: shuffled batches of {measured['batch_size']:,}; the page cache is {measured['cache']}"
+    heading = ["loader", "workers", "samples/s", "private memory", "cache"]
+    yield from table([heading, *map(_row, measured["results"])])
+    yield from ("", measured["conclusion"], "", measured["loader"])
+
+
+def _row(result: Data) -> list[str]:
+    speed = result["error"] or f"{result['samples_per_second']:,.0f}"
+    memory = "" if result["memory_bytes"] is None else format_size(result["memory_bytes"])
+    return [result["loader"], str(result["workers"]), speed, memory, result["cache"]]

@@ -1,0 +1,57 @@
+"""`h5convert info`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from h5convert.cli import options as shared
+from h5convert.cli.console import console
+from h5convert.cli.render import Data, counts, role_rows, section, skipped_lines, table
+from h5convert.common.words import count, format_size, some
+
+EXAMPLES = """
+h5convert info shards
+h5convert info s3://bucket/shards --json
+"""
+
+
+def run(
+    out: shared.Out,
+    storage_options: shared.StorageOptions = None,
+    json: shared.Json = False,
+    quiet: shared.Quiet = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Describe an output: fields, sizes, sources and statistics."""
+    with console(json, quiet, debug) as terminal:
+        from h5convert.commands.info import describe
+
+        shared.register_storage([out], storage_options)
+        described = describe(out, terminal)
+        terminal.result(described, _lines(described))
+
+
+def _lines(info: Data) -> Iterator[str]:
+    yield f"{info['out']}: {counts(info)}"
+    options = info["options"]
+    stored_as = f"{info['format']}, {options['codec']}" if options["codec"] else info["format"]
+    sizes = f"{format_size(info['bytes'])} ({format_size(info['stored_bytes'])} on disk)"
+    yield f"{stored_as}: {count(info['shards'], 'shard')}, {sizes}"
+    rows = [[*row.cells, count(row.entry["shards"], "shard"), format_size(row.entry["bytes"])] for row in role_rows(info)]
+    yield from table(rows)
+    yield f"sources: {some(info['source_files'])}"
+    if options.get("transform"):
+        yield f"transformed by {options['transform']}"
+    if options.get("shuffle"):
+        yield f"shuffled with the seed {options.get('seed', 0)}"
+    if info["attrs"]:
+        yield f"attributes: {some(list(info['attrs']), 12)}"
+    for name, stats in info["stats"].items():
+        yield f"statistics of {name}:"
+        yield from table([[key, _numbers(value)] for key, value in stats.items()])
+    yield from section("skipped:", skipped_lines(info), 10)
+
+
+def _numbers(value: Any) -> str:
+    if isinstance(value, list):
+        return some([_numbers(number) for number in value], 8)
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

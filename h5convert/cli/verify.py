@@ -1,0 +1,85 @@
+"""`h5convert verify`."""
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from h5convert.cli import options as shared
+from h5convert.cli.console import console
+from h5convert.cli.options import MAIN, option
+from h5convert.common.words import count
+from h5convert.errors import listing
+
+if TYPE_CHECKING:
+    from h5convert.commands.verify import Verdict
+
+EXAMPLES = """
+h5convert verify shards
+h5convert verify shards --source
+h5convert verify shards --source --transform prep.py:resize
+"""
+
+_MOST_PROBLEMS = 50
+
+Source = Annotated[bool, option("--source", group=MAIN, help="Also compare every value with the HDF5 files.")]
+Transform = Annotated[
+    str | None,
+    option(
+        "--transform",
+        group=MAIN,
+        metavar="FUNCTION",
+        help="With --source: the FILE.py:NAME or MODULE:NAME that OUT was made with.",
+    ),
+]
+
+
+def run(
+    out: shared.Out,
+    source: Source = False,
+    transform: Transform = None,
+    jobs: shared.Jobs = None,
+    memory: shared.Memory = None,
+    scheduler: shared.Scheduler = None,
+    storage_options: shared.StorageOptions = None,
+    json: shared.Json = False,
+    quiet: shared.Quiet = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Check an output's checksums and statistics.
+
+    The exit code is 1 if anything is wrong.
+    """
+    with console(json, quiet, debug) as terminal:
+        from h5convert.commands.verify import verify
+        from h5convert.execute.workers import start_workers
+
+        resources = shared.resources_for_reading(jobs, memory, scheduler)
+        options = shared.storage_options_of(storage_options)
+        with start_workers(resources) as workers:
+            verdict = verify(out, source, workers, resources.memory, terminal, transform, options)
+        terminal.result(vars(verdict), _lines(verdict))
+        if not verdict.ok:
+            terminal.error(_complaint(verdict))
+    if not verdict.ok:
+        sys.exit(1)
+
+
+def _lines(verdict: "Verdict") -> Iterator[str]:
+    if not verdict.ok:
+        return
+    findings = [f"{count(verdict.files, 'file')} match their checksums"]
+    if verdict.stats:
+        findings.append("its statistics are right")
+    if verdict.source:
+        findings.append(f"every value equals its source in {verdict.source_folder}")
+    yield f"{verdict.out} is intact: {', and '.join(findings)}"
+
+
+def _complaint(verdict: "Verdict") -> str:
+    headline = f"{verdict.out} has {count(len(verdict.problems), 'problem')}"
+    if verdict.source:
+        headline += f", against the sources in {verdict.source_folder}"
+    problems = verdict.problems[:_MOST_PROBLEMS]
+    if len(verdict.problems) > len(problems):
+        problems.append(f"... and {len(verdict.problems) - len(problems):,} more; --json lists them all")
+    return listing(f"{headline}:", problems, "Run `h5convert convert` again; with --force, if it finds nothing to do.")

@@ -1,0 +1,190 @@
+"""Compares the columns of an output with what its sources hold now."""
+
+import functools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from h5convert.commands.verify.files import shard_files
+from h5convert.common.memory import Array
+from h5convert.common.words import format_shape
+from h5convert.events import Listener
+from h5convert.execute.task import rows_of
+from h5convert.execute.workers import Workers
+from h5convert.format.arrays import open_array
+from h5convert.format.base import ShardFile
+from h5convert.format.columns import Encoding, Packer
+from h5convert.format.files import Files
+from h5convert.format.manifest import Column, Manifest
+from h5convert.format.sparse import SparseRows
+from h5convert.hdf5.read import Reader
+from h5convert.plan.shards import ColumnPlan
+from h5convert.plan.tasks import ShardRange, plan_tasks
+
+BATCH_BYTES = 4 << 20  # a worker gets small comparisons in batches of about this size
+
+Block = Array | SparseRows
+
+
+class _StoredShard(NamedTuple):
+    start: int  # its rows in the column
+    stop: int
+    files: dict[str, ShardFile]  # by part
+
+
+class _Comparison(NamedTuple):
+    """Some rows of the sources, and the shards that should hold them. A worker needs no manifest, which may be long."""
+
+    folder: str
+    encoding: Encoding
+    source: ShardRange
+    shards: Sequence[_StoredShard]
+
+
+def compare_structure(stored: Iterable[Column], planned: Iterable[Column]) -> list[str]:
+    """How the columns differ in their types and lengths, and in the names of their values."""
+    in_output = {column.folder: column for column in stored}
+    in_sources = {column.folder: column for column in planned}
+    problems = []
+    for name in in_output | in_sources:
+        ours = _outline(in_output.get(name))
+        theirs = _outline(in_sources.get(name))
+        if ours != theirs:
+            problems.append(f"{name}: the output has {ours}, and the sources {theirs}")
+        elif in_output[name].enum != in_sources[name].enum:
+            problems.append(f"{name}: its values have other names in the sources")
+    return problems
+
+
+def _outline(column: Column | None) -> str:
+    if column is None:
+        return "nothing"
+    encoding = column.encoding
+    return f"{column.rows:,} rows of {encoding.element} {np.dtype(encoding.dtype)} {format_shape(encoding.shape)}"
+
+
+def compare_values(
+    location: str, manifest: Manifest, columns: Sequence[ColumnPlan], workers: Workers, memory: int, listener: Listener
+) -> list[str]:
+    """The first difference in each stretch of rows. The columns have passed `compare_structure`."""
+    budget = workers.budget(columns, memory)
+    stored = {column.folder: column for column in manifest.columns()}
+    shards = {folder: _stored_shards(location, column) for folder, column in stored.items()}
+
+    # In place of a key, each shard carries the folder of its column.
+    wanted = [(each, [each.column.folder] * len(each.firsts)) for each in columns]
+    tasks = plan_tasks(wanted, budget.jobs, 1)
+    work = []
+    for task in tasks:
+        [run] = task.runs  # each column is read by itself, and here every shard is wanted
+        folder = run.keys[0]
+        overlapping = _overlapping(shards[folder], run.cuts[0], run.cuts[-1])
+        work.append(_Comparison(folder, stored[folder].encoding, run, overlapping))
+
+    listener.begin("comparing", sum(task.nbytes for task in tasks), "B")
+    largest = max((task.nbytes for task in tasks), default=0)
+    compare = functools.partial(_first_difference, budget.memory // 2)  # the stored rows take the other half
+    problems: dict[int, str] = {}
+    for number, problem in workers.each(compare, work, BATCH_BYTES // max(1, largest), budget.jobs):
+        if problem:
+            problems[number] = problem
+        listener.advance(tasks[number].nbytes)
+    return [problems[number] for number in sorted(problems)]
+
+
+def _stored_shards(location: str, column: Column) -> list[_StoredShard]:
+    starts = [0, *accumulate(shard["rows"] for shard in column.shards)]
+    return [
+        _StoredShard(starts[number], starts[number + 1], shard_files(location, column, number))
+        for number in range(len(column.shards))
+    ]
+
+
+def _overlapping(shards: list[_StoredShard], start: int, stop: int) -> list[_StoredShard]:
+    """Where the sizes of rows have changed in the sources, they would be cut into other shards today."""
+    first = bisect_right(shards, start, key=lambda shard: shard.stop)
+    last = bisect_left(shards, stop, key=lambda shard: shard.start)
+    return shards[first:last]
+
+
+def _first_difference(memory: int, comparison: _Comparison) -> str | None:
+    readers = (_ShardReader(comparison.encoding, shard) for shard in comparison.shards)
+    stored = next(readers)
+    row = comparison.source.cuts[0]
+    with Reader(memory) as source:
+        for piece, block in rows_of(comparison.source, source, None):
+            while len(block):
+                if row == stored.shard.stop:
+                    stored = next(readers)
+                part = block[: stored.shard.stop - row]
+                if not stored.holds(row, part):
+                    origin = piece.node.place if piece.node.file else "the sources' segments, names or attributes"
+                    return f"{comparison.folder}: row {stored.first_differing(row, part):,} differs from {origin}"
+                block = block[len(part) :]
+                row += len(part)
+    return None
+
+
+class _ShardReader:
+    """Compares rows with one shard in the flat form in which they are stored, so text needs no object for each value."""
+
+    def __init__(self, encoding: Encoding, shard: _StoredShard) -> None:
+        self.shard = shard
+        self._encoding = encoding
+        files = Files()
+        self._parts = {part: open_array(spec, [shard.files[part]], files) for part, spec in encoding.parts.items()}
+
+    def holds(self, row: int, block: Block) -> bool:
+        """Whether these are the rows of the column from `row` on.
+
+        A row leads to its first element through `index`, and an element to its first value through `offsets`. Both
+        count from the start of the shard there, and from the start of the block in `expected`.
+        """
+        expected = dict(Packer(self._encoding).pack(block))
+        first = row - self.shard.start
+        if "index" in expected:
+            index = self._read("index", first, len(block))
+            first = int(index[0, 0])
+            index[:, 0] -= first
+            if not np.array_equal(index, expected["index"]):
+                return False
+        elif not self._encoding.dense and not self._encoding.sparse:
+            first *= math.prod(self._encoding.fixed_shape)
+        if "offsets" in expected:
+            offsets = self._read("offsets", first, len(expected["offsets"]))
+            if len(offsets) == 0 or not np.array_equal(offsets - offsets[0], expected["offsets"]):
+                return False
+            first = int(offsets[0])
+        return all(self._has(part, first, expected[part]) for part in ("indices", "values") if part in expected)
+
+    def first_differing(self, row: int, block: Block) -> int:
+        """Of a block that the shard does not hold."""
+        while len(block) > 1:
+            half = len(block) // 2
+            if self.holds(row, block[:half]):
+                row += half
+                block = block[half:]
+            else:
+                block = block[:half]
+        return row
+
+    def _has(self, part: str, first: int, values: Array) -> bool:
+        stored = self._read(part, first, len(values))
+        return _bits(stored) == _bits(np.asarray(values, stored.dtype))
+
+    def _read(self, part: str, first: int, count: int) -> Array:
+        """Fewer rows, if the shard ends before."""
+        rows = self.shard.files[part].rows
+        start = first if 0 <= first <= rows else rows
+        return self._parts[part].read(start, min(start + count, rows))
+
+
+def _bits(values: Array) -> bytes | list[str]:
+    """Equal for equal values, NaNs and signed zeros included. A long double's padding is no part of its value."""
+    if values.dtype.char in "gG":
+        return [repr(value) for value in values.flat]
+    return values.tobytes()
