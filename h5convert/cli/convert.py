@@ -55,7 +55,10 @@ Seed = Annotated[int | None, option("--seed", group=_PREPARING, metavar="N", hel
 Stats = Annotated[
     list[str] | None,
     option(
-        "--stats", group=_PREPARING, metavar="FIELD[:AXIS]", help="Compute its count, min, max, mean and std. Repeatable."
+        "--stats",
+        group=_PREPARING,
+        metavar="FIELD[:AXIS]",
+        help="Compute its count, min, max, mean and std. Repeatable.",
     ),
 ]
 Format = Annotated[

@@ -36,7 +36,9 @@ def _lines(info: Data) -> Iterator[str]:
     stored_as = f"{info['format']}, {options['codec']}" if options["codec"] else info["format"]
     sizes = f"{format_size(info['bytes'])} ({format_size(info['stored_bytes'])} on disk)"
     yield f"{stored_as}: {count(info['shards'], 'shard')}, {sizes}"
-    rows = [[*row.cells, count(row.entry["shards"], "shard"), format_size(row.entry["bytes"])] for row in role_rows(info)]
+    rows = [
+        [*row.cells, count(row.entry["shards"], "shard"), format_size(row.entry["bytes"])] for row in role_rows(info)
+    ]
     yield from table(rows)
     yield f"sources: {some(info['source_files'])}"
     if options.get("transform"):

@@ -11,9 +11,10 @@ from h5convert.common import moments
 from h5convert.common.memory import Array
 from h5convert.common.moments import Accumulator, Moments
 from h5convert.format.arrays import open_array
-from h5convert.format.base import ShardFile, StoredArray
+from h5convert.format.base import ShardFile
 from h5convert.format.columns import Encoding
 from h5convert.format.files import Files
+from h5convert.format.stored import StoredArray
 
 ShardMoments = list[list[float]]
 """The members of `Moments` as lists, which the record of an output keeps for each shard."""

@@ -69,4 +69,4 @@ def _counts_from_zero(dataset: ShardDataset, field: str, classes: int) -> bool:
     stride = max(1, len(dataset) // _LABELS_CHECKED)
     column = ShardDataset(dataset.store.path, field).select(rows=slice(0, None, stride)).column(field)
     labels = np.asarray(column)
-    return bool(labels.size and 0 <= labels.min() and labels.max() < classes)
+    return bool(labels.size and labels.min() >= 0 and labels.max() < classes)

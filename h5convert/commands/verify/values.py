@@ -130,7 +130,7 @@ def _first_difference(memory: int, comparison: _Comparison) -> str | None:
 
 
 class _ShardReader:
-    """Compares rows with one shard in the flat form in which they are stored, so text needs no object for each value."""
+    """Compares rows with one shard in the flat form that it stores, so that no string has to be decoded."""
 
     def __init__(self, encoding: Encoding, shard: _StoredShard) -> None:
         self.shard = shard
