@@ -46,6 +46,7 @@ class Placement(NamedTuple):
     raw_edges: bool = False  # whether chunks on the edge may have skipped the filters
     home: str = ""  # the file that holds it, if an external link leads there
     prefix: str = ""  # the folder that external raw files are relative to
+    stamp: Stamp | None = None  # of the object that holds it, if that lies in a bucket
 
 
 FileOffset = NewType("FileOffset", int)

@@ -83,7 +83,7 @@ def plan_output(
         tables={name: table(draft, name) for name, draft in table_drafts(selection, scans, names).items()},
         skipped=[item._replace(file=names.get(item.file, os.path.basename(item.file)))._asdict() for item in skipped],
     )
-    return Plan(manifest, data, tables, dict(_stats_axis(text, manifest.fields) for text in options.stats))
+    return Plan(manifest, data, tables, dict(stats_axis(text, manifest.fields) for text in options.stats))
 
 
 def _file_attrs(scan: Scan) -> str:
@@ -97,7 +97,7 @@ def _file_attrs(scan: Scan) -> str:
     return json.dumps(merged)
 
 
-def _stats_axis(text: str, fields: Mapping[str, Column]) -> tuple[str, int | None]:
+def stats_axis(text: str, fields: Mapping[str, Column]) -> tuple[str, int | None]:
     name, axis = (text, None) if text in fields else parse_stats(text)
     if name not in fields:
         raise Refused(f"--stats {text!r}: there is no such field. {nearest(name, fields)}")

@@ -64,7 +64,7 @@ def _family_tasks(family: Sequence[tuple[ColumnPlan, Wanted]], jobs: int) -> Ite
 def _task_firsts(columns: Sequence[ColumnPlan], jobs: int) -> Sequence[int]:
     """The first row of each task: shard boundaries of the column with the longest shards."""
     leader = min(columns, key=lambda column: len(column.firsts))
-    shared = max(map(_chunk_rows, leader.pieces))  # rows that both sides of a cut have to decode
+    shared = max(map(chunk_rows, leader.pieces))  # rows that both sides of a cut have to decode
     for column in columns:
         if column is not leader and leader.bounds(0)[1] % column.bounds(0)[1]:
             shared = max(shared, column.bounds(0)[1])
@@ -76,7 +76,7 @@ def _task_firsts(columns: Sequence[ColumnPlan], jobs: int) -> Sequence[int]:
     return [leader.firsts[round(task * len(leader.firsts) / count)] for task in range(count)]
 
 
-def _chunk_rows(piece: Piece) -> int:
+def chunk_rows(piece: Piece) -> int:
     node, view, _ = piece
     if view.axis is None or view.axis >= len(node.placement.chunks):
         return 1
