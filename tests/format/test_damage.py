@@ -119,13 +119,7 @@ def test_a_folder_without_a_manifest_is_explained(out, shard):
             ShardDataset(path)
 
 
-@pytest.fixture
-def no_readahead(monkeypatch):
-    """So that a first read opens its own shard alone."""
-    monkeypatch.setattr("h5convert.format.raw.fits_in_cache", lambda size: False)
-
-
-def test_an_update_never_mixes_old_and_new(out, shard, no_readahead):
+def test_an_update_never_mixes_old_and_new(out, shard):
     ds = ShardDataset(out)
     sent = pickle.dumps(ds)
     ds.take([0])
@@ -137,7 +131,7 @@ def test_an_update_never_mixes_old_and_new(out, shard, no_readahead):
     np.testing.assert_array_equal(ShardDataset(out).column("x"), -X)
 
 
-def test_an_update_under_a_worker_reaches_the_loop_as_an_error(out, shard, no_readahead):
+def test_an_update_under_a_worker_reaches_the_loop_as_an_error(out, shard):
     batches = iter(DataLoader(ShardDataset(out), batch_size=2, num_workers=1, timeout=100))
     next(batches)
     build(out, -X)

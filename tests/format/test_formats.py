@@ -1,6 +1,7 @@
 """Other libraries read the output, without h5convert and without a warning."""
 
 import json
+import tracemalloc
 from itertools import pairwise
 
 import h5py
@@ -9,7 +10,7 @@ import pytest
 import tensorstore
 import xarray
 import zarr
-from support import write
+from support import published, write
 
 from h5convert import H5ConvertError, ShardDataset, convert
 
@@ -169,3 +170,34 @@ def test_zarr_has_no_long_double_so_it_is_refused_with_a_cast(tmp_path):
 def test_a_shard_holds_whole_samples_and_at_least_one(tmp_path, shard_size, rows):
     convert(write(tmp_path / "a.h5", {"x": np.zeros((5, 50))}), tmp_path / "out", shard_size=shard_size, jobs=1)
     assert [len(np.load(path)) for path in sorted((tmp_path / "out/x").iterdir())] == rows
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"default_zarr_format": 2},
+        {"array.order": "F", "array.write_empty_chunks": True, "json_indent": 7},
+        {"array.target_shard_size_bytes": 64},
+    ],
+)
+def test_the_settings_of_zarr_in_the_calling_program_change_nothing(source, tmp_path, settings):
+    convert(source, tmp_path / "plain.zarr", root="/", jobs=1)
+    with zarr.config.set(settings):
+        convert(source, tmp_path / "configured.zarr", root="/", jobs=1)
+    assert published(tmp_path / "configured.zarr") == published(tmp_path / "plain.zarr")
+
+
+@pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
+def test_a_zarr_index_that_dwarfs_the_data_is_never_held_in_memory(tmp_path):
+    values = np.arange(170, dtype="u1")
+    source = write(tmp_path / "a.h5", {"x": values})
+    tracemalloc.start()
+    try:
+        convert(source, tmp_path / "out.zarr", shard_size="32GiB", jobs=1)
+        assert_native_copy(ShardDataset(tmp_path / "out.zarr").column("x"), values)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (tmp_path / "out.zarr/x/c/0").stat().st_size > 32 << 20
+    assert peak < 12 << 20
+    assert_native_copy(by_tensorstore(tmp_path / "out.zarr", "x"), values)
