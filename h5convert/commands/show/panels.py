@@ -26,7 +26,7 @@ class Panel(NamedTuple):
 
     style: Style
     values: Array  # (height, width), with a last axis of 3 in colour; for lines (points, lines)
-    note: str = ""  # what part of the value this is
+    part: str = ""  # which part of the value this is, as an index such as [12, :, :]
     length: int = 0  # of the lines, before they were thinned
 
 
@@ -42,8 +42,8 @@ def card_of(
     index: int, sample: Mapping[str, Any], described: Mapping[str, Described], names: Mapping[str, Names]
 ) -> Card:
     card = Card(index, {}, {})
-    for field, value in sample.items():
-        panel = panel_of(value, may_be_classes=field in names or bool(_MASK.search(field)))
+    for field in sorted(sample, key=lambda field: field not in names):  # labels first: a card has little room
+        panel = panel_of(sample[field], may_be_classes=field in names or bool(_MASK.search(field)))
         if panel:
             card.panels[field] = panel
         else:
@@ -57,26 +57,25 @@ def panel_of(value: Any, may_be_classes: bool = False) -> Panel | None:
         return _of_encoded(bytes(value))
     if not isinstance(value, np.ndarray) or value.size <= MOST_LISTED or value.dtype.kind not in "biufc":
         return None
-    array = value.squeeze()
-    notes = []
-    if array.dtype.kind == "c":
-        array = np.abs(array)
-        notes.append("magnitude")
+    array = np.abs(value) if value.dtype.kind == "c" else value
+    axes = [axis for axis, length in enumerate(array.shape) if length > 1]  # those that are left, by their old numbers
+    array = array.squeeze()
     if array.ndim == 1 or _is_signals(array.shape):
-        return _of_lines(array, ", ".join(notes))
+        return _of_lines(array)
 
+    index = [":" if length > 1 else "0" for length in value.shape]
     is_volume = False
     while array.ndim > 2 and not _is_colour(array.shape):
         axis = _axis_to_cut(array.shape)
-        length = array.shape[axis]
-        is_volume = length > _MOST_CHANNELS
-        at = length // 2 if is_volume else 0
-        notes.append(f"slice {at} of {length}" if is_volume else f"channel 0 of {length}")
-        array = array[(slice(None),) * axis + (at,)]
+        is_volume = array.shape[axis] > _MOST_CHANNELS
+        at = array.shape[axis] // 2 if is_volume else 0
+        array = np.moveaxis(array, axis, 0)[at]
+        index[axes.pop(axis)] = str(at)
+    part = f"[{', '.join(index)}]" if array.size < value.size else ""
     if array.ndim == 3:
-        return _of_colour(array, ", ".join(notes))
+        return _of_colour(array, part)
     style = _style_of_plane(array, may_be_classes, is_volume)
-    return Panel(style, _thinned(array).astype(np.float64), ", ".join(notes))
+    return Panel(style, _thinned(array).astype(np.float64), part)
 
 
 def _is_signals(shape: tuple[int, ...]) -> bool:
@@ -120,7 +119,7 @@ def _thinned(picture: Array) -> Array:
     return picture[::row_step, ::column_step]
 
 
-def _of_colour(array: Array, note: str) -> Panel:
+def _of_colour(array: Array, part: str = "") -> Panel:
     if array.shape[2] not in (3, 4):
         array = np.moveaxis(array, 0, 2)
     rgb = _thinned(array)[:, :, :3].astype(np.float64)
@@ -129,7 +128,7 @@ def _of_colour(array: Array, note: str) -> Panel:
     high = finite.max(initial=1)
     if array.dtype == np.uint8:
         high = 255
-    return Panel("colour", np.nan_to_num((rgb - low) / (high - low), nan=0, posinf=1, neginf=0), note)
+    return Panel("colour", np.nan_to_num((rgb - low) / (high - low), nan=0, posinf=1, neginf=0), part)
 
 
 def _of_encoded(data: bytes) -> Panel | None:
@@ -140,12 +139,12 @@ def _of_encoded(data: bytes) -> Panel | None:
         picture.thumbnail((MOST_PIXELS, MOST_PIXELS))
         if picture.mode in ("L", "I", "I;16"):
             return Panel("grey", np.asarray(picture, np.float64))
-        return _of_colour(np.asarray(picture.convert("RGB")), "")
+        return _of_colour(np.asarray(picture.convert("RGB")))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):  # then its caption says what it is
         return None
 
 
-def _of_lines(array: Array, note: str) -> Panel:
+def _of_lines(array: Array) -> Panel:
     lines = array.reshape(len(array), -1)
     if lines.shape[0] < lines.shape[1]:
         lines = lines.T
@@ -155,4 +154,4 @@ def _of_lines(array: Array, note: str) -> Panel:
         starts = np.arange(MOST_POINTS // 2) * length // (MOST_POINTS // 2)
         extremes = np.stack([np.fmin.reduceat(lines, starts), np.fmax.reduceat(lines, starts)], axis=1)
         lines = extremes.reshape(-1, lines.shape[1])
-    return Panel("lines", lines.astype(np.float64), note, length)
+    return Panel("lines", lines.astype(np.float64), length=length)

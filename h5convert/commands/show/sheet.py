@@ -24,17 +24,19 @@ _MARGIN = 0.25
 _TITLE = 0.32
 _CARD_GAP = 0.2
 _PANEL_GAP = 0.06
+_CAPTION_GAP = 0.02
 _PANEL_HEIGHT = 1.5
 _LINES_WIDTH = 3.2
 _TICKS_LEFT = 0.42  # of that width
 _TICKS_BELOW = 0.2  # of the panel's height
-_WORDS_WIDTH = 2.4  # of a card without panels
+_WORDS_WIDTH = 3.2  # of a card without panels
 _TEXT_LINE = 0.165
 _CHARACTER = 0.062  # the mean width of one, in the captions' font
 
-_MOST_PANELS = 4  # of a card
+_ORDER = ["colour", "grey", "heat", "classes", "lines"]  # of the panels of a card
+_MOST_PANELS = 4
 _MOST_CAPTIONS = 6
-_MOST_LINES_OF_A_CAPTION = 3
+_MOST_LINES_OF_A_CAPTION = 4
 
 _INK = "#1f2430"
 _FAINT = "#7a8190"
@@ -65,7 +67,7 @@ def draw_sheet(cards: Sequence[Card], title: str, listener: Listener) -> bytes:
     card_width = slots[-1].left + slots[-1].width if slots else _WORDS_WIDTH
     panels_height = _PANEL_HEIGHT if slots else 0
     captions = [_caption(card, card_width) for card in cards]
-    has_headings = len(slots) > 1 or any(panel.note for card in cards for panel in card.panels.values())
+    has_headings = len(slots) > 1 or any(panel.part for card in cards for panel in card.panels.values())
     heading_height = _TEXT_LINE if has_headings else 0
     card_height = heading_height + panels_height + _TEXT_LINE * max(map(len, captions), default=0)
 
@@ -86,7 +88,7 @@ def draw_sheet(cards: Sequence[Card], title: str, listener: Listener) -> bytes:
             for slot in slots:
                 if slot.field in card.panels:
                     sheet.draw_panel(card.panels[slot.field], slot, left, top + heading_height, has_headings)
-            sheet.write_caption(card.sample_index, caption, left, top + heading_height + panels_height, card_width)
+            sheet.write_caption(card.sample_index, caption, left, top + heading_height + panels_height)
             listener.advance(1)
         return sheet.png()
 
@@ -96,7 +98,7 @@ def _slots(cards: Sequence[Card], listener: Listener) -> list[_Slot]:
     for card in cards:
         for field, panel in card.panels.items():
             first_panels.setdefault(field, panel)
-    fields = sorted(first_panels, key=lambda field: first_panels[field].style == "lines")  # pictures first
+    fields = sorted(first_panels, key=lambda field: _ORDER.index(first_panels[field].style))
     if len(fields) > _MOST_PANELS:
         listener.note(f"the sheet has no room for {some(fields[_MOST_PANELS:])}; choose fields with -f")
     slots = []
@@ -124,7 +126,7 @@ def _columns(cards: int, card_width: float) -> int:
 def _caption(card: Card, card_width: float) -> list[_Line]:
     """At least one line, which also holds the sample's number."""
     room = int(card_width / _CHARACTER)
-    number_room = len(f" #{card.sample_index}")
+    number_room = len(f"#{card.sample_index}   ")
     lines: list[_Line] = []
     for field, summary in list(card.captions.items())[:_MOST_CAPTIONS]:
         key = "" if len(card.captions) == 1 and not summary[0].isdigit() else _shortened(field, room // 2)
@@ -164,15 +166,14 @@ class _Sheet:
         baseline = top + 0.8 * _TEXT_LINE
         return self._figure.text(left / self._width, 1 - baseline / self._height, text, va="baseline", **style)
 
-    def write_caption(self, index: int, lines: Sequence[_Line], left: float, top: float, width: float) -> None:
-        top += 0.02
-        self.write(left + width, top, f"#{index}", color=_FAINT, size=7, ha="right")
+    def write_caption(self, index: int, lines: Sequence[_Line], left: float, top: float) -> None:
         for number, line in enumerate(lines):
-            line_top = top + number * _TEXT_LINE
+            line_top = top + _CAPTION_GAP + number * _TEXT_LINE
+            key = f"#{index}  {line.key}".rstrip() if number == 0 else line.key
             key_width = 0.0
-            if line.key:
-                key = self.write(left, line_top, line.key, color=_FAINT)
-                key_width = key.get_window_extent().width / _DPI + _CHARACTER
+            if key:
+                written = self.write(left, line_top, key, color=_FAINT)
+                key_width = written.get_window_extent().width / _DPI + _CHARACTER
             self.write(left + key_width, line_top, line.text)
 
     def draw_panel(self, panel: Panel, slot: _Slot, card_left: float, top: float, with_heading: bool) -> None:
@@ -184,9 +185,8 @@ class _Sheet:
             width -= _TICKS_LEFT
             height -= _TICKS_BELOW
         if with_heading:
-            heading = f"{slot.field}, {panel.note}" if panel.note else slot.field
-            heading = _shortened(heading, int(1.2 * width / _CHARACTER))
-            self.write(left, top - _TEXT_LINE - 0.02, heading, color=_FAINT, size=7)
+            heading = _shortened(slot.field + panel.part, int(1.2 * width / _CHARACTER))
+            self.write(left, top - _TEXT_LINE - _CAPTION_GAP, heading, color=_FAINT, size=7)
         bottom = self._height - top - height
         axes = self._figure.add_axes(
             (left / self._width, bottom / self._height, width / self._width, height / self._height)

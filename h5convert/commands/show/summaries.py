@@ -79,7 +79,7 @@ def _of_array(array: Array, names: Names) -> str:
 
 def _of_number(number: Any, names: Names) -> str:
     if number.dtype.kind in "fc":
-        return f"{number:.6g}"
+        return f"{number:.5g}"
     if number.dtype.kind in "iu" and int(number) in names:
         return f"{names[int(number)]} ({number})"
     return str(number)
@@ -91,8 +91,8 @@ def _of_reals(array: Array) -> str:
     stats = accumulator.stats()
     if not stats["count"]:
         return "all NaN"
-    form = ".4g" if array.dtype.kind == "f" else ".0f"
-    facts = [f"{stats['min']:{form}} to {stats['max']:{form}}", f"mean {stats['mean']:.4g}"]
+    form = ".5g" if array.dtype.kind == "f" else ".0f"
+    facts = [f"{stats['min']:{form}} to {stats['max']:{form}}", f"mean {stats['mean']:.5g}"]
     non_zero = np.count_nonzero(array)
     if 0 < non_zero < array.size / 2:
         facts.append(f"{non_zero:,} not zero")
