@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, Indices
 from h5convert.format.columns import objects
 from h5convert.format.manifest import Column
 from h5convert.reader.rows import positions
@@ -15,13 +15,17 @@ from h5convert.reader.store import Store
 
 
 class LazyArray:
-    """Indexed like a numpy array, and reads only the rows that the first index asks for."""
+    """A side array. It is indexed like a numpy array, and reads only the rows that the first index asks for."""
 
     def __init__(self, store: Store, column: Column, first: int, shape: tuple[int, ...]) -> None:
-        self._store, self._column, self._first = store, column, first
+        self._store = store
+        self._column = column
+        self._first = first  # its first row in the column, which may hold the arrays of many roots
         self.shape = shape
-        self.dtype = np.dtype(column.encoding.dtype if column.encoding.element == "number" else object)
-        self.attrs, self.enum = column.attrs, column.enum
+        is_numbers = column.encoding.element in ("number", "sparse")
+        self.dtype = np.dtype(column.encoding.dtype if is_numbers else object)
+        self.attrs = column.attrs
+        self.enum = column.enum
 
     @property
     def ndim(self) -> int:
@@ -47,26 +51,37 @@ class LazyArray:
 
     def __getitem__(self, key: Any) -> Any:
         if not self.shape:
-            return self._stack(self._store.reader(self._column).read(self._first, self._first + 1)).reshape(())[key]
-        first, *rest = key if isinstance(key, tuple) and key else (slice(None) if isinstance(key, tuple) else key,)
-        if first is None or first is Ellipsis or (np.ndim(first) != 1 and np.asarray(first).dtype == bool):
+            return self._read(np.zeros(1, np.int64)).reshape(())[key]
+
+        indices = key if isinstance(key, tuple) else (key,)
+        first = indices[0] if indices else slice(None)
+        rest = indices[1:]
+        if not _picks_rows(first):
             return self[:][key]
+
+        # Read those rows. Then index them with the same kind of first index, so that numpy's rules hold for the rest.
         if isinstance(first, slice):
-            return self._rows(positions(first, len(self)))[(slice(None), *rest)]
-        if not np.ndim(first):
-            return self._rows(positions([operator.index(first)], len(self)))[(0, *rest)]
-        wanted = positions(np.asarray(first).reshape(-1), len(self))
-        shape = np.shape(first) if np.ndim(first) > 1 else wanted.shape
+            return self._read(positions(first, len(self)))[(slice(None), *rest)]
+        if np.ndim(first) == 0:
+            return self._read(positions([operator.index(first)], len(self)))[(0, *rest)]
+        rows = self._read(positions(np.asarray(first).reshape(-1), len(self)))
+        index_shape = np.shape(first) if np.ndim(first) > 1 else (len(rows),)
         if not rest:
-            return self._rows(wanted).reshape(*shape, *self.shape[1:])
-        return self._rows(wanted)[(np.arange(len(wanted)).reshape(shape), *rest)]
+            return rows.reshape(*index_shape, *self.shape[1:])
+        return rows[(np.arange(len(rows)).reshape(index_shape), *rest)]
 
-    def _rows(self, rows: Array) -> Array:
-        return self._stack(self._store.reader(self._column).take(rows + self._first))
-
-    def _stack(self, rows: Array | list[Any]) -> Array:
-        if not isinstance(rows, list):
-            return rows
-        if not rows:
+    def _read(self, rows: Indices) -> Array:
+        values = self._store.reader(self._column).take(self._first + rows)
+        if not isinstance(values, list):
+            return values
+        if not values:
             return np.empty((0, *self.shape[1:]), self.dtype)
-        return np.stack(rows) if self.ndim > 1 else objects(rows)
+        return np.stack(values) if self.ndim > 1 else objects(values)
+
+
+def _picks_rows(index: Any) -> bool:
+    """Whether an index applies to the first axis, and to that alone."""
+    if index is None or index is Ellipsis:
+        return False
+    is_mask = np.asarray(index).dtype == bool
+    return not is_mask or np.ndim(index) == 1

@@ -1,182 +1,240 @@
-"""Samples, and batches that were gathered in one pass but still look like lists of samples."""
+"""BatchDataset: what every dataset of ours offers to users and to loaders."""
 
 import operator
 import sys
 from abc import ABC, abstractmethod
-from collections import UserList
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common.memory import Allocator, Indices
-from h5convert.reader.rows import IndexLike, positions
+from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.words import nearest
+from h5convert.errors import InvalidArgument
+from h5convert.reader.getters import gets_batches, is_forwarded, nearest_getter, through_getters, torch_side
+from h5convert.reader.padding import Padded, PadValue, pad_columns
+from h5convert.reader.randomness import default_rngs, remembered
+from h5convert.reader.rows import IndexLike, in_blocks, positions
+from h5convert.reader.samples import Columns, Rngs, Transform, samples_of, transformed
+from h5convert.reader.statistics import Stats, stats_of
 from h5convert.reader.store import Store
 
-Columns = dict[str, Any]
-"""For each field an array with the samples along its first axis, or a list, or more Columns."""
+__all__ = ["BatchDataset", "Columns", "Field", "Padded", "Rngs", "fetch", "iter_fetch"]
+
+# What a pass over a whole dataset reads at a time. Each sample counts a little more, for its Python objects.
+PASS_BYTES = 8 << 20
+_OBJECT_BYTES = 128
 
 
-class Sample(dict[str, Any]):
-    """A dict that tells collation which of its values are ragged, and so must not be stacked."""
+class Field(NamedTuple):
+    """The type of one sample's value. `None` marks an axis whose length differs between samples."""
 
-    ragged: tuple[Any, ...] = ()
-
-
-class TupleSample(tuple[Any, ...]):
-    ragged: tuple[Any, ...] = ()
-
-
-def sample_of(columns: Columns, row: int, as_tuple: bool) -> Sample | TupleSample:
-    sample = Sample()
-    for name, values in columns.items():
-        sample[name] = sample_of(values, row, False) if type(values) is dict else values[row]
-        if type(values) is list:
-            sample.ragged += (values[row],)
-    return _marked(tuple(sample.values()), sample.ragged) if as_tuple else sample
-
-
-def _marked(sample: Any, ragged: tuple[Any, ...]) -> Any:
-    if type(sample) in (dict, tuple):
-        sample = Sample(sample) if type(sample) is dict else TupleSample(sample)
-        sample.ragged = ragged
-    return sample
-
-
-class Batch(UserList[Any]):
-    """A list of samples that are only made if someone looks at them. Default collation looks at the first alone."""
-
-    def __init__(self, columns: Columns, size: int, as_tuple: bool) -> None:
-        self.columns, self.size, self.as_tuple = columns, size, as_tuple
-        self._first: Any = sample_of(columns, 0, as_tuple)
-        self._first_as_made = _contents(self._first)
-        self._samples: list[Any] | None = None
-
-    @property
-    def data(self) -> list[Any]:
-        if self._samples is None:
-            rest = (sample_of(self.columns, row, self.as_tuple) for row in range(1, self.size))
-            self._samples = [self._first, *rest]
-        return self._samples
-
-    @data.setter
-    def data(self, samples: list[Any]) -> None:
-        self._samples = samples
-
-    @property
-    def untouched(self) -> bool:
-        """Whether `columns` are still what stacking the samples would give."""
-        now, made = _contents(self._first), self._first_as_made
-        return self._samples is None and len(now) == len(made) and all(map(operator.is_, now, made))
-
-    def __len__(self) -> int:
-        return self.size if self._samples is None else len(self._samples)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.data)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._first if self._samples is None and index == 0 else self.data[index]
-
-    def __add__(self, other: Any) -> Any:
-        return self.data + list(other)
-
-    def __radd__(self, other: Any) -> Any:
-        return list(other) + self.data
-
-    def __mul__(self, times: Any) -> Any:
-        return self.data * times
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self.data,)
-
-    def __copy__(self) -> Any:
-        return list(self.data)
-
-    copy = __copy__
-
-
-def _contents(sample: Any) -> list[Any]:
-    items = [each for pair in sample.items() for each in pair] if isinstance(sample, dict) else list(sample)
-    return items + [each for item in items if isinstance(item, dict) for each in _contents(item)]
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
 
 
 class BatchDataset(ABC):
-    """A map-style dataset that gathers a batch in one pass."""
+    """A map-style dataset that gathers a batch in one pass.
 
-    store: Store
-    transform: Callable[[Any], Any] | None
+    A subclass sets `transform` and `as_tuple`, and writes the abstract methods. The others work as they are, and may
+    be overridden for speed. `at` always stands for positions that have been checked, as int64.
+
+    A loader calls `gather` or `gather_padded` if the dataset `is_plain`, and `iter_samples` otherwise.
+    """
+
+    transform: Transform | None
     as_tuple: bool
 
     @abstractmethod
     def __len__(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def stores(self) -> tuple[Store, ...]:
+        """The outputs that it reads, each once."""
+
+    @property
+    @abstractmethod
+    def fields(self) -> dict[str, Field]:
+        """The type and shape of each field of a sample, before any transform."""
+
     @abstractmethod
     def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
-        """The samples at checked positions, as they are stored."""
+        """The samples as they are stored. A ragged or text field is a list, and any other an array from `allocate`."""
+
+    @abstractmethod
+    def prefetch(self, at: Indices) -> None:
+        """Have these samples fetched into the cache, if it `streams`. This returns at once."""
 
     @abstractmethod
     def segment_runs(self) -> tuple[Indices, Indices]:
-        """The lengths of the runs of samples that share a segment, and their segments."""
+        """The lengths of the runs of samples that share a segment, and a number for the segment of each."""
+
+    @abstractmethod
+    def stored_runs(self, run_rows: Callable[[Store], int]) -> tuple[Indices, Indices]:
+        """The same for runs of storage: the stored rows of an output, cut at the multiples of `run_rows(store)`."""
 
     @abstractmethod
     def identity(self) -> str:
-        """Differs between datasets whose positions mean different data."""
+        """Differs between datasets whose positions mean different data. Saved states hold it."""
 
     @abstractmethod
     def sample_bytes(self) -> int:
         """About what one sample takes in memory."""
 
-    def _one(self, position: int) -> Columns:
-        return self.gather(np.array([position]))
+    @property
+    def _parts(self) -> tuple["BatchDataset", ...]:
+        """The datasets that it is built on."""
+        return ()
+
+    @property
+    def streams(self) -> bool:
+        """Whether it reads through a cache, so that `prefetch` is worth calling."""
+        return any(getattr(store, "streams", False) for store in self.stores)
+
+    @property
+    def enums(self) -> dict[str, dict[str, int]]:
+        """The names of the values of each field that has them."""
+        return {name: enum for part in self._parts for name, enum in part.enums.items()}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a sample is what `gather` gives: no transform or subclass has a say, here or in a part."""
+        if self.transform is not None or nearest_getter(type(self)) is not BatchDataset:
+            return False
+        return all(part.is_plain for part in self._parts)
+
+    def __add__(self, other: "BatchDataset") -> "BatchDataset":
+        """`Concat([self, other])`."""
+        if not isinstance(other, BatchDataset):
+            return NotImplemented
+        both: BatchDataset = import_module("h5convert.reader.concat").joined(self, other)  # which is built on this
+        return both
+
+    # Stored values
 
     def take(self, indices: IndexLike) -> Columns:
         """Stacked arrays, and lists for ragged and text fields, in the order asked. No transform is applied."""
         return self.gather(positions(indices, len(self)))
 
+    def gather_padded(self, at: Indices, value: PadValue = 0, allocate: Allocator = np.empty) -> Padded:
+        """As `gather`, with each ragged field of numbers as one array that is padded with `value`."""
+        return pad_columns(self.gather(at, allocate), value, allocate)
+
+    def field_of(self, name: str) -> Field:
+        """The type and shape of one field. A name that is unknown is refused."""
+        fields = self.fields
+        if name not in fields:
+            raise InvalidArgument(f"there is no field {name!r}. {nearest(name, fields)}")
+        return fields[name]
+
+    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
+        """One field of `gather`."""
+        values: Array | list[Any] = self.gather(at, allocate)[name]
+        return values
+
+    def column(self, name: str) -> Array | list[Any]:
+        """One whole field."""
+        self.field_of(name)
+        return self.values(name, np.arange(len(self)))
+
+    def lengths(self, name: str) -> Indices:
+        """For each sample, the length of a field's first axis that varies; or of its first axis, if none does."""
+        shape = self.field_of(name).shape
+        if not shape:
+            raise InvalidArgument(f"{name!r} is a single value for each sample, so it has no length.")
+        if None not in shape:
+            return np.full(len(self), shape[0], np.int64)
+        axis = shape.index(None)
+        found = (value.shape[axis] for block in self._blocks(name) for value in block)
+        return np.fromiter(found, np.int64, len(self))
+
+    def compute_stats(self, name: str, axis: int | None = None) -> Stats:
+        """`count`, `nan_count`, `min`, `max`, `mean` and `std` of a field over these samples, in bounded memory.
+
+        With `axis`, each is a list with a number for each index of that axis of a sample. No transform is applied.
+        """
+        dtype, shape = self.field_of(name)
+        return stats_of(name, dtype, shape, axis, self._blocks(name))
+
+    def _blocks(self, name: str) -> Iterator[Array | list[Any]]:
+        """One whole field, a block at a time."""
+        for at in in_blocks(len(self), samples_in_pass(self.sample_bytes())):
+            yield self.values(name, at)
+
+    # Transformed samples
+
     def __getitem__(self, index: int) -> Any:
-        _glue()
         try:
             position = range(len(self))[operator.index(index)]
         except IndexError:
             raise IndexError(f"index {index} is out of range for {len(self)} samples") from None
         except TypeError:
             raise TypeError(f"a sample's index is an integer, not {index!r}. For several, use take().") from None
-        return self._transformed(sample_of(self._one(position), 0, self.as_tuple))
+        (sample,) = self._transformed(np.array([position]), None)
+        return sample
 
-    def _transformed(self, sample: Sample | TupleSample) -> Any:
-        return sample if self.transform is None else _marked(self.transform(sample), sample.ragged)
+    def iter_samples(self, at: Indices, rngs: Rngs | None = None) -> Iterator[Any]:
+        """What `self[position]` gives for each position. They are gathered in one pass, and transformed as drawn.
+
+        A transform with a parameter named `rng`, here or in a part, gets `rngs(k)` for the k-th sample. That is called
+        at most once for each. Without `rngs`, the generator follows torch's seed, or without torch is fresh entropy.
+        """
+        if nearest_getter(type(self)) is BatchDataset:
+            return self._transformed(at, remembered(rngs))
+        return through_getters(self, at, remembered(rngs))
+
+    def _transformed(self, at: Indices, rngs: Rngs | None) -> Iterator[Any]:
+        fetcher = torch_side()
+        if rngs is None:
+            rngs = default_rngs(len(at), fetcher.seeded_rng if fetcher else np.random.default_rng)
+        return transformed(self._inputs(at, rngs), self.transform, rngs)
+
+    def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
+        """The samples that `transform` is given. A dataset whose parts have transforms applies them here."""
+        return samples_of(self.gather(at), len(at), self.as_tuple)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether a sample is what `gather` gives: no transform or subclass has a say."""
-        kind: Any = type(self)
-        return self.transform is None and all(
-            getattr(kind, name) is getattr(BatchDataset, name) for name in ("__getitem__", "__getitems__")
-        )
+    def __getitems__(self) -> Callable[[IndexLike], list[Any]]:
+        """What a DataLoader calls for a batch. It is hidden from a wrapper that forwards what it lacks.
 
-    @property
-    def __getitems__(self) -> Callable[[IndexLike], Any]:
-        """What a DataLoader calls for a batch. It must never get around someone else's `__getitem__`."""
-        if sys._getframe(1).f_code.co_name == "__getattr__":  # a wrapper that forwards what it lacks
+        The loader would otherwise get around that wrapper's own `__getitem__`.
+        """
+        if is_forwarded(sys._getframe(1), self):
             raise AttributeError("__getitems__")
-        nearest = next(vars(kind) for kind in type(self).__mro__ if vars(kind).keys() & {"__getitem__", "__getitems__"})
-        if "__getitems__" not in nearest:
-            return lambda indices: [self[index] for index in positions(indices, len(self)).tolist()]
         return self._batch
 
-    def _batch(self, indices: IndexLike) -> Any:
-        at, glue = positions(indices, len(self)), _glue()
-        if self.transform is not None or not len(at):
-            columns = self.gather(at)
-            return [self._transformed(sample_of(columns, row, self.as_tuple)) for row in range(len(at))]
-        allocate = glue.batch_allocator(self.store.buffers) if glue else self.store.buffers
-        return Batch(self.gather(at, allocate), len(at), self.as_tuple)
+    def _batch(self, indices: IndexLike) -> list[Any]:
+        at = positions(indices, len(self))
+        fetcher = torch_side()
+        request = fetcher.calling_fetch(sys._getframe(1), self) if fetcher else None
+        if request and not request.is_direct:  # a wrapper has forwarded the `__getitems__` of a Subset of this
+            return [request.dataset[index] for index in request.indices]
+        if request and len(at) and self.is_plain:
+            batch = fetcher.collated(self, at, request.collate_fn, self.stores[0].buffers)
+            if batch is not None:
+                return [batch]
+        if gets_batches(type(self)):
+            return list(self._transformed(at, None))
+        return list(through_getters(self, at, None))
 
 
-def _glue() -> Any:
-    """Our torch module, once the user has imported torch. Importing it teaches torch to collate our samples."""
-    name = "h5convert.reader.torch.collate"
-    if name not in sys.modules and sys.modules.get("torch"):
-        __import__(name)
-    return sys.modules.get(name)
+def samples_in_pass(sample_bytes: int) -> int:
+    """How many samples of this size a pass over a whole dataset reads at a time."""
+    return max(1, PASS_BYTES // (sample_bytes + _OBJECT_BYTES))
+
+
+def iter_fetch(dataset: Any, at: Indices, rngs: Rngs | None = None) -> Iterator[Any]:
+    """`iter_samples` for any map-style dataset. No wrapper is bypassed, and `rngs` reaches through them all."""
+    fetcher = torch_side()
+    while fetcher and fetcher.is_subset(dataset):
+        at = positions([int(dataset.indices[index]) for index in at.tolist()], len(dataset.dataset))
+        dataset = dataset.dataset
+    if issubclass(type(dataset), BatchDataset):  # a proxy may pass for one in isinstance()
+        return BatchDataset.iter_samples(dataset, at, rngs)
+    return through_getters(dataset, at, remembered(rngs))
+
+
+def fetch(dataset: Any, at: Indices, rngs: Rngs | None = None) -> list[Any]:
+    return list(iter_fetch(dataset, at, rngs))

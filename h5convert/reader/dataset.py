@@ -1,83 +1,76 @@
 """ShardDataset."""
 
 import copy
-import math
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices
-from h5convert.common.words import nearest
-from h5convert.errors import InvalidArgument
-from h5convert.format.manifest import Column
+from h5convert.common.words import some
+from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.arrays import LazyArray
-from h5convert.reader.batches import BatchDataset, Columns
-from h5convert.reader.order import permutation
-from h5convert.reader.rows import IndexLike, Rows, run_of
-from h5convert.reader.segments import Patterns, Segments, Tables
+from h5convert.reader.batches import BatchDataset, Field, samples_in_pass
+from h5convert.reader.columns import ColumnReader
+from h5convert.reader.fields import Fields
+from h5convert.reader.padding import Padded, PadValue, fill_value, put_column
+from h5convert.reader.rows import IndexLike, Rows, in_blocks
+from h5convert.reader.samples import Columns, Transform
+from h5convert.reader.segments import Segments, rows_in_segments, segment_runs
+from h5convert.reader.splits import as_labels, split_rows, split_segments
+from h5convert.reader.statistics import Stats
 from h5convert.reader.store import Store
-
-POSITIONS = ("_index", "_segment", "_row")
-
-
-class Field(NamedTuple):
-    """The type of one sample's value. `None` marks an axis whose length differs between samples."""
-
-    dtype: np.dtype[Any]
-    shape: tuple[int | None, ...]
+from h5convert.reader.tables import Patterns
 
 
 class ShardDataset(BatchDataset):
     """The samples of an output of `h5convert convert`, as dicts of numpy values.
 
-    `fields` names those to read, and may add `_index`, `_segment` and `_row`. `transform` is applied to each
-    sample. With `as_tuple`, samples and a DataLoader's batches are tuples in the order of `fields`.
+    `path` is a folder or a URL. `fields` names those to read, and may add `_index`, `_segment`, `_row`, `_file` and
+    `_source_index`. `transform` is applied to each sample, and gets a numpy Generator if it has a parameter named
+    `rng`. With `as_tuple`, samples and a DataLoader's batches are tuples in the order of `fields`.
+
+    A bucket is read through a cache in the folder `cache`, of at most `cache_size`, and so is a folder if `cache` is
+    given. `storage_options` configure the bucket's client.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
         fields: str | Iterable[str] | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Transform | None = None,
         as_tuple: bool = False,
+        cache: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.store, self.transform, self.as_tuple = Store(os.fspath(path)), transform, as_tuple
+        self.store = Store(os.fspath(path))
+        self.transform = transform
+        self.as_tuple = as_tuple
         manifest = self.store.manifest
-        self._names = self.known(manifest.fields if fields is None else fields)
-        self._tables = Tables(self.store)
-        self._set_rows(None, manifest.samples)
-        stored = [manifest.fields[name] for name in self._names if name in manifest.fields]
-        self.store.check([*stored, *manifest.tables.values()])
+        self._output = Fields(self.store)
+        self._names = self._output.known(manifest.fields if fields is None else fields)
+        self._rows: Rows = Rows.of_runs([0], [manifest.samples])
+        self._is_view = False
+        self.segments = Segments(self._output.tables, None)
 
-    def _set_rows(self, rows: Rows | None, length: int) -> None:
-        self._rows, self._length = rows, length
-        self.segments = Segments(self._tables, rows)
-
-    def known(self, fields: str | Iterable[str]) -> list[str]:
-        """These names, if each is a field."""
-        names, manifest = [fields] if isinstance(fields, str) else list(fields), self.store.manifest
-        for name in names:
-            if name in manifest.arrays and name not in manifest.fields:
-                raise InvalidArgument(f"{self.store.path}: {name!r} is a side array, not a field. See `.arrays`.")
-            if name not in manifest.fields and name not in POSITIONS:
-                raise InvalidArgument(
-                    f"{self.store.path}: there is no field {name!r}. {nearest(name, manifest.fields)}"
-                )
-        if not names or len(set(names)) < len(names):
-            raise InvalidArgument(f"{self.store.path}: name at least one field, and each once, not {names}.")
-        return names
+        columns = [manifest.fields[name] for name in self._names if name in manifest.fields]
+        self.store.check([*columns, *manifest.tables.values()])
 
     def __len__(self) -> int:
-        return self._length
+        return self._rows.total
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.store.path!r}: {len(self):,} samples of {self._names}>"
 
+    # What the output says about itself
+
     @property
     def fields(self) -> dict[str, Field]:
-        return {name: _field(self.store.manifest.fields.get(name)) for name in self._names}
+        """The `dtype` and `shape` of each field of a sample, with `None` for an axis that varies."""
+        return {name: self._output.field(name) for name in self._names}
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -91,16 +84,8 @@ class ShardDataset(BatchDataset):
 
     @property
     def enums(self) -> dict[str, dict[str, int]]:
-        """The names of the values of each field that was an enum."""
+        """The names of the values of each field that was an enum or a categorical."""
         return {name: column.enum for name, column in self.store.manifest.fields.items() if column.enum}
-
-    @property
-    def stats(self) -> dict[str, dict[str, Any]]:
-        """What `--stats` computed, over the whole output."""
-        return {
-            name: {key: np.array(value, int if "count" in key else float).tolist() for key, value in stats.items()}
-            for name, stats in self.store.manifest.stats.items()
-        }
 
     @property
     def arrays(self) -> dict[str, LazyArray]:
@@ -111,110 +96,179 @@ class ShardDataset(BatchDataset):
             if array.shape is not None
         }
 
+    @property
+    def stats(self) -> dict[str, Stats]:
+        """What `--stats` computed, by field. It is of the whole output; `compute_stats` gives that of a view."""
+        manifest = self.store.manifest
+        if self._is_view and manifest.stats:
+            message = "stats is of the whole output, not of this view. For the view, use compute_stats(field)."
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+        wrong = [repr(name) for name in manifest.stats if not manifest.stats_are_true(name)]
+        if wrong:
+            message = (
+                f"{self.store.path}: the stored statistics of {some(wrong)} count some values several times, as "
+                "h5convert 0.1 did, so they are recomputed from the shards. Run the same `h5convert convert` again "
+                "to store the true ones; it rewrites no shard."
+            )
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+        return {name: self._output.stats(name) for name in manifest.stats}
+
+    # Whole fields. These take any field of the output, also one that is not in `fields`.
+
     def column(self, name: str) -> Array | list[Any]:
         """One whole field."""
-        column = self.store.manifest.fields.get(self.known(name)[0])
-        if column and column.per == "sample" and column.encoding.dense and self._rows is None:
+        self.known(name)
+        column = self._output.column(name)
+        if column and column.per == "sample" and column.encoding.dense and not self._is_view:
             return self.store.reader(column).read(0, column.rows)
         return self.values(name, np.arange(len(self)))
 
-    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
-        """One field at checked positions."""
-        return self._values(name, self._rows.lookup(at) if self._rows else at, allocate)
+    def lengths(self, name: str) -> Indices:
+        """For each sample, the length of a field's first axis that varies; or of its first axis, if none does.
 
-    def _values(self, name: str, rows: Indices, allocate: Allocator) -> Array | list[Any]:
-        column = self.store.manifest.fields.get(name)
-        if column is None:
-            out = allocate(rows.shape, np.dtype(np.int64))
-            segments = None if name == "_index" else run_of(self._tables.starts, rows)
-            out[...] = (
-                rows if segments is None else segments if name == "_segment" else rows - self._tables.starts[segments]
+        A text has the length of its UTF-8. The values are not read.
+        """
+        dtype, shape = self.field_of(name)
+        column = self._output.column(name)
+        if column is None or not (shape or dtype.kind in "US"):
+            raise InvalidArgument(
+                f"{self.store.path}: {name!r} is a single value for each sample, so it has no length."
             )
-            return out
-        if column.per != "sample":
-            rows = run_of(self._tables.starts, rows)
-            rows = self._tables.owners("roots")[rows] if column.per == "root" else rows
-        values = self.store.reader(column).take(rows, allocate)
-        if column.encoding.element != "number" and column.encoding.shape:
-            return [value.tolist() for value in values]
-        return values
+        reader = self.store.reader(column)
+        lengths = np.empty(len(self), np.int64)
+        for at in in_blocks(len(self)):
+            lengths[at] = reader.lengths(self._output.column_rows(column, self._rows.lookup(at)))
+        return lengths
 
-    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
-        rows = self._rows.lookup(at) if self._rows else at
-        return {name: self._values(name, rows, allocate) for name in self._names}
+    def compute_stats(self, name: str, axis: int | None = None) -> Stats:
+        """`count`, `nan_count`, `min`, `max`, `mean` and `std` of a field over this view, in bounded memory.
 
-    def _one(self, position: int) -> Columns:
-        row, columns = int(self._rows.lookup(position)) if self._rows else position, {}
-        for name in self._names:
-            column = self.store.manifest.fields.get(name)
-            if column and column.per == "sample" and column.encoding.dense:  # twice as fast for one row
-                columns[name] = self.store.reader(column).read(row, row + 1)
-            else:
-                columns[name] = self._values(name, np.array([row]), np.empty)
-        return columns
+        With `axis`, each is a list with a number for each index of that axis of a sample. No transform is applied.
+        """
+        self.known(name)
+        column = self._output.column(name)
+        blocks = in_blocks(len(self), samples_in_pass(column.row_bytes() if column else 0))
+        return self._output.compute_stats(name, axis, map(self._rows.lookup, blocks))
+
+    # Views
 
     def select(self, rows: IndexLike | None = None, file: Patterns | None = None, path: Patterns | None = None) -> Self:
-        """A view of these rows, as far as their segments match `file` and `path`: globs, or lists of names."""
-        view = self if rows is None else self._view(self._all_rows().take(rows))
-        wanted = np.ones(len(self.segments), bool)
-        for table, patterns in (("sources", file), ("roots", path)):
-            if patterns is not None:
-                wanted &= self._tables.matching(table, patterns)
-        return view if file is path is None else view._of_segments(wanted)
+        """A view of these rows, as far as their segments match `file` and `path`.
 
-    def split(self, fractions: Sequence[float], seed: int = 0, by: str = "row") -> list[Self]:
-        """Disjoint random views, with these fractions or counts of the rows, or of the segments."""
+        `rows` is a slice, indices or a mask. `file` and `path` are each a glob, or a list of globs and names.
+        """
+        view = self if rows is None else self._view(self._rows.take(rows))
+        if file is None and path is None:
+            return view
+        tables = self._output.tables
+        wanted = np.ones(len(self.segments), bool)
+        if file is not None:
+            wanted &= tables.matching("sources", file)
+        if path is not None:
+            wanted &= tables.matching("roots", path)
+        (kept,) = rows_in_segments(tables, view._rows, [wanted])
+        return self._view(kept)
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        seed: int = 0,
+        by: str = "row",
+        stable: bool = False,
+        stratify: str | None = None,
+    ) -> list[Self]:
+        """Disjoint random views, with these fractions or counts of the rows, or with `by="segment"` of the segments.
+
+        An update of the output deals the parts anew, unless the split is `stable`. That goes by a hash of file, root
+        and row, so added files move no sample, and the fractions hold only on average. `stratify` names a field, each
+        of whose values is divided as the whole is.
+        """
         if by not in ("row", "segment"):
             raise InvalidArgument(f'by must be "row" or "segment", not {by!r}.')
-        present = np.unique(self.segment_runs()[1]) if by == "segment" else None
-        total = len(self) if present is None else len(present)
-        parts = np.split(permutation(total, seed, -1), np.cumsum(_shares(fractions, total, by))[:-1])
-        if present is None:
-            return [self.select(rows=np.sort(part)) for part in parts]
-        return [self._of_segments(np.isin(np.arange(len(self.segments)), present[part])) for part in parts]
-
-    def _all_rows(self) -> Rows:
-        return self._rows or Rows.of_runs([0], [len(self)])
+        if stable and stratify is not None:
+            raise InvalidArgument(
+                "a split cannot be both stable and stratified, since exact shares move samples when files are added. "
+                "Use stable=True alone: it gives each value its share on average."
+            )
+        labels = None if stratify is None else as_labels(stratify, self.column(stratify))
+        split = split_rows if by == "row" else split_segments
+        return [self._view(part) for part in split(self._output.tables, self._rows, fractions, seed, stable, labels)]
 
     def _view(self, rows: Rows) -> Self:
         view = copy.copy(self)
-        view._set_rows(rows, rows.total)
+        view._rows = rows
+        view._is_view = True
+        view.segments = Segments(self._output.tables, rows)
         return view
 
-    def _of_segments(self, wanted: Array) -> Self:
-        firsts, lengths, segments = self._all_rows().runs(self._tables.starts)
-        return self._view(Rows.of_runs(firsts[wanted[segments]], lengths[wanted[segments]]))
+    # For loaders, and for the datasets that are built on this one
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return (self.store,)
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether the output was written with `--shuffle`."""
+        return self._output.tables.is_shuffled
+
+    def known(self, fields: str | Iterable[str]) -> list[str]:
+        """These names, if each is a field of the output."""
+        return self._output.known(fields)
+
+    def field_of(self, name: str) -> Field:
+        self.known(name)
+        return self._output.field(name)
+
+    def locate(self, name: str, at: Indices) -> tuple[ColumnReader, Indices] | None:
+        """The reader of a field's column, and the rows in it of these samples. None for a position, such as `_row`."""
+        column = self._output.column(name)
+        if column is None:
+            return None
+        return self.store.reader(column), self._output.column_rows(column, self._rows.lookup(at))
+
+    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
+        return self._output.values(name, self._rows.lookup(at), allocate)
+
+    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
+        rows = self._rows.lookup(at) if self._is_view else at
+        return {name: self._output.values(name, rows, allocate) for name in self._names}
+
+    def gather_padded(self, at: Indices, value: PadValue = 0, allocate: Allocator = np.empty) -> Padded:
+        rows = self._rows.lookup(at)
+        padded = Padded({}, {})
+        for name in self._names:
+            column = self._output.column(name)
+            if column and column.encoding.ragged:
+                fill = fill_value(value, name, np.dtype(column.encoding.dtype))
+                own_rows = self._output.column_rows(column, rows)
+                padded.columns[name], padded.shapes[name] = self.store.reader(column).take_padded(
+                    own_rows, fill, allocate
+                )
+            else:
+                put_column(padded, name, self._output.values(name, rows, allocate), value, allocate)
+        return padded
+
+    def prefetch(self, at: Indices, names: Iterable[str] | None = None) -> None:
+        if self.streams:
+            rows = self._rows.lookup(at)
+            for name in names or self._names:
+                self._output.prefetch(name, rows)
 
     def segment_runs(self) -> tuple[Indices, Indices]:
-        return self._all_rows().runs(self._tables.starts)[1:]
+        return segment_runs(self._output.tables, self._rows)
+
+    def consecutive_runs(self) -> Indices:
+        """The lengths of the runs of samples that follow one another in the output."""
+        return self._rows.runs(np.array([0, self.store.manifest.samples])).lengths
+
+    def stored_runs(self, run_rows: Callable[[Store], int]) -> tuple[Indices, Indices]:
+        step = run_rows(self.store)
+        runs = self._rows.runs(np.arange(0, self.store.manifest.samples + step, step))
+        return runs.lengths, runs.segments
 
     def identity(self) -> str:
-        return f"{self.store.manifest.id} {self._all_rows().identity()}"
+        return f"{self.store.manifest.id} {self._rows.identity()}"
 
     def sample_bytes(self, names: Iterable[str] | None = None) -> int:
-        columns = [self.store.manifest.fields.get(name) for name in names or self._names]
-        return sum(column.row_bytes() if column else 8 for column in columns)
-
-
-def _field(column: Column | None) -> Field:
-    if column is None:
-        return Field(np.dtype(np.int64), ())
-    element, shape = column.encoding.element, column.encoding.shape
-    dtype = np.dtype({"text": "U", "bytes": "S"}.get(element, column.encoding.dtype))
-    return Field(dtype, (*shape, None) if element == "sequence" else shape)
-
-
-def _shares(fractions: Sequence[float], total: int, unit: str) -> Indices:
-    """Counts that add up to `total`. A part that asks for something gets something, if there is enough."""
-    wanted = np.array(fractions, float)
-    counts = (wanted == wanted.round()).all() and wanted.sum() == total
-    if (wanted < 0).any() or not (counts or math.isclose(wanted.sum(), 1)):
-        raise InvalidArgument(f"give fractions that add up to 1, or counts of the {total} {unit}s, not {fractions}.")
-    exact = wanted if counts else wanted * total
-    shares: Indices = np.floor(exact + 1e-9).astype(np.int64)
-    shares[np.argsort(shares - exact, kind="stable")[: total - shares.sum()]] += 1
-    for empty in np.flatnonzero((shares == 0) & (wanted > 0)):
-        if shares.max() > 1:
-            shares[shares.argmax()] -= 1
-            shares[empty] = 1
-    return shares
+        return sum(map(self._output.row_bytes, names or self._names))

@@ -1,81 +1,73 @@
-"""The segments of an output. They live in tables, and become objects only when asked for."""
+"""The segments of an output or a view. They live in tables, and become objects only when asked for."""
 
-import fnmatch
-import json
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from pathlib import PurePath
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
-from h5convert.common.words import decode, nearest
 from h5convert.errors import InvalidArgument
+from h5convert.format.manifest import Column, SideArray
 from h5convert.model.globs import levels
 from h5convert.reader.arrays import LazyArray
-from h5convert.reader.rows import Rows
-from h5convert.reader.store import Store
-
-Patterns = str | PurePath | Iterable[str | PurePath]
+from h5convert.reader.rows import Bitmap, Rows, SegmentRuns, in_blocks
+from h5convert.reader.tables import Tables
 
 
-class Tables:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+def segment_runs(tables: Tables, rows: Rows) -> tuple[Indices, Indices]:
+    """The lengths of the runs of these rows that share a segment, and their segments."""
+    if tables.is_shuffled:
+        blocks = (
+            SegmentRuns(at, np.ones_like(at), tables.segments_of(rows.lookup(at))) for at in in_blocks(rows.total)
+        )
+        runs = SegmentRuns.end_to_end(blocks).joined()
+    else:
+        runs = rows.runs(tables.starts)
+    return runs.lengths, runs.segments
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tables, (self.store,)
 
-    def _read(self, name: str, start: int = 0, stop: int | None = None) -> Any:
-        column = self.store.manifest.tables[name]
-        return self.store.reader(column).read(start, column.rows if stop is None else stop)
+def segment_sizes(tables: Tables, rows: Rows) -> Indices:
+    """How many of these rows each segment has."""
+    sizes = np.zeros(tables.store.manifest.segments, np.int64)
+    if tables.is_shuffled:
+        for block in rows.blocks():
+            np.add.at(sizes, tables.segments_of(block), 1)
+    else:
+        runs = rows.runs(tables.starts)
+        np.add.at(sizes, runs.segments, runs.lengths)
+    return sizes
 
-    @cached_property
-    def _segments(self) -> Array:
-        return np.ascontiguousarray(self._read("segments").T)
 
-    @cached_property
-    def starts(self) -> Indices:
-        """The first sample of each segment, and then the number of samples."""
-        return np.append(self._segments[0], self.store.manifest.samples)
+def rows_in_segments(tables: Tables, rows: Rows, masks: Iterable[Array]) -> Iterator[Rows]:
+    """For each mask over the segments, those of the rows that lie in its segments, in their order."""
+    if not tables.is_shuffled:
+        runs = rows.runs(tables.starts)
+        for mask in masks:
+            kept = runs.where(mask[runs.segments])
+            yield Rows.of_runs(kept.firsts, kept.lengths)
+        return
+    for mask in masks:
+        is_kept = np.empty(rows.total, bool)
+        for at in in_blocks(rows.total):
+            is_kept[at] = mask[tables.segments_of(rows.lookup(at))]
+        yield Bitmap.of_mask(is_kept).pick(rows)
 
-    def owners(self, table: str) -> Indices:
-        """For each segment its row in "roots" or "sources"."""
-        owners: Indices = self._segments[1 if table == "roots" else 2]
-        return owners
 
-    def entry(self, table: str, segment: int) -> Any:
-        """A name and the JSON of attributes."""
-        row = int(self.owners(table)[segment])
-        return self._read(table, row, row + 1)[0]
+class Bounds(NamedTuple):
+    """Where each segment starts and stops in a dataset or view."""
 
-    def names(self, table: str) -> list[str]:
-        rows = self.store.manifest.tables[table].rows
-        return [entry[0] for at in range(0, rows, 4096) for entry in self._read(table, at, min(at + 4096, rows))]
-
-    def matching(self, table: str, patterns: Patterns) -> Array:
-        """For each segment, whether its path or file matches one of these names or globs."""
-        names = [name.lstrip("/") for name in self.names(table)]
-        known, wanted = set(names), set()
-        for pattern in [patterns] if isinstance(patterns, str | PurePath) else patterns:
-            text = (decode(pattern) if isinstance(pattern, bytes) else str(pattern)).lstrip("/")
-            hits = [text] if text in known else [name for name in known if fnmatch.fnmatchcase(name, text)]
-            if not hits:
-                what = "path" if table == "roots" else "file"
-                raise InvalidArgument(
-                    f"{self.store.path}: no segment has the {what} {pattern!r}. {nearest(text, dict.fromkeys(names))}"
-                )
-            wanted.update(hits)
-        return np.array([name in wanted for name in names], bool)[self.owners(table)]
+    starts: Indices
+    stops: Indices
 
 
 class Segments(Sequence["Segment"]):
-    """Numbered as `_segment` is, so a view has them all. Those that it leaves out are empty."""
+    """The segments, numbered as `_segment` is. So a view has them all, and those that it leaves out are empty."""
 
-    def __init__(self, tables: Tables, rows: Rows | None) -> None:
-        self.tables, self._rows = tables, rows
+    def __init__(self, tables: Tables, view: Rows | None) -> None:
+        self.tables = tables
+        self._view = view
 
     def __len__(self) -> int:
         return self.tables.store.manifest.segments
@@ -90,69 +82,98 @@ class Segments(Sequence["Segment"]):
     def __getitem__(self, index: int | slice) -> "Segment | list[Segment]":
         if isinstance(index, slice):
             return [Segment(self, number) for number in range(len(self))[index]]
-        if not -len(self) <= operator.index(index) < len(self):
+        number = operator.index(index)
+        if not -len(self) <= number < len(self):
             raise IndexError(f"segment {index} is out of range for {len(self)} segments")
-        return Segment(self, operator.index(index) % len(self))
+        return Segment(self, number % len(self))
 
     @cached_property
-    def bounds(self) -> tuple[Indices, Indices]:
-        """Where each segment starts and stops in this dataset or view."""
-        starts = self.tables.starts
-        if self._rows is None:
-            return starts[:-1], starts[1:]
-        _, lengths, segments = self._rows.runs(starts)
-        sizes = np.bincount(segments, lengths, len(self)).astype(np.int64)
+    def bounds(self) -> Bounds | None:
+        """None if the rows of the segments are mixed."""
+        if self._view is None and not self.tables.is_shuffled:
+            return Bounds(self.tables.starts[:-1], self.tables.starts[1:])
+        rows = self._view or Rows.of_runs([0], [self.tables.store.manifest.samples])
+        lengths, segments = segment_runs(self.tables, rows)
+        sizes = np.zeros(len(self), np.int64)
+        np.add.at(sizes, segments, lengths)
+        stretches = np.count_nonzero(np.diff(segments, prepend=-1))  # of positions with one segment
+        if stretches != np.count_nonzero(sizes):
+            return None
         stops = np.zeros(len(self), np.int64)
-        stops[segments] = np.cumsum(lengths)
-        if len(segments) and np.count_nonzero(np.diff(segments)) + 1 != np.count_nonzero(sizes):
-            raise InvalidArgument("this view mixes the rows of its segments, so they have no start and stop in it.")
-        return stops - sizes, stops
+        np.maximum.at(stops, segments, np.cumsum(lengths))
+        return Bounds(stops - sizes, stops)
 
 
 class Segment:
-    """A run of samples that belong together."""
+    """A run of samples that belong together, such as those of one file or one episode."""
 
     def __init__(self, segments: Segments, index: int) -> None:
-        self._segments, self._tables, self.index = segments, segments.tables, index
+        self._segments = segments
+        self._tables = segments.tables
+        self.index = index
 
     def __repr__(self) -> str:
-        return f"Segment(file={self.file!r}, path={self.path!r}, start={self.start}, stop={self.stop})"
+        bounds = f", start={self.start}, stop={self.stop}" if self._segments.bounds else ""
+        return f"Segment(file={self.file!r}, path={self.path!r}{bounds})"
 
     @property
     def start(self) -> int:
-        return int(self._segments.bounds[0][self.index])
+        """The position of its first sample in the dataset or view."""
+        return int(self._bounds().starts[self.index])
 
     @property
     def stop(self) -> int:
-        return int(self._segments.bounds[1][self.index])
+        """The position after its last sample."""
+        return int(self._bounds().stops[self.index])
+
+    def _bounds(self) -> Bounds:
+        if self._segments.bounds is None:
+            subject = "a shuffled output" if self._tables.is_shuffled else "this view"
+            raise InvalidArgument(
+                f"{subject} mixes the rows of its segments, so they have no start and stop in it. "
+                'Use select(), or column("_segment").'
+            )
+        return self._segments.bounds
 
     @property
     def file(self) -> str:
-        """Relative to the folder that the sources have in common."""
-        return str(self._tables.entry("sources", self.index)[0])
+        """The name of its source, below the folder that the sources have in common."""
+        return self._tables.name("sources", self.index)
 
     @property
     def path(self) -> str:
-        return str(self._tables.entry("roots", self.index)[0])
+        """The path of its root in that file."""
+        return self._tables.name("roots", self.index)
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """The attributes of its root."""
         return self.attrs_of(".")
 
     def attrs_of(self, path: str) -> dict[str, Any]:
         """The attributes of an object that was converted, or of a group above one: below the root, or absolute."""
-        root, inside = self._tables.entry("roots", self.index)
-        names = levels(path if path.startswith("/") else f"{root}/{path}")
-        known = json.loads(self._tables.entry("sources", self.index)[1]) | json.loads(inside)
-        return dict(known.get("/" + "/".join(names), {}))
+        if not path.startswith("/"):
+            path = f"{self.path}/{path}"
+        by_path = self._tables.attrs("sources", self.index) | self._tables.attrs("roots", self.index)
+        return dict(by_path.get("/" + "/".join(levels(path)), {}))
 
     @property
     def arrays(self) -> dict[str, LazyArray]:
         """The side arrays that differ between segments."""
-        store, root, arrays = self._tables.store, int(self._tables.owners("roots")[self.index]), {}
-        for name, array in store.manifest.arrays.items():
-            if array.spans:
-                column, first, rank, *shape = store.reader(array.spans).read(root, root + 1)[0].tolist()
-                if column >= 0:
-                    arrays[name] = LazyArray(store, array.columns[column], first, tuple(shape[:rank]))
+        arrays = {}
+        for name, array in self._tables.store.manifest.arrays.items():
+            own = self._own_part(array, array.spans) if array.spans else None
+            if own is not None:
+                arrays[name] = own
         return arrays
+
+    def _own_part(self, array: SideArray, spans: Column) -> LazyArray | None:
+        root = int(self._tables.owners("roots")[self.index])
+        number, first, rank, *sizes = self._tables.read(spans, root, root + 1)[0].tolist()
+        if number < 0:  # this root has no such array
+            return None
+        shape = tuple(sizes[:rank])
+        stop = first + (shape[0] if shape else 1)
+        if number >= len(array.columns) or not 0 <= first <= stop <= array.columns[number].rows:
+            raise self._tables.damaged(spans, "refers to rows that are not there")
+        return LazyArray(self._tables.store, array.columns[number], first, shape)

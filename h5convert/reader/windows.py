@@ -1,20 +1,30 @@
-"""Windows: sequences of rows that never cross a segment."""
+"""Windows: sequences of consecutive rows."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.errors import InvalidArgument
-from h5convert.reader.batches import BatchDataset, Columns
+from h5convert.reader.batches import BatchDataset, Field
 from h5convert.reader.dataset import ShardDataset
-from h5convert.reader.rows import run_of, starts_of
+from h5convert.reader.randomness import rngs_at
+from h5convert.reader.rows import in_blocks, run_of, starts_of
+from h5convert.reader.samples import Columns, Key, Rngs, Transform, is_ragged, samples_of, takes_rng
+from h5convert.reader.store import Store
 
 MASK = "_mask"
 Offsets = int | Iterable[int]  # a length stands for its range
+
+
+class WindowRows(NamedTuple):
+    """The rows of one field in several windows. Both have the shape (windows, offsets)."""
+
+    positions: Indices  # in the dataset; the nearest real one where a row is padding
+    real: Array
 
 
 class Windows(BatchDataset):
@@ -23,6 +33,9 @@ class Windows(BatchDataset):
     Without `pad`, anchors lie only where every offset fits. With "edge" or "zero", every row is an anchor, and
     `sample["_mask"][field]` is true where a row is real. `stride` is the distance between anchors.
     The dataset's own transform applies to each row, and `transform` to each window.
+
+    A window stays within one segment. With `cross_segments` it goes on into the next, for files that continue one
+    another, but never over rows that a view leaves out.
     """
 
     def __init__(
@@ -31,115 +44,244 @@ class Windows(BatchDataset):
         window: Offsets | Mapping[str, Offsets],
         stride: int = 1,
         pad: str | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Transform | None = None,
+        cross_segments: bool = False,
     ) -> None:
-        if not isinstance(dataset, ShardDataset):
-            raise InvalidArgument(
-                f"Windows needs a ShardDataset or a view of one, not {type(dataset).__name__}. "
-                'To split, use dataset.split(fractions, by="segment").'
-            )
+        _check_dataset(dataset)
         if pad not in (None, "edge", "zero"):
             raise InvalidArgument(f'pad must be None, "edge" or "zero", not {pad!r}.')
         if operator.index(stride) < 1:
             raise InvalidArgument(f"stride must be at least 1, not {stride}.")
-        self.dataset, self.stride, self.pad = dataset, stride, pad
-        self.store, self.transform, self.as_tuple = dataset.store, transform, dataset.as_tuple
-        self._every_field = not isinstance(window, Mapping)
+        self.dataset = dataset
+        self.store = dataset.store
+        self.as_tuple = dataset.as_tuple
+        self.stride = stride
+        self.pad = pad
+        self.transform = transform
+        self.cross_segments = cross_segments
         self.offsets = _offsets(dataset, window)
+        self._every_field = not isinstance(window, Mapping)
         if pad and MASK in self.offsets:
             raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
 
-        self._lengths, self._segments = dataset.segment_runs()
-        if len(np.unique(self._segments)) < len(self._segments):
-            raise InvalidArgument(
-                "this view scatters the rows of a segment, so windows would jump in time. "
-                'Split with by="segment", or select whole runs of rows.'
-            )
-        every = np.concatenate([[0], *self.offsets.values()])
-        self._lead, tail = (0, 0) if pad else (-int(every.min()), int(every.max()))
-        self._firsts = starts_of(self._lengths)
-        self._starts = starts_of(-(-np.maximum(self._lengths - self._lead - tail, 0) // stride))
+        # The dataset is cut into runs, which no window leaves.
+        lengths = _unbroken_segments(dataset)
+        if cross_segments:
+            lengths = dataset.consecutive_runs()
+        self._run_starts = starts_of(lengths)
+
+        # The rows at the front and at the back of a run that cannot be anchors.
+        self._front = 0
+        back = 0
+        if not pad:
+            every_offset = np.concatenate([[0], *self.offsets.values()])
+            self._front = -int(every_offset.min())
+            back = int(every_offset.max())
+        self._window_starts = starts_of(self._anchors_among(lengths - back))
+
+    def _anchors_among(self, rows: Indices) -> Indices:
+        """How many anchors lie among so many rows from the start of a run."""
+        return -(-np.maximum(rows - self._front, 0) // self.stride)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._window_starts[-1])
 
     def __repr__(self) -> str:
         return f"<{len(self):,} windows over {self.dataset!r}>"
 
-    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
-        run = run_of(self._starts, at)
-        anchors = (self._lead + (at - self._starts[run]) * self.stride)[:, None]
-        firsts, lasts = self._firsts[run, None], self._lengths[run, None] - 1
-        rows, real = {}, {}
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return self.dataset.stores
+
+    @property
+    def _parts(self) -> tuple[BatchDataset, ...]:
+        return (self.dataset,)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """The `dtype` and `shape` of each field of a window, whose first axis has its rows."""
+        fields = {}
         for name, offsets in self.offsets.items():
-            wanted = anchors + offsets
-            inside = np.minimum(np.maximum(wanted, 0), lasts)
-            rows[name] = firsts + inside
-            real[name] = np.equal(inside, wanted, out=allocate(wanted.shape, np.dtype(bool))) if self.pad else None
+            dtype, shape = self.dataset.field_of(name)
+            fields[name] = Field(dtype, (len(offsets), *shape))
+        return fields
 
+    def rows_of(self, name: str, at: Indices) -> WindowRows:
+        """Which rows of the dataset these windows take of a field."""
+        return self._rows_of([name], at)[name]
+
+    def _rows_of(self, names: Iterable[str], at: Indices) -> dict[str, WindowRows]:
+        run = run_of(self._window_starts, at)
+        first = self._run_starts[run, None]
+        last = self._run_starts[run + 1, None] - 1
+        window_in_run = (at - self._window_starts[run])[:, None]
+        anchors = first + self._front + window_in_run * self.stride
+        rows = {}
+        for name in names:
+            wanted = anchors + self.offsets[name]
+            nearest = np.minimum(np.maximum(wanted, first), last)
+            rows[name] = WindowRows(nearest, nearest == wanted)
+        return rows
+
+    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
+        rows = self.rows_of(name, at)
+        return self._folded(self.dataset.values(name, rows.positions.reshape(-1), allocate), rows)
+
+    def lengths(self, name: str) -> Indices:
+        """As the dataset's `lengths`. Of a ragged field, it is that of each window's longest row."""
+        if None not in self.field_of(name).shape:
+            return super().lengths(name)
+        row_lengths = self.dataset.lengths(name)
+        lengths = np.empty(len(self), np.int64)
+        for at in in_blocks(len(self)):
+            lengths[at] = row_lengths[self.rows_of(name, at).positions].max(axis=1)
+        return lengths
+
+    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
+        return self._gather(at, allocate, None)
+
+    def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
+        return samples_of(self._gather(at, np.empty, rngs), len(at), self.as_tuple)
+
+    def _gather(self, at: Indices, allocate: Allocator, rngs: Rngs | None) -> Columns:
+        rows = self._rows_of(self.offsets, at)
         if self.dataset.is_plain or not len(at):
-            flat = {name: self.dataset.values(name, each.reshape(-1), allocate) for name, each in rows.items()}
+            flat = {name: self.dataset.values(name, rows[name].positions.reshape(-1), allocate) for name in rows}
         else:
-            flat = self._row_by_row(rows)
-        columns, masks = {}, {}
-        for name, values in flat.items():
-            like = name if name in rows else next(iter(rows))  # a transform may add fields
-            masks[name] = real[like]
-            columns[name] = _fold(values, rows[like].shape, real[like] if self.pad == "zero" else None)
-        return columns | {MASK: masks} if self.pad else columns
+            flat = self._transformed_rows(rows, rngs)
 
-    def _row_by_row(self, rows: Mapping[str, Array]) -> Columns:
-        """Through the dataset's own `__getitem__`, for the sake of its transform."""
-        samples = {row: self.dataset[row] for row in np.unique(np.concatenate(list(rows.values()), axis=1)).tolist()}
-        some = next(iter(samples.values()))
-        keys: dict[Any, Any] = {name: name for name in some} if isinstance(some, Mapping) else {}
-        if isinstance(some, tuple) and len(some) == len(self.dataset.fields):
-            keys = {name: place for place, name in enumerate(self.dataset.fields)}
-        if not keys or not (self._every_field or keys.keys() >= rows.keys()):
-            raise InvalidArgument("the dataset's transform must keep its fields. Give it to Windows instead.")
+        columns: Columns = {}
+        masks = {}
+        for name, values in flat.items():
+            own_rows = _rows_for(name, rows)
+            columns[name] = self._folded(values, own_rows)
+            if self.pad:
+                masks[name] = allocate(own_rows.real.shape, np.dtype(bool))
+                masks[name][...] = own_rows.real
+        if self.pad:
+            columns[MASK] = masks
+        return columns
+
+    def _folded(self, values: Array | list[Any], rows: WindowRows) -> Array | list[Any]:
+        """Rows that lie end to end, as windows."""
+        windows, length = rows.real.shape
+        if isinstance(values, list):
+            if self.pad == "zero":
+                values = [value if real else _blank(value) for value, real in zip(values, rows.real.flat, strict=True)]
+            return [values[start : start + length] for start in range(0, len(values), length)]
+        folded = values.reshape(windows, length, *values.shape[1:])
+        if self.pad == "zero":
+            folded[~rows.real] = 0
+        return folded
+
+    def _transformed_rows(self, rows: Mapping[str, WindowRows], rngs: Rngs | None) -> Columns:
+        """The rows of each field end to end, as the dataset's own transform or `__getitem__` gives them."""
+        # Each row is transformed once. Where that takes random draws, it is once for each window, with its generator.
+        size = len(self.dataset)
+        windows = len(next(iter(rows.values())).positions)
+        owner = np.arange(windows)[:, None] if takes_rng(self.dataset.transform) else 0
+        tickets = {name: owner * size + each.positions for name, each in rows.items()}
+        distinct = np.unique(np.concatenate(list(tickets.values()), axis=1))
+        owners, positions = np.divmod(distinct, size)
+        samples = list(self.dataset.iter_samples(positions, rngs_at(rngs, owners) if rngs else None))
+
         flat: Columns = {}
-        for name in keys if self._every_field else rows:
-            values = [samples[row][keys[name]] for row in rows.get(name, next(iter(rows.values()))).flat]
-            ragged = any(some[keys[name]] is each for each in getattr(some, "ragged", ()))
-            flat[name] = values if ragged or len(set(map(np.shape, values))) > 1 else np.stack(values)
+        for name, key in self._keys_in(samples[0]).items():
+            numbers = distinct.searchsorted(_rows_for(name, tickets).reshape(-1))
+            values = [samples[number][key] for number in numbers.tolist()]
+            is_list = is_ragged(samples[0], key) or isinstance(values[0], str | bytes)
+            flat[name] = values if is_list or len(set(map(np.shape, values))) > 1 else np.stack(values)
         return flat
 
+    def _keys_in(self, row: Any) -> dict[str, Key]:
+        """The fields of a window, and where each is in a transformed row."""
+        keys: dict[str, Key] = {}
+        if isinstance(row, Mapping):
+            keys = {name: name for name in row}
+        elif isinstance(row, tuple) and len(row) == len(self.dataset.fields):
+            keys = {name: position for position, name in enumerate(self.dataset.fields)}
+        if keys and self._every_field:
+            return keys
+        if not keys.keys() >= self.offsets.keys():
+            raise InvalidArgument("the dataset's transform must keep its fields. Give it to Windows instead.")
+        return {name: keys[name] for name in self.offsets}
+
+    def prefetch(self, at: Indices) -> None:
+        if not self.streams:
+            return
+        for name, rows in self._rows_of(self.offsets, at).items():
+            names = [name] if self.dataset.is_plain else None  # a transform is given the whole row
+            self.dataset.prefetch(rows.positions.reshape(-1), names)
+
     def segment_runs(self) -> tuple[Indices, Indices]:
-        return np.diff(self._starts), self._segments
+        lengths, segments = self.dataset.segment_runs()
+        return self._windows_anchored_in(lengths), segments
+
+    def stored_runs(self, run_rows: Callable[[Store], int]) -> tuple[Indices, Indices]:
+        lengths, labels = self.dataset.stored_runs(run_rows)
+        windows = self._windows_anchored_in(lengths)
+        return windows[windows > 0], labels[windows > 0]
+
+    def _windows_anchored_in(self, lengths: Indices) -> Indices:
+        """How many windows have their anchor in each stretch, if the dataset is cut into these lengths."""
+        cuts = starts_of(lengths)[:-1]
+        run = run_of(self._run_starts, cuts)
+        before = self._window_starts[run] + self._anchors_among(cuts - self._run_starts[run])
+        return np.diff(np.minimum(before, self._window_starts[run + 1]), append=len(self))
 
     def identity(self) -> str:
         offsets = {name: each.tolist() for name, each in self.offsets.items()}
-        return f"{self.dataset.identity()} {digest(repr((offsets, self.stride, self.pad)))}"
+        identity = f"{self.dataset.identity()} {digest(repr((offsets, self.stride, self.pad)))}"
+        return f"{identity} across segments" if self.cross_segments else identity
 
     def sample_bytes(self) -> int:
-        return sum(self.dataset.sample_bytes([name]) * len(each) for name, each in self.offsets.items())
+        return sum(self.dataset.sample_bytes([name]) * len(offsets) for name, offsets in self.offsets.items())
+
+
+def _check_dataset(dataset: object) -> None:
+    if not isinstance(dataset, ShardDataset):
+        raise InvalidArgument(
+            f"Windows needs a ShardDataset or a view of one, not {type(dataset).__name__}. "
+            'To split, use dataset.split(fractions, by="segment"); to join, add up the Windows of each.'
+        )
+    if dataset.is_shuffled:
+        raise InvalidArgument(
+            f"{dataset.store.path}: this output is shuffled, so its rows do not follow one another in time. "
+            "Convert it without --shuffle; the loader shuffles the windows."
+        )
+
+
+def _unbroken_segments(dataset: ShardDataset) -> Indices:
+    """The lengths of a view's segments, each of which must be one run of rows."""
+    lengths, segments = dataset.segment_runs()
+    if np.bincount(segments).max(initial=0) > 1:
+        raise InvalidArgument(
+            "this view scatters the rows of a segment, so windows would jump in time. "
+            'Split with by="segment", or select whole runs of rows.'
+        )
+    return lengths
 
 
 def _offsets(dataset: ShardDataset, window: Offsets | Mapping[str, Offsets]) -> dict[str, Indices]:
-    def listed(offsets: Offsets) -> Indices:
-        rows = offsets if isinstance(offsets, Iterable) else range(operator.index(offsets))
-        return np.array(list(map(operator.index, rows)), np.int64)
-
     if isinstance(window, Mapping):
-        offsets = {name: listed(window[name]) for name in dataset.known(window)}
-    else:
-        offsets = dict.fromkeys(dataset.fields, listed(window))
-    if not all(map(len, offsets.values())):
+        return {name: _listed(window[name]) for name in dataset.known(window)}
+    return dict.fromkeys(dataset.fields, _listed(window))
+
+
+def _listed(offsets: Offsets) -> Indices:
+    if not isinstance(offsets, Iterable):
+        offsets = range(operator.index(offsets))
+    listed = np.array([operator.index(offset) for offset in offsets], np.int64)
+    if not len(listed):
         raise InvalidArgument("a window needs at least one row of each field.")
-    return offsets
+    return listed
 
 
-def _fold(values: Array | list[Any], shape: tuple[int, ...], real: Array | None) -> Array | list[Any]:
-    """Rows end to end as windows, zero where they are not `real`."""
-    if isinstance(values, list):
-        if real is not None:
-            values = [value if keep else _blank(value) for value, keep in zip(values, real.flat, strict=True)]
-        return [values[start : start + shape[1]] for start in range(0, len(values), shape[1])]
-    windows = values.reshape(*shape, *values.shape[1:])
-    if real is not None:
-        windows[~real] = 0
-    return windows
+def _rows_for(name: str, by_field: Mapping[str, Any]) -> Any:
+    """A field that a transform has added has the rows of all the others."""
+    return by_field[name] if name in by_field else next(iter(by_field.values()))
 
 
 def _blank(value: Any) -> Any:
-    return list(map(_blank, value)) if isinstance(value, list) else value[:0]
+    """An empty text or array in the place of each in `value`."""
+    return [_blank(item) for item in value] if isinstance(value, list) else value[:0]

@@ -1,6 +1,5 @@
 """ShardDataset, by itself and under torch's DataLoader and dataset wrappers."""
 
-import contextlib
 import pickle
 import subprocess
 import sys
@@ -167,8 +166,8 @@ def test_pad_collate(shards, transform):
 
 
 def test_pad_collate_does_not_take_an_array_for_a_tuple():
-    with contextlib.suppress(H5ConvertError):
-        assert pad_collate([np.ones(2), np.ones(3)])[0].tolist() == [[1, 1, 0], [1, 1, 1]]
+    padded, shapes = pad_collate([np.ones(2), np.ones(3)])
+    assert (padded.tolist(), shapes[0].tolist()) == ([[1, 1, 0], [1, 1, 1]], [[2], [3]])
 
 
 @pytest.mark.parametrize(("workers", "transform"), [(0, None), (1, None), (1, dict)])

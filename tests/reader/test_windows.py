@@ -7,7 +7,7 @@ from support import write
 from torch.utils.data import DataLoader, Subset
 
 from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
-from h5convert.format.base import StoredArray
+from h5convert.format.stored import StoredArray
 
 OFFSETS = [0, 9, 10, 10, 14, 30, 32]
 ROWS = np.arange(32)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,13 @@ from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from h5convert.common.memory import Allocator, Array
-from h5convert.errors import InvalidArgument
-from h5convert.reader.batches import Batch, Columns, Sample, TupleSample
+from h5convert.reader.collate import pad_collate as pad_collate
+from h5convert.reader.padding import Padding
+from h5convert.reader.samples import Collated, Sample, TupleSample
+from h5convert.reader.stacking import stack
+
+Outline = list[Any]
+"""Nested lists of arrays, with each array's shape in its place."""
 
 
 @functools.cache
@@ -23,25 +29,38 @@ def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
         return None  # long doubles and times stay in numpy
 
 
-def _in_tensors(make: Callable[[int, torch.dtype], torch.Tensor]) -> Allocator:
-    def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size, kind = math.prod(shape), _torch_dtype(dtype)
-        return make(size, kind).numpy().reshape(shape) if size and kind else np.empty(shape, dtype)
-
-    return allocate
+def _in_tensor(make: Callable[[int, torch.dtype], torch.Tensor], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array in the memory of a flat tensor, which `to_tensor` finds again."""
+    size = math.prod(shape)
+    torch_dtype = _torch_dtype(dtype)
+    if size == 0 or torch_dtype is None:
+        return np.empty(shape, dtype)
+    return make(size, torch_dtype).numpy().reshape(shape)
 
 
 def _shared_tensor(size: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype).set_(torch.UntypedStorage._new_shared(size * dtype.itemsize))  # type: ignore[no-untyped-call]
+    # As torch's own collation does it. The public share_memory_() would fill the memory once more.
+    storage = torch.UntypedStorage._new_shared(size * dtype.itemsize)  # type: ignore[no-untyped-call]
+    return torch.empty(0, dtype=dtype).set_(storage)
 
 
-_shared = _in_tensors(_shared_tensor)
-pinned = _in_tensors(lambda size, dtype: torch.empty(size, dtype=dtype, pin_memory=True))
+def _pinned_tensor(size: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(size, dtype=dtype, pin_memory=True)
+
+
+def shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An allocator of memory that a DataLoader's worker sends without a copy."""
+    return _in_tensor(_shared_tensor, shape, dtype)
+
+
+def pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An allocator of page-locked memory."""
+    return _in_tensor(_pinned_tensor, shape, dtype)
 
 
 def batch_allocator(otherwise: Allocator = np.empty) -> Allocator:
     """A worker gathers straight into shared memory. That saves a copy, and a full /dev/shm raises, not hangs."""
-    return _shared if get_worker_info() else otherwise
+    return shared if get_worker_info() else otherwise
 
 
 def to_tensor(array: Array) -> Any:
@@ -51,146 +70,110 @@ def to_tensor(array: Array) -> Any:
     owner: Any = array.base
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    if isinstance(owner, torch.Tensor) and owner.ndim == 1 and array.size and array.flags.c_contiguous:
+    if isinstance(owner, torch.Tensor) and _is_part_of(array, owner):
         start = (array.ctypes.data - owner.data_ptr()) // array.itemsize
         return owner[start : start + array.size].view(array.shape)
+    if not array.flags.c_contiguous or not array.flags.writeable:  # torch has no negative strides, and no read-only
+        array = array.copy()
     return torch.from_numpy(array)
 
 
-def to_tensors(columns: Columns, as_tuple: bool, allocate: Allocator | None = None) -> Any:
-    batch = {name: _column(values, allocate) for name, values in columns.items()}
-    return tuple(batch.values()) if as_tuple else batch
+def _is_part_of(array: Array, tensor: torch.Tensor) -> bool:
+    """Whether an array in the memory of a tensor is a plain slice of it."""
+    is_flat = tensor.ndim == 1 and tensor.is_contiguous()
+    return is_flat and array.size > 0 and array.flags.c_contiguous and tensor.dtype == _torch_dtype(array.dtype)
 
 
-def _column(values: Any, allocate: Allocator | None) -> Any:
-    if isinstance(values, np.ndarray):
-        return to_tensor(values)
-    return to_tensors(values, False) if isinstance(values, dict) else _ragged(values, allocate)
+def to_tensors(batch: Any, allocate: Any = None, old: Any = None) -> Any:
+    """A batch with tensors in the place of its arrays. Lists of arrays are copied, into memory from `allocate`."""
+    if isinstance(allocate, bool):
+        return to_tensors(tuple(batch.values()) if allocate else batch, old)
+    if isinstance(batch, np.ndarray):
+        return to_tensor(batch)
+    if isinstance(batch, list):
+        return _list_to_tensors(batch, allocate)
+    if isinstance(batch, dict):
+        return {key: to_tensors(value, allocate) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        values = [to_tensors(value, allocate) for value in batch]
+        return type(batch)(*values) if hasattr(batch, "_fields") else tuple(values)
+    return batch
 
 
-def _ragged(values: list[Any], allocate: Allocator | None) -> list[Any]:
-    """Nested lists of arrays as lists of tensors. Text stays as it is."""
-    arrays: list[Array] = []
-
-    def outline(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(outline, value))
-        if isinstance(value, np.ndarray) and _torch_dtype(value.dtype):
-            arrays.append(value)
-            return value.shape
-        return value
-
-    shapes = outline(values)
-    if not arrays:
+def _list_to_tensors(values: list[Any], allocate: Allocator | None) -> list[Any]:
+    """Nested lists of arrays as lists of tensors that share one piece of memory. Text stays as it is."""
+    if not values or isinstance(values[0], str | bytes):
         return values
-    dtype = np.result_type(*{array.dtype for array in arrays})
-    flat = (allocate or batch_allocator())((sum(array.size for array in arrays),), dtype)
-    np.concatenate([array.reshape(-1) for array in arrays], out=flat)
-    return _Packed(to_tensor(flat), shapes) if get_worker_info() else _unpack(to_tensor(flat), shapes)
+    leaves = list(_leaves(values))
+    dtypes = {leaf.dtype if isinstance(leaf, np.ndarray) else None for leaf in leaves}
+    dtype = dtypes.pop() if len(dtypes) == 1 else None
+    if dtype is None or _torch_dtype(dtype) is None:
+        return [to_tensors(value, allocate) for value in values]
+
+    allocate = allocate or batch_allocator()
+    sizes = [leaf.size for leaf in leaves]
+    flat = allocate((sum(sizes),), dtype)
+    np.concatenate(leaves, axis=None, out=flat)
+    if get_worker_info():
+        return _Packed(to_tensor(flat), sizes, _outline(values))
+    return _unpack(to_tensor(flat), sizes, _outline(values))
 
 
-def _unpack(flat: torch.Tensor, shapes: list[Any]) -> list[Any]:
-    used = 0
+def _leaves(values: list[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list):
+            yield from _leaves(value)
+        else:
+            yield value
 
-    def fill(shape: Any) -> Any:
-        nonlocal used
+
+def _outline(values: list[Any]) -> Outline:
+    return [_outline(value) if isinstance(value, list) else value.shape for value in values]
+
+
+def _unpack(flat: torch.Tensor, sizes: list[int], outline: Outline) -> list[Any]:
+    return _filled(outline, iter(flat.split_with_sizes(sizes)))
+
+
+def _filled(outline: Outline, pieces: Iterator[torch.Tensor]) -> list[Any]:
+    tensors: list[Any] = []
+    for shape in outline:
         if isinstance(shape, list):
-            return list(map(fill, shape))
-        used += math.prod(shape)
-        return flat[used - math.prod(shape) : used].view(shape)
-
-    return list(map(fill, shapes))
+            tensors.append(_filled(shape, pieces))
+        elif len(shape) == 1:
+            tensors.append(next(pieces))
+        else:
+            tensors.append(next(pieces).view(shape))
+    return tensors
 
 
 class _Packed(list[Any]):
-    """Leaves a worker as one tensor. Each tensor sent by itself would take a file descriptor."""
+    """A list that leaves a worker as one tensor. Each tensor sent by itself would take a file descriptor."""
 
-    def __init__(self, flat: torch.Tensor, shapes: list[Any]) -> None:
-        super().__init__(_unpack(flat, shapes))
-        self._parts, self._made = (flat, shapes), list(self)
+    def __init__(self, flat: torch.Tensor, sizes: list[int], outline: Outline) -> None:
+        super().__init__(_unpack(flat, sizes, outline))
+        self._packed = (flat, sizes, outline)
+        self._as_made = list(_leaves(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        same = len(self) == len(self._made) and all(a is b for a, b in zip(self, self._made, strict=True))
-        return (_unpack, self._parts) if same else (list, (list(self),))
+        now = list(_leaves(self))  # a collate_fn may have changed the list since
+        if len(now) == len(self._as_made) and all(map(operator.is_, now, self._as_made)):
+            return _unpack, self._packed
+        return list, (list(self),)
 
 
-def _by_field(samples: Sequence[Any]) -> dict[Any, list[Any]]:
-    keys = samples[0] if isinstance(samples[0], Mapping) else range(len(samples[0]))
-    return {key: [sample[key] for sample in samples] for key in keys}
+def pad_to_tensors(samples: Sequence[Any], padding: Padding) -> Any:
+    return to_tensors(padding.collate(samples, batch_allocator(), default_collate))
 
 
-def _is_ragged(samples: Sequence[Any], values: list[Any]) -> bool:
-    marks = (getattr(sample, "ragged", ()) for sample in samples)
-    if all(any(value is each for each in marked) for value, marked in zip(values, marks, strict=True)):
-        return True
-    return isinstance(values[0], np.ndarray | torch.Tensor) and len({tuple(np.shape(value)) for value in values}) > 1
+def _collate_samples(samples: Sequence[Any], *, collate_fn_map: Mapping[Any, Any] | None = None) -> Any:
+    return to_tensors(stack(samples, batch_allocator(), default_collate))
 
 
-def _stack(values: list[Any]) -> Any:
-    if not all(isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes) for value in values):
-        return default_collate(values)
-    dtype = np.dtype(np.result_type(*{value.dtype for value in values}).str)
-    out = batch_allocator()((len(values), *values[0].shape), dtype)
-    if values[0].ndim:
-        np.stack(values, out=out)
-    else:
-        out[...] = values
-    return to_tensor(out)
+def _unwrap(samples: Sequence[Collated], *, collate_fn_map: Mapping[Any, Any] | None = None) -> Any:
+    return samples[0].batch
 
 
-def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-    if isinstance(samples, Batch) and samples.untouched:
-        return to_tensors(samples.columns, samples.as_tuple)
-    batch = {
-        key: _ragged(values, None) if _is_ragged(samples, values) else _stack(values)
-        for key, values in _by_field(samples).items()
-    }
-    return batch if isinstance(samples[0], Mapping) else tuple(batch.values())
-
-
-default_collate_fn_map[Sample] = default_collate_fn_map[TupleSample] = _collate
-
-
-def pad_collate(samples: Sequence[Any]) -> Any:
-    """A `collate_fn` that pads ragged fields with zeros, and gives their true shapes in `batch["_shape"][field]`.
-
-    For tuples, the dict of shapes comes last, keyed by position.
-    """
-    if not isinstance(samples[0], Mapping | tuple | list):
-        return pad_collate([(sample,) for sample in samples])
-    as_tuple = not isinstance(samples[0], Mapping)
-    if isinstance(samples, Batch) and samples.untouched:
-        columns: dict[Any, Any] = dict(enumerate(samples.columns.values())) if as_tuple else samples.columns
-        ragged = {key for key, values in columns.items() if isinstance(values, list)}
-        batch = {key: _column(values, None) for key, values in columns.items() if key not in ragged}
-    else:
-        columns = _by_field(samples)
-        ragged = {key for key, values in columns.items() if _is_ragged(samples, values)}
-        batch = {key: _stack(values) for key, values in columns.items() if key not in ragged}
-    if "_shape" in columns:
-        raise InvalidArgument("the field '_shape' has the name that pad_collate needs. Rename it with -f NAME=PATH.")
-    shapes = {}
-    for key in filter(ragged.__contains__, columns):
-        batch[key] = columns[key]
-        if padded := _pad(columns[key]):
-            batch[key], shapes[key] = padded
-    ordered = {key: batch[key] for key in columns}
-    return (*ordered.values(), shapes) if as_tuple else ordered | {"_shape": shapes}
-
-
-def _pad(values: list[Any]) -> tuple[Any, Any] | None:
-    """Arrays, or equally long lists of them, as one tensor and the shape of each. None for anything else."""
-    outer = [len(values)]
-    while values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
-        outer.append(len(values[0]))
-        values = [item for value in values for item in value]
-    if not values or not all(isinstance(value, np.ndarray | torch.Tensor) for value in values):
-        return None
-    arrays, allocate = list(map(np.asarray, values)), batch_allocator()
-    shapes = allocate((len(arrays), arrays[0].ndim), np.dtype(np.int64))
-    shapes[...] = [array.shape for array in arrays]
-    out = allocate((len(arrays), *shapes.max(axis=0).tolist()), np.result_type(*{array.dtype for array in arrays}))
-    out[...] = 0
-    for target, array in zip(out, arrays, strict=True):
-        target[tuple(map(slice, array.shape))] = array
-    return to_tensor(out.reshape(*outer, *out.shape[1:])), to_tensor(shapes.reshape(*outer, arrays[0].ndim))
+default_collate_fn_map[Sample] = _collate_samples
+default_collate_fn_map[TupleSample] = _collate_samples
+default_collate_fn_map[Collated] = _unwrap

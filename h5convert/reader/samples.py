@@ -1,0 +1,155 @@
+"""Samples: how they are cut from gathered columns, and how a transform is applied to them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+Columns = dict[str, Any]
+"""For each field an array with the samples along its first axis, or a list (ragged values, text), or more Columns."""
+
+Key = str | int
+"""The name of an entry of a sample, or its position in a tuple."""
+
+Transform = Callable[..., Any]
+
+Rngs = Callable[[int], np.random.Generator]
+"""Gives the generator of the k-th sample of a batch."""
+
+
+class Marked:
+    """A sample that tells collation which of its entries are ragged, and so must not be stacked.
+
+    `stored_shapes` has, by name or position, None for an entry that holds a ragged or text field as it was read, and
+    the shape for a field of fixed shape. Entries that a transform has made are not in it.
+    """
+
+    __slots__ = ()
+    stored_shapes: Mapping[Key, tuple[int, ...] | None] = {}
+
+
+class Sample(Marked, dict[str, Any]):
+    """A dict with `stored_shapes`. What is put in the place of a ragged value no longer counts as one."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if is_ragged(self, key) and self.get(key, value) is not value:
+            self.stored_shapes = {name: shape for name, shape in self.stored_shapes.items() if name != key}
+        dict.__setitem__(self, key, value)
+
+    def update(self, *others: Any, **entries: Any) -> None:
+        for key, value in dict(*others, **entries).items():
+            self[key] = value
+
+
+class TupleSample(Marked, tuple[Any, ...]):
+    """A tuple with `stored_shapes`."""
+
+
+class Collated:
+    """A finished batch, in the place of its samples. Only a `collate_fn` that is known to unwrap it is given one."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+
+def is_ragged(sample: Any, key: Key) -> bool:
+    """Whether this entry holds a ragged or text field as it was read."""
+    return isinstance(sample, Marked) and sample.stored_shapes.get(key, ()) is None
+
+
+def stored_shape(sample: Any, key: Key) -> tuple[int, ...] | None:
+    """The shape that is stored under this name or position, if it is the same in all samples."""
+    return sample.stored_shapes.get(key) if isinstance(sample, Marked) else None
+
+
+def entries(sample: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys and values of a mapping, or the positions and values of a sequence."""
+    return sample.items() if isinstance(sample, Mapping) else enumerate(sample)
+
+
+def samples_of(columns: Columns, size: int, as_tuple: bool) -> list[Any]:
+    """The `size` samples of gathered columns. Their arrays are views of the columns."""
+    stored_shapes: dict[Key, tuple[int, ...] | None] = {}
+    by_field = []
+    for position, (name, values) in enumerate(columns.items()):
+        key = position if as_tuple else name
+        if isinstance(values, dict):
+            values = samples_of(values, size, as_tuple=False)
+        elif isinstance(values, list):
+            stored_shapes[key] = None
+        else:
+            stored_shapes[key] = values.shape[1:]
+        by_field.append(values)
+
+    samples = []
+    for row in range(size):
+        values = [field[row] for field in by_field]
+        sample = TupleSample(values) if as_tuple else Sample(zip(columns, values, strict=True))
+        sample.stored_shapes = stored_shapes
+        samples.append(sample)
+    return samples
+
+
+def takes_rng(transform: Transform | None) -> bool:
+    """Whether a transform has a parameter named `rng`, to which no `functools.partial` has given a value."""
+    if transform is None:
+        return False
+    try:
+        return _takes_rng_cached(transform)
+    except TypeError:  # it has no hash, like an instance of a dataclass
+        return _takes_rng(transform)
+
+
+def _takes_rng(transform: Transform) -> bool:
+    if isinstance(transform, functools.partial) and "rng" in transform.keywords:
+        return False
+    forward = getattr(transform, "forward", None)  # a torch module hands its arguments on to that
+    try:
+        return "rng" in inspect.signature(forward if callable(forward) else transform).parameters
+    except (TypeError, ValueError):  # some built-ins, such as dict, have no signature
+        return False
+
+
+_takes_rng_cached = functools.lru_cache(maxsize=16)(_takes_rng)  # a signature costs more than reading a sample
+
+
+def transformed(samples: Iterable[Any], transform: Transform | None, rngs: Rngs) -> Iterator[Any]:
+    """What a transform makes of each sample. As a generator, it turns a stray StopIteration into an error."""
+    if transform is None:
+        yield from samples
+        return
+    with_rng = takes_rng(transform)
+    for number, sample in enumerate(samples):
+        stored_shapes = sample.stored_shapes if isinstance(sample, Marked) else {}
+        ragged = [sample[key] for key, shape in stored_shapes.items() if shape is None]
+        result = transform(sample, rng=rngs(number)) if with_rng else transform(sample)
+        yield _marked(result, stored_shapes, ragged)
+
+
+def _marked(result: Any, stored_shapes: Mapping[Key, tuple[int, ...] | None], ragged: list[Any]) -> Any:
+    """What a transform returned, with `stored_shapes` if it is a plain dict or tuple.
+
+    A transform cannot say which of its entries are ragged, and their names do not tell: it may hand tokens on under
+    another name, or decode bytes to an image under the same. So an entry counts as ragged if its value is one of the
+    `ragged` values that the transform was given. The others are stacked only if their shapes agree.
+    """
+    if type(result) is dict:
+        result = Sample(result)
+    elif type(result) is tuple:
+        result = TupleSample(result)
+    elif not isinstance(result, Marked):
+        return result
+
+    if ragged:
+        shapes: dict[Key, tuple[int, ...] | None] = {
+            key: shape for key, shape in stored_shapes.items() if shape is not None
+        }
+        handed_on = set(map(id, ragged))
+        for key, value in entries(result):
+            if id(value) in handed_on:
+                shapes[key] = None
+        stored_shapes = shapes
+    result.stored_shapes = stored_shapes
+    return result

@@ -1,0 +1,82 @@
+"""What torch's DataLoader and Subset are doing when they ask for a batch.
+
+`__getitems__` is told neither whether a wrapper stands between the loader and the dataset, nor which `collate_fn` will
+get its result. Only the calling frames say so. Where they are not the ones that we know, the plain path is taken.
+"""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import StackDataset, Subset, default_collate
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+from h5convert.common.memory import Allocator, Indices
+from h5convert.reader.collate import padding_of
+from h5convert.reader.samples import Collated
+from h5convert.reader.stacking import as_batch
+from h5convert.reader.torch.collate import batch_allocator, to_tensors
+
+_FETCH = _MapDatasetFetcher.fetch.__code__  # torchdata's loader uses it too
+_SUBSET = Subset.__getitems__.__code__
+_STACK = StackDataset.__getitems__.__code__
+
+
+class Fetch(NamedTuple):
+    """A DataLoader's request for one batch."""
+
+    dataset: Any
+    indices: Sequence[Any]
+    collate_fn: Callable[[Any], Any]
+    is_direct: bool  # only Subsets lie between its dataset and the one that was called
+
+
+def calling_fetch(caller: FrameType | None, dataset: Any) -> Fetch | None:
+    """The request that this call of `dataset.__getitems__` answers. None unless its result goes straight to it."""
+    is_direct = True
+    while caller is not None and caller.f_code in (_SUBSET, _FETCH):
+        variables = caller.f_locals
+        holder = variables.get("self")
+        if holder is None:
+            return None
+        if holder.dataset is not dataset:
+            is_direct = False
+        if caller.f_code is _FETCH:
+            indices = variables.get("possibly_batched_index")
+            return None if indices is None else Fetch(holder.dataset, indices, holder.collate_fn, is_direct)
+        dataset = holder
+        caller = caller.f_back
+    return None
+
+
+def asks_another(caller: FrameType, dataset: Any) -> bool:
+    """Whether torch asked another object for `__getitems__`, and a proxy without a frame passed the question on."""
+    if caller.f_code in (_SUBSET, _FETCH):
+        return getattr(caller.f_locals.get("self"), "dataset", None) is not dataset
+    if caller.f_code is _STACK:
+        return caller.f_locals.get("dataset") is not dataset
+    return False
+
+
+def collated(dataset: Any, at: Indices, collate_fn: Any, allocate: Allocator) -> Collated | None:
+    """The batch that `collate_fn` would make of a plain dataset, in one pass. None if we cannot know what it makes."""
+    allocate = batch_allocator(allocate)
+    if collate_fn is default_collate:
+        batch = as_batch(dataset.gather(at, allocate), dataset.as_tuple)
+    else:
+        padding = padding_of(collate_fn)
+        if padding is None:
+            return None
+        batch = padding.gather(dataset, at, allocate)
+    return Collated(to_tensors(batch))
+
+
+def is_subset(dataset: Any) -> bool:
+    return type(dataset) is Subset
+
+
+def seeded_rng() -> np.random.Generator:
+    """A generator that follows torch's seed. A DataLoader gives each worker and each epoch another."""
+    return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
