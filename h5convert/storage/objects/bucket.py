@@ -114,7 +114,7 @@ class ObjectStorage(Storage):
     def read(self, location: str) -> bytes:
         return bytes(self._connection.call("get", location, None).body)
 
-    def put(self, location: str, data: bytes) -> None:
+    def put(self, location: str, data: bytes, durable: bool = True) -> None:
         self._writer(location).call("put", location, data)
 
     def move_in(self, path: str, location: str) -> None:

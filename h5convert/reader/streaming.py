@@ -1,0 +1,120 @@
+"""How an output is cut into blocks for the cache, and fetched ahead of its reader."""
+
+import weakref
+from collections.abc import Collection
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from h5convert.common.memory import Indices
+from h5convert.format.base import ShardFile
+from h5convert.format.cached_files import CachedFiles
+from h5convert.format.manifest import Column, Manifest
+from h5convert.format.runs import expand, groups
+from h5convert.reader.columns import ColumnReader
+from h5convert.reader.stream_runs import run_rows
+from h5convert.storage.cache import background
+from h5convert.storage.maps import PAGE_BYTES
+
+# Data that fits the cache is fetched once, so its blocks are large: few requests, few files, few maps.
+BLOCK_BYTES = 4 << 20
+WHOLE_BYTES = 8 << 20  # a shard up to this size is one block, so that its checksum is known before it is read
+
+# Other data is fetched in each epoch, in the runs of shuffle="stream". A run wastes about one block, at its two ends.
+SMALLEST_BLOCK_BYTES = 16 << 10
+_BLOCKS_PER_RUN = 10
+_SHARE_THAT_STAYS = 64  # even then, the smallest arrays are kept as if they fitted, up to this part of the cache
+_SHARE_OF_FILES = 0.98  # of the cache. A block takes a little more than its bytes
+
+
+class _StoredPart(NamedTuple):
+    """The shard files of one part of a column."""
+
+    size: int
+    column: Column
+    file_sizes: dict[str, int]  # by name
+
+
+def fits(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> bool:
+    """Whether the cache can hold the columns in these folders; by default, all."""
+    parts = (part for part in _stored_parts(manifest) if wanted is None or part.column.folder in wanted)
+    return sum(part.size for part in parts) <= cache_size * _SHARE_OF_FILES
+
+
+def plan_blocks(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> dict[str, int]:
+    """The size of the blocks of each shard file, by its name. It is the same in every process with that cache."""
+    all_stay = fits(manifest, wanted, cache_size)
+    room = cache_size // _SHARE_THAT_STAYS
+    rows_in_a_run = run_rows(manifest)
+    plan = {}
+    for part in sorted(_stored_parts(manifest), key=lambda part: part.size):
+        room -= part.size
+        stays = room >= 0 or (all_stay and (wanted is None or part.column.folder in wanted))
+        run_bytes = part.size * rows_in_a_run // max(rows_in_a_run, part.column.rows)
+        passing_bytes = min(run_bytes // _BLOCKS_PER_RUN, cache_size // _SHARE_THAT_STAYS, BLOCK_BYTES)
+        for name, size in part.file_sizes.items():
+            if not stays:
+                block_bytes = max(passing_bytes, SMALLEST_BLOCK_BYTES)
+            elif size <= WHOLE_BYTES:
+                block_bytes = max(size, 1)
+            else:
+                block_bytes = BLOCK_BYTES
+            plan[name] = -(-block_bytes // PAGE_BYTES) * PAGE_BYTES  # so that blocks can be mapped side by side
+    return plan
+
+
+def _stored_parts(manifest: Manifest) -> list[_StoredPart]:
+    parts = []
+    for column in manifest.columns():
+        for part in column.encoding.parts:
+            shards = enumerate(column.shards)
+            sizes = {column.path(part, number): shard["files"][part]["bytes"] for number, shard in shards}
+            parts.append(_StoredPart(sum(sizes.values()), column, sizes))
+    return parts
+
+
+class Prefetcher:
+    """Fetches rows of one column in the background."""
+
+    def __init__(self, reader: ColumnReader, files: CachedFiles, shards: list[ShardFile], manifest: Manifest) -> None:
+        self._reader = reader
+        self._files = files
+        self._shards = shards
+        self._run_rows = run_rows(manifest) if reader.column.per == "sample" else 1
+        self._last_runs = np.empty(0, np.int64)
+        self._shard_stops = np.cumsum([shard["rows"] for shard in reader.column.shards])
+
+    def prefetch(self, rows: Indices) -> None:
+        self._files.raise_if_failed()
+        if all(self._files.blocks(shard).all_noted() for shard in self._shards):
+            return
+        rows = self._with_whole_runs(rows)
+        if _rows_lie_in_place(self._reader.column):
+            background.submit(partial(_fetch_if_alive, weakref.ref(self), rows))
+            return
+        # To find these rows takes a shard's index or offsets, so the shards wait for theirs side by side.
+        for _, members in groups(self._shard_stops.searchsorted(rows, "right")):
+            background.submit(partial(_fetch_if_alive, weakref.ref(self), rows[members]))
+
+    def _with_whole_runs(self, rows: Indices) -> Indices:
+        """An order that names a run twice is reading all of it, and then one request should fetch it."""
+        runs, counts = np.unique(rows // self._run_rows, return_counts=True)
+        is_whole = (counts > 1) | np.isin(runs, self._last_runs)
+        self._last_runs = runs
+        firsts = runs[is_whole] * self._run_rows
+        lengths = np.minimum(self._run_rows, self._reader.column.rows - firsts)
+        return np.concatenate([expand(firsts, lengths), rows])
+
+    def fetch(self, rows: Indices) -> None:
+        for ranges in self._reader.ranges(rows):
+            self._files.announce(ranges)
+
+
+def _rows_lie_in_place(column: Column) -> bool:
+    return column.encoding.dense and column.encoding.codec in (None, "none")
+
+
+def _fetch_if_alive(reference: weakref.ref[Prefetcher], rows: Indices) -> None:
+    if prefetcher := reference():
+        prefetcher.fetch(rows)

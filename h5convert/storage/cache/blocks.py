@@ -1,0 +1,177 @@
+"""Gets the blocks of one file into the cache."""
+
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Protocol
+
+from h5convert.common.digests import Hasher, digest
+from h5convert.errors import Damaged
+from h5convert.storage.cache import background
+from h5convert.storage.cache.folder import Block, Cache
+from h5convert.storage.cache.locks import Lockable
+from h5convert.storage.machine import descriptor_budget
+
+REQUEST_BYTES = 4 << 20  # neighbouring blocks are fetched in one request, up to this size
+JOINED_GAP = 3  # blocks between two wanted ones that come along. They save a request, and are likely wanted next
+PATIENCE = 60.0  # seconds to wait for another's download. It may have been suspended
+_SHARE_PER_REQUEST = 16  # a request takes at most this part of the cache
+_POLL_SECONDS = 0.003
+_ATTEMPTS = 3  # to get a whole file with the right checksum; or to get at a block before it is evicted again
+
+
+class Origin(Protocol):
+    """Where the bytes of a file come from."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def checksum(self) -> str: ...
+
+    def fetch(self, offset: int, size: int) -> memoryview:
+        """Exactly these bytes, of the version that has the checksum."""
+
+    def wrong_checksum(self, may_have_served: bool) -> Damaged: ...
+
+
+class Blocks:
+    """A file, cut at the multiples of `block_bytes`. Its blocks are named by its checksum, so none is ever stale."""
+
+    def __init__(self, origin: Origin, block_bytes: int, cache: Cache) -> None:
+        self.origin = origin
+        self.block_bytes = block_bytes
+        self.count = -(-origin.size // block_bytes)
+        self.cache = cache
+        self._key = digest(f"{origin.checksum} {origin.size}")
+        self._noted: set[int] = set()  # here or on their way, and counted as used in this era
+
+    def block(self, number: int) -> Block:
+        start = number * self.block_bytes
+        size = min(self.block_bytes, self.origin.size - start)
+        return Block(f"{self._key}-{start}-{size}.block", size)
+
+    def covering(self, start: int, stop: int) -> range:
+        """The numbers of the blocks that hold these bytes."""
+        return range(start // self.block_bytes, -(-stop // self.block_bytes)) if stop > start else range(0)
+
+    def all_noted(self) -> bool:
+        return len(self._noted) == self.count
+
+    def let_go(self) -> None:
+        self._noted = set()
+
+    def announce(self, numbers: Iterable[int], urgent: bool = False) -> None:
+        """Have these blocks downloaded in the background, or kept if they are here."""
+        self.cache.eras.enrol(self)
+        wanted = set(numbers) if urgent else set(numbers) - self._noted
+        self._noted |= wanted
+        missing = [number for number in sorted(wanted) if not self.cache.has(self.block(number))]
+        requests = list(self._requests(missing))
+        for request in reversed(requests) if urgent else requests:
+            if not background.submit(partial(_download_if_alive, weakref.ref(self), request), urgent):
+                self._noted -= set(request)
+
+    def _requests(self, numbers: list[int]) -> Iterator[range]:
+        most_bytes = min(REQUEST_BYTES, self.cache.size // _SHARE_PER_REQUEST)
+        # Each block of a request takes a descriptor.
+        most = min(most_bytes // self.block_bytes, descriptor_budget() // background.THREADS)
+        request = range(0)
+        for number in numbers:
+            if request and number - request.stop <= JOINED_GAP and number - request.start < most:
+                request = range(request.start, number + 1)
+                continue
+            if request:
+                yield request
+            request = range(number, number + 1)
+        if request:
+            yield request
+
+    def try_hold(self, number: int) -> Lockable | None:
+        return self.cache.hold(self.block(number))
+
+    def hold(self, number: int) -> Lockable | None:
+        """A block, downloaded if need be. None if the cache cannot take it."""
+        deadline = time.monotonic() + PATIENCE
+        downloads = 0
+        while True:
+            if file := self.try_hold(number):
+                return file
+            self.cache.misses += 1
+            if downloads == _ATTEMPTS or time.monotonic() > deadline:
+                return None
+            stored = self.download(range(number, number + 1))
+            if stored is None:
+                return None
+            if stored:
+                downloads += 1
+            else:
+                time.sleep(_POLL_SECONDS)
+
+    def download(self, numbers: range) -> int | None:
+        """Fetch those that nobody has or is fetching. Gives how many that were, or None if there is no room."""
+        claims: dict[int, Lockable] = {}
+        try:
+            for number in numbers:
+                if part := self.cache.claim(self.block(number)):
+                    claims[number] = part
+            if not claims:
+                return 0
+            has_room = self.cache.reserve({self.block(number): part for number, part in claims.items()})
+            self.cache.eras.follow()
+            if not has_room:
+                return None
+            for run in _runs(list(claims)):
+                self._fetch_into(run, claims)
+            if len(claims) < self.count:
+                self._verify_if_complete()
+        except OSError as error:  # the cache's own; an origin raises H5ConvertError
+            self.cache.note_failure(error)
+            return None
+        finally:
+            for part in claims.values():
+                self.cache.give_up(part)
+        return len(claims)
+
+    def _fetch_into(self, run: range, claims: dict[int, Lockable]) -> None:
+        start = run.start * self.block_bytes
+        data = self.fetch(start, min(run.stop * self.block_bytes, self.origin.size) - start)
+        for number in run:
+            block = self.block(number)
+            self.cache.store(block, claims[number], data[: block.size])
+            data = data[block.size :]
+
+    def fetch(self, offset: int, size: int) -> memoryview:
+        """Straight from the origin. Only a whole file has a checksum to compare."""
+        for _ in range(_ATTEMPTS):
+            data = self.origin.fetch(offset, size)
+            if size < self.origin.size or Hasher(data).hexdigest() == self.origin.checksum:
+                return data
+        raise self.origin.wrong_checksum(may_have_served=False)
+
+    def _verify_if_complete(self) -> None:
+        blocks = map(self.block, range(self.count))
+        if not all(map(self.cache.exists, blocks)):
+            return
+        hasher = Hasher()
+        for number in range(self.count):
+            if not self.cache.hash(self.block(number), hasher):
+                return
+        if hasher.hexdigest() != self.origin.checksum:
+            self.cache.discard(map(self.block, range(self.count)))
+            raise self.origin.wrong_checksum(may_have_served=True)
+
+
+def _download_if_alive(reference: weakref.ref[Blocks], numbers: range) -> None:
+    if blocks := reference():
+        blocks.download(numbers)
+
+
+def _runs(numbers: list[int]) -> Iterator[range]:
+    """Ascending numbers as runs of consecutive ones."""
+    start = 0
+    for end in range(1, len(numbers) + 1):
+        if end == len(numbers) or numbers[end] != numbers[end - 1] + 1:
+            yield range(numbers[start], numbers[end - 1] + 1)
+            start = end

@@ -1,0 +1,17 @@
+TINY = {
+    "h5convert.format.cached_files.MOST_HANDLES": 2,
+    "h5convert.format.files.DECODED_BYTES": 1,
+    "h5convert.reader.store.CHECKED_AT_ONCE": 3,
+    "h5convert.reader.store.MOST_BYTES_AHEAD": 30_000,
+    "h5convert.reader.streaming.BLOCK_BYTES": 8192,
+    "h5convert.reader.streaming.SMALLEST_BLOCK_BYTES": 4096,
+    "h5convert.reader.streaming.WHOLE_BYTES": 4096,
+    "h5convert.storage.cache.background.MOST_WAITING": 4,
+    "h5convert.storage.cache.blocks.REQUEST_BYTES": 16_384,
+    "h5convert.storage.cache.space.MOST_CANDIDATES": 3,
+    "h5convert.storage.cache.views.MAP_BUDGETS": (6,),
+    "h5convert.storage.cache.views.READ_AHEAD_BYTES": 16_384,
+    "h5convert.storage.machine.MOST_DESCRIPTORS": 4,
+    "h5convert.storage.objects.bucket.DELETED_AT_ONCE": 2,
+    "h5convert.storage.read_ahead.MOST_AHEAD_BYTES": 5000,
+}
