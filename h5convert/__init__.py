@@ -1,4 +1,4 @@
-"""Stream HDF5 datasets into npy or Zarr shards, and load them fast in PyTorch."""
+"""Stream HDF5 datasets into npy or Zarr shards, and load them fast for PyTorch, JAX and the rest."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,21 +8,29 @@ from h5convert.events import Listener, Report
 
 if TYPE_CHECKING:
     from h5convert.commands.convert import convert
+    from h5convert.reader.collate import pad_collate
+    from h5convert.reader.concat import Concat
     from h5convert.reader.dataset import ShardDataset
     from h5convert.reader.loader import ShardLoader
-    from h5convert.reader.torch.collate import pad_collate
+    from h5convert.reader.orders import Balanced, Bucketed, Weighted
+    from h5convert.reader.patches import Patches
     from h5convert.reader.torch.sampler import ShardSampler
     from h5convert.reader.windows import Windows
 
 __version__ = "0.1.0"
 __all__ = [
+    "Balanced",
+    "Bucketed",
+    "Concat",
     "H5ConvertError",
     "H5ConvertWarning",
     "Listener",
+    "Patches",
     "Report",
     "ShardDataset",
     "ShardLoader",
     "ShardSampler",
+    "Weighted",
     "Windows",
     "convert",
     "pad_collate",
@@ -37,17 +45,29 @@ _HOMES = {
     "Weighted": "reader.orders",
     "ShardDataset": "reader.dataset",
     "ShardLoader": "reader.loader",
-    "ShardSampler": "reader.torch.sampler",
+    "ShardSampler": "reader.sampler",
     "Windows": "reader.windows",
     "convert": "commands.convert",
-    "pad_collate": "reader.torch.collate",
+    "pad_collate": "reader.collate",
 }
+_HOMES_WITH_TORCH = {"ShardSampler": "reader.torch.sampler"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'h5convert' has no attribute {name!r}")
-    return getattr(import_module(f"h5convert.{_HOMES[name]}"), name)
+    home = _HOMES[name]
+    if name in _HOMES_WITH_TORCH and _has_torch():
+        home = _HOMES_WITH_TORCH[name]
+    return getattr(import_module(f"h5convert.{home}"), name)
+
+
+def _has_torch() -> bool:
+    try:
+        import_module("torch")
+    except ImportError:
+        return False
+    return True
 
 
 def __dir__() -> list[str]:

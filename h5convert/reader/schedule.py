@@ -14,7 +14,7 @@ from h5convert.errors import InvalidArgument
 from h5convert.reader.lookahead import Lookahead, lookahead_for, warn_if_cache_is_outgrown
 from h5convert.reader.orders import Lookup, Order, Shuffle, order_of
 from h5convert.reader.orders.mixing import key_of
-from h5convert.reader.wrappers import identity_of
+from h5convert.reader.wrappers import as_ours, identity_of
 
 AT_A_TIME = 16_384  # indices that are computed together; fewer take about as long
 
@@ -97,9 +97,12 @@ class Schedule:
         self.even = bool(shuffle) if even is None else even
         self.size = _epoch_size(len(dataset), epoch_size)
         self._samples = len(dataset)
-        self._lookahead = lookahead_for(dataset, self.world_size)
-        if self.order.reads_at_random:
-            warn_if_cache_is_outgrown(dataset)
+        ours = as_ours(dataset)
+        self._lookahead = None
+        if ours is not None and ours.streams:
+            self._lookahead = lookahead_for(ours, self.world_size)
+            if self.order.reads_at_random:
+                warn_if_cache_is_outgrown(ours)
 
     def positions(self, consumed: int) -> range:
         """This rank's positions in an epoch of which all ranks together have taken `consumed` samples."""

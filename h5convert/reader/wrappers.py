@@ -1,18 +1,37 @@
 """torch's Subset and ConcatDataset around our datasets, recognised without importing torch."""
 
+import contextlib
 import sys
 from typing import Any
 
 import numpy as np
 
 from h5convert.common.digests import digest
+from h5convert.errors import InvalidArgument
 from h5convert.reader.batches import BatchDataset
+from h5convert.reader.concat import Concat
+from h5convert.reader.dataset import ShardDataset
 
 
 def is_torch(dataset: object, class_name: str) -> bool:
     """Whether it is exactly that class of torch.utils.data. A subclass may have its own idea of a sample."""
     module = sys.modules.get("torch.utils.data")
     return type(dataset) is getattr(module, class_name, None)
+
+
+def as_ours(dataset: Any) -> BatchDataset | None:
+    """A dataset of ours that has the same samples, and so can gather a batch in one pass. None if there is none."""
+    if issubclass(type(dataset), BatchDataset):  # a proxy may pass for one in isinstance()
+        ours: BatchDataset = dataset
+        return ours
+    if is_torch(dataset, "Subset") and type(dataset.dataset) is ShardDataset:
+        return dataset.dataset.select(rows=dataset.indices)
+    if is_torch(dataset, "ConcatDataset"):
+        parts = [part for part in map(as_ours, dataset.datasets) if part is not None]
+        if len(parts) == len(dataset.datasets):
+            with contextlib.suppress(InvalidArgument):  # parts whose fields differ
+                return Concat(parts, label=None)
+    return None
 
 
 def identity_of(dataset: Any) -> str:

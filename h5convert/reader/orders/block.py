@@ -40,5 +40,5 @@ def block_order(dataset: Sized, block_size: int | None) -> Order:
 def _default_block_size(dataset: Sized) -> int:
     if not isinstance(dataset, BatchDataset):
         return UNKNOWN_BLOCK
-    stores = getattr(dataset, "stores", None) or [dataset.store]
-    return power_of_two_within(_BLOCK_BYTES // max(stored_sample_bytes(store.manifest) for store in stores))
+    sample_bytes = max(stored_sample_bytes(store.manifest) for store in dataset.stores)
+    return power_of_two_within(_BLOCK_BYTES // sample_bytes)

@@ -71,7 +71,7 @@ def keep_chunks_decoded(dataset: Sized, samples: int, runs: int, most_bytes: int
     """Make room for the Zarr chunks of the samples that are mixed at a time, so that each is decoded once."""
     if not isinstance(dataset, BatchDataset):
         return
-    for store in getattr(dataset, "stores", None) or [dataset.store]:
+    for store in dataset.stores:
         chunk_bytes = sum(column.encoding.chunk_bytes for column in store.manifest.fields.values())
         # A run can reach into a further chunk at each end, and two windows are in use where they meet.
         window_bytes = samples * stored_sample_bytes(store.manifest) + 2 * runs * chunk_bytes

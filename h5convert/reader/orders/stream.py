@@ -28,7 +28,7 @@ from h5convert.reader.rows import Rows, run_of, starts_of
 
 _LONGEST_RUN_BYTES = 4 << 20  # a request of this size costs little more than its bytes
 _SHORTEST_RUN_BYTES = 256 << 10
-_ENOUGH_RUNS = 240  # for 24 lanes; smaller data gets shorter runs rather than fewer lanes
+_ENOUGH_RUNS = 480  # for 48 lanes; smaller data gets shorter runs rather than fewer lanes
 _LANES = (1, 2, 4, 8, 24, 48, 96, 192)  # the usual numbers of ranks divide these
 _RUNS_PER_OPEN_RUN = 10  # the open runs and those that come next then fit a cache of a quarter of the data
 _MOST_MIXED_RUNS = 4  # in one lane, which keeps the open runs of the largest data within 3 GiB
@@ -97,7 +97,8 @@ def _windows(run_starts: Indices, lane_starts: Indices, mixed_runs: int) -> tupl
     sequence = np.lexsort((is_cut, stretch))  # it moves pieces only within their stretch
     is_cut = is_cut[sequence]
     place_in_lane = np.arange(len(starts)) - stretch.searchsorted(stretch)
-    window_in_lane = np.where(is_cut, -1, place_in_lane // mixed_runs)
+    # The first windows differ in length, so that the lanes do not all need new runs at once.
+    window_in_lane = np.where(is_cut, -1, (place_in_lane + stretch) // mixed_runs)
     begins_window = (place_in_lane == 0) | (window_in_lane != np.roll(window_in_lane, 1))
 
     piece_starts = starts_of(lengths[sequence])

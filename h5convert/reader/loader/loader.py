@@ -1,0 +1,211 @@
+"""The class that users see."""
+
+import functools
+import operator
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from h5convert.common.memory import Buffers
+from h5convert.errors import InvalidArgument
+from h5convert.reader.loader.base import BackEnd, Job, LoaderError, Output, Promise
+from h5convert.reader.loader.making import BatchMaker
+from h5convert.reader.loader.outputs import output_named
+from h5convert.reader.loader.processes import Processes, context_of
+from h5convert.reader.loader.threads import CallingThread, Threads
+from h5convert.reader.orders import Shuffle
+from h5convert.reader.schedule import Schedule
+from h5convert.storage.machine import usable_cpus
+
+_MOST_THREADS = 4  # by default; more would only wait for memory
+_FIELDS_OF_A_BATCH = 8  # a generous guess, for the number of buffers to keep
+_BATCHES_IN_THE_LOOP = 3
+
+
+class ShardLoader:
+    """Batches in the orders of ShardSampler, made ahead of the loop by threads or by worker processes.
+
+    After a full pass the loader moves on to the next epoch. Batches may be kept: a buffer is reused only when nothing
+    refers to it. A transform with a parameter named `rng` gets a numpy Generator that depends on the seed, the epoch
+    and the sample's position in the order alone.
+
+    Args:
+        dataset: A ShardDataset, a dataset built on it, or any other with `__len__` and `__getitem__`.
+        batch_size: The samples in a batch of this rank.
+        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced` or `Bucketed`.
+        seed: With the data and the epoch, it decides the order and the random draws.
+        drop_last: Leave out a last batch that is short.
+        rank: Which of the ranks this is. It must be given inside a process group.
+        world_size: The number of ranks.
+        even: Repeat a few samples so that all ranks take as many. It is the default when shuffling.
+        threads: How many make batches, if there are no workers. With 0, the calling thread does.
+        pin_memory: Give tensors in pinned memory.
+        block_size: The samples in a run of "block" or "stream". The default is a few MiB of them.
+        collate_fn: Makes a batch of a list of samples, in place of stacking them.
+        workers: Processes to use instead of threads, for transforms. They start with the first pass, with a copy of
+            the dataset, and last until `close()` or the end of the loader.
+        output: "torch" for tensors, or "numpy", which needs no torch.
+        batch_transform: Gets each stacked batch of numpy arrays and returns one, in the threads or workers.
+        epoch_size: The samples of the order that make an epoch, over all ranks. The default is `len(dataset)`.
+        multiprocessing_context: How workers start: "fork", "spawn", "forkserver" or a context. By default, as
+            Python starts processes.
+    """
+
+    batch_sampler = None  # Lightning asks anything that has a `sampler` for it
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        shuffle: Shuffle = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even: bool | None = None,
+        threads: int | None = None,
+        pin_memory: bool = False,
+        block_size: int | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        workers: int = 0,
+        output: str = "torch",
+        batch_transform: Callable[..., Any] | None = None,
+        epoch_size: int | None = None,
+        multiprocessing_context: Any = None,
+    ) -> None:
+        if threads is None:
+            threads = min(_MOST_THREADS, usable_cpus())
+        if operator.index(batch_size) < 1 or operator.index(threads) < 0 or operator.index(workers) < 0:
+            raise InvalidArgument(
+                "batch_size must be positive, and threads and workers not negative, "
+                f"but they are {batch_size}, {threads} and {workers}."
+            )
+        if workers and os.name != "posix":
+            raise InvalidArgument("workers need Linux or macOS. Use threads, or torch's DataLoader with ShardSampler.")
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        self.collate_fn = collate_fn
+        self.batch_transform = batch_transform
+        self.threads = threads
+        self.workers = workers
+        self.pin_memory = pin_memory
+        self.epoch = 0
+        self._output = output_named(output, Buffers(_FIELDS_OF_A_BATCH * (threads + _BATCHES_IN_THE_LOOP)), pin_memory)
+        self._schedule = Schedule(dataset, shuffle, seed, rank, world_size, even, block_size, epoch_size)
+        self._context = multiprocessing_context and context_of(multiprocessing_context)
+        self._processes: Processes | None = None
+        self._consumed = 0  # samples of this epoch, over all ranks
+        self._is_resuming = False  # a state was loaded, and no pass has begun since
+        self._is_complete = False  # the last batch of the epoch was given
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A state that was just loaded for this epoch stays in force."""
+        if self._is_resuming and epoch == self.epoch:
+            return
+        self.epoch = operator.index(epoch)
+        self._consumed = 0
+        self._is_resuming = False
+        self._is_complete = False
+
+    @property
+    def sampler(self) -> "ShardLoader":
+        """Where Lightning looks for a `set_epoch` to call."""
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loop stands, as plain JSON. It counts the batches that were yielded, not those made ahead."""
+        return self._schedule.state(self.epoch, self._consumed)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass go on from there, on any number of ranks, threads or workers."""
+        self.epoch, self._consumed = self._schedule.position_in(state)
+        self._is_resuming = True
+        self._is_complete = False
+
+    def close(self) -> None:
+        """Stop the worker processes. Another pass would start new ones."""
+        if self._processes:
+            self._processes.stop()
+        self._processes = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_processes": None}
+
+    def __len__(self) -> int:
+        """The batches of a whole epoch, also while resuming: Lightning asks once, for all epochs."""
+        return self._batches_after(0)
+
+    def _batches_after(self, consumed: int) -> int:
+        samples = len(self._schedule.positions(consumed))
+        return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._is_complete:  # a loop that counts its steps takes the last batch, and never asks for another
+            self.set_epoch(self.epoch + 1)
+        if not self._is_resuming:
+            self._consumed = 0
+        self._is_resuming = False
+        epoch = self.epoch
+        before = self._consumed
+        total = self._batches_after(before) * self.batch_size
+
+        maker = BatchMaker(self.dataset, self.batch_size, self.collate_fn, self.batch_transform)
+        stretches = self._schedule.start(epoch, before).stretches(maker.job_size(), total)
+        jobs = (Job(self._schedule.seed, epoch, *stretch) for stretch in stretches)
+        back_end = self._back_end(maker)
+        owner = os.getpid()
+        taken = 0
+        try:
+            for batches in _in_order(back_end, jobs):
+                while batches:
+                    taken += self.batch_size
+                    self._consumed = self._schedule.consumed(before, taken)
+                    self._is_complete = taken == total
+                    yield batches.popleft()  # with no reference left here, so that its buffer can be reused
+                    if back_end.ahead and os.getpid() != owner:
+                        raise LoaderError(
+                            "this pass over a ShardLoader began before a fork, and its threads or workers stayed "
+                            "with the parent. Iterate over the loader anew in this process."
+                        )
+        finally:
+            if os.getpid() == owner:
+                back_end.end_pass()
+        if self.epoch == epoch and not self._is_resuming:
+            self.set_epoch(epoch + 1)
+
+    def _back_end(self, maker: BatchMaker) -> BackEnd:
+        if self.workers:
+            return self._running_processes(maker)
+        work = functools.partial(_make_here, maker, self._output)
+        return Threads(work, self.threads) if self.threads else CallingThread(work)
+
+    def _running_processes(self, maker: BatchMaker) -> Processes:
+        old = self._processes
+        if old and old.is_running and old.count == self.workers and old.maker.is_like(maker):
+            return old
+        self._processes = Processes(maker, self.workers, functools.partial(_finish, maker, self._output, False))
+        self._processes.start(context_of(self._context))
+        return self._processes
+
+
+def _in_order(back_end: BackEnd, jobs: Iterable[Job]) -> Iterator[deque[Any]]:
+    """The batches of each job, with the back end kept busy."""
+    promises: deque[Promise] = deque()
+    for job in jobs:
+        promises.append(back_end.submit(job))
+        if len(promises) > back_end.ahead:
+            yield deque(promises.popleft()())
+    while promises:
+        yield deque(promises.popleft()())
+
+
+def _make_here(maker: BatchMaker, output: Output, job: Job) -> list[Any]:
+    return [_finish(maker, output, maker.only_gathers, batch) for batch in maker.make(job, output.allocate)]
+
+
+def _finish(maker: BatchMaker, output: Output, is_placed: bool, batch: Any) -> Any:
+    if maker.stacks:
+        batch = output.convert(batch)
+    return batch if is_placed else output.place(batch)

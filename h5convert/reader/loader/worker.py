@@ -1,0 +1,98 @@
+"""The life of one worker process."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+import threading
+import traceback
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5convert.common.memory import Buffers
+from h5convert.reader.draws import global_seeds
+from h5convert.reader.loader.base import Job, LoaderError
+from h5convert.reader.loader.making import BatchMaker
+from h5convert.reader.loader.transport import Packer, Parcel
+from h5convert.storage.shared_memory import SharedMemory
+
+_WATCH_SECONDS = 0.5  # between two looks at whether the parent lives
+_SPARE_BUFFERS = 8
+
+
+class Request(NamedTuple):
+    job: Job
+    buffer: int  # the number of the shared buffer to fill
+
+
+class Failure(NamedTuple):
+    """An exception on its way to the loop."""
+
+    pickled: bytes
+    traceback: str
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        return Failure(pickled, "".join(traceback.format_exception(error)).rstrip())
+
+    def error(self) -> BaseException:
+        """The same exception if it survives pickling, with the worker's traceback as a note."""
+        try:
+            error: BaseException = pickle.loads(self.pickled)
+        except Exception:
+            return LoaderError(f"a worker of ShardLoader failed:\n{self.traceback}")
+        error.add_note(f"In a worker of ShardLoader:\n{self.traceback}")
+        return error
+
+
+def serve(connection: Connection, maker: BatchMaker, buffers: list[SharedMemory], parent_has_torch: bool) -> None:
+    """Answer each Request with a Parcel or a Failure, until the parent goes or stops us."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is for the loop to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the handlers of the training framework
+    threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
+    glue = None
+    if parent_has_torch or sys.modules.get("torch"):
+        glue = import_module("h5convert.reader.torch.output")
+        glue.use_one_thread()
+    private = Buffers(_SPARE_BUFFERS)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            job, number = connection.recv()
+            connection.send(_answer(job, maker, Packer(buffers[number]), private, glue))
+
+
+def _answer(job: Job, maker: BatchMaker, packer: Packer, private: Buffers, glue: Any) -> Parcel | Failure:
+    try:
+        if not maker.only_gathers:  # then a job is one batch
+            _seed_globals(job, glue)
+        # A batch_transform may keep what it is given, so it gets no memory that we would write over.
+        allocate = private if maker.batch_transform else packer.allocate
+        return packer.pack(maker.make(job, allocate), glue.reduce_tensor if glue else None)
+    except Exception as error:
+        return Failure.of(error)
+
+
+def _seed_globals(job: Job, glue: Any) -> None:
+    for_python, for_numpy, for_torch = global_seeds(job.seed, job.epoch, job.positions[0])
+    random.seed(for_python)
+    np.random.seed(divmod(for_numpy, 2**32))
+    if glue:
+        glue.seed(for_torch)
+
+
+def _die_with_parent(first_parent: int) -> None:
+    """The end of the pipe is no sure sign: other children of the parent may hold it open, and a job may be long."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    while parent.is_alive() and os.getppid() == first_parent:
+        parent.join(_WATCH_SECONDS)
+    os._exit(1)
