@@ -164,7 +164,7 @@ class ShardLoader:
                     self._consumed = self._schedule.consumed(before, taken)
                     self._is_complete = taken == total
                     yield batches.popleft()  # with no reference left here, so that its buffer can be reused
-                    if back_end.ahead and os.getpid() != owner:
+                    if (self.threads or self.workers) and os.getpid() != owner:
                         raise LoaderError(
                             "this pass over a ShardLoader began before a fork, and its threads or workers stayed "
                             "with the parent. Iterate over the loader anew in this process."

@@ -37,8 +37,9 @@ class BatchMaker:
         self._collate_fn = collate_fn
         self.stacks = collate_fn is None or self._padding is not None
         """Whether we make the batch, rather than a function of the user's."""
-        ours = as_ours(dataset) if self.stacks else None
-        self._plain: BatchDataset | None = ours if ours is not None and ours.is_plain else None
+        ours = as_ours(dataset)
+        self._source = dataset if ours is None else ours
+        self._plain: BatchDataset | None = ours if self.stacks and ours is not None and ours.is_plain else None
         self.only_gathers = self._plain is not None and batch_transform is None
         """Whether no code of the user's runs."""
 
@@ -70,7 +71,7 @@ class BatchMaker:
         return [as_batch(_sliced(columns, part), dataset.as_tuple) for part in parts]
 
     def _from_samples(self, job: Job, allocate: Allocator) -> list[Any]:
-        samples = fetch(self._dataset, job.indices, SampleDraws(job.seed, job.epoch, job.positions))
+        samples = fetch(self._source, job.indices, SampleDraws(job.seed, job.epoch, job.positions))
         if self._padding is not None:
             return [self._padding.collate(list(samples), allocate)]
         if self._collate_fn is not None:
