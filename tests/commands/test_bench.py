@@ -11,9 +11,11 @@ from support import write
 from torch.utils.data import DataLoader
 from typer.testing import CliRunner
 
-from h5convert import ShardDataset, ShardLoader, convert
+from h5convert import ShardDataset, ShardLoader, ShardSampler, convert
 from h5convert.cli.app import app
 from h5convert.commands import bench
+from h5convert.commands.bench.advice import conclude
+from h5convert.commands.bench.timing import Result
 from h5convert.hdf5.baseline import H5Dataset
 
 Y = np.arange(40)
@@ -49,7 +51,11 @@ def test_every_loader_is_measured_also_on_text_and_ragged_data(tmp_path, out):
     assert loaders(found) == [
         *((f"{data} + DataLoader", workers) for data in ("h5py", "shards") for workers in (0, 1)),
         ("ShardLoader", 0),
+        ("ShardLoader", 1),
     ]
+    advice = " ".join(found["advice"])
+    assert all(option in advice for option in ("workers=", 'output="numpy"', "pad_collate", "Bucketed('x')"))
+    assert ('shuffle="block"' in advice) == (out.suffix == ".zarr")
     assert found["batch_size"] == 4
     assert found["speedup"] > 0
     assert found["cache"] in ("warm", "cold", "partly warm", "unknown")
@@ -60,6 +66,16 @@ def test_the_last_line_is_a_loader_to_paste(shards):
     assert all(word in text for word in ("samples/s", "memory", "cache", "h5py"))
     names = {"ShardDataset": ShardDataset, "ShardLoader": ShardLoader, "DataLoader": DataLoader}
     exec(text.splitlines()[-1], names)
+    assert sorted(y for batch in names["loader"] for y in batch["y"].tolist()) == list(Y)
+
+
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+@pytest.mark.parametrize("fastest", ["ShardLoader", "shards + DataLoader"])
+def test_every_line_that_it_can_advise_runs(shards, fastest, shuffle):
+    line = conclude([Result(fastest, 1, 5.0, None, "warm", None)], str(shards), 8, shuffle)["loader"]
+    names = {kind.__name__: kind for kind in (ShardDataset, ShardLoader, ShardSampler, DataLoader)}
+    exec(line, names)
+    assert "workers=1" in line
     assert sorted(y for batch in names["loader"] for y in batch["y"].tolist()) == list(Y)
 
 
@@ -94,7 +110,7 @@ def test_it_warns_of_too_little_shared_memory(shards, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=100_000))
     done = run(shards, "--workers", "2", "--json")
     assert "warning: /dev/shm" in done.stderr
-    assert {workers for _, workers in loaders(json.loads(done.stdout))} == {0}
+    assert [each for each in loaders(json.loads(done.stdout)) if each[1]] == [("ShardLoader", 2)]
 
 
 def test_refusals(shards):

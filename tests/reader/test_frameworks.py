@@ -1,5 +1,6 @@
-"""StatefulDataLoader, and two real ranks under torch.distributed, Lightning and Accelerate."""
+"""StatefulDataLoader, Lightning, Accelerate and transformers; and two real ranks under torch.distributed."""
 
+import functools
 import importlib.util
 import itertools
 import json
@@ -7,13 +8,14 @@ import os
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
 import torch
 from support import write
 from torch.utils.data import DataLoader
 
-from h5convert import H5ConvertError, ShardDataset, ShardLoader, ShardSampler, convert
+from h5convert import Bucketed, H5ConvertError, ShardDataset, ShardLoader, ShardSampler, convert, pad_collate
 
 SAMPLES = 23
 
@@ -135,6 +137,138 @@ def test_lightning_resumes(shards, tmp_path, kind, checkpoint, done):
     assert seen == [row for epoch in range(4) for row in order(epoch)][done:]
 
 
+LOADERS = {
+    "threads": lambda ds, shuffle: ShardLoader(ds, 4, shuffle),
+    "workers": lambda ds, shuffle: ShardLoader(ds, 4, shuffle, workers=1),
+    "stock": lambda ds, shuffle: DataLoader(ds, 4, sampler=ShardSampler(ds, shuffle)),
+    "lists": lambda ds, shuffle: DataLoader(ds, 4, sampler=ShardSampler(ds, shuffle), collate_fn=lambda batch: batch),
+    "our lists": lambda ds, shuffle: ShardLoader(ds, 4, shuffle, collate_fn=lambda batch: batch),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", LOADERS)
+def test_lightning_fits_with_validation_and_tests_and_predicts(shards, kind):
+    lightning = pytest.importorskip("lightning")
+    seen = {"train": [], "validation": [], "test": []}
+
+    def note(stage, batch):
+        found = [int(sample["y"]) for sample in batch] if "lists" in kind else batch["y"].tolist()
+        seen.get(stage, []).extend(found)
+        return found
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(1))
+
+        def training_step(self, batch):
+            note("train", batch)
+            return self.weight.sum()
+
+        def validation_step(self, batch):
+            note("validation", batch)
+
+        def test_step(self, batch):
+            note("test", batch)
+
+        def predict_step(self, batch):
+            return note("predict", batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    ds, model, every = ShardDataset(shards), Model(), list(range(SAMPLES))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, enable_checkpointing=False, **quiet)
+    in_order = LOADERS[kind](ds, False)
+    trainer.fit(model, LOADERS[kind](ds, True), in_order)
+    trainer.test(model, in_order, verbose=False)
+    predicted = trainer.predict(model, in_order)
+    assert seen["train"] == order(0) + order(1)
+    assert seen["validation"] == every[:8] + every + every, "two batches for the sanity check, then each epoch"
+    assert seen["test"] == [y for batch in predicted for y in batch] == every
+
+
+def resumed_with_accelerate(accelerator, ds):
+    """What is seen in the rest of epoch 2, from its second step on, and in the first two steps of two more epochs."""
+
+    def prepared():
+        sampler = ShardSampler(ds, rank=0, world_size=1)
+        return sampler, accelerator.prepare(DataLoader(ds, batch_size=4, sampler=sampler))
+
+    sampler, loader = prepared()
+    sampler.set_epoch(2, consumed=4 * accelerator.num_processes)
+    through_the_sampler = [rows(loader)]
+    for epoch in (3, 4):
+        sampler.set_epoch(epoch)
+        through_the_sampler.append(rows(itertools.islice(loader, 2)))
+
+    _, loader = prepared()
+    loader.set_epoch(2)
+    through_the_loader = [rows(accelerator.skip_first_batches(loader, 1))]
+    for epoch in (3, 4):
+        loader.set_epoch(epoch)
+        through_the_loader.append(rows(itertools.islice(loader, 2)))
+    return [through_the_sampler, through_the_loader]
+
+
+def test_accelerate_resumes_and_takes_a_new_order_after_a_fixed_number_of_steps(shards):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    expected = [order(2)[4:], order(3)[:8], order(4)[:8]]
+    assert resumed_with_accelerate(accelerator, ShardDataset(shards)) == [expected, expected]
+
+
+@pytest.fixture(scope="module")
+def sentences(tmp_path_factory):
+    """Sentence n repeats the token n + 1."""
+    folder = tmp_path_factory.mktemp("sentences")
+    tokens = np.array([np.full(1 + n * 5 % 7, n + 1) for n in range(SAMPLES)], h5py.vlen_dtype("i8"))
+    convert([write(folder / "a.h5", {"input_ids": tokens, "labels": np.arange(SAMPLES) % 2})], folder / "out")
+    return folder / "out"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("collator", ["with padding", "language modelling", "pad_collate", "ShardLoader"])
+def test_the_trainer_of_transformers(sentences, tmp_path, collator):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.models.WordLevel({str(n): n for n in range(32)}, "31")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), pad_token="0")
+    padding = functools.partial(pad_collate, mask={"input_ids": "attention_mask"})
+    sizes = {"vocab_size": 32, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
+    config = transformers.BertConfig(num_attention_heads=1, **sizes)
+    if collator == "language modelling":
+        ds, model = ShardDataset(sentences, "input_ids"), transformers.BertForMaskedLM(config)
+        collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    else:
+        ds, model = ShardDataset(sentences), transformers.BertForSequenceClassification(config)
+        collate = transformers.DataCollatorWithPadding(tokenizer) if collator == "with padding" else padding
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            if collator == "ShardLoader":
+                return ShardLoader(ds, 4, Bucketed("input_ids"), collate_fn=padding)
+            return super().get_train_dataloader()
+
+    seen = []
+
+    def note(module, positional, inputs):
+        assert (inputs["attention_mask"].bool() == (inputs["input_ids"] > 0)).all()
+        seen.extend(row[row > 0].tolist() for row in inputs["input_ids"])
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    arguments = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=4, num_train_epochs=2, **quiet)
+    trainer = Trainer(model, arguments, collate, ds)
+    trainer.train()
+    trainer.evaluate(ds)
+    stored = [[n + 1] * (1 + n * 5 % 7) for n in range(SAMPLES)]
+    first, second, evaluated = seen[:SAMPLES], seen[SAMPLES : 2 * SAMPLES], seen[2 * SAMPLES :]
+    assert sorted(first) == sorted(second) == evaluated == stored
+    assert first != second
+
+
 def with_lightning(ds):
     trainer = {"devices": 2, "strategy": "ddp", "max_epochs": 2, "enable_checkpointing": False}
     return {
@@ -149,7 +283,8 @@ def with_accelerate(ds):
     accelerator = Accelerator(cpu=True)
     prepared = accelerator.prepare(DataLoader(ds, batch_size=4, sampler=ShardSampler(ds, rank=0, world_size=1)))
     own = ShardLoader(ds, 4, rank=accelerator.process_index, world_size=accelerator.num_processes)
-    return {"sampler": [rows(prepared) for _ in range(2)], "loader": rows(own) + rows(own)}
+    found = {"sampler": [rows(prepared) for _ in range(2)], "loader": rows(own) + rows(own)}
+    return found | {"resumed": resumed_with_accelerate(accelerator, ds)}
 
 
 def as_a_rank(shards):
@@ -198,8 +333,11 @@ def test_two_ranks(two_ranks):
 
     for rank, seen in enumerate(two_ranks("accelerate")):
         assert seen["loader"] == two_epochs[rank]
-        dealt = [np.resize(order(epoch), (3, 2, 4))[:, rank].ravel().tolist() for epoch in range(2)]
-        assert seen["sampler"] == dealt
+        dealt = [np.resize(order(epoch), (3, 2, 4))[:, rank].ravel().tolist() for epoch in range(5)]
+        assert seen["sampler"] == dealt[:2]
+        for rest, *later in seen["resumed"]:
+            assert rest[:7] == dealt[2][4:11]  # the very last sample only fills up the step
+            assert later == [dealt[3][:8], dealt[4][:8]]
 
 
 if __name__ == "__main__":

@@ -1,0 +1,157 @@
+"""`h5convert bench`: loaders over the sources and over the shards, measured on this machine."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DataLoader, default_collate
+
+from h5convert import storage
+from h5convert.commands.bench.advice import BASELINE, OURS, STOCK, advice_for, conclude
+from h5convert.commands.bench.timing import Result, measure
+from h5convert.commands.replan import replan
+from h5convert.common.words import format_size
+from h5convert.errors import H5ConvertError, InvalidArgument
+from h5convert.events import Listener, Silent
+from h5convert.execute.workers import LocalWorkers
+from h5convert.hdf5.baseline import H5Dataset
+from h5convert.reader.dataset import ShardDataset
+from h5convert.reader.loader import ShardLoader
+from h5convert.reader.orders.groups import power_of_two_within
+from h5convert.reader.torch.sampler import ShardSampler
+from h5convert.storage.checksums import digest_file
+from h5convert.storage.machine import fits_in_cache, usable_cpus
+
+SHARED_MEMORY = "/dev/shm"
+_IN_FLIGHT = 2  # batches that a DataLoader asks of each worker
+_IN_THE_LOOP = 2  # the batch in use, and the one that is taking its place
+_BATCH_BYTES = 8 << 20  # by default; that gives the usual sizes for images
+_LARGEST_BATCH = 1024
+
+
+class Trial(NamedTuple):
+    loader: str
+    workers: int
+    make: Callable[[], Any]
+
+
+def bench(
+    out: str, batch_size: int | None, workers: Sequence[int] | None, seconds: float, listener: Listener
+) -> dict[str, Any]:
+    """Measure each loader with each number of workers, and say which to use."""
+    if (batch_size is not None and batch_size < 1) or min(workers or [0]) < 0 or not seconds > 0:
+        raise InvalidArgument("--batch-size and --seconds must be positive, and --workers not negative.")
+    dataset = ShardDataset(out)
+    batch_size = min(len(dataset), batch_size or _default_batch_size(dataset))
+    counts = list(dict.fromkeys(workers or _default_counts()))
+    shuffle: bool | str = "stream" if dataset.streams else True
+
+    problems: list[str] = []
+    stock_counts = _that_fit(counts, batch_size * dataset.sample_bytes(), problems) or [0]
+    sources = _baseline(dataset, problems)
+    for problem in problems:
+        listener.warn(problem)
+
+    trials = []
+    if sources is not None:
+        trials += [Trial(BASELINE, n, functools.partial(_stock, sources, batch_size, True, n)) for n in stock_counts]
+    trials += [Trial(STOCK, n, functools.partial(_stock, dataset, batch_size, shuffle, n)) for n in stock_counts]
+    for count in dict.fromkeys([0, *counts]):
+        trials.append(Trial(OURS, count, functools.partial(ShardLoader, dataset, batch_size, shuffle, workers=count)))
+
+    to_warm = _files_to_warm(dataset, sources)
+    listener.begin("measuring", len(trials), "loader")
+    results = []
+    for trial in trials:
+        for file in to_warm:
+            digest_file(file)
+        results.append(Result(trial.loader, trial.workers, *measure(trial.make, batch_size, len(dataset), seconds)))
+        listener.advance(1)
+
+    return {
+        "out": out,
+        "batch_size": batch_size,
+        "cache": _cache_over_all(results),
+        "results": [result._asdict() for result in results],
+        "warnings": problems,
+        "advice": advice_for(dataset),
+        **conclude(results, out, batch_size, shuffle),
+    }
+
+
+def _default_batch_size(dataset: ShardDataset) -> int:
+    return min(_LARGEST_BATCH, power_of_two_within(_BATCH_BYTES // max(1, dataset.sample_bytes())))
+
+
+def _default_counts() -> list[int]:
+    return [count for count in (0, 2, 4, 8) if count <= max(2, usable_cpus())]
+
+
+def _that_fit(counts: Sequence[int], batch_bytes: int, problems: list[str]) -> list[int]:
+    """The numbers of a DataLoader's workers whose batches in flight fit into shared memory."""
+    local = storage.of(SHARED_MEMORY)
+    free = local.free_space(SHARED_MEMORY) if local.is_folder(SHARED_MEMORY) else None
+    fitting = []
+    for count in counts:
+        need = (count * _IN_FLIGHT + _IN_THE_LOOP) * batch_bytes
+        if count and free is not None and need > free:
+            problems.append(
+                f"{SHARED_MEMORY} has {format_size(free)} free, and a DataLoader's {count} workers need "
+                f"{format_size(need)} for their batches, so they are not measured. "
+                "Enlarge it (docker run --shm-size), or use ShardLoader."
+            )
+        else:
+            fitting.append(count)
+    return fitting
+
+
+def _baseline(dataset: ShardDataset, problems: list[str]) -> H5Dataset | None:
+    """The sources as one would read them with h5py, if a slice of each gives the same samples."""
+    manifest = dataset.store.manifest
+    try:
+        if manifest.options.get("transform"):
+            raise InvalidArgument("the shards hold what a transform made of them.")
+        if any(column.encoding.element == "sparse" for column in manifest.fields.values()):
+            raise InvalidArgument("a row of a sparse matrix is no slice of a dataset.")
+        with LocalWorkers(usable_cpus()) as workers:
+            plan = replan(dataset.store.path, manifest, workers, Silent(), exact=False)
+        sources = H5Dataset([column for column in plan.data if column.column.per == "sample"])
+        if any(map(storage.is_url, sources.files)):
+            raise InvalidArgument("they are not on a file system, where h5py could open them.")
+    except H5ConvertError as error:
+        problems.append(f"the sources are not measured: {error}")
+        return None
+    return sources
+
+
+def _files_to_warm(dataset: ShardDataset, sources: H5Dataset | None) -> list[str]:
+    """The files of both sides, if the cache can hold them all. Else whoever ran first would warm it for the next."""
+    files = [] if sources is None else list(sources.files)
+    if not dataset.streams:
+        files += [f"{dataset.store.path}/{name}" for name, _ in dataset.store.manifest.files()]
+    sizes = {file: stamp.size for file in files if (stamp := storage.stamp(file))}
+    return list(sizes) if fits_in_cache(sum(sizes.values())) else []
+
+
+def _stock(dataset: Any, batch_size: int, shuffle: bool | str, workers: int) -> DataLoader[Any]:
+    sampler = ShardSampler(dataset, shuffle)  # torch's own would first list every index
+    collate = _collate_what_stacks if isinstance(dataset, H5Dataset) else None
+    return DataLoader(
+        dataset, batch_size, sampler=sampler, num_workers=workers, collate_fn=collate, persistent_workers=workers > 0
+    )
+
+
+def _collate_what_stacks(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    batch = {}
+    for name in samples[0]:
+        values = [sample[name] for sample in samples]
+        is_for_torch = values[0].dtype.char in np.typecodes["AllInteger"] + "?efdFD"
+        is_regular = len({value.shape for value in values}) == 1
+        batch[name] = default_collate(values) if is_for_torch and is_regular else values
+    return batch
+
+
+def _cache_over_all(results: list[Result]) -> str:
+    states = {result.cache for result in results if not result.error}
+    return states.pop() if len(states) == 1 else "partly warm"
