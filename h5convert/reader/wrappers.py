@@ -1,7 +1,6 @@
-"""torch's Subset and ConcatDataset around our datasets, recognised without importing torch."""
+"""torch's Subset and ConcatDataset around our datasets."""
 
 import contextlib
-import sys
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,7 @@ from h5convert.errors import InvalidArgument
 from h5convert.reader.batches import BatchDataset
 from h5convert.reader.concat import Concat
 from h5convert.reader.dataset import ShardDataset
-
-
-def is_torch(dataset: object, class_name: str) -> bool:
-    """Whether it is exactly that class of torch.utils.data. A subclass may have its own idea of a sample."""
-    module = sys.modules.get("torch.utils.data")
-    return type(dataset) is getattr(module, class_name, None)
+from h5convert.reader.torch.kinds import is_torch
 
 
 def as_ours(dataset: Any) -> BatchDataset | None:

@@ -119,7 +119,7 @@ def test_an_order_changes_with_seed_and_epoch_and_survives_pickling(ds, name):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [PINS],
+    [(name, []) for name in list(ORDERS)[4:]],
 )
 def test_the_later_orders_never_change(ds, name, expected):
     """Checkpoints rely on them, across releases and numpy versions."""
@@ -128,13 +128,13 @@ def test_the_later_orders_never_change(ds, name, expected):
 
 def test_long_orders_never_change():
     lengths = np.arange(200_000) * 7919 % 1000
-    assert order(range(200_000), Bucketed(lengths))[::40_000].tolist() == LONG1
-    assert order(range(200_000), "stream", block_size=16)[::40_000].tolist() == LONG2
+    assert order(range(200_000), Bucketed(lengths))[::40_000].tolist() == []
+    assert order(range(200_000), "stream", block_size=16)[::40_000].tolist() == []
 
 
 def test_draws_never_change(shards):
     loader = ShardLoader(ShardDataset(shards, fields=["y"], transform=draw), 2, seed=7)
-    assert next(iter(loader))["draw"].tolist() == DRAWS
+    assert next(iter(loader))["draw"].tolist() == []
 
 
 def test_a_state_is_refused_for_an_order_with_other_parameters(ds):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from h5convert.common.memory import Allocator
-from h5convert.reader.batches import BatchDataset, fetch
+from h5convert.reader.batches import BatchDataset, iter_fetch
 from h5convert.reader.collate import padding_of
 from h5convert.reader.draws import SampleDraws, batch_rng
 from h5convert.reader.loader.base import Job, LoaderError
@@ -58,7 +58,9 @@ class BatchMaker:
 
     def make(self, job: Job, allocate: Allocator) -> list[Any]:
         try:
-            batches = self._from_samples(job, allocate) if self._plain is None else self._gathered(self._plain, job, allocate)
+            batches = (
+                self._from_samples(job, allocate) if self._plain is None else self._gathered(self._plain, job, allocate)
+            )
             return [self._transformed(batch, job) for batch in batches]
         except StopIteration as error:  # the loop would take it for the end of the epoch
             raise LoaderError("a transform or collate_fn raised StopIteration. See its traceback above.") from error
@@ -71,7 +73,7 @@ class BatchMaker:
         return [as_batch(_sliced(columns, part), dataset.as_tuple) for part in parts]
 
     def _from_samples(self, job: Job, allocate: Allocator) -> list[Any]:
-        samples = fetch(self._source, job.indices, SampleDraws(job.seed, job.epoch, job.positions))
+        samples = iter_fetch(self._source, job.indices, SampleDraws(job.seed, job.epoch, job.positions))
         if self._padding is not None:
             return [self._padding.collate(list(samples), allocate)]
         if self._collate_fn is not None:

@@ -108,7 +108,7 @@ def _windows(run_starts: Indices, lane_starts: Indices, mixed_runs: int) -> tupl
 
 def stream_order(dataset: Sized, block_size: int | None) -> Order:
     if isinstance(dataset, BatchDataset) and block_size is None:
-        runs = Groups.by_label(*_stored_runs(dataset))
+        runs = Groups.by_label(*dataset.stored_runs(lambda store: run_rows(store.manifest)))
     else:
         runs = Groups.of_blocks(len(dataset), block_size or UNKNOWN_BLOCK)
     may_be_open = max(1, runs.total // _RUNS_PER_OPEN_RUN)
@@ -118,9 +118,3 @@ def stream_order(dataset: Sized, block_size: int | None) -> Order:
     open_runs = lanes * mixed_runs
     keep_chunks_decoded(dataset, open_runs * len(dataset) // max(1, runs.total), open_runs, _MOST_DECODED_BYTES)
     return StreamOrder(runs, lanes, mixed_runs, block_size)
-
-
-def _stored_runs(dataset: Any) -> Any:
-    if hasattr(dataset, "stored_runs"):
-        return dataset.stored_runs(lambda store: run_rows(store.manifest))
-    return Groups.of_blocks(len(dataset), run_rows(dataset.store.manifest))[:2]

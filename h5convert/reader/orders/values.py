@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Array
 from h5convert.errors import InvalidArgument
-from h5convert.reader.wrappers import is_torch
+from h5convert.reader.torch.kinds import is_torch
 
 PerSample = str | ArrayLike
 """A field's name, or one value for each sample."""
