@@ -25,7 +25,6 @@ __all__ = [
     "H5ConvertError",
     "H5ConvertWarning",
     "Listener",
-    "Patches",
     "Report",
     "ShardDataset",
     "ShardLoader",

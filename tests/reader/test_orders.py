@@ -119,7 +119,13 @@ def test_an_order_changes_with_seed_and_epoch_and_survives_pickling(ds, name):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [(name, []) for name in list(ORDERS)[4:]],
+    [
+        ("stream", [70, 58, 46, 93, 13, 74, 28, 77, 31, 9]),
+        ("weighted", [51, 55, 59, 19, 31, 70, 39, 46, 85, 55]),
+        ("balanced", [96, 100, 90, 97, 94, 80, 88, 21, 75, 90]),
+        ("bucketed", [2, 1, 82, 60, 10, 98, 3, 37, 74, 40]),
+        ("bucketed by steps", [86, 20, 76, 52, 5, 12, 86, 33, 80, 77]),
+    ],
 )
 def test_the_later_orders_never_change(ds, name, expected):
     """Checkpoints rely on them, across releases and numpy versions."""
@@ -128,13 +134,13 @@ def test_the_later_orders_never_change(ds, name, expected):
 
 def test_long_orders_never_change():
     lengths = np.arange(200_000) * 7919 % 1000
-    assert order(range(200_000), Bucketed(lengths))[::40_000].tolist() == []
-    assert order(range(200_000), "stream", block_size=16)[::40_000].tolist() == []
+    assert order(range(200_000), Bucketed(lengths))[::40_000].tolist() == [74158, 126980, 31808, 5861, 144890]
+    assert order(range(200_000), "stream", block_size=16)[::40_000].tolist() == [182195, 211, 73370, 17285, 7663]
 
 
 def test_draws_never_change(shards):
     loader = ShardLoader(ShardDataset(shards, fields=["y"], transform=draw), 2, seed=7)
-    assert next(iter(loader))["draw"].tolist() == []
+    assert next(iter(loader))["draw"].tolist() == [3613612444880125027, 479220146835232435]
 
 
 def test_a_state_is_refused_for_an_order_with_other_parameters(ds):

@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support import write
+from torch.utils.data import ConcatDataset, DistributedSampler, Subset
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, ShardSampler, Windows, convert
 
@@ -123,6 +124,40 @@ def test_a_long_order_has_no_pattern():
 def test_orders_never_change(ds, shuffle, expected):
     """Checkpoints rely on them, across releases and numpy versions."""
     assert order(ds, shuffle, seed=7, epoch=2)[::9] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "shuffle", "block_size", "identity", "start"),
+    [
+        ("whole", False, None, "44ee4bd6f59e586056d58ef1cd2e5f8e", [0, 1, 2, 3, 4, 5]),
+        ("whole", "block", 262144, "44ee4bd6f59e586056d58ef1cd2e5f8e", [92, 62, 88, 12, 63, 69]),
+        ("view", True, None, "5a4fcc171ebef55aac53dbe74a3adb5b", [12, 25, 7, 6, 17, 24]),
+        ("view", "segment", None, "5a4fcc171ebef55aac53dbe74a3adb5b", [31, 32, 33, 18, 19, 20]),
+        ("windows", "block", 262144, "4d5eb01ec04e1a0846cd59f85ac55d8f", [11, 39, 44, 26, 3, 28]),
+        ("windows", "segment", None, "4d5eb01ec04e1a0846cd59f85ac55d8f", [0, 1, 17, 18, 19, 20]),
+        ("subset", True, None, "abb4396456cad5d3168d1b46da79c75c", [1, 0, 2]),
+        ("concat", "block", 1024, "57855e73c12b32077f789eba5caca022", [98, 72, 83, 151, 40, 95]),
+    ],
+)
+def test_states_are_those_of_the_first_release(ds, kind, shuffle, block_size, identity, start):
+    data = {
+        "whole": ds,
+        "view": ds.select(rows=np.arange(101)[::-3]),
+        "windows": Windows(ds, 4, stride=2),
+        "subset": Subset(ds, [5, 3, 9]),
+        "concat": ConcatDataset([ds, ds]),
+    }[kind]
+    state = {"epoch": 2, "consumed": 2, "data": identity, "shuffle": shuffle, "seed": 7, "block_size": block_size}
+    indices = iter(ShardSampler(data, shuffle, seed=7))
+    indices.load_state_dict(state)
+    assert indices.state_dict() == state
+    assert list(itertools.islice(indices, 4)) == start[2:]
+
+
+def test_it_is_a_distributed_sampler_with_the_same_attributes():
+    ours, theirs = ShardSampler(range(11), rank=1, world_size=2), DistributedSampler(range(11), 2, 1)
+    assert isinstance(ours, DistributedSampler)
+    assert vars(theirs).items() <= vars(ours).items()
 
 
 def test_a_huge_epoch_starts_without_a_list_of_its_indices():

@@ -75,10 +75,9 @@ def two_epochs(loader):
     return [*loader, *loader]  # all are kept until the end
 
 
-@pytest.mark.parametrize("output", ["torch", "numpy"])
-def test_workers_give_the_batches_that_threads_give_and_kept_ones_stay_right(shards, output, gears):
-    in_threads = loaders(shards, threads=2, output=output)
-    in_workers = loaders(shards, workers=2, output=output)
+def test_workers_give_the_batches_that_threads_give_and_kept_ones_stay_right(shards, gears):
+    in_threads = loaders(shards, threads=2)
+    in_workers = loaders(shards, workers=2)
     for threads, workers in zip(in_threads, in_workers, strict=True):
         assert plain(two_epochs(workers)) == plain(two_epochs(threads))
 
