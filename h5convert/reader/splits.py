@@ -188,11 +188,13 @@ def _divided(sizes: Indices, shares: Indices) -> Iterator[Indices]:
     lacking = shares - rounded_down.sum(axis=0)
     still_to_come = remainders.sum(axis=0)
     for size, counts, remainder in zip(sizes.tolist(), rounded_down, remainders, strict=True):
-        # What rounding leaves over goes to the parts that the later classes are least able to fill.
+        # What rounding leaves over goes to a part that is not full: if possible to one that was rounded down here,
+        # and of those to the one that the later classes are least able to fill.
         still_to_come -= remainder
         for _ in range(size - int(counts.sum())):
-            behind = np.where(lacking > 0, lacking * total - still_to_come, np.iinfo(np.int64).min)
-            part = behind.argmax()
+            behind = lacking * total - still_to_come
+            is_short = counts * total < size * shares
+            part = np.lexsort((behind, is_short, lacking > 0))[-1]
             counts[part] += 1
             lacking[part] -= 1
         yield counts

@@ -125,7 +125,7 @@ class Windows(BatchDataset):
 
     def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
         rows = self.rows_of(name, at)
-        return self._folded(self.dataset.values(name, rows.positions.reshape(-1), allocate), rows)
+        return self.folded(self.dataset.values(name, rows.positions.reshape(-1), allocate), rows)
 
     def lengths(self, name: str) -> Indices:
         """As the dataset's `lengths`. Of a ragged field, it is that of each window's longest row."""
@@ -154,7 +154,7 @@ class Windows(BatchDataset):
         masks = {}
         for name, values in flat.items():
             own_rows = _rows_for(name, rows)
-            columns[name] = self._folded(values, own_rows)
+            columns[name] = self.folded(values, own_rows)
             if self.pad:
                 masks[name] = allocate(own_rows.real.shape, np.dtype(bool))
                 masks[name][...] = own_rows.real
@@ -162,17 +162,17 @@ class Windows(BatchDataset):
             columns[MASK] = masks
         return columns
 
-    def _folded(self, values: Array | list[Any], rows: WindowRows) -> Array | list[Any]:
+    def folded(self, values: Array | list[Any], rows: WindowRows) -> Array | list[Any]:
         """Rows that lie end to end, as windows."""
         windows, length = rows.real.shape
         if isinstance(values, list):
             if self.pad == "zero":
                 values = [value if real else _blank(value) for value, real in zip(values, rows.real.flat, strict=True)]
             return [values[start : start + length] for start in range(0, len(values), length)]
-        folded = values.reshape(windows, length, *values.shape[1:])
+        stacked = values.reshape(windows, length, *values.shape[1:])
         if self.pad == "zero":
-            folded[~rows.real] = 0
-        return folded
+            stacked[~rows.real] = 0
+        return stacked
 
     def _transformed_rows(self, rows: Mapping[str, WindowRows], rngs: Rngs | None) -> Columns:
         """The rows of each field end to end, as the dataset's own transform or `__getitem__` gives them."""

@@ -83,6 +83,12 @@ def test_positions_are_those_of_the_whole_output(shards):
     assert lists(whole(view).values()) == [[13, 4, 5], [3, 0, 2], [1, 4, 0]]
 
 
+def test_a_sample_can_name_its_file(shards):
+    view = ShardDataset(shards, fields=["_file", "_source_index"]).select(rows=[13, 4, 5])
+    batch = whole(view)
+    assert (batch["_file"], batch["_source_index"].tolist()) == (["b/1.h5", "a/1.h5", "a/10.h5"], [13, 4, 5])
+
+
 def test_a_stored_field_comes_before_a_position(tmp_path, out):
     convert([write(tmp_path / "a.h5", {"_index": [7, 8]})], out)
     assert ShardDataset(out, fields=["_index", "_row"])[1] == {"_index": 8, "_row": 1}

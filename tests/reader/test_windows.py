@@ -130,3 +130,28 @@ def test_tuples_and_padding_through_workers(shards):
 def test_refusals(shards, make, message):
     with pytest.raises(H5ConvertError, match=message):
         make(ShardDataset(shards))
+
+
+@pytest.mark.parametrize("pad", [None, "edge"])
+def test_windows_cross_segments_but_not_the_gaps_of_a_view(shards, pad):
+    ds = ShardDataset(shards, fields=["_index", "goal"])
+    for kept in ([ROWS], [ROWS[3:10], ROWS[14:]]):
+        windows = Windows(ds.select(rows=np.concatenate(kept)), [-1, 0, 2], stride=2, pad=pad, cross_segments=True)
+        anchors = [(run, at) for run in kept for at in (run[::2] if pad else run[1:-2:2])]
+        expected = np.array([np.clip([at - 1, at, at + 2], run[0], run[-1]) for run, at in anchors])
+        assert plain(windows.column("_index")) == plain(expected)
+        assert plain(windows.take(slice(None))["goal"]) == plain(EPISODE[expected] + 50)
+        lengths, segments = windows.segment_runs()
+        assert plain(np.repeat(segments, lengths)) == plain(EPISODE[expected[:, 1]])
+        lengths, blocks = windows.stored_runs(lambda store: 4)
+        assert plain(np.repeat(blocks, lengths)) == plain(expected[:, 1] // 4)
+    assert Windows(ds, 2, cross_segments=True).identity() != Windows(ds, 2).identity()
+
+
+def test_windows_have_fields_lengths_and_statistics(shards):
+    windows = Windows(ShardDataset(shards), {"runs": 2, "x": [0, 1, 2]})
+    batch = windows.take(slice(None))
+    assert {name: field.shape for name, field in windows.fields.items()} == {"runs": (2, None), "x": (3, 2)}
+    assert plain(windows.lengths("runs")) == [max(map(len, runs)) for runs in batch["runs"]]
+    assert windows.compute_stats("x", axis=1)["std"] == pytest.approx(batch["x"].std(axis=(0, 1)))
+    assert windows.compute_stats("runs")["count"] == sum(len(run) for runs in batch["runs"] for run in runs)

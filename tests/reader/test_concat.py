@@ -1,0 +1,172 @@
+"""Concat, against its parts."""
+
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+from support import write
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+from h5convert import Concat, H5ConvertError, H5ConvertWarning, ShardDataset, Windows, convert, pad_collate
+
+
+def values(first, count, dtype):
+    rows = range(first, first + count)
+    runs = np.array([np.arange(row % 3, dtype=dtype) + row for row in rows], h5py.vlen_dtype(dtype))
+    return {"x": np.array([[row, -row] for row in rows], dtype), "text": [f"t{row}" for row in rows], "runs": runs}
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Nine samples of int16 as npy, and six of int32 as Zarr."""
+    folder = tmp_path_factory.mktemp("concat")
+    convert(write(folder / "a.h5", values(0, 9, "i2")), folder / "a", shard_size=16, jobs=1)
+    convert(write(folder / "b.h5", values(70_000, 6, "i4")), folder / "b.zarr", jobs=1)
+    return folder / "a", folder / "b.zarr"
+
+
+def converted(folder, name, datasets, **options):
+    convert(write(folder / f"{name}.h5", datasets), folder / name, jobs=1, **options)
+    return ShardDataset(folder / name)
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {name: plain(each) for name, each in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else np.asarray(value).tolist()
+
+
+def stacked(samples):
+    if isinstance(samples[0], dict):
+        return {name: stacked([sample[name] for sample in samples]) for name in samples[0]}
+    return samples
+
+
+PARTS = {
+    "datasets": lambda a, b: [ShardDataset(a), ShardDataset(b, fields=["text", "x", "runs"])],
+    "views": lambda a, b: [ShardDataset(b).select([4, 1]), ShardDataset(a).select([]), *ShardDataset(a).split([4, 5])],
+    "windows": lambda a, b: [Windows(ShardDataset(path), 3, pad="zero") for path in (a, b)],
+    "transforms": lambda a, b: [ShardDataset(a, transform=lambda each: each | {"x": each["x"] * 2}), ShardDataset(b)],
+    "nested": lambda a, b: [ShardDataset(a) + ShardDataset(b), ShardDataset(a)],
+}
+
+
+@pytest.mark.parametrize("kind", PARTS)
+def test_batches_are_the_samples_of_the_parts(pair, gears, kind):
+    parts = PARTS[kind](*pair)
+    expected = [plain(sample) | {"_dataset": number} for number, part in enumerate(parts) for sample in part]
+    both = Concat(parts)
+    assert [plain(sample) for sample in both] == expected
+    assert both.column("_dataset").tolist() == [sample["_dataset"] for sample in expected]
+    orders = [np.random.default_rng(0).integers(len(both), size=40).tolist(), [0], [-1, -2]]
+    for order, batch in zip(orders, DataLoader(both, batch_sampler=orders), strict=True):
+        assert plain(batch) == stacked([expected[at] for at in order])
+
+
+def test_narrow_types_are_widened_in_every_batch(pair):
+    both = ShardDataset(pair[0]) + ShardDataset(pair[1])
+    assert both.fields["x"] == ("i4", (2,))
+    assert (both[0]["x"].dtype, both[1]["runs"].dtype, both.take([])["x"].shape) == ("i4", "i4", (0, 2))
+    (batch,) = DataLoader(both, batch_sampler=[[2, 10, 0]], collate_fn=pad_collate, num_workers=1)
+    assert batch["runs"].tolist() == [[2, 3], [70_001, 70_002], [0, 0]]
+
+
+def test_whole_fields_and_runs(pair):
+    a, b = (ShardDataset(path, fields="x") for path in pair)
+    three = a + b + a.select(rows=[5])
+    rows = [*range(9), *range(70_000, 70_006), 5]
+    assert three.column("_dataset").tolist() == [0] * 9 + [1] * 6 + [2]
+    assert three.column("text") == [f"t{row}" for row in rows]
+    assert three.lengths("runs").tolist() == [row % 3 for row in rows]
+    assert three.compute_stats("x", axis=0)["mean"] == pytest.approx([np.mean(rows), -np.mean(rows)])
+    assert plain(three.segment_runs()) == [[9, 6, 1], [0, 1, 2]]
+    assert plain(three.stored_runs(lambda store: 8)) == [[8, 1, 6, 1], [0, 1, 2, 3]]
+    assert (a + b).identity() == pickle.loads(pickle.dumps(a + b)).identity() != (b + a).identity()
+
+
+def test_tuples_and_unlabelled_samples_are_those_of_torch(pair):
+    for options in ({"as_tuple": True}, {}):
+        parts = [ShardDataset(path, **options) for path in pair]
+        both = Concat(parts) if options else Concat(parts, label=None)
+        ours, theirs = (next(iter(DataLoader(each, batch_size=15))) for each in (both, ConcatDataset(parts)))
+        assert plain(ours) == plain(theirs)
+
+
+def test_a_field_of_one_length_joins_a_ragged_one(pair, tmp_path):
+    fixed = converted(tmp_path, "fixed", {"runs": np.array([[7, 8, 9]], "i2")})
+    both = fixed + ShardDataset(pair[0], fields="runs")
+    assert both.fields["runs"].shape == (None,)
+    assert plain(both.take([3, 0])["runs"]) == [[2, 3], [7, 8, 9]]
+
+
+def test_transforms_may_make_unlike_datasets_alike(pair, tmp_path):
+    other = converted(tmp_path, "other", {"picture": np.arange(6).reshape(2, 3)})
+    other.transform = lambda sample: {"x": sample["picture"][:2]}
+    both = Concat([ShardDataset(pair[0], fields="x"), other], transform=lambda each: each["x"] + each["_dataset"])
+    assert plain(next(iter(DataLoader(both, batch_sampler=[[10, 1]])))) == [[4, 5], [1, -1]]
+    with pytest.raises(H5ConvertError, match="only after their transforms"):
+        both.take([0])
+
+
+@pytest.mark.parametrize(
+    ("theirs", "message"),
+    [
+        ({"x": np.zeros((2, 3), "i2")}, r"'x' is int16 \(2\) in .*a, int16 \(3\) in .*other"),
+        ({"x": np.zeros((2, 2), "f4")}, "float32"),
+        ({"x": np.zeros((2, 2), "u8")}, "uint64"),
+        ({"x": np.zeros((2, 2), "i2"), "y": [1, 2]}, "dataset 1 .* has the field 'y'"),
+        ({"x": np.zeros((2, 2), "i2"), "_dataset": [1, 2]}, "another `label`"),
+    ],
+)
+def test_fields_that_do_not_fit_are_refused(pair, tmp_path, theirs, message):
+    with pytest.raises(H5ConvertError, match=message):
+        ShardDataset(pair[0], fields="x") + converted(tmp_path, "other", theirs)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda a: Concat([]), "at least one"),
+        (lambda a: Concat(ShardDataset(a)), "a list"),
+        (lambda a: Concat([Subset(ShardDataset(a), [0])]), "select"),
+        (lambda a: ShardDataset(a) + ShardDataset(a, as_tuple=True), "dicts of.*tuples of"),
+        (lambda a: Windows(ShardDataset(a), 2) + Windows(ShardDataset(a), 2, pad="edge"), "_mask"),
+        (lambda a: (ShardDataset(a) + ShardDataset(a)).column("txet"), "text"),
+    ],
+)
+def test_mistakes_are_named(pair, make, message):
+    with pytest.raises(H5ConvertError, match=message):
+        make(pair[0])
+
+
+def test_enums_are_joined_only_if_they_number_alike(tmp_path):
+    def labelled(name, enum):
+        return converted(tmp_path, name, {"label": np.array([0, 1], h5py.enum_dtype(enum, "i1"))})
+
+    pets = labelled("pets", {"cat": 0, "dog": 1})
+    assert (pets + labelled("more", {"cat": 0, "dog": 1, "eel": 2})).enums == {"label": {"cat": 0, "dog": 1, "eel": 2}}
+    with pytest.raises(H5ConvertError, match="'dog' is 1 in .*pets and 0 in .*swapped|0 is 'cat' in .*pets"):
+        pets + labelled("swapped", {"dog": 0, "cat": 1})
+    cars = labelled("cars", {"bus": 0, "van": 1})
+    with pytest.raises(H5ConvertError, match=r"0 is 'cat' in .*pets and 'bus' in .*cars"):
+        pets + cars
+    cars.transform = lambda sample: {"label": sample["label"] + 2}
+    with pytest.warns(H5ConvertWarning, match="transforms renumber"):
+        assert (pets + cars).enums == {}
+    with pytest.warns(H5ConvertWarning, match="names only in .*pets"):
+        pets + converted(tmp_path, "bare", {"label": np.array([0, 1], "i1")})
+
+
+def test_other_units_and_other_class_names_are_warned_of(tmp_path):
+    def measured(name, units, classes):
+        with h5py.File(write(tmp_path / f"{name}.h5", {"t": np.zeros((5, 9)), "classes": classes}), "a") as file:
+            file["t"].attrs["units"] = units
+        convert(tmp_path / f"{name}.h5", tmp_path / name, jobs=1)
+        return ShardDataset(tmp_path / name)
+
+    with pytest.warns(H5ConvertWarning) as caught:
+        measured("a", "K", ["cat", "dog"]) + measured("b", "degC", ["dog", "cat"])
+    units, names = (str(each.message) for each in caught)
+    assert "units 'K' and 'degC'" in units
+    assert "'classes' differs" in names
