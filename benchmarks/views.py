@@ -6,6 +6,7 @@ are of a freshly opened dataset, so they include reading its table of segments.
 
 import time
 import tracemalloc
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ import numpy as np
 from benchmarks.measure import MIB, Row, Setup, figure, in_turns
 from benchmarks.workloads import cached
 from h5convert import ShardDataset, Windows, convert
+
+warnings.filterwarnings("ignore", ".*chunks were never written")
 
 
 @cached

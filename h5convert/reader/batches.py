@@ -91,7 +91,7 @@ class BatchDataset(ABC):
     @property
     def streams(self) -> bool:
         """Whether it reads through a cache, so that `prefetch` is worth calling."""
-        return any(getattr(store, "streams", False) for store in self.stores)
+        return any(store.streams for store in self.stores)
 
     @property
     def enums(self) -> dict[str, dict[str, int]]:

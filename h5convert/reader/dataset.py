@@ -42,11 +42,11 @@ class ShardDataset(BatchDataset):
         fields: str | Iterable[str] | None = None,
         transform: Transform | None = None,
         as_tuple: bool = False,
-        cache: str | os.PathLike[str] | None = None,
+        cache: str | os.PathLike[str] | bool | None = None,
         cache_size: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.store = Store(os.fspath(path))
+        self.store = Store(path, cache, cache_size, storage_options)
         self.transform = transform
         self.as_tuple = as_tuple
         manifest = self.store.manifest

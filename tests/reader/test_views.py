@@ -69,7 +69,17 @@ def hashed(value):
 
 
 # As release 0.1 gave them.
-RELEASED = {"whole": "c8648aa49bc5dc03", "slices": "46559d9eb756c8be", "lists": "311dbdbfbfde13a2", "files": "86c3ec038ed07547", "nested": "da42d48c388550b7", "by row": "6bfdfaa6dbbb734b", "by segment": "766da5feefba5a1d", "splits of views": "77124251cda737fd", "windows": "1633342f0aef815b",}
+RELEASED = {
+    "whole": "c8648aa49bc5dc03",
+    "slices": "46559d9eb756c8be",
+    "lists": "311dbdbfbfde13a2",
+    "files": "86c3ec038ed07547",
+    "nested": "da42d48c388550b7",
+    "by row": "6bfdfaa6dbbb734b",
+    "by segment": "766da5feefba5a1d",
+    "splits of views": "77124251cda737fd",
+    "windows": "1633342f0aef815b",
+}
 
 
 @pytest.mark.parametrize("kind", VIEWS)
