@@ -77,6 +77,9 @@ class Buffers:
     def __init__(self, spare: int) -> None:
         """At most `spare` unused buffers are kept."""
         self._free: deque[Array] = deque(maxlen=spare)
+        self._lent: dict[
+            int, tuple[weakref.ref[Array], Array]
+        ] = {}  # a dead weak reference calls nothing, so keep each
 
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -85,9 +88,13 @@ class Buffers:
         memory = self._take(size)
         # Through a memoryview, so that every view and tensor made from the result keeps `lease` alive.
         lease = np.frombuffer(memory.data, np.uint8, size)
-        give_back = weakref.finalize(lease, self._free.append, memory)
-        give_back.atexit = False
+        watcher = weakref.ref(lease, self._give_back)
+        self._lent[id(watcher)] = (watcher, memory)
         return np.ndarray(shape, dtype, lease)
+
+    def _give_back(self, watcher: "weakref.ref[Array]") -> None:
+        _, memory = self._lent.pop(id(watcher))
+        self._free.append(memory)
 
     def _take(self, size: int) -> Array:
         """The latest free buffer that is large enough and at most half wasted, or else a new one."""

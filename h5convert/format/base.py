@@ -119,9 +119,3 @@ class ShardWriter(ABC):
     @abstractmethod
     def _complete(self) -> None:
         """Write what is left."""
-
-
-def __getattr__(name: str) -> Any:
-    if name != "StoredArray":
-        raise AttributeError(name)
-    return __import__("h5convert.format.stored", fromlist=[name]).StoredArray

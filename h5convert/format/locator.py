@@ -108,15 +108,15 @@ class Locator:
         bounds = offsets.take(np.concatenate([places, places + 1]))
         starts = bounds[: len(places)]
         stops = bounds[len(places) :]
-        self._require("offsets", shards, (starts >= 0) & (starts <= stops) & (stops <= values.lengths[shards]))
         lengths = stops - starts
+        self._require("offsets", shards, (starts >= 0) & (starts <= stops) & (stops <= values.lengths[shards]))
         if "offsets" not in self._unverified:
             mean_length = values.starts.item(-1) // offsets.starts.item(-1) + 1
             self._verify("offsets", shards[lengths > ODD_LENGTH_FACTOR * mean_length])
         return ValueRuns(values.starts[shards] + starts, lengths)
 
     def _require(self, part: str, shards: Indices, sound: Array) -> None:
-        if not sound.all():
+        if np.count_nonzero(sound) < len(sound):
             array = self._parts[part]
             shard = array.shards[shards[sound.argmin()]]
             raise array.files.damaged(shard, "is damaged: it does not fit the values that it describes")

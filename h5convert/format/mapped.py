@@ -12,6 +12,7 @@ as one array of *slots*, and row r of shard k is in slot `r + shift[k]`. The slo
 
 import math
 import time
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ import numpy as np
 from h5convert.common.memory import Array, Indices
 from h5convert.format.base import ArraySpec, ShardFile
 from h5convert.format.boxes import Box
+from h5convert.format.cached import CachedArray
+from h5convert.format.cached_files import CachedFiles
 from h5convert.format.files import Files
 from h5convert.format.raw import Header, RawArray
 from h5convert.format.runs import ceil_divide, copy_runs, offsets_of
@@ -26,14 +29,18 @@ from h5convert.format.stored import Extents, StoredArray
 from h5convert.storage import maps
 
 # To read a map whose file has been cut short or has gone stale is a bus error, so the files are looked at now and then.
-# A look takes about 3 microseconds; with this pause for each, the looks take 1% of the time.
-CHECK_PAUSE_SECONDS = 3e-4
+# A look takes about 10 microseconds; with this pause for each, the looks take 1% of the time.
+CHECK_PAUSE_SECONDS = 1e-3
 _SAVED_SECONDS = 1.0  # a reader that was idle may spend the pauses of this much time on looks in a row
 
 
 def open_uncompressed(spec: ArraySpec, shards: Sequence[ShardFile], files: Files, header: Header) -> StoredArray:
     """Through maps where that is possible, and else through reads."""
-    if not getattr(files, "mappable", True) or not spec.row_bytes or not shards:
+    if not spec.row_bytes or not shards:
+        return RawArray(spec, shards, files, header)
+    if isinstance(files, CachedFiles):
+        return CachedArray(spec, shards, files, header)
+    if not files.mappable:
         return RawArray(spec, shards, files, header)
     unit = maps.PAGE_BYTES if len(shards) == 1 else math.lcm(maps.PAGE_BYTES, spec.row_bytes)
     rooms = [ceil_divide(shard.size, unit) * unit for shard in shards]
@@ -66,6 +73,14 @@ class MappedArray(RawArray):
         self._mappable = True
         self._next_check = 0.0
 
+    def read(self, start: int, stop: int) -> Array:
+        if 0 < (stop - start) * self.spec.row_bytes <= maps.PAGE_BYTES:  # beyond that, a call beats the page faults
+            number = bisect_right(self._start_list, start) - 1
+            if stop <= self._start_list[number + 1] and self._prepare([number]):
+                shift = self._shifts.item(number)
+                return self._slots[start + shift : stop + shift].copy()
+        return super().read(start, stop)
+
     def _gather(self, rows: Indices, out: Array) -> None:
         numbers = self.shard_of(rows)
         if not self._ready(numbers):
@@ -90,14 +105,6 @@ class MappedArray(RawArray):
         starts[filled] = firsts[filled] + self._shifts[numbers]
         runs = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
         return [self._slots[start:stop].copy() for start, stop in runs]
-
-    def _copy(self, number: int, start: int, target: memoryview) -> None:
-        # Beyond a page, one system call beats the page faults.
-        if target.nbytes <= maps.PAGE_BYTES and self._prepare([number]):
-            first = self._bases.item(number) + start
-            target[:] = self._values.data[first : first + target.nbytes]
-        else:
-            super()._copy(number, start, target)
 
     def _copy_box(self, box: Box, out: Array) -> None:
         if self._prepare([box.shard]):
@@ -124,7 +131,10 @@ class MappedArray(RawArray):
         if now >= self._next_check:
             self._check(numbers)
             self._next_check = max(self._next_check, now - _SAVED_SECONDS) + CHECK_PAUSE_SECONDS * len(numbers)
-        return all(number in self._mapped or self._map(number) for number in numbers)
+        for number in numbers:  # noqa: SIM110 (a hot path)
+            if number not in self._mapped and not self._map(number):
+                return False
+        return True
 
     def _map(self, number: int) -> bool:
         if not self._mappable:

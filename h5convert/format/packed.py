@@ -80,16 +80,20 @@ class PackedColumn:
     def take_sparse(self, rows: Indices) -> SparseRows:
         """The rows of a sparse column, as they are stored."""
         runs = self._locator.single_values(rows)  # the parts `indices` and `values` are cut alike
-        offsets = offsets_of(runs.lengths)
         indices = _end_to_end(self._parts["indices"], runs, np.empty)
         (columns,) = self._encoding.fixed_shape
-        if len(indices) and (int(indices.max()) >= columns or indices.min() < 0):
-            entry = np.argmax((indices < 0) | (indices > columns - 1))
-            row = offsets.searchsorted(entry, "right") - 1
-            part = self._parts["indices"]
-            shard = part.shards[part.shard_of(runs.firsts)[row]]
-            raise part.files.damaged(shard, f"is damaged: it has the column {indices[entry]}, of {columns:,}")
-        return SparseRows(offsets, indices, _end_to_end(self._values, runs, np.empty), columns)
+        self._check_indices(indices, columns, runs)
+        return SparseRows(offsets_of(runs.lengths), indices, _end_to_end(self._values, runs, np.empty), columns)
+
+    def _check_indices(self, indices: Array, columns: int, runs: ValueRuns) -> None:
+        unsigned = indices.view(f"u{indices.itemsize}")  # so that a negative index is a large one
+        if int(unsigned.max(initial=0)) < max(columns, 1):
+            return
+        entry = unsigned.argmax()
+        row = offsets_of(runs.lengths).searchsorted(entry, "right") - 1
+        part = self._parts["indices"]
+        shard = part.shards[part.shard_of(runs.firsts)[row]]
+        raise part.files.damaged(shard, f"is damaged: it has the column {indices[entry]}, of {columns:,}")
 
     def ranges(self, rows: Indices) -> Iterator[ByteRanges]:
         """The bytes that `take` reads. Those of each part come before that part is read to find the next."""

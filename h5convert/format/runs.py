@@ -8,7 +8,7 @@ from h5convert.common.memory import Array, Indices
 
 # The gears of `copy_runs`, as measured on runs at random places in 200 MB.
 FEW_RUNS = 128  # below this, a loop beats the setup of numpy's calls
-LONG_RUN_BYTES = 2048  # from here on, a loop that copies each byte once beats numpy, which copies it up to four times
+LONG_RUN_BYTES = 1024  # from here on, a loop that copies each byte once beats numpy, which copies it up to four times
 UNLOCKED_RUN_BYTES = 1 << 15  # from here on, it pays to copy through numpy, which lets other threads run meanwhile
 
 
@@ -58,19 +58,18 @@ def copy_runs(source: Array, starts: Indices, sizes: Indices, target: Array, pla
 
     No run is empty, and no byte outside the runs is touched.
     """
-    if len(sizes) >= FEW_RUNS:
-        short = sizes < LONG_RUN_BYTES
-        if short.all():
-            _copy_by_size(source, starts, sizes, target, places)
-            return
-        if np.count_nonzero(short) >= FEW_RUNS:
-            _copy_by_size(source, starts[short], sizes[short], target, places[short])
-            starts, sizes, places = starts[~short], sizes[~short], places[~short]
-    _copy_in_turn(source, starts, sizes, target, places)
+    if len(sizes) >= FEW_RUNS and sizes.max() < LONG_RUN_BYTES:
+        _copy_by_size(source, starts, sizes, target, places)
+    else:
+        _copy_in_turn(source, starts, sizes, target, places)
 
 
 def _copy_in_turn(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
-    runs = zip(starts.tolist(), (starts + sizes).tolist(), places.tolist(), (places + sizes).tolist(), strict=True)
+    stops = starts + sizes
+    # A loop waits for memory at each run. In a gather those waits overlap, so fetch both ends of all runs first.
+    source.take(starts)
+    source.take(stops - 1)
+    runs = zip(starts.tolist(), stops.tolist(), places.tolist(), (places + sizes).tolist(), strict=True)
     if sizes.sum() >= UNLOCKED_RUN_BYTES * len(sizes):
         for start, stop, place, end in runs:
             target[place:end] = source[start:stop]

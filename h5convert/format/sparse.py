@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.memory import Allocator, Array, Indices, as_uint8
 from h5convert.format.runs import expand, offsets_of
 
 # A batch is cleared and filled a few rows at a time, so that those rows stay in the CPU's cache between the two steps.
-DENSE_BLOCK_BYTES = 1 << 19
+DENSE_BLOCK_BYTES = 1 << 20
 
 
 def index_dtype(columns: int) -> np.dtype[Any]:
@@ -64,21 +64,25 @@ class SparseRows:
         entries = expand(firsts, lengths)
         return SparseRows(offsets_of(lengths), self.indices[entries], self.values[entries], self.columns)
 
+    def cut(self, first_columns: Indices, columns: int) -> "SparseRows":
+        """So many columns of each row, from a first column of its own."""
+        indices = self.indices - first_columns.repeat(np.diff(self.offsets))
+        inside = (indices >= 0) & (indices < columns)
+        offsets = offsets_of(inside.astype(np.int64))[self.offsets]
+        return SparseRows(offsets, indices[inside], self.values[inside], columns)
+
     def to_dense(self, allocate: Allocator = np.empty) -> Array:
         """An array of `shape`, with zeros where nothing is stored."""
         dense = allocate(self.shape, self.dtype)
         if not dense.size:
             return dense
+        places = (np.arange(len(self)) * self.columns).repeat(np.diff(self.offsets))  # of each value in `flat`
+        np.add(places, self.indices, out=places, casting="unsafe")
+        flat = dense.reshape(-1)
         step = max(1, DENSE_BLOCK_BYTES // (self.columns * self.dtype.itemsize))
-        row_origins = np.arange(step) * self.columns
-        lengths = np.diff(self.offsets)
-        offsets = self.offsets.tolist()
         for start in range(0, len(self), step):
             stop = min(start + step, len(self))
-            entries = slice(offsets[start], offsets[stop])
-            places = row_origins[: stop - start].repeat(lengths[start:stop])
-            np.add(places, self.indices[entries], out=places, casting="unsafe")
-            block = dense[start:stop].reshape(-1)
-            block.view(np.uint8).fill(0)  # as bytes, it is a memset
-            block[places] = self.values[entries]
+            entries = slice(self.offsets[start], self.offsets[stop])
+            as_uint8(dense[start:stop]).fill(0)  # as bytes, it is a memset
+            flat[places[entries]] = self.values[entries]
         return dense

@@ -11,17 +11,13 @@ from h5convert.common.digests import Hasher
 from h5convert.common.memory import Allocator, Array, Indices, as_bytes, as_uint8
 from h5convert.errors import Damaged
 from h5convert.format.base import ArraySpec, ByteRanges, ShardFile
-from h5convert.format.boxes import Box
+from h5convert.format.boxes import Box, c_strides
 from h5convert.format.files import Files
 from h5convert.format.runs import offsets_of
-from h5convert.storage.machine import disk_reads
+from h5convert.format.warmth import Warmth
 from h5convert.storage.maps import PAGE_BYTES
 
 CHECKSUM_BLOCK_BYTES = 1 << 20
-
-# To announce a read lets the disk work on a whole batch at once, but is wasted on data in the page cache.
-_WARM_BATCHES = 4  # after this many batches from the page cache in a row, announcing stops
-_MISS_COST = 24  # to wait for one page costs about as much as to announce this many reads
 
 
 class Extents(NamedTuple):
@@ -45,7 +41,7 @@ class StoredArray(ABC):
         self.lengths = np.array([shard.rows for shard in shards], np.int64)  # of each shard
         self.starts = offsets_of(self.lengths)  # the first row of each shard, and then the total
         self._start_list: list[int] = self.starts.tolist()
-        self._batches_to_announce = 1
+        self._warmth = Warmth(files.slow_reads)
         self._verified: set[int] = set()
 
     def shard_of(self, rows: Indices) -> Indices:
@@ -58,11 +54,11 @@ class StoredArray(ABC):
         """These rows, in this order."""
         out = allocate((len(rows), *self.spec.shape), self.spec.dtype)
         if out.size:
-            reads_before = disk_reads()
-            if self._batches_to_announce:
+            before = self._warmth.before_batch()
+            if self._warmth.is_cold:
                 self._announce(self._extents(rows, np.ones_like(rows)))
             self._gather(rows, out)
-            self._learn(reads_before, len(rows))
+            self._warmth.after_batch(before, len(rows))
         return out
 
     def read(self, start: int, stop: int) -> Array:
@@ -80,38 +76,46 @@ class StoredArray(ABC):
 
     def read_each(self, firsts: Indices, lengths: Indices) -> list[Array]:
         """Each run as an array of its own, so that to keep one does not keep the others."""
-        reads_before = disk_reads()
-        if self._batches_to_announce:
+        before = self._warmth.before_batch()
+        if self._warmth.is_cold:
             self._announce(self._extents(firsts, lengths))
         arrays = self._read_each(firsts, lengths)
-        self._learn(reads_before, len(firsts))
+        self._warmth.after_batch(before, len(firsts))
         return arrays
 
     def read_into(self, firsts: Indices, lengths: Indices, out: Array, places: Indices) -> None:
         """Copy each run into `out`, which is contiguous. `places` says where each goes, in rows of this array."""
-        if not lengths.all():
+        if np.count_nonzero(lengths) < len(lengths):
             filled = lengths > 0
             firsts, lengths, places = firsts[filled], lengths[filled], places[filled]
         if not len(firsts):
             return
         extents = self._extents(firsts, lengths)
-        reads_before = disk_reads()
-        if self._batches_to_announce:
+        before = self._warmth.before_batch()
+        if self._warmth.is_cold:
             self._announce(extents)
         self._copy_extents(extents, as_uint8(out), places * self.spec.row_bytes)
-        self._learn(reads_before, len(firsts))
+        self._warmth.after_batch(before, len(firsts))
 
-    def read_boxes(self, boxes: Sequence[Box], outs: Sequence[Array]) -> None:
-        """Copy each box into the array of its shape in `outs`."""
-        wanted = [place for place, out in enumerate(outs) if out.size]
-        wanted.sort(key=boxes.__getitem__)  # boxes from one chunk follow each other, and share its decoding
-        reads_before = disk_reads()
-        if self._batches_to_announce:
-            for place in wanted:
-                self._announce(self._box_extents(boxes[place]))
-        for place in wanted:
+    def read_boxes(self, firsts: Indices, shapes: Indices, corners: Indices, outs: Sequence[Array]) -> None:
+        """Fill each of `outs` with a box from an array of values that starts at a row in `firsts`, and is not empty.
+
+        `shapes` has the shape of each such array, and `corners` the first index of the box on its last axes.
+        """
+        shards = self.shard_of(firsts)
+        strides = c_strides(shapes, self.spec.dtype.itemsize)
+        offsets = (firsts - self.starts[shards]) * self.spec.row_bytes
+        offsets += (corners * strides[:, -corners.shape[1] :]).sum(axis=1)
+        described = zip(shards.tolist(), offsets.tolist(), outs, strides.tolist(), strict=True)
+        boxes = [Box(shard, offset, out.shape, tuple(steps)) for shard, offset, out, steps in described]
+
+        before = self._warmth.before_batch()
+        if self._warmth.is_cold:
+            for box in boxes:
+                self._announce(self._box_extents(box))
+        for place in np.argsort(firsts).tolist():  # boxes from one chunk follow each other, and share its decoding
             self._copy_box(boxes[place], outs[place])
-        self._learn(reads_before, len(wanted))
+        self._warmth.after_batch(before, len(boxes))
 
     def ranges(self, firsts: Indices, lengths: Indices) -> Iterator[ByteRanges]:
         """The bytes of the files that hold these runs."""
@@ -136,7 +140,7 @@ class StoredArray(ABC):
     def _extents(self, firsts: Indices, lengths: Indices) -> Extents:
         row_bytes = self.spec.row_bytes
         sizes = lengths * row_bytes
-        if not sizes.all():
+        if np.count_nonzero(sizes) < len(sizes):
             firsts = firsts[sizes > 0]
             sizes = sizes[sizes > 0]
         shards = self.shard_of(firsts)
@@ -145,14 +149,6 @@ class StoredArray(ABC):
     def _box_extents(self, box: Box) -> Extents:
         slabs = box.slabs(self.spec.dtype.itemsize, PAGE_BYTES)
         return Extents(np.full_like(slabs.starts, box.shard), slabs.starts, np.full_like(slabs.starts, slabs.size))
-
-    def _learn(self, reads_before: int, reads_wanted: int) -> None:
-        """Decide from what the last batch read from the disk whether to announce the next."""
-        pages_missed = disk_reads() - reads_before
-        if pages_missed * _MISS_COST > reads_wanted:
-            self._batches_to_announce = _WARM_BATCHES
-        else:
-            self._batches_to_announce = max(self._batches_to_announce - 1, 0)
 
     def _unreadable(self, shard: ShardFile, error: EOFError | OSError) -> Damaged:
         """What to raise when a read fails. If the output has been replaced, that is the cause."""

@@ -8,7 +8,6 @@ import numpy as np
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.format.arrays import open_array
 from h5convert.format.base import ByteRanges, ShardFile
-from h5convert.format.boxes import Box, c_strides
 from h5convert.format.files import Files
 from h5convert.format.manifest import Column
 from h5convert.format.packed import PackedColumn
@@ -60,39 +59,31 @@ class ColumnReader:
     def take_boxes(
         self, rows: Indices, corners: Indices, box: Sequence[int], allocate: Allocator = np.empty
     ) -> Array | list[Array]:
-        """A box from the last axes of each row of a dense or ragged column. `corners` has the first index of each.
+        """A box from the last axes of each row, where a row is one array. `corners` has the first index of each.
 
         The axes before those come whole. If one of them varies between rows, the boxes come as a list.
         """
-        if self._encoding.dense:
-            firsts = rows
-            shapes = self.shapes(rows)
-        else:
+        if self._encoding.ragged:
             runs, shapes = self._packed.locate(rows)
             firsts = runs.firsts
+        else:
+            shapes = self.shapes(rows)
+            firsts = rows
         whole_axes = shapes.shape[1] - len(box)
         if (corners < 0).any() or (corners + box > shapes[:, whole_axes:]).any():
             raise IndexError(f"a box of {tuple(box)} reaches outside its row of {self.column.folder!r}")
+        if self._encoding.sparse:
+            return self.take_sparse(rows).cut(corners[:, 0], box[0]).to_dense(allocate)
 
         dtype = self._values.spec.dtype
-        box_shapes = [(*whole, *box) for whole in shapes[:, :whole_axes].tolist()]
         result: Array | list[Array]
         if None in self._encoding.shape[:whole_axes]:
-            result = [np.empty(shape, dtype) for shape in box_shapes]
+            result = [np.empty((*whole, *box), dtype) for whole in shapes[:, :whole_axes].tolist()]
         else:
             result = allocate((len(rows), *self._encoding.fixed_shape[:whole_axes], *box), dtype)
         filled = np.flatnonzero(shapes.all(axis=1))  # an empty row lies in no shard
-        shards = self._values.shard_of(firsts[filled])
-        strides = c_strides(shapes[filled], dtype.itemsize)
-        offsets = (firsts[filled] - self._values.starts[shards]) * self._values.spec.row_bytes
-        offsets += (corners[filled] * strides[:, whole_axes:]).sum(axis=1)
-        boxes = [
-            Box(shard, offset, box_shapes[place], tuple(row_strides))
-            for place, shard, offset, row_strides in zip(
-                filled.tolist(), shards.tolist(), offsets.tolist(), strides.tolist(), strict=True
-            )
-        ]
-        self._values.read_boxes(boxes, [result[place] for place in filled.tolist()])
+        outs = [result[place] for place in filled.tolist()]
+        self._values.read_boxes(firsts[filled], shapes[filled], corners[filled], outs)
         return result
 
     def shapes(self, rows: Indices) -> Indices:

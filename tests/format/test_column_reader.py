@@ -159,7 +159,7 @@ def test_ragged_rows_come_flat_and_padded_with_their_shapes(tmp_path, storage):
 
 
 def test_boxes_are_the_slices_of_numpy(tmp_path, storage):
-    for reader, rows, rng in columns(tmp_path, storage, lambda each: each.ragged or (each.dense and each.shape)):
+    for reader, rows, rng in columns(tmp_path, storage, lambda each: each.ragged or each.dense or each.sparse):
         for rank in range(1, rows[0].ndim + 1):
             box = rng.integers(1, 3, rank)
             fitting = [number for number, row in enumerate(rows) if (row.shape[-rank:] >= box).all()]

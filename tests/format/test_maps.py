@@ -122,7 +122,7 @@ def test_an_open_file_that_has_gone_stale_is_an_error(tmp_path, monkeypatch, cod
     for name in ("pread", "preadv"):
         monkeypatch.setattr(os, name, stale(getattr(os, name), lambda fd: True))
     for read in (lambda: dataset.take(ROWS), lambda: dataset[20], lambda: dataset.column("x")):
-        with pytest.raises(H5ConvertError, match="x/c/0/0.*Stale"):
+        with pytest.raises(H5ConvertError, match=r"x/c/0/0.*Stale"):
             read()
 
 
