@@ -1,0 +1,170 @@
+"""Patches are the slices that numpy gives, and nothing else is read for them."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+from support import write
+from torch.utils.data import DataLoader
+
+from h5convert import H5ConvertError, H5ConvertWarning, Patches, ShardDataset, ShardLoader, Windows, convert
+from h5convert.storage.local import Descriptor
+
+FORMATS = {"npy": ("out", None), "zarr": ("out.zarr", "none"), "zstd": ("out.zarr", "zstd")}
+ignore_cost = pytest.mark.filterwarnings("ignore:.*chunks of whole samples")
+
+
+def build(folder, extents, kind="npy", rows=3):
+    """A file for each of these extents. Gives the dataset, and its samples as numpy has them."""
+    rng, samples = np.random.default_rng(0), []
+    for number, extent in enumerate(extents):
+        datasets = {
+            "raw": rng.random((rows, 2, *extent), "f4"),
+            "label": rng.integers(9, size=(rows, *extent), dtype="u1"),
+            "pose": rng.random((rows, 7)),
+            "name": [f"{number} {row}" for row in range(rows)],
+        }
+        write(folder / f"raw/{number}.h5", datasets)
+        samples += [{name: values[row] for name, values in datasets.items()} for row in range(rows)]
+    name, codec = FORMATS[kind]
+    options = {"fields": list(datasets), "ragged": len(set(extents)) > 1, "shard_size": 2000, "chunk_size": 100}
+    convert(folder / "raw", folder / name, codec=codec, jobs=1, **options)
+    return ShardDataset(folder / name), samples
+
+
+def by_numpy(samples, box, stride, cut):
+    """Every patch of every sample."""
+    patches = []
+    for sample in samples:
+        extent = np.shape(sample[cut[0]])[-len(box) :]
+        for corner in itertools.product(*map(range, [0] * len(box), np.subtract(extent, box) + 1, stride)):
+            window = (..., *map(slice, corner, np.add(corner, box)))
+            patches.append(sample | {name: sample[name][window] for name in cut} | {"_corner": np.array(corner)})
+    return patches
+
+
+def assert_patches(patches, expected, rng):
+    assert len(patches) == len(expected) > 0
+    at = rng.permutation(len(expected))[:40]
+    batch = patches.take(at)
+    for name in expected[0].keys() - {"_mask"}:
+        np.testing.assert_equal(list(batch[name]), [expected[position][name] for position in at])
+    np.testing.assert_equal(dict(patches[-1]), expected[-1])
+    assert len(patches.take([])["_corner"]) == 0
+
+
+@ignore_cost
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("extents", [[(4, 5, 6)] * 2, [(4, 5, 6), (3, 7, 4)]], ids=["dense", "ragged"])
+def test_every_patch_is_the_slice_of_numpy(tmp_path, kind, extents, gears):
+    ds, samples = build(tmp_path, extents, kind)
+    rng = np.random.default_rng(1)
+    for rank in (1, 2, 2, 3, 3, 3):
+        box, stride = rng.integers(1, 4, (2, rank)).tolist()
+        rows = rng.permutation(len(ds))[:4]
+        cut = ["raw", "label"] if rng.random() < 0.7 else ["label"]
+        patches = Patches(ds.select(rows=rows), box, cut, stride)
+        assert_patches(patches, by_numpy([samples[row] for row in rows], box, stride, cut), rng)
+
+
+@pytest.mark.parametrize("pad", [None, "edge", "zero"])
+@pytest.mark.parametrize("extents", [[(5, 6)] * 2, [(5, 6), (4, 7)]], ids=["dense", "ragged"])
+def test_patches_of_windows_cut_each_row_and_may_cut_the_window_too(tmp_path, extents, pad, gears):
+    ds, samples = build(tmp_path, extents, rows=4)
+    names = ["label", "pose"]
+    windows = []
+    for first, anchor in itertools.product((0, 4), range(4) if pad else (1, 2)):
+        wanted = anchor + np.arange(-1, 2)
+        real = (wanted >= 0) & (wanted < 4)
+        window = {name: np.stack([samples[first + row][name] for row in wanted.clip(0, 3)]) for name in names}
+        if pad == "zero":
+            for values in window.values():
+                values[~real] = 0
+        windows.append(window | ({"_mask": dict.fromkeys(names, real)} if pad else {}))
+
+    source = Windows(ds, dict.fromkeys(names, range(-1, 2)), pad=pad)
+    rng = np.random.default_rng(0)
+    assert_patches(Patches(source, (2, 3), stride=2), by_numpy(windows, (2, 3), (2, 2), ["label"]), rng)
+    expected = by_numpy(windows, (2, 4, 4), (1, 1, 1), ["label"])
+    for patch in expected if pad else ():
+        start = patch["_corner"][0]
+        patch["_mask"] = patch["_mask"] | {"label": patch["_mask"]["label"][start : start + 2]}
+    assert_patches(Patches(source, (2, 4, 4)), expected, rng)
+
+
+def test_by_default_each_field_with_enough_axes_is_cut(tmp_path):
+    ds, _ = build(tmp_path, [(4, 5)])
+    patches = Patches(ds, (2, 3))
+    shapes = {name: field.shape for name, field in patches.fields.items()}
+    assert shapes == {"raw": (2, 2, 3), "label": (2, 3), "pose": (7,), "name": (), "_corner": (2,)}
+    assert {name: np.shape(values) for name, values in patches[5].items()} == shapes
+
+
+def test_loaders_give_each_patch_once_with_the_transform_applied(tmp_path):
+    ds, samples = build(tmp_path, [(4, 5), (6, 3)])
+    expected = by_numpy(samples, (2, 3), (1, 1), ["raw", "label"])
+    sums = sorted(patch["raw"].sum(dtype="f8") for patch in expected)
+    plain = pickle.loads(pickle.dumps(Patches(ds, (2, 3))))
+    loaders = [ShardLoader(plain, 7, shuffle=order) for order in (True, "block", "segment", "stream")]
+    for loader in (*loaders, DataLoader(plain, 7, shuffle=True), DataLoader(plain, 7, num_workers=1)):
+        assert sorted(raw.sum(dtype="f8") for batch in loader for raw in batch["raw"].numpy()) == sums
+    summed = Patches(ds, (2, 3), transform=lambda patch: {"sum": patch["raw"].sum(dtype="f8")})
+    assert sorted(total for batch in ShardLoader(summed, 7) for total in batch["sum"].tolist()) == sums
+    assert len({plain.identity(), Patches(ds, (3, 2)).identity(), Patches(ds, (2, 3), stride=2).identity()}) == 3
+
+
+@pytest.mark.parametrize(("codec", "most"), [("none", 1), ("zstd", 8)])
+def test_little_more_than_the_box_is_read(tmp_path, monkeypatch, codec, most):
+    rng = np.random.default_rng(0)
+    volumes = [rng.integers(256, size=(1, 40, 30, side), dtype="u1") for side in (400, 401)]
+    sources = [write(tmp_path / f"{number}.h5", {"x": volume}) for number, volume in enumerate(volumes)]
+    convert(sources, tmp_path / "out.zarr", ragged=True, codec=codec, chunk_size=256, jobs=1)
+    monkeypatch.setattr("h5convert.storage.maps.MOST_MAPS", 0)
+    monkeypatch.setattr("h5convert.format.raw.FREE_GAP_BYTES", 64)
+    patches = Patches(ShardDataset(tmp_path / "out.zarr"), (4, 4, 100))
+    patches[0]  # opens the files
+
+    sizes, read, read_into = [], Descriptor.read, Descriptor.read_into
+    monkeypatch.setattr(Descriptor, "read", lambda file, at, size: sizes.append(size) or read(file, at, size))
+    monkeypatch.setattr(Descriptor, "read_into", lambda file, at, to: sizes.append(len(to)) or read_into(file, at, to))
+    np.testing.assert_array_equal(patches[-1]["x"], volumes[1][0, -4:, -4:, -100:])
+    assert 1600 <= sum(sizes) <= most * 1600 + 100
+
+
+def test_chunks_of_whole_samples_get_a_warning_with_the_remedy(tmp_path):
+    ds, _ = build(tmp_path, [(8, 8)], "zstd")
+    with pytest.warns(H5ConvertWarning, match="'label'.*16 times.*--format npy"):
+        Patches(ds, (2, 2), "label")
+
+
+def test_samples_that_are_smaller_than_the_box_are_counted_in_a_warning(tmp_path):
+    ds, samples = build(tmp_path, [(4, 2), (4, 5), (1, 9)])
+    with pytest.warns(H5ConvertWarning, match=r"6 of 9 samples.*\(4, 2\)"):
+        patches = Patches(ds, (3, 3))
+    assert_patches(patches, by_numpy(samples, (3, 3), (1, 1), ["raw", "label"]), np.random.default_rng(0))
+    assert [each.tolist() for each in patches.segment_runs()] == [[18], [1]]
+
+
+def test_what_cannot_be_cut_is_refused_with_a_remedy(tmp_path):
+    ds, _ = build(tmp_path, [(4, 5)])
+    refusals = {
+        r"fits no sample.*\(4, 5\)": lambda: Patches(ds, (5, 5)),
+        "no field is an array of 4 axes": lambda: Patches(ds, (1, 1, 1, 1)),
+        r"'raw' and 'pose'.*fields=\['raw'\]": lambda: Patches(ds, 2),
+        "'pose'.*comes whole": lambda: Patches(ds, (2, 2), "pose"),
+        "'name'.*not an array": lambda: Patches(Windows(ds, 2), 2, "name"),
+        "no field 'lable'": lambda: Patches(ds, (2, 2), "lable"),
+        "box must be": lambda: Patches(ds, (2, 0)),
+        "stride must be": lambda: Patches(ds, (2, 2), stride=1.5),
+        "one for each axis of the box": lambda: Patches(ds, (2, 2), stride=(1, 1, 1)),
+        r"Patches\(..., transform=\)": lambda: Patches(ShardDataset(tmp_path / "out", transform=dict), (2, 2)),
+        "add up the Patches": lambda: Patches(ds + ds, (2, 2)),
+    }
+    for message, make in refusals.items():
+        with pytest.raises(H5ConvertError, match=message):
+            make()
+    patches = Patches(ds, (2, 2))
+    ds.transform = dict
+    with pytest.raises(H5ConvertError, match="transform"):
+        patches[0]
