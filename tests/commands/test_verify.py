@@ -1,22 +1,31 @@
 """verify: the checksums, and every value against its source."""
 
+import json
 import os
+import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import h5py
 import numpy as np
 import pytest
+import scipy.sparse
 from support import cli, cli_json, published, write
+from typer.testing import CliRunner
 
 from h5convert import convert
+from h5convert.cli.app import app
 from h5convert.commands.verify import verify
 from h5convert.events import Silent
-from h5convert.execute.workers import LocalWorkers
+from h5convert.execute import workers
+from h5convert.execute.workers import LocalWorkers, Workers
+from h5convert.format import manifest as manifests
 
 
 def problems(out, source=False, jobs=1):
-    with LocalWorkers(jobs) as workers:
-        verdict = verify(str(out), source, workers, 1 << 30, Silent())
+    with LocalWorkers(jobs) as pool:
+        verdict = verify(str(out), source, pool, 1 << 30, Silent())
     assert verdict.ok == (not verdict.problems)
     return verdict.problems
 
@@ -187,3 +196,137 @@ def test_the_command(raw, tmp_path):
     verdict = cli_json("verify", out, code=1)
     assert (verdict["ok"], len(verdict["problems"])) == (False, 1)
     assert "no output here" in cli("verify", tmp_path / "absent", code=2).stderr
+
+
+def run_json(*arguments):
+    return json.loads(CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False).stdout)
+
+
+def write_mixed(path, rows, rng):
+    """A file with every kind of field."""
+    dense = rng.integers(1, 100, (rows, 3, 2))
+    matrix = scipy.sparse.csr_matrix(rng.integers(1, 9, (rows, 7)) * (np.arange(7) % 2))
+    datasets = {
+        "dense": dense,
+        "ragged": rng.random((rows, rng.integers(1, 4), 2)),
+        "words": rng.integers(0, 10**5, (rows, 2)).astype("S5").astype(object),
+        **{f"X/{part}": getattr(matrix, part) for part in ("data", "indices", "indptr")},
+    }
+    with h5py.File(write(path, datasets), "r+") as file:
+        file["X"].attrs.update({"encoding-type": "csr_matrix", "shape": matrix.shape})
+        sequences = file.create_dataset("sequence", (rows,), h5py.vlen_dtype("i2"))
+        for row in range(rows):
+            sequences[row] = rng.integers(1, 100, rng.integers(2, 9))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_changed_row_of_any_kind_is_found(tmp_path, out, gears, seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(5, 25, 3)
+    for number, rows in enumerate(lengths):
+        write_mixed(tmp_path / f"raw/{number}.h5", rows, rng)
+    fields = ["dense", "ragged", "words", "sequence", "X"]
+    options = {"shard_size": int(rng.integers(200, 900)), "chunk_size": 64, "stats": ["dense:1", "ragged:1", "X"]}
+    convert(tmp_path / "raw", out, fields=fields, ragged=True, jobs=1, listener=Silent(), **options)
+    assert problems(out, source=True, jobs=1 + seed % 2) == []
+
+    expected = []
+    for name in fields:
+        number = rng.integers(3)
+        row = rng.integers(lengths[number])
+        with h5py.File(tmp_path / f"raw/{number}.h5", "r+") as file:
+            if name == "X":
+                file["X/indices" if seed else "X/data"][file["X/indptr"][row]] = 0
+            elif name == "words":
+                file[name][row, 1] += b"0" * 300
+            elif name == "sequence":
+                file[name][row] = np.append(file[name][row], 0).astype("i2")
+            else:
+                file[name][row, -1, -1] = -1
+        expected.append(f"{name}: row {lengths[:number].sum() + row} differs from {tmp_path}/raw/{number}.h5")
+    found = sorted(problems(out, source=True))
+    assert [problem[: len(start)] for problem, start in zip(found, sorted(expected), strict=True)] == sorted(expected)
+
+
+def test_what_workers_are_sent_grows_in_proportion_to_the_shards(tmp_path):
+    class Weighing(ThreadPoolExecutor):
+        sent = 0
+
+        def submit(self, call):
+            self.sent += len(pickle.dumps(call))
+            return super().submit(pickle.loads(pickle.dumps(call)))
+
+    sent = []
+    for shards in (20, 80):
+        build(write(tmp_path / "a.h5", {"x": np.ones((shards, 80))}), tmp_path / "out")
+        with Weighing(2) as executor, pytest.MonkeyPatch.context() as patch:
+            loads = []
+            patch.setattr(
+                manifests, "load", lambda *given, load=manifests.load, loads=loads: loads.append(1) or load(*given)
+            )
+            assert verify(str(tmp_path / "out"), True, Workers(executor, 2), 1 << 30, Silent()).ok
+        assert len(loads) <= 2
+        sent.append(executor.sent)
+    assert sent[1] < 4.2 * sent[0]
+
+
+def store_stats(out, name, **changes):
+    """A manifest that is whole, and has other statistics."""
+    manifest = manifests.load(str(out))
+    stats = manifest.stats | {name: manifest.stats[name] | changes}
+    (out / "manifest.json").write_text(replace(manifest, stats=stats).dumps())
+
+
+@pytest.mark.parametrize("key", ["count", "nan_count", "min", "max", "mean", "std"])
+def test_wrong_statistics_are_found(raw, out, key):
+    build(raw, out, stats=["x:-1", "spikes"])
+    true = manifests.load(str(out)).stats["x"][key]
+    store_stats(out, "x", **{key: [*true[:5], true[5] + (1 if "count" in key else 1e-5), *true[6:]]})
+    [problem] = problems(out)
+    assert problem.startswith(f"x: its statistics are wrong: its {key}[5] is stored as")
+
+
+def test_statistics_that_were_rounded_otherwise_pass(raw, out):
+    build(raw, out, stats="spikes")
+    store_stats(out, "spikes", mean=np.nextafter(manifests.load(str(out)).stats["spikes"]["mean"], 0))
+    assert problems(out) == []
+
+
+def test_info_leaves_out_statistics_that_counted_values_twice(raw, out):
+    build(raw, out, stats=["x", "spikes"])
+    store_stats(out, "x", count=11_735_040, mean=66.66)
+    done = CliRunner().invoke(app, ["info", str(out)], catch_exceptions=False)
+    assert ("66.66" in done.stdout, "statistics of spikes" in done.stdout) == (False, True)
+    assert "the statistics of 'x' are left out" in done.stderr
+    assert list(run_json("info", out)["stats"]) == ["spikes"]
+
+
+def test_a_copied_project_is_compared_with_its_own_sources_and_says_so(tmp_path):
+    build(write(tmp_path / "first/raw/a.h5", {"x": np.arange(9)}).parent, tmp_path / "first/out")
+    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    done = CliRunner().invoke(app, ["verify", str(tmp_path / "copy/out"), "--source", "-j1"])
+    assert done.stdout.endswith(f"every value equals its source in {tmp_path}/copy/raw\n")
+    write(tmp_path / "copy/raw/a.h5", {"x": np.arange(9) % 8})
+    verdict = run_json("verify", tmp_path / "copy/out", "--source", "-j1")
+    assert (verdict["ok"], verdict["source_folder"]) == (False, str(tmp_path / "copy/raw"))
+
+
+@pytest.mark.parametrize(
+    ("options", "fewest", "most"),
+    [("-j 64", 64, 64), ("-j 64 --memory 8G", 64, 64), ("--memory 8G", 64, 64), ("-j 64 --memory 128M", 1, 8)],
+)
+@pytest.mark.parametrize("command", ["verify", "inspect"])
+def test_the_jobs_are_those_asked_for_as_far_as_memory_allows(
+    raw, tmp_path, monkeypatch, command, options, fewest, most
+):
+    build(raw, tmp_path / "out")
+    planned = []
+
+    def start_one(resources, start=workers.start_workers):
+        planned.append(start(resources).jobs)
+        return LocalWorkers(1)
+
+    monkeypatch.setattr(workers, "usable_cpus", lambda: 64)
+    monkeypatch.setattr(workers, "start_workers", start_one)
+    assert "error" not in run_json(command, raw if command == "inspect" else tmp_path / "out", *options.split())
+    assert fewest <= planned[0] <= most

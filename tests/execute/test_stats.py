@@ -6,10 +6,12 @@ import warnings
 import h5py
 import numpy as np
 import pytest
+import scipy.sparse
 from support import write
 
 from h5convert import H5ConvertError, ShardDataset, convert
-from h5convert.events import Listener
+from h5convert.common import moments
+from h5convert.events import Listener, Silent
 
 
 def noise(*shape, seed=0):
@@ -19,6 +21,14 @@ def noise(*shape, seed=0):
 def stats_of(sources, out, stats="x", **options):
     convert(sources, out, stats=stats, **{"shard_size": 2000, "jobs": 1} | options)
     return ShardDataset(out).stats
+
+
+@pytest.fixture
+def blocks(gears, request, monkeypatch):
+    """`gears`, and with them the blocks of statistics."""
+    if "tiny" in request.node.callspec.params.values():
+        monkeypatch.setattr(moments, "BLOCK_VALUES", 13)
+        monkeypatch.setattr(moments, "MOST_EXACT_VALUES", 40)
 
 
 def assert_like_numpy(stats, values, axis=None):
@@ -96,6 +106,93 @@ def test_variable_length_rows(tmp_path, out):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=np.array(rows, object), dtype=h5py.vlen_dtype("f8"))
     assert_like_numpy(stats_of(tmp_path / "a.h5", out)["x"], np.concatenate(rows))
+
+
+def test_images_over_many_blocks(tmp_path, out):
+    images = np.broadcast_to(np.arange(100, dtype="u1")[:, None, None, None], (100, 3, 64, 64))
+    source = write(tmp_path / "a.h5", {"x": images})
+    stats = stats_of(source, out, shard_size=None)["x"]
+    assert (stats["count"], stats["mean"]) == (1_228_800, 49.5)
+    assert_like_numpy(stats, images)
+    assert_like_numpy(stats_of(source, out, "x:0", shard_size=None)["x"], images, 1)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "?"])
+def test_small_integers_near_their_limits_are_summed_exactly(dtype):
+    limits = (0, 1) if dtype == "?" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for usual, odd in (limits, limits[::-1]):
+        values = np.full(300_001, usual, dtype)
+        values[7] = odd
+        accumulator = moments.Accumulator()
+        accumulator.add(values)
+        assert accumulator.stats()["mean"] == (usual * 300_000 + odd) / 300_001
+        assert accumulator.stats()["std"] == pytest.approx(abs(usual - odd) * 300_000**0.5 / 300_001, rel=1e-15)
+
+
+def random_values(rng, dtype, shape):
+    values = (rng.random(shape) * 100 + 20) * (rng.random(shape) < 0.7)
+    if np.dtype(dtype).kind == "f":
+        values[rng.random(shape) < 0.1] = np.nan
+    return values.astype(dtype)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_kind_of_field_on_every_axis(tmp_path, blocks, seed):
+    rng = np.random.default_rng(seed)
+    dtype = ["u1", "f4", "i2", "?", "f8", "i8", "u2", "f2"][seed]
+    shape = tuple(rng.integers(1, 6, 3).tolist())
+    dense, ragged, sequences, constants = [], [], [], []
+    for number in range(3):
+        rows = int(rng.integers(5, 12))
+        dense.append(random_values(rng, dtype, (rows, *shape)))
+        ragged.append(random_values(rng, dtype, (rows, shape[0], 2 * number, shape[2])))
+        constants.append(random_values(rng, dtype, (1, *shape)))
+        datasets = {"dense": dense[-1], "ragged": ragged[-1], "constant": constants[-1][0]}
+        with h5py.File(write(tmp_path / f"raw/{number}.h5", datasets), "r+") as file:
+            stored = file.create_dataset("sequence", (rows,), h5py.vlen_dtype("i2"))
+            for row in range(rows):
+                sequences.append(random_values(rng, "i2", rng.integers(2, 30)))
+                stored[row] = sequences[-1]
+
+    axes = {"": None, "0": 0, "1": 1, "2": 2}
+    joined = np.concatenate([np.moveaxis(part, 2, 1).reshape(-1, shape[0], shape[2]) for part in ragged])
+    expected = {"sequence": (np.concatenate(sequences), None)}
+    fields = ["sequence"]
+    stats = ["sequence"]
+    for suffix, axis in axes.items():
+        kept = None if axis is None else axis + 1
+        cases = {"dense": (np.concatenate(dense), kept), "constant": (np.concatenate(constants), kept)}
+        if axis != 1:
+            cases["ragged"] = (joined, kept and min(kept, 2))
+        for path, case in cases.items():
+            expected[path + suffix] = case
+            fields.append(f"{path}{suffix}={path}" + ("[None]" if path == "constant" else ""))
+            stats.append(path if axis is None else f"{path}{suffix}:{axis}")
+    out = tmp_path / ("out.zarr" if seed % 2 else "out")
+    found = stats_of(tmp_path / "raw", out, stats, fields=fields, ragged=True, chunk_size=100, listener=Silent())
+    for name, (values, axis) in expected.items():
+        assert_like_numpy(found[name], values, axis)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
+def test_the_zeros_of_a_sparse_field_count(tmp_path, out, blocks, dtype):
+    values = random_values(np.random.default_rng(0), dtype, (60, 9))
+    values[:, 2], values[:, 3], values[10:50] = 0, 5, 0
+    if dtype == "f4":
+        values[:, 4], values[:, 5] = -1, np.nan
+    matrix = scipy.sparse.csr_matrix(values)
+    parts = {f"X/{part}": getattr(matrix, part) for part in ("data", "indices", "indptr")}
+    with h5py.File(write(tmp_path / "a.h5", parts), "r+") as file:
+        file["X"].attrs.update({"encoding-type": "csr_matrix", "shape": values.shape})
+    stats = stats_of(tmp_path / "a.h5", out, ["all", "each:0"], fields=["all=X", "each=X"], shard_size=300)
+    assert_like_numpy(stats["all"], values)
+    assert_like_numpy(stats["each"], values, 1)
+
+
+def test_small_data_has_the_bits_of_the_first_release(tmp_path, out):
+    values = (np.arange(1200) ** 2 % 251).astype("u1").reshape(100, 3, 4)
+    stats = stats_of(write(tmp_path / "a.h5", {"x": values}), out, shard_size=600, chunk_size=12)["x"]
+    assert (stats["mean"].hex(), stats["std"].hex()) == ("0x1.da6147ae147aep+6", "0x1.1fd54de014228p+6")
 
 
 @pytest.fixture
