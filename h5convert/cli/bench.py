@@ -51,7 +51,7 @@ def _lines(measured: Data) -> Iterator[str]:
     yield f"{measured['out']}: shuffled batches of {measured['batch_size']:,}; the page cache is {measured['cache']}"
     heading = ["loader", "workers", "samples/s", "private memory", "cache"]
     yield from table([heading, *map(_row, measured["results"])])
-    yield from ("", measured["conclusion"], "", measured["loader"])
+    yield from ("", *measured.get("advice", []), measured["conclusion"], "", measured["loader"])
 
 
 def _row(result: Data) -> list[str]:

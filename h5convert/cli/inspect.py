@@ -13,7 +13,7 @@ from h5convert.model.selector import Selector, several
 
 EXAMPLES = """
 h5convert inspect raw/
-h5convert inspect demos.h5 --root 'data/*'    # check and complete a selection
+h5convert inspect demos.h5 --root 'data/*'    # check a selection
 h5convert inspect raw/ --config-out job.toml
 """
 

@@ -7,13 +7,13 @@ from h5convert import storage
 from h5convert.events import Listener
 from h5convert.format.manifest import Column, Manifest
 from h5convert.plan.summary import summarize
-from h5convert.reader.segments import Tables
 from h5convert.reader.store import Store
+from h5convert.reader.tables import Tables
 
 
 def describe(out: str, listener: Listener | None = None) -> dict[str, Any]:
     """An output as `info --json` prints it. A missing or short shard is an error."""
-    store = Store(storage.location_of(out))
+    store = Store(storage.location_of(out), cache=False)
     manifest = store.manifest
     store.check(list(manifest.columns()))
 

@@ -6,6 +6,7 @@ import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import h5py
 import numpy as np
@@ -248,26 +249,29 @@ def test_a_changed_row_of_any_kind_is_found(tmp_path, out, gears, seed):
     assert [problem[: len(start)] for problem, start in zip(found, sorted(expected), strict=True)] == sorted(expected)
 
 
-def test_what_workers_are_sent_grows_in_proportion_to_the_shards(tmp_path):
-    class Weighing(ThreadPoolExecutor):
-        sent = 0
+class Distant(ThreadPoolExecutor):
+    """Gets its calls by pickle, as a process does, and weighs them."""
 
-        def submit(self, call):
-            self.sent += len(pickle.dumps(call))
-            return super().submit(pickle.loads(pickle.dumps(call)))
+    bytes_sent = 0
 
-    sent = []
+    def submit(self, call):
+        pickled = pickle.dumps(call)
+        self.bytes_sent += len(pickled)
+        return super().submit(pickle.loads(pickled))
+
+
+def test_workers_neither_get_nor_load_the_list_of_all_shards(tmp_path, monkeypatch):
+    load = Mock(wraps=manifests.load)
+    monkeypatch.setattr(manifests, "load", load)
+    sent = {}
     for shards in (20, 80):
         build(write(tmp_path / "a.h5", {"x": np.ones((shards, 80))}), tmp_path / "out")
-        with Weighing(2) as executor, pytest.MonkeyPatch.context() as patch:
-            loads = []
-            patch.setattr(
-                manifests, "load", lambda *given, load=manifests.load, loads=loads: loads.append(1) or load(*given)
-            )
+        load.reset_mock()
+        with Distant(2) as executor:
             assert verify(str(tmp_path / "out"), True, Workers(executor, 2), 1 << 30, Silent()).ok
-        assert len(loads) <= 2
-        sent.append(executor.sent)
-    assert sent[1] < 4.2 * sent[0]
+        assert 1 <= load.call_count <= 2
+        sent[shards] = executor.bytes_sent
+    assert sent[80] < 4.2 * sent[20]
 
 
 def store_stats(out, name, **changes):
