@@ -1,241 +1,245 @@
 """Reads, inflates and unshuffles HDF5's bytes outside its lock."""
 
-import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import deflate
 import numpy as np
 
-from h5convert.common.memory import Array, Buffers, Lru, as_bytes
+from h5convert import storage
+from h5convert.common.memory import Array, Buffers, Lru
 from h5convert.format.base import ParallelMap
+from h5convert.hdf5 import geometry
+from h5convert.hdf5.chunk_filters import Data, Doubtful, decode
+from h5convert.hdf5.chunk_index import index_of
 from h5convert.hdf5.files import HDF5_ERRORS
+from h5convert.hdf5.geometry import Cut
 from h5convert.hdf5.h5py_reader import H5pyReader, unreadable
-from h5convert.hdf5.placement import DEFLATE, FLETCHER32, SHUFFLE, chunk_index
 from h5convert.hdf5.types import MEMBER
-from h5convert.model.boxes import Box, as_slice, cells, on_grid
-from h5convert.model.catalog import Node, Placement
-from h5convert.storage import stamp
-from h5convert.storage.local import Descriptor
+from h5convert.model.boxes import Box, as_slice
+from h5convert.model.catalog import Node
+from h5convert.storage.base import OpenFile
 
-_indexes: Lru[Array] = Lru(16 << 20)  # for the whole process, so that its tasks index a dataset once
+# Many small chunks are put together by one copy, since a copy for each would cost more than decoding it.
+LARGEST_SMALL_CHUNK = 1024
+FEWEST_SMALL_CHUNKS = 64
+_BYTES_PER_CALL = 256  # the gap between small chunks, on average, that is read rather than skipped
+_ENTRY_OVERHEAD = 512  # what a cached block costs beyond its bytes
+_LONGEST_SHORT_RUN = 64  # bytes; numpy's inner loop takes longer to start than to copy these
 
 Fallback = Callable[[Node, Box], Array]
-
-
-class _Doubtful(Exception):
-    """A chunk about which HDF5 has to decide."""
+"""Reads a box through HDF5."""
 
 
 def is_direct(node: Node, box: Box) -> bool:
     """The one test of whether a box is read here, or by HDF5."""
     if not node.placement.direct or node.leaf.record is None:
         return False
-    return bool(node.placement.chunks) or _span(node.shape[: len(box)], box)[2] is not None
+    return bool(node.placement.chunks) or geometry.span_of(node.shape[: len(box)], box).is_dense
 
 
-@functools.lru_cache(256)
-def _span(shape: tuple[int, ...], box: Box) -> tuple[int, tuple[int, ...], tuple[slice, ...] | None]:
-    """The contiguous run of elements around a box: its start, its shape, and the box within it.
+class _Chunks(NamedTuple):
+    """The chunks of one dataset, and what it takes to get at them."""
 
-    The last is empty if the box is all of the run, and None if too little of it to be worth reading.
-    """
-    if not box:
-        return 0, (), ()
-    axis = next((axis for axis, each in enumerate(box) if len(each) > 1), len(box) - 1)
-    start = sum(box[each][0] * math.prod(shape[each + 1 :]) for each in range(axis + 1))
-    run = (*[1] * axis, box[axis][-1] + 1 - box[axis][0], *shape[axis + 1 :])
-    if math.prod(run) == cells(box):
-        return start, run, ()
-    within = tuple(as_slice(indices, indices[0] if each <= axis else 0) for each, indices in enumerate(box))
-    return start, run, within if math.prod(run) <= 2 * cells(box) else None
+    node: Node
+    file: OpenFile
+    index: Array | None  # None if HDF5 has to find each chunk
+    read_direct_chunk: Callable[[tuple[int, ...]], tuple[int, bytes]] | None
+    size: int  # bytes of one, decoded
 
+    @property
+    def largest_stored(self) -> int:
+        """No filter of ours makes a chunk larger than this, so an index that says so is damaged."""
+        return 2 * self.size + 4096
 
-def _leaf_of(records: Array) -> Array:
-    while records.dtype.names:
-        records = records[MEMBER]
-    return records
+    def stored(self, numbers: tuple[int, ...]) -> tuple[int, bytes]:
+        """The mask of skipped filters and the stored bytes of the chunk at this place in the grid."""
+        if self.index is not None:
+            address, size, skipped = self.index.item(numbers)
+            if address < 0 or not 0 < size <= self.largest_stored:
+                raise Doubtful
+            return skipped, self.file.read(address, size)
+        assert self.read_direct_chunk is not None
+        try:
+            return self.read_direct_chunk(tuple(map(operator.mul, numbers, self.node.placement.chunks)))
+        except (*HDF5_ERRORS, MemoryError):
+            raise Doubtful from None
 
 
 class Direct:
+    """Reads the boxes for which `is_direct` holds."""
+
     def __init__(self, library: H5pyReader, cache: int, shared: bool, parallel_map: ParallelMap) -> None:
-        """`shared` says that several columns will ask for the same chunks."""
-        self._library, self._shared, self._parallel_map = library, shared, parallel_map
-        self._decoded: Lru[Any] = Lru(0)
+        """`cache` bounds the decoded bytes that are kept. `shared` says that several columns will ask for them."""
+        self._library = library
+        self._shared = shared
+        self._parallel_map = parallel_map
+        self._decoded: Lru[Data] = Lru(0)
         self._most_cached = cache
-        self._files: Lru[Descriptor] = Lru(2)
+        self._files: Lru[OpenFile] = Lru(2)
         self._buffers = Buffers(2)
 
     def read(self, node: Node, box: Box, fallback: Fallback) -> Array:
         """The elements in an ascending, non-empty box over HDF5's own axes, as they are stored."""
-        path = node.placement.home or node.file
-        file = self._files.get(path) or self._files.put(path, Descriptor(path))
+        file = self._file(node)
         try:
             if node.placement.chunks:
-                return self._chunked(file, node, box, fallback)
-            return self._contiguous(file, node, box)
+                return self._read_chunked(file, node, box, fallback)
+            return self._read_contiguous(file, node, box)
         except EOFError:
             raise unreadable(node, box, "the file ends too early") from None
+
+    def _file(self, node: Node) -> OpenFile:
+        if node.placement.stamp:
+            return self._library.cached_file(node)
+        path = node.placement.home or node.file
+        return self._files.get(path) or self._files.put(path, storage.open_file(path))
 
     def _make_room(self, nbytes: int) -> None:
         """Only the last read or two are asked for again. A larger cache would cost fresh pages, and save nothing."""
         self._decoded.limit = min(self._most_cached, max(self._decoded.limit, 2 * nbytes))
 
-    def _contiguous(self, file: Descriptor, node: Node, box: Box) -> Array:
-        start, run, within = _span(node.shape[: len(box)], box)
-        itemsize, key = node.placement.itemsize, (node.file, node.path, start, run)
+    def _read_contiguous(self, file: OpenFile, node: Node, box: Box) -> Array:
+        assert isinstance(node.address, int)
+        span = geometry.span_of(node.shape[: len(box)], box)
+        itemsize = node.placement.itemsize
+        key = (node.file, node.path, span.start, span.shape)
         data = self._decoded.get(key) if self._shared else None
         if data is None:
-            data = self._buffers((math.prod(run) * itemsize,), np.dtype(np.uint8))
-            file.read_into(node.address + start * itemsize, data.data)
+            data = self._buffers((math.prod(span.shape) * itemsize,), np.dtype(np.uint8))
+            file.read_into(node.address + span.start * itemsize, data.data)
             if self._shared:
-                self._make_room(data.nbytes + 512)
-                self._decoded.put(key, data, data.nbytes + 512)
-        elements = _leaf_of(np.ndarray(run, node.leaf.record, data))
-        return elements[within] if within else elements
+                self._make_room(data.nbytes + _ENTRY_OVERHEAD)
+                self._decoded.put(key, data, data.nbytes + _ENTRY_OVERHEAD)
+        elements = _elements(data, span.shape, node)
+        return elements[span.within] if span.within else elements
 
-    def _chunked(self, file: Descriptor, node: Node, box: Box, fallback: Fallback) -> Array:
-        placement, leaf, fetch = node.placement, node.leaf, self._fetcher(file, node)
-        out = self._buffers((*map(len, box), *leaf.shape), leaf.stored)
+    def _read_chunked(self, file: OpenFile, node: Node, box: Box, fallback: Fallback) -> Array:
+        placement = node.placement
         size = math.prod(placement.chunks) * placement.itemsize
-        plain = leaf.record.base.names is None
-        doubtful = []
-
-        def fill(chunk: tuple[Any, ...]) -> None:
-            numbers, sources, targets, wholes, edges = zip(*chunk, strict=True)
-            target, key = out[targets], (node.file, node.path, numbers)
-            keep = self._shared or not all(wholes)
-            data = self._decoded.get(key) if keep else None
-            if data is None:
-                in_place = plain and not keep and target.nbytes == size and target.flags.c_contiguous
-                try:
-                    if placement.raw_edges and any(edges):
-                        raise _Doubtful
-                    data = _decode(*fetch(numbers), placement, size, target if in_place else None)
-                except _Doubtful:
-                    doubtful.append(targets)
-                    return
-                if data is None:
-                    return
-                if len(data) != size:  # HDF5 would fill it up with whatever is in memory
-                    raise unreadable(node, _part(box, targets), f"a chunk has {len(data):,} of {size:,} bytes")
-                if keep:
-                    self._decoded.put(key, data, size + 512)
-            _copy(_leaf_of(np.ndarray(placement.chunks, leaf.record, data))[sources], target)
-
-        chunks = list(itertools.product(*map(_cuts, box, placement.chunks, node.shape)))
-        self._make_room(len(chunks) * (size + 512))
-        self._parallel_map(fill, chunks)
-        for targets in doubtful:
-            out[targets] = fallback(node, _part(box, targets))
+        if placement.indexed:
+            chunks = _Chunks(node, file, index_of(node, self._library.dataset), None, size)
+        else:
+            chunks = _Chunks(node, file, None, self._library.dataset(node).read_direct_chunk, size)
+        out = self._buffers((*map(len, box), *node.leaf.shape), node.leaf.stored)
+        self._make_room(geometry.count_chunks(box, placement.chunks) * (size + _ENTRY_OVERHEAD))
+        for part in geometry.in_few_chunks(box, placement.chunks):
+            target = out if part is box else out[geometry.place_of(part, box)]
+            if _fill_from_small_chunks(chunks, part, target):
+                continue
+            for doubtful in self._fill_chunk_by_chunk(chunks, part, target):
+                out[geometry.place_of(doubtful, box)] = fallback(node, doubtful)
         return out
 
-    def _fetcher(self, file: Descriptor, node: Node) -> Callable[[tuple[int, ...]], tuple[int, bytes]]:
-        """A function from a chunk's place in the grid to its mask of skipped filters and its stored bytes."""
-        chunks = node.placement.chunks
-        largest = 2 * math.prod(chunks) * node.placement.itemsize + 4096
+    def _fill_chunk_by_chunk(self, chunks: _Chunks, box: Box, out: Array) -> list[Box]:
+        """Returns the parts of the box about which HDF5 has to decide."""
 
-        def by_index(numbers: tuple[int, ...]) -> tuple[int, bytes]:
-            address, stored, skipped = source[numbers].tolist()
-            if address < 0 or not 0 < stored <= largest:
-                raise _Doubtful
-            return skipped, file.read(address, stored)
-
-        def by_library(numbers: tuple[int, ...]) -> Any:
+        def fill(cuts: tuple[Cut, ...]) -> Box | None:
             try:
-                return source.read_direct_chunk(tuple(map(operator.mul, numbers, chunks)))
-            except (*HDF5_ERRORS, MemoryError):
-                raise _Doubtful from None
+                self._fill_from_chunk(chunks, cuts, box, out)
+            except Doubtful:
+                return geometry.part_at(box, [cut.target for cut in cuts])
+            return None
 
-        source: Any = self._index(node) if node.placement.indexed else self._library.dataset(node)
-        return by_index if node.placement.indexed else by_library
+        node = chunks.node
+        met = list(itertools.product(*map(geometry.cuts_along, box, node.placement.chunks, node.shape)))
+        return [part for part in self._parallel_map(fill, met) if part is not None]
 
-    def _index(self, node: Node) -> Array:
-        """For each chunk of the grid its address, size and skipped filters. The size is 0 if it is unwritten."""
-        key = (node.file, node.path, node.address or stamp(node.placement.home or node.file), node.shape)
-        if (index := _indexes.get(key)) is not None:
-            return index
-        chunks = node.placement.chunks
-        grid = [-(-size // chunk) for size, chunk in zip(node.shape, chunks, strict=False)]
-        listed = chunk_index(self._library.dataset(node)) if node.address is None else node.address
-        rows = np.frombuffer(listed, np.int64).reshape(-1, 3 + len(chunks))
-        rows = rows[(rows[:, 3:] < node.shape[: len(chunks)]).all(axis=1)]
-        index = np.zeros((*grid, 3), np.int64)
-        index[tuple((rows[:, 3:] // chunks).T)] = rows[:, :3]
-        return _indexes.put(key, index, index.nbytes + 4096)
-
-
-@functools.lru_cache(64)
-def _cuts(indices: range, chunk: int, size: int) -> list[tuple[int, slice, slice, bool, bool]]:
-    """Along one axis, for each chunk met: its number, what is taken from it, where that goes, whether that is
-    all of it, and whether it juts out of the dataset."""
-    cuts = []
-    for start, stop in on_grid(indices, chunk):
-        number = indices[start] // chunk
-        length = min(chunk, size - number * chunk)
-        taken = as_slice(indices[start:stop], number * chunk)
-        cuts.append((number, taken, slice(start, stop), stop - start == length, length < chunk))
-    return cuts
+    def _fill_from_chunk(self, chunks: _Chunks, cuts: tuple[Cut, ...], box: Box, out: Array) -> None:
+        node = chunks.node
+        numbers, taken, place, is_whole, is_edge = zip(*cuts, strict=True)
+        if node.placement.raw_edges and any(is_edge):
+            raise Doubtful
+        target = out[place]
+        key = (node.file, node.path, numbers)
+        is_wanted_again = self._shared or not all(is_whole)
+        data = self._decoded.get(key) if is_wanted_again else None
+        if data is None:
+            skipped, stored = chunks.stored(numbers)
+            in_place = not is_wanted_again and _is_laid_out_like_a_chunk(target, chunks)
+            data = decode(stored, node.placement.filters, skipped, chunks.size, target if in_place else None)
+            if data is target:
+                return
+            if len(data) != chunks.size:  # HDF5 would fill it up with whatever is in memory
+                cause = f"a chunk has {len(data):,} of {chunks.size:,} bytes"
+                raise unreadable(node, geometry.part_at(box, place), cause)
+            if is_wanted_again:
+                self._decoded.put(key, data, chunks.size + _ENTRY_OVERHEAD)
+        _copy(_elements(data, node.placement.chunks, node)[taken], target)
 
 
-def _part(box: Box, slices: tuple[slice, ...]) -> Box:
-    return tuple(indices[part] for indices, part in zip(box, slices, strict=True))
+def _is_laid_out_like_a_chunk(target: Array, chunks: _Chunks) -> bool:
+    is_member = chunks.node.leaf.record.base.names is not None
+    return not is_member and target.nbytes == chunks.size and target.flags.c_contiguous
+
+
+def _fill_from_small_chunks(chunks: _Chunks, box: Box, out: Array) -> bool:
+    """False if this way does not suit the box, or if anything about a chunk is unusual."""
+    node = chunks.node
+    shape = node.placement.chunks
+    if chunks.index is None or chunks.size > LARGEST_SMALL_CHUNK or node.placement.raw_edges:
+        return False
+    if geometry.count_chunks(box, shape) < FEWEST_SMALL_CHUNKS:
+        return False
+    if any(indices.step > chunk for indices, chunk in zip(box, shape, strict=True)):
+        return False
+    met = [range(indices[0] // chunk, indices[-1] // chunk + 1) for indices, chunk in zip(box, shape, strict=True)]
+    entries = chunks.index[tuple(map(as_slice, met))]
+    try:
+        data = _decode_all(chunks, entries.ravel())
+    except (Doubtful, EOFError):
+        return False
+    # The axes are those of the grid, then those of a chunk. Putting each beside its partner gives the dataset's order.
+    rank = len(shape)
+    elements = _elements(data, (*entries.shape, *shape), node)
+    paired = [axis + offset for axis in range(rank) for offset in (0, rank)]
+    lengths = map(operator.mul, entries.shape, shape)
+    block = elements.transpose(*paired, *range(2 * rank, elements.ndim)).reshape(*lengths, *node.leaf.shape)
+    origins = (numbers.start * chunk for numbers, chunk in zip(met, shape, strict=True))
+    out[...] = block[tuple(map(as_slice, box, origins))]
+    return True
+
+
+def _decode_all(chunks: _Chunks, entries: Array) -> bytes:
+    """The decoded bytes of these chunks, one after the other."""
+    addresses = entries["address"]
+    sizes = entries["size"].astype(np.int64)
+    if addresses.min() < 0 or sizes.min() == 0 or sizes.max() > chunks.largest_stored:
+        raise Doubtful
+    if addresses.max() > chunks.file.size():
+        raise EOFError
+    first = int(addresses.min())
+    extent = int((addresses + sizes).max()) - first
+    filters = chunks.node.placement.filters
+    decoded: list[Data]
+    if extent <= int(sizes.sum()) + len(sizes) * _BYTES_PER_CALL:
+        span = chunks.file.read(first, extent)
+        starts = addresses - first
+        decoded = [span[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
+    else:
+        decoded = list(map(chunks.file.read, addresses.tolist(), sizes.tolist()))
+    if filters:
+        masks = entries["skipped"].tolist()
+        decoded = [decode(data, filters, skipped, chunks.size) for data, skipped in zip(decoded, masks, strict=True)]
+    if set(map(len, decoded)) != {chunks.size}:
+        raise Doubtful
+    return b"".join(decoded)
+
+
+def _elements(data: Data, shape: tuple[int, ...], node: Node) -> Array:
+    """A node's leaf, as a view of the file's bytes."""
+    records: Array = np.ndarray(shape, node.leaf.record, data)
+    while records.dtype.names:
+        records = records[MEMBER]
+    return records
 
 
 def _copy(source: Array, target: Array) -> None:
     run = source.shape[-1] * source.itemsize
-    if run <= 64 and source.ndim > 1 and source.strides[-1] == target.strides[-1] == source.itemsize:
-        source, target = source.view(f"V{run}"), target.view(f"V{run}")  # one step a run, not an inner loop
+    is_packed = source.strides[-1] == target.strides[-1] == source.itemsize
+    if run <= _LONGEST_SHORT_RUN and source.ndim > 1 and is_packed:  # then each run is copied as one element
+        source = source.view(f"V{run}")
+        target = target.view(f"V{run}")
     target[...] = source
-
-
-def _decode(skipped: int, data: Any, placement: Placement, size: int, into: Array | None) -> Any:
-    """A chunk's bytes with its filters undone; or None, if they could go straight `into` their place."""
-    filters = [each for place, each in enumerate(placement.filters) if not skipped >> place & 1]
-    while filters:
-        last = filters.pop()
-        if last.id == DEFLATE:
-            try:
-                data = deflate.zlib_decompress(data, size + 4 * sum(each.id == FLETCHER32 for each in filters))
-            except deflate.DeflateError:
-                raise _Doubtful from None
-        elif last.id != SHUFFLE:
-            data = _without_fletcher32(data)
-        elif into is not None and not filters and len(data) == size:
-            _unshuffle(data, last.width, np.frombuffer(as_bytes(into), np.uint8))
-            return None
-        else:
-            data = _unshuffle(data, last.width, np.empty(len(data), np.uint8))
-    return data
-
-
-def _unshuffle(data: Any, width: int, out: Array) -> Array:
-    if not width:
-        raise _Doubtful
-    shuffled = np.frombuffer(data, np.uint8)
-    whole = len(shuffled) - len(shuffled) % width
-    planes, elements = shuffled[:whole].reshape(width, -1), out[:whole].reshape(-1, width)
-    if width <= 16 and len(elements) > 256:  # four times as fast as one transposed copy
-        first = int(width in (2, 4, 8))
-        if first:  # a widening copy is vectorized, and a strided one is not
-            elements.view(f"<u{width}")[:, 0] = planes[0]
-        for byte in range(first, width):
-            elements[:, byte] = planes[byte]
-    else:
-        elements[...] = planes.T
-    out[whole:] = shuffled[whole:]
-    return out
-
-
-def _without_fletcher32(data: Any) -> Any:
-    from numcodecs import Fletcher32
-
-    try:
-        if len(data) <= 4:
-            raise _Doubtful
-        return np.frombuffer(Fletcher32().decode(data), np.uint8)
-    except RuntimeError:  # HDF5 also accepts the checksum that its early versions wrote
-        raise _Doubtful from None

@@ -9,7 +9,7 @@ from functools import cached_property
 from h5convert import storage
 from h5convert.common.words import count, natural, short_path, some
 from h5convert.errors import Refused
-from h5convert.hdf5.search import Search, is_web, located, url_beside
+from h5convert.hdf5.search import Search, located, url_beside
 from h5convert.hdf5.signature import is_source
 from h5convert.model.selector import Selector
 from h5convert.storage import paths
@@ -63,7 +63,7 @@ def discover(arguments: Sequence[str], selector: Selector, out: str | None = Non
 
     for name in _files_named_by_fields(selector):
         existing = _existing(name, found.files[0], start)
-        if existing or is_web(name) or not paths.is_pattern(name):
+        if existing or storage.is_web(name) or not paths.is_pattern(name):
             found.companions[name] = existing or located(name, start)
             continue
         matches = _matches(name, found.files[0], out, start)
@@ -87,10 +87,11 @@ def _files_named_by_fields(selector: Selector) -> list[str]:
         specs += selector.episodes.specs
     names = list(dict.fromkeys(spec.file for spec in specs if spec.file))
     for name in names:
-        if is_web(name.lower()) and "?" in name:
+        plain = storage.without_secrets(name)
+        if plain != name:
             raise Refused(
-                f"-f {name.partition('?')[0]}::PATH: the options are recorded in the output, and with them this URL's "
-                "query would be. Download that file, or name it by the URL of its bucket."
+                f"-f {plain}::PATH: the options are recorded in the output, and with them this URL's query or password "
+                "would be. Download that file, or name it by the URL of its bucket."
             )
     return names
 
@@ -117,7 +118,7 @@ def _matches(glob: str, source: str, out: str | None, start: str | None) -> Sear
     """From the working directory, or else beside a source."""
     search = Search(out, start)
     search.add_matches(glob)
-    if search.files or storage.is_url(glob) or is_web(source):
+    if search.files or storage.is_url(glob) or storage.is_web(source):
         return search
     if storage.is_url(source):
         search.add_matches(_beside(source, glob))

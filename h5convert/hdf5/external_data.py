@@ -3,121 +3,215 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-from h5py import h5d, h5p, h5s
+from h5py import h5d, h5f, h5p, h5s
 
+from h5convert import storage
 from h5convert.errors import BadSource
-from h5convert.hdf5.files import HDF5_ERRORS, Unreadable, beside
-from h5convert.hdf5.tree import Absent, Dangling, Tree
+from h5convert.hdf5.files import HDF5_ERRORS, SourceFile, Unreadable
+from h5convert.hdf5.links import Absent, Dangling, Lookup, look_for, prefixes_in
+from h5convert.hdf5.tree import Tree
+from h5convert.storage import paths
 
 _LONGEST_GAP = 100  # how far past the last numbered source to look for more
+_SUBSTITUTION = re.compile(r"%[%b]")  # in the names of a virtual source: a percent sign, or the number of the block
 
 Examine = Callable[[Tree, h5d.DatasetID, str], object]
 
 
+def _not_from_a_bucket(what: str) -> Unreadable:
+    return Unreadable(f"{what}, which HDF5 can open only on a file system. Download both files, and convert the copy")
+
+
 def check_external(tree: Tree, home: str, plist: h5p.PropDCID, size: int, beside_file: bool) -> str:
-    """Returns the folder in which relative names are to be found."""
+    """Check the raw files that hold a dataset of `size` bytes. Returns the folder that their names start from."""
     slots = [plist.get_external(number) for number in range(plist.get_external_count())]
-    names = [os.fsdecode(name) for name, _, _ in slots]
-    forced = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", os.path.dirname(home))
-    folders = [forced] if forced else [os.path.dirname(home)] * beside_file + [os.getcwd()]
-    folder = next((each for each in folders if os.path.exists(os.path.join(each, names[0]))), folders[0])
-    for name, (_, offset, room) in zip(names, slots, strict=True):
-        used, file = min(size, room), os.path.abspath(os.path.join(folder, name))
+    first_name = os.fsdecode(slots[0][0])
+    if storage.is_url(home):
+        raise _not_from_a_bucket(f"its values lie in the external file {first_name}")
+    folder = _folder_of_raw_files(tree, home, first_name, beside_file)
+    for name, offset, room in slots:
+        used = min(size, room)
         size -= used
         if used:
-            tree.depend(file)
-            if not os.path.isfile(file):
-                raise Unreadable(f"its values lie in the external file {file}, which is missing. Restore that file")
-            if (found := os.path.getsize(file)) < offset + used:
-                raise Unreadable(
-                    f"its values lie in the external file {file}, which is too short: "
-                    f"it has {found:,} of {offset + used:,} bytes. Restore that file"
-                )
+            _check_raw_file(tree, paths.absolute(os.fsdecode(name), folder), offset + used)
     return folder
+
+
+def _folder_of_raw_files(tree: Tree, home: str, name: str, beside_file: bool) -> str:
+    """HDF5 looks in the working directory. Where we open the dataset ourselves, beside its file comes first."""
+    forced = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", os.path.dirname(home))
+    if forced:
+        folders = [forced]
+    elif beside_file:
+        folders = [os.path.dirname(home), paths.working_folder()]
+    else:
+        folders = [paths.working_folder()]
+    for folder in map(paths.absolute, folders):
+        file = paths.absolute(name, folder)
+        tree.depend(file)
+        if paths.exists(file):
+            return folder
+    return paths.absolute(folders[0])
+
+
+def _check_raw_file(tree: Tree, file: str, needed: int) -> None:
+    tree.depend(file)
+    what = f"its values lie in the external file {file}"
+    if not paths.is_file(file):
+        raise Unreadable(f"{what}, which is missing. Restore that file")
+    try:
+        size = storage.open_file(file).size()
+    except OSError as error:
+        raise Unreadable(f"{what}, which cannot be read: {error.strerror}", passing=True) from None
+    if size < needed:
+        raise Unreadable(f"{what}, which is too short: it has {size:,} of {needed:,} bytes. Restore that file")
+
+
+class _Source(NamedTuple):
+    """A dataset that a virtual one takes values from."""
+
+    lookup: Lookup
+    path: str
+
+    @property
+    def file(self) -> str:
+        """Where it is, or else where it was expected."""
+        return self.lookup.found or next(iter(self.lookup.tried))
+
+    def __str__(self) -> str:
+        return f"{self.file}::{self.path}"
+
+
+class _Mapping(NamedTuple):
+    """One rule of a virtual dataset. With `%b` in a name, it stands for a numbered series of sources."""
+
+    home: SourceFile
+    file: str
+    path: str
+
+    @property
+    def is_numbered(self) -> bool:
+        return _is_numbered(self.file) or _is_numbered(self.path)
+
+    def source(self, block: int) -> _Source:
+        file = _substituted(self.file, block)
+        path = "/" + _substituted(self.path, block).strip("/")
+        origin = self.home.location
+        if file == ".":
+            return _Source(Lookup(file, origin, {}), path)
+        if storage.is_url(origin):
+            raise _not_from_a_bucket(f"it is a virtual dataset with a source in {file}")
+        prefixes = [each.replace("${ORIGIN}", os.path.dirname(origin)) for each in prefixes_in("HDF5_VDS_PREFIX")]
+        return _Source(look_for(file, origin, prefixes), path)
+
+
+def _is_numbered(name: str) -> bool:
+    return "%b" in _SUBSTITUTION.findall(name)
+
+
+def _substituted(name: str, block: int) -> str:
+    return _SUBSTITUTION.sub(lambda match: str(block) if match[0] == "%b" else "%", name)
 
 
 def check_virtual(tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.PropDCID, examine: Examine) -> None:
     """Open and `examine` every source."""
-    home, shape, mapped = tree.home(dataset), dataset.shape, 0
+    home = tree.source_of(dataset)
+    shape = dataset.shape
+    unmapped = math.prod(shape)
     for number in range(plist.get_virtual_count()):
-        names = plist.get_virtual_filename(number), plist.get_virtual_dsetname(number)
-        target, space = plist.get_virtual_vspace(number), plist.get_virtual_srcspace(number)
-        needed = _points(target, shape)
-        mapped += needed
-        blocks = _numbered_sources(tree, home, names, target, shape) if any("%b" in name for name in names) else 1
-        for block in range(blocks):
-            file, inner = _source(home, names, block)
-            with _opened(tree, file, inner) as (other, source):
-                if not _fits(space, source.shape, needed // blocks):
-                    raise Unreadable(f"it is too short, or does not fit: its shape is {source.shape}. Restore it")
-                if _narrows(source, dataset):
-                    tree.warn(path, f"HDF5 clips or rounds the {source.dtype} of {file}::{inner} to {dataset.dtype}")
-                examine(other, source, inner)
-    if mapped < math.prod(shape):
-        tree.warn(path, f"{math.prod(shape) - mapped:,} values have no virtual source, and read as the fill value")
-
-
-def _source(home: str, names: tuple[str, str], block: int) -> tuple[str, str]:
-    file, path = (name.replace("%b", str(block)).replace("%%", "%") for name in names)
-    candidates = [home] if file == "." else beside(home, file, "HDF5_VDS_PREFIX")
-    return next(filter(os.path.exists, candidates), candidates[0]), "/" + path.strip("/")
+        mapping = _Mapping(home, plist.get_virtual_filename(number), plist.get_virtual_dsetname(number))
+        filled = plist.get_virtual_vspace(number)
+        taken = plist.get_virtual_srcspace(number)
+        needed = _points(filled, shape)
+        unmapped -= needed
+        blocks = _count_numbered(tree, mapping, filled, shape) if mapping.is_numbered else 1
+        for source in map(mapping.source, range(blocks)):
+            with _opened(tree, home, source) as (other, values):
+                if not _fits(taken, values.shape, needed // blocks):
+                    raise Unreadable(f"it is too short, or does not fit: its shape is {values.shape}. Restore it")
+                if _narrows(values, dataset):
+                    tree.warn(path, f"HDF5 clips or rounds the {values.dtype} of {source} to {dataset.dtype}")
+                examine(other, values, source.path)
+    if unmapped > 0:
+        tree.warn(path, f"{unmapped:,} values have no virtual source, and read as the fill value")
 
 
 @contextlib.contextmanager
-def _opened(tree: Tree, file: str, path: str) -> Iterator[tuple[Tree, h5d.DatasetID]]:
-    what = f"its virtual source {file}::{path}"
-    tree.depend(file)
-    if not os.path.exists(file):
+def _opened(tree: Tree, home: SourceFile, source: _Source) -> Iterator[tuple[Tree, h5d.DatasetID]]:
+    what = f"its virtual source {source}"
+    tree.depend_on_all(source.lookup.tried)
+    if source.lookup.found is None:
         raise Unreadable(f"{what} is missing. Restore that file")
     try:
-        other = Tree(file, tree.scan)
+        other = Tree(source.file, tree.scan, home.stamp)
     except BadSource as error:
-        raise Unreadable(f"{what} cannot be read: {error.cause.rstrip('.')}") from None
+        raise Unreadable(f"{what} cannot be read: {error.cause.rstrip('.')}", error.passing) from None
     try:
-        source = other.get(path)
-        if not isinstance(source, h5d.DatasetID) or source.shape is None:
+        dataset = other.get(source.path)
+        if not isinstance(dataset, h5d.DatasetID) or dataset.shape is None:
             raise Absent
-        yield other, source
+        for file in (other.source_of(other.get("/")), other.source_of(dataset)):
+            _check_hdf5_can_open(home, file)
+        yield other, dataset
     except (Absent, Dangling):
         raise Unreadable(f"{what} is missing: that file has no such dataset. Restore it") from None
     except Unreadable as error:
-        raise Unreadable(f"{what}: {error}") from None
+        raise Unreadable(f"{what}: {error}", error.passing) from None
+    except BadSource as error:
+        raise Unreadable(f"{what}: {error.cause.rstrip('.')}", error.passing) from None
     finally:
-        for each in list(other.depends):
-            tree.depend(each)
+        tree.depend_on_all(dict(other.depends))
         other.close()
 
 
-def _numbered_sources(
-    tree: Tree, home: str, names: tuple[str, str], target: h5s.SpaceID, shape: tuple[int, ...]
-) -> int:
-    """How many there are. HDF5 ends the dataset at the first that is missing, so look past that."""
-    starts, strides, counts, _ = target.get_regular_hyperslab()
+def _check_hdf5_can_open(home: SourceFile, source: SourceFile) -> None:
+    """HDF5 opens the sources itself, in the way that the virtual dataset's file was opened."""
+    if source.location == home.location:
+        return
+    if source.stream:
+        raise _not_from_a_bucket(f"it links to {source.location}")
+    if source.locking == home.locking:
+        return
+    is_open_elsewhere = h5f.get_obj_count(source.handle, h5f.OBJ_FILE) > 1
+    if source.locking or is_open_elsewhere:
+        raise Unreadable("this process has that file open with another `locking`. Close it first", passing=True)
+
+
+def _count_numbered(tree: Tree, mapping: _Mapping, filled: h5s.SpaceID, shape: tuple[int, ...]) -> int:
+    """How many sources a series has. HDF5 ends the dataset at the first that is missing, so look past that."""
+    starts, strides, counts, _ = filled.get_regular_hyperslab()
     axis = counts.index(h5s.UNLIMITED)
     blocks = len(range(starts[axis], shape[axis], strides[axis]))
-    missing = _source(home, names, blocks)
-    tree.depend(missing[0])
-    for later in (_source(home, names, block) for block in range(blocks, blocks + _LONGEST_GAP)):
-        if os.path.exists(later[0]) and ("%b" in names[0] or _has(tree, *later)):
+    missing = mapping.source(blocks)
+    tree.depend_on_all(missing.lookup.tried)
+    for later in map(mapping.source, range(blocks, blocks + _LONGEST_GAP)):
+        if later.lookup.found and (_is_numbered(mapping.file) or _has_dataset(tree, mapping.home, later)):
             raise Unreadable(
-                f"its virtual source {'::'.join(missing)} is missing or unreadable, so the data would end there, "
-                f"though {'::'.join(later)} exists. Restore it"
+                f"its virtual source {missing} is missing or unreadable, so the data would end there, "
+                f"though {later} exists. Restore it",
+                passing=missing.lookup.found is not None,  # it may be locked, or still being written
             )
     return blocks
 
 
-def _has(tree: Tree, file: str, path: str) -> bool:
-    with contextlib.suppress(Unreadable), _opened(tree, file, path):
-        return True
-    return False
+def _has_dataset(tree: Tree, home: SourceFile, source: _Source) -> bool:
+    try:
+        with _opened(tree, home, source):
+            return True
+    except Unreadable:
+        return False
 
 
 def _is_unlimited(space: h5s.SpaceID) -> bool:
-    regular = space.get_select_type() == h5s.SEL_HYPERSLABS and space.is_regular_hyperslab()
-    return bool(regular) and any(h5s.UNLIMITED in each for each in space.get_regular_hyperslab()[2:])
+    if space.get_select_type() != h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return False
+    _, _, counts, blocks = space.get_regular_hyperslab()
+    return h5s.UNLIMITED in counts or h5s.UNLIMITED in blocks
 
 
 def _points(space: h5s.SpaceID, shape: tuple[int, ...]) -> int:
@@ -125,25 +219,33 @@ def _points(space: h5s.SpaceID, shape: tuple[int, ...]) -> int:
     if not _is_unlimited(space):
         return int(space.get_select_npoints())
     points = 1
+    # On each axis it takes `count` blocks of `block` indices, one every `stride`, from `start` on.
     for size, start, stride, count, block in zip(shape, *space.get_regular_hyperslab(), strict=False):
         room = max(size - start, 0)
         if block == h5s.UNLIMITED:
             points *= room
+        elif count == h5s.UNLIMITED:
+            whole_strides, rest = divmod(room, stride)
+            points *= whole_strides * block + min(rest, block)
         else:
-            points *= room // stride * block + min(room % stride, block) if count == h5s.UNLIMITED else count * block
+            points *= count * block
     return points
 
 
-def _fits(space: h5s.SpaceID, shape: tuple[int, ...], needed: int) -> bool:
-    if _is_unlimited(space):
-        return _points(space, shape) >= needed
-    if needed and space.get_select_type() == h5s.SEL_HYPERSLABS:
-        last = space.get_select_bounds()[1]
-        return len(last) == len(shape) and all(index < size for index, size in zip(last, shape, strict=True))
-    return not needed or math.prod(shape) == needed
+def _fits(taken: h5s.SpaceID, shape: tuple[int, ...], needed: int) -> bool:
+    """Whether a source of this shape has the `needed` values where a mapping takes them."""
+    if not needed:
+        return True
+    if _is_unlimited(taken):
+        return _points(taken, shape) >= needed
+    if taken.get_select_type() != h5s.SEL_HYPERSLABS:  # all of it
+        return math.prod(shape) == needed
+    _, last = taken.get_select_bounds()
+    return len(last) == len(shape) and all(index < size for index, size in zip(last, shape, strict=True))
 
 
 def _narrows(source: h5d.DatasetID, virtual: h5d.DatasetID) -> bool:
-    with contextlib.suppress(*HDF5_ERRORS):
+    try:
         return not np.can_cast(source.dtype, virtual.dtype)
-    return False
+    except HDF5_ERRORS:  # numpy lacks one of the types
+        return False

@@ -3,51 +3,136 @@
 import errno
 import os
 import re
-import stat
+from typing import NamedTuple
 
-from h5py import h5f, h5i, h5p
+from h5py import h5f, h5fd, h5i, h5p
+from h5py._objects import ObjectID
 
+from h5convert import storage
 from h5convert.errors import BadSource
+from h5convert.hdf5 import hints, remote
 from h5convert.hdf5.signature import has_signature
-from h5convert.storage.local import Descriptor
+from h5convert.storage import paths
+from h5convert.storage.base import OpenFile, Stamp
+from h5convert.storage.ranges import RangeCache
 
 HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, NotImplementedError, OverflowError)
 """h5py maps a failure of the library to any of these."""
 
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # the last is what Lustre and GPFS say
+_OTHER_FORMATS = {b"\x0e\x03\x13\x01": "HDF4", b"CDF": "netCDF-3", b"MATLAB 5": "MATLAB v5"}
 
 
 class Unreadable(Exception):
-    """Why a dataset's values cannot be had, and the remedy."""
+    """Why a dataset's values cannot be had, and the remedy. A `passing` cause may go away by itself."""
+
+    def __init__(self, cause: str, passing: bool = False) -> None:
+        super().__init__(cause)
+        self.passing = passing
 
 
-def open_file(path: str) -> h5f.FileID:
+class Locking(NamedTuple):
+    """HDF5's two settings for file locks."""
+
+    enabled: bool
+    best_effort: bool
+
+
+_UNLOCKED = Locking(enabled=False, best_effort=False)
+_EVERY_LOCKING = (_UNLOCKED, Locking(True, False), Locking(True, True), Locking(False, True))
+
+
+class SourceFile(NamedTuple):
+    """An open HDF5 file."""
+
+    location: str
+    handle: h5f.FileID
+    locking: Locking | None = None  # None for HDF5's default
+    stamp: Stamp | None = None  # of an object: every read is of this version
+    stream: remote.RemoteFile | None = None  # through which HDF5 reads an object
+
+    @property
+    def user_block(self) -> int:
+        return int(self.handle.get_create_plist().get_userblock())
+
+    def close(self) -> None:
+        """With all that was opened through it, which a traceback may still refer to."""
+        for each in (*self.open_objects(), self.handle):
+            while each.valid:
+                h5i.dec_ref(each)
+
+    def open_objects(self) -> list[ObjectID]:
+        kinds = h5f.OBJ_LOCAL | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR | h5f.OBJ_DATATYPE
+        return list(h5f.get_obj_ids(self.handle, kinds))
+
+
+def open_source(location: str, stamp: Stamp | None = None, cache: RangeCache | None = None) -> SourceFile:
+    """Raises BadSource. An object is read through `cache`, in the version that `stamp` names or else the present."""
+    if storage.is_url(location):
+        return _open_object(location, stamp or storage.stamp(location), cache or remote.metadata_cache())
+    if not paths.is_file(location) and paths.exists(location):
+        raise BadSource(location, "", "this is not a regular file. HDF5 cannot be read from a pipe or a device.")
+    try:
+        source = _open_path(location)
+    except HDF5_ERRORS as error:
+        raise _diagnose(location, error) from None
+    if source.handle.get_intent() & h5f.ACC_RDWR:
+        source.close()
+        raise BadSource(location, "", "this process has it open for writing. Close it first.", passing=True)
+    return source
+
+
+def _open_path(path: str) -> SourceFile:
     """Through the low-level API: `h5py.File` would add a third to the scan of a small file."""
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise BadSource(path, "", "this is not a regular file. HDF5 cannot be read from a pipe or a device.")
+        return SourceFile(path, h5f.open(os.fsencode(path), h5f.ACC_RDONLY))
+    except OSError as error:
+        if "lock" in str(error) and error_number(error) in _NO_LOCKS:  # as on many cluster file systems
+            return _open_with(path, _UNLOCKED)
+        if not _has_other_locking(error):
+            raise
+    # This process has the file open already, and HDF5 shares it only with the same settings.
+    for locking in _EVERY_LOCKING[:-1]:
         try:
-            file = h5f.open(os.fsencode(path), h5f.ACC_RDONLY)
+            return _open_with(path, locking)
         except OSError as error:
-            if "lock" not in str(error) or not any(f"errno = {code}," in str(error) for code in _NO_LOCKS):
+            if not _has_other_locking(error):
                 raise
-            unlocked = h5p.create(h5p.FILE_ACCESS)  # as on many cluster file systems
-            unlocked.set_file_locking(False, ignore_when_disabled=False)
-            file = h5f.open(os.fsencode(path), h5f.ACC_RDONLY, unlocked)
+    return _open_with(path, _EVERY_LOCKING[-1])
+
+
+def _has_other_locking(error: OSError) -> bool:
+    return "file locking" in str(error) and "don't match" in str(error)
+
+
+def _open_with(path: str, locking: Locking) -> SourceFile:
+    access = h5p.create(h5p.FILE_ACCESS)
+    access.set_file_locking(locking.enabled, ignore_when_disabled=locking.best_effort)
+    return SourceFile(path, h5f.open(os.fsencode(path), h5f.ACC_RDONLY, access), locking)
+
+
+def _open_object(url: str, stamp: Stamp | None, cache: RangeCache) -> SourceFile:
+    if stamp is None:
+        raise BadSource(url, "", "there is no such object.")
+    try:
+        file = cache.open(url, stamp)
+        file.read(0, min(hints.HEAD, stamp.size))
+    except (OSError, EOFError) as error:
+        raise remote.failure(url, error) from None
+    stream = remote.RemoteFile(url, file)
+    access = h5p.create(h5p.FILE_ACCESS)
+    access.set_fileobj_driver(h5fd.fileobj_driver, stream)
+    try:
+        source = SourceFile(url, h5f.open(os.fsencode(url), h5f.ACC_RDONLY, access), stamp=stamp, stream=stream)
     except HDF5_ERRORS as error:
-        raise BadSource(path, "", _diagnose(path, error)) from None
-    if file.get_intent() & h5f.ACC_RDWR:
-        close_file(file)
-        raise BadSource(path, "", "this process has it open for writing. Close it first.")
-    return file
+        raise _diagnose(url, error, file) from None
+    finally:
+        access.close()  # a traceback could keep it, and with it a Python object, until HDF5 shuts down
+    stream.opened(source.user_block)
+    return source
 
 
-def close_file(file: h5f.FileID) -> None:
-    """With all that was opened through it, which a traceback may still refer to."""
-    kinds = h5f.OBJ_LOCAL | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR | h5f.OBJ_DATATYPE
-    for each in (*h5f.get_obj_ids(file, kinds), file):
-        while each.valid:
-            h5i.dec_ref(each)
+# HDF5 reports a cause in words alone, so these few functions have to read them.
 
 
 def detail(error: BaseException) -> str:
@@ -57,7 +142,46 @@ def detail(error: BaseException) -> str:
     return match[1] if match else message
 
 
-def _diagnose(path: str, error: BaseException) -> str:
+def error_number(error: BaseException) -> int | None:
+    """The errno of the system call behind a failure of HDF5, if there was one."""
+    match = re.search(r"errno = (\d+),", str(error))
+    if not match or int(match[1]) == 0:
+        return None
+    return int(match[1])
+
+
+def damage(file: str, path: str, error: BaseException) -> BadSource:
+    """What to say when HDF5 fails on the metadata of an open file."""
+    number = error_number(error)
+    if number:
+        return BadSource(file, path, f"it cannot be read: {os.strerror(number)}.", passing=True)
+    if "bad version number" in str(error):
+        cause = f"it is damaged, or too new for this HDF5 ({detail(error)}). Upgrade h5py, or restore the file."
+        return BadSource(file, path, cause)
+    return BadSource(file, path, f"it is damaged ({detail(error)}). Restore the file from a copy.")
+
+
+def _inaccessible(location: str, error: OSError) -> BadSource:
+    cause = str(error.strerror or error).rstrip(".")
+    return BadSource(location, "", f"the file cannot be read: {cause}.", passing=True)
+
+
+def _diagnose(location: str, error: BaseException, file: OpenFile | None = None) -> BadSource:
+    busy = _why_busy(error)
+    if busy:
+        return BadSource(location, "", busy, passing=True)
+    number = error_number(error)
+    if number:
+        return _inaccessible(location, OSError(number, os.strerror(number)))
+    try:
+        return BadSource(location, "", _what_is_wrong(file or storage.open_file(location), error))
+    except OSError as cause:
+        return _inaccessible(location, cause)
+    except EOFError:
+        return BadSource(location, "", "the file is shrinking. Wait until it is at rest.", passing=True)
+
+
+def _why_busy(error: BaseException) -> str | None:
     message = str(error)
     if "unable to lock file" in message:
         return "another process has it open for writing. Wait until it has closed the file."
@@ -66,30 +190,23 @@ def _diagnose(path: str, error: BaseException) -> str:
             "another process has it open for writing, or crashed while it had. "
             "Wait for the writer; if there is none, repair the file with `h5clear -s`."
         )
-    if match := re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", message):
+    if re.search(r"(don't|doesn't) match|not the same for file that is already open", message):
+        return f"this process has it open with other settings ({detail(error)}). Close it first."
+    return None
+
+
+def _what_is_wrong(file: OpenFile, error: BaseException) -> str:
+    match = re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error))
+    if match:
         return f"the file is truncated: it has {int(match[1]):,} of {int(match[2]):,} bytes. Copy or download it again."
-    try:
-        with open(path, "rb") as file:
-            head = file.read(64)
-        if has_signature(Descriptor(path)):
-            return f"the file is damaged ({detail(error)}). Restore it from a copy."
-    except OSError as cause:
-        return f"the file cannot be read: {cause.strerror}."
-    if not head:
+    if not file.size():
         return "the file is empty. Copy or download it again."
+    if has_signature(file):
+        return f"the file is damaged ({detail(error)}). Restore it from a copy."
+    head = file.read(0, min(64, file.size()))
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the data. Run `git lfs pull`."
-    for start, kind in ((b"\x0e\x03\x13\x01", "HDF4"), (b"CDF", "netCDF-3"), (b"MATLAB 5", "MATLAB v5")):
+    for start, kind in _OTHER_FORMATS.items():
         if head.startswith(start):
             return f"this is {kind}, not HDF5. Save it in a format that is based on HDF5."
     return "this is not an HDF5 file: it has no HDF5 signature. Check where it came from."
-
-
-def beside(file: str, name: str, variable: str) -> list[str]:
-    """Where HDF5 looks for a file that another one names, in order. `variable` may hold more folders."""
-    folder = os.path.dirname(file)
-    absolute = [name] if os.path.isabs(name) else []
-    name = os.path.basename(name) if absolute else name
-    prefixes = [prefix.replace("${ORIGIN}", folder) for prefix in os.environ.get(variable, "").split(os.pathsep)]
-    folders = [*filter(None, prefixes), folder, os.getcwd(), os.path.dirname(os.path.realpath(file))]
-    return list(dict.fromkeys(absolute + [os.path.abspath(os.path.join(each, name)) for each in folders]))

@@ -3,22 +3,29 @@
 import contextlib
 import errno
 import itertools
-from typing import Any
+import os
+from typing import NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5f, h5s
+from h5py import h5d, h5p, h5s, h5t
 
-from h5convert.common.memory import Array
-from h5convert.errors import BadSource
-from h5convert.hdf5 import types
-from h5convert.hdf5.files import HDF5_ERRORS, close_file, detail, open_file
-from h5convert.hdf5.placement import open_dataset
+from h5convert.common.memory import Array, Lru
+from h5convert.common.words import encode
+from h5convert.errors import BadSource, Failed
+from h5convert.hdf5 import geometry, types
+from h5convert.hdf5.files import HDF5_ERRORS, detail, error_number, open_source
+from h5convert.hdf5.links import Absent, Dangling, HardLink, Links, through_link
+from h5convert.hdf5.placement import has_filter, load_plugins
 from h5convert.model.boxes import Box, on_grid, with_axis
 from h5convert.model.catalog import Node
 from h5convert.storage.machine import descriptor_budget, has_spare_descriptors
+from h5convert.storage.ranges import CachedFile, RangeCache
 
-_READ_ONLY = "no write intent"
+FETCHED = 16 << 20  # bytes of objects that are held, unless reading ahead asks for more
+_CACHE_SLOTS = 10_007  # of HDF5's chunk cache; a prime, as its manual advises
+_CACHE_PREEMPTION = 0.75  # HDF5's default
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EACCES, errno.EMFILE, errno.ENFILE)
 
 
 def unreadable(node: Node, box: Box, cause: str) -> BadSource:
@@ -26,125 +33,221 @@ def unreadable(node: Node, box: Box, cause: str) -> BadSource:
     return BadSource(node.file, node.path, f"{rows} cannot be read: {cause}. Restore the file from a copy.")
 
 
-def _halves(box: Box, axis: int) -> list[Box]:
-    middle = len(box[axis]) // 2
-    return [with_axis(box, axis, half) for half in (box[axis][:middle], box[axis][middle:])]
+def _tried_to_write(error: BaseException) -> bool:
+    """To give the fill value of unwritten text, HDF5 tries to write it to the file."""
+    return "no write intent" in str(error)
+
+
+def open_links(node: Node, cache: RangeCache) -> Links:
+    """Open a node's file. An object is read through `cache`."""
+    stamp = None if node.placement.home else node.placement.stamp
+    return Links(open_source(node.file, stamp, cache), cache=cache)
+
+
+def open_dataset(links: Links, node: Node, chunk_cache: int) -> h5d.DatasetID:
+    """Open a node's dataset for reading through HDF5, with a chunk cache of this many bytes."""
+    placement = node.placement
+    for each in placement.filters:
+        has_filter(each.id)
+    if placement.kind == "virtual":
+        load_plugins()  # its sources may need any filter
+    access = h5p.create(h5p.DATASET_ACCESS)
+    access.set_chunk_cache(_CACHE_SLOTS, chunk_cache, _CACHE_PREEMPTION)
+    if placement.prefix:
+        access.set_efile_prefix(os.fsencode(placement.prefix))
+    if not placement.home and not placement.stamp:  # it stays within a local file, so HDF5 may follow the path
+        return h5d.open(links.source.handle, encode(node.path), access)
+    return h5d.open(*_as_scanned(links, node), access)
+
+
+def _as_scanned(links: Links, node: Node) -> HardLink:
+    """Where a node's path leads, provided that this is still the file that was fingerprinted."""
+    home = node.placement.home or node.file
+    changed = Failed(f"{home}: it changed while it was being read. Run the command again once it is at rest.")
+    try:
+        link = links.resolve(node.path)
+    except BadSource as error:
+        raise through_link(node.file, node.path, error) from None
+    except (Absent, Dangling):
+        raise changed from None
+    source = links.source_of(link.group)
+    if source.location != home or source.stamp != node.placement.stamp:
+        raise changed
+    return link
+
+
+class _Mappings(NamedTuple):
+    """For each mapping of a virtual dataset: a number for its source's file, and the corners of what it fills."""
+
+    files: Array
+    firsts: Array
+    lasts: Array
+
+    def files_in(self, box: Box) -> set[int]:
+        starts_in_time = self.firsts <= [indices[-1] for indices in box]
+        ends_late_enough = self.lasts >= [indices[0] for indices in box]
+        return set(self.files[(starts_in_time & ends_late_enough).all(axis=1)].tolist())
+
+
+def _mappings_of(dataset: h5d.DatasetID, shape: tuple[int, ...]) -> _Mappings:
+    plist = dataset.get_create_plist()
+    count = plist.get_virtual_count()
+    files = np.zeros(count, np.int64)
+    firsts = np.zeros((count, len(shape)), np.int64)
+    lasts = np.full((count, len(shape)), shape, np.int64)
+    numbers: dict[str, int] = {}
+    for mapping in range(count):
+        files[mapping] = numbers.setdefault(plist.get_virtual_filename(mapping), len(numbers))
+        with contextlib.suppress(*HDF5_ERRORS):  # an unlimited or empty selection has no bounds, and keeps the widest
+            first, last = plist.get_virtual_vspace(mapping).get_select_bounds()
+            firsts[mapping] = first
+            lasts[mapping] = list(map(min, last, shape))
+    return _Mappings(files, firsts, lasts)
 
 
 class H5pyReader:
     """Keeps one dataset open, with its chunk cache."""
 
     def __init__(self, cache: int) -> None:
+        """`cache` is the bytes of that chunk cache."""
+        self.fetched = RangeCache(FETCHED)
         self._cache = cache
-        self._file: h5f.FileID | None = None
-        self._opened = ("", "")
-        self._dataset: Any = None
-        self._memory_types: dict[tuple[str, ...], Any] = {}
-        self._mappings: Array | None = None
-        self._sources: set[int] = set()
+        self._cached_files: Lru[CachedFile] = Lru(64)
+        self._links: Links | None = None
+        self._dataset: h5d.DatasetID | None = None
+        # These describe the open dataset.
+        self._opened: tuple[str, str] | None = None
+        self._memory_types: dict[tuple[str, ...], tuple[h5t.TypeID, tuple[str, ...]]] = {}
+        self._mappings: _Mappings | None = None
+        self._open_sources: set[int] = set()
 
     def close(self) -> None:
-        self._dataset, self._opened = None, ("", "")
-        if self._file is not None:
-            close_file(self._file)
-            self._file = None
+        self._close_file()
+        self.fetched.clear()
 
-    def dataset(self, node: Node) -> Any:
+    def _close_file(self) -> None:
+        self._close_dataset()
+        if self._links:
+            self._links.close()
+            self._links = None
+
+    def _close_dataset(self) -> None:
+        """HDF5 then closes its virtual sources too."""
+        self._dataset = None
+        self._open_sources = set()
+
+    def cached_file(self, node: Node) -> CachedFile:
+        """The object that holds a node's values."""
+        assert node.placement.stamp is not None
+        key = (node.placement.home or node.file, node.placement.stamp)
+        return self._cached_files.get(key) or self._cached_files.put(key, self.fetched.open(*key))
+
+    def dataset(self, node: Node) -> h5d.DatasetID:
         if self._opened != (node.file, node.path):
-            if self._opened[0] != node.file:
-                self.close()
-                self._file = open_file(node.file)
-            self._dataset = None  # HDF5 shares an open dataset, and with it the old access properties
-            self._dataset = open_dataset(self._file, node.path, node.placement, self._cache)
-            self._opened, self._memory_types, self._mappings = (node.file, node.path), {}, None
+            self._close_dataset()  # first, since HDF5 shares an open dataset, and with it the old access properties
+            self._opened = (node.file, node.path)
+            self._memory_types = {}
+            self._mappings = None
+        if self._dataset is None:
+            if self._links is None or self._links.source.location != node.file:
+                self._close_file()
+                self._links = open_links(node, self.fetched)
+            self._dataset = open_dataset(self._links, node, self._cache)
         return self._dataset
 
     def read(self, node: Node, box: Box) -> Array:
         """The elements in an ascending, non-empty box over HDF5's own axes, as they are stored."""
+        parts = geometry.in_few_chunks(box, node.placement.chunks)
+        return geometry.assemble(box, ((part, self._read_or_explain(node, part)) for part in parts))
+
+    def _read_or_explain(self, node: Node, box: Box) -> Array:
         try:
-            return self._read_virtual(node, box) if node.placement.kind == "virtual" else self._read(node, box)
+            if node.placement.kind == "virtual":
+                return self._read_virtual(node, box)
+            return self._read(node, box)
         except HDF5_ERRORS as error:
-            if _READ_ONLY in str(error) and node.leaf.element == "text" and not node.leaf.members:
+            if _tried_to_write(error) and node.leaf.element == "text" and not node.leaf.members:
                 with contextlib.suppress(*HDF5_ERRORS):
                     return self._read_around_fill(node, box)
-            if "errno = 5," in str(error):
-                raise OSError(5, "Input/output error", node.file) from None
+            number = error_number(error)
+            if number in _PASSING_ERRORS:  # no fault of the file, so the run stops and can be resumed
+                raise OSError(number, os.strerror(number), node.file) from None
             raise unreadable(node, self._first_failing(node, box), detail(error)) from None
 
     def _first_failing(self, node: Node, box: Box) -> Box:
         """The rows of the first chunk in a box that cannot be read."""
-        for start, stop in on_grid(box[0], node.placement.chunks[0]) if node.placement.chunks else ():
+        if not node.placement.chunks:
+            return box
+        for start, stop in on_grid(box[0], node.placement.chunks[0]):
+            part = with_axis(box, 0, box[0][start:stop])
             try:
-                self._read(node, part := with_axis(box, 0, box[0][start:stop]))
+                self._read(node, part)
             except HDF5_ERRORS:
                 return part
         return box
 
     def _read(self, node: Node, box: Box) -> Array:
-        dataset, leaf, shape = self.dataset(node), node.leaf, tuple(map(len, box))
+        dataset = self.dataset(node)
+        leaf = node.leaf
         if leaf.members not in self._memory_types:
             self._memory_types[leaf.members] = types.memory_type(dataset.get_type(), leaf)
-        memory_type, inner = self._memory_types[leaf.members]
-        space = dataset.get_space()
+        memory_type, inner_members = self._memory_types[leaf.members]
+        shape = tuple(map(len, box))
+        in_file = dataset.get_space()
         if box:
-            space.select_hyperslab(tuple(each.start for each in box), shape, tuple(each.step for each in box))
+            starts = tuple(indices.start for indices in box)
+            steps = tuple(indices.step for indices in box)
+            in_file.select_hyperslab(starts, shape, steps)
+            in_memory = h5s.create_simple(shape)
+        else:
+            in_memory = h5s.create(h5s.SCALAR)
         out = types.blank(leaf, shape)
-        dataset.read(h5s.create_simple(shape) if box else h5s.create(h5s.SCALAR), space, out, memory_type)
-        return types.unwrap_sequences(out, leaf, inner)
+        dataset.read(in_memory, in_file, out, memory_type)
+        return types.unwrap_sequences(out, leaf, inner_members)
 
     def _read_around_fill(self, node: Node, box: Box) -> Array:
-        """To give the fill value of unwritten text, HDF5 tries to write it to the file. So ask chunk by chunk."""
+        """Chunk by chunk, with the fill value for each that HDF5 would have to write."""
         out = types.blank(node.leaf, tuple(map(len, box)))
         for cuts in itertools.product(*map(on_grid, box, node.placement.chunks or node.shape)):
-            place = tuple(slice(*cut) for cut in cuts)
+            place = tuple(slice(start, stop) for start, stop in cuts)
             try:
-                out[place] = self._read(node, tuple(each[cut] for each, cut in zip(box, place, strict=True)))
+                out[place] = self._read(node, geometry.part_at(box, place))
             except HDF5_ERRORS as error:
-                if _READ_ONLY not in str(error):
+                if not _tried_to_write(error):
                     raise
                 out[place] = h5py.Dataset(self.dataset(node)).fillvalue
         return out
 
     def _read_virtual(self, node: Node, box: Box) -> Array:
         """HDF5 keeps every source open, and gives the fill value once it runs out of descriptors. So read few."""
-        touched, most = self._touched(node, box), descriptor_budget()
-        splits = {axis: _halves(box, axis) for axis, indices in enumerate(box) if len(indices) > 1}
-        meets = {axis: sum(len(self._touched(node, half)) for half in halves) for axis, halves in splits.items()}
-        if len(touched) <= most or min(meets.values(), default=2 * len(touched)) == 2 * len(touched):
-            if len(self._sources | touched) > most:
-                self._reopen(node)
-            self._sources |= touched
-            try:  # nested and numbered sources are more files than the mappings show
-                values = self._read(node, box)
-                if has_spare_descriptors():
-                    return values
-            except HDF5_ERRORS:
-                if has_spare_descriptors():
-                    raise
-            self._reopen(node)
+        if self._mappings is None or self._opened != (node.file, node.path):
+            self._mappings = _mappings_of(self.dataset(node), node.shape[: len(box)])
+        files_in = self._mappings.files_in
+        sources = files_in(box)
+        splits = {axis: geometry.halves(box, axis) for axis, indices in enumerate(box) if len(indices) > 1}
+        # The sources of both halves together. A split that helps has fewer than twice those of the whole.
+        costs = {axis: sum(len(files_in(half)) for half in halves) for axis, halves in splits.items()}
+        split_helps = any(cost < 2 * len(sources) for cost in costs.values())
+        if len(sources) <= descriptor_budget() or not split_helps:
+            values = self._read_within_descriptors(node, box, sources)
+            if values is not None:
+                return values
         if not splits:
             raise OSError(errno.EMFILE, "too many files are open for its virtual sources; raise `ulimit -n`")
-        axis = min(splits, key=lambda axis: (meets[axis], -len(box[axis])))
-        return np.concatenate([self._read_virtual(node, half) for half in splits[axis]], axis)
+        best = min(splits, key=lambda axis: (costs[axis], -len(box[axis])))
+        return np.concatenate([self._read_virtual(node, half) for half in splits[best]], best)
 
-    def _reopen(self, node: Node) -> None:
-        self._dataset = None
-        self._dataset, self._sources = open_dataset(self._file, node.path, node.placement, self._cache), set()
-
-    def _touched(self, node: Node, box: Box) -> set[int]:
-        """The numbers of the files whose mappings meet a box."""
-        dataset = self.dataset(node)
-        if self._mappings is None:
-            plist, rows = dataset.get_create_plist(), []
-            files: dict[str, int] = {}
-            for number in range(plist.get_virtual_count()):
-                try:
-                    first, last = plist.get_virtual_vspace(number).get_select_bounds()
-                except HDF5_ERRORS:  # unlimited, or empty
-                    first, last = (0,) * len(box), node.shape[: len(box)]
-                last = tuple(min(index, 2**62) for index in last)
-                rows.append((files.setdefault(plist.get_virtual_filename(number), len(files)), *first, *last))
-            self._mappings, self._sources = np.array(rows, np.int64).reshape(-1, 1 + 2 * len(box)), set()
-        file, firsts, lasts = np.split(self._mappings, [1, 1 + len(box)], axis=1)
-        meets = (firsts <= [each[-1] for each in box]) & (lasts >= [each[0] for each in box])
-        return set(file[meets.all(axis=1), 0].tolist())
+    def _read_within_descriptors(self, node: Node, box: Box, sources: set[int]) -> Array | None:
+        """None if descriptors ran short. Nested and numbered sources are more files than the mappings show."""
+        if len(self._open_sources | sources) > descriptor_budget():
+            self._close_dataset()
+        self._open_sources |= sources
+        try:
+            values = self._read(node, box)
+            if has_spare_descriptors():
+                return values
+        except HDF5_ERRORS:
+            if has_spare_descriptors():
+                raise
+        self._close_dataset()
+        return None

@@ -1,54 +1,64 @@
 """How a dataset is stored, whether all its bytes are there, and whether they can be read without HDF5."""
 
-import array
 import ctypes
 import functools
 import math
-import os
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import h5py
-from h5py import h5d, h5f, h5p, h5s, h5z
+from h5py import h5d, h5p, h5z
 
-from h5convert.common.words import count, decode, encode
+from h5convert.common.words import count, decode
+from h5convert.hdf5 import chunk_index
+from h5convert.hdf5.chunk_filters import can_undo
 from h5convert.hdf5.external_data import check_external, check_virtual
-from h5convert.hdf5.files import HDF5_ERRORS, Unreadable
+from h5convert.hdf5.files import Unreadable
 from h5convert.hdf5.tree import Tree
-from h5convert.model.catalog import Filter, Placement
-from h5convert.storage.local import Descriptor
+from h5convert.model.catalog import Address, ChunkIndex, FileOffset, Filter, Placement
 
-DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
-FEW_CHUNKS = 16  # the scan indexes up to this many itself, so that no task has to open the file with HDF5
-_MOST_CHUNKS = 1 << 21  # the index of more would not fit a job's memory
+FEW_CHUNKS = 16  # the scan lists up to this many itself, so that no task has to open the file with HDF5
+FEW_CHUNKS_OF_AN_OBJECT = 1 << 15  # in a bucket, opening it again would cost a task many round trips
 _DEEPEST_VIRTUAL = 8
+
+
+class Examined(NamedTuple):
+    placement: Placement
+    address: Address
+    stored: int  # bytes in the file
 
 
 def examine(
     tree: Tree, dataset: h5d.DatasetID, path: str, shape: tuple[int, ...], itemsize: int, depth: int = 0
-) -> tuple[Placement, Any, int]:
-    """A dataset's placement, its address, and its bytes in the file. Raises Unreadable."""
-    home = tree.home(dataset)
-    linked = "" if home == tree.file else home
-    offset, stored = dataset.get_offset(), dataset.get_storage_size()
+) -> Examined:
+    """Raises Unreadable. `depth` counts the virtual datasets through which this one was reached."""
+    source = tree.source_of(dataset)
+    home = "" if source.location == tree.file else source.location
+    size = math.prod(shape) * itemsize
+    offset = dataset.get_offset()
+    stored = dataset.get_storage_size()
     # Behind a user block, a dataset that was never written has an offset too. So the size must be right.
-    if offset is not None and stored and stored == math.prod(shape) * itemsize:
-        return _interned(Placement("contiguous", itemsize, direct=True, home=linked)), offset, stored
+    if offset is not None and stored and stored == size:
+        placement = Placement("contiguous", itemsize, direct=True, home=home, stamp=source.stamp)
+        return Examined(_interned(placement), FileOffset(offset), stored)
 
     plist = dataset.get_create_plist()
-    layout, address = plist.get_layout(), None
-    placement = Placement("compact" if layout == h5d.COMPACT else "contiguous", itemsize, home=linked)
+    layout = plist.get_layout()
+    placement = Placement("contiguous", itemsize, home=home, stamp=source.stamp)
+    address = None
     if layout == h5d.CHUNKED:
-        placement, address = _chunked(tree, dataset, path, shape, plist, placement)
+        placement, address = _examine_chunks(tree, dataset, path, shape, plist, placement)
     elif layout == h5d.VIRTUAL:
-        placement = placement._replace(kind="virtual")
         check_virtual(tree, dataset, path, plist, functools.partial(_examine_source, depth=depth + 1))
+        placement = placement._replace(kind="virtual")
     elif plist.get_external_count():
-        prefix = check_external(tree, home, plist, math.prod(shape) * itemsize, beside_file=not depth)
+        prefix = check_external(tree, source.location, plist, size, beside_file=depth == 0)
         placement = placement._replace(kind="external", prefix=prefix)
+    elif layout == h5d.COMPACT:
+        placement = placement._replace(kind="compact")
     elif not stored and all(shape):
         tree.warn(path, "it was never written, and reads as its fill value")
-    return _interned(placement), address, stored
+    return Examined(_interned(placement), address, stored)
 
 
 def _examine_source(tree: Tree, source: h5d.DatasetID, path: str, depth: int) -> None:
@@ -59,80 +69,80 @@ def _examine_source(tree: Tree, source: h5d.DatasetID, path: str, depth: int) ->
 
 @functools.lru_cache(1024)
 def _interned(placement: Placement) -> Placement:
+    """Millions of nodes may be placed alike. They share one tuple, in memory and in a pickle."""
     return placement
 
 
-def _chunked(
+def _examine_chunks(
     tree: Tree, dataset: h5d.DatasetID, path: str, shape: tuple[int, ...], plist: h5p.PropDCID, placement: Placement
-) -> tuple[Placement, bytes | None]:
+) -> tuple[Placement, ChunkIndex | None]:
+    source = tree.source_of(dataset)
     chunks = plist.get_chunk()
-    described = map(plist.get_filter, range(plist.get_nfilters()))
-    filters = tuple(Filter(code, decode(name), values[0] if values else 0) for code, _, values, name in described)
+    filters = _filters(plist)
+    if all(shape):
+        _require(filters)
+    total = math.prod(chunk_index.grid_of(shape, chunks))
+    direct = can_undo(filters)
+    wants_index = direct or source.stamp is not None  # the chunks of an object are fetched by us, whoever decodes them
+    indexed = wants_index and total <= chunk_index.MOST_CHUNKS and chunk_index.is_listed_rightly(dataset, source)
+
+    index = None
+    if indexed and total <= (FEW_CHUNKS_OF_AN_OBJECT if source.stamp else FEW_CHUNKS):
+        rows = chunk_index.list_chunks(dataset)
+        written = chunk_index.count_listed(rows, len(shape))
+        index = chunk_index.pack(rows, source)
+    else:
+        written = dataset.get_num_chunks()
+    if written < total:
+        unwritten = f"{total - written:,} of {count(total, 'chunk')}"
+        tree.warn(path, f"{unwritten} were never written, and read as the fill value")
+
+    has_edges = any(size % chunk for size, chunk in zip(shape, chunks, strict=True))
+    raw_edges = bool(filters) and has_edges and _may_skip_edges(plist)
+    placement = placement._replace(
+        kind="chunked", chunks=chunks, filters=filters, direct=direct, indexed=indexed, raw_edges=raw_edges
+    )
+    return placement, index
+
+
+def _filters(plist: h5p.PropDCID) -> tuple[Filter, ...]:
+    filters = []
+    for number in range(plist.get_nfilters()):
+        code, _, parameters, name = plist.get_filter(number)
+        filters.append(Filter(code, decode(name), parameters[0] if parameters else 0))
+    return tuple(filters)
+
+
+def _require(filters: tuple[Filter, ...]) -> None:
     for each in filters:
-        if all(shape) and not has_filter(each.id):
+        if not has_filter(each.id):
             raise Unreadable(
                 f"it needs the filter {each.name or 'without a name'!r} (number {each.id}), which is not installed. "
-                "Put its plugin on HDF5_PLUGIN_PATH, or rewrite the file with `h5repack -f GZIP=4`"
+                "Put its plugin on HDF5_PLUGIN_PATH, or rewrite the file with `h5repack -f GZIP=4`",
+                passing=True,
             )
-    total = math.prod(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
-    codes = [each.id for each in filters]
-    direct = set(codes) <= {DEFLATE, SHUFFLE, FLETCHER32} and codes.count(DEFLATE) <= 1
-    indexed = direct and total <= _MOST_CHUNKS and _index_holds(tree, dataset, bool(placement.home or tree.user_block))
-    index = chunk_index(dataset) if indexed and total <= FEW_CHUNKS else None
-    written = dataset.get_num_chunks() if index is None else len(index) // (3 + len(shape))
-    if written < total:
-        tree.warn(
-            path, f"{total - written:,} of {count(total, 'chunk')} were never written, and read as the fill value"
-        )
-    edges = bool(filters) and any(size % chunk for size, chunk in zip(shape, chunks, strict=True))
-    placement = placement._replace(
-        kind="chunked",
-        chunks=chunks,
-        filters=filters,
-        direct=direct,
-        indexed=indexed,
-        raw_edges=edges and _may_skip_edges(plist),
-    )
-    return placement, None if index is None else index.tobytes()
 
 
 def has_filter(code: int) -> bool:
+    """Loads the plugins if that is what it takes."""
     if not h5z.filter_avail(code):
-        import hdf5plugin  # noqa: F401 (registers its filters)
+        load_plugins()
     return bool(h5z.filter_avail(code))
 
 
-def _index_holds(tree: Tree, dataset: h5d.DatasetID, may_have_user_block: bool) -> bool:
-    """Whether HDF5's list of chunks can be trusted."""
-    # It has wrong coordinates if the only unlimited axis is not the first.
-    unlimited = [size == h5s.UNLIMITED for size in dataset.get_space().get_simple_extent_dims(True)]
-    if not hasattr(dataset, "chunk_iter") or (sum(unlimited) == 1 and not unlimited[0]):
-        return False
-    if not may_have_user_block:
-        return True
-    # Some versions leave a user block out of the addresses, so try one.
-    first = dataset.chunk_iter(lambda info: info)
-    try:
-        return first is None or bool(
-            Descriptor(tree.home(dataset)).read(first.byte_offset, first.size)
-            == dataset.read_direct_chunk(first.chunk_offset)[1]
-        )
-    except (EOFError, *HDF5_ERRORS):
-        return False
-
-
-def chunk_index(dataset: h5d.DatasetID) -> "array.array[int]":
-    """For each written chunk: its address, its size, its mask of skipped filters, and its coordinates."""
-    index = array.array("q")
-    dataset.chunk_iter(lambda info: index.extend((info[2], info[3], info[1], *info[0])))
-    return index
+def load_plugins() -> None:
+    import hdf5plugin  # noqa: F401 (registers its filters)
 
 
 def _may_skip_edges(plist: h5p.PropDCID) -> bool:
     """Whether "don't filter partial chunks" may be set. h5py has no getter, so we ask the library that it uses."""
-    options, getter = ctypes.c_uint(), _chunk_options_getter()
+    getter = _chunk_options_getter()
+    if getter is None:
+        return True
+    options = ctypes.c_uint()
     with h5py._objects.phil:
-        return getter is None or getter(ctypes.c_int64(plist.id), ctypes.byref(options)) < 0 or options.value != 0
+        status = getter(ctypes.c_int64(plist.id), ctypes.byref(options))
+    return status < 0 or options.value != 0
 
 
 @functools.cache
@@ -141,16 +151,3 @@ def _chunk_options_getter() -> Callable[..., int] | None:
         return ctypes.PyDLL(h5py.defs.__file__).H5Pget_chunk_opts
     except (OSError, AttributeError):
         return None
-
-
-def open_dataset(file: h5f.FileID, path: str, placement: Placement, cache: int) -> h5d.DatasetID:
-    """Open a dataset for reading through HDF5, with a chunk cache of this size."""
-    for each in placement.filters:
-        has_filter(each.id)
-    if placement.kind == "virtual":
-        import hdf5plugin  # noqa: F401 (its sources may need any filter)
-    access = h5p.create(h5p.DATASET_ACCESS)
-    access.set_chunk_cache(10_007, cache, 0.75)
-    if placement.prefix:
-        access.set_efile_prefix(os.fsencode(placement.prefix))
-    return h5d.open(file, encode(path), access)

@@ -16,11 +16,6 @@ from h5convert.storage.base import Stamp
 SNIFFING_THREADS = 32  # they wait for the network
 
 
-def is_web(location: str) -> bool:
-    """A web server has no listings, and a `?` in its URLs is no wildcard."""
-    return location.startswith(("http://", "https://"))
-
-
 def located(argument: str, start: str | None) -> str:
     """An argument as a location. A signed URL loses its query here."""
     if ":/" in argument:  # a URL, or one that has lost a slash and is refused
@@ -37,7 +32,7 @@ def url_beside(url: str, name: str) -> str | None:
     levels = levels[:-1]
     for level in globs.levels(name):
         if level != "..":
-            levels.append(quote(level, errors="surrogateescape") if is_web(url) else level)
+            levels.append(quote(level, errors="surrogateescape") if storage.is_web(url) else level)
         elif levels:
             levels.pop()
         else:
@@ -199,7 +194,7 @@ class Search:
         if stamp:
             self.stamps[url] = stamp
             self._take(url, url)
-        elif is_web(url):
+        elif storage.is_web(url):
             raise Refused(f"{url}: no such file. A web server cannot be searched, so give the URL of each file.")
         else:
             self._add_objects(url)

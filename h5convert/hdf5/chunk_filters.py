@@ -1,0 +1,96 @@
+"""Undoes the common filters of a chunk without HDF5: deflate, shuffle and the Fletcher-32 checksum."""
+
+from collections.abc import Sequence
+
+import deflate
+import numpy as np
+
+from h5convert.common.memory import Array, as_bytes
+from h5convert.model.catalog import Filter
+
+DEFLATE = 1
+SHUFFLE = 2
+FLETCHER32 = 3
+_CHECKSUM_SIZE = 4
+# Copying plane by plane is four times as fast as one transposed copy, for narrow elements and enough of them.
+_WIDEST_BY_PLANES = 16
+_FEWEST_BY_PLANES = 256
+
+Data = bytes | bytearray | Array
+"""Bytes, in whatever the last step gave them."""
+
+
+class Doubtful(Exception):
+    """A chunk about which HDF5 has to decide."""
+
+
+def can_undo(filters: Sequence[Filter]) -> bool:
+    codes = [each.id for each in filters]
+    # Between two deflates, the size of the data is not known.
+    return set(codes) <= {DEFLATE, SHUFFLE, FLETCHER32} and codes.count(DEFLATE) <= 1
+
+
+def decode(data: Data, filters: Sequence[Filter], skipped: int, size: int, into: Array | None = None) -> Data:
+    """A chunk's bytes with its filters undone; or `into` itself, if they could go straight there.
+
+    Bit i of `skipped` says that filter i was not applied. The result should have `size` bytes: the caller checks that.
+    """
+    applied = [each for place, each in enumerate(filters) if not skipped >> place & 1] if skipped else list(filters)
+    while applied:
+        last = applied.pop()
+        if last.id == DEFLATE:
+            checksums = sum(each.id == FLETCHER32 for each in applied) if applied else 0
+            data = _inflate(data, size + checksums * _CHECKSUM_SIZE)
+        elif last.id == FLETCHER32:
+            data = _without_checksum(data)
+        elif into is not None and not applied and len(data) == size:
+            _unshuffle(data, last.width, np.frombuffer(as_bytes(into), np.uint8))
+            return into
+        else:
+            data = _unshuffle(data, last.width, np.empty(len(data), np.uint8))
+    return data
+
+
+def _inflate(data: Data, most: int) -> bytearray:
+    try:
+        inflated: bytearray = deflate.zlib_decompress(data, most)
+    except deflate.DeflateError:
+        raise Doubtful from None
+    return inflated
+
+
+def _unshuffle(data: Data, width: int, out: Array) -> Array:
+    """A shuffle stores the first byte of every element, then the second, and so on. Bytes left over stay last."""
+    if not width:
+        raise Doubtful
+    shuffled = np.frombuffer(data, np.uint8)
+    whole = len(shuffled) - len(shuffled) % width
+    planes = shuffled[:whole].reshape(width, -1)
+    elements = out[:whole].reshape(-1, width)
+    if width <= _WIDEST_BY_PLANES and len(elements) > _FEWEST_BY_PLANES:
+        _copy_planes(planes, elements)
+    else:
+        elements[...] = planes.T
+    out[whole:] = shuffled[whole:]
+    return out
+
+
+def _copy_planes(planes: Array, elements: Array) -> None:
+    width = len(planes)
+    if width in (2, 4, 8):  # a widening copy is vectorized, and a strided one is not
+        elements.view(f"<u{width}")[:, 0] = planes[0]
+    else:
+        elements[:, 0] = planes[0]
+    for byte in range(1, width):
+        elements[:, byte] = planes[byte]
+
+
+def _without_checksum(data: Data) -> Array:
+    from numcodecs import Fletcher32
+
+    if len(data) <= _CHECKSUM_SIZE:
+        raise Doubtful
+    try:
+        return np.frombuffer(Fletcher32().decode(data), np.uint8)
+    except RuntimeError:  # HDF5 also accepts the checksum that its early versions wrote
+        raise Doubtful from None

@@ -1,0 +1,26 @@
+"""Finding and reading sources, on a disk and in a bucket."""
+
+TINY = {
+    "h5convert.hdf5.chunk_index.LISTED_AT_ONCE": 3,
+    "h5convert.hdf5.chunk_index.MOST_CHUNKS": 300,
+    "h5convert.hdf5.direct.FEWEST_SMALL_CHUNKS": 3,
+    "h5convert.hdf5.direct.LARGEST_SMALL_CHUNK": 64,
+    "h5convert.hdf5.geometry.MOST_CHUNKS_AT_ONCE": 7,
+    "h5convert.hdf5.h5py_reader.FETCHED": 4096,
+    "h5convert.hdf5.hints.HEAD": 512,
+    "h5convert.hdf5.hints.WIDEST": 1,
+    "h5convert.hdf5.links.MOST_IDLE_FILES": 0,
+    "h5convert.hdf5.placement.FEW_CHUNKS": 2,
+    "h5convert.hdf5.placement.FEW_CHUNKS_OF_AN_OBJECT": 4,
+    "h5convert.hdf5.read_ahead.LARGEST_WINDOW": 16 << 10,
+    "h5convert.hdf5.read_ahead.MOST_SLABS": 2,
+    "h5convert.hdf5.remote.LARGEST_FETCH": 4096,
+    "h5convert.hdf5.remote.METADATA_CACHE": 64 << 10,
+    "h5convert.hdf5.remote.MOST_SIBLINGS": 2,
+    "h5convert.hdf5.remote.SMALLEST_FETCH": 1024,
+    "h5convert.hdf5.tree.LONG_LISTING": 1,
+    "h5convert.hdf5.tree.MOST_OPEN_GROUPS": 1,
+    "h5convert.storage.ranges.LARGEST_GAP": 1024,
+    "h5convert.storage.ranges.LARGEST_REQUEST": 5 << 10,
+    "h5convert.storage.ranges.PAGE": 512,
+}
