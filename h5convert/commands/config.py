@@ -58,6 +58,7 @@ KEYWORDS = {
     "scheduler": Kind.TEXT,
     "storage_options": Kind.TABLE,
 }
+_PLAIN_TYPES: dict[Kind, list[type]] = {Kind.FLAG: [bool], Kind.NUMBER: [int], Kind.SIZE: [int, str], Kind.TEXT: [str]}
 # What the command line calls a keyword, where that differs by more than dashes.
 _SPELLINGS = {
     "src": "sources",
@@ -72,11 +73,12 @@ _SPELLINGS = {
 _COMMAND_LINE_ONLY = ("config", "json", "quiet", "debug")
 
 # Comments and the other kinds of string are matched too, so that a quote inside them starts nothing.
-_STRINGS = re.compile(
+_TOKENS = re.compile(
     r"""
       \#[^\n]* | '{3}.*?'{3} | "{3}.*?"{3} | '[^'\n]*'
-    | "(?: [^"\\\n] | \\["\\] | \\u[0-9A-Fa-f]{4} | \\U[0-9A-Fa-f]{8} )*" (?= [ \t]* (?: [,\]}\#=] | $ ) )
+    | "(?: [^"\\\n] | \\["\\] | \\u[0-9A-Fa-f]{4} | \\U[0-9A-Fa-f]{8} )*" (?= [ \t\xa0]* (?: [,\]}\#=] | $ ) )
     | (?P<unescaped> "[^"\n]*" )
+    | (?P<no_break_space> \xa0 )
     """,
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
@@ -139,7 +141,7 @@ def _read(file: str) -> str:
 
 def _parse(text: str, file: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(_STRINGS.sub(_keep_backslashes, text))
+        return tomllib.loads(_TOKENS.sub(_mended, text))
     except tomllib.TOMLDecodeError as error:
         raise InvalidArgument(
             f"{file}: it is not valid TOML: {error}. "
@@ -147,9 +149,11 @@ def _parse(text: str, file: str) -> dict[str, Any]:
         ) from None
 
 
-def _keep_backslashes(match: re.Match[str]) -> str:
-    r"""TOML refuses "raw\data", and finds a line feed in "raw\new". No option wants one, so both are taken as typed."""
+def _mended(match: re.Match[str]) -> str:
+    if match["no_break_space"]:  # from a web page
+        return " "
     if match["unescaped"]:
+        # TOML refuses "raw\data", and finds a line feed in "raw\new". No option wants one, so take both as typed.
         return match[0].replace("\\", "\\\\")
     return match[0]
 
@@ -175,8 +179,7 @@ def _checked_value(key: str, value: Any, kind: Kind, file: str) -> Any:
     if kind is Kind.TABLE and isinstance(value, dict):
         _refuse_swallowed_options(key, value, file)
         return value
-    plain_types = {Kind.FLAG: [bool], Kind.NUMBER: [int], Kind.SIZE: [int, str], Kind.TEXT: [str]}
-    if type(value) in plain_types.get(kind, []):  # not isinstance: a bool is an int
+    if type(value) in _PLAIN_TYPES.get(kind, []):  # not isinstance: a bool is an int
         return value
     raise InvalidArgument(f"{file}: {key} takes {kind.value}, not {_described(value)}.")
 
@@ -217,7 +220,11 @@ def _resolve(path: str, file: str) -> str:
     """A path in a config file, as seen from the working directory."""
     if not path or storage.is_url(path):
         return path
-    if os.sep == "/" and not _exists(_beside(file, path)):  # or else a backslash is part of its name
+    if "\0" in path:
+        raise InvalidArgument(f"{file}: {path!r} is not a path. Write it with / between its folders.")
+    path = os.fsdecode(path.encode())  # the name in UTF-8, even where the locale is ASCII
+    is_from_windows = os.sep == "/" and ("\\" in path or _WINDOWS_ROOT.match(path))
+    if is_from_windows and not _exists(_beside(file, path)):  # or else a backslash is part of its name
         if _WINDOWS_ROOT.match(path):
             raise InvalidArgument(f"{file}: {path} is a path on Windows. Give one from the folder of this file.")
         path = path.replace("\\", "/")

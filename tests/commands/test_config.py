@@ -52,6 +52,7 @@ SAVED_AS = {
     "escaped backslashes": PLAIN.replace("/", "\\\\"),
     "backslashes in single quotes": PLAIN.replace("/", "\\").replace('"', "'"),
     "a backslash before the closing quote": PLAIN.replace('new"', 'new\\"').replace('"out"', '".\\out\\"'),
+    "no-break spaces": PLAIN.replace(" ", "\xa0"),
     "dashes": PLAIN.replace("_", "-"),
     "as on the command line": PLAIN.replace("fields", "--field").replace("out =", "-o =").replace("sources", "SRC"),
     "one text for a list": PLAIN.replace('["x"]', '"x"'),
