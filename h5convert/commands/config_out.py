@@ -79,7 +79,7 @@ def _split_command(command: Sequence[str]) -> tuple[list[str], dict[str, Value]]
 def _seen_from(folder: str, source: str) -> str:
     """A source that was typed relative to the working directory stays relative, so that the project can move."""
     if storage.is_url(source) or os.path.isabs(source) or source.startswith("~"):
-        return source
+        return storage.without_secrets(source)
     location = storage.location_of(source)
     if storage.is_url(folder):
         return location

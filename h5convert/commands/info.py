@@ -14,6 +14,7 @@ from h5convert.reader.tables import Tables
 def describe(out: str, listener: Listener | None = None) -> dict[str, Any]:
     """An output as `info --json` prints it. A missing or short shard is an error."""
     store = Store(storage.location_of(out), cache=False)
+    out = storage.without_secrets(out)
     manifest = store.manifest
     store.check(list(manifest.columns()))
 

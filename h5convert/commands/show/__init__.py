@@ -32,6 +32,7 @@ def show(
     if samples < 1:
         raise InvalidArgument(f"-n must be at least 1, not {samples}.")
     location = storage.location_of(out)
+    out = storage.without_secrets(out)
     dataset = ShardDataset(location, fields)
     indices = _indices(len(dataset), samples, spread)
     if png is not None:

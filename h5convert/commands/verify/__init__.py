@@ -47,6 +47,7 @@ def verify(
     if transform is not None and not source:
         raise InvalidArgument("--transform is for comparing with the sources. Add --source.")
     location = storage.location_of(out)
+    out = storage.without_secrets(out)
     if storage_options:
         storage.register(location, storage_options)
     _refuse_other_folders(out, location)
