@@ -1,39 +1,63 @@
-"""Streams a piece as blocks of rows, cut along the source's chunks so that each is decoded once."""
+"""Streams a piece as blocks of rows. Whatever is converted or compared passes through here."""
 
-import itertools
 import math
-import tempfile
 from collections.abc import Iterator
 
 import numpy as np
 
-from h5convert.common.memory import Array, as_bytes
+from h5convert.common.memory import Array
+from h5convert.format.columns import objects
+from h5convert.format.runs import offsets_of
+from h5convert.format.sparse import SparseRows
+from h5convert.hdf5.bands import bands
 from h5convert.hdf5.casts import cast
 from h5convert.hdf5.read import Reader
-from h5convert.model.boxes import Box, Piece, cells, on_grid, with_axis
+from h5convert.hdf5.structures.sparse_blocks import sparse_blocks
+from h5convert.hdf5.structures.sparse_lines import cut_by_entries
+from h5convert.model.boxes import Piece, as_slice
 from h5convert.model.catalog import Node
+from h5convert.model.structures import Entries, Runs, SparseMatrix, uneven_entries
 
-_PYTHON_OBJECT = 120  # what a string or a sequence costs beyond its values
+_PYTHON_OBJECT = 120  # the bytes that a string or an array costs beyond its values
+
+Block = Array | SparseRows
+"""Rows along the first axis. Rows that differ in shape come as a vector of objects, each of them an array."""
 
 
 def blocks(
     reader: Reader, piece: Piece, dtype: str, start: int = 0, stop: int | None = None, scratch: str | None = None
-) -> Iterator[Array]:
+) -> Iterator[Block]:
     """Rows `start` to `stop` of a piece, cast to `dtype`. What memory cannot hold passes through `scratch`."""
+    if not isinstance(piece.node.structure, SparseMatrix):
+        return array_blocks(reader, piece, dtype, start, stop, scratch)
+    view = piece.view.cut(start, piece.view.rows if stop is None else stop)
+    return sparse_blocks(reader, piece.node, view, dtype, scratch)
+
+
+def array_blocks(
+    reader: Reader, piece: Piece, dtype: str, start: int = 0, stop: int | None = None, scratch: str | None = None
+) -> Iterator[Array]:
+    """`blocks`, for a piece that is not sparse."""
     node, view, _ = piece
     if view.axis is None:
         yield cast(reader.read(node, view.box), dtype, node, view.box, 0).reshape(1, *view.shape)
         return
-    stop = view.rows if stop is None else stop
+    if stop is None:
+        stop = view.rows
     if start >= stop:
         return
-    axis, row = view.axis, start - start % view.fold
-    cost = _cost(piece, dtype)
+    if entries := uneven_entries(node):
+        yield from _entry_blocks(reader, node, entries, view.box[0][start:stop], dtype)
+        return
+    # An index of the axis may give several rows, so the first and the last may give more than are wanted.
     box = view.cut(start // view.fold, -(-stop // view.fold)).box
-    for part, values in _bands(reader, node, box, axis, cost, scratch):
-        values = cast(values, dtype, node, part, axis)
-        rows = len(part[axis]) * view.fold
-        block = (np.moveaxis(values, axis, 0) if axis else values).reshape(rows, *view.shape)
+    row = start - start % view.fold
+    for part, values in bands(reader, node, box, view.axis, _cost(piece, dtype), scratch):
+        values = cast(values, dtype, node, part, view.axis)
+        if view.axis:
+            values = np.moveaxis(values, view.axis, 0)
+        rows = len(part[view.axis]) * view.fold
+        block = values.reshape(rows, *view.shape)
         yield block[max(start - row, 0) : stop - row]
         row += rows
         del values, block  # so that their memory serves the next
@@ -43,63 +67,42 @@ def _cost(piece: Piece, dtype: str) -> int:
     """The bytes that one index of the sample axis takes in memory."""
     node, view, measured = piece
     elements = math.prod(view.shape) * view.fold
+    if measured is None:
+        return max(1, elements * _element_cost(node, dtype))
+    return max(1, measured * view.fold // view.rows + elements * _PYTHON_OBJECT)
+
+
+def _element_cost(node: Node, dtype: str) -> int:
     if node.leaf.element != "number":
-        values = elements * node.leaf.width if measured is None else measured * view.fold // view.rows
-        return max(1, values + elements * _PYTHON_OBJECT)
-    record = node.placement.itemsize // max(1, math.prod(node.leaf.shape))
-    return max(1, elements * max(record, node.leaf.width, np.dtype(dtype).itemsize))
+        return (node.leaf.width or node.width) + _PYTHON_OBJECT
+    record = node.placement.itemsize // max(1, math.prod(node.leaf.shape))  # a compound is decoded whole
+    return max(record, node.leaf.width, np.dtype(dtype).itemsize)
 
 
-def _bands(
-    reader: Reader, node: Node, box: Box, axis: int, cost: int, scratch: str | None
-) -> Iterator[tuple[Box, Array]]:
-    indices, chunks = box[axis], node.placement.chunks
-    chunk = chunks[axis] if axis < len(chunks) and node.leaf.width else 1
-    # Across the grain of a contiguous dataset every block is another pass over it, so few are best.
-    size = reader.largest_block if not chunks and cells(box[:axis]) > 1 else reader.best_block
-    step = max(1, size // cost * abs(indices.step) // chunk) * chunk
-    for first, last in on_grid(indices, step):
-        band = with_axis(box, axis, indices[first:last])
-        rows = max(1, reader.largest_block // cost)
-        tiles = _tiles(node, band, axis, reader.largest_block) if last - first > 2 * rows else []
-        if len(tiles) > 1:
-            yield from _through_scratch(reader, node, band, axis, tiles, rows, scratch)
+def _entry_blocks(reader: Reader, node: Node, entries: Entries, indices: range, dtype: str) -> Iterator[Array]:
+    """Rows that are arrays of their own. If all of a node's have one shape, they come stacked."""
+    holder = entries.values if isinstance(entries, Runs) else node
+    costs = entries.sizes(indices) * _element_cost(holder, dtype) + _PYTHON_OBJECT
+    for first, last in cut_by_entries(offsets_of(costs), reader.best_block):
+        box = (indices[first:last],)
+        if isinstance(entries, Runs):
+            rows = _read_runs(reader, entries, box[0], dtype)
         else:
-            yield band, reader.read(node, band)
+            rows = cast(reader.read(node, box), dtype, node, box, 0).tolist()
+        yield objects(rows) if None in node.entry_shape else np.stack(rows)
 
 
-def _tiles(node: Node, band: Box, axis: int, size: int) -> list[tuple[slice, ...]]:
-    """A band cut across its other axes into groups of whole chunks of about this size."""
-    steps = [*node.placement.chunks, *node.shape[len(node.placement.chunks) :]]
-    room = max(1, size // (math.prod(node.placement.chunks) * node.placement.itemsize))
-    for other in reversed(range(len(node.placement.chunks))):
-        if other != axis:
-            factor = max(1, min(room, -(-node.shape[other] // steps[other])))
-            steps[other], room = steps[other] * factor, room // factor
-    cuts = [[slice(*cut) for cut in on_grid(indices, step)] for indices, step in zip(band, steps, strict=True)]
-    cuts[axis] = [slice(None)]
-    return list(itertools.product(*cuts))
-
-
-def _through_scratch(
-    reader: Reader, node: Node, band: Box, axis: int, tiles: list[tuple[slice, ...]], rows: int, scratch: str | None
-) -> Iterator[tuple[Box, Array]]:
-    """Decode a band that is too large for memory tile by tile, and then gather its rows from the tiles."""
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        placed = []
-        for tile in tiles:
-            values = reader.read(node, tuple(indices[cut] for indices, cut in zip(band, tile, strict=True)))
-            values = np.ascontiguousarray(np.moveaxis(values, axis, 0))
-            placed.append((file.tell(), values.shape[1:], (slice(None), *tile[:axis], *tile[axis + 1 :])))
-            file.write(as_bytes(values))
-            dtype = values.dtype
-            del values
-        for first in range(0, len(band[axis]), rows):
-            indices = band[axis][first : first + rows]
-            block = np.empty((len(indices), *map(len, band[:axis] + band[axis + 1 :])), dtype)
-            for offset, shape, target in placed:
-                row_bytes = math.prod(shape) * dtype.itemsize
-                file.seek(offset + first * row_bytes)
-                block[target] = np.frombuffer(file.read(len(indices) * row_bytes), dtype).reshape(-1, *shape)
-            yield with_axis(band, axis, indices), np.moveaxis(block, 0, axis)
-            del block
+def _read_runs(reader: Reader, runs: Runs, indices: range, dtype: str) -> list[Array]:
+    """Runs that touch are read as one. What lies between the others is not read, and so need not fit a cast."""
+    bounds = runs.bounds[as_slice(indices)]
+    gaps = np.flatnonzero(bounds[1:, 0] != bounds[:-1, 1]) + 1
+    axis = runs.axis - 1 if runs.cropped.is_whole else runs.axis
+    leading = (slice(None),) * axis
+    rows = []
+    for touching in np.split(bounds, gaps):
+        origin = int(touching[0, 0])
+        part = runs.cropped.part(runs.axis, origin, int(touching[-1, 1]))
+        values = reader.read(runs.values, part.box)
+        values = cast(values, dtype, runs.values, part.box, part.axes[runs.axis] or 0).reshape(part.whole().shape)
+        rows += [values[(*leading, slice(start, stop))] for start, stop in (touching - origin).tolist()]
+    return rows

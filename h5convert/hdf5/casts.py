@@ -1,55 +1,105 @@
 """Casts that refuse to change a value, apart from rounding a float."""
 
 import warnings
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.errors import Refused
 from h5convert.format.columns import objects
+from h5convert.format.sparse import SparseRows
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Node
+
+
+class _Changed(Exception):
+    """The first value that a cast would change."""
+
+    def __init__(self, position: int, value: object) -> None:
+        self.position = position
+        self.value = value
+
+    def refusal(self, node: Node, row: int, dtype: str) -> Refused:
+        return Refused(
+            f"{node.place}: row {row} holds {self.value}, which {np.dtype(dtype).name} cannot hold. "
+            "Cast to a wider dtype, or mend the value in the source."
+        )
 
 
 def cast(values: Array, dtype: str, node: Node, box: Box, axis: int) -> Array:
     """`values`, which are this box of a node, as `dtype`. A refusal names the row along `axis`."""
     if dtype == node.leaf.dtype:
         return values
-    target = np.dtype(dtype)
-
-    def checked(numbers: Array, position: int | None = None) -> Array:
-        with np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            result = numbers.astype(target)
-            wrong = _changed(numbers, result)
-        if wrong is None or not wrong.any():
-            return result
-        at = int(wrong.argmax())
-        row = box[axis][np.unravel_index(at if position is None else position, values.shape)[axis]] if box else 0
-        raise Refused(
-            f"{node.place}: row {row} holds {numbers.flat[at]}, which {target.name} cannot hold. "
-            "Cast to a wider dtype, or mend the value in the source."
-        )
-
-    if node.leaf.element == "number":
-        return checked(values)
-    return objects([checked(item, at) for at, item in enumerate(values.flat)]).reshape(values.shape)
+    try:
+        return _each_checked(values, dtype) if values.dtype == object else _checked(values, dtype)
+    except _Changed as changed:
+        row = box[axis][np.unravel_index(changed.position, values.shape)[axis]] if box else 0
+        raise changed.refusal(node, row, dtype) from None
 
 
-def _changed(before: Array, after: Array) -> Any:
+def cast_sparse(block: SparseRows, dtype: str, node: Node, rows: range) -> SparseRows:
+    """A block that begins with these rows of a node, as `dtype`."""
+    if dtype == node.leaf.dtype:
+        return block
+    try:
+        return replace(block, values=_checked(block.values, dtype))
+    except _Changed as changed:
+        row = rows[int(np.searchsorted(block.offsets, changed.position, "right")) - 1]
+        raise changed.refusal(node, row, dtype) from None
+
+
+def _each_checked(arrays: Array, dtype: str) -> Array:
+    results = []
+    for position, numbers in enumerate(arrays.flat):
+        try:
+            results.append(_checked(numbers, dtype))
+        except _Changed as changed:
+            raise _Changed(position, changed.value) from None
+    return objects(results).reshape(arrays.shape)
+
+
+def _checked(numbers: Array, dtype: str) -> Array:
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        result = numbers.astype(dtype)
+        wrong = _where_changed(numbers, result)
+    if wrong is not None and wrong.any():
+        position = int(wrong.argmax())
+        raise _Changed(position, numbers.flat[position])
+    return result
+
+
+def _where_changed(before: Array, after: Array) -> Array | None:
     """Where a cast lost more than a float's precision; None if it cannot have."""
     if np.can_cast(before.dtype, after.dtype) or before.dtype.kind in "mM":
         return None
     if before.dtype.kind == "c":
-        lost = before.imag != 0 if after.dtype.kind != "c" else _changed(before.imag, after.imag)
-        real = _changed(before.real, after.real)
-        return lost if real is None else lost | real
+        return _where_complex_changed(before, after)
     if after.dtype.kind in "fc":
-        return np.isinf(after) & ~np.isinf(before)
-    low, high = (0, 1) if after.dtype.kind == "b" else (np.iinfo(after.dtype).min, np.iinfo(after.dtype).max)
-    if before.dtype.kind == "f":  # the powers of two are exact in any float that is wide enough for them
+        return np.asarray(np.isinf(after) & ~np.isinf(before))
+    low, high = _limits(after)
+    if before.dtype.kind == "f":
+        # `low` and `high + 1` are powers of two, which are exact in any float that is wide enough for them.
         wide = before.astype(np.promote_types(before.dtype, np.float32), copy=False)
-        return ~((wide >= float(low)) & (wide < float(high + 1)) & (wide == np.trunc(wide)))
-    own = np.iinfo(before.dtype)
-    return (before < before.dtype.type(max(low, own.min))) | (before > before.dtype.type(min(high, own.max)))
+        fits = (wide >= float(low)) & (wide < float(high + 1)) & (wide == np.trunc(wide))
+        return np.asarray(~fits)
+    own_low, own_high = _limits(before)
+    return np.asarray(
+        (before < before.dtype.type(max(low, own_low))) | (before > before.dtype.type(min(high, own_high)))
+    )
+
+
+def _where_complex_changed(before: Array, after: Array) -> Array | None:
+    real = _where_changed(before.real, after.real)
+    imaginary = _where_changed(before.imag, after.imag) if after.dtype.kind == "c" else before.imag != 0
+    if real is None or imaginary is None:
+        return imaginary if real is None else real
+    return np.asarray(real | imaginary)
+
+
+def _limits(integers: Array) -> tuple[int, int]:
+    if integers.dtype.kind == "b":
+        return 0, 1
+    limits = np.iinfo(integers.dtype)
+    return limits.min, limits.max

@@ -9,9 +9,15 @@ from h5convert.errors import BadSource
 from h5convert.format.base import ParallelMap, in_turn
 from h5convert.hdf5 import types
 from h5convert.hdf5.direct import Direct, Fallback, is_direct
-from h5convert.hdf5.h5py_reader import H5pyReader
+from h5convert.hdf5.files import HDF5_ERRORS, detail
+from h5convert.hdf5.h5py_reader import H5pyReader, unreadable
+from h5convert.hdf5.structures import categorical, cells, matlab, packing
 from h5convert.model.boxes import Box, as_slice
 from h5convert.model.catalog import Leaf, Node
+from h5convert.model.structures import Categorical, Cells, Chars, Unpacked, held_values
+
+BLOCK_PER_THREAD = 1 << 20  # it should stay in the CPU's cache
+LONE_CACHE = 16 << 20  # of decoded chunks. One column only comes back for those on the edge of its last block
 
 # In the file, an element of variable length starts with that length.
 _LENGTH = np.dtype({"names": [types.MEMBER], "formats": ["<u4"], "itemsize": 16})
@@ -19,35 +25,68 @@ _LENGTH_LEAF = Leaf("number", np.dtype("u4").str, width=4, stored=np.dtype("<u4"
 
 
 class Reader:
-    """The open files and caches of one task."""
+    """The open files and caches of one task. Files open on first use, and close with the `with` block."""
 
     def __init__(
         self, memory: int = 64 << 20, columns: int = 1, parallel_map: ParallelMap = in_turn, threads: int = 1
     ) -> None:
         """`columns` are read side by side from the same datasets, and share `memory`."""
-        self.largest_block = memory // (4 * columns)
-        self.best_block = min(self.largest_block, threads << 20)  # it should stay in the CPU's cache
-        cache = memory // 4 if columns > 1 else min(memory // 4, 16 << 20)
+        self.largest_block = memory // (4 * columns)  # as read, as cast and as written, and a quarter for the cache
+        self.best_block = min(self.largest_block, threads * BLOCK_PER_THREAD)
+        is_shared = columns > 1
+        cache = memory // 4 if is_shared else min(memory // 4, LONE_CACHE)
+        self._memory = memory
+        self._parallel_map = parallel_map
         self._library = H5pyReader(cache)
-        self._direct = Direct(self._library, cache, columns > 1, parallel_map)
+        self._direct = Direct(self._library, cache, is_shared, parallel_map)
+        self._others: dict[str, Reader] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._library.close()
+        for other in self._others.values():
+            other.__exit__()
+
+    def aside(self, purpose: str) -> "Reader":
+        """A reader for a dataset that is read in turns with another, so that neither evicts the other's chunks."""
+        if purpose not in self._others:
+            self._others[purpose] = Reader(self._memory, 1, self._parallel_map)
+        return self._others[purpose]
 
     def read(self, node: Node, box: Box) -> Array:
-        """An array with one axis for each of the box. It may be shared, so it must not be written to."""
-        if node.placement.kind == "memory":
-            values: Array = node.values[(*map(as_slice, box), ...)]
-            return values
+        """An array with one axis for each of the box. It may be shared, so it must not be written to.
+
+        Sparse matrices and runs are not boxes of values: `blocks` reads those.
+        """
         if not all(box):
             return np.empty(tuple(map(len, box)), node.leaf.dtype if node.leaf.element == "number" else object)
+        if node.structure:
+            return self._structured(node, box)
+        if node.placement.kind == "memory":
+            return held_values(node)[(*map(as_slice, box), ...)]
         return types.finish(self._stored(node, box, self._library.read), node.leaf)
+
+    def _structured(self, node: Node, box: Box) -> Array:
+        match node.structure:
+            case Categorical() as structure:
+                return categorical.read(self.read, node, structure, box)
+            case Unpacked() as structure:
+                return packing.read(self.read, node, structure, box)
+            case Chars() as structure:
+                return matlab.read_chars(self.read, structure, box)
+            case Cells() as structure:
+                try:
+                    return cells.read(self._library.dataset(structure.references), node, structure, box)
+                except (cells.Mixed, *HDF5_ERRORS) as error:
+                    raise unreadable(node, box, detail(error)) from None
+        raise TypeError(f"{node.place} can only be read in blocks")
 
     def has_lengths(self, node: Node) -> bool:
         """Whether `lengths` can do without reading the values."""
+        if node.structure:
+            return isinstance(node.structure, Cells)
         return node.placement.direct and not node.leaf.members and not node.leaf.shape
 
     def lengths(self, node: Node, box: Box) -> Array:
@@ -56,6 +95,8 @@ class Reader:
         def by_reading(_: Node, part: Box) -> Array:
             return _lengths(self._library.read(node, part))
 
+        if isinstance(node.structure, Cells):
+            return node.structure.counts[(*map(as_slice, box), ...)]
         if not self.has_lengths(node) or not all(box):
             return _lengths(self.read(node, box))
         try:
@@ -64,11 +105,14 @@ class Reader:
             return _lengths(self.read(node, box))
 
     def _stored(self, node: Node, box: Box, library: Fallback) -> Array:
+        """The elements as they are stored. HDF5 selects only upwards, and not inside an array type."""
         outer = box[: node.rank]
-        backwards = any(indices.step < 0 for indices in outer)
-        ascending = tuple(each[::-1] if each.step < 0 else each for each in outer) if backwards else outer
-        array = self._direct.read(node, ascending, library) if is_direct(node, ascending) else library(node, ascending)
-        if backwards or node.leaf.shape:
+        is_backwards = any(indices.step < 0 for indices in outer)
+        rising = outer
+        if is_backwards:
+            rising = tuple(indices[::-1] if indices.step < 0 else indices for indices in outer)
+        array = self._direct.read(node, rising, library) if is_direct(node, rising) else library(node, rising)
+        if is_backwards or node.leaf.shape:
             flips = (slice(None, None, -1 if indices.step < 0 else 1) for indices in outer)
             array = array[(*flips, *map(as_slice, box[node.rank :]))]
         return array

@@ -5,11 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from h5convert.model.catalog import Node
+from h5convert.model.catalog import Node, Shape
 from h5convert.model.syntax import Crop
 
 Box = tuple[range, ...]
 """The indices taken on each axis of a dataset."""
+
+_ALL = (None, None, None)  # the slice `:`
 
 
 class RowBox(NamedTuple):
@@ -22,12 +24,15 @@ class RowBox(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return 1 if self.axis is None else len(self.box[self.axis]) * self.fold
+        if self.axis is None:
+            return 1
+        return len(self.box[self.axis]) * self.fold
 
     def cut(self, start: int, stop: int) -> "RowBox":
         """These indices of the axis alone."""
         assert self.axis is not None
-        return RowBox(with_axis(self.box, self.axis, self.box[self.axis][start:stop]), *self[1:])
+        box = with_axis(self.box, self.axis, self.box[self.axis][start:stop])
+        return RowBox(box, self.axis, self.shape, self.fold)
 
 
 class Piece(NamedTuple):
@@ -37,8 +42,14 @@ class Piece(NamedTuple):
     view: RowBox
     measured: int | None = None  # its bytes, if its elements have variable lengths
 
+    @property
+    def row_shape(self) -> Shape:
+        return self.view.shape + self.node.entry_shape
+
 
 class Cropped(NamedTuple):
+    """A dataset's shape after a crop."""
+
     box: Box
     axes: tuple[int | None, ...]  # for each axis of the result the source's axis, or None for a new one
     marked: int | None  # the axis of the result with the `*`
@@ -48,50 +59,72 @@ class Cropped(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(1 if axis is None else len(self.box[axis]) for axis in self.axes)
 
+    @property
+    def has_first_axis(self) -> bool:
+        """Whether the result starts with an axis of the source."""
+        return bool(self.axes) and self.axes[0] is not None
+
     def sample_axis(self, default: int) -> int | None:
         """The axis of the result that counts rows, if it has one. A vector has no other to choose."""
         if self.marked is not None:
             return self.marked
         rank = len(self.axes)
-        axis = 0 if rank == 1 else default % rank if -rank <= default < rank else None
-        return None if axis is None or self.axes[axis] is None else axis
+        if rank == 1:
+            axis = 0
+        elif -rank <= default < rank:
+            axis = default % rank
+        else:
+            return None
+        return None if self.axes[axis] is None else axis
 
     def whole(self) -> RowBox:
         """All of it as one row. A leading `None` adds no axis."""
-        return RowBox(self.box, None, self.shape[self.is_whole :])
+        shape = self.shape[1:] if self.is_whole else self.shape
+        return RowBox(self.box, None, shape)
 
     def along(self, axis: int) -> RowBox:
-        return RowBox(self.box, self.axes[axis], self.shape[:axis] + self.shape[axis + 1 :])
+        """As rows along this axis of the result."""
+        shape = self.shape
+        return RowBox(self.box, self.axes[axis], shape[:axis] + shape[axis + 1 :])
 
     def part(self, axis: int, start: int, stop: int) -> "Cropped":
+        """These indices of one axis of the result alone."""
         return self._replace(box=self.along(axis).cut(start, stop).box)
 
 
 @functools.lru_cache(4096)
 def crop(shape: tuple[int, ...], items: Crop = ()) -> Cropped:
     """numpy's basic indexing. Raises IndexError."""
-    used = sum(item not in ("None", "...") for item in items)
-    if used > len(shape):
-        raise IndexError(f"it indexes {used} axes, and there are {len(shape)}")
-    at = items.index("...") if "..." in items else len(items)
     box: list[range] = []
     axes: list[int | None] = []
     marked = None
-    for item in (*items[:at], *[(None, None, None)] * (len(shape) - used), *items[at + 1 :]):
+    for item in _without_ellipsis(items, len(shape)):
         if item == "None":
             axes.append(None)
             continue
-        size = shape[len(box)]
+        axis = len(box)
+        size = shape[axis]
         if isinstance(item, int):
             if not -size <= item < size:
-                raise IndexError(f"index {item} is outside axis {len(box)}, whose length is {size}")
+                raise IndexError(f"index {item} is outside axis {axis}, whose length is {size}")
             box.append(range(item % size, item % size + 1))
             continue
-        if item == "*":
+        if isinstance(item, tuple):
+            box.append(range(size)[slice(*item)])
+        else:
             marked = len(axes)
-        axes.append(len(box))
-        box.append(range(size)[slice(*item)] if isinstance(item, tuple) else range(size))
-    return Cropped(tuple(box), tuple(axes), marked, items[:1] == ("None",))
+            box.append(range(size))
+        axes.append(axis)
+    return Cropped(tuple(box), tuple(axes), marked, is_whole=items[:1] == ("None",))
+
+
+def _without_ellipsis(items: Crop, rank: int) -> Crop:
+    """A crop with an item for every axis."""
+    used = sum(item not in ("None", "...") for item in items)
+    if used > rank:
+        raise IndexError(f"it indexes {used} axes, and there are {rank}")
+    at = items.index("...") if "..." in items else len(items)
+    return items[:at] + (_ALL,) * (rank - used) + items[at + 1 :]
 
 
 def as_rows(node: Node) -> Piece:
@@ -112,8 +145,12 @@ def as_slice(indices: range, origin: int = 0) -> slice:
     """The slice that takes `indices` from an array which starts at `origin`."""
     if not indices:
         return slice(0, 0)
-    stop = indices[-1] - origin + (1 if indices.step > 0 else -1)
-    return slice(indices[0] - origin, stop if stop >= 0 else None, indices.step)
+    start = indices[0] - origin
+    last = indices[-1] - origin
+    if indices.step > 0:
+        return slice(start, last + 1, indices.step)
+    # Going down to element 0, the stop would be -1, which a slice counts from the end.
+    return slice(start, last - 1 if last else None, indices.step)
 
 
 def on_grid(indices: range, step: int) -> Iterator[tuple[int, int]]:
@@ -121,7 +158,7 @@ def on_grid(indices: range, step: int) -> Iterator[tuple[int, int]]:
     start = 0
     while start < len(indices):
         within = indices[start] % step
-        room = step - 1 - within if indices.step > 0 else within
+        room = step - 1 - within if indices.step > 0 else within  # from here to the edge of the cell
         stop = min(start + room // abs(indices.step) + 1, len(indices))
         yield start, stop
         start = stop

@@ -1,6 +1,7 @@
 """What a scan finds, as plain picklable records. There may be millions, so they are tuples and share their parts."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NewType
 
@@ -10,7 +11,16 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.words import short_path
 from h5convert.errors import BadSource, Skipped
 from h5convert.format.columns import Element
+from h5convert.model.scales import Scale
 from h5convert.storage.base import Stamp
+
+GUESSED_WIDTH = 16  # bytes of an element of variable length, until it is measured
+
+Enum = tuple[tuple[str, int], ...]
+"""Names and their numbers."""
+
+Shape = tuple[int | None, ...]
+"""None stands for an axis whose length differs from row to row."""
 
 
 class Leaf(NamedTuple):
@@ -21,22 +31,31 @@ class Leaf(NamedTuple):
     members: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()  # the axes that array types add
     width: int = 0  # bytes of one element; 0 if it has a variable length
-    enum: tuple[tuple[str, int], ...] | None = None
-    stored: Any = None  # the numpy dtype that an element is read as
+    enum: Enum | None = None
+    stored: np.dtype[Any] = np.dtype(object)  # what an element is read as
     exact: bool = False  # whether the bytes in the file are already that dtype
-    record: Any = None  # a dtype that finds this leaf in the file's bytes, if they can be used directly
+    record: np.dtype[Any] | None = None  # finds this leaf in the file's bytes, if they can be used directly
     widen: str = ""  # bfloat16, e4m3 or e5m2
     skip: str = ""  # why it has no array meaning
     problem: str = ""  # why it cannot be read
 
 
+def number_leaf(dtype: np.dtype[Any]) -> Leaf:
+    """The leaf of numbers that we compute, rather than read."""
+    return Leaf("number", dtype.str, width=dtype.itemsize)
+
+
 class Filter(NamedTuple):
+    """One step of a dataset's filter pipeline."""
+
     id: int
     name: str
     width: int  # the first parameter, which is the element size of a shuffle
 
 
 class Placement(NamedTuple):
+    """How HDF5 stores a dataset."""
+
     kind: str  # contiguous, chunked, compact, external, virtual; or memory, for attributes and our tables
     itemsize: int = 0  # of a whole element in the file
     chunks: tuple[int, ...] = ()
@@ -49,6 +68,8 @@ class Placement(NamedTuple):
     stamp: Stamp | None = None  # of the object that holds it, if that lies in a bucket
 
 
+MEMORY = Placement("memory")
+
 FileOffset = NewType("FileOffset", int)
 """Where the bytes of a contiguous dataset begin in its file."""
 
@@ -59,8 +80,21 @@ Address = FileOffset | ChunkIndex | None
 """None where HDF5 has to be asked, as for a dataset of many chunks."""
 
 
+class Structure(ABC):
+    """How a node's values are made from datasets, where they are not simply stored. See `model.structures`."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> tuple["Node", ...]:
+        """The nodes that are read, the one with the bulk of the data first."""
+
+    @abstractmethod
+    def recipe(self) -> str:
+        """All but its parts that decides the values, for the keys of shards. Empty if it changes no value."""
+
+
 class Node(NamedTuple):
-    """One leaf of one dataset or attribute."""
+    """An array in a source: one leaf of one dataset or attribute, or a structure made of such."""
 
     file: str
     path: str
@@ -72,6 +106,9 @@ class Node(NamedTuple):
     spec: int = -1  # the -f that named it
     width: int = 0  # bytes of a typical element of variable length, if sampled
     values: Array | None = None  # if its placement is MEMORY
+    structure: Structure | None = None
+    entry_shape: Shape = ()  # if each entry of `shape` is itself an array
+    scale: Scale = ()
 
     @property
     def rank(self) -> int:
@@ -79,8 +116,20 @@ class Node(NamedTuple):
         return len(self.shape) - len(self.leaf.shape)
 
     @property
+    def element_bytes(self) -> int:
+        return self.leaf.width or self.width or GUESSED_WIDTH
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * (self.leaf.width or self.width or 16)
+        """Uncompressed, and a guess where elements have variable lengths."""
+        if self.structure and (self.entry_shape or self.leaf.element == "sparse"):
+            return sum(part.nbytes for part in self.structure.parts)
+        return math.prod(self.shape) * self.element_bytes
+
+    @property
+    def needs_measuring(self) -> bool:
+        """Whether only a look at its data tells how large its rows are."""
+        return not self.leaf.width and not self.entry_shape
 
     @property
     def full_path(self) -> str:
@@ -88,20 +137,24 @@ class Node(NamedTuple):
 
     @property
     def place(self) -> str:
+        """Where it is, for a message."""
         return f"{short_path(self.file)}: {self.full_path}"
 
-
-MEMORY = Placement("memory")
+    def made_by(self, structure: Structure, leaf: Leaf) -> "Node":
+        """This node with other values, which a structure makes of its own."""
+        leaf = leaf._replace(members=self.leaf.members, shape=self.leaf.shape)
+        return self._replace(leaf=leaf, structure=structure, values=None)
 
 
 def in_memory(name: str, values: Array) -> Node:
-    """A node for one of our own tables: of numbers, or an object array of encoded text."""
-    text = values.dtype == object
-    leaf = Leaf("text") if text else Leaf("number", values.dtype.str, width=values.dtype.itemsize)
+    """A node for values that we hold: numbers, or an object array of encoded text."""
+    leaf = Leaf("text") if values.dtype == object else number_leaf(values.dtype)
     return Node("", name, values.shape, leaf, MEMORY, values=values)
 
 
 class Episodes(NamedTuple):
+    """The episodes that `--segments` finds in a root."""
+
     bounds: Indices  # a start and a stop for each
     rows: int | None  # of the flags
     place: str
@@ -119,7 +172,25 @@ class Root(NamedTuple):
 
     @property
     def place(self) -> str:
-        return short_path(self.file) + ("" if self.path == "/" else f": {self.path}")
+        """Where it is, for a message."""
+        if self.path == "/":
+            return short_path(self.file)
+        return f"{short_path(self.file)}: {self.path}"
+
+
+class Mistake(NamedTuple):
+    """An option that does not fit a file."""
+
+    file: str  # empty if the message names it
+    message: str
+
+
+class Incomplete(NamedTuple):
+    """A root that `--skip-incomplete` leaves out."""
+
+    path: str
+    lacks: list[str]  # the names of the fields
+    mistake: Mistake  # what would be refused without that option
 
 
 @dataclass(slots=True)
@@ -138,12 +209,17 @@ class Scan:
     warnings: list[str] = field(default_factory=list)
     bad: list[BadSource] = field(default_factory=list)
     unreadable: bool = False  # the file as a whole, rather than some datasets
-    mistakes: list[tuple[str, str]] = field(default_factory=list)  # a file, and an option that does not fit it
+    mistakes: list[Mistake] = field(default_factory=list)
+    incomplete: list[Incomplete] = field(default_factory=list)
 
     def absorb(self, part: "Scan") -> None:
         """Add the scan of more roots of the same file."""
-        for name in ("roots", "skipped", "warnings", "bad", "mistakes"):
-            getattr(self, name).extend(getattr(part, name))
+        self.roots += part.roots
+        self.skipped += part.skipped
+        self.warnings += part.warnings
+        self.bad += part.bad
+        self.mistakes += part.mistakes
+        self.incomplete += part.incomplete
         self.attrs |= part.attrs
         self.hints |= part.hints
         self.matched |= part.matched
@@ -152,5 +228,12 @@ class Scan:
 
 
 def type_name(element: Element, dtype: str) -> str:
+    """A type as the user is told it."""
+    if element in ("text", "bytes"):
+        return element
     name = np.dtype(dtype).name
-    return {"number": name, "sequence": f"variable-length {name}"}.get(element, element)
+    if element == "sequence":
+        return f"variable-length {name}"
+    if element == "sparse":
+        return f"sparse {name}"
+    return name

@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from h5convert.errors import InvalidArgument, Refused
+from h5convert.model.globs import levels
 from h5convert.model.syntax import EpisodeRule, FieldSpec, parse_field, parse_segments
 
 Several = str | Iterable[str] | None
+"""The value of an option that may be repeated."""
 
 
 def several(values: Several) -> tuple[str, ...]:
-    return (values,) if isinstance(values, str) else tuple(values or ())
+    if isinstance(values, str):
+        return (values,)
+    return tuple(values or ())
 
 
 def one_of(option: str, value: str | None, *choices: str) -> None:
+    """Refuse a value that is given, and is none of the choices."""
     if value is not None and value not in choices:
         raise InvalidArgument(f"{option} takes {' or '.join(choices)}, not {value!r}.")
 
@@ -35,17 +40,26 @@ class Selector:
     skip_incomplete: bool = False
 
     def __post_init__(self) -> None:
+        """Check the syntax, so that a mistake is refused before any work."""
         for name in ("fields", "keep", "exclude", "root"):
             object.__setattr__(self, name, several(getattr(self, name)))
         one_of("--sample", self.sample, "row", "segment")
-        _ = self.specs, self.episodes  # a syntax error comes before any work
+        for field in self.fields:
+            parse_field(field)
+        if self.segments is not None:
+            parse_segments(self.segments)
+        for glob in self.exclude:
+            if all(level == "**" for level in levels(glob)):
+                raise InvalidArgument(f"--exclude {glob!r} would leave out everything. Name a dataset or a group.")
 
     @cached_property
     def specs(self) -> tuple[FieldSpec, ...]:
+        """The parsed `fields`."""
         return tuple(map(parse_field, self.fields))
 
     @cached_property
     def episodes(self) -> EpisodeRule | None:
+        """The parsed `segments`."""
         return None if self.segments is None else parse_segments(self.segments)
 
     def arguments(self) -> list[str]:
@@ -59,8 +73,11 @@ class Selector:
             *(("--keep", glob) for glob in self.keep),
             *(("--exclude", glob) for glob in self.exclude),
         ]
+        words = []
+        for option, value in pairs:
+            if value is not None:
+                words += [option, str(value)]
         flags = {"--ragged": self.ragged, "--decode": self.decode, "--skip-incomplete": self.skip_incomplete}
-        words = [str(word) for pair in pairs if pair[1] is not None for word in pair]
         return words + [flag for flag, is_given in flags.items() if is_given]
 
 

@@ -9,27 +9,39 @@ from h5convert.errors import InvalidArgument
 from h5convert.model.globs import levels
 
 Slice = tuple[int | None, int | None, int | None]
-Crop = tuple[int | Slice | Literal["*", "...", "None"], ...]
+CropItem = int | Slice | Literal["*", "...", "None"]
+Crop = tuple[CropItem, ...]
 
 CASTS = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128", "bytes", "str"),
 )
-_ALIASES = {"int": "int64", "long": "int64", "float": "float64", "double": "float64", "half": "float16"}
-_ALIASES |= {f"{name[0]}{bits // 8}": f"{name}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)}
-_ALIASES |= {"f2": "float16", "f4": "float32", "f8": "float64", "c8": "complex64", "c16": "complex128"}
+_ALIASES = {
+    "int": "int64", "long": "int64", "float": "float64", "double": "float64", "half": "float16",
+    "i1": "int8", "i2": "int16", "i4": "int32", "i8": "int64",
+    "u1": "uint8", "u2": "uint16", "u4": "uint32", "u8": "uint64",
+    "f2": "float16", "f4": "float32", "f8": "float64", "c8": "complex64", "c16": "complex128",
+}
+ORIGINS = ("folder", "file", "root")
 
-_NAME = r"(?:\\.|[^\\=:@\[\]])"
+_LETTER = r"(?:\\.|[^\\=:@\[\]])"  # of a name: anything behind a backslash, or what is no part of the syntax
+_NAMED = rf"(?:(?P<name>{_LETTER}+)=)?"
+_CAST = r"(?::(?P<cast>[\w.]+))?"
 _FIELD = re.compile(
-    rf"(?:(?P<name>{_NAME}+)=)?(?:(?P<file>(?:\\.|[^\\=])+?)::)?(?P<path>{_NAME}*)"
-    rf"(?:@(?P<attribute>{_NAME}+))?(?:\[(?P<crop>[^\[\]]*)\])?(?::(?P<cast>[\w.]+))?",
+    _NAMED
+    + r"(?:(?P<file>(?:\\.|[^\\=])+?)::)?"
+    + rf"(?P<path>{_LETTER}*)"
+    + rf"(?:@(?P<attribute>{_LETTER}+))?"
+    + r"(?:\[(?P<crop>[^\[\]]*)\])?"
+    + _CAST,
     re.DOTALL,
 )
+_ORIGIN_FIELD = re.compile(_NAMED + r"@@(?P<origin>\w*)" + _CAST, re.DOTALL)
 
 
 @dataclass(frozen=True)
 class FieldSpec:
-    """`[NAME=][FILE::]PATH[@ATTRIBUTE][CROP][:DTYPE]`"""
+    """`[NAME=][FILE::]PATH[@ATTRIBUTE][CROP][:DTYPE]`, or `[NAME=]@@ORIGIN[:DTYPE]`."""
 
     text: str
     name: str
@@ -38,42 +50,71 @@ class FieldSpec:
     attribute: str | None
     crop: Crop
     cast: str | None
+    origin: str | None = None  # one of ORIGINS, whose name is the value
+    around_stars: tuple[str, ...] = ()  # the path cut at each `*`, if it has one
 
     def with_cast(self, cast: str) -> str:
-        return f"{self.text.rpartition(':')[0] if self.cast else self.text}:{cast}"
+        """This field as it is typed, with another cast."""
+        uncast = self.text.rpartition(":")[0] if self.cast else self.text
+        return f"{uncast}:{cast}"
 
 
 def escape(name: str) -> str:
     """`name` as it is written in a field."""
-    return re.sub(r"[\\=:@\[\],]", r"\\\g<0>", name)
+    return re.sub(r"[\\=:@\[\],*]", r"\\\g<0>", name)
 
 
-def _unescape(text: str) -> str:
-    return re.sub(r"\\(.)", r"\1", text, flags=re.DOTALL)
+def _unescape(text: str | None) -> str:
+    return re.sub(r"\\(.)", r"\1", text or "", flags=re.DOTALL)
 
 
 @functools.cache
 def parse_field(text: str) -> FieldSpec:
+    """One `-f`."""
+    if match := _ORIGIN_FIELD.fullmatch(text):
+        return _origin_field(match, text)
     match = _FIELD.fullmatch(text)
     if not match or not (match["path"] or match["attribute"]):
         raise InvalidArgument(
             f"-f {text!r} is not of the form [NAME=]PATH[CROP][:DTYPE]. "
             "Put a backslash before any = : @ [ ] or \\ that is part of a name."
         )
-    name, file, path, attribute = (_unescape(match[key] or "") for key in ("name", "file", "path", "attribute"))
+    path = _unescape(match["path"])
     below = "/".join(levels(path))
+    attribute = _unescape(match["attribute"])
     return FieldSpec(
         text=text,
-        name=name or attribute or below,
-        file=file or None,
-        path="/" * path.startswith("/") + below,
+        name=_unescape(match["name"]) or attribute or below,
+        file=_unescape(match["file"]) or None,
+        path=f"/{below}" if path.startswith("/") else below,
         attribute=attribute or None,
         crop=() if match["crop"] is None else _parse_crop(match["crop"], text),
-        cast=match["cast"] and _parse_cast(match["cast"], text),
+        cast=_parse_cast(match["cast"], text),
+        around_stars=_cut_at_stars(match["path"]),
     )
 
 
-def _parse_cast(name: str, text: str) -> str:
+def _origin_field(match: re.Match[str], text: str) -> FieldSpec:
+    origin = match["origin"]
+    if origin not in ORIGINS:
+        raise InvalidArgument(f"-f {text!r}: @@{origin} is none of @@folder, @@file and @@root.")
+    name = _unescape(match["name"]) or origin
+    return FieldSpec(text, name, None, "", None, (), _parse_cast(match["cast"], text), origin)
+
+
+def _cut_at_stars(typed: str) -> tuple[str, ...]:
+    parts = [""]
+    for letter in re.findall(r"\\.|.", typed, re.DOTALL):
+        if letter == "*":
+            parts.append("")
+        else:
+            parts[-1] += letter[-1]
+    return tuple(parts) if len(parts) > 1 else ()
+
+
+def _parse_cast(name: str | None, text: str) -> str | None:
+    if name is None:
+        return None
     cast = _ALIASES.get(name.lower(), name.lower())
     if cast not in CASTS:
         raise InvalidArgument(
@@ -84,40 +125,54 @@ def _parse_cast(name: str, text: str) -> str:
 
 
 def _parse_crop(crop: str, text: str) -> Crop:
-    def item(word: str) -> int | Slice | str:
-        if word in ("*", "...", "None"):
-            return word
-        if ":" not in word:
-            return int(word)
-        start, stop, step = [int(bound) if bound.strip() else None for bound in word.split(":")] + [None] * (
-            word.count(":") == 1
-        )
-        if step == 0:
-            raise ValueError
-        return start, stop, step
-
+    words = crop.strip().removesuffix(",").split(",")
     try:
-        items = tuple(item(word.strip()) for word in crop.strip().removesuffix(",").split(","))
-        if items.count("*") > 1 or items.count("...") > 1:
-            raise ValueError
+        items = tuple(_crop_item(word.strip()) for word in words)
     except ValueError:
+        items = ()
+    if not items or items.count("*") > 1 or items.count("...") > 1:
         raise InvalidArgument(
             f"-f {text!r}: [{crop}] is not a crop. Use integers, slices such as 2:10 or ::2, None, one ... "
             "and one *; or put a backslash before brackets that are part of the name."
-        ) from None
-    return items  # type: ignore[return-value]
+        )
+    return items
+
+
+def _crop_item(word: str) -> CropItem:
+    """Raises ValueError."""
+    marks: tuple[CropItem, ...] = ("*", "...", "None")
+    if word in marks:
+        return marks[marks.index(word)]
+    if ":" not in word:
+        return int(word)
+    bounds = [int(bound) if bound.strip() else None for bound in word.split(":")]
+    if len(bounds) == 2:
+        bounds.append(None)
+    start, stop, step = bounds
+    if step == 0:
+        raise ValueError("a slice has no step of 0")
+    return start, stop, step
 
 
 class EpisodeRule(NamedTuple):
+    """How `--segments` finds the episodes in a root."""
+
     kind: str  # ends, offsets, stops, lengths or axis
     specs: tuple[FieldSpec, ...]
 
 
 @functools.cache
 def parse_segments(text: str) -> EpisodeRule:
+    """The value of `--segments`."""
     kind, _, rest = text.partition(":")
-    paths = re.findall(r"(?:\\.|\[[^\]]*\]|[^,])+", rest)
-    if (kind, len(paths)) not in {"axis": 0, "offsets": 1, "stops": 1, "lengths": 1, "ends": len(paths) or 1}.items():
+    paths = re.findall(r"(?:\\.|\[[^\]]*\]|[^,])+", rest)  # a comma in a crop or behind a backslash does not separate
+    if kind == "axis":
+        is_valid = not paths
+    elif kind == "ends":
+        is_valid = bool(paths)
+    else:
+        is_valid = kind in ("offsets", "stops", "lengths") and len(paths) == 1
+    if not is_valid:
         raise InvalidArgument(
             f"--segments {text!r} is none of ends:PATH[,PATH], offsets:PATH, stops:PATH, lengths:PATH and axis."
         )
@@ -126,7 +181,8 @@ def parse_segments(text: str) -> EpisodeRule:
 
 def parse_stats(text: str) -> tuple[str, int | None]:
     """The field and the axis of `FIELD[:AXIS]`."""
-    match = re.fullmatch(r"((?:\\.|[^\\])*?)(?::(-?[0-9]+))?", text, re.DOTALL)
-    if not match or not match[1]:
+    match = re.fullmatch(r"(?P<field>(?:\\.|[^\\])*?)(?::(?P<axis>-?[0-9]+))?", text, re.DOTALL)
+    if not match or not match["field"]:
         raise InvalidArgument(f"--stats {text!r} is not of the form FIELD[:AXIS].")
-    return _unescape(match[1]), None if match[2] is None else int(match[2])
+    axis = None if match["axis"] is None else int(match["axis"])
+    return _unescape(match["field"]), axis

@@ -7,10 +7,11 @@ from h5convert.common.digests import digest
 from h5convert.common.words import encode
 from h5convert.format.names import ARRAYS, MANIFEST, TABLES, ZARR_METADATA
 
-_DEVICES = {"con", "prn", "aux", "nul", *(f"{kind}{n}" for kind in ("com", "lpt") for n in range(10))}
+_DEVICES = {"con", "prn", "aux", "nul", *(f"{kind}{n}" for kind in ("com", "lpt") for n in range(10))}  # of Windows
 _RESERVED = {MANIFEST, ZARR_METADATA, ARRAYS, TABLES}
-_LONGEST_LEVEL = 200
-_LONGEST_PATH = 700
+_UNSAFE = '%~/\\:*?"<>|'  # the first two mark our own escapes and hashes
+_LONGEST_LEVEL = 200  # in bytes; file systems allow 255
+_LONGEST_PATH = 700  # the key of an object may have 1,024
 
 
 def folders(names: Iterable[str]) -> dict[str, str]:
@@ -23,22 +24,24 @@ def folders(names: Iterable[str]) -> dict[str, str]:
             levels = [name]
         path = ""
         for depth, level in enumerate(levels, 1):
-            parent = depth < len(levels)
+            is_parent = depth < len(levels)
             folder = path + _safe(level)
-            if (key := _folded(folder)) in taken and not (parent and taken[key] == folder):
-                folder += "~" + digest(f"{parent}{level}")[:8]
-            taken[_folded(folder)] = folder if parent else None
+            is_same_parent = is_parent and taken.get(_folded(folder)) == folder
+            if _folded(folder) in taken and not is_same_parent:
+                folder += "~" + digest(f"{is_parent}{level}")[:8]
+            taken[_folded(folder)] = folder if is_parent else None
             path = folder + "/"
-        result[name] = path[:-1]
+        result[name] = path.removesuffix("/")
     return result
 
 
 def _folded(path: str) -> str:
+    """A path as macOS and Windows compare it."""
     return unicodedata.normalize("NFD", path).casefold()
 
 
 def _safe(level: str) -> str:
-    chars = [char if char.isprintable() and char not in '%~/\\:*?"<>|' else _percent(char) for char in level]
+    chars = [char if char.isprintable() and char not in _UNSAFE else _percent(char) for char in level]
     folded = level.casefold()
     if level.startswith((".", "__")) or folded in _RESERVED or folded.partition(".")[0] in _DEVICES:
         chars[0] = _percent(level[0])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.common.words import format_shape, nearest
+from h5convert.common.words import format_shape, format_size, nearest
 from h5convert.errors import Refused, Skipped
 from h5convert.format.manifest import Column, Manifest, SideArray
 from h5convert.format.names import ARRAYS, TABLES
@@ -21,13 +21,17 @@ from h5convert.plan.drafts import Draft, common_attrs
 from h5convert.plan.folders import folders
 from h5convert.plan.select import Selection
 from h5convert.plan.shards import ColumnPlan
-from h5convert.plan.side_arrays import SideDraft, table_drafts
+from h5convert.plan.side_arrays import SideDraft
+from h5convert.plan.tables import table_drafts
 
 _TABLE_OPTIONS = Options(Selector(), chunk_size=0)  # always npy: the reader maps them
+_NOTABLE_INDEXES = 4 << 20  # a default shard's index has 64 KiB, so a small output with a few dozen fields stays below
 
 
 @dataclass
 class Plan:
+    """All that a conversion is to write."""
+
     manifest: Manifest
     data: list[ColumnPlan]  # fields and side arrays
     tables: list[ColumnPlan]
@@ -39,11 +43,40 @@ class Plan:
 
     @property
     def nbytes(self) -> int:
+        """Of the fields and side arrays, uncompressed."""
         return sum(column.nbytes for column in self.data)
+
+    @property
+    def is_estimate(self) -> bool:
+        """Whether `nbytes` and `shards` rest on a guess at the length of text or sequences."""
+        return any(column.is_estimate for column in self.data)
 
     @property
     def shards(self) -> int:
         return sum(len(column.firsts) for column in self.data)
+
+
+class _Columns:
+    """Plans columns one by one, and gives each as the manifest lists it."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.data: list[ColumnPlan] = []
+        self.tables: list[ColumnPlan] = []
+
+    def column(self, draft: Draft, folder: str, snug: bool = False) -> Column:
+        self.data.append(ColumnPlan(draft, folder, self._options, snug))
+        return self.data[-1].column
+
+    def table(self, draft: Draft, folder: str) -> Column:
+        self.tables.append(ColumnPlan(draft, f"{TABLES}/{folder}", _TABLE_OPTIONS))
+        return self.tables[-1].column
+
+    def side_array(self, side: SideDraft, folder: str) -> SideArray:
+        if not side.spans:
+            return SideArray([self.column(side.columns[0], f"{ARRAYS}/{folder}", snug=True)], side.shape)
+        columns = [self.column(each, f"{ARRAYS}/{folder}/{n}", snug=True) for n, each in enumerate(side.columns)]
+        return SideArray(columns, None, self.table(side.spans, f"spans/{folder}"))
 
 
 def plan_output(
@@ -54,23 +87,11 @@ def plan_output(
     skipped: Sequence[Skipped],
     options: Options,
 ) -> Plan:
-    data: list[ColumnPlan] = []
-    tables: list[ColumnPlan] = []
-
-    def column(draft: Draft, folder: str, snug: bool = False) -> Column:
-        data.append(ColumnPlan(draft, folder, options, snug))
-        return data[-1].column
-
-    def table(draft: Draft, folder: str) -> Column:
-        tables.append(ColumnPlan(draft, f"{TABLES}/{folder}", _TABLE_OPTIONS))
-        return tables[-1].column
-
-    def array(side: SideDraft, folder: str) -> SideArray:
-        if not side.spans:
-            return SideArray([column(side.columns[0], f"{ARRAYS}/{folder}", snug=True)], side.shape)
-        columns = [column(each, f"{ARRAYS}/{folder}/{n}", snug=True) for n, each in enumerate(side.columns)]
-        return SideArray(columns, None, table(side.spans, f"spans/{folder}"))
-
+    """`names` has each source's name below the common folder."""
+    columns = _Columns(options)
+    fields = {name: columns.column(selection.fields[name], to) for name, to in folders(selection.fields).items()}
+    arrays = {name: columns.side_array(side_arrays[name], to) for name, to in folders(side_arrays).items()}
+    tables = {name: columns.table(draft, name) for name, draft in table_drafts(selection, scans, names).items()}
     manifest = Manifest(
         format=options.format,
         samples=selection.samples,
@@ -78,26 +99,43 @@ def plan_output(
         sources=len(scans),
         options=options.to_json(),
         attrs=common_attrs(map(_file_attrs, scans)),
-        fields={name: column(selection.fields[name], folder) for name, folder in folders(selection.fields).items()},
-        arrays={name: array(side_arrays[name], folder) for name, folder in folders(side_arrays).items()},
-        tables={name: table(draft, name) for name, draft in table_drafts(selection, scans, names).items()},
-        skipped=[item._replace(file=names.get(item.file, os.path.basename(item.file)))._asdict() for item in skipped],
+        fields=fields,
+        arrays=arrays,
+        tables=tables,
+        skipped=[
+            {"file": names.get(file, os.path.basename(file)), "path": path, "reason": reason}
+            for file, path, reason in skipped
+        ],
     )
-    return Plan(manifest, data, tables, dict(stats_axis(text, manifest.fields) for text in options.stats))
+    stats = dict(stats_axis(text, fields) for text in options.stats)
+    return Plan(manifest, columns.data, columns.tables, stats)
 
 
 def _file_attrs(scan: Scan) -> str:
     """The attributes at the top of a file, over those of the groups that lead down to all its roots."""
-    above = posixpath.commonpath({posixpath.dirname(root.path) for root in scan.roots}).split("/")
-    paths = ["/".join(above[:depth]) for depth in range(len(above), 1, -1)]
-    attrs = scan.attrs | ((scan.roots[0].attrs or {}) if scan.roots else {})
-    merged: dict[str, Any] = {}
-    for path in (*paths, "/"):
-        merged |= json.loads(attrs.get(path, "{}"))
+    documents = scan.attrs | (scan.roots[0].attrs or {})
+    group = posixpath.commonpath({posixpath.dirname(root.path) for root in scan.roots})
+    merged: dict[str, Any] = json.loads(documents.get(group, "{}"))
+    while group != "/":
+        group = posixpath.dirname(group)
+        merged |= json.loads(documents.get(group, "{}"))
     return json.dumps(merged)
 
 
+def index_warning(plan: Plan) -> str | None:
+    """A Zarr shard has a slot in its index for every chunk that it could hold, however few it does."""
+    dense = [column for column in plan.data if column.encoding.dense and column.rows]
+    indexes = sum(len(each.firsts) * each.encoding.parts["values"].index_bytes(each.rows) for each in dense)
+    if indexes <= max(_NOTABLE_INDEXES, plan.nbytes):
+        return None
+    return (
+        f"the indexes of the Zarr shards take {format_size(indexes)}, for {format_size(plan.nbytes)} of data. "
+        "Give a smaller --shard-size, or --format npy"
+    )
+
+
 def stats_axis(text: str, fields: Mapping[str, Column]) -> tuple[str, int | None]:
+    """The field and the axis that one `--stats` names, checked."""
     name, axis = (text, None) if text in fields else parse_stats(text)
     if name not in fields:
         raise Refused(f"--stats {text!r}: there is no such field. {nearest(name, fields)}")
@@ -107,7 +145,7 @@ def stats_axis(text: str, fields: Mapping[str, Column]) -> tuple[str, int | None
         raise Refused(f"--stats {text!r}: statistics need real numbers, and this field is {kind}.")
     if axis is None:
         return name, None
-    shape = encoding.shape if encoding.element == "number" else ()
+    shape = () if encoding.element == "sequence" else encoding.shape
     if not -len(shape) <= axis < len(shape) or shape[axis] is None:
         raise Refused(
             f"--stats {text!r}: a sample has the shape {format_shape(encoding.shape)}. "

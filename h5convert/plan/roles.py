@@ -1,8 +1,8 @@
 """Decides, once for all roots, what each dataset is: a value of each row, of each episode, or a side array."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from h5convert.common.words import format_shape, shell_command, some
@@ -11,6 +11,12 @@ from h5convert.model import globs
 from h5convert.model.boxes import Cropped, crop
 from h5convert.model.catalog import Node, Root
 from h5convert.model.selector import Mendable, Selector
+from h5convert.model.structures import categories_of
+
+_MOST_OPTIONS = 8  # in a message
+
+Extent = tuple[int, ...]
+"""A node's rows; behind its episodes, if those are an axis."""
 
 
 class Role(Enum):
@@ -20,40 +26,14 @@ class Role(Enum):
     SIDE = "side"
 
 
-class Roles:
-    def __init__(self, roots: Sequence[Root], selector: Selector) -> None:
+class Axes:
+    """Which axis of a node counts rows, and which episodes, under a selection."""
+
+    def __init__(self, selector: Selector) -> None:
         self.selector = selector
         self.stacked = selector.segments == "axis"  # axis 0 counts episodes, and the next one rows
-        self.axis = (selector.axis or 1) if self.stacked else selector.axis or 0
+        self.axis = selector.axis or (1 if self.stacked else 0)
         self.has_rows = selector.sample != "segment" or selector.segments is not None
-        self._check_names(roots)
-        first = next((root for root in roots if any(node.nbytes for node in root.nodes.values())), roots[0])
-        if not self.has_rows:
-            self.of = dict.fromkeys(first.nodes, Role.WHOLE)
-        elif selector.fields:
-            self.of = self._named(first, roots)
-        else:
-            self.of = self._by_length(first)
-        self.row_fields = [name for name, role in self.of.items() if role is Role.ROW]
-        counted = [self.cropped(first.nodes[name]) for name in self.row_fields]
-        only_vectors = self.axis not in (0, -1) and all(len(each.axes) == 1 and each.marked is None for each in counted)
-        if self.has_rows and (not counted or only_vectors):
-            raise Mendable(
-                f"{first.place}: nothing that is selected has an axis {self.axis} to count samples along. "
-                "Choose another --axis, or make each segment one sample with --sample segment.",
-                replace(selector, sample="segment", segments=None, axis=None),
-            )
-
-    def doubts(self, root: Root) -> Iterator[str]:
-        """Stacked fields that are taken as one value for each episode, though they nearly have one for each row."""
-        extent = self.extent(root.nodes[self.row_fields[0]]) if self.stacked else None
-        for name, role in self.of.items() if extent else ():
-            own = self.extent(root.nodes[name])
-            if extent and own and role is Role.EPISODE and abs(own[1] - extent[1]) <= 1:
-                yield (
-                    f"{root.nodes[name].place} does not always have as many rows as {self.row_fields[0]!r}, so it is "
-                    "one value for each episode. If that is wrong, crop the longer one, as in 'obs[:, :-1]'"
-                )
 
     def cropped(self, node: Node) -> Cropped:
         if node.spec < 0:
@@ -68,84 +48,143 @@ class Roles:
 
     def row_axis(self, cropped: Cropped) -> int | None:
         axis = cropped.sample_axis(self.axis)
-        return None if self.stacked and (axis == 0 or cropped.axes[:1] == (None,)) else axis
-
-    def extent(self, node: Node) -> tuple[int, ...] | None:
-        """A node's rows, behind its episodes if those are an axis."""
-        cropped = self.cropped(node)
-        axis = self.row_axis(cropped)
-        return None if axis is None else (*cropped.shape[: self.stacked], cropped.shape[axis])
+        if self.stacked and (axis == 0 or not cropped.has_first_axis):
+            return None
+        return axis
 
     def episode_axis(self, cropped: Cropped) -> int | None:
         if self.stacked:
-            return 0 if cropped.axes[:1] not in ((), (None,)) else None
+            return 0 if cropped.has_first_axis else None
         return cropped.sample_axis(self.axis)
 
-    def _largest(self, nodes: Sequence[Node]) -> tuple[int, ...] | None:
+    def extent(self, node: Node) -> Extent | None:
+        cropped = self.cropped(node)
+        axis = self.row_axis(cropped)
+        if axis is None:
+            return None
+        shape = cropped.shape
+        return (shape[0], shape[axis]) if self.stacked else (shape[axis],)
+
+    def extent_of_largest(self, nodes: Iterable[Node]) -> Extent | None:
         counted = [node for node in nodes if self.extent(node)]
         return self.extent(max(counted, key=dataset_bytes)) if counted else None
 
-    def _by_length(self, root: Root) -> dict[str, Role]:
-        extent = self._largest(list(root.nodes.values()))
 
-        def role(node: Node) -> Role:
-            if extent and self.extent(node) == extent:
-                return Role.ROW
-            return Role.EPISODE if self.stacked and extent and node.shape[:1] == extent[:1] else Role.SIDE
+@dataclass(frozen=True)
+class Roles:
+    """The role of each name, which holds in all roots."""
 
-        return {name: role(node) for name, node in root.nodes.items()}
+    axes: Axes
+    of: dict[str, Role]
 
-    def _named(self, first: Root, roots: Sequence[Root]) -> dict[str, Role]:
-        roles = {}
-        for name, node in first.nodes.items():
-            cropped = self.cropped(node)
-            attribute = self.selector.specs[node.spec].attribute
-            if attribute or (cropped.marked is None and cropped.axes[:1] in ((), (None,))):
-                roles[name] = Role.WHOLE
-            elif self.extent(node):
-                roles[name] = Role.ROW
-            elif self.stacked:
-                roles[name] = Role.EPISODE
-            else:
-                raise Refused(
-                    f"{node.place}: the shape {format_shape(cropped.shape)} has no axis {self.axis}. "
-                    "Mark this field's sample axis with *, as in 'x[:, *]'."
+    def named(self, role: Role) -> list[str]:
+        return [name for name, own in self.of.items() if own is role]
+
+    def doubts(self, root: Root) -> Iterator[str]:
+        """Stacked fields that are taken as one value for each episode, though they nearly have one for each row."""
+        if not self.axes.stacked:
+            return
+        leader = self.named(Role.ROW)[0]
+        extent = self.axes.extent(root.nodes[leader])
+        for name in self.named(Role.EPISODE):
+            own = self.axes.extent(root.nodes[name])
+            if extent and own and abs(own[1] - extent[1]) <= 1:
+                yield (
+                    f"{root.nodes[name].place} does not always have as many rows as {leader!r}, so it is "
+                    "one value for each episode. If that is wrong, crop the longer one, as in 'obs[:, :-1]'"
                 )
-        if self.selector.segments:
-            counted = [name for name, role in roles.items() if role is Role.ROW]
-            for root in roots:
-                roles |= dict.fromkeys(self._per_episode(root, counted), Role.EPISODE)
-        return roles
 
-    def _per_episode(self, root: Root, names: list[str]) -> list[str]:
-        """The fields of a root that cannot be per row, and have one row for each episode."""
-        extents = {name: self.extent(root.nodes[name]) for name in names}
-        if not root.episodes:
-            rows = self._largest([root.nodes[name] for name in names])
-            return [name for name, extent in extents.items() if extent != rows]
-        episodes = (len(root.episodes.bounds),)
-        if root.episodes.rows == episodes[0] or set(extents.values()) == {episodes}:
-            return []
-        return [name for name, extent in extents.items() if extent == episodes]
 
-    def _check_names(self, roots: Sequence[Root]) -> None:
-        first = roots[0]
-        for root in roots:
-            if root.nodes.keys() == first.nodes.keys():
-                continue
-            odd = sorted(root.nodes.keys() ^ first.nodes.keys())
-            has, lacks = (root, first) if odd[0] in root.nodes else (first, root)
-            theirs = some([repr(name) for name in odd if name in has.nodes])
-            message = f"{has.place} has {theirs}, and {lacks.place} does not. Every segment needs the same datasets"
-            shared = set(first.nodes).intersection(*(each.nodes for each in roots))
-            if not shared or self.selector.fields:
-                raise Refused(f"{message}: name the shared ones with -f, or convert these sources apart.")
-            extra = sorted({globs.escape(name) for each in roots for name in each.nodes.keys() - shared})
-            options = shell_command(word for name in extra[:8] for word in ("--keep", name))
-            raise Mendable(
-                f"{message}: store all that some lack as side arrays with {options}, or use --exclude.",
-                replace(self.selector, keep=(*self.selector.keep, *extra)),
+def assign_roles(roots: Sequence[Root], selector: Selector) -> Roles:
+    """The first root that holds any data decides."""
+    _check_names(roots, selector)
+    axes = Axes(selector)
+    first = next((root for root in roots if any(node.nbytes for node in root.nodes.values())), roots[0])
+    if not axes.has_rows:
+        return Roles(axes, dict.fromkeys(first.nodes, Role.WHOLE))
+    roles = Roles(axes, _by_crop(axes, first, roots) if selector.fields else by_length(axes, first))
+    counted = [axes.cropped(first.nodes[name]) for name in roles.named(Role.ROW)]
+    only_vectors = all(len(each.axes) == 1 and each.marked is None for each in counted)
+    if not counted or (only_vectors and axes.axis not in (0, -1)):
+        raise Mendable(
+            f"{first.place}: nothing that is selected has an axis {axes.axis} to count samples along. "
+            "Choose another --axis, or make each segment one sample with --sample segment.",
+            replace(selector, sample="segment", segments=None, axis=None),
+        )
+    return roles
+
+
+def by_length(axes: Axes, root: Root) -> dict[str, Role]:
+    """Without `-f`: what is as long as the largest dataset is a field. The names of a categorical never are."""
+    name_lists = {categories.path for node in root.nodes.values() if (categories := categories_of(node))}
+    extent = axes.extent_of_largest(node for node in root.nodes.values() if node.path not in name_lists)
+
+    def role(node: Node) -> Role:
+        if not extent or node.path in name_lists:
+            return Role.SIDE
+        if axes.extent(node) == extent:
+            return Role.ROW
+        if axes.stacked and node.shape[:1] == extent[:1]:
+            return Role.EPISODE
+        return Role.SIDE
+
+    return {name: role(node) for name, node in root.nodes.items()}
+
+
+def _by_crop(axes: Axes, first: Root, roots: Sequence[Root]) -> dict[str, Role]:
+    """With `-f`: all that is named is a field, of the kind that its crop leaves it."""
+    roles = {}
+    for name, node in first.nodes.items():
+        cropped = axes.cropped(node)
+        is_attribute = axes.selector.specs[node.spec].attribute is not None
+        if is_attribute or (cropped.marked is None and not cropped.has_first_axis):
+            roles[name] = Role.WHOLE
+        elif axes.extent(node):
+            roles[name] = Role.ROW
+        elif axes.stacked:
+            roles[name] = Role.EPISODE
+        else:
+            raise Refused(
+                f"{node.place}: the shape {format_shape(cropped.shape)} has no axis {axes.axis}. "
+                "Mark this field's sample axis with *, as in 'x[:, *]'."
             )
+    if axes.selector.segments:
+        counted = [name for name, role in roles.items() if role is Role.ROW]
+        for root in roots:
+            roles |= dict.fromkeys(_per_episode(axes, root, counted), Role.EPISODE)
+    return roles
+
+
+def _per_episode(axes: Axes, root: Root, names: list[str]) -> list[str]:
+    """The fields of a root that cannot be per row, and have one row for each episode."""
+    extents = {name: axes.extent(root.nodes[name]) for name in names}
+    if not root.episodes:
+        rows = axes.extent_of_largest(root.nodes[name] for name in names)
+        return [name for name, extent in extents.items() if extent != rows]
+    episodes = len(root.episodes.bounds)
+    if root.episodes.rows == episodes or set(extents.values()) == {(episodes,)}:
+        return []  # each episode is one row
+    return [name for name, extent in extents.items() if extent == (episodes,)]
+
+
+def _check_names(roots: Sequence[Root], selector: Selector) -> None:
+    first = roots[0]
+    other = next((root for root in roots if root.nodes.keys() != first.nodes.keys()), None)
+    if other is None:
+        return
+    odd = sorted(other.nodes.keys() ^ first.nodes.keys())
+    has, lacks = (other, first) if odd[0] in other.nodes else (first, other)
+    theirs = some([repr(name) for name in odd if name in has.nodes])
+    message = f"{has.place} has {theirs}, and {lacks.place} does not. Every segment needs the same datasets"
+    shared = set(first.nodes).intersection(*(root.nodes for root in roots))
+    if not shared or selector.fields:
+        raise Refused(f"{message}: name the shared ones with -f, or convert these sources apart.")
+    extra = sorted({globs.escape(name) for root in roots for name in root.nodes.keys() - shared})
+    options = shell_command(word for name in extra[:_MOST_OPTIONS] for word in ("--keep", name))
+    remedy = f"store all that some lack as side arrays with {options}, or use --exclude."
+    if not selector.skip_incomplete:
+        remedy += " --skip-incomplete leaves out the segments that lack a field."
+    raise Mendable(f"{message}: {remedy}", replace(selector, keep=(*selector.keep, *extra)))
 
 
 def dataset_bytes(node: Node) -> int:

@@ -2,22 +2,24 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
-from h5convert.common.digests import Hasher, digest
+from h5convert.common.digests import Hasher
+from h5convert.common.words import format_size
 from h5convert.errors import Refused
-from h5convert.format.columns import Encoding
+from h5convert.format.codecs import CODECS
+from h5convert.format.columns import INDEX, Encoding
 from h5convert.format.manifest import Column
-from h5convert.format.names import FORMAT_VERSION, REVISION
 from h5convert.model.boxes import Piece
 from h5convert.model.options import Options
+from h5convert.model.structures import SparseMatrix, uneven_entries
 from h5convert.plan.drafts import Draft
-
-_MOST_BLOSC_BYTES = 2**31 - 64
+from h5convert.plan.keys import Fingerprints, PieceText, encoding_text
 
 
 class ColumnPlan:
@@ -25,100 +27,137 @@ class ColumnPlan:
 
     def __init__(self, draft: Draft, folder: str, options: Options, snug: bool = False) -> None:
         """With `snug`, a column of one shard gets no room to grow in its Zarr index."""
-        self.name, self.pieces = draft.name, draft.pieces
-        self.starts = [0, *accumulate(piece.view.rows for piece in draft.pieces)]
+        self.name = draft.name
+        self.pieces = draft.pieces
+        self.starts = [0, *accumulate(piece.view.rows for piece in draft.pieces)]  # of each piece, and then the end
         self.rows = self.starts[-1]
-        self._shard_size = options.shard_size
         self.encoding = _encoding(draft, options, self.rows if snug else None)
         self.column = Column(folder, draft.per, self.rows, self.encoding, draft.enum, draft.attrs)
+        self._shard_size = options.shard_size
 
     def piece_bytes(self, piece: Piece) -> int:
         """Uncompressed, with its offsets and index."""
-        parts, elements = self.encoding.parts, piece.view.rows * math.prod(piece.view.shape)
-        if piece.measured is not None:
-            values = piece.measured
+        node, view, measured = piece
+        parts = self.encoding.parts
+        if isinstance(node.structure, SparseMatrix):
+            if measured is None:  # as if the entries were spread evenly
+                entries = node.structure.data.shape[0] * view.rows * view.shape[0] // max(1, math.prod(node.shape))
+                measured = entries * (parts["values"].row_bytes + parts["indices"].row_bytes)
+            return measured + view.rows * INDEX.itemsize
+
+        uneven = uneven_entries(node)
+        elements = int(uneven.sizes(view.box[0]).sum()) if uneven else view.rows * math.prod(view.shape)
+        if measured is not None:
+            size = measured
         elif self.encoding.element == "number":
-            values = elements * parts["values"].dtype.itemsize
+            size = elements * parts["values"].dtype.itemsize
         else:
-            values = elements * (piece.node.leaf.width or piece.node.width or 16)
-        index = piece.view.rows * parts["index"].row_bytes if "index" in parts else 0
-        return values + index + 8 * elements * ("offsets" in parts)
+            size = elements * node.element_bytes
+        if "index" in parts:
+            size += view.rows * parts["index"].row_bytes
+        if "offsets" in parts:
+            size += elements * INDEX.itemsize
+        return size
 
     @cached_property
     def _byte_starts(self) -> list[int]:
         return [0, *accumulate(map(self.piece_bytes, self.pieces))]
 
     def bytes_before(self, row: int) -> int:
+        """Within a piece, rows count as equally large unless it knows better."""
         if self.encoding.dense:
             return row * self.encoding.parts["values"].row_bytes
         if row >= self.rows:
             return self._byte_starts[-1]
         at = bisect_right(self.starts, row) - 1
-        size, rows = self._byte_starts[at + 1] - self._byte_starts[at], self.starts[at + 1] - self.starts[at]
-        return self._byte_starts[at] + size * (row - self.starts[at]) // rows
+        piece = self.pieces[at]
+        rows = row - self.starts[at]
+        if uneven_entries(piece.node):
+            return self._byte_starts[at] + self.piece_bytes(Piece(piece.node, piece.view.cut(0, rows)))
+        size = self._byte_starts[at + 1] - self._byte_starts[at]
+        return self._byte_starts[at] + size * rows // piece.view.rows
 
     @property
     def nbytes(self) -> int:
         return self.bytes_before(self.rows)
+
+    @property
+    def is_estimate(self) -> bool:
+        """Whether `nbytes` rests on a guess at the length of text or sequences."""
+        if self.encoding.element in ("number", "sparse"):
+            return False
+        return any(piece.measured is None and not piece.node.leaf.width for piece in self.pieces)
 
     @cached_property
     def firsts(self) -> range | list[int]:
         """The first row of each shard."""
         if self.encoding.shard_rows:
             return range(0, self.rows, self.encoding.shard_rows)
-        firsts, row = [], 0
+        firsts = []
+        row = 0
         while row < self.rows:
             firsts.append(row)
             full = self.bytes_before(row) + self._shard_size
-            row = max(row + 1, bisect_right(range(self.rows + 1), full, lo=row, key=self.bytes_before) - 1)
+            last_fitting = bisect_right(range(self.rows + 1), full, lo=row, key=self.bytes_before) - 1
+            row = max(row + 1, last_fitting)
         return firsts
 
     def bounds(self, number: int) -> tuple[int, int]:
-        return self.firsts[number], self.firsts[number + 1] if number + 1 < len(self.firsts) else self.rows
+        """The first row of a shard, and the row after its last."""
+        is_last = number + 1 == len(self.firsts)
+        return self.firsts[number], self.rows if is_last else self.firsts[number + 1]
 
     def overlapping(self, start: int, stop: int) -> range:
         """The numbers of the pieces that hold these rows."""
         return range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
 
-    def keys(self, fingerprints: Mapping[str, str]) -> Iterator[str]:
+    def keys(self, fingerprints: Fingerprints) -> Iterator[str]:
         """For each shard a hash of all that decides its bytes. Its name and position are not among that."""
-        common = f"{FORMAT_VERSION} {REVISION} {self.encoding}".encode()
-        current, identity = -1, b""
-        for number in range(len(self.firsts)):
-            start, stop = self.bounds(number)
+        return self._keys(map(self.bounds, range(len(self.firsts))), fingerprints)
+
+    def key_of(self, start: int, stop: int, fingerprints: Fingerprints) -> str:
+        """The key that a shard of these rows would have."""
+        return next(self._keys([(start, stop)], fingerprints))
+
+    def _keys(self, shards: Iterable[tuple[int, int]], fingerprints: Fingerprints) -> Iterator[str]:
+        common = encoding_text(self.encoding).encode()
+        texts: dict[int, PieceText] = {}  # of the latest piece, which the next shard may share
+        for start, stop in shards:
             hasher = Hasher(common)
             for at in self.overlapping(start, stop):
-                if at != current:
-                    current, identity = at, _identity(self.pieces[at], fingerprints)
-                origin, end = self.starts[at : at + 2]
-                hasher.update(b"%b %d %d;" % (identity, max(start - origin, 0), min(stop, end) - origin))
+                if at not in texts:
+                    texts = {at: PieceText(self.pieces[at], fingerprints)}
+                origin = self.starts[at]
+                end = min(stop, self.starts[at + 1])
+                hasher.update(texts[at].rows(max(start - origin, 0), end - origin).encode())
             yield hasher.hexdigest()
-
-
-def _identity(piece: Piece, fingerprints: Mapping[str, str]) -> bytes:
-    node = piece.node
-    if node.file:
-        return f"{fingerprints[node.file]} {node.path!a} {node.leaf.members!a} {piece.view[:]}".encode()
-    table = node.values
-    values = repr(table.tolist()).encode() if table.dtype == object else table.tobytes()
-    return f"{digest(values)} {piece.view[:]}".encode()
 
 
 def _encoding(draft: Draft, options: Options, most_rows: int | None) -> Encoding:
     dtype = np.dtype(draft.dtype)
-    place = draft.pieces[0].node.place if draft.pieces else draft.name
+    chunk_bytes = options.chunk_size
+    shard_rows = None
+    if draft.element == "number" and None not in draft.shape:
+        row_bytes = max(1, math.prod(length or 0 for length in draft.shape) * dtype.itemsize)
+        chunk_rows = max(1, min(chunk_bytes // row_bytes, most_rows or chunk_bytes))
+        chunks = max(1, options.shard_size // row_bytes // chunk_rows)
+        if most_rows is not None:
+            chunks = min(chunks, max(1, math.ceil(most_rows / chunk_rows)))
+        shard_rows = chunks * chunk_rows
+        chunk_bytes = chunk_rows * row_bytes if options.format == "zarr" else 0
+    check_storable(dtype, chunk_bytes, draft.pieces[0].node.place if draft.pieces else draft.name, options)
+    return Encoding(draft.element, draft.dtype, draft.shape, options.format, options.codec, chunk_bytes, shard_rows)
+
+
+def check_storable(dtype: np.dtype[Any], chunk_bytes: int, place: str, options: Options) -> None:
+    """Refuse values that the chosen format or codec cannot hold."""
     if options.format == "zarr" and dtype.char in "gG":
         raise Refused(
             f"{place}: Zarr has no long double. Use --format npy, leave it out with --exclude, "
             f"or round it with a cast to :{'float64' if dtype.kind == 'f' else 'complex128'}."
         )
-    chunk_bytes, shard_rows = options.chunk_size, None
-    if draft.element == "number" and None not in draft.shape:
-        row_bytes = max(1, math.prod(draft.shape) * dtype.itemsize)  # type: ignore[arg-type]
-        chunk_rows = max(1, min(chunk_bytes // row_bytes, most_rows or chunk_bytes))
-        chunks = max(1, options.shard_size // row_bytes // chunk_rows)
-        shard_rows = chunk_rows * (chunks if most_rows is None else min(chunks, -(-most_rows // chunk_rows) or 1))
-        chunk_bytes = chunk_rows * row_bytes if options.format == "zarr" else 0
-    if str(options.codec).startswith("blosc") and chunk_bytes > _MOST_BLOSC_BYTES:
-        raise Refused(f"{place}: Blosc cannot compress chunks of 2 GiB or more. Use --codec zstd.")
-    return Encoding(draft.element, draft.dtype, draft.shape, options.format, options.codec, chunk_bytes, shard_rows)
+    if options.codec:
+        name = options.codec.partition(":")[0]
+        most = CODECS[name].most_chunk_bytes
+        if most is not None and chunk_bytes > most:
+            raise Refused(f"{place}: {name} cannot compress chunks of {format_size(most)} or more. Use --codec zstd.")

@@ -1,0 +1,184 @@
+"""From the objects of one open file to named nodes: their plain leaves, or the structures that those make up."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from h5py import h5d, h5g
+
+from h5convert.common.words import nearest
+from h5convert.hdf5 import attributes, types
+from h5convert.hdf5.attributes import Attrs
+from h5convert.hdf5.datasets import Datasets
+from h5convert.hdf5.structures import categorical, cells, indexed, matlab, nullable, packing, sparse
+from h5convert.hdf5.structures.times import Undecodable
+from h5convert.hdf5.tree import Absent, Dangling, Object, join
+from h5convert.model.catalog import Leaf, Mistake, Node
+from h5convert.model.structures import Runs, SparseMatrix, categories_of
+
+
+class Reading(NamedTuple):
+    """How one part of a selection takes what it finds."""
+
+    attrs: dict[str, str]  # where the attributes go, as JSON by path
+    joins_sparse: bool = False  # or else their datasets stay apart
+    joins_ragged: bool = False
+    decodes: bool = False
+    has_cast: bool = False
+    spec: int = -1
+
+
+class _Attributes(NamedTuple):
+    path: str
+    attrs: Attrs
+    document: str
+
+
+class NodeFinder:
+    """Makes the nodes of one file."""
+
+    def __init__(self, datasets: Datasets) -> None:
+        self.tree = datasets.tree
+        self._datasets = datasets
+        self._last = _Attributes("", {}, "")  # a root is asked for its attributes twice
+
+    def attrs(self, obj: Object, path: str, into: dict[str, str]) -> Attrs:
+        """An object's attributes, which are also kept as a document."""
+        if path != self._last.path:
+            attrs = attributes.read_all(obj, lambda name, cause: self.tree.skip(f"{path}@{name}", cause))
+            self._last = _Attributes(path, attrs, attributes.dumps(attrs) if attrs else "")
+        if self._last.attrs:
+            into[path] = self._last.document
+        return self._last.attrs
+
+    def named(self, obj: Object, path: str, members: Sequence[str], name: str, reading: Reading) -> dict[str, Node]:
+        """What a field stands for. Raises Absent, and Dangling rather than skip what was asked for."""
+        attrs = self.attrs(obj, path, reading.attrs)
+        if isinstance(obj, h5d.DatasetID):
+            nodes = self._of_dataset(obj, path, attrs, name or "data", reading, members)
+            if reading.joins_ragged:
+                return {key: indexed.find(self._datasets, node) or node for key, node in nodes.items()}
+            return nodes
+        if isinstance(obj, h5g.GroupID) and reading.joins_sparse:
+            if matrix := sparse.find(self._datasets, obj, path, attrs):
+                return {name or "data": matrix._replace(spec=reading.spec)}
+            codes = self._datasets.get(join(path, "codes")) if categorical.is_categorical_group(attrs) else None
+            if isinstance(codes, h5d.DatasetID):
+                return self.named(codes, join(path, "codes"), (), name, reading)
+        nodes = self.below(obj, path, name, reading)
+        if not nodes and not self.tree.scan.bad:
+            raise Dangling("it holds no dataset")
+        if reading.joins_sparse:  # then samples are rows, and the names of a categorical are none
+            names = {categories.path for node in nodes.values() if (categories := categories_of(node))}
+            nodes = {key: node for key, node in nodes.items() if node.path not in names}
+        return nodes
+
+    def below(self, obj: Object, path: str, name: str, reading: Reading) -> dict[str, Node]:
+        """Everything at or below an object, named by its path from there, behind `name`."""
+        nodes: dict[str, Node] = {}
+        for found, child in self.tree.walk(obj, path, self._is_pruned):
+            attrs = self.attrs(child, found, reading.attrs)
+            full_name = f"{name}/{found[len(path) :].lstrip('/')}".strip("/") or "data"
+            if isinstance(child, h5d.DatasetID):
+                nodes |= self._of_dataset(child, found, attrs, full_name, reading)
+            elif not isinstance(child, h5g.GroupID):
+                self.tree.skip(found, "a named type holds no data")
+            elif reading.joins_sparse and found != path:
+                if matrix := sparse.find(self._datasets, child, found, attrs):
+                    nodes[full_name] = matrix._replace(spec=reading.spec)
+        if reading.joins_ragged:
+            paths = {node.path for node in nodes.values()}
+            for key, node in nodes.items():
+                if node.path + indexed.SUFFIX in paths:
+                    nodes[key] = indexed.find(self._datasets, node) or node
+        return _without_parts(nodes)
+
+    def _is_pruned(self, path: str) -> bool:
+        return self._datasets.excluded(path) or path in matlab.INTERNAL
+
+    def _of_dataset(
+        self,
+        dataset: h5d.DatasetID,
+        path: str,
+        attrs: Attrs,
+        name: str,
+        reading: Reading,
+        members: Sequence[str] | None = None,
+    ) -> dict[str, Node]:
+        """With `members`, even none, the user asked for this very dataset, so it is not skipped."""
+        prefix = "/".join(members or ())
+        leaves = _leaves_below(dataset, prefix)
+        is_asked_for = members is not None and len(leaves) == 1
+        usable = []
+        nodes = []
+        for leaf in leaves:
+            full_path = "/".join((path, *leaf.members))
+            if leaf.members and self._datasets.excluded(full_path):
+                continue
+            reason = _why_skipped(dataset, attrs, leaf)
+            if leaf.skip and cells.is_cell_array(self._datasets, dataset, path, attrs):
+                try:
+                    nodes += filter(None, [cells.find(self._datasets, dataset, path)])
+                    continue
+                except cells.Mixed as error:
+                    reason = f"this cell array is neither all text nor all numbers of one class: {error}"
+            if not reason:
+                usable.append(leaf)
+            elif is_asked_for:
+                raise Dangling(reason)
+            else:
+                self.tree.skip(full_path, reason)
+        nodes += (self._meaning(dataset, attrs, node, reading) for node in self._datasets.nodes(dataset, path, usable))
+        if reading.spec >= 0:
+            nodes = [node._replace(spec=reading.spec) for node in nodes]
+        named_part = f"{path}/{prefix}" if prefix else path
+        return {name + node.full_path[len(named_part) :]: node for node in nodes}
+
+    def _meaning(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: Reading) -> Node:
+        """The structure that a plain node is the main part of; or else that node."""
+        datasets = self._datasets
+        nullable.warn_of_masked(datasets, node)
+        if attrs:
+            node = node._replace(scale=packing.scale_of(attrs))
+        found = categorical.find(datasets, dataset, attrs, node) or matlab.find(datasets, attrs, node)
+        if reading.decodes and not found:
+            found = self._decoded(dataset, attrs, node, reading)
+        return found or node
+
+    def _decoded(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: Reading) -> Node | None:
+        try:
+            return packing.find(self._datasets, dataset, attrs, node, reading.has_cast)
+        except Undecodable as error:
+            message = (
+                f"{node.path} cannot be decoded: {error}. Leave it out with --exclude; "
+                "or keep the numbers of a time with a cast, as in -f time:float64."
+            )
+            self.tree.scan.mistakes.append(Mistake(node.file, message))
+            return None
+
+
+def _leaves_below(dataset: h5d.DatasetID, member: str) -> Sequence[Leaf]:
+    """The leaves at or below a member of a compound; with none, all. Raises Absent."""
+    leaves = types.leaves(dataset.get_type())
+    if not member:
+        return leaves
+    wanted = [leaf for leaf in leaves if f"{'/'.join(leaf.members)}/".startswith(f"{member}/")]
+    if not wanted:
+        raise Absent(nearest(member, ("/".join(leaf.members) for leaf in leaves if leaf.members)))
+    return wanted
+
+
+def _why_skipped(dataset: h5d.DatasetID, attrs: Attrs, leaf: Leaf) -> str | None:
+    if leaf.skip:
+        return leaf.skip
+    if dataset.shape is None:
+        return "a null dataspace holds no data"
+    return matlab.why_skipped(attrs)
+
+
+def _without_parts(nodes: dict[str, Node]) -> dict[str, Node]:
+    """Leave out the datasets that went into a sparse or ragged node."""
+    joined = [node.structure for node in nodes.values() if isinstance(node.structure, SparseMatrix | Runs)]
+    if not joined:
+        return nodes
+    used = {part.path for structure in joined for part in structure.parts}
+    return {name: node for name, node in nodes.items() if node.structure in joined or node.path not in used}

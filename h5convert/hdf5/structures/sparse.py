@@ -1,0 +1,101 @@
+"""Finds sparse matrices: a group with the values, their indices, and a pointer to where each line starts."""
+
+from typing import NamedTuple
+
+import numpy as np
+from h5py import h5g
+
+from h5convert.hdf5.attributes import Attrs
+from h5convert.hdf5.datasets import Datasets, is_integer_vector
+from h5convert.hdf5.structures import matlab
+from h5convert.hdf5.tree import join
+from h5convert.model.catalog import Leaf, Node, in_memory
+from h5convert.model.structures import SparseMatrix
+
+_COMPRESSED_AXIS = {"csr_matrix": 0, "csc_matrix": 1, "csr": 0, "csc": 1}
+
+
+class _Declared(NamedTuple):
+    """What a group says about itself. Nothing of it has been checked."""
+
+    shape: object
+    compressed: int
+    data: Node | None
+    indices: Node | None
+    pointers: Node | None
+
+
+def find(datasets: Datasets, group: h5g.GroupID, path: str, attrs: Attrs) -> Node | None:
+    """The matrix that a group is, if it is one."""
+    declared = _anndata(datasets, path, attrs) or _matlab(datasets, path, attrs) or _tenx(datasets, group, path)
+    if not declared:
+        return None
+    shape, compressed, data, indices, pointers = declared
+    if not (data and indices and pointers) or any(datasets.excluded(part.path) for part in (data, indices, pointers)):
+        return None
+    if not isinstance(shape, list) or len(shape) != 2 or not all(type(size) is int and size >= 0 for size in shape):
+        datasets.refuse(path, f"this sparse matrix gives its shape as {shape}, which is not two lengths")
+        return None
+    matrix = SparseMatrix(data, indices, pointers, compressed)
+    if fault := _fault(matrix, shape[compressed]):
+        datasets.refuse(path, f"this sparse matrix is damaged: {fault}")
+        return None
+    placement = data.placement._replace(chunks=())
+    stored = sum(part.stored for part in matrix.parts)
+    leaf = Leaf("sparse", data.leaf.dtype)
+    return Node(datasets.tree.file, path, tuple(shape), leaf, placement, stored=stored, structure=matrix)
+
+
+def _fault(matrix: SparseMatrix, lines: int) -> str | None:
+    data = matrix.data
+    if len(data.shape) != 1 or data.leaf.element != "number":
+        return f"{data.path} is not a vector of numbers"
+    for part in (matrix.indices, matrix.pointers):
+        if not is_integer_vector(part):
+            return f"{part.path} is not a vector of integers"
+    if matrix.indices.shape != data.shape:
+        return f"it has {data.shape[0]:,} values and {matrix.indices.shape[0]:,} indices"
+    if matrix.pointers.shape[0] != lines + 1:
+        return f"{matrix.pointers.path} has {matrix.pointers.shape[0]:,} entries, and its shape needs {lines + 1:,}"
+    return None
+
+
+def _anndata(datasets: Datasets, path: str, attrs: Attrs) -> _Declared | None:
+    kind = attrs.get("encoding-type") or attrs.get("h5sparse_format")
+    if not isinstance(kind, str) or kind not in _COMPRESSED_AXIS:
+        return None
+    data, indices, pointers = (datasets.plain(join(path, name)) for name in ("data", "indices", "indptr"))
+    shape = attrs.get("shape", attrs.get("h5sparse_shape"))
+    return _Declared(shape, _COMPRESSED_AXIS[kind], data, indices, pointers)
+
+
+def _tenx(datasets: Datasets, group: h5g.GroupID, path: str) -> _Declared | None:
+    """Cell Ranger stores genes by cells, column by column. We give the transpose, so that a row is a cell."""
+    names = ("indptr", "indices", "data", "shape")
+    if not all(group.links.exists(name.encode()) for name in names):
+        return None
+    pointers, indices, data, lengths = (datasets.plain(join(path, name)) for name in names)
+    if not (pointers and lengths) or lengths.shape != (2,) or not is_integer_vector(lengths):
+        return None
+    genes, cells = datasets.values(lengths).tolist()
+    # No attribute declares this form. With the same names, other programs store rows, or do not say which.
+    if pointers.shape != (cells + 1,) or (genes == cells and not group.links.exists(b"barcodes")):
+        return None
+    return _Declared([cells, genes], 0, data, indices, pointers)
+
+
+def _matlab(datasets: Datasets, path: str, attrs: Attrs) -> _Declared | None:
+    """MATLAB stores columns. We give the transpose, as HDF5 does for its dense arrays."""
+    if "MATLAB_sparse" not in attrs:
+        return None
+    pointers = datasets.plain(join(path, "jc"))
+    if not pointers or not pointers.shape:
+        return None
+    data: Node | None = in_memory("data", np.empty(0))  # a matrix of zeros has neither dataset
+    indices: Node | None = in_memory("ir", np.empty(0, np.int64))
+    if datasets.get(join(path, "data")) is not None:
+        data = datasets.plain(join(path, "data"))
+        indices = datasets.plain(join(path, "ir"))
+    if data and attrs.get("MATLAB_class") == "logical":
+        data = matlab.as_logical(data)
+    return _Declared([pointers.shape[0] - 1, attrs["MATLAB_sparse"]], 0, data, indices, pointers)

@@ -1,0 +1,212 @@
+"""Arrays that a file spreads over several datasets, or stores in a code. `hdf5.structures` finds and reads each."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5convert.common.digests import digest
+from h5convert.common.memory import Array, Indices
+from h5convert.model.boxes import Cropped, Piece, as_rows, as_slice
+from h5convert.model.catalog import Node, Placement, Shape, Structure
+
+RUNS_PER_PIECE = 4096  # a task carries its pieces, so none should hold the bounds of all runs
+
+
+@dataclass(frozen=True, eq=False)
+class SparseMatrix(Structure):
+    """Line i of the compressed axis has the entries `pointers[i]` to `pointers[i + 1]` of `data` and `indices`."""
+
+    data: Node
+    indices: Node
+    pointers: Node
+    compressed: int  # the axis
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return self.data, self.indices, self.pointers
+
+    def recipe(self) -> str:
+        return f"sparse {self.compressed}"
+
+
+@dataclass(frozen=True, eq=False)
+class Categorical(Structure):
+    """Codes that stand for names. -1 stands for none."""
+
+    codes: Node
+    names: tuple[str, ...]  # by the file's own code
+    categories: Node | None = None  # the dataset of the names, with its `values`
+    numbers: tuple[int, ...] | None = None  # what each code becomes, unless it stays
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.codes,)
+
+    def recipe(self) -> str:
+        if self.numbers is None:
+            return ""
+        return "renumbered " + digest(np.array(self.numbers, "<i8").tobytes())
+
+
+class Clock(NamedTuple):
+    """Numbers that count time."""
+
+    unit: int  # in nanoseconds
+    origin: int | None  # in nanoseconds since 1970; None for durations
+
+
+@dataclass(frozen=True, eq=False)
+class Unpacked(Structure):
+    """Numbers with CF's conventions undone, in the order of these members."""
+
+    packed: Node
+    reinterpreted: str  # the stored dtype, or its twin of the other signedness
+    dtype: str  # in which the rest is computed
+    fills: tuple[np.number[Any], ...]
+    factor: np.number[Any] | None
+    offset: np.number[Any] | None
+    clock: Clock | None
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.packed,)
+
+    def recipe(self) -> str:
+        numbers = [_bits(number) for number in (self.factor, self.offset, *self.fills)]
+        clock = [str(number) for number in self.clock or ()]
+        return " ".join(["unpacked", self.reinterpreted, self.dtype, *numbers, "clock", *clock])
+
+
+def _bits(number: np.number[Any] | None) -> str:
+    if number is None:
+        return "none"
+    array = np.asarray(number)
+    return f"{array.dtype.str}:{array.tobytes().hex()}"
+
+
+@dataclass(frozen=True, eq=False)
+class Chars(Structure):
+    """MATLAB's text: UTF-16 code units along the last axis but one."""
+
+    codes: Node
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.codes,)
+
+    def recipe(self) -> str:
+        return "chars"
+
+
+class Entries(Structure):
+    """An array whose entries have sizes of their own, which the scan has noted."""
+
+    @abstractmethod
+    def sizes(self, indices: range) -> Indices:
+        """The elements in each of these entries of a vector."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cells(Entries):
+    """MATLAB's cell array: references to a dataset for each entry."""
+
+    references: Node
+    counts: Indices  # of each entry's elements, in the shape of the array
+    nbytes: int  # of all entries
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.references,)
+
+    def recipe(self) -> str:
+        return "cells"
+
+    def sizes(self, indices: range) -> Indices:
+        return self.counts[as_slice(indices)]
+
+
+@dataclass(frozen=True, eq=False)
+class Runs(Entries):
+    """A vector of which each entry is a run of another array's rows: an episode, or a row of a ragged column."""
+
+    values: Node
+    cropped: Cropped  # of `values`
+    axis: int  # of `cropped`
+    bounds: Indices  # a start and a stop for each
+    index: Node | None = None  # the dataset by which the file declares them. Episodes have none
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.values, self.index) if self.index else (self.values,)
+
+    def recipe(self) -> str:
+        return "runs " + digest(self.bounds.astype("<i8").tobytes())
+
+    def lengths(self, indices: range) -> Indices:
+        bounds = self.bounds[as_slice(indices)]
+        lengths: Indices = bounds[:, 1] - bounds[:, 0]
+        return lengths
+
+    def sizes(self, indices: range) -> Indices:
+        return self.lengths(indices) * math.prod(self.cropped.along(self.axis).shape)
+
+    def entry_shape(self, length: int | None) -> Shape:
+        """The shape of a run of this many rows."""
+        shape: list[int | None] = list(self.cropped.shape)
+        shape[self.axis] = length
+        return tuple(shape[1:] if self.cropped.is_whole else shape)
+
+    def as_node(self, length: int | None = None) -> Node:
+        """`length` is that of all runs, if they agree."""
+        stored = self.values.placement
+        return self.values._replace(
+            shape=(len(self.bounds),),
+            leaf=self.values.leaf._replace(shape=()),
+            placement=Placement(stored.kind, filters=stored.filters),
+            address=None,
+            values=None,
+            structure=self,
+            entry_shape=self.entry_shape(length),
+        )
+
+    def pieces(self, indices: range, length: int | None = None) -> Iterator[Piece]:
+        """These runs, in pieces that each hold their own bounds alone. There is always one."""
+        bounds = self.bounds[as_slice(indices)]
+        for start in range(0, max(1, len(bounds)), RUNS_PER_PIECE):
+            part = replace(self, bounds=bounds[start : start + RUNS_PER_PIECE])
+            yield as_rows(part.as_node(length))
+
+
+def stored_parts(name: str, node: Node) -> dict[str, Node]:
+    """A node as side arrays, by name. Sparse and ragged ones stay the datasets that they are."""
+    structure = node.structure
+    if isinstance(structure, SparseMatrix | Runs):
+        parts = (part for part in structure.parts if part.file)
+        return {name + part.full_path.removeprefix(node.full_path): part for part in parts}
+    return {name: node}
+
+
+def categories_of(node: Node) -> Node | None:
+    """The dataset that holds the names of a categorical."""
+    return node.structure.categories if isinstance(node.structure, Categorical) else None
+
+
+def uneven_entries(node: Node) -> Entries | None:
+    """The structure of a node whose entries are arrays."""
+    return node.structure if node.entry_shape and isinstance(node.structure, Entries) else None
+
+
+def held_values(node: Node) -> Array:
+    """The values of a node that is in memory."""
+    assert node.values is not None
+    return node.values
+
+
+def episodes_of(node: Node) -> Runs | None:
+    """The structure of a node that stands for whole episodes of another."""
+    structure = node.structure
+    return structure if isinstance(structure, Runs) and structure.index is None else None

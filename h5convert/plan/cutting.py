@@ -1,0 +1,183 @@
+"""Cuts each root into segments, and each of its fields into pieces."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from h5convert.common.memory import Indices
+from h5convert.common.words import count, format_shape, shell_command
+from h5convert.errors import Refused
+from h5convert.model import globs
+from h5convert.model.boxes import Cropped, Piece, RowBox
+from h5convert.model.catalog import Episodes, Node, Root
+from h5convert.model.selector import Mendable
+from h5convert.model.structures import Runs, SparseMatrix
+from h5convert.plan.roles import Extent, Role, Roles
+
+_SMALL_EPISODE = 1 << 20  # stacked episodes up to this size are read many at a time
+
+
+class Cutter:
+    """Takes the roots in order, and collects what they come to."""
+
+    def __init__(self, roles: Roles) -> None:
+        self._roles = roles
+        self._axes = roles.axes
+        self._row_fields = roles.named(Role.ROW)
+        self._whole_segments = roles.axes.selector.sample == "segment"
+        self.pieces: dict[str, list[Piece]] = {name: [] for name, role in roles.of.items() if role is not Role.SIDE}
+        self.lengths: list[int] = []  # the samples in each segment
+        self.episodes: list[int] = []  # the segments in each root
+        self.warnings: list[str] = []
+
+    def add(self, root: Root) -> None:
+        lengths = self._segment_rows(root)
+        self.episodes.append(len(lengths))
+        self.lengths += [1] * len(lengths) if self._whole_segments else lengths
+        for name, pieces in self.pieces.items():
+            node = root.nodes[name]
+            cropped = self._axes.cropped(node)
+            role = self._roles.of[name]
+            if role is Role.WHOLE:
+                found = [Piece(node, cropped.whole())]
+            elif role is Role.EPISODE:
+                found = [Piece(node, self._episode_view(node, cropped, len(lengths)))]
+            else:
+                found = self._row_pieces(node, cropped, root.episodes)
+            if node.structure:
+                found = [part for piece in found for part in _fitted(piece)]
+            pieces += found
+
+    def _segment_rows(self, root: Root) -> list[int]:
+        """The number of rows in each segment of a root."""
+        if not self._axes.has_rows:
+            return [1]
+        extent = self._extent(root)
+        rows = extent[-1]
+        if self._axes.stacked:
+            return [rows] * extent[0]
+        if not root.episodes:
+            return [rows]
+        bounds, flagged, place = root.episodes
+        if flagged not in (None, rows):
+            raise Refused(
+                f"{place}: there are {flagged:,} flags for {rows:,} rows. "
+                "Crop the flags as the fields are cropped, as in --segments 'ends:done[:-1]'. "
+                "If these are the rows at which episodes stop, use stops: in place of ends:."
+            )
+        if bounds.size and bounds.max() > rows:
+            raise Refused(
+                f"{place}: the offset {bounds.max():,} leaves the array, which has {rows:,} rows. "
+                "Give the dataset that holds the boundaries of these fields' episodes."
+            )
+        lengths: list[int] = (bounds[:, 1] - bounds[:, 0]).tolist()
+        if left := rows - sum(lengths):
+            self.warnings.append(f"{place}: no episode covers {left:,} of the {rows:,} rows; they are left out")
+        return lengths
+
+    def _extent(self, root: Root) -> Extent:
+        """The extent that all the row fields of a root must share."""
+        nodes = [root.nodes[name] for name in self._row_fields]
+        extents = []
+        for node in nodes:
+            extent = self._axes.extent(node)
+            if extent is None:
+                raise Refused(
+                    f"{node.place}: the shape {format_shape(node.shape)} has no sample axis, unlike in other "
+                    "segments. Leave it out with --exclude, or store it as a side array with --keep."
+                )
+            extents.append(extent)
+            if extent != extents[0]:
+                raise self._unequal(root, nodes[0], node)
+        return extents[0]
+
+    def _unequal(self, root: Root, first: Node, other: Node) -> Refused:
+        axes = self._axes
+        lengths = [" x ".join(map(str, axes.extent(node) or ())) for node in (first, other)]
+        cause = f"{first.place} has {lengths[0]} rows, but {other.place} has {lengths[1]}"
+        if axes.selector.fields:
+            return Refused(
+                f"{cause}. Crop one, as in 'x[:-1]'; give one value for the whole segment with 'x[None]'; "
+                "or store one as a side array with --keep."
+            )
+        rows = axes.extent(max(root.nodes.values(), key=lambda node: node.nbytes))
+        odd = [globs.escape(name) for name in self._row_fields if axes.extent(root.nodes[name]) != rows]
+        return Mendable(
+            f"{cause}; in the first segment they are equally long. If no rows are missing, store the odd one as "
+            f"a side array: {shell_command(['--keep', odd[0]])}",
+            replace(axes.selector, keep=(*axes.selector.keep, *odd)),
+        )
+
+    def _episode_view(self, node: Node, cropped: Cropped, episodes: int) -> RowBox:
+        axis = self._axes.episode_axis(cropped)
+        if axis is None or cropped.shape[axis] != episodes:
+            raise Refused(
+                f"{node.place}: the shape {format_shape(cropped.shape)} fits neither the rows nor the "
+                f"{count(episodes, 'episode')}. Crop it, or store it as a side array with --keep."
+            )
+        return cropped.along(axis)
+
+    def _row_pieces(self, node: Node, cropped: Cropped, episodes: Episodes | None) -> list[Piece]:
+        axis = self._axes.row_axis(cropped)
+        assert axis is not None
+        if self._axes.stacked:
+            return [Piece(node, view) for view in self._stacked_views(node, cropped, axis)]
+        rows = cropped.along(axis)
+        if not episodes:
+            return [Piece(node, rows.cut(0, rows.rows))]
+        if self._whole_segments:
+            return _whole_episodes(node, cropped, axis, episodes.bounds)
+        return [Piece(node, rows.cut(start, stop)) for start, stop in _joined(episodes.bounds)]
+
+    def _stacked_views(self, node: Node, cropped: Cropped, axis: int) -> list[RowBox]:
+        episodes = cropped.along(0)
+        if self._whole_segments:
+            return [episodes]
+        rows = cropped.along(axis)
+        row_shape = rows.shape[1:]
+        if axis == 1 and node.nbytes <= _SMALL_EPISODE * episodes.rows:
+            return [episodes._replace(shape=row_shape, fold=rows.rows)]
+        boxes = (episodes.cut(episode, episode + 1).box for episode in range(episodes.rows))
+        return [RowBox(box, rows.axis, row_shape) for box in boxes]
+
+
+def _whole_episodes(node: Node, cropped: Cropped, axis: int, bounds: Indices) -> list[Piece]:
+    """Each episode as one row. Many share a piece, unless their elements have to be measured one by one."""
+    if len(bounds) < 2 or node.leaf.element != "number" or node.entry_shape:
+        return [Piece(node, cropped.part(axis, start, stop).whole()) for start, stop in bounds.tolist()]
+    runs = Runs(node, cropped, axis, bounds)
+    lengths = runs.lengths(range(len(bounds)))
+    common = int(lengths[0]) if (lengths == lengths[0]).all() else None
+    return list(runs.pieces(range(len(bounds)), common))
+
+
+def _joined(bounds: Indices) -> list[list[int]]:
+    """Episodes joined where they touch. There is always one run, so that an empty root still has a type."""
+    if not len(bounds):
+        return [[0, 0]]
+    gap_follows = bounds[1:, 0] != bounds[:-1, 1]
+    starts = bounds[np.append(True, gap_follows), 0]
+    stops = bounds[np.append(gap_follows, True), 1]
+    runs: list[list[int]] = np.stack([starts, stops], axis=1).tolist()
+    return runs
+
+
+def _fitted(piece: Piece) -> Iterator[Piece]:
+    """A piece of a structure, checked against what that can give."""
+    node, view, _ = piece
+    if isinstance(node.structure, SparseMatrix):
+        if view.axis is None or view.fold > 1 or view.shape != (len(view.box[1 - view.axis]),):
+            raise Refused(
+                f"{node.place}: a sample of a sparse matrix is one of its rows or columns. "
+                "Crop it with slices alone, as in 'X[:, :100]', or store it as side arrays with --keep."
+            )
+    elif node.entry_shape and (view.axis is None or view.shape):
+        raise Refused(
+            f"{node.place}: its entries are arrays of their own, so a sample must be one entry. "
+            "Take it row by row, with no crop but a slice; or store it as a side array with --keep."
+        )
+    if isinstance(node.structure, Runs) and node.structure.index:
+        yield from node.structure.pieces(view.box[0])
+    else:
+        yield piece

@@ -1,0 +1,108 @@
+"""Judges the scans before any work: refuses what is wrong, and gathers what the user should know."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from h5convert.common.words import count, short_path, some
+from h5convert.errors import BadSource, Refused, Skipped, listing
+from h5convert.model.catalog import Mistake, Scan
+from h5convert.model.selector import Selector
+from h5convert.plan.incomplete import without_incomplete
+
+BAD_SOURCE = "bad source: "  # how the record of a source that was left out begins
+_MOST_MISTAKES = 10  # in a message
+
+
+@dataclass
+class Survey:
+    """The sources that can be converted, and what the user should know about them."""
+
+    scans: list[Scan]
+    skipped: list[Skipped]
+    warnings: list[str]
+    notes: list[str] = field(default_factory=list)
+
+
+def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool) -> Survey:
+    """Refuse, naming every bad source and every option that does not fit."""
+    for scan in scans:
+        _mark_if_empty(scan)
+    bad = [scan for scan in scans if scan.bad]
+    good = [scan for scan in scans if not scan.bad]
+    mistakes = _folded(mistake for scan in good for mistake in scan.mistakes)
+    if bad and not (skip_bad and good):
+        raise _refusal_of_bad(bad, good, mistakes)
+    if good and not any(scan.roots for scan in good):  # all are incomplete, which is rather a mistyped name
+        mistakes += _folded(root.mistake for scan in good for root in scan.incomplete)
+    if mistakes:
+        raise _refusal_of_options(mistakes)
+
+    skipped = [Skipped(scan.file, scan.bad[0].path, BAD_SOURCE + scan.bad[0].cause) for scan in bad]
+    skipped += dict.fromkeys(item for scan in good for item in scan.skipped)
+    _check_globs(good, selector)
+    warnings = _warnings(good, selector)
+    if selector.skip_incomplete:
+        good, incomplete = without_incomplete(good, selector)
+        skipped += incomplete
+        if not good:
+            problems = [f"{short_path(item.file)}: {item.path}: {item.reason}" for item in incomplete[:_MOST_MISTAKES]]
+            raise Refused(listing("no segment has all the fields:", problems, "Name fewer of them with -f."))
+    return Survey(good, skipped, warnings)
+
+
+def _mark_if_empty(scan: Scan) -> None:
+    if scan.bad or scan.mistakes or scan.incomplete or any(root.nodes or root.kept for root in scan.roots):
+        return
+    cause = "it holds no data to convert"
+    if scan.skipped:
+        cause += f" ({some([f'{item.path}: {item.reason}' for item in scan.skipped], 3)})"
+    scan.bad.append(BadSource(scan.file, "", f"{cause}."))
+
+
+def _folded(mistakes: Iterable[Mistake]) -> list[str]:
+    """Each mistake once, with the files that it concerns."""
+    files: dict[str, dict[str, None]] = {}
+    for file, message in mistakes:
+        names = files.setdefault(message, {})
+        if file:
+            names[short_path(file)] = None
+    return [f"{some(list(names), 2)}: {message}" if names else message for message, names in files.items()]
+
+
+def _refusal_of_bad(bad: Sequence[Scan], good: Sequence[Scan], mistakes: list[str]) -> Refused:
+    problems = [*dict.fromkeys(str(error) for scan in bad for error in scan.bad), *mistakes[:_MOST_MISTAKES]]
+    if not good and len(problems) == 1:
+        return Refused(problems[0])
+    headline = f"{len(bad):,} of {count(len(bad) + len(good), 'source')} cannot be converted:"
+    return Refused(listing(headline, problems, "Mend them, or leave those files out with --skip-bad." if good else ""))
+
+
+def _refusal_of_options(mistakes: list[str]) -> Refused:
+    if len(mistakes) == 1:
+        return Refused(mistakes[0])
+    rest = len(mistakes) - _MOST_MISTAKES
+    more = f"... and {rest:,} more" if rest > 0 else ""
+    return Refused(listing("the options do not fit the sources:", mistakes[:_MOST_MISTAKES], more))
+
+
+def _unmatched(scans: Sequence[Scan], option: str, globs: Iterable[str]) -> list[str]:
+    return [glob for glob in globs if not any((option, glob) in scan.matched for scan in scans)]
+
+
+def _check_globs(scans: Sequence[Scan], selector: Selector) -> None:
+    for option, globs in (("--root", selector.root), ("--keep", selector.keep)):
+        for glob in _unmatched(scans, option, globs):
+            hint = scans[0].hints.get(glob, "`h5convert inspect` shows what is there.")
+            files = some([short_path(scan.file) for scan in scans], 2)
+            raise Refused(f"{option} {glob!r} matches nothing in {files}. {hint}")
+
+
+def _warnings(scans: Sequence[Scan], selector: Selector) -> list[str]:
+    warnings = [f"--exclude {glob!r} matches nothing" for glob in _unmatched(scans, "--exclude", selector.exclude)]
+    warnings += [warning for scan in scans for warning in scan.warnings]
+    if outside := list(dict.fromkeys(path for scan in scans for path in scan.outside)):
+        warnings.append(f"not converted, because it lies outside --root: {some(outside)}")
+    linked = {file for scan in scans for file in scan.depends.get(scan.file, ())}
+    if twice := [short_path(scan.file) for scan in scans if scan.file in linked]:
+        warnings.append(f"converted as a source, and also reached through a link in another: {some(twice)}")
+    return list(dict.fromkeys(warnings))
