@@ -11,6 +11,7 @@ from h5convert.execute.workers import Workers
 from h5convert.hdf5.discover import Found
 from h5convert.hdf5.measure import HEAD_BYTES, content_digest, measured_pieces
 from h5convert.hdf5.read import Reader
+from h5convert.hdf5.remote import will_scan
 from h5convert.hdf5.scan import Request, root_batches, scan_file
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.options import Options
@@ -26,6 +27,7 @@ __all__ = ["BAD_SOURCE", "Survey", "make_plan", "preflight", "scan_sources", "yo
 T = TypeVar("T")
 R = TypeVar("R")
 
+FILES_PER_BATCH = 32  # in a bucket, their metadata is fetched side by side
 ITEMS_PER_READER = 256  # neighbours mostly lie in one file, which is then opened once
 _GRAINS_PER_SHARD = 16  # rows of variable length are measured in grains, and a shard's size is right to one
 _LARGEST_GRAIN = 4 << 20  # a task holds a grain in memory
@@ -52,17 +54,23 @@ def _run_scan(job: _ScanJob) -> Scan:
     return scan_file(job.request, job.file, job.roots)
 
 
+def _run_scans(jobs: Sequence[_ScanJob]) -> list[Scan]:
+    if stamps := {file: stamp for job in jobs for file, stamp in job.request.stamps.items()}:
+        will_scan(stamps)
+    return list(map(_run_scan, jobs))
+
+
 def scan_sources(
     found: Found, selector: Selector, workers: Workers, listener: Listener, direct: bool = True
 ) -> list[Scan]:
     """A scan of each source. Without `direct`, its values will be read through HDF5 alone."""
     shared = Request(selector, found.companions, direct)
-    jobs = [_ScanJob(_with_partners(shared, found, number), file) for number, file in enumerate(found.files)]
+    jobs = [_ScanJob(_request_for(shared, found, number), file) for number, file in enumerate(found.files)]
     listener.begin("scanning", len(jobs), "file")
     scans = []
-    for scan in workers.map(_run_scan, jobs):
-        scans.append(scan)
-        listener.advance(1)
+    for batch in workers.map(_run_scans, _batches(jobs, FILES_PER_BATCH, workers), 1):
+        scans += batch
+        listener.advance(len(batch))
 
     # The roots of a file that has many are shared among the workers.
     owners = []
@@ -79,11 +87,20 @@ def scan_sources(
     return scans
 
 
-def _with_partners(request: Request, found: Found, number: int) -> Request:
-    if not found.partners:
-        return request
+def _request_for(shared: Request, found: Found, number: int) -> Request:
+    """With the partners and the stamps of one source alone, since it travels with that."""
+    if not found.partners and not found.stamps:
+        return shared
     partners = {glob: files[number] for glob, files in found.partners.items()}
-    return request._replace(companions={**request.companions, **partners})
+    own = (found.files[number], *partners.values())
+    stamps = {file: found.stamps[file] for file in own if file in found.stamps}
+    return shared._replace(companions={**shared.companions, **partners}, stamps=stamps)
+
+
+def _batches(items: Sequence[T], most: int, workers: Workers) -> list[Sequence[T]]:
+    """Neighbours together, but in enough batches for every worker."""
+    size = max(1, min(most, len(items) // (2 * workers.jobs)))
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def make_plan(
@@ -157,8 +174,7 @@ def _measure(drafts: Sequence[Draft], shard_size: int, workers: Workers, listene
 
 def _in_batches(workers: Workers, function: Callable[[Reader, T], R], items: Sequence[T]) -> Iterator[R]:
     """Map over neighbours with one reader."""
-    size = max(1, min(ITEMS_PER_READER, len(items) // (2 * workers.jobs)))
-    batches = [items[start : start + size] for start in range(0, len(items), size)]
+    batches = _batches(items, ITEMS_PER_READER, workers)
     for results in workers.map(functools.partial(_with_reader, function), batches, 1):
         yield from results
 

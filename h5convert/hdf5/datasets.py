@@ -46,7 +46,7 @@ class Datasets:
         try:
             where, address, stored = placement.examine(self.tree, dataset, path, shape, itemsize)
         except Unreadable as error:
-            self.refuse(path, str(error), getattr(error, "passing", False))
+            self.refuse(path, str(error), error.passing)
             return []
         if not self._direct:
             where = where._replace(direct=False)

@@ -83,7 +83,8 @@ class NodeFinder:
             elif not isinstance(child, h5g.GroupID):
                 self.tree.skip(found, "a named type holds no data")
             elif reading.joins_sparse and found != path:
-                if matrix := sparse.find(self._datasets, child, found, attrs):
+                matrix = sparse.find(self._datasets, child, found, attrs)
+                if matrix:
                     nodes[full_name] = matrix._replace(spec=reading.spec)
         if reading.joins_ragged:
             paths = {node.path for node in nodes.values()}

@@ -1,5 +1,6 @@
 """Reads any box of any node as native values."""
 
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -8,11 +9,12 @@ from h5convert.common.memory import Array
 from h5convert.errors import BadSource
 from h5convert.format.base import ParallelMap, in_turn
 from h5convert.hdf5 import types
-from h5convert.hdf5.direct import Direct, Fallback, is_direct
+from h5convert.hdf5.direct import Direct, Fallback
 from h5convert.hdf5.files import HDF5_ERRORS, detail
 from h5convert.hdf5.h5py_reader import H5pyReader, unreadable
+from h5convert.hdf5.read_ahead import ReadAhead
 from h5convert.hdf5.structures import categorical, cells, matlab, packing
-from h5convert.model.boxes import Box, as_slice
+from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Leaf, Node
 from h5convert.model.structures import Categorical, Cells, Chars, Unpacked, held_values
 
@@ -38,7 +40,7 @@ class Reader:
         self._memory = memory
         self._parallel_map = parallel_map
         self._library = H5pyReader(cache)
-        self._direct = Direct(self._library, cache, is_shared, parallel_map)
+        self._ahead = ReadAhead(self._library, Direct(self._library, cache, is_shared, parallel_map), memory, columns)
         self._others: dict[str, Reader] = {}
 
     def __enter__(self) -> Self:
@@ -54,6 +56,10 @@ class Reader:
         if purpose not in self._others:
             self._others[purpose] = Reader(self._memory, 1, self._parallel_map)
         return self._others[purpose]
+
+    def will_read(self, pieces: Iterable[Piece]) -> None:
+        """Announce what one column reads next, in order, so that sources in buckets are fetched ahead."""
+        self._ahead.announce(pieces)
 
     def read(self, node: Node, box: Box) -> Array:
         """An array with one axis for each of the box. It may be shared, so it must not be written to.
@@ -111,7 +117,7 @@ class Reader:
         rising = outer
         if is_backwards:
             rising = tuple(indices[::-1] if indices.step < 0 else indices for indices in outer)
-        array = self._direct.read(node, rising, library) if is_direct(node, rising) else library(node, rising)
+        array = self._ahead.read(node, rising, library)
         if is_backwards or node.leaf.shape:
             flips = (slice(None, None, -1 if indices.step < 0 else 1) for indices in outer)
             array = array[(*flips, *map(as_slice, box[node.rank :]))]

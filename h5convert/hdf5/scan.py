@@ -23,6 +23,7 @@ from h5convert.model.catalog import Episodes, Incomplete, Mistake, Node, Root, S
 from h5convert.model.selector import Selector
 from h5convert.model.structures import stored_parts
 from h5convert.model.syntax import FieldSpec
+from h5convert.storage.base import Stamp
 
 ROOTS_PER_SCAN = 2000  # more are shared among the workers
 _MOST_PROBLEMS = 50  # in one file
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     selector: Selector
     companions: Mapping[str, str]  # for the FILE of each `-f FILE::PATH`, the location that goes with this source
     direct: bool = True  # whether its values may be decoded without HDF5
+    stamps: Mapping[str, Stamp] = {}  # of objects in buckets, where a listing has told them
 
 
 def scan_file(request: Request, file: str, roots: Sequence[str] | None = None) -> Scan:
@@ -84,7 +86,7 @@ class _Scanner:
     def finder(self, file: str) -> NodeFinder:
         """Opens the file, if it is not open yet."""
         if file not in self._finders:
-            tree = Tree(file, self._scan)
+            tree = Tree(file, self._scan, self._request.stamps.get(file))
             self._stack.callback(tree.close)
             self._finders[file] = NodeFinder(Datasets(tree, self._request.direct, self.excluded, self._read))
         return self._finders[file]

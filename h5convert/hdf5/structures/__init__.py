@@ -1,1 +1,1 @@
-"""One module for each structure: how the scan finds it, and how its values are read. `model.structures` has the types."""
+"""How the scan finds each structure, and how its values are read. `model.structures` has the types."""
