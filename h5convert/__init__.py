@@ -25,6 +25,7 @@ __all__ = [
     "H5ConvertError",
     "H5ConvertWarning",
     "Listener",
+    "Patches",
     "Report",
     "ShardDataset",
     "ShardLoader",

@@ -19,7 +19,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices
 from h5convert.format.base import ArraySpec, ShardFile
-from h5convert.format.boxes import Box
+from h5convert.format.boxes import Box, copy_strided
 from h5convert.format.cached import CachedArray
 from h5convert.format.cached_files import CachedFiles
 from h5convert.format.files import Files
@@ -108,8 +108,7 @@ class MappedArray(RawArray):
 
     def _copy_box(self, box: Box, out: Array) -> None:
         if self._prepare([box.shard]):
-            offset = self._bases.item(box.shard) + box.offset
-            out[...] = np.ndarray(box.shape, out.dtype, self._values, offset, box.strides)
+            copy_strided(self._values, self._bases.item(box.shard) + box.offset, box.strides, out)
         else:
             super()._copy_box(box, out)
 

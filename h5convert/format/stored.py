@@ -11,7 +11,7 @@ from h5convert.common.digests import Hasher
 from h5convert.common.memory import Allocator, Array, Indices, as_bytes, as_uint8
 from h5convert.errors import Damaged
 from h5convert.format.base import ArraySpec, ByteRanges, ShardFile
-from h5convert.format.boxes import Box, c_strides
+from h5convert.format.boxes import Box, c_strides, copy_strided
 from h5convert.format.files import Files
 from h5convert.format.runs import offsets_of
 from h5convert.format.warmth import Warmth
@@ -173,12 +173,9 @@ class StoredArray(ABC):
 
     def _copy_box(self, box: Box, out: Array) -> None:
         slabs = box.slabs(out.itemsize, self._free_gap())
-        slab_shape = box.shape[slabs.depth :]
-        slab_strides = box.strides[slabs.depth :]
-        targets = out.reshape(len(slabs.starts), *slab_shape)
-        for place, start in enumerate(slabs.starts.tolist()):
-            data = self._bytes(box.shard, start, slabs.size)
-            targets[place] = np.ndarray(slab_shape, out.dtype, data, strides=slab_strides)
+        targets = out.reshape(len(slabs.starts), *box.shape[slabs.depth :])
+        for start, target in zip(slabs.starts.tolist(), targets, strict=True):
+            copy_strided(self._bytes(box.shard, start, slabs.size), 0, box.strides[slabs.depth :], target)
 
     def _bytes(self, number: int, start: int, size: int) -> memoryview:
         """A stretch of a shard's values, to be read at once and not kept."""
