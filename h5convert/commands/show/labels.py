@@ -12,7 +12,7 @@ Names = dict[int, str]
 _LABEL = re.compile(r"(.*_)?(labels?|class(es)?|targets?|category|y)")
 _NAME_LIST = re.compile(r"(list_)?(class|label|target|category)(e?s|_?names)|categories")
 _MOST_CLASSES = 100_000
-_LABELS_CHECKED = 10_000
+_LABELS_CHECKED = 10_000  # at each end
 
 
 def value_names(dataset: ShardDataset, listener: Listener) -> dict[str, Names]:
@@ -66,7 +66,9 @@ def _name_lists(dataset: ShardDataset) -> dict[str, list[str]]:
 
 def _counts_from_zero(dataset: ShardDataset, field: str, classes: int) -> bool:
     """Labels that count from 1, as MATLAB's do, would each get the name of the next class."""
-    stride = max(1, len(dataset) // _LABELS_CHECKED)
-    column = ShardDataset(dataset.store.path, field).select(rows=slice(0, None, stride)).column(field)
-    labels = np.asarray(column)
-    return bool(labels.size and labels.min() >= 0 and labels.max() < classes)
+    labels = ShardDataset(dataset.store.path, field, cache=False)
+    if not len(labels):
+        return False
+    ends = (slice(_LABELS_CHECKED), slice(-_LABELS_CHECKED, None))  # both, since data is often sorted by class
+    seen = np.concatenate([labels.select(rows=end).column(field) for end in ends])
+    return bool((seen == 0).any() and seen.max() < classes)
