@@ -334,3 +334,48 @@ def test_the_jobs_are_those_asked_for_as_far_as_memory_allows(
     monkeypatch.setattr(workers, "start_workers", start_one)
     assert "error" not in run_json(command, raw if command == "inspect" else tmp_path / "out", *options.split())
     assert fewest <= planned[0] <= most
+
+
+def test_renumbered_categories_are_compared(tmp_path, out):
+    def write_kinds(number, categories, codes):
+        datasets = {"kind/categories": categories, "kind/codes": np.array(codes, "i1")}
+        with h5py.File(write(tmp_path / f"raw/{number}.h5", datasets), "r+") as file:
+            file["kind"].attrs["encoding-type"] = "categorical"
+
+    write_kinds(0, ["B", "T"], [0, 1, -1])
+    write_kinds(1, ["NK", "B"], [0, 1, 1])
+    build(tmp_path / "raw", out, fields="kind")
+    assert problems(out, source=True) == []
+    write_kinds(1, ["NK", "B"], [0, 1, 0])
+    assert problems(out, source=True)[0].startswith("kind: row 5 differs")
+    write_kinds(1, ["Treg", "B"], [0, 1, 1])
+    assert problems(out, source=True)[0].startswith("kind: its values have other names")
+
+
+def test_decoded_values_are_compared(tmp_path, out):
+    with h5py.File(source := write(tmp_path / "a.h5", {"t": np.array([5, -99, 7], "i2")}), "r+") as file:
+        file["t"].attrs.update({"scale_factor": 0.5, "add_offset": 270.0, "_FillValue": np.int16(-99)})
+    build(source, out, fields="t", decode=True)
+    assert problems(out, source=True) == []
+    with h5py.File(source, "r+") as file:
+        file["t"][1] = 6
+    assert problems(out, source=True)[0].startswith("t: row 1 differs")
+
+
+def test_an_output_in_a_bucket_is_read_from_the_bucket(raw, out, s3, bucket, monkeypatch):
+    build(raw, out, stats="x")
+    s3.upload(out, bucket)
+    secret = os.environ["AWS_SECRET_ACCESS_KEY"]
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    option = ["--storage-option", f"secret_access_key={secret}"]
+    assert run_json("info", bucket, *option)["samples"] == 40
+    assert run_json("show", bucket, *option)["shown"][3]["fields"]["word"]["summary"] == '"é3"'
+    verdict = run_json("verify", bucket, "--source", "-j2", *option)
+    assert (verdict["problems"], verdict["source"], verdict["stats"]) == ([], True, ["x"])
+    assert os.listdir(os.environ["XDG_CACHE_HOME"]) == []
+
+    name = manifests.load(str(out)).fields["x"].path("values", 1)
+    flip(out / name)
+    s3.put(f"{bucket}/{name}", (out / name).read_bytes())
+    verdict = run_json("verify", bucket, "-j1", *option)
+    assert verdict["problems"] == [f"{bucket}/{name}: it is damaged: its checksum is wrong"]
