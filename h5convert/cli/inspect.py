@@ -6,7 +6,7 @@ from typing import Annotated
 from h5convert.cli import options as shared
 from h5convert.cli.console import console
 from h5convert.cli.options import MAIN, argument, option
-from h5convert.cli.render import inspection
+from h5convert.cli.render_inspect import inspection
 from h5convert.common.words import shell_command
 from h5convert.errors import Refused
 from h5convert.model.selector import Selector, several

@@ -1,9 +1,9 @@
 """The pieces of text that several commands print."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from h5convert.common.words import count, format_shape, format_size, printable, shell_command
+from h5convert.common.words import count, format_shape, format_size, printable
 
 Data = Mapping[str, Any]
 """A command's result, or a part of it, as `--json` prints it."""
@@ -64,38 +64,3 @@ def roles(data: Data, most: int = MOST_ROWS) -> Iterator[str]:
 
 def skipped_lines(data: Data) -> list[str]:
     return [": ".join(part for part in item.values() if part) for item in data["skipped"]]
-
-
-def inspection(data: Data) -> Iterator[str]:
-    yield f"{count(data['files'], 'HDF5 file')}:"
-    yield from table(list(map(_tree_row, data["tree"])), MOST_ROWS)
-    yield from section("Differences between the files:", data["differences"])
-    yield from section("Cannot be read, and left out below:", data["bad"])
-    yield from section("Skipped:", skipped_lines(data), 4)
-    yield from section("Warnings:", data["warnings"], 4)
-    if not data["command"]:
-        return
-    yield from ("", f"Layout: {data['layout']}")
-    yield from roles(data, 16)
-    yield from section("Why it loads slowly:", data["diagnosis"])
-    for other in data["alternatives"]:
-        yield from ("", f"If it is rather {other['layout']}:", "  " + _command(other["command"]))
-    yield from ("", "To convert it:", _command(data["command"]))
-
-
-def _command(arguments: Iterable[str]) -> str:
-    return shell_command(["h5convert", *arguments, "-o", "shards"])
-
-
-def _tree_row(entry: Data) -> list[str]:
-    times = f" (x{entry['count']:,})" if entry["count"] > 1 else ""
-    name = "  " * entry["depth"] + entry["name"] + "/" * ("dtype" not in entry) + times
-    if "dtype" not in entry:
-        return [name, "", "", "", ""]
-    shape = ", ".join(f"{size[0]}..{size[1]}" if isinstance(size, list) else str(size) for size in entry["shape"])
-    storage = f"chunks {format_shape(entry['chunks'])}" if entry["chunks"] else entry["storage"]
-    stored = entry["stored_bytes"]
-    size = format_size(entry["bytes"]) + (
-        f", {format_size(stored)} stored" if stored not in (None, entry["bytes"]) else ""
-    )
-    return [name, entry["dtype"], f"({shape})", " ".join([storage, *entry["filters"]]), size]
