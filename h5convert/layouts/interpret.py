@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from h5convert.common.words import count, format_shape, short_path, some
+from h5convert.errors import Refused
 from h5convert.events import Listener
-from h5convert.execute.survey import scan_sources
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.discover import Found
-from h5convert.layouts.advice import Adviser
+from h5convert.layouts.advice import Suggestion, has_bad_sources, suggest
+from h5convert.layouts.meaning import Meaning, understand
+from h5convert.layouts.sources import Sources, with_data
 from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
 
@@ -20,14 +23,43 @@ class Interpretation(NamedTuple):
     convention: str | None
     notes: list[str]
     warnings: list[str]
+    found: Found  # without the files that the selector pairs with the sources
 
 
 def interpret(
     arguments: Sequence[str], found: Found, given: Selector, target: str, workers: Workers, listener: Listener
 ) -> Interpretation:
     """Scan the sources. Refuses, with the command to run instead, where the defaults would plainly misread them."""
-    scans = scan_sources(found, given, workers, listener)
-    warnings = []
-    if given == Selector():
-        warnings = Adviser(arguments, found, list(scans), workers, listener).check_defaults(target)
-    return Interpretation(given, scans, None, [], warnings)
+    sources = Sources(arguments, found, given, workers, listener)
+    meaning = understand(sources, given)
+    # Whoever excludes something from a file that declares nothing has looked at it, and is not second-guessed.
+    is_overruled = bool(given.exclude) and meaning.convention is None
+    if meaning.objection and not is_overruled:
+        raise _refusal(sources, meaning, target)
+    notes = meaning.notes
+    if meaning.selector.fields != given.fields:
+        notes = [f"read as {meaning.layouts[0].description}", *notes]
+    found = sources.found_with(meaning.selector)
+    return Interpretation(meaning.selector, meaning.scans, meaning.convention, notes, meaning.warnings, found)
+
+
+def _refusal(sources: Sources, meaning: Meaning, target: str) -> Refused:
+    """Training on one episode by accident is worse than an error."""
+    file = (with_data(meaning.scans) or meaning.scans)[0].file
+    headline = f"{short_path(file)}: {meaning.objection}."
+    escape = "To take the file as flat rows all the same, add --root /"
+    try:
+        best, *others = suggest(sources, meaning.layouts, has_bad_sources(meaning.scans))
+    except Refused as problem:
+        return Refused(f"{headline} It cannot be read in that way either:\n  {problem}\n{escape}")
+    lines = [f"{headline} For {_samples(best)}, run instead:", f"  {best.command_line(sources.given, target)}"]
+    for other in others:
+        lines.append(f"If it is rather {other.description}, for {_samples(other)}:")
+        lines.append(f"  {other.command_line(sources.given, target)}")
+    return Refused("\n".join([*lines, f"`h5convert inspect` explains it. {escape}"]))
+
+
+def _samples(suggestion: Suggestion) -> str:
+    summary = suggestion.summary
+    shapes = [f"{name} {format_shape(field['shape'])}" for name, field in summary["fields"].items()]
+    return f"{count(summary['samples'], 'sample')} of {some(shapes, 4)}"

@@ -2,108 +2,151 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from h5convert.common.words import count, format_shape, natural, some
-from h5convert.layouts.guesses import stem
-from h5convert.model.catalog import Node, Scan, type_name
+from h5convert.layouts.patterns import stem
+from h5convert.model.catalog import Filter, Node, Scan, type_name
 
 _FOLD_NUMBERED = 3  # siblings whose names differ only in numbers
 _FOLD_ANY = 24  # siblings of one kind, whatever their names
 
-Tree = dict[str, Any]
-"""Nested by name; a dataset's leaves are a list under the key ""."""
+Kind = tuple[str, str, int] | None
+"""The type and the rank of a dataset. None for a group."""
 
 
-def _nodes(scan: Scan) -> Iterable[Node]:
-    return (node for root in scan.roots for node in root.nodes.values())
+@dataclass
+class Branch:
+    """What lies at one path, in all files."""
+
+    nodes: list[Node] = field(default_factory=list)
+    members: dict[str, "Branch"] = field(default_factory=dict)
+    count: int = 1  # the siblings that it stands for
+
+    def member(self, name: str) -> "Branch":
+        if name not in self.members:
+            self.members[name] = Branch()
+        return self.members[name]
+
+    def absorb(self, other: "Branch") -> None:
+        self.nodes += other.nodes
+        for name, branch in other.members.items():
+            self.member(name).absorb(branch)
+
+    @property
+    def kind(self) -> Kind:
+        if not self.nodes:
+            return None
+        node = self.nodes[0]
+        return node.leaf.element, node.leaf.dtype, len(node.shape)
 
 
 def outline(scans: Sequence[Scan]) -> list[dict[str, Any]]:
     """One entry for each line of the tree."""
-    tree: Tree = {}
+    top = Branch()
     for scan in scans:
         for node in _nodes(scan):
-            branch = tree
-            for level in node.full_path[1:].split("/"):
-                branch = branch.setdefault(level, {})
-            branch.setdefault("", []).append(node)
-    return list(_entries(tree, ""))
+            branch = top
+            for name in node.full_path[1:].split("/"):
+                branch = branch.member(name)
+            branch.nodes.append(node)
+    return list(_entries(top, "", 0))
 
 
-def _entries(tree: Tree, path: str, depth: int = 0) -> Iterable[dict[str, Any]]:
-    for name, (names, branch) in _folded(tree).items():
-        entry = {"path": f"{path}/{name}", "name": name, "depth": depth, "count": names}
-        yield entry | _dataset(branch[""]) if "" in branch else entry
-        yield from _entries(branch, entry["path"], depth + 1)  # type: ignore[arg-type]
+def _nodes(scan: Scan) -> Iterator[Node]:
+    return (node for root in scan.roots for node in root.nodes.values())
 
 
-def _folded(tree: Tree) -> dict[str, tuple[int, Tree]]:
-    def kind(branch: Tree) -> object:
-        node = branch[""][0] if "" in branch else None
-        return (node.leaf.element, node.leaf.dtype, len(node.shape)) if node else None
+def _entries(parent: Branch, path: str, depth: int) -> Iterator[dict[str, Any]]:
+    for name, branch in _folded(parent).items():
+        entry = {"path": f"{path}/{name}", "name": name, "depth": depth, "count": branch.count}
+        yield entry | _dataset(branch.nodes) if branch.nodes else entry
+        yield from _entries(branch, f"{path}/{name}", depth + 1)
 
-    members = {name: (stem(name), kind(branch)) for name, branch in tree.items() if name}
-    numbered = Counter(members.values())
-    alike = Counter(each[1] for each in members.values() if numbered[each] < _FOLD_ANY)
-    groups: dict[tuple[str, object], list[str]] = {}
-    for name, key in members.items():
-        if numbered[key] < _FOLD_ANY and alike[key[1]] >= _FOLD_ANY:
-            key = ("*", key[1])
-        elif numbered[key] < _FOLD_NUMBERED:
-            key = (name, key[1])
-        groups.setdefault(key, []).append(name)
-    folded: dict[str, tuple[int, Tree]] = {}
-    for (label, _), names in sorted(groups.items(), key=lambda group: natural(group[1][0])):
-        label = re.sub(r"\*.*\*", "*", label) if len(names) > 1 else label
-        merged: Tree = {}
+
+def _folded(parent: Branch) -> dict[str, Branch]:
+    """The members, with those that are alike merged under a pattern."""
+    folded: dict[str, Branch] = {}
+    for (label, _), names in sorted(_alike(parent).items(), key=lambda group: natural(group[1][0])):
+        if len(names) > 1:
+            label = re.sub(r"\*.*\*", "*", label)
+        if label in folded:
+            label = f"{label} (like {names[0]})"
+        folded[label] = Branch(count=len(names))
         for name in names:
-            _merge(merged, tree[name])
-        folded[label if label not in folded else f"{label} (like {names[0]})"] = len(names), merged
+            folded[label].absorb(parent.members[name])
     return folded
 
 
-def _merge(target: Tree, other: Tree) -> None:
-    for name, branch in other.items():
-        if name:
-            _merge(target.setdefault(name, {}), branch)
+def _alike(parent: Branch) -> dict[tuple[str, Kind], list[str]]:
+    """The names of the members, by the label of their line and their kind."""
+    patterns = {name: (stem(name), branch.kind) for name, branch in parent.members.items()}
+    numbered = Counter(patterns.values())
+    scattered = Counter(kind for pattern, kind in patterns.values() if numbered[pattern, kind] < _FOLD_ANY)
+    groups: dict[tuple[str, Kind], list[str]] = {}
+    for name, (pattern, kind) in patterns.items():
+        if numbered[pattern, kind] < _FOLD_ANY <= scattered[kind]:
+            label = "*"
+        elif numbered[pattern, kind] < _FOLD_NUMBERED:
+            label = name
         else:
-            target.setdefault("", []).extend(branch)
+            label = pattern
+        groups.setdefault((label, kind), []).append(name)
+    return groups
 
 
 def _dataset(nodes: list[Node]) -> dict[str, Any]:
-    first, shapes = nodes[0], {node.shape for node in nodes}
-    sizes = zip(*(shape for shape in shapes if len(shape) == len(first.shape)), strict=True)
-    member = bool(first.leaf.members)
+    first = nodes[0]
+    shapes = {node.shape for node in nodes if len(node.shape) == len(first.shape)}
+    types = {(node.leaf.element, node.leaf.dtype) for node in nodes}
+    # HDF5 does not say what one member of a compound takes in the file, nor what lies in its heaps.
+    knows_stored = first.leaf.width and not first.leaf.members
     return {
-        "dtype": " or ".join(sorted(type_name(*each) for each in {node.leaf[:2] for node in nodes})),
-        "shape": [low if (low := min(axis)) == max(axis) else [low, max(axis)] for axis in sizes],
+        "dtype": " or ".join(sorted(type_name(*each) for each in types)),
+        "shape": [_span(sizes) for sizes in zip(*shapes, strict=True)],
         "storage": first.placement.kind,
         "chunks": list(first.placement.chunks) or None,
-        "filters": [each.name.split(";")[0].split(" ")[0] or str(each.id) for each in first.placement.filters],
+        "filters": [_filter_name(each) for each in first.placement.filters],
         "datasets": len(nodes),
         "bytes": sum(node.nbytes for node in nodes),
-        "stored_bytes": None if member or not first.leaf.width else sum(node.stored for node in nodes),
+        "stored_bytes": sum(node.stored for node in nodes) if knows_stored else None,
     }
+
+
+def _span(sizes: Sequence[int]) -> int | list[int]:
+    return sizes[0] if min(sizes) == max(sizes) else [min(sizes), max(sizes)]
+
+
+def _filter_name(step: Filter) -> str:
+    """Plugins put a sentence there."""
+    return re.split(r"[; ]", step.name)[0] or str(step.id)
 
 
 def differences(scans: Sequence[Scan], names: Mapping[str, str]) -> list[str]:
     """How the files disagree, other than in their lengths and the numbers in their names."""
-    seen: dict[str, dict[str, dict[str, None]]] = {}
-    for scan in scans if len(scans) > 1 else ():
+    if len(scans) < 2:
+        return []
+    files_by_form: dict[str, dict[str, list[str]]] = {}  # for each path
+    for scan in scans:
         for node in _nodes(scan):
-            kind = f"{type_name(*node.leaf[:2])} {format_shape((None, *node.shape[1:])[: len(node.shape)])}"
-            path = node.full_path
-            seen.setdefault(path, {}).setdefault(kind.replace("?", "N"), {})[names[scan.file]] = None
-    present: dict[str, set[str]] = {}
+            files_by_form.setdefault(node.full_path, {}).setdefault(_form(node), []).append(names[scan.file])
+
     lines = []
-    for path, kinds in seen.items():
-        present.setdefault(stem(path), set()).update(*kinds.values())
-        if len(kinds) > 1:
-            ways = [f"{kind} in {some(list(files), 1)}" for kind, files in kinds.items()]
+    holders: dict[str, set[str]] = {}
+    for path, forms in files_by_form.items():
+        holders.setdefault(stem(path), set()).update(*forms.values())
+        if len(forms) > 1:
+            ways = [f"{form} in {some(files, 1)}" for form, files in forms.items()]
             lines.append(f"{path} is {some(ways, 3)}")
-    for path, files in present.items():
+    for path, files in holders.items():
         if lacking := [names[scan.file] for scan in scans if names[scan.file] not in files]:
             lines.append(f"{path} is missing from {count(len(lacking), 'file')}: {some(lacking, 2)}")
     return lines
+
+
+def _form(node: Node) -> str:
+    """The type and the shape, with N for the length."""
+    shape = format_shape([None, *node.shape[1:]] if node.shape else []).replace("?", "N")
+    return f"{type_name(node.leaf.element, node.leaf.dtype)} {shape}"

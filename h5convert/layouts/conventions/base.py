@@ -1,0 +1,101 @@
+"""What a convention is, and the words in which it says how a file is read."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from h5convert.common.digests import digest
+from h5convert.common.memory import Array
+from h5convert.common.words import some
+from h5convert.hdf5.declared import Item
+from h5convert.model.syntax import escape
+
+GLANCE = 32  # members of a group that are opened to recognise a file. It may have millions.
+
+
+class Field(NamedTuple):
+    """One `-f`."""
+
+    path: str  # below the root
+    crop: str = ""  # as it is typed, with its brackets
+    name: str = ""  # if it is not the path
+    dtype: str = ""  # given where files may differ in it harmlessly, so that it can be widened
+    cast: str = ""
+
+    @staticmethod
+    def along(path: str, axis: int, dtype: str = "") -> "Field":
+        return Field(path, f"[{':, ' * axis}*]" if axis else "", dtype=dtype)
+
+    def option(self, file: str = "") -> str:
+        name = f"{escape(self.name or self.path)}=" if self.name or file else ""
+        origin = f"{escape(file)}::" if file else ""
+        # A * in a path would stand for what the root's * matched.
+        path = escape(self.path).replace("*", r"\*")
+        return f"{name}{origin}{path}{self.crop}" + (f":{self.cast}" if self.cast else "")
+
+
+class Labels(NamedTuple):
+    """What gives the numbers of some datasets their meaning, such as genes or categories. Files must agree on it."""
+
+    what: str  # a plural, for messages
+    paths: tuple[str, ...]  # of those datasets, or of groups above them, from the top of the file
+    remedy: str  # if it is empty, a difference is only worth a warning
+    in_order: str  # a digest
+    in_any_order: str
+    preview: str
+
+    @staticmethod
+    def of(what: str, paths: Iterable[str], values: Sequence[str] | Array, remedy: str = "") -> "Labels":
+        if isinstance(values, np.ndarray) and values.dtype.kind in "iuf":
+            numbers = values.astype(np.float64)
+            digests = digest(numbers.tobytes()), digest(np.sort(numbers).tobytes())
+        else:
+            names = list(map(str, values))
+            digests = digest("\0".join(names)), digest("\0".join(sorted(names)))
+        preview = some([str(value) for value in values[:6]])
+        if len(values) > 6:
+            preview += f", ... ({len(values):,} in all)"
+        return Labels(what, tuple(paths), remedy, *digests, preview)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one file is read. It holds no lengths, so that files of one kind have equal readings."""
+
+    sample: str  # what a sample is: "a cell"
+    fields: tuple[Field, ...] = ()  # with none, the convention leaves the roles to the default rule
+    main: str = ""  # the path of the field that no file may lack
+    side_arrays: tuple[str, ...] = ()  # paths of datasets or groups: absolute, or below each root
+    not_data: tuple[str, ...] = ()  # globs
+    roots: tuple[str, ...] = ()  # globs
+    is_one_sample: bool = False  # whether each root is a sample, rather than a run of them
+    labels: tuple[Labels, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    alternatives: tuple["Reading", ...] = ()
+    doubt: str = ""  # a warning that the file does not settle which reading is meant
+    refusal: str = ""  # why the user must choose a reading; or, without fields, why there is none
+    steps: str = field(default="", compare=False)  # equal for files whose rows belong together
+
+
+class Convention(Protocol):
+    """A module with these three names."""
+
+    NAME: str
+
+    def claims(self, root: Item) -> bool:
+        """Is this file mine? It is asked of every source, so it must be quick for any file."""
+
+    def read(self, root: Item) -> Reading | None:
+        """What the file means. None if, on a closer look, it declares nothing of use."""
+
+
+def below_root(item: Item) -> str:
+    return item.path[1:]
+
+
+def widenable(item: Item) -> str:
+    """The dtype of a dataset of plain numbers, for `Field.dtype`."""
+    return item.dtype.name if item.dtype.kind in "iuf" and not item.dtype.metadata else ""

@@ -1,0 +1,155 @@
+"""One pandas DataFrame or Series, as HDFStore lays it out in a group.
+
+Columns of one dtype are stored side by side, in a block. In the table format each block is a member of the compound
+`table`; in the fixed format it is a dataset, and a block of Python objects is one pickle.
+"""
+
+import pickletools
+import re
+from dataclasses import dataclass, field
+
+from h5convert.common.words import encode, some
+from h5convert.hdf5.declared import Item
+from h5convert.layouts.conventions.base import Labels
+from h5convert.layouts.conventions.pytables import is_pickled
+
+_SAME_COLUMNS = "Write them with the same columns, in the same order and of the same dtypes; or convert them apart."
+_SAME_CATEGORIES = "Write them with one pandas.CategoricalDtype, or store that column as text."
+_LITERALS = ("STRING", "UNICODE", "INT", "LONG", "FLOAT")
+
+
+@dataclass
+class Frame:
+    """Paths are below the group."""
+
+    group: Item
+    rows: int = 0
+    index: list[tuple[Item, str | None]] = field(default_factory=list)  # each a dataset, and a member of it
+    fields: list[str] = field(default_factory=list)
+    side_arrays: list[str] = field(default_factory=list)
+    blocks: dict[str, list[str]] = field(default_factory=dict)  # the names of the columns in each
+    dtypes: dict[str, str] = field(default_factory=dict)  # as pandas names them
+    pickled: list[str] = field(default_factory=list)  # names of columns
+    categories: dict[str, Item] = field(default_factory=dict)  # by the block of their codes
+    levels: dict[str, Item] = field(default_factory=dict)  # of a MultiIndex, by the dataset of their codes
+    nbytes: int = 0
+
+    def labels(self) -> list[Labels]:
+        columns = [name for names in self.blocks.values() for name in names]
+        blocks = [self._absolute(path) for path in self.blocks]
+        labels = [Labels.of("columns", blocks, columns, _SAME_COLUMNS)]
+        for path, dtype in self.dtypes.items():
+            if "time" in dtype:  # these are all stored as int64
+                labels.append(Labels.of(f"time units of {path}", [self._absolute(path)], [dtype], _SAME_COLUMNS))
+        for path, table in self.categories.items():
+            what = f"categories of {some(self.blocks.get(path, [path]))}"
+            labels.append(Labels.of(what, [self._absolute(path)], table.values("values"), _SAME_CATEGORIES))
+        for path, level in self.levels.items():
+            labels.append(Labels.of(f"values that {path} numbers", [self._absolute(path)], level.values()))
+        return labels
+
+    def _absolute(self, path: str) -> str:
+        return f"{self.group.path.rstrip('/')}/{path}"
+
+    def has_index_of(self, other: "Frame") -> bool:
+        if self.rows != other.rows or not self.index:
+            return False
+        own, theirs = ([item.digest(member) for item, member in each.index] for each in (self, other))
+        return own == theirs
+
+
+def read_frame(group: Item) -> Frame:
+    table = group.get("table")
+    return _table_format(group, table) if table and table.dtype.names else _fixed_format(group)
+
+
+def _table_format(group: Item, table: Item) -> Frame:
+    frame = Frame(group, table.rows, fields=["table"], nbytes=table.nbytes)
+    for member in table.dtype.names or ():
+        path = f"table/{member}"
+        if member == "index":
+            frame.index.append((table, member))
+            frame.dtypes[path] = _in_full(table.text("index_kind"))
+            continue
+        frame.dtypes[path] = _in_full(table.text(f"{member}_dtype"))
+        frame.blocks[path] = [member]
+        if member.startswith("values_block_"):
+            frame.blocks[path] = _names_in(table.text(f"{member}_kind"))
+        categories = group.get(f"meta/{member}/meta/table")
+        if categories and "values" in (categories.dtype.names or ()):
+            frame.categories[path] = categories
+            frame.side_arrays.append(f"meta/{member}/meta/table")
+    return frame
+
+
+def _fixed_format(group: Item) -> Frame:
+    frame = Frame(group)
+    for item in group.members():
+        is_index = re.fullmatch(r"(axis1|index)(_label[0-9]+)?", item.name)
+        is_values = re.fullmatch(r"(block[0-9]+_)?values", item.name)
+        names = _block_names(group, item) if is_values else [item.name]
+        if item.is_group:
+            continue
+        if is_pickled(item):
+            if is_index or is_values:
+                frame.pickled += names
+        elif item.has("shape"):  # an empty array is stored as one that has a single, meaningless value
+            continue
+        elif is_index or is_values:
+            frame.fields.append(item.name)
+            frame.dtypes[item.name] = _in_full(item.text("value_type") or item.text("kind"))
+            frame.rows = item.rows
+            frame.nbytes += item.nbytes
+            if is_values:
+                frame.blocks[item.name] = names
+            else:
+                frame.index.append((item, None))
+                if "_label" in item.name and (level := group.get(item.name.replace("_label", "_level"))):
+                    frame.levels[item.name] = level
+        else:
+            frame.side_arrays.append(item.name)
+    frame.index += [(level, None) for level in frame.levels.values()]
+    return frame
+
+
+def _block_names(group: Item, block: Item) -> list[str]:
+    if block.name == "values":
+        name = group.text("name")
+        return [name if name not in ("", "N.") else "values"]  # "N." is a pickled None
+    stem = block.name.replace("_values", "_items")
+    items = group.get(stem)
+    if items and not is_pickled(items):
+        return list(map(str, items.values()))
+    levels = []
+    while (codes := group.get(f"{stem}_label{len(levels)}")) and (level := group.get(f"{stem}_level{len(levels)}")):
+        values = dict(enumerate([] if is_pickled(level) else level.values()))
+        levels.append([str(values.get(code, code)) for code in codes.values().tolist()])
+    return ["/".join(parts) for parts in zip(*levels, strict=False)] or [block.name]
+
+
+def _in_full(dtype: str) -> str:
+    """Old versions of pandas had nanoseconds alone, and did not say so."""
+    return f"{dtype}[ns]" if dtype in ("datetime64", "timedelta64") else dtype
+
+
+def _names_in(pickled_list: str) -> list[str]:
+    """The names in a pickled list of names, or of tuples of them. Its opcodes are only listed, and never run."""
+    names: list[str] = []
+    marks: list[int] = []
+    remembered: dict[object, str] = {}
+    try:
+        for opcode, argument, _ in pickletools.genops(encode(pickled_list)):
+            if opcode.name.endswith(_LITERALS):
+                names.append(str(argument))
+            elif opcode.name == "PUT" and names:
+                remembered[argument] = names[-1]
+            elif opcode.name == "GET":
+                names.append(remembered.get(argument, "?"))
+            elif opcode.name == "MARK":
+                marks.append(len(names))
+            elif opcode.name == "TUPLE" and marks:
+                start = marks.pop()
+                names[start:] = ["/".join(names[start:])]
+    except ValueError:
+        return []
+    return names

@@ -1,0 +1,156 @@
+"""MATLAB 7.3 (.mat). Every variable names its `MATLAB_class`, and has at least two axes, in the reverse order.
+
+Nothing says which axis counts samples, so it is the one on whose length the variables agree.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from h5convert.common.words import some
+from h5convert.hdf5.declared import Item
+from h5convert.layouts.conventions.base import GLANCE, Field, Reading, below_root
+from h5convert.layouts.patterns import split_in
+
+NAME = "MATLAB 7.3"
+
+_BOOKKEEPING = ("#refs#", "#subsystem#")  # the contents of cells, and of objects
+_FAR_LONGER = 16  # with nothing else to go by, an axis this many times as long as the first one counts the samples
+_REVERSED = "axes are in HDF5's order, which is the reverse of MATLAB's"
+
+
+class Variable(NamedTuple):
+    item: Item
+    shape: tuple[int, ...]  # as the scan gives it: the characters of a text are no axis
+
+    @property
+    def path(self) -> str:
+        return below_root(self.item)
+
+    def axis_of(self, samples: int, prefer_last: bool) -> int | None:
+        """The axis that has this length. MATLAB code keeps its samples on the first axis or on the last."""
+        ends = (len(self.shape) - 1, 0) if prefer_last else (0, len(self.shape) - 1)
+        return next((axis for axis in ends if self.shape and self.shape[axis] == samples), None)
+
+
+def claims(root: Item) -> bool:
+    return root.holds("#refs#") or any(member.has("MATLAB_class") for member in root.members(GLANCE))
+
+
+def read(root: Item) -> Reading:
+    variables = []
+    unusable = []
+    for item in _arrays(root):
+        if reason := _why_unusable(item):
+            unusable.append(f"{below_root(item)} ({reason})")
+        else:
+            variables.append(Variable(item, _shape(item)))
+    if not variables:
+        remedy = "In MATLAB, save their contents as numeric arrays, or as cell arrays of text"
+        return Reading("nothing", refusal=f"no variable is an array: {some(unusable) or 'there is none'}. {remedy}")
+    best, *others = _readings(variables)
+    return replace(
+        best,
+        not_data=tuple(f"/{name}" for name in _BOOKKEEPING),
+        notes=(_REVERSED,),
+        warnings=(f"left out: {some(unusable)}",) if unusable else (),
+        alternatives=tuple(others),
+    )
+
+
+def _arrays(root: Item) -> Iterator[Item]:
+    """The variables, with the fields of a struct in its place."""
+
+    def is_struct(item: Item) -> bool:
+        return item.is_group and item.name not in _BOOKKEEPING and item.text("MATLAB_class") in ("struct", "")
+
+    return (item for item in root.walk(is_struct) if not is_struct(item) and item.name not in _BOOKKEEPING)
+
+
+def _why_unusable(item: Item) -> str:
+    if item.number("MATLAB_empty"):
+        return "empty"
+    if item.has("MATLAB_object_decode") or (item.is_group and not item.has("MATLAB_sparse")):
+        return f"a {item.text('MATLAB_class')} object, which only MATLAB can read"
+    return ""
+
+
+def _shape(item: Item) -> tuple[int, ...]:
+    if item.is_group:  # a sparse matrix. Its columns are compressed, and only they can be samples.
+        starts = item.get("jc")
+        return (starts.rows - 1,) if starts else ()
+    if item.text("MATLAB_class") == "char":
+        return _squeezed(item.shape[1:])
+    if item.holds_references and len(item.shape) == 2 and 1 in item.shape:
+        return (item.shape[0] * item.shape[1],)
+    return item.shape
+
+
+def _readings(variables: Sequence[Variable]) -> list[Reading]:
+    """The likeliest first."""
+    splits = list(dict.fromkeys(filter(None, (split_in(each.path) for each in _largest_first(variables)))))
+    if len(splits) < 2:
+        return _by_axis(variables)
+    readings = []
+    for split in splits:
+        own = [each for each in variables if split_in(each.path) == split]
+        shared = tuple(each.item.path for each in variables if not split_in(each.path))
+        reading = _by_axis(own)[0]
+        readings.append(replace(reading, side_arrays=reading.side_arrays + shared))
+    readings[0] = replace(readings[0], refusal=f"it has variables for each split ({some(splits)})")
+    return readings
+
+
+def _largest_first(variables: Sequence[Variable]) -> list[Variable]:
+    return sorted(variables, key=lambda each: -each.item.nbytes)
+
+
+def _by_axis(variables: Sequence[Variable]) -> list[Reading]:
+    main = next((each for each in _largest_first(variables) if max(each.shape, default=0) > 1), None)
+    whole = Reading("a whole file", tuple(Field(each.path) for each in variables), is_one_sample=True)
+    if main is None:
+        return [whole]
+    axes = [axis for axis, size in enumerate(main.shape) if size > 1]
+    votes = {axis: _votes(main, axis, variables) for axis in axes}
+    ends = [axis for axis in axes if axis in (axes[0], axes[-1]) or votes[axis] > max(votes[axes[0]], votes[axes[-1]])]
+    if main.shape[ends[-1]] >= _FAR_LONGER * main.shape[ends[0]]:
+        ends.reverse()
+    ends.sort(key=lambda axis: -votes[axis])
+    readings = [_along(main, axis, variables) for axis in ends]
+    if len(ends) == 1 or votes[ends[0]] > votes[ends[1]]:
+        return readings[:1]
+    doubt = f"its variables do not settle which axis counts the samples, so a sample is {readings[0].sample}"
+    return [replace(readings[0], doubt=doubt), *readings[1:], whole]
+
+
+def _votes(main: Variable, axis: int, variables: Sequence[Variable]) -> int:
+    """The other variables that have a value for each index of this axis."""
+    # One that is shaped like a single sample along another axis, as a mean image is, speaks against this one.
+    rest = [_squeezed(main.shape[1:]), _squeezed(main.shape[:-1])]
+    votes = 0
+    for each in variables:
+        is_like_a_sample = len(_squeezed(each.shape)) > 1 and _squeezed(each.shape) in rest
+        if each is not main and not is_like_a_sample and each.axis_of(main.shape[axis], axis > 0) is not None:
+            votes += 1
+    return votes
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def _along(main: Variable, axis: int, variables: Sequence[Variable]) -> Reading:
+    fields = []
+    side_arrays = []
+    for each in variables:
+        own_axis = axis if each is main else each.axis_of(main.shape[axis], axis > 0)
+        if own_axis is None:
+            side_arrays.append(each.item.path)
+        else:
+            fields.append(Field.along(each.path, own_axis))
+    indices = [":"] * max(2, len(main.item.shape))
+    if len(main.shape) > 1 or main.item.is_group:
+        indices[-1 - axis] = "i"
+    else:
+        indices = ["i"]
+    return Reading(f"{main.path}({', '.join(indices)})", tuple(fields), main.path, tuple(side_arrays))

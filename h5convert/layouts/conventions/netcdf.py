@@ -1,0 +1,191 @@
+"""netCDF-4 with the CF conventions, and other files whose axes have HDF5 dimension scales.
+
+A sample is a step of the record dimension. A variable is a field if it has that dimension, however long it is.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from h5convert.common.words import some
+from h5convert.hdf5.declared import Item
+from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading, below_root
+from h5convert.layouts.patterns import globs_for_paths
+
+NAME = "netCDF-4"
+
+_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+_RENAMED = "_nc4_non_coord_"  # before the name of a variable that is named like a dimension, and is not its coordinate
+_TIME = re.compile(r"t|(.*_)?(time|date)s?(_counter|_?[0-9]*)", re.IGNORECASE)
+_SPACE = re.compile(r"[nr]?(x|y|z|lat|lon|lev)|latitude|longitude|level|plev|depth|height|altitude", re.IGNORECASE)
+
+
+class Variable(NamedTuple):
+    item: Item
+    dimensions: tuple[Item | None, ...]  # the scale of each axis
+
+    @property
+    def is_coordinate(self) -> bool:
+        return self.dimensions[:1] == (self.item,)
+
+
+def claims(root: Item) -> bool:
+    if root.has("_NCProperties"):
+        return True
+    members = root.members(GLANCE)
+    inner = [each for member in members[:4] for each in member.members(GLANCE)]
+    return any(each.has("DIMENSION_LIST") for each in (*members, *inner))
+
+
+def read(root: Item) -> Reading | None:
+    variables = _variables(root)
+    data = [each for each in variables if each.item.shape and not each.is_coordinate]
+    bounds = {each.item.text("bounds") for each in variables}
+    data = sorted((each for each in data if each.item.name not in bounds), key=lambda each: -each.item.nbytes)
+    if not data:
+        data = [each for each in variables if each.is_coordinate]
+    if not data or not any(data[0].dimensions):
+        return None
+    record = _record_dimension(data)
+    if record is None:
+        return None
+    main = next(each for each in data if record in each.dimensions)
+    reading = _along(record, main, variables)
+
+    others = [each for each in dict.fromkeys(main.dimensions) if each and each is not record]
+    alternatives = [_along(other, main, variables) for other in others if _is_time(other)]
+    doubt = ""
+    if _SPACE.fullmatch(record.name) and not record.is_unlimited and len(main.dimensions) > 1:
+        alternatives.append(_whole(variables))
+        doubt = f"it has no record dimension, so a sample is one step along {record.name}"
+    return replace(reading, alternatives=tuple(alternatives), doubt=doubt)
+
+
+def _variables(root: Item) -> list[Variable]:
+    datasets = [item for item in root.walk() if not item.is_group]
+    scales = {item.identity: item for item in datasets if item.text("CLASS") == "DIMENSION_SCALE"}
+    variables = []
+    for item in datasets:
+        dimensions = [None if identity is None else scales.get(identity) for identity in item.scales()]
+        if item.identity in scales:
+            if item.text("NAME").startswith(_NO_VARIABLE):
+                continue
+            dimensions[:1] = [item] if item.shape else []
+        variables.append(Variable(item, tuple(dimensions)))
+    return variables
+
+
+def _record_dimension(data: Sequence[Variable]) -> Item | None:
+    """`data` has the largest variable first."""
+    first = data[0].dimensions[0]
+    on_same_grid = [each for each in data if set(filter(None, each.dimensions)) & set(data[0].dimensions)]
+    used = [scale for scale in dict.fromkeys(scale for each in on_same_grid for scale in each.dimensions) if scale]
+    # A writer that makes a dimension unlimited appends its records along it.
+    unlimited = [scale for scale in used if scale.is_unlimited]
+    if unlimited and unlimited[0] in data[0].dimensions:
+        return unlimited[0]
+    # Stations, members or examples come before time for a reason. Latitudes and levels do not, and the largest
+    # variable may be a constant one, such as a mask.
+    if first and _SPACE.fullmatch(first.name):
+        return next(iter([*unlimited, *filter(_is_time, used)]), first)
+    return first
+
+
+def _is_time(scale: Item) -> bool:
+    return bool(_TIME.fullmatch(scale.name)) or scale.text("axis") == "T" or " since " in scale.text("units")
+
+
+def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Reading:
+    steps = main.item.shape[main.dimensions.index(record)]
+    groups = _groups_like(main, record, variables)
+    prefix = groups[0] + "/" if groups else "/"
+    fields = []
+    side_arrays = []
+    labels: dict[str, Labels] = {}
+    unfinished = []
+    for variable in variables:
+        item = variable.item
+        if groups and not item.path.startswith(prefix):
+            if not item.path.startswith(tuple(f"{group}/" for group in groups)):
+                side_arrays.append(item.path)
+            continue
+        path = item.path.removeprefix(prefix)
+        axis = _record_axis(variable, record, steps)
+        if axis is None or item.shape[axis] != steps:
+            side_arrays.append(path if groups else item.path)
+            if axis is not None:
+                unfinished.append(path)
+            continue
+        fields.append(_field(path, axis))
+        for each in _labels(variable, record, labels):
+            labels[each.what] = each
+    warning = f"written for more or fewer steps of {record.name}, so kept as side arrays: {some(unfinished)}"
+    return Reading(
+        f"a step of {record.name}",
+        tuple(fields),
+        main=main.item.path.removeprefix(prefix),
+        side_arrays=tuple(side_arrays),
+        roots=globs_for_paths(groups, [each.item.path for each in variables]),
+        labels=tuple(labels.values()),
+        warnings=(warning,) if unfinished else (),
+        steps=_steps(record, steps),
+    )
+
+
+def _field(path: str, axis: int) -> Field:
+    field = Field.along(path, axis)
+    return field._replace(name=path.replace(_RENAMED, "")) if _RENAMED in path else field
+
+
+def _record_axis(variable: Variable, record: Item, steps: int) -> int | None:
+    if record in variable.dimensions:
+        return variable.dimensions.index(record)
+    # Outside netCDF a writer may attach scales to some datasets only. The others have nothing but their lengths.
+    if variable.dimensions[:1] == (None,) and variable.item.rows == steps:
+        return 0
+    return None
+
+
+def _groups_like(main: Variable, record: Item, variables: Sequence[Variable]) -> list[str]:
+    """If several groups each have a record dimension and a main variable of their own, those groups."""
+    group = record.path.rpartition("/")[0]
+    if not group or not main.item.path.startswith(f"{group}/"):
+        return []
+    below = main.item.path.removeprefix(group)
+    axis = main.dimensions.index(record)
+    groups = []
+    for item, dimensions in variables:
+        scale = dimensions[axis] if len(dimensions) == len(main.dimensions) else None
+        if scale and item.path == scale.path.rpartition("/")[0] + below:
+            groups.append(item.path.removesuffix(below))
+    return groups if len(groups) > 1 and all(groups) else []
+
+
+def _labels(variable: Variable, record: Item, known: dict[str, Labels]) -> Iterator[Labels]:
+    """The order of a field's dimensions, and the coordinates along those that lie within a sample."""
+    path = variable.item.path
+    if len(variable.dimensions) > 1:
+        names = [scale.name if scale else "?" for scale in variable.dimensions]
+        yield Labels.of(f"dimensions of {variable.item.name}", [path], names)
+    for scale in variable.dimensions:
+        if scale and scale is not record and not scale.text("NAME").startswith(_NO_VARIABLE):
+            what = f"coordinates of {scale.name}"
+            if what in known:
+                yield known[what]._replace(paths=(*known[what].paths, path))
+            else:
+                values = scale.values()
+                # One grid may be stored in single precision here, and in double precision there.
+                yield Labels.of(what, [path], values.astype("f4") if values.dtype.kind == "f" else values)
+
+
+def _steps(record: Item, steps: int) -> str:
+    if record.text("NAME").startswith(_NO_VARIABLE):
+        return str(steps)
+    return f"{Labels.of('steps', [], record.values()).in_order} {record.text('units')}"
+
+
+def _whole(variables: Sequence[Variable]) -> Reading:
+    fields = tuple(_field(below_root(each.item), 0) for each in variables if len(each.dimensions) > 1)
+    side_arrays = tuple(each.item.path for each in variables if len(each.dimensions) <= 1)
+    return Reading("a whole file", fields, side_arrays=side_arrays, is_one_sample=True)

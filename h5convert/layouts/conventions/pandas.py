@@ -1,0 +1,153 @@
+"""pandas' HDFStore, in the table and the fixed format: a group with a `pandas_type` for each key."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from h5convert.common.words import some
+from h5convert.hdf5.declared import Item
+from h5convert.layouts.conventions import pytables
+from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading
+from h5convert.layouts.conventions.frames import Frame, read_frame
+from h5convert.layouts.patterns import globs_for_paths
+
+NAME = "pandas"
+
+_LOOKUP_SHARE = 0.1  # a frame that is smaller than this, beside the one that is read, is taken for a lookup table
+_AS_TABLE = 'Write the frame with to_hdf(..., format="table"), which stores text as text'
+
+
+def claims(root: Item) -> bool:
+    return pytables.claims(root) or any(_is_frame(member) for member in root.members(GLANCE))
+
+
+def _is_frame(item: Item) -> bool:
+    return item.is_group and item.has("pandas_type")
+
+
+def read(root: Item) -> Reading | None:
+    items = list(root.walk(lambda group: pytables.is_visible(group) and not _is_frame(group)))
+    frames = [read_frame(item) for item in (root, *items) if _is_frame(item)]
+    if not frames:
+        return None
+    arrays = [item for item in items if not item.is_group and pytables.is_visible(item)]
+    arrays = [item for item in arrays if not pytables.is_pickled(item) and not _is_frame(root)]
+    usable = [frame for frame in frames if frame.blocks and frame.rows]
+    if not usable:
+        pickled = [name for frame in frames for name in frame.pickled]
+        cause = f"all its columns are pickled ({some(pickled)}). {_AS_TABLE}" if pickled else "its frames are empty"
+        return Reading("a row", refusal=cause)
+
+    main = max(usable, key=lambda frame: frame.nbytes)
+    if any(item.nbytes > main.nbytes for item in arrays):
+        return None  # the frames only annotate other data
+    paths = [item.path for item in items]
+    chosen, reading = _read_with(main, usable, paths)
+    rest = [frame for frame in usable if frame.group.path not in chosen]
+    unusable = [frame for frame in frames if frame.pickled and not frame.blocks]
+    reading = replace(
+        reading,
+        side_arrays=(*reading.side_arrays, *(item.path for item in arrays)),
+        not_data=tuple(f"/{glob}" for glob in pytables.HIDDEN),
+        warnings=(*reading.warnings, *_pickled(unusable)),
+    )
+    return _beside(reading, main, rest, usable, paths) if rest else reading
+
+
+def _read_with(main: Frame, frames: Sequence[Frame], paths: Sequence[str]) -> tuple[set[str], Reading]:
+    """A frame, with those that continue it or that have more columns for its rows. Also gives their groups."""
+    meaning = _meaning(main)
+    alike = [frame for frame in frames if _meaning(frame) == meaning]
+    if len(alike) > 1:
+        return {frame.group.path for frame in alike}, _one_after_another(alike, paths)
+    aligned = [frame for frame in frames if frame is main or frame.has_index_of(main)]
+    return {frame.group.path for frame in aligned}, _side_by_side(main, aligned)
+
+
+def _meaning(frame: Frame) -> object:
+    return frame.fields, [each.in_order for each in frame.labels() if each.remedy]
+
+
+def _one_after_another(frames: Sequence[Frame], paths: Sequence[str]) -> Reading:
+    first = frames[0]
+    groups = [frame.group.path for frame in frames]
+    labels = []
+    for each in first.labels():
+        below = [path.removeprefix(groups[0]) for path in each.paths]
+        labels.append(each._replace(paths=tuple(group + path for group in groups for path in below)))
+    return Reading(
+        f"a row of {some([group[1:] for group in groups], 3)}, each a segment",
+        tuple(map(Field, first.fields)),
+        main=_main(first),
+        side_arrays=tuple(first.side_arrays),
+        roots=globs_for_paths(groups, paths),
+        labels=tuple(labels),
+        notes=tuple(_notes(first, "")),
+        warnings=tuple(_pickled([first])),
+    )
+
+
+def _side_by_side(main: Frame, frames: Sequence[Frame]) -> Reading:
+    labels = [_of_frame(each, frame) if frame is not main else each for frame in frames for each in frame.labels()]
+    return Reading(
+        f"a row of {some([frame.group.path[1:] or '/' for frame in frames], 3)}",
+        tuple(Field(_prefix(frame) + path) for frame in frames for path in frame.fields),
+        main=_prefix(main) + _main(main),
+        side_arrays=tuple(f"/{_prefix(frame)}{path}" for frame in frames for path in frame.side_arrays),
+        labels=tuple(labels),
+        notes=tuple(note for frame in frames for note in _notes(frame, _prefix(frame))),
+        warnings=tuple(_pickled(frames)),
+    )
+
+
+def _beside(
+    reading: Reading, main: Frame, rest: Sequence[Frame], frames: Sequence[Frame], paths: Sequence[str]
+) -> Reading:
+    """What becomes of the frames whose rows are not the samples."""
+    alternatives: list[Reading] = []
+    offered: set[str] = set()
+    for frame in sorted(rest, key=lambda frame: -frame.nbytes):
+        if frame.group.path not in offered and len(alternatives) < 8:
+            groups, alternative = _read_with(frame, frames, paths)
+            offered |= groups
+            alternatives.append(alternative)
+    names = some([frame.group.path[1:] for frame in rest])
+    labels = (_of_frame(each, frame) for frame in rest for each in frame.labels())
+    reading = replace(reading, alternatives=tuple(alternatives), labels=(*reading.labels, *labels))
+    if any(frame.nbytes >= _LOOKUP_SHARE * main.nbytes or frame.rows == main.rows for frame in rest):
+        return replace(reading, refusal=f"it has frames that differ from {main.group.path[1:]} ({names})")
+    kept = (f"/{_prefix(frame)}{path}" for frame in rest for path in (*frame.fields, *frame.side_arrays))
+    return replace(
+        reading,
+        side_arrays=(*reading.side_arrays, *kept),
+        warnings=(*reading.warnings, f"kept as side arrays, and in no sample: {names}", *_pickled(rest)),
+    )
+
+
+def _prefix(frame: Frame) -> str:
+    return f"{frame.group.path}/".lstrip("/")
+
+
+def _main(frame: Frame) -> str:
+    return "table" if "table" in frame.fields else next(iter(frame.blocks))
+
+
+def _of_frame(labels: Labels, frame: Frame) -> Labels:
+    return labels._replace(what=f"{labels.what} of {frame.group.path}")
+
+
+def _notes(frame: Frame, prefix: str) -> Iterator[str]:
+    for path, columns in frame.blocks.items():
+        if columns and columns != [path.rpartition("/")[2]]:
+            yield f"{prefix}{path} holds {some(columns, 12)}"
+    for path, dtype in frame.dtypes.items():
+        if "time" in dtype:
+            yield f"{prefix}{path} is {dtype}, stored as int64"
+    for path in frame.categories:
+        table = f"meta/{path.removeprefix('table/')}/meta/table"
+        yield f"{prefix}{path} holds codes, whose categories are the side array {prefix}{table}/values"
+
+
+def _pickled(frames: Sequence[Frame]) -> Iterator[str]:
+    for frame in frames:
+        if frame.pickled:
+            yield f"{frame.group.path}: left out, because they are pickled: {some(frame.pickled, 12)}. {_AS_TABLE}"

@@ -1,0 +1,48 @@
+"""10x Genomics feature-barcode matrices, as Cell Ranger writes them.
+
+A group holds a compressed sparse matrix with one column for each barcode. Since version 3 it is named `matrix`, and
+has a group `features`. In version 2 there is one for each genome, with `genes` and `gene_names`.
+"""
+
+from dataclasses import replace
+
+from h5convert.common.words import some
+from h5convert.hdf5.declared import Item
+from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading, below_root, widenable
+
+NAME = "10x Genomics"
+
+_PARTS = ("barcodes", "data", "indices", "indptr", "shape")
+_SAME_GENES = "Count them against the same reference, or convert them apart."
+
+
+def claims(root: Item) -> bool:
+    return bool(_matrices(root))
+
+
+def read(root: Item) -> Reading:
+    first, *others = (_genome(root, matrix) for matrix in _matrices(root))
+    if not others:
+        return first
+    genomes = some([matrix.name for matrix in _matrices(root)])
+    return replace(first, alternatives=tuple(others), refusal=f"it has a matrix for each genome ({genomes})")
+
+
+def _matrices(root: Item) -> list[Item]:
+    return [member for member in root.members(GLANCE) if member.holds(*_PARTS)]
+
+
+def _genome(root: Item, matrix: Item) -> Reading:
+    path = below_root(matrix)
+    values = matrix.get("data")
+    counts = Field(path, name="" if path == "matrix" else "matrix", dtype=widenable(values) if values else "")
+    genes = matrix.get("features/id") or matrix.get("genes")
+    annotations = [member for member in matrix.members() if member.name not in _PARTS]
+    annotations += [member for member in root.members() if not member.holds(*_PARTS)]
+    return Reading(
+        "a cell" if path == "matrix" else f"a cell of {path}",
+        (Field(f"{path}/barcodes", name="barcodes"), counts),
+        main=path,
+        side_arrays=tuple(member.path for member in annotations),
+        labels=(Labels.of("genes", [matrix.path], genes.values(), _SAME_GENES),) if genes else (),
+    )

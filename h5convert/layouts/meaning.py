@@ -1,0 +1,135 @@
+"""What the sources mean: what their convention says, or else what the rules guess."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from h5convert.common.words import short_path
+from h5convert.errors import Refused
+from h5convert.layouts import guesses
+from h5convert.layouts.agreement import disagreements
+from h5convert.layouts.combine import combine, select
+from h5convert.layouts.conventions.base import Reading
+from h5convert.layouts.guesses import leftovers
+from h5convert.layouts.guesses.contents import Contents
+from h5convert.layouts.layout import Confidence, Layout
+from h5convert.layouts.recognise import Recognised, recognise
+from h5convert.layouts.sources import Sources, with_data
+from h5convert.model import globs
+from h5convert.model.catalog import Scan
+from h5convert.model.selector import Selector
+
+
+@dataclass
+class Meaning:
+    selector: Selector  # by which the sources are read, unless there is an objection
+    scans: list[Scan]  # made with it
+    layouts: list[Layout]  # the readings that fit, the best first
+    objection: str = ""  # why the user must choose one of them
+    convention: str | None = None
+    contents: Contents | None = None  # if flat rows are what the rules guess, so that they may be refined
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def chooses_samples(given: Selector) -> bool:
+    """Whether the options say what a sample is. The others only adjust what a convention or a guess says."""
+    return bool(given.fields or given.root or given.sample or given.segments) or given.axis is not None
+
+
+def understand(sources: Sources, given: Selector) -> Meaning:
+    """Raises Refused for sources that cannot be joined."""
+    if chooses_samples(given):
+        return _as_selected(sources, given)
+    if recognised := recognise(sources):
+        return _by_convention(sources, recognised, given)
+    return _by_guess(sources, given, given, sources.scan(given))
+
+
+def _as_selected(sources: Sources, given: Selector) -> Meaning:
+    meaning = Meaning(given, sources.scan(given), [Layout("as selected", given)])
+    if len(sources.found.files) > 1 and (recognised := recognise(sources)):
+        # With --root the user takes the files as they are.
+        meaning.warnings += _check_agreement(recognised, meaning.scans, is_strict=not given.root)
+    return meaning
+
+
+def _check_agreement(recognised: Recognised, scans: Sequence[Scan], is_strict: bool = True) -> list[str]:
+    warnings = []
+    for each in disagreements(recognised.files, scans):
+        if each.is_fatal and is_strict:
+            raise Refused(each.message)
+        warnings.append(each.message)
+    return warnings
+
+
+def _by_convention(sources: Sources, recognised: Recognised, given: Selector) -> Meaning:
+    name = recognised.convention
+    reading, selector = combine(recognised.files, given)
+    first_file = short_path(recognised.files[0].file)
+    if reading.fields and not selector.fields:
+        raise Refused(f"{first_file}: --keep and --exclude leave no field. Name one with -f.")
+    scans = sources.scan(selector)
+    selector = _without_idle_globs(selector, given, reading, scans)
+    if not reading.fields:
+        meaning = _by_guess(sources, given, selector, scans)
+        return replace(meaning, convention=name, warnings=[*reading.warnings, *meaning.warnings])
+
+    warnings = [*reading.warnings, *_check_agreement(recognised, scans)]
+    converted = {scan.file for scan in scans if not scan.bad}
+    if foreign := [short_path(file) for file in recognised.foreign if file in converted]:
+        warnings.append(f"{foreign[0]} cannot be read as {name}, so it is taken, unchecked, like {first_file}")
+    best = Layout(f"{name}, where a sample is {reading.sample}", selector, Confidence.CERTAIN)
+    if not reading.refusal:
+        best = best._replace(typed=given)
+    others = [Layout(f"{name}, where a sample is {each.sample}", select(each, given)) for each in reading.alternatives]
+    return Meaning(selector, scans, [best, *others], reading.refusal, name, None, list(reading.notes), warnings)
+
+
+def _without_idle_globs(selector: Selector, given: Selector, reading: Reading, scans: Sequence[Scan]) -> Selector:
+    """A glob that matches nothing is reported as the user's mistake. Those of a convention are no mistake."""
+    matched = {pair for scan in scans for pair in scan.matched}
+
+    def is_wanted(option: str, glob: str, typed: Sequence[str]) -> bool:
+        return (option, glob) in matched or glob in typed
+
+    # Nor is it one to exclude what the convention then does not ask for.
+    unread = [*reading.not_data, *reading.side_arrays, *(field.path for field in reading.fields)]
+    typed = [glob for glob in given.exclude if not any(_overlap(glob, each) for each in unread)]
+    return replace(
+        selector,
+        keep=tuple(glob for glob in selector.keep if is_wanted("--keep", glob, given.keep)),
+        exclude=tuple(glob for glob in selector.exclude if is_wanted("--exclude", glob, typed)),
+    )
+
+
+def _overlap(glob: str, absolute: str) -> bool:
+    return globs.covers(glob, absolute, "/") or globs.matches(globs.levels(absolute), globs.levels(glob))
+
+
+def _by_guess(sources: Sources, given: Selector, selector: Selector, scans: list[Scan]) -> Meaning:
+    """`selector` is the given one, with what a convention excludes."""
+    flat = Layout("flat rows", selector, typed=given)
+    contents = Contents.of(with_data(scans))
+    if given.keep or given.ragged:
+        return Meaning(selector, scans, [flat._replace(description="as selected")])
+    if contents is None:
+        return Meaning(selector, scans, [flat])
+
+    layouts = [adjusted(layout, selector) for layout in guesses.guess(contents)]
+    if layouts and layouts[0].confidence is Confidence.CERTAIN:
+        return Meaning(selector, scans, layouts, f"this is {layouts[0].description}, not flat rows")
+    if objection := leftovers.objection(contents):
+        choices = [adjusted(layout, selector) for layout in leftovers.choices(contents)]
+        return Meaning(selector, scans, [*layouts, *choices], objection, contents=contents)
+    return Meaning(selector, scans, [flat, *layouts], contents=contents)
+
+
+def adjusted(layout: Layout, given: Selector) -> Layout:
+    """A guess with the options that only adjust it."""
+    selector = replace(
+        layout.selector,
+        exclude=(*given.exclude, *layout.selector.exclude),
+        decode=given.decode,
+        skip_incomplete=given.skip_incomplete or layout.selector.skip_incomplete,
+    )
+    return layout._replace(selector=selector)
