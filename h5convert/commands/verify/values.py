@@ -20,14 +20,12 @@ from h5convert.format.base import ShardFile
 from h5convert.format.columns import Encoding, Packer
 from h5convert.format.files import Files
 from h5convert.format.manifest import Column, Manifest
-from h5convert.format.sparse import SparseRows
+from h5convert.hdf5.blocks import Block
 from h5convert.hdf5.read import Reader
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import ShardRange, plan_tasks
 
 BATCH_BYTES = 4 << 20  # a worker gets small comparisons in batches of about this size
-
-Block = Array | SparseRows
 
 
 class _StoredShard(NamedTuple):
