@@ -48,7 +48,7 @@ class Sliced:
 
 def patches(setup: Setup) -> Iterator[Row]:
     source = volume(setup.data)
-    with setup.output("npy", on_disk=True) as out, h5py.File(source / "0.h5") as file:
+    with setup.output("volume-npy", on_disk=True) as out, h5py.File(source / "0.h5") as file:
         convert(source, out, fields="x")
         dataset = Patches(ShardDataset(out), (SIDE,) * 3)
         patch = dataset[len(dataset) // 3]

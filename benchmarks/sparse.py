@@ -53,7 +53,7 @@ def sparse_converting(setup: Setup) -> Iterator[Row]:
         peaks[name] = max(peaks.get(name, 0), peak)
         return seconds
 
-    with setup.output("cells") as out:
+    with setup.output("cells-npy") as out:
         commands = {
             "ours": converting(source / "cells.h5ad", out, "--memory", f"{MEMORY_MIB}MiB"),
             "anndata": [
@@ -90,7 +90,7 @@ def sparse_loading(setup: Setup) -> Iterator[Row]:
     source = cells(setup.data)
     in_ram = anndata.read_h5ad(source / "cells.h5ad").X
     backed = anndata.read_h5ad(source / "cells.h5ad", backed="r").X
-    with setup.output("cells", on_disk=True) as out:
+    with setup.output("cells-npy", on_disk=True) as out:
         convert(source / "cells.h5ad", out, fields="X")
         dataset = ShardDataset(out)
         rows = np.random.default_rng(0).integers(CELLS, size=BATCH)
