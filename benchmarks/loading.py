@@ -93,7 +93,7 @@ def take_from_ram(values: np.ndarray, batch: int, seconds: float = 1.5) -> float
 
 
 def shard_loader(setup: Setup) -> Iterator[Row]:
-    for name, least in {"images": 60, "big": 60, "rows": 25}.items():
+    for name, least in {"images": 80, "big": 60, "rows": 70}.items():
         source, batch = workloads.MAIN[name](setup.data), workloads.BATCH[name]
         with setup.output("npy", True) as out, setup.output("many", True) as many:
             convert(source, out)
@@ -132,13 +132,13 @@ def worker_memory(setup: Setup) -> Iterator[Row]:
             for _ in range(5):
                 for number, _ in enumerate(loader):
                     if number in (8, len(loader) - 1):
-                        sizes.append(sum(map(_private, set(psutil.Process().children()) - others)))
+                        sizes.append(sum(map(private_bytes, set(psutil.Process().children()) - others)))
             del loader
         label = f"{name}, {'Zarr' if 'zarr' in folder else 'npy'}: growth of 2 workers' private memory over 5 epochs"
         yield Row(label, (sizes[-1] - sizes[0]) / MIB, " MiB", most=10)
 
 
-def _private(process: psutil.Process) -> int:
+def private_bytes(process: psutil.Process) -> int:
     """Anonymous pages that this process alone has: those it allocated, and those it copied on write."""
     maps = process.memory_maps(grouped=False)
     return sum(each.private_dirty for each in maps if each.perms.endswith("p"))

@@ -68,11 +68,16 @@ def write_litdata(npy: str, folder: str) -> None:
     litdata.optimize(functools.partial(_litdata_samples, npy), starts, folder, chunk_bytes="64MB", num_workers=1)
 
 
+def make_litdata(npy: Path, folder: Path) -> None:
+    """In a process of its own, since it sets the start method."""
+    write = f"from benchmarks.peers import write_litdata; write_litdata({str(npy)!r}, {str(folder)!r})"
+    subprocess.run([sys.executable, "-c", write], check=True, capture_output=True, cwd=Path(__file__).parent.parent)
+
+
 def litdata_trials(npy: Path, folder: Path, batch: int) -> Trials:
     import litdata
 
-    write = f"from benchmarks.peers import write_litdata; write_litdata({str(npy)!r}, {str(folder)!r})"
-    subprocess.run([sys.executable, "-c", write], check=True, capture_output=True)  # it sets the start method
+    make_litdata(npy, folder)
 
     def trial(workers: int) -> float:
         dataset = litdata.StreamingDataset(str(folder), shuffle=True)

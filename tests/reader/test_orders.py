@@ -268,7 +268,7 @@ def test_stream_goes_by_stored_rows_in_views_windows_and_concats(tmp_path):
     convert([write(tmp_path / "a.h5", {"x": np.zeros((2_000, 8_192), "u1")})], tmp_path / "out")
     ds = ShardDataset(tmp_path / "out", fields=["_index"])
     scattered = ds.select(rows=np.random.default_rng(0).permutation(2_000)[:1_500])
-    for data in (ds, scattered, Windows(ds, 1, stride=3), Concat(ds.split([0.5, 0.5], by="row")[:1] + [ds])):
+    for data in (ds, scattered, Windows(ds, 1, stride=3), Concat([ds.split([0.5, 0.5])[0], ds])):
         indices = order(data, "stream")
         assert sorted(indices) == list(range(len(data)))
         found = data.take(indices)

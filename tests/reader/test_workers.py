@@ -289,7 +289,8 @@ if __name__ == "__main__":
     except H5ConvertError as error:
         found = {"refusal": str(error)}
     found["order"] = list(ShardSampler(ds, seed=3))
-    found["padded"] = next(iter(ShardLoader(ds, 3, False, threads=0, collate_fn=pad_collate, output="numpy")))["runs"].tolist()
+    padded = ShardLoader(ds, 3, False, threads=0, collate_fn=pad_collate, output="numpy")
+    found["padded"] = next(iter(padded))["runs"].tolist()
     expected = [described(batch) for batch in ShardLoader(ds, 8, False, output="numpy", epoch_size=16)]
     passes = []
     for method in ("spawn", "forkserver", "fork"):

@@ -18,7 +18,7 @@ from h5convert.execute.workers import LocalWorkers
 from h5convert.hdf5.baseline import H5Dataset
 from h5convert.reader.dataset import ShardDataset
 from h5convert.reader.loader import ShardLoader
-from h5convert.reader.orders.groups import power_of_two_within
+from h5convert.reader.stream_runs import power_of_two_within
 from h5convert.reader.torch.sampler import ShardSampler
 from h5convert.storage.checksums import digest_file
 from h5convert.storage.machine import fits_in_cache, usable_cpus

@@ -6,13 +6,8 @@ from typing import Any
 
 from h5convert.reader.batches import BatchDataset
 from h5convert.reader.orders.base import Lookup, Order
-from h5convert.reader.orders.groups import (
-    UNKNOWN_BLOCK,
-    Groups,
-    keep_chunks_decoded,
-    power_of_two_within,
-    stored_sample_bytes,
-)
+from h5convert.reader.orders.groups import UNKNOWN_BLOCK, Groups, keep_chunks_decoded
+from h5convert.reader.stream_runs import power_of_two_within, stored_sample_bytes
 
 MIXED_BLOCKS = 16
 _BLOCK_BYTES = 2 << 20  # long enough that a disk or a network spends its time reading, not seeking

@@ -17,9 +17,9 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
 from h5convert.errors import InvalidArgument
 from h5convert.reader.orders.base import Lookup, Order, Sampling
-from h5convert.reader.orders.groups import power_of_two_within
 from h5convert.reader.orders.mixing import Words, key_of, permute, subkeys, uniform
 from h5convert.reader.orders.values import PerSample, values_of
+from h5convert.reader.stream_runs import power_of_two_within
 
 _POOL = 1 << 20  # samples that are sorted together, which bounds the memory and the wait
 _NOISE = 1 / 32  # of a length; it makes other batches in each epoch, and costs half as much in padding

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.format.manifest import Manifest
 from h5convert.reader.batches import BatchDataset
 from h5convert.reader.orders.base import Lookup
 from h5convert.reader.orders.mixing import Words, key_of, permutation, permute, subkeys
 from h5convert.reader.rows import Rows, run_of, starts_of
+from h5convert.reader.stream_runs import stored_sample_bytes
 
 UNKNOWN_BLOCK = 1024  # the samples in a block of a dataset that is not ours, whose sample size we cannot know
 
@@ -55,16 +55,6 @@ def mix_within(window_starts: Indices, at: Indices, key: Words) -> Indices:
     size = window_starts[window + 1] - start
     mixed: Indices = start + permute(at - start, size, subkeys(key, window))
     return mixed
-
-
-def stored_sample_bytes(manifest: Manifest) -> int:
-    """Over all fields, uncompressed, so that no order depends on the format or on the fields that are read."""
-    return max(1, sum(column.row_bytes() for column in manifest.fields.values()))
-
-
-def power_of_two_within(number: int) -> int:
-    """The largest power of two that is not above the number, and at least 1."""
-    return 1 << max(0, number.bit_length() - 1)
 
 
 def keep_chunks_decoded(dataset: Sized, samples: int, runs: int, most_bytes: int | None = None) -> None:

@@ -12,36 +12,17 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.format.manifest import Manifest
 from h5convert.reader.batches import BatchDataset
 from h5convert.reader.orders.base import Lookup, Order
-from h5convert.reader.orders.groups import (
-    UNKNOWN_BLOCK,
-    Groups,
-    keep_chunks_decoded,
-    mix_within,
-    power_of_two_within,
-    stored_sample_bytes,
-)
+from h5convert.reader.orders.groups import UNKNOWN_BLOCK, Groups, keep_chunks_decoded, mix_within
 from h5convert.reader.orders.mixing import key_of
 from h5convert.reader.rows import Rows, run_of, starts_of
+from h5convert.reader.stream_runs import run_rows
 
-_LONGEST_RUN_BYTES = 4 << 20  # a request of this size costs little more than its bytes
-_SHORTEST_RUN_BYTES = 256 << 10
-_ENOUGH_RUNS = 480  # for 48 lanes; smaller data gets shorter runs rather than fewer lanes
 _LANES = (1, 2, 4, 8, 24, 48, 96, 192)  # the usual numbers of ranks divide these
 _RUNS_PER_OPEN_RUN = 10  # the open runs and those that come next then fit a cache of a quarter of the data
 _MOST_MIXED_RUNS = 4  # in one lane, which keeps the open runs of the largest data within 3 GiB
 _MOST_DECODED_BYTES = 1 << 30
-
-
-def run_rows(manifest: Manifest) -> int:
-    """The stored rows in a run. It is a power of two, and runs start at its multiples."""
-    sample_bytes = stored_sample_bytes(manifest)
-    longest = power_of_two_within(_LONGEST_RUN_BYTES // sample_bytes)
-    shortest = power_of_two_within(_SHORTEST_RUN_BYTES // sample_bytes)
-    wanted = power_of_two_within(manifest.samples // _ENOUGH_RUNS)
-    return max(shortest, min(longest, wanted))
 
 
 @dataclass
