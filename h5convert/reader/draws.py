@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.random import PCG64, Generator
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from h5convert.reader.orders.mixing import Words, key_of, subkeys
@@ -20,16 +21,17 @@ class SampleDraws:
     def __init__(self, seed: int, epoch: int, positions: range, purpose: int = _FOR_SAMPLES) -> None:
         self._numbers = (seed, epoch, purpose)
         self._positions = positions
-        self._states: Words | None = None  # most transforms never ask
+        self._generators: list[Generator] = []  # many transforms never ask
 
-    def __call__(self, k: int) -> np.random.Generator:
-        if self._states is None:
+    def __call__(self, k: int) -> Generator:
+        if not self._generators:  # all at once: between two transforms this code would have left the CPU's cache
             keys = subkeys(key_of(*self._numbers), np.array(self._positions))
-            self._states = subkeys(keys[:, None], np.arange(_STATE_WORDS))
-        return np.random.Generator(np.random.PCG64(_ReadySeed(self._states[k])))  # type: ignore[arg-type]
+            states = subkeys(keys[:, None], np.arange(_STATE_WORDS))
+            self._generators = [Generator(PCG64(_ReadySeed(state))) for state in states]  # type: ignore[arg-type]
+        return self._generators[k]
 
 
-def batch_rng(seed: int, epoch: int, first_position: int) -> np.random.Generator:
+def batch_rng(seed: int, epoch: int, first_position: int) -> Generator:
     """The `rng` of a `batch_transform`."""
     return SampleDraws(seed, epoch, range(first_position, first_position + 1), _FOR_BATCHES)(0)
 

@@ -1,9 +1,10 @@
 """Stacks samples while they are made, so that each large array is copied while it is still in the CPU's cache.
 
 Holding a whole batch of them first would also have malloc fetch fresh pages for each, which costs more than a crop.
+The loop here runs once for each sample, beside a transform of some microseconds, so it calls as little as it can.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,29 +14,33 @@ from h5convert.reader.samples import Key, Sample, TupleSample, entries, is_ragge
 from h5convert.reader.stacking import is_array, stack
 
 FILLED_BYTES = 4096  # an array of this size is worth filling in at once; `stack` takes care of all else
-_FILLED = np.uint8(0)  # stands in a sample for an array that is in the batch already
+_STAND_IN = np.uint8(0)  # takes the place in a sample of an array that is in the batch already
+_KINDS = (Sample, TupleSample)
 
 
 def stack_as_they_come(samples: Iterable[Any], count: int, allocate: Allocator) -> Any:
     """What `stack` makes of these `count` samples."""
-    stacked: dict[Key, Array] = {}
+    filled: dict[Key, Array] = {}
+    stand_ins: dict[Key, Any] = {}
     rests: list[Any] = []
     for number, sample in enumerate(samples):
         if number == 0:
-            stacked = _allocate_for(sample, count, allocate)
-        for key, out in list(stacked.items()):
-            if not _fill(out, number, sample, key):
-                del stacked[key]
-                rests = [_replaced(rest, {key: row}) for rest, row in zip(rests, out, strict=False)]
-        rests.append(_replaced(sample, dict.fromkeys(stacked, _FILLED)))
-    return _replaced(stack(rests, allocate), stacked)
+            filled = _allocate_for(sample, count, allocate)
+            stand_ins = dict.fromkeys(filled, _STAND_IN)
+        if filled and not _fill(filled, number, sample):
+            # This sample is unlike the first. Give the earlier ones their arrays back, and leave it all to `stack`.
+            rests = [_replaced(rest, {key: out[k] for key, out in filled.items()}) for k, rest in enumerate(rests)]
+            filled = {}
+        rests.append(_replaced(sample, stand_ins) if filled else sample)
+    batch = stack(rests, allocate)
+    return _replaced_in_batch(batch, filled) if filled else batch
 
 
 def _allocate_for(sample: Any, count: int, allocate: Allocator) -> dict[Key, Array]:
-    """An array of the batch for each large array of its first sample."""
-    if type(sample) not in (Sample, TupleSample):
+    """An array of the batch for each large array or tensor of its first sample."""
+    if type(sample) not in _KINDS:
         return {}
-    arrays = {key: _as_array(sample, key) for key, _ in entries(sample)}
+    arrays = {key: _as_array(value) for key, value in entries(sample) if not is_ragged(sample, key)}
     return {
         key: allocate((count, *array.shape), array.dtype)
         for key, array in arrays.items()
@@ -43,33 +48,43 @@ def _allocate_for(sample: Any, count: int, allocate: Allocator) -> dict[Key, Arr
     }
 
 
-def _fill(out: Array, number: int, sample: Any, key: Key) -> bool:
-    """Copy a sample's entry into the batch, if it is like that of the first sample."""
-    array = _as_array(sample, key) if type(sample) in (Sample, TupleSample) else None
-    if array is None or array.dtype != out.dtype or array.shape != out.shape[1:]:
+def _fill(filled: Mapping[Key, Array], number: int, sample: Any) -> bool:
+    """Copy a sample's arrays into the batch, and say whether they are like those of the first sample."""
+    if type(sample) not in _KINDS:
         return False
-    out[number] = array
+    for key, out in filled.items():
+        try:
+            value = sample[key]
+        except LookupError:
+            return False
+        array = value if type(value) is np.ndarray else _as_array(value)
+        row = out[number]
+        if array is None or array.shape != row.shape or array.dtype != row.dtype:
+            return False
+        row[...] = array
     return True
 
 
-def _as_array(sample: Any, key: Key) -> Array | None:
-    """An entry that is an array or a tensor, and not part of a ragged field."""
+def _as_array(value: Any) -> Array | None:
     try:
-        value = sample[key]
-        return np.asarray(value) if is_array(value) and not is_ragged(sample, key) else None
-    except (LookupError, TypeError):  # a sample with other entries, or a type that numpy lacks
+        return np.asarray(value) if is_array(value) and value.shape else None
+    except TypeError:  # a tensor of a type that numpy lacks
         return None
 
 
-def _replaced(original: Any, values: dict[Key, Any]) -> Any:
-    """A copy of a sample or a batch, with other values under these keys. The original may be the user's own."""
-    if not values:
-        return original
+def _replaced(sample: Any, values: dict[Key, Any]) -> Any:
+    """A copy of a sample with other values under these keys. The sample itself may be one that the user keeps."""
     copy: Any
-    if isinstance(original, dict):
-        copy = type(original)(original | values)
+    if type(sample) is Sample:
+        copy = Sample(sample)
+        dict.update(copy, values)
     else:
-        copy = type(original)(values.get(key, value) for key, value in enumerate(original))
-    if isinstance(original, Sample | TupleSample):
-        copy.stored_shapes = original.stored_shapes
+        copy = TupleSample([values.get(key, value) for key, value in enumerate(sample)])
+    copy.stored_shapes = sample.stored_shapes
     return copy
+
+
+def _replaced_in_batch(batch: Any, filled: dict[Key, Array]) -> Any:
+    if isinstance(batch, dict):
+        return batch | filled
+    return tuple(filled.get(key, value) for key, value in enumerate(batch))
