@@ -60,7 +60,7 @@ def suggest(sources: Sources, layouts: Sequence[Layout], skip_bad: bool) -> list
         try:
             suggestion = _try(sources, layout, layout.selector, skip_bad)
         except Refused as refusal:
-            if layout is layouts[0] and layout.confidence is Confidence.CERTAIN:
+            if not working and layout.confidence is Confidence.CERTAIN:
                 raise  # the next best would hide the problem behind samples that mean something else
             refusals.append(refusal)
             continue

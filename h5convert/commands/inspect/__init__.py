@@ -19,6 +19,7 @@ from h5convert.layouts.sources import Sources, with_data
 from h5convert.model import globs
 from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
+from h5convert.plan.scales import packed_fields
 
 
 def inspect(arguments: Sequence[str], selector: Selector, workers: Workers, listener: Listener) -> dict[str, Any]:
@@ -81,11 +82,24 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
 
 def _layouts(meaning: Meaning) -> list[Layout]:
     """With the readings that `convert` does not look for, since flat rows are valid too."""
+    if meaning.convention and _is_worth_decoding(meaning):
+        stored, *others = meaning.layouts
+        typed = stored.typed and replace(stored.typed, decode=True)
+        decoded = Layout(stored.description, replace(stored.selector, decode=True), Confidence.LIKELY, typed=typed)
+        return [decoded, stored._replace(description="the numbers as they are stored"), *others]
     if meaning.contents is None:
         return meaning.layouts
     refined = [adjusted(layout, meaning.selector) for layout in guesses.refine(meaning.contents)]
     likely = [layout for layout in refined if layout.confidence is Confidence.LIKELY]
     return [*likely, *meaning.layouts, *(layout for layout in refined if layout not in likely)]
+
+
+def _is_worth_decoding(meaning: Meaning) -> bool:
+    """Whether fields are packed, or times count from different origins."""
+    roots = [root for scan in meaning.scans for root in scan.roots]
+    clocks = {(name, node.scale) for root in roots for name, node in root.nodes.items() if " since " in str(node.scale)}
+    clocks_differ = len(clocks) > len({name for name, _ in clocks})
+    return not meaning.selector.decode and (clocks_differ or bool(packed_fields(roots)))
 
 
 def _reading(suggestion: Suggestion, given: Selector) -> dict[str, Any]:

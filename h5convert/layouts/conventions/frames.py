@@ -8,13 +8,12 @@ import pickletools
 import re
 from dataclasses import dataclass, field
 
-from h5convert.common.words import encode, some
+from h5convert.common.words import encode
 from h5convert.hdf5.declared import Item
 from h5convert.layouts.conventions.base import Labels
 from h5convert.layouts.conventions.pytables import is_pickled
 
 _SAME_COLUMNS = "Write them with the same columns, in the same order and of the same dtypes; or convert them apart."
-_SAME_CATEGORIES = "Write them with one pandas.CategoricalDtype, or store that column as text."
 _LITERALS = ("STRING", "UNICODE", "INT", "LONG", "FLOAT")
 
 
@@ -30,7 +29,6 @@ class Frame:
     blocks: dict[str, list[str]] = field(default_factory=dict)  # the names of the columns in each
     dtypes: dict[str, str] = field(default_factory=dict)  # as pandas names them
     pickled: list[str] = field(default_factory=list)  # names of columns
-    categories: dict[str, Item] = field(default_factory=dict)  # by the block of their codes
     levels: dict[str, Item] = field(default_factory=dict)  # of a MultiIndex, by the dataset of their codes
     nbytes: int = 0
 
@@ -41,9 +39,6 @@ class Frame:
         for path, dtype in self.dtypes.items():
             if "time" in dtype:  # these are all stored as int64
                 labels.append(Labels.of(f"time units of {path}", [self._absolute(path)], [dtype], _SAME_COLUMNS))
-        for path, table in self.categories.items():
-            what = f"categories of {some(self.blocks.get(path, [path]))}"
-            labels.append(Labels.of(what, [self._absolute(path)], table.values("values"), _SAME_CATEGORIES))
         for path, level in self.levels.items():
             labels.append(Labels.of(f"values that {path} numbers", [self._absolute(path)], level.values()))
         return labels
@@ -75,10 +70,6 @@ def _table_format(group: Item, table: Item) -> Frame:
         frame.blocks[path] = [member]
         if member.startswith("values_block_"):
             frame.blocks[path] = _names_in(table.text(f"{member}_kind"))
-        categories = group.get(f"meta/{member}/meta/table")
-        if categories and "values" in (categories.dtype.names or ()):
-            frame.categories[path] = categories
-            frame.side_arrays.append(f"meta/{member}/meta/table")
     return frame
 
 

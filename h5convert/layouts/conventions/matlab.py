@@ -3,29 +3,28 @@
 Nothing says which axis counts samples, so it is the one on whose length the variables agree.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import GLANCE, Field, Reading, below_root
+from h5convert.hdf5.scan import Request, scan_file
+from h5convert.layouts.conventions.base import GLANCE, Field, Reading
 from h5convert.layouts.patterns import split_in
+from h5convert.model.selector import Selector
+from h5convert.plan.roles import dataset_bytes
 
 NAME = "MATLAB 7.3"
 
-_BOOKKEEPING = ("#refs#", "#subsystem#")  # the contents of cells, and of objects
 _FAR_LONGER = 16  # with nothing else to go by, an axis this many times as long as the first one counts the samples
 _REVERSED = "axes are in HDF5's order, which is the reverse of MATLAB's"
 
 
 class Variable(NamedTuple):
-    item: Item
-    shape: tuple[int, ...]  # as the scan gives it: the characters of a text are no axis
-
-    @property
-    def path(self) -> str:
-        return below_root(self.item)
+    path: str  # a field of a struct is a variable of its own
+    shape: tuple[int, ...]  # as the scan gives it: a cell vector has one axis, and the letters of a text are none
+    nbytes: int
 
     def axis_of(self, samples: int, prefer_last: bool) -> int | None:
         """The axis that has this length. MATLAB code keeps its samples on the first axis or on the last."""
@@ -38,52 +37,24 @@ def claims(root: Item) -> bool:
 
 
 def read(root: Item) -> Reading:
-    variables = []
-    unusable = []
-    for item in _arrays(root):
-        if reason := _why_unusable(item):
-            unusable.append(f"{below_root(item)} ({reason})")
-        else:
-            variables.append(Variable(item, _shape(item)))
+    # Only the scan can tell what a cell array holds, and so whether it is text, ragged numbers or neither.
+    scan = scan_file(Request(Selector(), {}), root.file)
+    nodes = {node.path: node for each in scan.roots for node in each.nodes.values()}
+    variables = [Variable(path[1:], node.shape, dataset_bytes(node)) for path, node in nodes.items() if all(node.shape)]
+    left_out = [f"{each.path[1:]} ({each.reason})" for each in scan.skipped if "@" not in each.path]
+    left_out += [f"{path[1:]} (it is empty)" for path, node in nodes.items() if not all(node.shape)]
     if not variables:
-        remedy = "In MATLAB, save their contents as numeric arrays, or as cell arrays of text"
-        return Reading("nothing", refusal=f"no variable is an array: {some(unusable) or 'there is none'}. {remedy}")
+        causes = [*left_out, *(f"{error.path} ({error.cause})" for error in scan.bad)]
+        return Reading("nothing", refusal=f"it has no variable that is an array: {some(causes, 3) or 'it is empty'}")
     best, *others = _readings(variables)
     return replace(
         best,
-        not_data=tuple(f"/{name}" for name in _BOOKKEEPING),
+        side_arrays=(*best.side_arrays, *(error.path for error in scan.bad if error.path)),  # to be reported
+        not_data=("/#refs#", "/#subsystem#"),
         notes=(_REVERSED,),
-        warnings=(f"left out: {some(unusable)}",) if unusable else (),
+        warnings=tuple(f"left out: {each}" for each in left_out),
         alternatives=tuple(others),
     )
-
-
-def _arrays(root: Item) -> Iterator[Item]:
-    """The variables, with the fields of a struct in its place."""
-
-    def is_struct(item: Item) -> bool:
-        return item.is_group and item.name not in _BOOKKEEPING and item.text("MATLAB_class") in ("struct", "")
-
-    return (item for item in root.walk(is_struct) if not is_struct(item) and item.name not in _BOOKKEEPING)
-
-
-def _why_unusable(item: Item) -> str:
-    if item.number("MATLAB_empty"):
-        return "empty"
-    if item.has("MATLAB_object_decode") or (item.is_group and not item.has("MATLAB_sparse")):
-        return f"a {item.text('MATLAB_class')} object, which only MATLAB can read"
-    return ""
-
-
-def _shape(item: Item) -> tuple[int, ...]:
-    if item.is_group:  # a sparse matrix. Its columns are compressed, and only they can be samples.
-        starts = item.get("jc")
-        return (starts.rows - 1,) if starts else ()
-    if item.text("MATLAB_class") == "char":
-        return _squeezed(item.shape[1:])
-    if item.holds_references and len(item.shape) == 2 and 1 in item.shape:
-        return (item.shape[0] * item.shape[1],)
-    return item.shape
 
 
 def _readings(variables: Sequence[Variable]) -> list[Reading]:
@@ -94,7 +65,7 @@ def _readings(variables: Sequence[Variable]) -> list[Reading]:
     readings = []
     for split in splits:
         own = [each for each in variables if split_in(each.path) == split]
-        shared = tuple(each.item.path for each in variables if not split_in(each.path))
+        shared = tuple(f"/{each.path}" for each in variables if not split_in(each.path))
         reading = _by_axis(own)[0]
         readings.append(replace(reading, side_arrays=reading.side_arrays + shared))
     readings[0] = replace(readings[0], refusal=f"it has variables for each split ({some(splits)})")
@@ -102,7 +73,7 @@ def _readings(variables: Sequence[Variable]) -> list[Reading]:
 
 
 def _largest_first(variables: Sequence[Variable]) -> list[Variable]:
-    return sorted(variables, key=lambda each: -each.item.nbytes)
+    return sorted(variables, key=lambda each: -each.nbytes)
 
 
 def _by_axis(variables: Sequence[Variable]) -> list[Reading]:
@@ -145,12 +116,8 @@ def _along(main: Variable, axis: int, variables: Sequence[Variable]) -> Reading:
     for each in variables:
         own_axis = axis if each is main else each.axis_of(main.shape[axis], axis > 0)
         if own_axis is None:
-            side_arrays.append(each.item.path)
+            side_arrays.append(f"/{each.path}")
         else:
             fields.append(Field.along(each.path, own_axis))
-    indices = [":"] * max(2, len(main.item.shape))
-    if len(main.shape) > 1 or main.item.is_group:
-        indices[-1 - axis] = "i"
-    else:
-        indices = ["i"]
+    indices = ["i" if each == axis else ":" for each in reversed(range(len(main.shape)))]
     return Reading(f"{main.path}({', '.join(indices)})", tuple(fields), main.path, tuple(side_arrays))

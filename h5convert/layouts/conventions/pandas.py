@@ -142,9 +142,6 @@ def _notes(frame: Frame, prefix: str) -> Iterator[str]:
     for path, dtype in frame.dtypes.items():
         if "time" in dtype:
             yield f"{prefix}{path} is {dtype}, stored as int64"
-    for path in frame.categories:
-        table = f"meta/{path.removeprefix('table/')}/meta/table"
-        yield f"{prefix}{path} holds codes, whose categories are the side array {prefix}{table}/values"
 
 
 def _pickled(frames: Sequence[Frame]) -> Iterator[str]:
