@@ -36,7 +36,7 @@ def unified(fields: Sequence[Field]) -> Field | None:
     dtype = _lossless_dtype([field.dtype for field in fields])
     if dtype is None or len({len(field.shape) for field in fields}) > 1:
         return None
-    shape = []
+    shape: list[int | None] = []
     for sizes in zip(*(field.shape for field in fields), strict=True):
         if None in sizes:
             shape.append(None)

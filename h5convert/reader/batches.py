@@ -12,7 +12,7 @@ import numpy as np
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.words import nearest
 from h5convert.errors import InvalidArgument
-from h5convert.reader.getters import gets_batches, is_forwarded, nearest_getter, through_getters, torch_side
+from h5convert.reader.getters import gets_batches, is_forwarded, nearest_getter, new_rng, through_getters, torch_side
 from h5convert.reader.padding import Padded, PadValue, pad_columns
 from h5convert.reader.randomness import default_rngs, remembered
 from h5convert.reader.rows import IndexLike, in_blocks, positions
@@ -172,6 +172,10 @@ class BatchDataset(ABC):
             raise IndexError(f"index {index} is out of range for {len(self)} samples") from None
         except TypeError:
             raise TypeError(f"a sample's index is an integer, not {index!r}. For several, use take().") from None
+        torch_side()  # so that torch can collate what this returns
+        return self._sample(position)
+
+    def _sample(self, position: int) -> Any:
         (sample,) = self._transformed(np.array([position]), None)
         return sample
 
@@ -186,14 +190,13 @@ class BatchDataset(ABC):
         return through_getters(self, at, remembered(rngs))
 
     def _transformed(self, at: Indices, rngs: Rngs | None) -> Iterator[Any]:
-        fetcher = torch_side()
-        if rngs is None:
-            rngs = default_rngs(len(at), fetcher.seeded_rng if fetcher else np.random.default_rng)
+        torch_side()
+        rngs = rngs or default_rngs(len(at), new_rng)
         return transformed(self._inputs(at, rngs), self.transform, rngs)
 
     def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
         """The samples that `transform` is given. A dataset whose parts have transforms applies them here."""
-        return samples_of(self.gather(at), len(at), self.as_tuple)
+        return samples_of(self.gather(at), self.as_tuple)
 
     @property
     def __getitems__(self) -> Callable[[IndexLike], list[Any]]:

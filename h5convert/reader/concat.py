@@ -1,6 +1,6 @@
 """Concat: several datasets, one after the other."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.errors import InvalidArgument
 from h5convert.reader.agreement import common_enums, common_fields, misfit, unified, warn_of_other_meanings
 from h5convert.reader.batches import BatchDataset, Field
+from h5convert.reader.merging import Merged
 from h5convert.reader.randomness import rngs_at
 from h5convert.reader.rows import run_of, starts_of
 from h5convert.reader.samples import Columns, Rngs, Transform
@@ -17,9 +18,9 @@ from h5convert.reader.store import Store
 
 LABEL = "_dataset"
 
-# numpy cannot gather into scattered rows. So a part gathers this much at a time, which is still in the CPU's cache
-# when it is moved to its places in the batch, and main memory sees one pass.
-SCRATCH_BYTES = 1 << 20
+# numpy cannot gather into scattered rows. So a part gathers its share of a batch into recycled memory, this much at
+# most, from where it goes to its places while still in the CPU's cache. Smaller pieces cost more in calls.
+SCRATCH_BYTES = 8 << 20
 
 _LABEL_FIELD = Field(np.dtype(np.int64), ())
 
@@ -27,6 +28,7 @@ _LABEL_FIELD = Field(np.dtype(np.int64), ())
 class Share(NamedTuple):
     """The samples of a batch that one part has."""
 
+    number: int
     part: BatchDataset
     places: Indices  # in the batch
     at: Indices  # in the part
@@ -61,6 +63,7 @@ class Concat(BatchDataset):
             raise InvalidArgument(self._misfit)
         self._enums = common_enums(self.datasets, list(self._common))
         warn_of_other_meanings(self.stores, list(self._common))
+        self._has_common_types = [self._common.items() <= part.fields.items() for part in self.datasets]
         self._sample_bytes = max(part.sample_bytes() for part in self.datasets)
 
     def __len__(self) -> int:
@@ -106,20 +109,23 @@ class Concat(BatchDataset):
         """As `ShardDataset.lengths`."""
         return np.concatenate([part.lengths(name) for part in self.datasets])
 
-    def _shares(self, at: Indices) -> Iterator[Share]:
-        numbers = run_of(self._starts, at)
-        for number in np.flatnonzero(np.bincount(numbers)).tolist():
-            places = np.flatnonzero(numbers == number)
-            yield Share(self.datasets[number], places, at[places] - self._starts[number])
-
-    def _pieces(self, at: Indices) -> Iterator[Share]:
-        """The shares, cut to the size of the scratch memory. An empty batch has one, to give its columns."""
+    def _shares(self, at: Indices) -> list[Share]:
+        """Those that are not empty. An empty batch has one all the same, to give its columns."""
         if not len(at):
-            yield Share(self.datasets[0], at, at)
+            return [Share(0, self.datasets[0], at, at)]
+        numbers = run_of(self._starts, at)
+        shares = []
+        for number in np.bincount(numbers).nonzero()[0].tolist():
+            places = (numbers == number).nonzero()[0]
+            shares.append(Share(number, self.datasets[number], places, at[places] - self._starts[number]))
+        return shares
+
+    def _pieces(self, shares: list[Share]) -> Iterator[Share]:
+        """The shares, cut to the size of the scratch memory."""
         step = max(1, SCRATCH_BYTES // max(1, self._sample_bytes))
-        for share in self._shares(at):
-            for start in range(0, len(share.at), step):
-                yield Share(share.part, share.places[start : start + step], share.at[start : start + step])
+        for share in shares:
+            for start in range(0, max(1, len(share.at)), step):
+                yield share._replace(places=share.places[start : start + step], at=share.at[start : start + step])
 
     def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
         if self._is_label(name):
@@ -127,7 +133,7 @@ class Concat(BatchDataset):
             numbers[...] = run_of(self._starts, at)
             return numbers
         batch = Merged(len(at), {name: self.field_of(name)}, allocate)
-        for piece in self._pieces(at):
+        for piece in self._pieces(self._shares(at)):
             batch.put({name: piece.part.values(name, piece.at)}, piece.places)
         values: Array | list[Any] = batch.columns[name]
         return values
@@ -135,15 +141,22 @@ class Concat(BatchDataset):
     def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
         if self._misfit:
             raise InvalidArgument(f"these datasets are alike only after their transforms: {self._misfit}")
-        batch = Merged(len(at), self._common, allocate)
-        for piece in self._pieces(at):
-            batch.put(piece.part.gather(piece.at, piece.part.stores[0].buffers), piece.places)
+        shares = self._shares(at)
+        if len(shares) == 1 and self._has_common_types[shares[0].number]:
+            columns = shares[0].part.gather(shares[0].at, allocate)
+        else:
+            batch = Merged(len(at), self._common, allocate)
+            for piece in self._pieces(shares):
+                batch.put(piece.part.gather(piece.at, piece.part.stores[0].buffers), piece.places)
+            columns = batch.columns
+        if self.as_tuple:
+            return columns
 
-        columns = batch.columns
-        if not self.as_tuple:  # in the order of the first part, whichever parts this batch has
-            columns = dict.fromkeys(self._common) | columns
-            if self.label is not None:
-                columns[self.label] = self.values(self.label, at, allocate)
+        columns = dict.fromkeys(self._common) | columns  # in the first part's order, whichever parts this batch has
+        if self.label is not None:
+            columns[self.label] = allocate(at.shape, _LABEL_FIELD.dtype)
+            for share in shares:
+                columns[self.label][share.places] = share.number
         return columns
 
     def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
@@ -177,48 +190,6 @@ class Concat(BatchDataset):
 
     def sample_bytes(self) -> int:
         return self._sample_bytes
-
-
-class Merged:
-    """The columns of a batch, filled from those of its parts."""
-
-    def __init__(self, size: int, fields: Mapping[str, Field], allocate: Allocator) -> None:
-        self.columns: Columns = {}
-        self._size = size
-        self._fields = fields
-        self._allocate = allocate
-
-    def put(self, columns: Columns, places: Indices) -> None:
-        self._put(self.columns, columns, places, self._fields)
-
-    def _put(self, targets: Columns, columns: Columns, places: Indices, fields: Mapping[str, Field]) -> None:
-        for name, values in columns.items():
-            if isinstance(values, dict):
-                self._put(targets.setdefault(name, {}), values, places, {})
-                continue
-            field = fields.get(name)
-            if name not in targets:
-                targets[name] = self._new_column(values, field)
-            target = targets[name]
-            if isinstance(target, list):
-                for place, value in zip(places.tolist(), values, strict=True):
-                    target[place] = _widened(value, field)
-            else:
-                target[places] = values
-
-    def _new_column(self, values: Array | list[Any], field: Field | None) -> Array | list[Any]:
-        if isinstance(values, list) or (field and None in field.shape):
-            return [None] * self._size
-        return self._allocate((self._size, *values.shape[1:]), field.dtype if field else values.dtype)
-
-
-def _widened(value: Any, field: Field | None) -> Any:
-    """A ragged value in the common type."""
-    if isinstance(value, list):
-        return [_widened(item, field) for item in value]
-    if field and isinstance(value, np.ndarray):
-        return value.astype(field.dtype, copy=False)
-    return value
 
 
 def joined(first: BatchDataset, second: BatchDataset) -> Concat:

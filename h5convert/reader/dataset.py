@@ -15,9 +15,11 @@ from h5convert.reader.arrays import LazyArray
 from h5convert.reader.batches import BatchDataset, Field, samples_in_pass
 from h5convert.reader.columns import ColumnReader
 from h5convert.reader.fields import Fields
+from h5convert.reader.getters import new_rng
 from h5convert.reader.padding import Padded, PadValue, fill_value, put_column
+from h5convert.reader.randomness import default_rngs
 from h5convert.reader.rows import IndexLike, Rows, in_blocks
-from h5convert.reader.samples import Columns, Transform
+from h5convert.reader.samples import Columns, Shape, Transform, sample_of, transformed
 from h5convert.reader.segments import Segments, rows_in_segments, segment_runs
 from h5convert.reader.splits import as_labels, split_rows, split_segments
 from h5convert.reader.statistics import Stats
@@ -52,6 +54,7 @@ class ShardDataset(BatchDataset):
         manifest = self.store.manifest
         self._output = Fields(self.store)
         self._names = self._output.known(manifest.fields if fields is None else fields)
+        self._stored_shapes: dict[str, Shape | None] = {name: self._output.stored_shape(name) for name in self._names}
         self._rows: Rows = Rows.of_runs([0], [manifest.samples])
         self._is_view = False
         self.segments = Segments(self._output.tables, None)
@@ -64,6 +67,14 @@ class ShardDataset(BatchDataset):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.store.path!r}: {len(self):,} samples of {self._names}>"
+
+    def _sample(self, position: int) -> Any:
+        row = int(self._rows.lookup(position)) if self._is_view else position
+        sample = sample_of([self._output.value(name, row) for name in self._names], self._stored_shapes, self.as_tuple)
+        if self.transform is None:
+            return sample
+        (result,) = transformed([sample], self.transform, default_rngs(1, new_rng))
+        return result
 
     # What the output says about itself
 

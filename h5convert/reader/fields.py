@@ -15,6 +15,7 @@ from h5convert.format.sparse import SparseRows
 from h5convert.model.syntax import parse_stats
 from h5convert.reader.batches import Field, samples_in_pass
 from h5convert.reader.rows import in_blocks, run_of
+from h5convert.reader.samples import Shape
 from h5convert.reader.statistics import Stats, stats_of
 from h5convert.reader.store import Store
 from h5convert.reader.tables import Tables
@@ -87,12 +88,21 @@ class Fields:
             return self._positions(name, rows, allocate)
         return self._take(column, self.column_rows(column, rows), allocate)
 
+    def value(self, name: str, row: int) -> Any:
+        column = self.column(name)
+        if column and column.per == "sample" and column.encoding.dense:  # twice as fast as a batch of one
+            return self.store.reader(column).read(row, row + 1)[0]
+        return self.values(name, np.array([row]), np.empty)[0]
+
+    def stored_shape(self, name: str) -> Shape | None:
+        """None for a field that a batch has as a list."""
+        dtype, shape = self.field(name)
+        sizes = tuple(size for size in shape if size is not None)
+        return None if sizes != shape or dtype.kind in "US" else sizes
+
     def _take(self, column: Column, rows: Indices, allocate: Allocator) -> Array | list[Any]:
         reader = self.store.reader(column)
         encoding = column.encoding
-        if encoding.dense and len(rows) == 1 and allocate is np.empty:  # twice as fast for a single sample
-            row = int(rows[0])
-            return reader.read(row, row + 1)
         if encoding.dense or encoding.sparse:
             return reader.take(rows, allocate)
         values = reader.take(rows)

@@ -7,6 +7,8 @@ from importlib import import_module
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from h5convert.common.memory import Indices
 from h5convert.reader.randomness import lending, rngs_at
 from h5convert.reader.samples import Rngs
@@ -51,6 +53,13 @@ def is_forwarded(caller: FrameType, dataset: object) -> bool:
         return True
     fetcher = torch_side()
     return bool(fetcher and fetcher.asks_another(caller, dataset))
+
+
+def new_rng() -> np.random.Generator:
+    """A generator that follows torch's seed, or without torch has fresh entropy."""
+    fetcher = torch_side()
+    rng: np.random.Generator = fetcher.seeded_rng() if fetcher else np.random.default_rng()
+    return rng
 
 
 def torch_side() -> Any:

@@ -158,8 +158,12 @@ def _put_padded(padded: Padded, key: Key, values: list[Any], value: PadValue, al
     dtype = np.result_type(*{array.dtype for array in arrays})
     out = allocate((len(arrays), *largest), dtype)
     out[...] = fill_value(value, key, dtype)
-    for target, array in zip(out, arrays, strict=True):
-        target[tuple(map(slice, array.shape))] = array
+    if len(largest) == 1:  # as with tokens, where building the slices would cost more than the copy
+        for number, array in enumerate(arrays):
+            out[number, : len(array)] = array
+    else:
+        for target, array in zip(out, arrays, strict=True):
+            target[tuple(map(slice, array.shape))] = array
     padded.columns[key] = out.reshape(*outer_shape, *largest)
     padded.shapes[key] = shapes.reshape(*outer_shape, len(largest))
 

@@ -13,6 +13,8 @@ Columns = dict[str, Any]
 Key = str | int
 """The name of an entry of a sample, or its position in a tuple."""
 
+Shape = tuple[int, ...]
+
 Transform = Callable[..., Any]
 
 Rngs = Callable[[int], np.random.Generator]
@@ -27,7 +29,7 @@ class Marked:
     """
 
     __slots__ = ()
-    stored_shapes: Mapping[Key, tuple[int, ...] | None] = {}
+    stored_shapes: Mapping[Key, Shape | None] = {}
 
 
 class Sample(Marked, dict[str, Any]):
@@ -59,7 +61,7 @@ def is_ragged(sample: Any, key: Key) -> bool:
     return isinstance(sample, Marked) and sample.stored_shapes.get(key, ()) is None
 
 
-def stored_shape(sample: Any, key: Key) -> tuple[int, ...] | None:
+def stored_shape(sample: Any, key: Key) -> Shape | None:
     """The shape that is stored under this name or position, if it is the same in all samples."""
     return sample.stored_shapes.get(key) if isinstance(sample, Marked) else None
 
@@ -69,14 +71,14 @@ def entries(sample: Any) -> Iterable[tuple[Any, Any]]:
     return sample.items() if isinstance(sample, Mapping) else enumerate(sample)
 
 
-def samples_of(columns: Columns, size: int, as_tuple: bool) -> list[Any]:
-    """The `size` samples of gathered columns. Their arrays are views of the columns."""
-    stored_shapes: dict[Key, tuple[int, ...] | None] = {}
+def samples_of(columns: Columns, as_tuple: bool) -> list[Any]:
+    """The samples of gathered columns. Their arrays are views of the columns."""
+    stored_shapes: dict[Key, Shape | None] = {}
     by_field = []
     for position, (name, values) in enumerate(columns.items()):
         key = position if as_tuple else name
         if isinstance(values, dict):
-            values = samples_of(values, size, as_tuple=False)
+            values = samples_of(values, as_tuple=False)
         elif isinstance(values, list):
             stored_shapes[key] = None
         else:
@@ -84,12 +86,23 @@ def samples_of(columns: Columns, size: int, as_tuple: bool) -> list[Any]:
         by_field.append(values)
 
     samples = []
-    for row in range(size):
-        values = [field[row] for field in by_field]
-        sample = TupleSample(values) if as_tuple else Sample(zip(columns, values, strict=True))
+    for row in zip(*by_field, strict=True):
+        sample = TupleSample(row) if as_tuple else Sample(zip(columns, row, strict=True))
         sample.stored_shapes = stored_shapes
         samples.append(sample)
     return samples
+
+
+def sample_of(values: list[Any], stored_shapes: Mapping[Any, Shape | None], as_tuple: bool) -> Sample | TupleSample:
+    """One sample, from a value for each field that `stored_shapes` names."""
+    sample: Sample | TupleSample
+    if as_tuple:
+        sample = TupleSample(values)
+        sample.stored_shapes = dict(enumerate(stored_shapes.values()))
+    else:
+        sample = Sample(zip(stored_shapes, values, strict=True))
+        sample.stored_shapes = stored_shapes
+    return sample
 
 
 def takes_rng(transform: Transform | None) -> bool:
@@ -128,7 +141,7 @@ def transformed(samples: Iterable[Any], transform: Transform | None, rngs: Rngs)
         yield _marked(result, stored_shapes, ragged)
 
 
-def _marked(result: Any, stored_shapes: Mapping[Key, tuple[int, ...] | None], ragged: list[Any]) -> Any:
+def _marked(result: Any, stored_shapes: Mapping[Key, Shape | None], ragged: list[Any]) -> Any:
     """What a transform returned, with `stored_shapes` if it is a plain dict or tuple.
 
     A transform cannot say which of its entries are ragged, and their names do not tell: it may hand tokens on under
@@ -143,9 +156,7 @@ def _marked(result: Any, stored_shapes: Mapping[Key, tuple[int, ...] | None], ra
         return result
 
     if ragged:
-        shapes: dict[Key, tuple[int, ...] | None] = {
-            key: shape for key, shape in stored_shapes.items() if shape is not None
-        }
+        shapes: dict[Key, Shape | None] = {key: shape for key, shape in stored_shapes.items() if shape is not None}
         handed_on = set(map(id, ragged))
         for key, value in entries(result):
             if id(value) in handed_on:

@@ -141,7 +141,7 @@ class Windows(BatchDataset):
         return self._gather(at, allocate, None)
 
     def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
-        return samples_of(self._gather(at, np.empty, rngs), len(at), self.as_tuple)
+        return samples_of(self._gather(at, np.empty, rngs), self.as_tuple)
 
     def _gather(self, at: Indices, allocate: Allocator, rngs: Rngs | None) -> Columns:
         rows = self._rows_of(self.offsets, at)
@@ -227,7 +227,8 @@ class Windows(BatchDataset):
         cuts = starts_of(lengths)[:-1]
         run = run_of(self._run_starts, cuts)
         before = self._window_starts[run] + self._anchors_among(cuts - self._run_starts[run])
-        return np.diff(np.minimum(before, self._window_starts[run + 1]), append=len(self))
+        windows: Indices = np.diff(np.minimum(before, self._window_starts[run + 1]), append=len(self))
+        return windows
 
     def identity(self) -> str:
         offsets = {name: each.tolist() for name, each in self.offsets.items()}

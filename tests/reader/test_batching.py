@@ -252,8 +252,7 @@ def test_padding_and_rng_need_no_torch(shards):
     script = f"""
 import sys
 sys.modules["torch"] = None
-from h5convert import ShardDataset
-from h5convert.reader.collate import pad_collate
+from h5convert import ShardDataset, pad_collate
 ds = ShardDataset({str(shards)!r}, transform=lambda sample, rng: sample | {{"draw": rng.random()}})
 batch = pad_collate([ds[2], ds[3]])
 print(type(batch["tokens"]).__name__, batch["tokens"].tolist(), len(set(batch["draw"])))

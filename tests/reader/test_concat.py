@@ -146,7 +146,7 @@ def test_enums_are_joined_only_if_they_number_alike(tmp_path):
 
     pets = labelled("pets", {"cat": 0, "dog": 1})
     assert (pets + labelled("more", {"cat": 0, "dog": 1, "eel": 2})).enums == {"label": {"cat": 0, "dog": 1, "eel": 2}}
-    with pytest.raises(H5ConvertError, match="'dog' is 1 in .*pets and 0 in .*swapped|0 is 'cat' in .*pets"):
+    with pytest.raises(H5ConvertError, match=r"'dog' is 1 in .*pets and 0 in .*swapped|0 is 'cat' in .*pets"):
         pets + labelled("swapped", {"dog": 0, "cat": 1})
     cars = labelled("cars", {"bus": 0, "van": 1})
     with pytest.raises(H5ConvertError, match=r"0 is 'cat' in .*pets and 'bus' in .*cars"):

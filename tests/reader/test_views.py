@@ -6,6 +6,7 @@ import pickle
 import tracemalloc
 import warnings
 from collections import Counter
+from itertools import pairwise
 
 import h5py
 import numpy as np
@@ -23,7 +24,7 @@ EPISODE = np.repeat(np.arange(7), np.diff(EDGES))
 @pytest.fixture(scope="module")
 def episodes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("views")
-    for number, (start, stop) in enumerate(zip(EDGES, EDGES[1:], strict=False)):
+    for number, (start, stop) in enumerate(pairwise(EDGES)):
         write(folder / f"raw/{number}.h5", {"y": ROWS[start:stop]})
     convert(folder / "raw", folder / "out", jobs=1)
     return ShardDataset(folder / "out")

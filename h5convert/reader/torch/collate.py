@@ -12,7 +12,6 @@ from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from h5convert.common.memory import Allocator, Array
-from h5convert.reader.collate import pad_collate as pad_collate
 from h5convert.reader.padding import Padding
 from h5convert.reader.samples import Collated, Sample, TupleSample
 from h5convert.reader.stacking import stack
@@ -84,10 +83,8 @@ def _is_part_of(array: Array, tensor: torch.Tensor) -> bool:
     return is_flat and array.size > 0 and array.flags.c_contiguous and tensor.dtype == _torch_dtype(array.dtype)
 
 
-def to_tensors(batch: Any, allocate: Any = None, old: Any = None) -> Any:
+def to_tensors(batch: Any, allocate: Allocator | None = None) -> Any:
     """A batch with tensors in the place of its arrays. Lists of arrays are copied, into memory from `allocate`."""
-    if isinstance(allocate, bool):
-        return to_tensors(tuple(batch.values()) if allocate else batch, old)
     if isinstance(batch, np.ndarray):
         return to_tensor(batch)
     if isinstance(batch, list):
