@@ -27,7 +27,7 @@ _PANEL_GAP = 0.06
 _CAPTION_GAP = 0.02
 _PANEL_HEIGHT = 1.5
 _LINES_WIDTH = 3.2
-_TICKS_LEFT = 0.42  # of that width
+_TICKS_LEFT = 0.46  # of that width
 _TICKS_BELOW = 0.2  # of the panel's height
 _WORDS_WIDTH = 3.2  # of a card without panels
 _TEXT_LINE = 0.165
@@ -205,7 +205,7 @@ def _draw_lines(axes: Axes, panel: Panel) -> None:
     axes.set_facecolor(_PAPER)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(3))
-    axes.yaxis.set_major_formatter("{x:.4g}")
+    axes.yaxis.set_major_formatter("{x:.6g}")
     axes.tick_params(length=0, pad=2, labelsize=6.5, labelcolor=_FAINT)
     axes.spines[:].set_visible(False)
 
