@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -154,6 +155,7 @@ def _shortened(name: str, room: int) -> str:
 class _Sheet:
     def __init__(self, width: float, height: float) -> None:
         self._figure = Figure(figsize=(width, height), dpi=_DPI)
+        FigureCanvasAgg(self._figure)  # without one, each text that is measured keeps a whole picture of its own
         self._width = width
         self._height = height
 
