@@ -173,9 +173,9 @@ class BatchDataset(ABC):
         except TypeError:
             raise TypeError(f"a sample's index is an integer, not {index!r}. For several, use take().") from None
         torch_side()  # so that torch can collate what this returns
-        return self._sample(position)
+        return self._sample_at(position)
 
-    def _sample(self, position: int) -> Any:
+    def _sample_at(self, position: int) -> Any:
         (sample,) = self._transformed(np.array([position]), None)
         return sample
 
@@ -212,7 +212,7 @@ class BatchDataset(ABC):
         at = positions(indices, len(self))
         fetcher = torch_side()
         request = fetcher.calling_fetch(sys._getframe(1), self) if fetcher else None
-        if request and not request.is_direct:  # a wrapper has forwarded the `__getitems__` of a Subset of this
+        if request and not request.is_direct:  # torch has got around a wrapper on its way here
             return [request.dataset[index] for index in request.indices]
         if request and len(at) and self.is_plain:
             batch = fetcher.collated(self, at, request.collate_fn, self.stores[0].buffers)

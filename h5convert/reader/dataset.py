@@ -68,7 +68,7 @@ class ShardDataset(BatchDataset):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.store.path!r}: {len(self):,} samples of {self._names}>"
 
-    def _sample(self, position: int) -> Any:
+    def _sample_at(self, position: int) -> Any:
         row = int(self._rows.lookup(position)) if self._is_view else position
         sample = sample_of([self._output.value(name, row) for name in self._names], self._stored_shapes, self.as_tuple)
         if self.transform is None:

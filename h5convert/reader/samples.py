@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class Sample(Marked, dict[str, Any]):
     def update(self, *others: Any, **entries: Any) -> None:
         for key, value in dict(*others, **entries).items():
             self[key] = value
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override, misc]
+        self.update(other)
+        return self
 
 
 class TupleSample(Marked, tuple[Any, ...]):

@@ -87,6 +87,17 @@ def test_a_wrapper_is_not_bypassed_however_it_forwards(shards, wrapper):
     assert [each["y"] for each in batches.fetch(Subset(wrapper(ds), [3, 1]), np.array([1, 0]))] == [-1, -3]
 
 
+def test_a_subclass_of_subset_is_not_bypassed(shards):
+    class Negated(Subset):
+        def __init__(self, dataset, indices):  # as torch 2.3 has it, with no check
+            self.dataset, self.indices = dataset, indices
+
+        def __getitem__(self, index):
+            return {"y": -super().__getitem__(index)["y"]}
+
+    assert whole(Negated(ShardDataset(shards), [3, 1]))["y"].tolist() == [-3, -1]
+
+
 def test_a_wrapper_that_asks_for_a_batch_gets_its_samples(shards):
     class Doubling(Negating):
         def __getitems__(self, indices):

@@ -8,11 +8,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from support import write
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, default_collate, random_split
 
-from h5convert import H5ConvertError, ShardDataset, convert, pad_collate
+from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
+from h5convert.reader.store import Store
 
 equal = np.testing.assert_array_equal
 X = np.arange(60, dtype="f4").reshape(20, 3)
@@ -273,6 +275,43 @@ def test_concat_and_stack(shards):
     assert (batch["y"].tolist(), lists(batch["runs"])) == ([*Y, 3], [*RUNS, RUNS[3]])
     batch = whole(StackDataset(a=ds, b=ds.select(rows=Y[::-1])))
     assert (lists(batch["a"]["runs"]), batch["b"]["text"]) == (RUNS, TEXT[::-1])
+
+
+def test_a_sparse_field_is_dense_everywhere(tmp_path, out, gears):
+    rng = np.random.default_rng(0)
+    dense = np.where(rng.random((9, 7)) < 0.3, rng.normal(size=(9, 7)), 0).astype("f4")
+    matrix = scipy.sparse.csr_matrix(dense)
+    source = write(tmp_path / "a.h5", {f"X/{name}": getattr(matrix, name) for name in ("data", "indices", "indptr")})
+    with h5py.File(source, "a") as file:
+        file["X"].attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": dense.shape})
+    convert(source, out, fields="X", shard_size=64, jobs=1)
+    ds = ShardDataset(out)
+    view = ds.select(rows=[7, 2, 3])
+
+    assert (ds.fields["X"], ds.sample_bytes(), ds.lengths("X").tolist()) == (("f4", (7,)), 28, [7] * 9)
+    equal(ds[4]["X"], dense[4], strict=True)
+    equal(ds.column("X"), dense, strict=True)
+    equal(whole(view)["X"], dense[[7, 2, 3]])
+    equal(whole(view + ds)["X"], dense[[7, 2, 3, *range(9)]])
+    equal(Windows(ds, 2, pad="zero")[8]["X"], [dense[8], np.zeros(7)])
+    assert pad_collate([ds[0], ds[1]])["_shape"] == whole(view, collate_fn=pad_collate)["_shape"] == {}
+    assert view.compute_stats("X", axis=0)["std"] == pytest.approx(dense[[7, 2, 3]].std(axis=0, dtype="f8"))
+    assert view.compute_stats("X")["mean"] == pytest.approx(dense[[7, 2, 3]].mean(dtype="f8"))
+
+
+def test_prefetch_asks_for_the_stored_rows_of_views_windows_and_sums(shards, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Store, "prefetch", lambda self, column, rows: asked.append((column.folder, rows.tolist())))
+    local = ShardDataset(shards, fields=["x", "y", "_row"])
+    cached = ShardDataset(shards, fields=["x", "y", "_row"], cache=tmp_path / "cache", cache_size="64MB")
+    view = cached.select(rows=slice(12, None))
+    assert (local.streams, view.streams, (local + view).streams) == (False, True, True)
+
+    (local + view).prefetch(np.array([21, 3, 20]))
+    Windows(view, {"y": [0, 2]}).prefetch(np.array([1]))
+    assert asked == [("x", [13, 12]), ("y", [13, 12]), ("y", [13, 15])]
+    equal(pickle.loads(pickle.dumps(view)).column("x"), X[12:])
+    assert any((tmp_path / "cache").rglob("*"))
 
 
 def test_a_pickle_holds_no_data(tmp_path, out):

@@ -30,7 +30,7 @@ class Fetch(NamedTuple):
     dataset: Any
     indices: Sequence[Any]
     collate_fn: Callable[[Any], Any]
-    is_direct: bool  # only Subsets lie between its dataset and the one that was called
+    is_direct: bool  # only plain Subsets lie between its dataset and the one that was called
 
 
 def calling_fetch(caller: FrameType | None, dataset: Any) -> Fetch | None:
@@ -41,7 +41,7 @@ def calling_fetch(caller: FrameType | None, dataset: Any) -> Fetch | None:
         holder = variables.get("self")
         if holder is None:
             return None
-        if holder.dataset is not dataset:
+        if holder.dataset is not dataset or _overrides_getitem_alone(type(holder)):
             is_direct = False
         if caller.f_code is _FETCH:
             indices = variables.get("possibly_batched_index")
@@ -49,6 +49,13 @@ def calling_fetch(caller: FrameType | None, dataset: Any) -> Fetch | None:
         dataset = holder
         caller = caller.f_back
     return None
+
+
+def _overrides_getitem_alone(kind: type) -> bool:
+    """Whether it is a subclass of Subset that its own `__getitems__` bypasses. Only newer torch refuses those."""
+    if not issubclass(kind, Subset):
+        return False
+    return kind.__getitems__ is Subset.__getitems__ and kind.__getitem__ is not Subset.__getitem__
 
 
 def asks_another(caller: FrameType, dataset: Any) -> bool:
