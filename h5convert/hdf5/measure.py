@@ -20,6 +20,7 @@ from h5convert.model.structures import SparseMatrix
 
 BLOCK_BYTES = 4 << 20  # of values that are read only to be measured or hashed
 LENGTHS_PER_READ = 1 << 16
+UNSEEN_PER_READ = 32  # elements whose lengths are known only once they are in memory; any may be large
 HEAD_BYTES = 4096  # by which most arrays that differ can be told apart
 _SAMPLED_ROWS = 32
 _SAMPLED_ACROSS = 4  # on each other axis
@@ -86,8 +87,9 @@ def _row_lengths(reader: Reader, piece: Piece, itemsize: int) -> Iterator[Indice
     node, view, _ = piece
     assert view.axis is not None
     others = tuple(axis for axis in range(len(view.box)) if axis != view.axis)
-    most = max(1, LENGTHS_PER_READ // max(1, math.prod(view.shape) * view.fold))
     reads_values = not reader.has_lengths(node)
+    elements = UNSEEN_PER_READ if reads_values else LENGTHS_PER_READ
+    most = max(1, elements // max(1, math.prod(view.shape) * view.fold))
     step = 1 if reads_values else most
     start = 0
     while start < len(view.box[view.axis]):

@@ -1,5 +1,6 @@
 """Reads any box of any node as native values."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Self
 
@@ -8,22 +9,19 @@ import numpy as np
 from h5convert.common.memory import Array
 from h5convert.errors import BadSource
 from h5convert.format.base import ParallelMap, in_turn
-from h5convert.hdf5 import types
+from h5convert.hdf5 import lengths, types
 from h5convert.hdf5.direct import Direct, Fallback
 from h5convert.hdf5.files import HDF5_ERRORS, detail
 from h5convert.hdf5.h5py_reader import H5pyReader, unreadable
 from h5convert.hdf5.read_ahead import ReadAhead
 from h5convert.hdf5.structures import categorical, cells, matlab, packing
 from h5convert.model.boxes import Box, Piece, as_slice
-from h5convert.model.catalog import Leaf, Node
+from h5convert.model.catalog import Node
 from h5convert.model.structures import Categorical, Cells, Chars, Unpacked, held_values
 
+LARGEST_BLOCK = 16 << 30  # whatever the memory; a larger one saves no pass worth saving
 BLOCK_PER_THREAD = 1 << 20  # it should stay in the CPU's cache
 LONE_CACHE = 16 << 20  # of decoded chunks. One column only comes back for those on the edge of its last block
-
-# In the file, an element of variable length starts with that length.
-_LENGTH = np.dtype({"names": [types.MEMBER], "formats": ["<u4"], "itemsize": 16})
-_LENGTH_LEAF = Leaf("number", np.dtype("u4").str, width=4, stored=np.dtype("<u4"), record=_LENGTH)
 
 
 class Reader:
@@ -33,7 +31,8 @@ class Reader:
         self, memory: int = 64 << 20, columns: int = 1, parallel_map: ParallelMap = in_turn, threads: int = 1
     ) -> None:
         """`columns` are read side by side from the same datasets, and share `memory`."""
-        self.largest_block = memory // (4 * columns)  # as read, as cast and as written, and a quarter for the cache
+        # A quarter each for a block as read, as cast and as written, and one for the cache.
+        self.largest_block = min(memory // (4 * columns), LARGEST_BLOCK)
         self.best_block = min(self.largest_block, threads * BLOCK_PER_THREAD)
         is_shared = columns > 1
         cache = memory // 4 if is_shared else min(memory // 4, LONE_CACHE)
@@ -59,7 +58,7 @@ class Reader:
 
     def will_read(self, pieces: Iterable[Piece]) -> None:
         """Announce what one column reads next, in order, so that sources in buckets are fetched ahead."""
-        self._ahead.announce(pieces)
+        self._ahead.announce(filter(None, map(_as_stored, pieces)))
 
     def read(self, node: Node, box: Box) -> Array:
         """An array with one axis for each of the box. It may be shared, so it must not be written to.
@@ -90,25 +89,34 @@ class Reader:
         raise TypeError(f"{node.place} can only be read in blocks")
 
     def has_lengths(self, node: Node) -> bool:
-        """Whether `lengths` can do without reading the values."""
+        """Whether `lengths` can be expected to do without reading the values."""
         if node.structure:
             return isinstance(node.structure, Cells)
-        return node.placement.direct and not node.leaf.members and not node.leaf.shape
+        return lengths.can_be_seen(node)
 
     def lengths(self, node: Node, box: Box) -> Array:
         """The length of each element of variable length."""
+        if isinstance(node.structure, Cells):
+            return node.structure.counts[(*map(as_slice, box), ...)]
+        if self.has_lengths(node) and all(box):
+            # Whatever is odd about the descriptors, such as a file with short addresses, the values will tell.
+            with contextlib.suppress(BadSource, *HDF5_ERRORS):
+                return self._described_lengths(node, box)
+        return _lengths(self.read(node, box))
 
+    def _described_lengths(self, node: Node, box: Box) -> Array:
         def by_reading(_: Node, part: Box) -> Array:
             return _lengths(self._library.read(node, part))
 
-        if isinstance(node.structure, Cells):
-            return node.structure.counts[(*map(as_slice, box), ...)]
-        if not self.has_lengths(node) or not all(box):
+        def through_filters(described: Node, part: Box) -> Array:
+            return lengths.through_filters(self._library.dataset(node), described, part, by_reading)
+
+        if lengths.is_plain(node):
+            return self._stored(lengths.of_plain(node), box, by_reading)
+        described = lengths.of_any(node, self._library.dataset(node))
+        if described is None:
             return _lengths(self.read(node, box))
-        try:
-            return self._stored(node._replace(leaf=_LENGTH_LEAF), box, by_reading)
-        except BadSource:  # in a file with short addresses the elements are shorter too
-            return _lengths(self.read(node, box))
+        return self._stored(described, box, by_reading if described.placement.direct else through_filters)
 
     def _stored(self, node: Node, box: Box, library: Fallback) -> Array:
         """The elements as they are stored. HDF5 selects only upwards, and not inside an array type."""
@@ -122,6 +130,14 @@ class Reader:
             flips = (slice(None, None, -1 if indices.step < 0 else 1) for indices in outer)
             array = array[(*flips, *map(as_slice, box[node.rank :]))]
         return array
+
+
+def _as_stored(piece: Piece) -> Piece | None:
+    """The piece of one dataset that is read for this one, if there is just that."""
+    structure = piece.node.structure
+    if isinstance(structure, Categorical | Unpacked):
+        return piece._replace(node=structure.parts[0])
+    return None if structure else piece
 
 
 def _lengths(elements: Array) -> Array:

@@ -61,7 +61,7 @@ def assert_same_bits(actual, expected):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_the_output_equals_what_was_written(tmp_path, out, seed):
+def test_the_output_equals_what_was_written(tmp_path, out, seed, gears):
     rng = random.Random(f"{seed}{out.suffix}")
     counts = [rng.randint(1, 40), *(rng.choice([0, 1, 7, 33]) for _ in range(rng.randint(0, 3)))]
     rng.shuffle(counts)
@@ -87,7 +87,7 @@ def test_the_output_equals_what_was_written(tmp_path, out, seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed):
+def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed, gears):
     rng = random.Random(f"{seed}{out.suffix}")
     values = random_values(rng, [rng.randint(6, 14) for _ in range(3)], np.dtype(rng.choice(DTYPES)))
     with new_file(rng, tmp_path / "a.h5") as file:
@@ -102,13 +102,15 @@ def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_text_and_sequences_equal_what_was_written(tmp_path, out, seed):
+def test_text_and_sequences_equal_what_was_written(tmp_path, out, seed, gears):
     rng = random.Random(f"{seed}{out.suffix}")
     texts = ["".join(rng.choices("aé漢🙂 \n", k=rng.choice([0, 1, 5, 90]))) for _ in range(60)]
     sequences = [rng.choices(range(-99, 99), k=rng.choice([0, 1, 5, 90])) for _ in texts]
     sources = [tmp_path / "0.h5", tmp_path / "1.h5"]
     for source, part in zip(sources, (np.s_[:23], np.s_[23:]), strict=True):
-        layout = rng.choice([{}, {"chunks": (7,)}, {"chunks": (9,), "compression": "gzip", "shuffle": True}])
+        layout = rng.choice(
+            [{}, {"chunks": (7,)}, {"chunks": (9,), "compression": "gzip", "shuffle": True}, {"compression": "lzf"}]
+        )
         with new_file(rng, source) as file:
             file.create_dataset("text", data=texts[part], dtype=h5py.string_dtype(), **layout)
             dataset = file.create_dataset("spikes", (len(texts[part]),), h5py.vlen_dtype("i2"), **layout)

@@ -347,3 +347,13 @@ def test_sequences_are_cast_with_the_same_care(source):
     assert_equal(converted(source, fields="x:int16").column("x")[2], [2, 300], "i2")
     with pytest.raises(H5ConvertError, match="row 2 holds 300"):
         converted(source, fields="x:uint8")
+
+
+def test_a_compound_attribute_loses_only_its_reference(source, out):
+    with h5py.File(write(source, {"x": [1, 2]}), "a") as file:
+        file.attrs["run"] = np.array((7, h5py.Reference(), 0.5), [("n", "i4"), ("link", h5py.ref_dtype), ("t", "f8")])
+
+    report = convert(source, out)
+
+    assert ShardDataset(out).attrs == {"run": {"n": 7, "t": 0.5}}
+    assert [item["path"] for item in report.skipped] == ["/@run/link"]

@@ -16,7 +16,9 @@ INTERNAL = ("/#refs#", "/#subsystem#")  # the entries of cell arrays, and the in
 
 DTYPES = {
     **{f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    "double": "float64", "single": "float32", "logical": "bool",
+    "double": "float64",
+    "single": "float32",
+    "logical": "bool",
 }
 _MOST_AXES = 32
 
@@ -36,14 +38,13 @@ def find(datasets: Datasets, attrs: Attrs, node: Node) -> Node | None:
         return None
     if attrs.get("MATLAB_empty"):
         return _empty(datasets, kind, node)
-    if kind == "logical":
-        return as_logical(node)
     if kind == "char" and len(node.shape) >= 2 and node.leaf.dtype[1] == "u" and node.leaf.width <= 4:
         return _text(node)
     return None
 
 
 def as_logical(node: Node) -> Node:
+    """For the values of a sparse matrix. A dense array stays the uint8 that it is stored as, unless it is cast."""
     if node.values is not None:
         return in_memory(node.path, node.values.astype(bool))
     return node._replace(leaf=node.leaf._replace(dtype="|b1", width=1))

@@ -9,7 +9,7 @@ from h5convert.hdf5.attributes import Attrs
 from h5convert.hdf5.datasets import Datasets, is_integer_vector
 from h5convert.hdf5.structures import matlab
 from h5convert.hdf5.tree import join
-from h5convert.model.catalog import Leaf, Node, in_memory
+from h5convert.model.catalog import Leaf, Node, Placement, in_memory
 from h5convert.model.structures import SparseMatrix
 
 _COMPRESSED_AXIS = {"csr_matrix": 0, "csc_matrix": 1, "csr": 0, "csc": 1}
@@ -40,7 +40,7 @@ def find(datasets: Datasets, group: h5g.GroupID, path: str, attrs: Attrs) -> Nod
     if fault := _fault(matrix, shape[compressed]):
         datasets.refuse(path, f"this sparse matrix is damaged: {fault}")
         return None
-    placement = data.placement._replace(chunks=())
+    placement = Placement(data.placement.kind, filters=data.placement.filters)
     stored = sum(part.stored for part in matrix.parts)
     leaf = Leaf("sparse", data.leaf.dtype)
     return Node(datasets.tree.file, path, tuple(shape), leaf, placement, stored=stored, structure=matrix)
