@@ -16,7 +16,7 @@ class Disagreement(NamedTuple):
 
 def disagreements(files: Sequence[Declared], scans: Sequence[Scan]) -> Iterator[Disagreement]:
     """One for each kind of label that differs, as far as it concerns a field that is converted."""
-    scanned = {scan.file for scan in scans if not scan.bad}
+    left_out = {scan.file for scan in scans if scan.bad or not scan.roots}
     first = next((scan for scan in scans if scan.roots and not scan.bad), None)
     if first is None:
         return
@@ -24,7 +24,7 @@ def disagreements(files: Sequence[Declared], scans: Sequence[Scan]) -> Iterator[
     seen: dict[str, tuple[str, Labels]] = {}
     told = set()
     for file, reading, _ in files:
-        for labels in reading.labels if file in scanned else ():
+        for labels in () if file in left_out else reading.labels:
             first_file, expected = seen.setdefault(labels.what, (file, labels))
             if labels.in_order == expected.in_order or labels.what in told:
                 continue

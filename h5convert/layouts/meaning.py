@@ -14,6 +14,7 @@ from h5convert.layouts.guesses.contents import Contents
 from h5convert.layouts.layout import Confidence, Layout
 from h5convert.layouts.recognise import Recognised, recognise
 from h5convert.layouts.sources import Sources, with_data
+from h5convert.layouts.variables import check_pairs
 from h5convert.model import globs
 from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
@@ -68,6 +69,7 @@ def _by_convention(sources: Sources, recognised: Recognised, given: Selector) ->
     first_file = short_path(recognised.files[0].file)
     if reading.fields and not selector.fields:
         raise Refused(f"{first_file}: --keep and --exclude leave no field. Name one with -f.")
+    check_pairs(recognised.files, sources.found_with(selector))
     scans = sources.scan(selector)
     selector = _without_idle_globs(selector, given, reading, scans)
     if not reading.fields:

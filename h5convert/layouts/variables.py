@@ -1,10 +1,12 @@
 """Sources that hold different variables for the same steps: a folder for each variable, and a file for each day."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from h5convert.common.words import short_path
 from h5convert.errors import Refused
+from h5convert.hdf5.discover import Found
 from h5convert.layouts.patterns import glob_for_files
 from h5convert.layouts.recognise import Declared
 
@@ -27,12 +29,26 @@ def series_of(files: Sequence[Declared]) -> list[Series]:
     holders = [main for group in groups for field in group[0].reading.fields if (main := field.path) in by_main]
     if len(holders) > len(groups):  # they hold the same variables, and only which is the largest differs
         return []
-    for own, *partners in zip(*groups, strict=True):
-        for partner in partners:
-            if partner.steps != own.steps:
+    return [Series(group, _glob([each.file for each in group], files[0].file)) for group in groups]
+
+
+def _glob(files: Sequence[str], source: str) -> str:
+    """From the working directory, or else from beside the first source: an output records no absolute path."""
+    names = [short_path(file) for file in files]
+    if not os.path.isabs(names[0]):
+        return glob_for_files(names)
+    base = os.path.commonpath([source, *files])
+    below = glob_for_files([os.path.relpath(file, base) for file in files])
+    return f"{os.path.relpath(base, os.path.dirname(source))}/{below}"
+
+
+def check_pairs(files: Sequence[Declared], found: Found) -> None:
+    """Refuse unless each source and its partners hold the same steps."""
+    declared = {each.file: each for each in files}
+    for partners in (*found.partners.values(), *([file] for file in found.companions.values())):
+        for source, partner in zip(found.files, partners, strict=True):
+            if source in declared and (partner not in declared or declared[partner].steps != declared[source].steps):
                 raise Refused(
-                    f"{short_path(own.file)} holds {own.reading.main} and {short_path(partner.file)} holds "
-                    f"{partner.reading.main}, but not for the same steps, so they can be neither joined nor paired. "
-                    "Convert each variable by itself."
+                    f"{short_path(source)} and {short_path(partner)} hold different variables, but not for the same "
+                    "steps, so they can be neither joined nor paired. Convert each variable by itself."
                 )
-    return [Series(group, glob_for_files([short_path(each.file) for each in group])) for group in groups]

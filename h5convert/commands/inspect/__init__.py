@@ -86,7 +86,7 @@ def _layouts(meaning: Meaning) -> list[Layout]:
         stored, *others = meaning.layouts
         typed = stored.typed and replace(stored.typed, decode=True)
         decoded = Layout(stored.description, replace(stored.selector, decode=True), Confidence.LIKELY, typed=typed)
-        return [decoded, stored._replace(description="the numbers as they are stored"), *others]
+        return [decoded, stored._replace(description=f"{stored.description}, not decoded"), *others]
     if meaning.contents is None:
         return meaning.layouts
     refined = [adjusted(layout, meaning.selector) for layout in guesses.refine(meaning.contents)]

@@ -1,5 +1,6 @@
 """What a convention is, and the words in which it says how a file is read."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -30,10 +31,8 @@ class Field(NamedTuple):
 
     def option(self, file: str = "") -> str:
         name = f"{escape(self.name or self.path)}=" if self.name or file else ""
-        origin = f"{escape(file)}::" if file else ""
-        # A * in a path would stand for what the root's * matched.
-        path = escape(self.path).replace("*", r"\*")
-        return f"{name}{origin}{path}{self.crop}" + (f":{self.cast}" if self.cast else "")
+        origin = re.sub(r"[\\=]", r"\\\g<0>", file) + "::" if file else ""
+        return f"{name}{origin}{escape(self.path)}{self.crop}" + (f":{self.cast}" if self.cast else "")
 
 
 class Labels(NamedTuple):

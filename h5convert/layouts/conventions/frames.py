@@ -17,7 +17,7 @@ _SAME_COLUMNS = "Write them with the same columns, in the same order and of the 
 _LITERALS = ("STRING", "UNICODE", "INT", "LONG", "FLOAT")
 
 
-@dataclass
+@dataclass(eq=False)
 class Frame:
     """Paths are below the group."""
 
@@ -111,7 +111,7 @@ def _block_names(group: Item, block: Item) -> list[str]:
     items = group.get(stem)
     if items and not is_pickled(items):
         return list(map(str, items.values()))
-    levels = []
+    levels: list[list[str]] = []
     while (codes := group.get(f"{stem}_label{len(levels)}")) and (level := group.get(f"{stem}_level{len(levels)}")):
         values = dict(enumerate([] if is_pickled(level) else level.values()))
         levels.append([str(values.get(code, code)) for code in codes.values().tolist()])

@@ -43,6 +43,10 @@ def read(root: Item) -> Reading:
     variables = [Variable(path[1:], node.shape, dataset_bytes(node)) for path, node in nodes.items() if all(node.shape)]
     left_out = [f"{each.path[1:]} ({each.reason})" for each in scan.skipped if "@" not in each.path]
     left_out += [f"{path[1:]} (it is empty)" for path, node in nodes.items() if not all(node.shape)]
+    in_parts = {path.rpartition("/")[0] for path in nodes if path.endswith("/jc")}
+    in_parts = {path[1:] for path in in_parts if (group := root.get(path[1:])) and group.has("MATLAB_sparse")}
+    left_out += [f"{path} (it is a sparse matrix of complex numbers)" for path in sorted(in_parts)]
+    variables = [each for each in variables if each.path.rpartition("/")[0] not in in_parts]
     if not variables:
         causes = [*left_out, *(f"{error.path} ({error.cause})" for error in scan.bad)]
         return Reading("nothing", refusal=f"it has no variable that is an array: {some(causes, 3) or 'it is empty'}")

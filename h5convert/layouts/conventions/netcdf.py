@@ -59,7 +59,17 @@ def read(root: Item) -> Reading | None:
     if _SPACE.fullmatch(record.name) and not record.is_unlimited and len(main.dimensions) > 1:
         alternatives.append(_whole(variables))
         doubt = f"it has no record dimension, so a sample is one step along {record.name}"
-    return replace(reading, alternatives=tuple(alternatives), doubt=doubt)
+    warnings = reading.warnings
+    if apart := [each for each in data if _stands_apart(each, main) and each.item.path in reading.side_arrays]:
+        warnings += (f"in no sample, for lack of the dimension {record.name}: {some([v.item.path for v in apart])}",)
+        if first := apart[0].dimensions[0]:
+            alternatives.append(_along(first, apart[0], variables))
+    return replace(reading, warnings=warnings, alternatives=tuple(alternatives), doubt=doubt)
+
+
+def _stands_apart(variable: Variable, main: Variable) -> bool:
+    """Whether it is large, and has rows of its own. A constant map lies on the grid of the main variable instead."""
+    return variable.dimensions[0] not in main.dimensions and 4 * variable.item.nbytes >= main.item.nbytes
 
 
 def _variables(root: Item) -> list[Variable]:

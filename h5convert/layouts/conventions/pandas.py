@@ -54,12 +54,12 @@ def read(root: Item) -> Reading | None:
 
 
 def _read_with(main: Frame, frames: Sequence[Frame], paths: Sequence[str]) -> tuple[set[str], Reading]:
-    """A frame, with those that continue it or that have more columns for its rows. Also gives their groups."""
+    """A frame, with those that have more columns for its rows, or else that continue it. Also gives their groups."""
     meaning = _meaning(main)
     alike = [frame for frame in frames if _meaning(frame) == meaning]
-    if len(alike) > 1:
+    aligned = [frame for frame in frames if frame is main or (frame not in alike and frame.has_index_of(main))]
+    if len(alike) > 1 and len(aligned) == 1:
         return {frame.group.path for frame in alike}, _one_after_another(alike, paths)
-    aligned = [frame for frame in frames if frame is main or frame.has_index_of(main)]
     return {frame.group.path for frame in aligned}, _side_by_side(main, aligned)
 
 

@@ -1,6 +1,7 @@
 """Samples that lie along another axis than the first, or along none."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -18,12 +19,9 @@ _MOST_COLOURS = 4  # a longer second axis may count time
 def labelled_volumes(contents: Contents) -> list[Layout]:
     """Beside (channels, depth, height, width), labels of (depth, height, width) show that channels are no samples."""
     main = contents.main
-    if len(main.shape) < 3 or contents.rows > _MOST_CHANNELS:
-        return []
-    # A mean image has that shape too, but it is the same in every file.
     varies = len({file[main.path].shape[1:] for file in contents.files if main.path in file}) > 1
-    labels = [node for node in contents.datasets.values() if node.shape == main.shape[1:]]
-    if not any(varies or _TARGET.fullmatch(last_name(node)) for node in labels):
+    labels = labels_of_volume(main, contents.datasets.values(), varies)
+    if not labels:
         return []
     if any(len(node.shape) == 1 and _TARGET.fullmatch(last_name(node)) for node in contents.as_long_as_main()):
         return []
@@ -32,6 +30,14 @@ def labelled_volumes(contents: Contents) -> list[Layout]:
     fields = (*(f"{as_field(node.path)}[:, *]" for node in volumes), *(as_field(node.path) for node in labels))
     slices = Selector(fields, contents.keep_all_but([*volumes, *labels]))
     return [whole, Layout("a slice of a volume per sample", slices)]
+
+
+def labels_of_volume(volume: Node, others: Iterable[Node], varies: bool = False) -> list[Node]:
+    """A mean image is shaped like one channel too. But it has another name, and the same shape in every file."""
+    if len(volume.shape) < 3 or volume.shape[0] > _MOST_CHANNELS:
+        return []
+    fitting = [node for node in others if node.shape == volume.shape[1:]]
+    return fitting if varies or any(_TARGET.fullmatch(last_name(node)) for node in fitting) else []
 
 
 def labels_along_last_axis(contents: Contents) -> list[Layout]:

@@ -68,7 +68,7 @@ def kind(node: Node) -> tuple[str, str, int]:
 
 def as_field(path: str) -> str:
     """A path from the top of the file, or from a root, as it is written in `-f`."""
-    return escape(path.removeprefix("/")).replace("*", r"\*")
+    return escape(path.removeprefix("/"))
 
 
 def last_name(node: Node) -> str:

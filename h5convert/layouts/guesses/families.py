@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from h5convert.common.words import some
+from h5convert.layouts.guesses.axes import labels_of_volume
 from h5convert.layouts.guesses.contents import (
     MANY,
     Contents,
@@ -169,7 +170,7 @@ def _speak_for_themselves(siblings: Siblings, names: Sequence[str]) -> bool:
     with_main = sum(main in siblings.members[name] for name in names)
     if len(names) >= MANY:
         return 2 * with_main > len(names)
-    return lengths_differ and with_main == len(names)
+    return with_main == len(names) and (lengths_differ or bool(labels_of_volume(model[main], model.values())))
 
 
 def _of_datasets(siblings: Siblings, names: Sequence[str], contents: Contents) -> list[Layout]:
@@ -204,7 +205,7 @@ def _of_groups(siblings: Siblings, names: Sequence[str], contents: Contents, con
     keep = siblings.beside(names, contents)
     if inner := _inner_family(siblings.members[siblings.model]):
         what = f"a group per {'sample' if inner.sample else 'episode'} {where}"
-        return [_nested(what, roots, inner, keep)._replace(confidence=confidence)]
+        return [_nested(what, roots, inner, keep)]
     matchers = [globs.matcher(globs.levels(root)[-1]) for root in roots]
     groups = [
         below

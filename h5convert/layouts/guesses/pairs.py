@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from h5convert.common.words import some
-from h5convert.layouts.guesses.contents import MANY, Contents, Datasets, as_field, kind, length
+from h5convert.layouts.guesses.contents import MANY, Contents, Datasets, as_field, kind, length, names_an_item
 from h5convert.layouts.layout import Confidence, Layout
 from h5convert.layouts.patterns import SPLIT, SPLITS, globs_beside, stem
 from h5convert.model import globs
@@ -155,12 +155,23 @@ def _is_convincing(pairing: Pairing) -> bool:
     is_numbered = all(key.isdecimal() for key in pairing.keys)
     lengths = set(map(length, pairing.nodes(main)))
     if len(lengths) > 1:
-        return is_numbered or len(pairing.keys) >= MANY or (pairing.rows_agree and _has_labels(pairing))
+        are_labels = pairing.rows_agree and _has_labels(pairing)
+        return is_numbered or len(pairing.keys) >= MANY or are_labels or _is_scaled(pairing)
     if any(length(node) in lengths for node in outside):
         return False  # the cameras of one recording, beside its actions
-    is_bare_number = is_numbered and main.before.endswith("/")
+    rank = len(pairing.nodes(main)[0].shape)
+    word = main.before.rpartition("/")[2]
+    # `image_0` may be a camera, but not if it has the two axes of a single image.
+    is_item = is_numbered and (not word or (rank == 2 and names_an_item(word)))
     is_many = len(pairing.keys) >= (MANY if is_numbered else 4 * MANY)
-    return is_bare_number or (is_many and len(pairing.nodes(main)[0].shape) > 1)
+    return is_item or (is_many and rank > 1)
+
+
+def _is_scaled(pairing: Pairing) -> bool:
+    """Whether a partner is always smaller by one factor, as an image of lower resolution is."""
+    main, partner = (pairing.nodes(template) for template in pairing.templates[:2])
+    factors = {(length(one) or 0) / (length(other) or 1) for one, other in zip(main, partner, strict=False)}
+    return len(main) > 2 and len(factors) == 1 and factors != {1}
 
 
 def _has_labels(pairing: Pairing) -> bool:
