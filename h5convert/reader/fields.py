@@ -10,7 +10,7 @@ import numpy as np
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.words import nearest
 from h5convert.errors import InvalidArgument
-from h5convert.format.manifest import Column
+from h5convert.format.manifest import SOURCE_INDEX, Column
 from h5convert.format.sparse import SparseRows
 from h5convert.model.syntax import parse_stats
 from h5convert.reader.batches import Field, samples_in_pass
@@ -132,6 +132,8 @@ class Fields:
         column = self.column(name)
         if column is not None:
             self.store.prefetch(column, self.column_rows(column, rows))
+        elif self.tables.is_shuffled and name != "_index":
+            self.store.prefetch(self.store.manifest.tables[SOURCE_INDEX], rows)
 
     def compute_stats(self, name: str, axis: int | None, blocks: Iterable[Indices]) -> Stats:
         """Of the samples in these blocks of rows."""

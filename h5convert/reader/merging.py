@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.errors import InvalidArgument
 from h5convert.reader.batches import Field
 from h5convert.reader.samples import Columns
 
@@ -35,6 +36,11 @@ class Merged:
             if isinstance(target, list):
                 for place, value in zip(places.tolist(), values, strict=True):
                     target[place] = _widened(value, field)
+            elif not _fits(values, target):
+                raise InvalidArgument(
+                    f"the transforms of the rows in these windows change {name!r}, so the parts cannot be gathered as "
+                    "they are stored. Take the samples one by one, or through a loader."
+                )
             else:
                 _scatter(target, places, values)
 
@@ -42,6 +48,12 @@ class Merged:
         if isinstance(values, list) or (field and None in field.shape):
             return [None] * self._size
         return self._allocate((self._size, *values.shape[1:]), field.dtype if field else values.dtype)
+
+
+def _fits(values: Array | list[Any], target: Array) -> bool:
+    if isinstance(values, list) or values.shape[1:] != target.shape[1:]:
+        return False
+    return values.dtype == target.dtype or bool(np.can_cast(values.dtype, target.dtype))
 
 
 def _scatter(target: Array, places: Indices, values: Array) -> None:
@@ -58,5 +70,5 @@ def _widened(value: Any, field: Field | None) -> Any:
     if isinstance(value, list):
         return [_widened(item, field) for item in value]
     if field and isinstance(value, np.ndarray):
-        return value.astype(field.dtype, copy=False)
+        return value.astype(np.promote_types(value.dtype, field.dtype), copy=False)
     return value

@@ -13,6 +13,7 @@ from h5convert.reader.samples import Columns, Key, is_ragged, stored_shape
 from h5convert.reader.stacking import Stacker, by_entry, is_array, shapes_differ, stack_values
 
 SHAPES = "_shape"
+_ABSENT = object()
 
 PadValue = Any
 """A number, or a mapping of field to number, in which those that are not named get 0."""
@@ -144,13 +145,16 @@ def put_column(padded: Padded, name: str, values: Any, value: PadValue, allocate
 
 
 def _put_padded(padded: Padded, key: Key, values: list[Any], value: PadValue, allocate: Allocator) -> None:
-    """Add arrays, or equally long lists of them, as one array. Anything else, such as text, stays a list."""
+    """Add arrays, or lists of them, as one array. Anything else, such as text, stays a list."""
     outer_shape, items = _unnested(values)
-    if not items or not all(map(is_array, items)):
+    present = [item for item in items if item is not _ABSENT]
+    if not present or not all(map(is_array, present)):
         padded.columns[key] = values
         return
 
-    arrays = [np.asarray(item) for item in items]
+    first = np.asarray(present[0])
+    blank = np.empty((0,) * first.ndim, first.dtype)
+    arrays = [blank if item is _ABSENT else np.asarray(item) for item in items]
     if len({array.ndim for array in arrays}) > 1:
         raise InvalidArgument(f"{key!r} cannot be padded, since its arrays differ in their number of axes.")
     shapes = _shapes_of(arrays, allocate)
@@ -169,11 +173,16 @@ def _put_padded(padded: Padded, key: Key, values: list[Any], value: PadValue, al
 
 
 def _unnested(values: list[Any]) -> tuple[list[int], list[Any]]:
-    """The shape of equally long nested lists, and their items end to end."""
+    """The shape of nested lists, and their items end to end. The shorter lists are filled up with `_ABSENT`."""
     shape = [len(values)]
-    while values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
-        shape.append(len(values[0]))
-        values = [item for value in values for item in value]
+    while values and all(value is _ABSENT or isinstance(value, list) for value in values):
+        lists = [[] if value is _ABSENT else value for value in values]
+        longest = max(map(len, lists))
+        shape.append(longest)
+        values = []
+        for each in lists:
+            values += each
+            values += [_ABSENT] * (longest - len(each))
     return shape, values
 
 

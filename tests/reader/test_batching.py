@@ -181,6 +181,20 @@ def test_padding_takes_a_value_and_adds_a_mask(shards, workers, transform, value
     assert batch["real"].tolist() == [[place < len(each) for place in range(4)] for each in TOKENS]
 
 
+def test_any_number_of_sequences_in_a_sample_is_padded(tmp_path):
+    groups = [[[1], [2, 3]], [[4], []], [[5, 6, 7]]]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number, runs in enumerate(groups):
+            stored = file.create_dataset(f"g{number}/runs", (len(runs),), h5py.vlen_dtype("i4"))
+            for place, run in enumerate(runs):
+                stored[place] = np.array(run, "i4")
+    convert(tmp_path / "a.h5", tmp_path / "out", root="g*", sample="segment", ragged=True, jobs=1)
+    alike, unlike = DataLoader(ShardDataset(tmp_path / "out"), batch_sampler=[[0, 1], [2, 0]], collate_fn=pad_collate)
+    assert alike["_shape"]["runs"].tolist() == [[[1], [2]], [[1], [0]]]
+    assert unlike["_shape"]["runs"].tolist() == [[[3], [0]], [[1], [2]]]
+    assert unlike["runs"].tolist() == [[[5, 6, 7], [0, 0, 0]], [[1, 0, 0], [2, 3, 0]]]
+
+
 def test_a_mask_covers_every_axis():
     batch = pad_collate([{"a": np.ones((1, 2))}, {"a": np.ones((2, 1))}], value=np.nan, mask={"a": "real"})
     assert batch["real"].tolist() == [[[True, True], [False, False]], [[True, False], [True, False]]]

@@ -8,7 +8,7 @@ import pytest
 from support import write
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from h5convert import Concat, H5ConvertError, H5ConvertWarning, ShardDataset, Windows, convert, pad_collate
+from h5convert import Concat, H5ConvertError, H5ConvertWarning, Patches, ShardDataset, Windows, convert, pad_collate
 
 
 def values(first, count, dtype):
@@ -107,6 +107,20 @@ def test_transforms_may_make_unlike_datasets_alike(pair, tmp_path):
     assert plain(next(iter(DataLoader(both, batch_sampler=[[10, 1]])))) == [[4, 5], [1, -1]]
     with pytest.raises(H5ConvertError, match="only after their transforms"):
         both.take([0])
+
+
+def test_transformed_rows_are_never_cast_back_to_their_stored_type(pair):
+    halved = Windows(ShardDataset(pair[0], "x", lambda row: {"x": row["x"] / 2}), 2)
+    both = halved + halved
+    assert plain(next(iter(DataLoader(both, batch_sampler=[[0, 8]])))["x"]) == [[[0, 0], [0.5, -0.5]]] * 2
+    with pytest.raises(H5ConvertError, match="change 'x'"):
+        both.take([0, 8])
+
+
+@pytest.mark.filterwarnings("ignore:.*each patch decodes")
+def test_patches_join(pair):
+    both = Patches(ShardDataset(pair[0], "x"), 1) + Patches(ShardDataset(pair[1], "x"), 1)
+    assert plain(both.take([19, 2])) == {"x": [[-70_000], [1]], "_corner": [[1], [0]], "_dataset": [1, 0]}
 
 
 @pytest.mark.parametrize(
