@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from gears import tiny_values
 
+pytest_plugins = ["buckets"]
+
 # A test file that runs as a script finds `support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 

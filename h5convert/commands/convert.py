@@ -1,18 +1,19 @@
-"""convert(): discover, and stop if nothing changed; else scan, plan, reconcile, run tasks and commit."""
+"""`h5convert convert`. The whole pipeline is `_run`; commands/steps.py has its steps."""
 
-import contextlib
 import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from h5convert.common.words import parse_size
-from h5convert.errors import Failed, InvalidArgument
+from h5convert.commands.keywords import parse_request
+from h5convert.errors import BadSource, Failed
 from h5convert.events import Listener, Report
-from h5convert.model.options import Options, Resources
-from h5convert.model.selector import Selector, Several, one_of, several
-from h5convert.output.commit import finish_commit
-from h5convert.output.conversion import Conversion
-from h5convert.output.workspace import Workspace
+from h5convert.hdf5.discover import Found, discover
+from h5convert.model.request import Request
+from h5convert.model.selector import Several
+from h5convert.output.finish import finish_unchanged
+from h5convert.output.status import Status, assess
+from h5convert.output.workspace import Workspace, refuse_foreign_folder
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -21,8 +22,8 @@ Path = str | os.PathLike[str]
 
 
 def convert(
-    sources: Path | Iterable[Path],
-    out: Path,
+    sources: Path | Iterable[Path] | None = None,
+    out: Path | None = None,
     *,
     fields: Several = None,
     keep: Several = None,
@@ -32,8 +33,6 @@ def convert(
     segments: str | None = None,
     axis: int | None = None,
     ragged: bool = False,
-    decode: bool = False,
-    skip_incomplete: bool = False,
     format: str | None = None,
     codec: str | None = None,
     shard_size: int | str | None = None,
@@ -44,61 +43,79 @@ def convert(
     check: bool = False,
     dry_run: bool = False,
     force: bool = False,
-    fingerprint: str = "stat",
+    fingerprint: str | None = None,
     depfile: Path | None = None,
     skip_bad: bool = False,
     scheduler: str | None = None,
     executor: "Executor | None" = None,
     listener: Listener | None = None,
+    decode: bool = False,
+    skip_incomplete: bool = False,
+    transform: str | Callable[..., Any] | None = None,
+    shuffle: bool = False,
+    seed: int | None = None,
+    config: Path | None = None,
+    wait: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Convert HDF5 files, folders or globs into shards in `out`. The keywords are the command's options.
+    """Convert HDF5 files into shards. Called again, it resumes, updates, or does nothing.
 
-    `executor` runs the tasks in place of local processes, and `listener` hears progress and warnings.
-    Raises H5ConvertError. With `check`, a stale output is no error: see `Report.up_to_date`.
+    `sources` are files, folders, globs or URLs; without them, `out` is made again as it was before. `out` is a
+    folder or a URL. The other keywords are the options of `h5convert convert`, which its `--help` explains, and:
+
+    - `transform` may be the function itself.
+    - `executor` runs the tasks in place of local processes.
+    - `listener` hears progress and warnings.
+
+    Returns a `Report`, and raises `H5ConvertError`. With `check`, a stale output is no error: see `Report.up_to_date`.
     """
-    arguments = [os.fspath(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
-    target = os.path.expanduser(os.fspath(out))
-    selector = Selector(
-        several(fields),
-        several(keep),
-        several(exclude),
-        several(root),
-        sample,
-        segments,
-        axis,
-        ragged,
-        decode,
-        skip_incomplete,
-    )
-    space, listener = Workspace(target), listener or Listener()
-    options = Options.parse(selector, space.out, format, codec, shard_size, chunk_size, stats, skip_bad)
-    resources = Resources(jobs, parse_size("1GiB" if memory is None else memory, "--memory"), executor, scheduler)
-    one_of("--fingerprint", fingerprint, "stat", "content")
-    if not target:
-        raise InvalidArgument("-o is empty. Name the folder to write.")
-    if check and (force or dry_run):
-        raise InvalidArgument("--check only reports. Use it without --force and --dry-run.")
-
+    keywords = dict(locals())
     try:
-        space.check_ours()
-        with contextlib.nullcontext() if check or dry_run else space.locked(listener):
-            if not (check or dry_run) and finish_commit(space):
-                listener.note("finished a commit that had been cut short")
-            by_content, rules = fingerprint == "content", None if depfile is None else os.fspath(depfile)
-            conversion = Conversion(arguments, target, space, options, by_content, force, rules, listener)
-            if check:
-                return conversion.report
-            if dry_run or not conversion.report.up_to_date:
-                from h5convert.commands.update import update  # numpy and h5py load only when there is work
-
-                update(conversion, resources, dry_run)
-            if not dry_run:
-                conversion.satisfy_make()
-            return conversion.report
+        return _run(parse_request(keywords), listener or Listener())
     except OSError as error:
-        raise Failed(
-            f"{error.filename2 or error.filename or space.out}: {error.strerror or error}. "
-            "Mend that, and run the command again: it resumes where it stopped."
-        ) from error
+        place = error.filename2 or error.filename or out
+        remedy = "Mend that, and run the command again: it resumes where it stopped."
+        raise Failed(f"{place}: {str(error.strerror or error).rstrip('.')}. {remedy}") from error
     except MemoryError as error:
-        raise Failed(f"{space.out}: out of memory. Run the command again with a lower --memory.") from error
+        raise Failed(f"{out}: out of memory. Run the command again with a lower --memory.") from error
+
+
+def _run(request: Request, listener: Listener) -> Report:
+    """discover -> is it stale? -> scan -> plan -> reconcile -> write -> commit"""
+    started = time.time_ns()
+    workspace = Workspace(request.out)
+    refuse_foreign_folder(workspace)
+    found = discover(request.arguments, request.options.selector, request.out, request.start)
+    status = assess(request, workspace, found, listener)
+    if request.check or (status.is_current and not request.dry_run):
+        return _without_work(request, workspace, found, status)
+
+    from h5convert.commands import steps  # numpy and h5py load only now that there is work
+
+    with steps.taking_turn(request, workspace, found, status, listener) as (lock, status):
+        if status.is_current and not request.dry_run:  # another conversion has just done it
+            return _without_work(request, workspace, found, status)
+        with steps.starting(request, workspace, found, status, listener) as conversion:
+            scanned = steps.scan(conversion)
+            while True:
+                try:
+                    planned = steps.plan(conversion, scanned)
+                    if lock is None:
+                        return steps.dry_run(conversion, planned)
+                    planned = steps.prepare(conversion, planned)
+                    stock = steps.reconcile(conversion, planned)
+                    written = steps.write(conversion, planned, stock)
+                    return steps.commit(conversion, lock, planned, written, started)
+                except BadSource as error:  # some damage shows only when the values are read
+                    scanned = steps.skip_or_raise(conversion, scanned, error)
+
+
+def _without_work(request: Request, workspace: Workspace, found: Found, status: Status) -> Report:
+    if not status.is_current:
+        return Report(request.target, ignored_files=found.ignored, reasons=status.reasons)
+    if not request.check:
+        finish_unchanged(request, workspace, found, status)
+    summary = status.record.summary
+    return Report(
+        request.target, ignored_files=found.ignored, up_to_date=True, shards_reused=summary["shards"], **summary
+    )

@@ -1,22 +1,31 @@
 """Plans an existing output anew from its sources, for `verify --source` and `bench`."""
 
-import os
 from dataclasses import replace
 
+from h5convert import storage
 from h5convert.events import Listener
 from h5convert.execute.survey import BAD_SOURCE, make_plan, preflight, scan_sources
 from h5convert.execute.workers import Workers
 from h5convert.format.manifest import Manifest
-from h5convert.model.options import Options
-from h5convert.output.record import sources_of
+from h5convert.model.options import Options, selector_from_json
+from h5convert.output.sources import required_origin
 from h5convert.plan.output import Plan
 
 
 def replan(out: str, manifest: Manifest, workers: Workers, listener: Listener, exact: bool = True) -> Plan:
-    """The plan that an output's sources and options give now. Its pieces are read through HDF5 alone."""
-    found, options = sources_of(out), Options.from_json(manifest.options)
-    workers.check(list(filter(os.path.exists, found.files[:1])))
+    """The plan that an output's sources and options give now, before any transform or shuffle.
+
+    Its pieces are read through HDF5 alone. Unless it is `exact`, no value is read to make it.
+    """
+    origin = required_origin(out)
+    found = origin.found
+    options = replace(Options.from_json(manifest.options), stats=())
+    if origin.record.reading:
+        options = replace(options, selector=selector_from_json(origin.record.reading.selector))
+    workers.check([file for file in found.files[:1] if storage.stamp(file)])
+
     left_out = {item["file"] for item in manifest.skipped if item["reason"].startswith(BAD_SOURCE)}
-    wanted = replace(found, files=[file for file in found.files if found.names[file] not in left_out])
+    wanted = found.without({file for file in found.files if found.names[file] in left_out})
     scans = scan_sources(wanted, options.selector, workers, listener, direct=False)
-    return make_plan(preflight(scans, options.selector, False), found.names, options, workers if exact else None)
+    survey = preflight(scans, options.selector, False)
+    return make_plan(survey, found.names, options, workers if exact else None, listener=listener)

@@ -3,38 +3,50 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
-import h5convert
 from h5convert.errors import Failed, Refused
-from h5convert.execute.workers import R, Workers, lost_worker, probe, refuse_workers
+from h5convert.execute.workers import R, Workers, coordinator, lost_worker, probe, refuse_workers
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import Budget, fit_memory
+
+if TYPE_CHECKING:
+    import distributed
 
 CONNECT_SECONDS = 5
 IDLE_SECONDS = 60  # without any worker
 
 
 class Cluster(Workers):
-    def __init__(self, address: str) -> None:
+    def __init__(self, client: "distributed.Client", address: str) -> None:
+        super().__init__(client.get_executor(pure=False), jobs=0)
+        self._client = client
+        self._address = address
+        self._last_seen = time.monotonic()
+
+    @staticmethod
+    def connect(address: str) -> "Cluster":
+        """Waits until the scheduler has a worker."""
         try:
             import distributed
         except ImportError:
             raise Refused("--scheduler needs Dask. Install h5convert with its `dask` extra.") from None
-        self._address, self._last_seen = address, time.monotonic()
-        self._lost = (distributed.KilledWorker, distributed.comm.CommClosedError)
         try:
-            self._client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise Failed(
                 f"the Dask scheduler at {address} cannot be reached ({error}). Check the address, and that it runs."
             ) from None
         try:
-            while not (threads := self._threads()):
+            cluster = Cluster(client, address)
+            cluster.watch()
+            while not cluster.jobs:
                 time.sleep(0.2)
+                cluster.watch()
         except BaseException:
-            self._client.close()
+            client.close()
             raise
-        super().__init__(self._client.get_executor(pure=False), threads)
+        return cluster
 
     def __exit__(self, *_: object) -> None:
         self._client.close()
@@ -58,8 +70,8 @@ class Cluster(Workers):
     def watch(self) -> None:
         self.jobs = self._threads() or self.jobs
 
-    def check(self, paths: Sequence[str]) -> None:
-        answers = self._client.run(probe, h5convert.__version__, list(paths), on_error="return")
+    def check(self, locations: Sequence[str]) -> None:
+        answers = self._client.run(probe, coordinator(), list(locations), on_error="return")
         refuse_workers(
             [
                 f"{worker} {problem}"
@@ -69,7 +81,9 @@ class Cluster(Workers):
         )
 
     def _result(self, future: Future[R]) -> R:
+        import distributed
+
         try:
             return future.result()
-        except self._lost as error:
+        except (distributed.KilledWorker, distributed.comm.CommClosedError) as error:
             raise lost_worker(error) from None

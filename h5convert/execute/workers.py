@@ -1,33 +1,45 @@
-"""Runs functions on worker processes, or on any `concurrent.futures.Executor`."""
+"""Runs functions on any `concurrent.futures.Executor`. pools.py and cluster.py have the executors that are ours."""
 
 import functools
-import gc
-import multiprocessing
-import os
-import signal
-import sys
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import h5convert
+from h5convert import storage
 from h5convert.errors import Failed, H5ConvertError, Refused, listing
-from h5convert.model.options import Resources
+from h5convert.events import Listener
+from h5convert.execute import progress
+from h5convert.execute.progress import Meter
 from h5convert.plan.shards import ColumnPlan
-from h5convert.plan.tasks import Budget, fit_memory, most_jobs
-from h5convert.storage.machine import usable_cpus
+from h5convert.plan.tasks import Budget, fit_memory
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+Running = dict[futures.Future[list[R]], int]
+"""Batches in flight, each with the number of its first item."""
+
+_to_coordinator: Callable[[int, int], None] | None = None  # set in a worker that can report progress
+
+
+class Step(NamedTuple):
+    """A phase of work, as the progress bar shows it."""
+
+    name: str
+    sizes: list[int]  # of each item
+    unit: str = "B"
 
 
 class Workers:
     """Someone else's executor."""
 
+    inherits_memory = False  # whether workers see the objects that this process had when they started
+
     def __init__(self, executor: futures.Executor | None, jobs: int) -> None:
-        self._executor, self.jobs = executor, jobs
+        self._executor = executor
+        self.jobs = jobs
+        self._meter: Meter | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -43,9 +55,9 @@ class Workers:
         """The threads for a task that is this share of all the work."""
         return 1
 
-    def check(self, paths: Sequence[str]) -> None:
-        """Refuse, before any work, workers that cannot see these paths or have another version."""
-        problems = next(self.map(functools.partial(probe, h5convert.__version__), [list(paths)]))
+    def check(self, locations: Sequence[str]) -> None:
+        """Refuse, before any work, workers that cannot see these files or have another version."""
+        problems = next(self.map(functools.partial(probe, coordinator()), [list(locations)]))
         refuse_workers([f"a worker {problem}" for problem in problems])
 
     def budget(self, columns: Sequence[ColumnPlan], memory: int) -> Budget:
@@ -65,18 +77,44 @@ class Workers:
                 yield early.pop(due)
                 due += 1
 
+    def apart(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Results in order, for a function that may leave a process unfit to fork, as a transform's threads do."""
+        return list(self.map(function, items))
+
+    def metered(
+        self,
+        function: Callable[[T], R],
+        items: Sequence[T],
+        step: Step,
+        listener: Listener,
+        batch: int = 1,
+        jobs: int | None = None,
+    ) -> list[R]:
+        """All results in order, with progress for the listener. A task may report its own, by `progress.count`."""
+        listener.begin(step.name, sum(step.sizes), step.unit)
+        self._meter = meter = Meter(listener, step.sizes)
+        results: dict[int, R] = {}
+        try:
+            for number, result in self.each(function, items, batch, jobs):
+                results[number] = result
+                meter.finish(number)
+        finally:
+            self._meter = None
+        return [results[number] for number in range(len(items))]
+
     def each(
         self, function: Callable[[T], R], items: Sequence[T], batch: int = 1, jobs: int | None = None
     ) -> Iterator[tuple[int, R]]:
         """Numbered results as they finish, with a bounded number in flight. Small items travel in batches."""
         batch = max(1, min(batch, len(items) // (4 * self.jobs)))
+        # A second batch for each worker hides the round trip. But with fewer `jobs` than workers, all would run.
         in_flight = jobs if jobs and jobs < self.jobs else 2 * self.jobs
-        running: dict[futures.Future[list[R]], int] = {}
+        running: Running[R] = {}
         try:
             for start in range(0, len(items), batch):
                 if len(running) >= in_flight:
                     yield from self._finished(running)
-                call = functools.partial(_call, h5convert.__version__, function, items[start : start + batch])
+                call = functools.partial(_call, coordinator(), function, start, items[start : start + batch])
                 running[self.executor().submit(call)] = start
             while running:
                 yield from self._finished(running)
@@ -85,11 +123,22 @@ class Workers:
         finally:
             self._give_up(list(running))
 
-    def _finished(self, running: dict[futures.Future[list[R]], int]) -> Iterator[tuple[int, R]]:
-        while not (done := futures.wait(running, 1, futures.FIRST_COMPLETED).done):
-            self.watch()
+    def _finished(self, running: Running[R]) -> Iterator[tuple[int, R]]:
+        done: set[futures.Future[list[R]]] = set()
+        while not done:
+            done = futures.wait(running, progress.REPORT_SECONDS, futures.FIRST_COMPLETED).done
+            self._collect_progress()
+            if not done:
+                self.watch()
         for future in done:
             yield from enumerate(self._result(future), running.pop(future))
+
+    def _collect_progress(self) -> None:
+        """Only our own processes have a way to send any."""
+
+    def _advance(self, number: int, amount: int) -> None:
+        if self._meter:
+            self._meter.advance(number, amount)
 
     def _result(self, future: futures.Future[R]) -> R:
         return future.result()
@@ -99,80 +148,39 @@ class Workers:
             future.cancel()
 
 
-class LocalWorkers(Workers):
-    """Processes on this machine, started when there is first more than one thing to do."""
+class Coordinator(NamedTuple):
+    """What every call tells a worker, which may have joined late."""
 
-    def __init__(self, jobs: int) -> None:
-        super().__init__(None, jobs)
-
-    def __exit__(self, *error: object) -> None:
-        if any(error):
-            self._stop()
-        if self._executor:
-            self._executor.shutdown(cancel_futures=True)
-
-    def executor(self) -> futures.Executor:
-        if self._executor:
-            return self._executor
-        if multiprocessing.current_process().daemon:  # which may have no children
-            self._executor = futures.ThreadPoolExecutor(self.jobs)
-            return self._executor
-        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self._executor = futures.ProcessPoolExecutor(self.jobs, context, _become_worker)
-        with warnings.catch_warnings():  # workers run our code alone, and h5py guards its lock across a fork
-            warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
-            self._executor.submit(int)
-        return self._executor
-
-    def threads(self, share: float, jobs: int) -> int:
-        return max(1, round(share * jobs + 0.2))
-
-    def check(self, paths: Sequence[str]) -> None:
-        pass
-
-    def each(
-        self, function: Callable[[T], R], items: Sequence[T], batch: int = 1, jobs: int | None = None
-    ) -> Iterator[tuple[int, R]]:
-        if min(len(items), jobs or self.jobs) <= 1:
-            return enumerate(map(function, items))
-        return super().each(function, items, batch, jobs)
-
-    def _give_up(self, unfinished: Sequence[futures.Future[Any]]) -> None:
-        if unfinished:
-            self._stop()
-
-    def _stop(self) -> None:
-        """At once. Whatever a worker has finished is safe, and the rest is in temporary files."""
-        if isinstance(pool := self._executor, futures.ProcessPoolExecutor):
-            for process in list(pool._processes.values()):
-                process.kill()
-            pool._result_queue._writer.close()  # type: ignore[attr-defined]  # or a half-sent result is awaited forever
-            pool.shutdown(cancel_futures=True)
-            self._executor = None
+    version: str
+    storage_options: Mapping[str, storage.StorageOptions]
 
 
-def _become_worker() -> None:
-    def follow_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator stops us
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    gc.freeze()  # keeps the parent's pages shared
-    threading.Thread(target=follow_parent, daemon=True).start()
+def coordinator() -> Coordinator:
+    return Coordinator(h5convert.__version__, storage.registered())
 
 
-def _call(version: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    refuse_workers([f"a worker {problem}" for problem in probe(version, [])])  # it may have joined late
-    return [function(item) for item in items]
+def send_progress_through(send: Callable[[int, int], None]) -> None:
+    """Called once in a worker. `send` takes an item's number, and how much more of it is done."""
+    global _to_coordinator
+    _to_coordinator = send
 
 
-def probe(version: str, paths: Sequence[str]) -> list[str]:
-    """What keeps this process from working for the coordinator."""
-    if h5convert.__version__ != version:
-        return [f"has h5convert version {h5convert.__version__}, not {version}"]
-    return [f"cannot see {path}" for path in paths if not os.path.exists(path)][:3]
+def _call(sender: Coordinator, function: Callable[[T], R], first: int, items: Sequence[T]) -> list[R]:
+    refuse_workers([f"a worker {problem}" for problem in probe(sender, [])])
+    results = []
+    for number, item in enumerate(items, first):
+        with progress.reporting_to(functools.partial(_to_coordinator, number) if _to_coordinator else None):
+            results.append(function(item))
+    return results
+
+
+def probe(sender: Coordinator, locations: Sequence[str]) -> list[str]:
+    """Get ready to work for a coordinator. Returns what keeps this process from that."""
+    if h5convert.__version__ != sender.version:
+        return [f"has h5convert version {h5convert.__version__}, not {sender.version}"]
+    for bucket, options in sender.storage_options.items():
+        storage.register(bucket, options)
+    return [f"cannot see {location}" for location in locations if not storage.stamp(location)][:3]
 
 
 def refuse_workers(problems: Sequence[str]) -> None:
@@ -188,12 +196,9 @@ def lost_worker(error: BaseException) -> H5ConvertError:
     )
 
 
-def start_workers(resources: Resources) -> Workers:
-    if resources.scheduler:
-        from h5convert.execute.cluster import Cluster
+def __getattr__(name: str) -> Any:
+    if name not in ("LocalWorkers", "start_workers"):
+        raise AttributeError(name)
+    from h5convert.execute import pools
 
-        return Cluster(resources.scheduler)
-    jobs = most_jobs(
-        resources.jobs or getattr(resources.executor, "_max_workers", 0) or usable_cpus(), resources.memory
-    )
-    return Workers(resources.executor, jobs) if resources.executor else LocalWorkers(jobs)
+    return getattr(pools, name)

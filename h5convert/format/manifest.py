@@ -13,6 +13,7 @@ from h5convert.errors import Damaged
 from h5convert.format.base import FileRecord
 from h5convert.format.columns import Encoding
 from h5convert.format.features import format_version, refuse_if_newer
+from h5convert.format.formats import FORMATS, zarr_array_name
 from h5convert.format.names import MANIFEST, WORK, is_inside
 from h5convert.storage.base import Storage
 
@@ -54,18 +55,12 @@ class Column:
 
     def array_folder(self, part: str, number: int) -> str:
         """The Zarr array that holds this part of a shard."""
-        return self.folder if self.encoding.dense else f"{self.folder}/{part}/{number:08d}"
+        return zarr_array_name(self.folder, part, number, self.encoding.dense)
 
     def path(self, part: str, number: int) -> str:
         """The file that holds this part of a shard, below the output."""
-        dense = self.encoding.dense
-        if self.encoding.format == "npy":
-            folder = self.folder if dense else f"{self.folder}/{part}"
-            return f"{folder}/{number:08d}.npy"
-        # Zarr names a shard by its place on each axis, and we cut the first axis alone.
-        first_axis = number if dense else 0
-        other_axes = "/0" * len(self.encoding.parts[part].shape)
-        return f"{self.array_folder(part, number)}/c/{first_axis}{other_axes}"
+        rank = len(self.encoding.parts[part].shape)
+        return FORMATS[self.encoding.format].shard_name(self.folder, part, number, self.encoding.dense, rank)
 
     def files(self) -> Iterator[tuple[str, FileRecord]]:
         for number, shard in enumerate(self.shards):
@@ -295,6 +290,8 @@ def _encoding_from_json(content: Json) -> Encoding:
         chunk_bytes=content.get("chunk_bytes", 0),
         shard_rows=content.get("shard_rows"),
     )
+    if encoding.format not in FORMATS:
+        raise ValueError(f"{encoding.format!r} is not a format")
     if encoding.parts["values"].dtype.kind not in "biufcmM":  # an object dtype would make pointers of stored bytes
         raise ValueError(f"{encoding.dtype!r} is not a plain dtype")
     return encoding

@@ -1,10 +1,12 @@
-"""The options that decide what an output holds, checked and in one spelling."""
+"""The options that decide what an output holds, checked and in one spelling; and what a conversion may use."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument
+from h5convert.format.codecs import CODECS, UNCOMPRESSED
+from h5convert.format.formats import FORMATS
 from h5convert.model.selector import Selector, Several, one_of, several
 from h5convert.model.syntax import parse_stats
 
@@ -13,11 +15,19 @@ if TYPE_CHECKING:
 
 SHARD_SIZE = 64 << 20
 CHUNK_SIZE = 16 << 10
-_LEVELS = {"zstd": (1, range(-7, 23)), "blosc-lz4": (5, range(10))}  # the default, and all
+MEMORY = 1 << 30
+
+# Every manifest lists these. Any other option is listed only where it is used, so that its absence changes no byte.
+_ALWAYS_LISTED = (
+    *("fields", "keep", "exclude", "root", "sample", "segments", "axis", "ragged"),
+    *("format", "codec", "shard_size", "chunk_size", "stats", "skip_bad"),
+)
 
 
 @dataclass(frozen=True)
 class Options:
+    """With the sources, these decide every byte of an output."""
+
     selector: Selector
     format: str = "npy"
     codec: str | None = None
@@ -25,61 +35,112 @@ class Options:
     chunk_size: int = CHUNK_SIZE
     stats: tuple[str, ...] = ()
     skip_bad: bool = False
+    transform: str | None = None  # the function's name, as a label. It is never looked up
+    shuffle: bool = False
+    seed: int = 0
 
-    @staticmethod
-    def parse(
-        selector: Selector,
-        out: str,
-        format: str | None,
-        codec: str | None,
-        shard_size: int | str | None,
-        chunk_size: int | str | None,
-        stats: Several,
-        skip_bad: bool,
-    ) -> "Options":
-        format = format or ("zarr" if out.lower().endswith(".zarr") else "npy")
-        one_of("--format", format, "npy", "zarr")
-        if format == "npy" and codec not in (None, "none"):
-            raise InvalidArgument("--codec is for Zarr: npy shards are not compressed. Add --format zarr.")
-        shard = SHARD_SIZE if shard_size is None else parse_size(shard_size, "--shard-size")
-        chunk = CHUNK_SIZE if chunk_size is None else parse_size(chunk_size, "--chunk-size")
-        stats = several(stats)
-        if len({parse_stats(text)[0] for text in stats}) < len(stats):
-            raise InvalidArgument("--stats names a field twice. Give each field once, with or without an axis.")
-        if format == "npy":
-            return Options(selector, format, None, shard, 0, stats, skip_bad)
-        return Options(selector, format, _parse_codec(codec or "zstd"), shard, min(chunk, shard), stats, skip_bad)
+    @property
+    def prepares(self) -> bool:
+        """Whether samples pass through a transform or a shuffle before they are stored."""
+        return self.shuffle or self.transform is not None
 
     def to_json(self) -> dict[str, Any]:
-        options = asdict(self)
-        flat = options.pop("selector") | options
-        flat = {name: value for name, value in flat.items() if value or name not in ("decode", "skip_incomplete")}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in flat.items()}
+        """One flat object, with the keywords of `convert()`."""
+        nested = asdict(self)
+        flat = nested.pop("selector") | nested
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in flat.items()
+            if name in _ALWAYS_LISTED or value
+        }
 
     @staticmethod
     def from_json(flat: dict[str, Any]) -> "Options":
-        selector = {name: flat[name] for name in asdict(Selector()) if name in flat}
-        rest: dict[str, Any] = {name: value for name, value in flat.items() if name not in selector}
-        return replace(Options(Selector(**selector), **rest), stats=tuple(flat["stats"]))
+        return Options(
+            selector=selector_from_json(flat),
+            format=flat["format"],
+            codec=flat["codec"],
+            shard_size=flat["shard_size"],
+            chunk_size=flat["chunk_size"],
+            stats=tuple(flat["stats"]),
+            skip_bad=flat["skip_bad"],
+            transform=flat.get("transform"),
+            shuffle=flat.get("shuffle", False),
+            seed=flat.get("seed", 0),
+        )
+
+
+def selector_from_json(flat: dict[str, Any]) -> Selector:
+    """The selection options among these keywords."""
+    given = {name: flat[name] for name in asdict(Selector()) if flat.get(name) is not None}
+    return Selector(**given)
+
+
+def parse_options(keywords: dict[str, Any], out: str, transform: str | None) -> Options:
+    """The options among the keywords of `convert()`. One that is absent or None has its default."""
+    format = keywords.get("format") or ("zarr" if out.lower().endswith(".zarr") else "npy")
+    one_of("--format", format, *FORMATS)
+    shard_size = _size(keywords.get("shard_size"), SHARD_SIZE, "--shard-size")
+    chunk_size = _size(keywords.get("chunk_size"), CHUNK_SIZE, "--chunk-size")
+    codec = keywords.get("codec")
+    compresses = FORMATS[format].compresses
+    if not compresses and codec not in (None, "none"):
+        raise InvalidArgument("--codec is for Zarr: npy shards are not compressed. Add --format zarr.")
+    shuffle = bool(keywords.get("shuffle"))
+    return Options(
+        selector=selector_from_json(keywords),
+        format=format,
+        codec=_parse_codec(codec or "zstd") if compresses else None,
+        shard_size=shard_size,
+        chunk_size=min(chunk_size, shard_size) if compresses else 0,
+        stats=_parse_stats(keywords.get("stats")),
+        skip_bad=bool(keywords.get("skip_bad")),
+        transform=transform,
+        shuffle=shuffle,
+        seed=_parse_seed(keywords.get("seed"), is_used=shuffle or transform is not None),
+    )
+
+
+def _size(given: int | str | None, default: int, option: str) -> int:
+    return default if given is None else parse_size(given, option)
+
+
+def _parse_stats(given: Several) -> tuple[str, ...]:
+    stats = several(given)
+    if len({parse_stats(text)[0] for text in stats}) < len(stats):
+        raise InvalidArgument("--stats names a field twice. Give each field once, with or without an axis.")
+    return stats
+
+
+def _parse_seed(seed: Any, is_used: bool) -> int:
+    if not seed:
+        return 0
+    if not hasattr(seed, "__index__") or seed < 0:
+        raise InvalidArgument(f"--seed takes a whole number from 0 on, not {seed!r}.")
+    if not is_used:
+        raise InvalidArgument("--seed has no effect by itself. Add --shuffle, or a --transform that takes `rng`.")
+    return int(seed)
 
 
 def _parse_codec(text: str) -> str:
     name, colon, level = text.lower().partition(":")
-    one_of("--codec", name, *_LEVELS, "none")
-    if name == "none":
+    one_of("--codec", name, *CODECS, UNCOMPRESSED)
+    if name == UNCOMPRESSED:
         if colon:
             raise InvalidArgument("--codec none takes no level.")
         return name
-    default, levels = _LEVELS[name]
+    levels = CODECS[name].levels
     if colon and level not in map(str, levels):
         raise InvalidArgument(f"--codec {name} takes a level from {levels[0]} to {levels[-1]}, not {level!r}.")
-    return f"{name}:{level or default}"
+    return f"{name}:{level or CODECS[name].default_level}"
 
 
 @dataclass(frozen=True)
 class Resources:
+    """Where the work runs. Nothing here changes a byte of the output."""
+
     jobs: int | None = None
-    memory: int = 1 << 30
+    memory: int = MEMORY
     executor: "Executor | None" = None
     scheduler: str | None = None
 

@@ -1,110 +1,166 @@
 """Publishes staged files. OUT is the old whole output, or the new one, or has no manifest."""
 
-import contextlib
 import json
 import os
-import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
-from h5convert.common.digests import digest_file
 from h5convert.errors import Refused
 from h5convert.format.names import MANIFEST, WORK, ZARR_METADATA, is_inside
 from h5convert.output.workspace import Workspace
-from h5convert.storage.local import sync_folder
+from h5convert.storage.base import Lock
+from h5convert.storage.checksums import digest_file
+from h5convert.storage.many import map_requests
 
 
-def commit(space: Workspace, incoming: Mapping[str, str], obsolete: Collection[str], owned: Collection[str]) -> None:
-    """`incoming` maps each path in OUT to the synced file that it will be, with the manifest last."""
+class Move(NamedTuple):
+    staged: str  # a name in the staging folder
+    name: str  # below the output
+
+
+class Journal(NamedTuple):
+    """All that a commit does. Once it is written, the commit will happen, if need be in a later run."""
+
+    remove: list[str]
+    move: list[Move]
+
+
+def commit(
+    workspace: Workspace, lock: Lock, incoming: Mapping[str, str], obsolete: Collection[str], owned: Collection[str]
+) -> None:
+    """`incoming` maps each name in OUT to the finished file that it will be. Only `owned` files are replaced."""
+    refuse_to_overwrite(workspace, incoming, owned)
+    journal = Journal(sorted(obsolete), _staged_moves(workspace, incoming))
+    staged = workspace.staging.write(json.dumps(journal._asdict()).encode())
+    workspace.storage.sync_folder(workspace.staging.folder)
+    lock.check()
+    workspace.storage.move(staged, workspace.journal)
+    workspace.storage.sync_folder(workspace.work)
+    finish_commit(workspace, lock)
+
+
+def _staged_moves(workspace: Workspace, incoming: Mapping[str, str]) -> list[Move]:
+    """A file that is published already, or wanted under two names, is copied first."""
+    staging = workspace.staging
+    moves = []
+    copies = {}
+    used = set()
     for name, origin in incoming.items():
-        _refuse_to_overwrite(space.out, name, origin, owned)
-    moves: list[tuple[str, str]] = []
-    used: set[str] = set()
-    for name, origin in incoming.items():
-        if origin in used or os.path.dirname(origin) != space.staging.folder:
-            origin = _duplicate(origin, space.staging.temporary())
+        if origin in used or os.path.dirname(origin) != staging.folder:
+            copy = staging.temporary()
+            copies[copy] = origin
+            origin = copy
         used.add(origin)
-        moves.append((os.path.basename(origin), name))
-    journal = space.staging.write(json.dumps({"remove": sorted(obsolete), "move": moves}).encode())
-    sync_folder(space.staging.folder)
-    os.replace(journal, space.journal)
-    sync_folder(space.work)
-    finish_commit(space)
+        moves.append(Move(os.path.basename(origin), name))
+    storage = workspace.storage
+    map_requests(lambda copy: storage.copy(copies[copy], copy), copies, storage.is_local)
+    return moves
 
 
-def finish_commit(space: Workspace) -> bool:
+def finish_commit(workspace: Workspace, lock: Lock) -> bool:
     """Carry out the journal, if there is one. Every step can be repeated, so a rerun ends what was cut short."""
-    try:
-        with open(space.journal, "rb") as file:
-            journal = json.load(file)
-        names = [*journal["remove"], *(name for move in journal["move"] for name in move)]
-        if not all(map(is_inside, names)):
-            raise ValueError
-    except FileNotFoundError:
+    journal = _read_journal(workspace)
+    if journal is None:
         return False
-    except (ValueError, LookupError, TypeError, AttributeError):
-        os.unlink(space.journal)  # not one of ours
-        return False
-    staged = [(os.path.join(space.staging.folder, origin), name) for origin, name in journal["move"]]
-    moves = [(origin, os.path.join(space.out, name)) for origin, name in staged if os.path.exists(origin)]
+    storage = workspace.storage
+    still_staged = set(workspace.staging.names())
+    moves = [move for move in journal.move if move.staged in still_staged]
 
     # Zarr reads a missing shard as zeros, so its metadata leaves with the manifest, and returns just before it.
-    for _, path in reversed(moves):
-        if os.path.basename(path) in (MANIFEST, ZARR_METADATA):
-            _remove(path)
-    sync_folder(space.out)
-    for name in sorted(journal["remove"], key=lambda name: os.path.basename(name) != ZARR_METADATA):
-        _remove(os.path.join(space.out, name))
-    for folder in sorted(_folders(space.out, journal["remove"]), reverse=True):
-        with contextlib.suppress(OSError):  # it holds other files
-            os.rmdir(folder)
-    for origin, path in moves:
-        if path == space.manifest:
-            for folder in (*_folders(space.out, [name for _, name in staged]), space.out):
-                sync_folder(folder)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        for empty, _, _ in os.walk(path, topdown=False):
-            os.rmdir(empty)
-        os.replace(origin, path)
-    sync_folder(space.out)
-    sync_folder(os.path.dirname(space.out))
-    os.unlink(space.journal)
-    space.staging.clear()
+    _delete(workspace, [move.name for move in moves if move.name == MANIFEST])
+    _delete(workspace, filter(_is_zarr_metadata, [*(move.name for move in reversed(moves)), *journal.remove]))
+    storage.sync_folder(workspace.out)
+    _delete(workspace, journal.remove)
+    for folder in sorted(_folders(workspace, journal.remove), reverse=True):
+        storage.remove_if_empty(folder)
+
+    shards = [move for move in moves if not _describes_others(move.name)]
+    _move(workspace, shards)
+    _move(workspace, [move for move in moves if _is_zarr_metadata(move.name) and move.name != ZARR_METADATA])
+    _move(workspace, [move for move in moves if move.name == ZARR_METADATA or move.name.startswith(WORK + "/")])
+    for folder in (*_folders(workspace, [move.name for move in journal.move]), workspace.out):
+        storage.sync_folder(folder)
+    lock.check()
+    _move(workspace, [move for move in moves if move.name == MANIFEST])
+    storage.sync_folder(workspace.out)
+    storage.sync_folder(os.path.dirname(workspace.out))
+
+    storage.delete([workspace.journal])
+    workspace.staging.clear()
+    workspace.staging.clear_workbench()
     return True
 
 
-def _folders(out: str, names: Collection[str]) -> set[str]:
-    """The folders below `out` that lead to these files."""
-    parents = {name.rpartition("/")[0] for name in names} - {""}
-    levels = [parent.split("/") for parent in parents]
-    return {os.path.join(out, *each[: depth + 1]) for each in levels for depth in range(len(each))}
-
-
-def _remove(path: str) -> None:
-    if not os.path.isdir(path):
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            os.unlink(path)
-
-
-def _duplicate(origin: str, target: str) -> str:
+def _read_journal(workspace: Workspace) -> Journal | None:
     try:
-        os.link(origin, target)
-    except (OSError, AttributeError):
-        shutil.copyfile(origin, target)
-        with open(target, "rb+") as file:
-            os.fsync(file.fileno())
-    return target
+        content = json.loads(workspace.storage.read(workspace.journal))
+        journal = Journal(content["remove"], [Move(*move) for move in content["move"]])
+        if all(map(is_inside, [*journal.remove, *(name for move in journal.move for name in move)])):
+            return journal
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    workspace.storage.delete([workspace.journal])  # not one of ours
+    return None
 
 
-def _refuse_to_overwrite(out: str, name: str, origin: str, owned: Collection[str]) -> None:
-    if name in owned or name == MANIFEST or name.startswith(WORK + "/"):
-        return
-    path = os.path.join(out, name)
-    if os.path.isdir(path):
-        in_the_way = [os.path.join(folder, file) for folder, _, files in os.walk(path) for file in files]
-    elif os.path.lexists(path):
-        in_the_way = [] if os.path.isfile(path) and digest_file(path) == digest_file(origin) else [path]
-    else:
-        in_the_way = [folder for folder in _folders(out, [name]) if os.path.isfile(folder)]
-    for path in in_the_way:
-        if os.path.relpath(path, out).replace(os.sep, "/") not in owned:
-            raise Refused(f"{path}: h5convert has no record of this file, and needs its place. Move it away.")
+def _is_zarr_metadata(name: str) -> bool:
+    return name.rpartition("/")[2] == ZARR_METADATA
+
+
+def _describes_others(name: str) -> bool:
+    return name == MANIFEST or name.startswith(WORK + "/") or _is_zarr_metadata(name)
+
+
+def _delete(workspace: Workspace, names: Iterable[str]) -> None:
+    workspace.storage.delete([workspace.location(name) for name in names])
+
+
+def _move(workspace: Workspace, moves: list[Move]) -> None:
+    storage = workspace.storage
+
+    def place(move: Move) -> None:
+        target = workspace.location(move.name)
+        storage.make_folder(os.path.dirname(target))
+        storage.remove_if_empty(target)  # an array of another rank had a folder there
+        storage.move(os.path.join(workspace.staging.folder, move.staged), target)
+
+    map_requests(place, moves, storage.is_local)
+
+
+def _folders(workspace: Workspace, names: Collection[str]) -> set[str]:
+    """The folders below the output that lead to these files."""
+    folders = set()
+    for parent in {name.rpartition("/")[0] for name in names}:
+        while parent:
+            folders.add(workspace.location(parent))
+            parent = parent.rpartition("/")[0]
+    return folders
+
+
+def refuse_to_overwrite(workspace: Workspace, incoming: Mapping[str, str | None], owned: Collection[str]) -> None:
+    """Refuse if a file that is not ours lies where one of these goes, unless it already has the same bytes."""
+    new = [name for name in incoming if name not in owned and name != MANIFEST and not name.startswith(WORK + "/")]
+    stamps = workspace.stamps(new)
+    for name in new:
+        for obstacle in _obstacles(workspace, name, stamps[name] is not None, incoming[name]):
+            if obstacle not in owned:
+                raise Refused(
+                    f"{workspace.location(obstacle)}: h5convert has no record of this file, and needs its place. "
+                    "Move it away."
+                )
+
+
+def _obstacles(workspace: Workspace, name: str, exists: bool, origin: str | None) -> list[str]:
+    storage, location = workspace.storage, workspace.location(name)
+    if exists and storage.is_file(location):
+        return [] if origin and digest_file(location) == digest_file(origin) else [name]
+    if not storage.is_local:  # where a name may be an object and a prefix at once
+        return []
+    if storage.is_folder(location):
+        return [f"{name}/{below}" for below in storage.files_below(location)]
+    if storage.is_taken(location):
+        return [name]
+    parents = [name[:end] for end in range(len(name)) if name[end] == "/"]
+    return [parent for parent in parents if storage.is_file(workspace.location(parent))]

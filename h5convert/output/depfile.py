@@ -1,37 +1,60 @@
 """Make dependencies."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from h5convert.common.words import short_path
+from h5convert.storage import paths
+from h5convert.storage.local import LOCAL
+
+_ARRIVED = ".h5convert-an-input-arrived"
 
 
-def write_depfile(path: str, target: str, inputs: Iterable[str]) -> None:
-    """Each input also gets an empty rule, so that deleting it rebuilds the target rather than stopping Make."""
-    names = [_escaped(_spelled(name)) for name in dict.fromkeys(inputs)]
-    rule = " \\\n  ".join([_as_target(_escaped(os.path.normpath(target))) + ":", *names])
-    text = os.fsencode("\n".join([rule, "", *(f"{_as_target(name)}:" for name in names), ""]))
-    if os.path.exists(path):
-        with open(path, "rb") as file:
-            if file.read() == text:  # Make starts over when a file that it includes is rewritten
-                return
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    with open(partial := f"{path}.{os.getpid()}.tmp", "wb") as file:
-        file.write(text)
-    os.replace(partial, path)
+def write_depfile(path: str, target: str, files: Sequence[str], folders: Sequence[str], absent: Sequence[str]) -> None:
+    """`absent` are files that the conversion would have read, had they been there."""
+    text = os.fsencode("\n".join(_lines(target, files, folders, absent)) + "\n")
+    with contextlib.suppress(FileNotFoundError):
+        if LOCAL.read(path) == text:  # Make starts over when a file that it includes is rewritten
+            return
+    LOCAL.make_folder(os.path.dirname(path) or ".")
+    LOCAL.put(path, text, durable=False)
 
 
-def _spelled(path: str) -> str:
-    if path == os.getcwd():
-        return "."
-    return short_path(path) + "/." * (path.endswith(")") and os.path.isdir(path))  # or it is an archive's member
+def _lines(target: str, files: Sequence[str], folders: Sequence[str], absent: Sequence[str]) -> Iterable[str]:
+    file_names = [_escaped(short_path(file)) for file in dict.fromkeys(files)]
+    # As `data/.`, so that no built-in rule can make it from a data.sh or a data.c beside it.
+    folder_names = [_escaped(short_path(os.path.join(folder, "."))) for folder in dict.fromkeys(folders)]
+    # A file that arrives may keep an old time, so its presence alone makes the target stale.
+    awaited = [_escaped(short_path(paths.real(file))).replace(",", "?").replace("\\#", "?") for file in absent]
+    arrivals = [f"$(if $(wildcard {name}),{_ARRIVED})" for name in awaited]
+
+    yield " \\\n  ".join([_as_target(_escaped(os.path.normpath(target))) + ":", *file_names, *folder_names, *arrivals])
+    yield ""
+    # With an empty rule, a deleted input rebuilds the target rather than stopping Make.
+    for name in (*file_names, *folder_names):
+        yield f"{_as_target(name)}:"
+    if arrivals:
+        yield f".PHONY: {_ARRIVED}"
+    # Make tries its built-in rules, which would write x.h5 from an x.h5.sh, only on a name that no pattern matches.
+    for pattern in dict.fromkeys(filter(None, map(_pattern, file_names))):
+        yield f"{pattern}: %.h5convert-never-exists ; @:"
+
+
+def _pattern(name: str) -> str | None:
+    """A pattern that matches this file, and as few of the user's own targets as it can."""
+    suffix = re.search(r"(?<=[^/])\.\w+$", name)
+    if suffix:
+        return "%" + suffix[0]
+    return name[:-1] + "%" if re.fullmatch(r"[\w/.-]{2,}", name) else None
 
 
 def _escaped(name: str) -> str:
-    name = re.sub(r"[ #:\[\]*?]", r"\\\g<0>", name.replace(os.sep, "/").replace("\\", "\0"))
-    # Make has no way to quote these, but it does expand a wildcard in their place.
-    return re.sub(r"[=;|\x00-\x1f]|^~|&$", "?", name).replace("$", "$$")
+    name = name.replace(os.sep, "/").replace("\\", "\0")
+    name = re.sub(r"[ #:\[\]*?]", r"\\\g<0>", name)
+    # Make has no way to quote these, but it does expand a wildcard in their place. Brackets name an archive's member.
+    return re.sub(r"[=;|()\x00-\x1f]|^~|&$", "?", name).replace("$", "$$")
 
 
 def _as_target(name: str) -> str:

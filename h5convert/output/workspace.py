@@ -1,142 +1,147 @@
-"""The hidden folder inside an output: the mark that it is ours, the lock, and finished shards that await the commit."""
+"""An output folder, and the hidden folder inside it: the mark that it is ours, the lock, the record and staging."""
 
 import contextlib
-import json
 import os
-import shutil
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
+from h5convert import storage as storages
 from h5convert.common.words import some
 from h5convert.errors import Damaged, Refused
 from h5convert.events import Listener
 from h5convert.format.names import MANIFEST, WORK
-from h5convert.storage.local import BINARY, try_lock
+from h5convert.output.staging import Staging
+from h5convert.storage.base import Lock, Stamp, Storage
 
-_locks: set[int] = set()
-
-
-def _leave_locks() -> None:
-    """A forked child would keep a lock alive after its parent's death."""
-    while _locks:
-        os.close(_locks.pop())
+_HARMLESS = {"lost+found", ".DS_Store"}  # a folder that holds only these counts as empty
+WAIT_SECONDS = 0.25  # between two tries for the lock
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_locks)
-
-
-class Staging(NamedTuple):
-    """Finished shards, named by their keys. A receipt is written after its files are synced."""
-
-    folder: str
-
-    def path(self, key: str, part: str) -> str:
-        return os.path.join(self.folder, f"{key}.{part}")
-
-    def temporary(self) -> str:
-        return os.path.join(self.folder, f"{os.urandom(12).hex()}.tmp")
-
-    def write(self, data: bytes, sync: bool = True) -> str:
-        """A new temporary file."""
-        with open(path := self.temporary(), "xb") as file:
-            file.write(data)
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-        return path
-
-    def write_receipt(self, key: str, receipt: str) -> None:
-        os.replace(self.write(receipt.encode(), sync=False), self.path(key, "receipt"))
-
-    def receipts(self) -> dict[str, Any]:
-        """Those whose files are all there."""
-        found = {}
-        for name in self._names():
-            key, _, kind = name.partition(".")
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                if kind == "receipt":
-                    with open(self.path(key, kind), "rb") as file:
-                        receipt = json.load(file)
-                    files = receipt["files"].items()
-                    if all(os.path.getsize(self.path(key, part)) == record["bytes"] for part, record in files):
-                        found[key] = receipt
-        return found
-
-    def clear(self, keep: Any = ()) -> None:
-        """Delete all but the shards with these keys."""
-        for name in self._names():
-            if name.partition(".")[0] not in keep:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(os.path.join(self.folder, name))
-
-    def _names(self) -> list[str]:
-        return os.listdir(self.folder) if os.path.isdir(self.folder) else []
-
-
+@dataclass(frozen=True)
 class Workspace:
-    def __init__(self, out: str) -> None:
-        self.out = os.path.abspath(out)
-        self.work = os.path.join(self.out, WORK)
-        self.manifest = os.path.join(self.out, MANIFEST)
-        self.record = os.path.join(self.work, "build.json")
-        self.journal = os.path.join(self.work, "commit.json")
-        self.lock = os.path.join(self.work, "lock")
-        self.staging = Staging(os.path.join(self.work, "staged"))
+    out: str  # a location
 
-    def check_ours(self) -> None:
-        if os.path.isdir(self.work) or not os.path.lexists(self.out):
-            return
-        if not os.path.isdir(self.out):
-            raise Refused(f"{self.out}: this is not a folder. Give another -o.")
-        if names := sorted(set(os.listdir(self.out)) - {"lost+found", ".DS_Store"}):
-            from h5convert.format import manifest
+    @property
+    def storage(self) -> Storage:
+        return storages.of(self.out)
 
-            try:
-                manifest.load(self.out)  # a copy may have left the hidden folder behind
-            except Damaged:
-                raise Refused(
-                    f"{self.out}: this folder is not empty ({some(names, 3)}), and h5convert did not write it. "
-                    "Give another -o, or empty it yourself: not even --force will."
-                ) from None
+    def location(self, name: str) -> str:
+        return os.path.join(self.out, name)
 
-    @contextlib.contextmanager
-    def locked(self, listener: Listener) -> Iterator[None]:
-        """Mark the folder as ours, and keep other conversions out. A run that stages nothing leaves no trace."""
-        created, folder = [], self.work
-        while not os.path.exists(folder):
-            created.append(folder)
-            folder = os.path.dirname(folder)
-        try:
-            os.makedirs(self.staging.folder, exist_ok=True)
-            fd = os.open(self.lock, os.O_RDWR | os.O_CREAT | BINARY, 0o666)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise Refused(f"{self.out}: the output cannot be written: {error.strerror}. Give another -o.") from None
-        _locks.add(fd)
-        try:
-            self._lock(fd, listener)
-            try:
-                yield
-            except BaseException:
-                if created and not os.path.exists(self.journal) and not os.path.exists(self.record):
-                    self._undo(created)
-                raise
-        finally:
-            _locks.discard(fd)
-            os.close(fd)
+    @property
+    def manifest(self) -> str:
+        return self.location(MANIFEST)
 
-    def _lock(self, fd: int, listener: Listener) -> None:
-        try:
-            if try_lock(fd) and os.path.exists(self.lock) and os.path.samestat(os.fstat(fd), os.stat(self.lock)):
-                return
-        except OSError:
-            listener.warn(f"{self.out}: this file system has no locks. Run one conversion into it at a time.")
-            return
-        raise Refused(f"{self.out}: another conversion is running in this folder, and has locked it. Wait for it.")
+    @property
+    def work(self) -> str:
+        return self.location(WORK)
 
-    def _undo(self, created: list[str]) -> None:
+    @property
+    def record(self) -> str:
+        return os.path.join(self.work, "build.json")
+
+    @property
+    def journal(self) -> str:
+        return os.path.join(self.work, "commit.json")
+
+    @property
+    def lock(self) -> str:
+        return os.path.join(self.work, "lock")
+
+    @property
+    def staging(self) -> Staging:
+        return Staging(os.path.join(self.work, "staged"))
+
+    def exists(self, location: str) -> bool:
+        return self.storage.stamp(location) is not None
+
+    def stamps(self, names: Collection[str]) -> dict[str, Stamp | None]:
+        """Of these files of the output. A bucket gives them all in one listing."""
+        storage = self.storage
+        if storage.is_local or not names:
+            return {name: storage.stamp(self.location(name)) for name in names}
+        listed = storage.files_below(self.out)
+        return {name: listed.get(name) for name in names}
+
+
+def refuse_foreign_folder(workspace: Workspace) -> None:
+    """We write only into a folder that is absent, empty, or ours."""
+    storage, out = workspace.storage, workspace.out
+    names = sorted({entry.name for entry in storage.children(out)} - _HARMLESS)
+    if WORK in names and storage.is_folder(workspace.work):
+        return
+    if not names:
+        if storage.is_taken(out) and not storage.is_folder(out):
+            raise Refused(f"{out}: this is not a folder. Give another -o.")
+        return
+    from h5convert.format import manifest
+
+    try:
+        manifest.load(out)  # a copy may have left the hidden folder behind
+    except Damaged:
+        raise Refused(
+            f"{out}: this folder is not empty ({some(names, 3)}), and h5convert did not write it. "
+            "Give another -o, or empty it yourself: not even --force will."
+        ) from None
+
+
+@contextlib.contextmanager
+def locked(workspace: Workspace, wait: bool, listener: Listener) -> Iterator[Lock]:
+    """Mark the folder as ours, and keep other conversions out. One that fails with nothing to show leaves no trace."""
+    created = _absent_folders(workspace)
+    lock = _acquire(workspace, wait, listener)
+    try:
+        if not lock.enforced:
+            listener.warn(f"{workspace.out}: this file system has no locks. Run one conversion into it at a time.")
+        yield lock
+    except BaseException:
         with contextlib.suppress(OSError):
-            if not self.staging.receipts():
-                shutil.rmtree(self.work)
-                for folder in created[1:]:
-                    os.rmdir(folder)
+            _remove_if_unused(workspace, created)
+        raise
+    finally:
+        lock.release()
+
+
+def _absent_folders(workspace: Workspace) -> list[str]:
+    """The hidden folder and those above it, as far as we shall have to create them."""
+    absent = []
+    folder = workspace.work
+    while workspace.storage.is_local and not workspace.exists(folder):
+        absent.append(folder)
+        folder = os.path.dirname(folder)
+    return absent
+
+
+def _acquire(workspace: Workspace, wait: bool, listener: Listener) -> Lock:
+    lock = _try_lock(workspace)
+    if lock is None:
+        busy = f"{workspace.out}: another conversion is running in this folder, and has locked it"
+        if not wait:
+            raise Refused(f"{busy}. Wait for it, or add --wait.")
+        listener.note(f"{busy}; waiting for it")
+    while lock is None:
+        time.sleep(WAIT_SECONDS)
+        lock = _try_lock(workspace)
+    return lock
+
+
+def _try_lock(workspace: Workspace) -> Lock | None:
+    try:
+        workspace.storage.make_folder(workspace.staging.folder)
+        return workspace.storage.try_lock(workspace.lock)
+    except FileNotFoundError:  # a conversion that gave up is removing the folder
+        return None
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise Refused(f"{workspace.out}: the output cannot be written: {error.strerror}. Give another -o.") from None
+
+
+def _remove_if_unused(workspace: Workspace, created: list[str]) -> None:
+    if not created or workspace.exists(workspace.journal) or workspace.exists(workspace.record):
+        return
+    if workspace.staging.has_finished_work():
+        return
+    workspace.staging.clear()
+    workspace.storage.delete([workspace.lock])
+    for folder in created:
+        workspace.storage.remove_if_empty(folder)

@@ -15,6 +15,11 @@ class Stamp(NamedTuple):
     modified: int  # nanoseconds since 1970
     version: int | str  # a file's change time, which catches a copy that kept its mtime; or an object's ETag
 
+    @property
+    def last_change(self) -> int:
+        """The latest time at which the content may have changed."""
+        return max(self.modified, self.version) if isinstance(self.version, int) else self.modified
+
 
 class Entry(NamedTuple):
     """One member of a folder."""
@@ -86,8 +91,8 @@ class Storage(ABC):
         """A whole file."""
 
     @abstractmethod
-    def put(self, location: str, data: bytes) -> None:
-        """Write a whole file durably. Readers see the old one or the new one, never a part."""
+    def put(self, location: str, data: bytes, durable: bool = True) -> None:
+        """Write a whole file. Readers see the old one or the new one; if it is `durable`, also after a power cut."""
 
     @abstractmethod
     def move_in(self, path: str, location: str) -> None:
@@ -114,6 +119,14 @@ class Storage(ABC):
         """The local folder in which to write files that will be moved into `folder`."""
 
     # The rest concerns real folders and times. A store of objects has neither, and keeps these defaults.
+
+    def is_file(self, location: str) -> bool:
+        """Whether this is a regular file, rather than a folder or a device."""
+        return self.stamp(location) is not None
+
+    def is_taken(self, location: str) -> bool:
+        """Whether anything has this name, be it a dangling symbolic link."""
+        return self.stamp(location) is not None
 
     def make_folder(self, folder: str) -> None:
         """Create it, and those above it."""

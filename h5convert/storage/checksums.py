@@ -28,3 +28,11 @@ def digest_file(location: str, abandoned: Callable[[], bool] | None = None, stor
             return "truncated"
         hasher.update(part)
     return hasher.hexdigest()
+
+
+def has_checksum(location: str, checksum: str) -> bool:
+    """False also if the file is absent."""
+    try:
+        return digest_file(location) == checksum
+    except FileNotFoundError:
+        return False

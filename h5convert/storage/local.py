@@ -148,13 +148,14 @@ class LocalStorage(Storage):
         with open(location, "rb") as file:
             return file.read()
 
-    def put(self, location: str, data: bytes) -> None:
+    def put(self, location: str, data: bytes, durable: bool = True) -> None:
         partial = f"{location}.{os.urandom(6).hex()}.tmp"
         try:
             with open(partial, "xb") as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    os.fsync(file.fileno())
             os.replace(partial, location)
         except BaseException:
             self.delete([partial])
@@ -196,6 +197,12 @@ class LocalStorage(Storage):
     def workbench(self, folder: str) -> str:
         return folder
 
+    def is_file(self, location: str) -> bool:
+        return os.path.isfile(location)
+
+    def is_taken(self, location: str) -> bool:
+        return os.path.lexists(location)
+
     def make_folder(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
 
@@ -229,10 +236,3 @@ class LocalStorage(Storage):
 
 
 LOCAL = LocalStorage()
-
-
-def sync_folder(path: str) -> None:
-    LOCAL.sync_folder(path)
-
-
-try_lock = _lock_exclusively

@@ -303,7 +303,7 @@ def test_ctrl_c_does_not_wait_for_a_content_fingerprint(raw, tmp_path):
     command = [sys.executable, "-c", STALLING, *arguments(raw, tmp_path / "out"), "--fingerprint", "content"]
     with psutil.Popen(command) as process:
         try:
-            while not any(file.path == str(huge) and file.position > 1 << 20 for file in process.open_files()):
+            while not any(file.path == str(huge) for file in process.open_files()) or process.num_threads() < 2:
                 assert process.poll() is None
                 time.sleep(0.01)
             process.send_signal(signal.SIGINT)

@@ -1,0 +1,118 @@
+"""From the keywords of `convert()` to a request. A config file, and then the output itself, supply what is left out."""
+
+import os
+from typing import Any
+
+from h5convert import storage
+from h5convert.common.words import parse_size
+from h5convert.errors import InvalidArgument, Refused
+from h5convert.hdf5.discover import is_source
+from h5convert.model.options import MEMORY, Resources, parse_options
+from h5convert.model.request import Request
+from h5convert.model.selector import one_of
+from h5convert.model.transform import parse_transform
+from h5convert.output.sources import Origin, origin_of
+from h5convert.storage.local import LOCAL
+
+Keywords = dict[str, Any]
+
+
+def parse_request(given: Keywords) -> Request:
+    """A keyword that is None or False counts as not given."""
+    keywords = {name: value for name, value in given.items() if value is not None and value is not False}
+    if "config" in keywords:
+        from h5convert.commands.config import load_config
+
+        keywords = load_config(os.fspath(keywords["config"])) | keywords
+
+    target, out = _output(keywords)
+    start = os.getcwd()
+    if "sources" not in keywords:
+        origin = _origin_to_repeat(target, out, keywords)
+        keywords = _as_before(origin, keywords)
+        start = origin.start
+    arguments = _arguments(keywords)
+
+    transform = parse_transform(keywords["transform"]) if "transform" in keywords else None
+    one_of("--fingerprint", keywords.get("fingerprint"), "stat", "content")
+    if keywords.get("check") and (keywords.get("force") or keywords.get("dry_run")):
+        raise InvalidArgument("--check only reports. Use it without --force and --dry-run.")
+    memory = parse_size(keywords.get("memory", MEMORY), "--memory")
+    return Request(
+        arguments=arguments,
+        start=start,
+        target=target,
+        out=out,
+        options=parse_options(keywords, out, transform.name if transform else None),
+        transform=transform,
+        resources=Resources(keywords.get("jobs"), memory, keywords.get("executor"), keywords.get("scheduler")),
+        by_content=keywords.get("fingerprint") == "content",
+        depfile=_depfile(keywords, out),
+        check=bool(keywords.get("check")),
+        dry_run=bool(keywords.get("dry_run")),
+        force=bool(keywords.get("force")),
+        wait=bool(keywords.get("wait")),
+    )
+
+
+def _output(keywords: Keywords) -> tuple[str, str]:
+    """The output as messages name it, and its location."""
+    if "out" not in keywords:
+        raise InvalidArgument("there is no output to write. Name its folder with -o, or as `out` in --config.")
+    typed = os.path.expanduser(os.fspath(keywords["out"]))
+    if not typed:
+        raise InvalidArgument("-o is empty. Name the folder to write.")
+    out = storage.location_of(typed)
+    if out.startswith(("http://", "https://")):
+        raise InvalidArgument(f"{out}: a web server can only be read. Give -o a folder, or a bucket such as s3://NAME.")
+    _register(typed, keywords)
+    return (out if storage.is_url(typed) else typed), out
+
+
+def _arguments(keywords: Keywords) -> list[str]:
+    sources = keywords["sources"]
+    arguments = [os.fspath(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    for argument in arguments:
+        _register(argument, keywords)
+    return arguments
+
+
+def _register(typed: str, keywords: Keywords) -> None:
+    if storage.is_url(typed):
+        storage.register(storage.location_of(typed), keywords.get("storage_options"))
+
+
+def _origin_to_repeat(target: str, out: str, keywords: Keywords) -> Origin:
+    origin = origin_of(out)
+    if origin is None:
+        raise Refused(f"no source was given, and {target} has no record of any. Name a file, a folder or a glob.")
+    transform = origin.record.options.get("transform")
+    if transform and "transform" not in keywords:
+        raise Refused(
+            f"{target} was made with the transform {transform!r}, and nothing that an output records is ever run. "
+            "Give it again, with --transform FILE.py:NAME."
+        )
+    return origin
+
+
+def _as_before(origin: Origin, keywords: Keywords) -> Keywords:
+    """The keywords that made an output, under those that are given now."""
+    record = origin.record
+    before = {name: value for name, value in record.options.items() if name != "transform" and value is not None}
+    if before["format"] != "zarr" or keywords.get("format") == "npy":
+        before.pop("codec", None)
+        before.pop("chunk_size", None)
+    before["sources"] = record.arguments or origin.found.files  # release 0.1 recorded only the files
+    before["fingerprint"] = "content" if record.by_content else "stat"
+    return before | keywords
+
+
+def _depfile(keywords: Keywords, out: str) -> str | None:
+    if not keywords.get("depfile"):
+        return None
+    path = os.fspath(keywords["depfile"])
+    if storage.is_url(out) or storage.is_url(path):
+        raise InvalidArgument("--depfile is for Make, which sees only local files. With a bucket, run convert always.")
+    if LOCAL.is_folder(path) or (LOCAL.stamp(path) and is_source(path)):
+        raise Refused(f"--depfile {path} would replace data. Give it a name of its own, such as shards.d")
+    return path

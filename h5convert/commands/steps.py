@@ -1,0 +1,297 @@
+"""The steps of a conversion that has work to do. Each takes what the last one returned."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+from h5convert.common.digests import digest
+from h5convert.common.words import some
+from h5convert.errors import BadSource, Refused
+from h5convert.events import Listener, Report
+from h5convert.execute import writing
+from h5convert.execute.context import Context, InputStamps
+from h5convert.execute.pools import start_workers
+from h5convert.execute.survey import make_plan, preflight, young_gc_only
+from h5convert.hdf5.discover import Found
+from h5convert.layouts.interpret import Interpretation, interpret
+from h5convert.model.catalog import Scan
+from h5convert.model.request import Request
+from h5convert.output import reconcile as reconciling
+from h5convert.output.commit import finish_commit
+from h5convert.output.fingerprints import check_unchanged
+from h5convert.output.finish import finish_written, update_depfile, with_inputs
+from h5convert.output.publish import Written, publish
+from h5convert.output.reconcile import Blueprint, Stock
+from h5convert.output.record import Fingerprint, Reading, Record
+from h5convert.output.space import check_space
+from h5convert.output.status import Status, assess, dropped_sources_warning
+from h5convert.output.workspace import Workspace, locked
+from h5convert.plan.output import Plan
+from h5convert.plan.summary import summarize
+from h5convert.prepare import passes
+from h5convert.prepare.function import inherited_by_forks
+from h5convert.prepare.passes import Preparation
+from h5convert.storage.base import Lock
+
+_MOST_WARNINGS = 20  # told one by one; the report has them all
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What all steps share."""
+
+    request: Request
+    found: Found
+    status: Status
+    context: Context
+
+
+class Planned(NamedTuple):
+    interpretation: Interpretation
+    plan: Plan  # how each column is filled from the sources
+    preparation: Preparation | None  # for the fields that pass through a transform or a shuffle
+    blueprint: Blueprint
+    stamps: InputStamps
+    warnings: list[str]
+
+
+@contextlib.contextmanager
+def taking_turn(
+    request: Request, workspace: Workspace, found: Found, status: Status, listener: Listener
+) -> Iterator[tuple[Lock | None, Status]]:
+    """Lock the output, unless this is a dry run. Gives its status as of then."""
+    if request.dry_run:
+        yield None, status
+        return
+    with locked(workspace, request.wait, listener) as lock:
+        finished_another = finish_commit(workspace, lock)
+        if finished_another:
+            listener.note("finished a commit that had been cut short")
+        if finished_another or status.is_outdated(workspace):
+            status = assess(request, workspace, found, listener)
+        yield lock, status
+
+
+@contextlib.contextmanager
+def starting(
+    request: Request, workspace: Workspace, found: Found, status: Status, listener: Listener
+) -> Iterator[Conversion]:
+    """Start the workers."""
+    if status.reasons and (status.record.files or workspace.exists(workspace.manifest)):
+        listener.note(f"{request.target} is out of date: {some(status.reasons, 4)}")
+    with young_gc_only(), inherited_by_forks(request.transform), start_workers(request.resources) as workers:
+        yield Conversion(request, found, status, Context(workspace, workers, request.resources.memory, listener))
+
+
+def scan(conversion: Conversion) -> Interpretation:
+    """Look at every source, and decide what it means."""
+    request, found, context = conversion.request, conversion.found, conversion.context
+    fingerprints = conversion.status.fingerprints
+    fingerprints.take(_named_files(found), found.stamps)  # first, so that a change during the scan is noticed
+    present = [file for file in _named_files(found) if fingerprints[file].stamp]
+    writing.check_workers(context, present, may_write=not request.dry_run)
+    selector = request.options.selector
+    interpretation = interpret(request.arguments, found, selector, request.target, context.workers, context.listener)
+    for note in interpretation.notes:
+        context.listener.note(note)
+    return interpretation
+
+
+def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
+    """Decide every column and shard, and tell the user."""
+    request, context = conversion.request, conversion.context
+    options = replace(request.options, selector=interpretation.selector)
+    survey = preflight(interpretation.scans, options.selector, options.skip_bad)
+    space_warnings: list[str] = []
+
+    def check_space_roughly(rough: Plan) -> None:  # before any value is read, for a small file may declare terabytes
+        if not request.transform:
+            space_warnings.extend(_check_rough_space(conversion, rough))
+
+    of_sources = replace(options, stats=()) if request.transform else options
+    names = interpretation.found.names
+    compare = not request.dry_run or bool(conversion.status.record.shards)  # a first dry run reads no side array
+    plan = make_plan(survey, names, of_sources, context.workers, check_space_roughly, compare, context.listener)
+    stamps = _input_stamps(conversion, interpretation.scans)
+    identities = _identities(conversion, stamps)
+    blueprint = Blueprint(
+        manifest=replace(plan.manifest, options=request.options.to_json()),
+        keys={column.column.folder: list(column.keys(identities)) for column in plan.columns},
+        stats=plan.stats,
+        nbytes=plan.nbytes,
+    )
+    preparation = None
+    if options.prepares:
+        preparation = passes.plan_preparation(context, request, conversion.status, plan, blueprint, identities, stamps)
+        blueprint = preparation.blueprint()
+
+    warnings = [
+        *dropped_sources_warning(conversion.status.record, conversion.found, request.target),
+        *conversion.found.warnings,
+        *survey.warnings,
+        *interpretation.warnings,
+        *space_warnings,
+    ]
+    planned = Planned(interpretation, plan, preparation, blueprint, stamps, warnings)
+    context.listener.planned(_report(conversion, planned))
+    for note in survey.notes:
+        context.listener.note(note)
+    _warn(context.listener, warnings)
+    _warn(context.listener, [f"skipped {': '.join(filter(None, item.values()))}" for item in plan.manifest.skipped])
+    return planned
+
+
+def dry_run(conversion: Conversion, planned: Planned) -> Report:
+    stock = reconcile(conversion, planned)
+    to_write = sum(slot.is_data and slot.key in stock.missing for slot in planned.blueprint.slots())
+    report = _report(conversion, planned)
+    return replace(report, shards_to_write=to_write, shards_reused=report.shards - to_write)
+
+
+def prepare(conversion: Conversion, planned: Planned) -> Planned:
+    """Transform the samples, and deal them out for a shuffle. Only then is it certain what will be stored."""
+    if planned.preparation is None:
+        return planned
+    preparation = passes.first_pass(conversion.context, planned.preparation)
+    return planned._replace(preparation=preparation, blueprint=preparation.blueprint())
+
+
+def reconcile(conversion: Conversion, planned: Planned) -> Stock:
+    """Find the shards that exist: published by an earlier conversion, or staged by one that was cut short."""
+    workspace = conversion.context.workspace
+    staged = {}
+    if not (conversion.request.force and conversion.request.transform):  # what the transform imports may have changed
+        staged = writing.undamaged(conversion.context, reconciling.staged_shards(workspace, planned.blueprint))
+    stock = reconciling.reconcile(planned.blueprint, workspace, conversion.status, staged)
+    return planned.preparation.in_whole_groups(stock) if planned.preparation else stock
+
+
+def write(conversion: Conversion, planned: Planned, stock: Stock) -> Written:
+    """Write the missing shards, and compute the statistics."""
+    context, preparation = conversion.context, planned.preparation
+    columns = preparation.untouched_columns if preparation else planned.plan.columns
+    destination = writing.make_room(context, stock, preparation.lot_keys if preparation else ())
+    shards, warnings = writing.write_columns(context, columns, planned.blueprint, stock, planned.stamps, destination)
+    _warn(context.listener, warnings)
+    if preparation:
+        shards |= passes.second_pass(context, preparation, stock, destination)
+    shards = stock.published | stock.staged | shards
+    known = conversion.status.record.moments
+    moments, stats = writing.statistics(context, planned.blueprint, shards, known, stock.missing)
+    return Written(planned.blueprint, stock, shards, moments, stats, warnings)
+
+
+def commit(conversion: Conversion, lock: Lock, planned: Planned, written: Written, started: int) -> Report:
+    """Put the new output in the place of the old one."""
+    request, found, context = conversion.request, conversion.found, conversion.context
+    scans = planned.interpretation.scans
+    read = [planned.stamps[file] for each in scans if not each.bad for file in each.depends]
+    check_unchanged({file: stamp for stamps in read for file, stamp in stamps.items()})
+
+    record = Record(
+        options=request.options.to_json(),
+        transform_digest=request.transform.digest if request.transform else None,
+        reading=_reading(conversion, planned.interpretation),
+        to_retry=[each.file for each in scans if any(error.passing for error in each.bad)],
+        moments=written.moments,
+        lots=planned.preparation.recorded() if planned.preparation else {},
+        summary=_summary(planned.blueprint),
+    )
+    record = with_inputs(record, request, found, _inputs(conversion, planned))
+    update_depfile(request, found, record.inputs)  # first, or Make might be left with a new output and an old list
+    shards_written = publish(context.workspace, lock, conversion.status, written, record)
+    late_warnings = finish_written(request, context.workspace, found, record, started)
+    _warn(context.listener, late_warnings)
+
+    report = _report(conversion, planned)
+    return replace(
+        report,
+        shards_written=shards_written,
+        shards_reused=report.shards - shards_written,
+        warnings=[*report.warnings, *written.warnings, *late_warnings],
+    )
+
+
+def skip_or_raise(conversion: Conversion, interpretation: Interpretation, error: BadSource) -> Interpretation:
+    """With `--skip-bad`, the same sources with this one marked as bad."""
+    is_hit = [each.file == error.file and not each.bad for each in interpretation.scans]
+    if not conversion.request.options.skip_bad or not any(is_hit):
+        raise error
+    scans = [
+        replace(each, bad=[error]) if hit else each for each, hit in zip(interpretation.scans, is_hit, strict=True)
+    ]
+    return interpretation._replace(scans=scans)
+
+
+def _named_files(found: Found) -> list[str]:
+    partners = [file for files in found.partners.values() for file in files]
+    return [*found.files, *found.companions.values(), *partners]
+
+
+def _input_stamps(conversion: Conversion, scans: Sequence[Scan]) -> InputStamps:
+    fingerprints = conversion.status.fingerprints
+    linked = {file: stamp for each in scans for others in each.depends.values() for file, stamp in others.items()}
+    fingerprints.take([*linked, *(file for each in scans for file in each.depends)], linked)
+    return {
+        file: {reached: fingerprints[reached].stamp for reached in (file, *others)}
+        for each in scans
+        for file, others in each.depends.items()
+    }
+
+
+def _identities(conversion: Conversion, stamps: InputStamps) -> dict[str, str]:
+    """For each file that was opened, a hash of it and of those that it leads to."""
+    identity = conversion.status.fingerprints.identity
+    return {
+        file: digest(" ".join(identity(each) for each, stamp in reached.items() if stamp))
+        for file, reached in stamps.items()
+    }
+
+
+def _inputs(conversion: Conversion, planned: Planned) -> dict[str, Fingerprint]:
+    files = [*_named_files(conversion.found), *(file for reached in planned.stamps.values() for file in reached)]
+    return {file: conversion.status.fingerprints[file] for file in files}
+
+
+def _reading(conversion: Conversion, interpretation: Interpretation) -> Reading | None:
+    if interpretation.selector == conversion.request.options.selector:
+        return None
+    found = interpretation.found
+    return Reading(asdict(interpretation.selector), found.files, found.companions, found.partners)
+
+
+def _check_rough_space(conversion: Conversion, rough: Plan) -> list[str]:
+    """Refuses. Only a dry run, which writes nothing, gets a warning instead."""
+    workspace = conversion.context.workspace
+    may_exist = conversion.status.record.summary.get("bytes", 0) + workspace.staging.size()
+    compresses = conversion.request.options.codec not in (None, "none")
+    try:
+        check_space(workspace, rough.nbytes - may_exist, writing.largest_source(rough.data), compresses)
+    except Refused as error:
+        if not conversion.request.dry_run:
+            raise
+        return [str(error)]
+    return []
+
+
+def _summary(blueprint: Blueprint) -> dict[str, Any]:
+    return summarize(blueprint.manifest) | {"bytes": blueprint.nbytes, "shards": blueprint.data_shards}
+
+
+def _report(conversion: Conversion, planned: Planned) -> Report:
+    return Report(
+        conversion.request.target,
+        ignored_files=conversion.found.ignored,
+        up_to_date=conversion.status.is_current,
+        reasons=conversion.status.reasons,
+        warnings=planned.warnings,
+        **_summary(planned.blueprint),
+    )
+
+
+def _warn(listener: Listener, messages: Sequence[str]) -> None:
+    for message in messages[:_MOST_WARNINGS]:
+        listener.warn(message)
+    if len(messages) > _MOST_WARNINGS:
+        listener.warn(f"... and {len(messages) - _MOST_WARNINGS:,} more like these; --json lists them all")

@@ -1,0 +1,131 @@
+"""Worker processes on this machine, and the choice between those, a cluster and someone else's executor."""
+
+import functools
+import gc
+import multiprocessing
+import os
+import signal
+import struct
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from multiprocessing.connection import Connection
+from typing import Any
+
+from h5convert.execute import progress
+from h5convert.execute.workers import R, T, Workers, send_progress_through
+from h5convert.model.options import Resources
+from h5convert.plan.tasks import most_jobs
+from h5convert.storage.machine import usable_cpus
+
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # a fork spares each worker the imports
+_PROGRESS = struct.Struct("qq")  # so small that writes of several workers to one pipe never interleave
+
+
+def start_workers(resources: Resources) -> Workers:
+    if resources.scheduler:
+        from h5convert.execute.cluster import Cluster
+
+        return Cluster.connect(resources.scheduler)
+    jobs = most_jobs(resources.jobs or _size_of(resources.executor) or usable_cpus(), resources.memory)
+    return Workers(resources.executor, jobs) if resources.executor else LocalWorkers(jobs)
+
+
+def _size_of(executor: futures.Executor | None) -> int | None:
+    """`Executor` has no public size. The standard ones keep it here; for any other we go by the CPUs."""
+    return getattr(executor, "_max_workers", None)
+
+
+class LocalWorkers(Workers):
+    """Processes on this machine, started when there is first more than one thing to do."""
+
+    def __init__(self, jobs: int) -> None:
+        super().__init__(None, jobs)
+        self.inherits_memory = START_METHOD == "fork"
+        self._progress: Connection | None = None
+
+    def __exit__(self, *error: object) -> None:
+        if any(error):
+            self._stop()
+        if self._executor:
+            self._executor.shutdown(cancel_futures=True)
+
+    def executor(self) -> futures.Executor:
+        if self._executor is None:
+            is_daemon = multiprocessing.current_process().daemon  # which may have no children
+            self._executor = futures.ThreadPoolExecutor(self.jobs) if is_daemon else self._start_processes()
+        return self._executor
+
+    def _start_processes(self) -> futures.Executor:
+        context = multiprocessing.get_context(START_METHOD)
+        self._progress, sender = context.Pipe(duplex=False)
+        pool = futures.ProcessPoolExecutor(self.jobs, context, _become_worker, (sender,))
+        with warnings.catch_warnings():  # h5py guards its lock across a fork
+            warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+            pool.submit(int)  # the first call forks them all
+        return pool
+
+    def threads(self, share: float, jobs: int) -> int:
+        return max(1, round(share * jobs + 0.2))  # a little generous, since an idle core costs more than a thread
+
+    def check(self, locations: Sequence[str]) -> None:
+        pass
+
+    def apart(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        if self.jobs > 1:
+            self.executor()  # forks now, before the function has run here
+        return super().apart(function, items)
+
+    def each(
+        self, function: Callable[[T], R], items: Sequence[T], batch: int = 1, jobs: int | None = None
+    ) -> Iterator[tuple[int, R]]:
+        if min(len(items), jobs or self.jobs) <= 1:
+            return self._in_this_process(function, items)
+        return super().each(function, items, batch, jobs)
+
+    def _in_this_process(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
+        for number, item in enumerate(items):
+            with progress.reporting_to(functools.partial(self._advance, number)):
+                result = function(item)
+            yield number, result
+
+    def _collect_progress(self) -> None:
+        while self._progress and self._progress.poll():
+            self._advance(*_PROGRESS.unpack(self._progress.recv_bytes()))
+
+    def _give_up(self, unfinished: Sequence[futures.Future[Any]]) -> None:
+        if unfinished:
+            self._stop()
+
+    def _stop(self) -> None:
+        """At once. Whatever a worker has finished is safe, and the rest is in temporary files."""
+        if isinstance(self._executor, futures.ProcessPoolExecutor):
+            _kill(self._executor)
+            self._executor = None
+
+
+def _kill(pool: futures.ProcessPoolExecutor) -> None:
+    """Before Python 3.14 a pool has no public way to end running work. Without these attributes we wait for it."""
+    for process in list((getattr(pool, "_processes", None) or {}).values()):
+        process.kill()
+    results = getattr(getattr(pool, "_result_queue", None), "_writer", None)
+    if results:
+        results.close()  # or the rest of a half-sent result is awaited for ever
+    pool.shutdown(cancel_futures=True)
+
+
+def _become_worker(progress_pipe: Connection) -> None:
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator stops us
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()  # keeps the parent's pages shared
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # for a transform: the parent's OpenMP threads do not survive a fork
+    send_progress_through(lambda number, amount: progress_pipe.send_bytes(_PROGRESS.pack(number, amount)))
+    threading.Thread(target=follow_parent, daemon=True).start()

@@ -1,0 +1,64 @@
+"""Progress from inside a task, so that the bar moves while a large shard is being written."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from h5convert.events import Listener
+
+REPORT_SECONDS = 0.25
+
+Report = Callable[[int], None]
+
+
+class _Tally(threading.local):
+    """What the task in this thread has done, and has not yet reported."""
+
+    report: Report | None = None
+    amount = 0
+    due = 0.0
+
+
+_tally = _Tally()
+
+
+def count(amount: int) -> None:
+    """Called by a task. It costs nothing where nobody listens, as on a cluster."""
+    if _tally.report is None:
+        return
+    _tally.amount += amount
+    if time.monotonic() >= _tally.due:
+        amount, _tally.amount = _tally.amount, 0
+        _tally.due = time.monotonic() + REPORT_SECONDS
+        _tally.report(amount)
+
+
+@contextlib.contextmanager
+def reporting_to(report: Report | None) -> Iterator[None]:
+    """Around a task: where its `count` goes."""
+    _tally.report = report
+    _tally.amount = 0
+    _tally.due = time.monotonic() + REPORT_SECONDS
+    try:
+        yield
+    finally:
+        _tally.report = None
+
+
+class Meter:
+    """Adds up the progress of tasks with known sizes. A task never counts for more than its size."""
+
+    def __init__(self, listener: Listener, sizes: list[int]) -> None:
+        self._listener = listener
+        self._left = list(sizes)
+
+    def advance(self, task: int, amount: int) -> None:
+        amount = min(amount, self._left[task])
+        if amount:
+            self._left[task] -= amount
+            self._listener.advance(amount)
+
+    def finish(self, task: int) -> None:
+        amount, self._left[task] = self._left[task], 0
+        self._listener.advance(amount)

@@ -1,0 +1,23 @@
+"""One call of `convert()`, checked."""
+
+from dataclasses import dataclass
+
+from h5convert.model.options import Options, Resources
+from h5convert.model.transform import Transform
+
+
+@dataclass(frozen=True)
+class Request:
+    arguments: list[str]  # the sources, as they were typed
+    start: str  # the folder that they are relative to
+    target: str  # the output, as messages and the depfile name it
+    out: str  # its location
+    options: Options
+    transform: Transform | None
+    resources: Resources
+    by_content: bool  # whether sources are compared by their content, rather than by their stamps
+    depfile: str | None
+    check: bool
+    dry_run: bool
+    force: bool
+    wait: bool

@@ -1,0 +1,95 @@
+"""How the inputs of a conversion are now. Each is looked at once."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+
+from h5convert import storage
+from h5convert.errors import Failed
+from h5convert.events import Listener
+from h5convert.output.record import Fingerprint
+from h5convert.storage.base import Stamp
+from h5convert.storage.checksums import digest_file
+from h5convert.storage.machine import usable_cpus
+from h5convert.storage.many import stamps_of
+
+Stamps = Mapping[str, Stamp | None]
+
+
+class Fingerprints:
+    """A memo of fingerprints. A hash from the `known` ones is reused while the file's stamp stays the same."""
+
+    def __init__(self, by_content: bool, known: Mapping[str, Fingerprint], listener: Listener) -> None:
+        self.by_content = by_content
+        self._known = known
+        self._listener = listener
+        self._taken: dict[str, Fingerprint] = {}
+
+    def __getitem__(self, location: str) -> Fingerprint:
+        return self._taken[location]
+
+    def all(self) -> dict[str, Fingerprint]:
+        return dict(self._taken)
+
+    def take(self, locations: Iterable[str], seen: Stamps) -> None:
+        """Look at these files. `seen` has the stamps of those that were already listed or read."""
+        new = [location for location in dict.fromkeys(locations) if location not in self._taken]
+        stamps = stamps_of(location for location in new if location not in seen)
+        unhashed = []
+        for location in new:
+            stamp = seen[location] if location in seen else stamps[location]
+            before = self._known.get(location)
+            content = before.content if before and stamp and before.stamp == stamp else None
+            self._taken[location] = Fingerprint(stamp, content)
+            if self.by_content and stamp and not content:
+                unhashed.append((location, stamp))
+        if unhashed:
+            self._hash(unhashed)
+
+    def _hash(self, files: list[tuple[str, Stamp]]) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        self._listener.begin("hashing", sum(stamp.size for _, stamp in files), "B")
+        pool = ThreadPoolExecutor(usable_cpus())
+        over = threading.Event()  # after Ctrl-C, nobody should wait for the hash of a large file
+        try:
+            contents = pool.map(lambda file: _content(*file, over.is_set), files)
+            for (location, stamp), content in zip(files, contents, strict=True):
+                self._taken[location] = Fingerprint(stamp, content)
+                self._listener.advance(stamp.size)
+        finally:
+            over.set()
+            pool.shutdown(cancel_futures=True)
+
+    def identity(self, location: str) -> str:
+        """What stands for this file in the keys of shards. Its spelling is fixed, or all keys would change."""
+        stamp, content = self._taken[location]
+        if self.by_content:
+            return str(content)
+        if stamp is None:
+            return f"{location!a} None"
+        return f"{location!a} ({stamp.size}, {stamp.modified}, {stamp.version})"
+
+    def matches(self, location: str, before: Fingerprint) -> bool:
+        now = self._taken[location]
+        if self.by_content and before.content:
+            return now.content == before.content
+        return now.stamp == before.stamp
+
+
+def _content(location: str, stamp: Stamp, abandoned: Callable[[], bool]) -> str:
+    if storage.is_url(location):
+        return f"{stamp.size} {stamp.version}"  # the ETag stands for the content, and costs no download
+    try:
+        return digest_file(location, abandoned) if storage.of(location).is_file(location) else "not a file"
+    except OSError as error:
+        return f"unreadable {error.errno}"
+
+
+def changed_since(stamps: Stamps) -> list[str]:
+    """The files that no longer have these stamps."""
+    return [location for location, now in stamps_of(stamps).items() if now != stamps[location]]
+
+
+def check_unchanged(stamps: Stamps) -> None:
+    for location in changed_since(stamps):
+        raise Failed(f"{location}: it changed while it was being read. Run the command again once it is at rest.")

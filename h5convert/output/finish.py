@@ -1,0 +1,123 @@
+"""The end of every conversion: the record knows the inputs as they are now, and Make sees the truth."""
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from h5convert import storage
+from h5convert.errors import H5ConvertError, Refused
+from h5convert.format.names import MANIFEST
+from h5convert.hdf5.discover import Found, discover
+from h5convert.model.request import Request
+from h5convert.output.depfile import write_depfile
+from h5convert.output.fingerprints import changed_since
+from h5convert.output.record import RECORD_VERSION, Fingerprint, Record
+from h5convert.output.status import Status
+from h5convert.output.workspace import Workspace
+from h5convert.storage.local import LOCAL
+
+_SECOND = 10**9
+
+
+def with_inputs(record: Record, request: Request, found: Found, inputs: Mapping[str, Fingerprint]) -> Record:
+    """`record`, with the inputs where and as they are now."""
+    return replace(
+        record,
+        version=RECORD_VERSION,
+        arguments=[storage.location_of(each) if storage.is_url(each) else each for each in request.arguments],
+        start=request.start,
+        by_content=request.by_content,
+        out=request.out,
+        base=found.base,
+        sources=found.files,
+        companions=found.companions,
+        partners=found.partners,
+        inputs=dict(inputs),
+    )
+
+
+def update_depfile(request: Request, found: Found, inputs: Mapping[str, Fingerprint]) -> None:
+    if request.depfile is None:
+        return
+    local = {file: each.stamp for file, each in inputs.items() if not storage.is_url(file)}
+    files = [file for file, stamp in local.items() if stamp] + _transform_files(request)
+    absent = [file for file, stamp in local.items() if not stamp]
+    folders = [folder for folder in found.folders if not storage.is_url(folder)]
+    write_depfile(request.depfile, os.path.join(request.target, MANIFEST), files, folders, absent)
+
+
+def finish_unchanged(request: Request, workspace: Workspace, found: Found, status: Status) -> None:
+    """After a run with nothing to do. All of it is optional for the output, which may be read-only or in use."""
+    inputs = status.fingerprints.all()
+    update_depfile(request, found, inputs)
+    record = with_inputs(status.record, request, found, inputs)
+    with contextlib.suppress(OSError, H5ConvertError):
+        # A bucket has no times to set, so there a new record is the only way to say that the files were checked.
+        must_say_checked = status.was_rehashed and not workspace.storage.is_local
+        if _matters(record, status.record) or must_say_checked or workspace.staging.names():
+            _tidy(workspace, record, status)
+        _touch(workspace, _after_inputs(request, found, inputs))
+
+
+def _matters(now: Record, before: Record) -> bool:
+    """Whether the new record would spare a later run some work, or lead it elsewhere. Another spelling does not."""
+    if not before.arguments:
+        return True
+    return replace(now, start=before.start, arguments=before.arguments) != before
+
+
+def _tidy(workspace: Workspace, record: Record, status: Status) -> None:
+    """Save the record, and drop what an abandoned conversion has staged. That can wait if someone else is at work."""
+    workspace.storage.make_folder(workspace.staging.folder)
+    lock = workspace.storage.try_lock(workspace.lock)
+    if lock is None:
+        return
+    try:
+        if workspace.storage.stamp(workspace.record) == status.record_stamp and not workspace.exists(workspace.journal):
+            workspace.staging.clear()
+            workspace.storage.move(workspace.staging.write(record.dumps()), workspace.record)
+    finally:
+        lock.release()
+
+
+def finish_written(request: Request, workspace: Workspace, found: Found, record: Record, started: int) -> list[str]:
+    """After a commit. Returns a warning if the sources did not hold still."""
+    if _sources_moved_on(request, found, record):
+        _touch(workspace, started - _SECOND)
+        return ["sources were added, removed or changed during the run. Run the command again."]
+    skipped = [stamp.modified for file in record.to_retry if (stamp := record.inputs[file].stamp)]
+    if skipped:  # older than the sources that are to be tried again, so that Make does try
+        _touch(workspace, max(0, min(skipped) - _SECOND))
+    else:
+        _touch(workspace, _after_inputs(request, found, record.inputs))
+    return []
+
+
+def _touch(workspace: Workspace, manifest_time: int) -> None:
+    workspace.storage.touch(workspace.record)  # our files have been checked up to now
+    workspace.storage.touch(workspace.manifest, manifest_time)
+
+
+def _after_inputs(request: Request, found: Found, inputs: Mapping[str, Fingerprint]) -> int:
+    """Now; or later, if an input comes from a machine whose clock is ahead."""
+    others = [LOCAL.stamp(path) for path in (*found.folders, *_transform_files(request))]
+    stamps = [*(each.stamp for each in inputs.values()), *others]
+    newest = max((stamp.modified for stamp in stamps if stamp), default=0)
+    return max(time.time_ns(), newest + 1000)
+
+
+def _transform_files(request: Request) -> list[str]:
+    return [request.transform.file] if request.transform and request.transform.file else []
+
+
+def _sources_moved_on(request: Request, found: Found, record: Record) -> bool:
+    if changed_since({file: each.stamp for file, each in record.inputs.items()}):
+        return True
+    if request.transform and request.transform.was_edited():
+        return True
+    try:
+        return discover(request.arguments, request.options.selector, request.out, request.start).files != found.files
+    except Refused:
+        return True

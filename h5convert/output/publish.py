@@ -1,0 +1,128 @@
+"""Turns finished shards into an output: its manifest, Zarr metadata and record, and the commit of them all."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from h5convert.common.digests import digest
+from h5convert.errors import Damaged
+from h5convert.format import manifest as manifests
+from h5convert.format.base import FileRecord
+from h5convert.format.manifest import Column, Manifest, SideArray
+from h5convert.format.names import MANIFEST, WORK
+from h5convert.output.commit import commit
+from h5convert.output.reconcile import Blueprint, Stock, claimed_names
+from h5convert.output.record import Moments, PublishedShard, Record, WrittenFile
+from h5convert.output.staging import Finished
+from h5convert.output.status import Status
+from h5convert.output.workspace import Workspace
+from h5convert.storage.base import Lock
+from h5convert.storage.many import map_requests
+
+_RECORD = f"{WORK}/build.json"
+
+
+class Written(NamedTuple):
+    """All that goes into a commit."""
+
+    blueprint: Blueprint
+    stock: Stock
+    shards: dict[str, Finished]  # every one of the blueprint, by key
+    moments: dict[str, Moments]
+    stats: dict[str, dict[str, Any]]
+    warnings: list[str]
+
+
+def publish(workspace: Workspace, lock: Lock, status: Status, written: Written, record: Record) -> int:
+    """Commit the output. `record` says what it was made from. Returns the number of shards that were written."""
+    incoming, shards_written = _incoming_shards(workspace, status, written)
+    manifest = _with_shards(written)
+    documents = _zarr_metadata(manifest) if manifest.format == "zarr" else {}
+    manifest = replace(manifest, metadata={name: _file_record(data) for name, data in documents.items()})
+    documents[MANIFEST] = manifest.dumps().encode()
+
+    files = {name: WrittenFile(file["bytes"], file["xxh3"]) for name, file in manifest.files()}
+    files[MANIFEST] = WrittenFile(len(documents[MANIFEST]), digest(documents[MANIFEST]))
+    shards = {
+        slot.key: PublishedShard(written.shards[slot.key].receipt, slot.names) for slot in written.blueprint.slots()
+    }
+    owned = {*(status.record.files or _files_of_manifest(workspace.out)), *claimed_names(workspace)}
+    if not incoming and files == status.record.files and status.intact == owned:
+        documents = {}  # readers need not notice a thing
+    documents[_RECORD] = replace(record, files=files, shards=shards).dumps()
+
+    staged = map_requests(workspace.staging.write, documents.values(), workspace.storage.is_local)
+    incoming.update(zip(documents, staged, strict=True))
+    commit(workspace, lock, incoming, owned - files.keys(), owned)
+    return shards_written
+
+
+def _incoming_shards(workspace: Workspace, status: Status, written: Written) -> tuple[dict[str, str], int]:
+    """The files to move into the output, by their names there; and the number of new shards."""
+    incoming = {}
+    shards_written = 0
+    for slot in written.blueprint.slots():
+        receipt, locations = written.shards[slot.key]
+        differs = False
+        for part, name in slot.names.items():
+            # A source that was only touched gives the same bytes again. Then the old file stays.
+            if name in status.intact and status.record.files[name].checksum == receipt["files"][part]["xxh3"]:
+                continue
+            differs = True
+            was_written_in_place = locations[part] == workspace.location(name)
+            if not was_written_in_place:
+                incoming[name] = locations[part]
+        if differs and slot.is_data and slot.key in written.stock.missing:
+            shards_written += 1
+    return incoming, shards_written
+
+
+def _with_shards(written: Written) -> Manifest:
+    def filled(column: Column) -> Column:
+        return replace(column, shards=[written.shards[key].receipt for key in written.blueprint.keys[column.folder]])
+
+    def filled_array(array: SideArray) -> SideArray:
+        return SideArray(list(map(filled, array.columns)), array.shape, filled(array.spans) if array.spans else None)
+
+    manifest = written.blueprint.manifest
+    return replace(
+        manifest,
+        fields={name: filled(column) for name, column in manifest.fields.items()},
+        arrays={name: filled_array(array) for name, array in manifest.arrays.items()},
+        tables={name: filled(column) for name, column in manifest.tables.items()},
+        stats=written.stats,
+    )
+
+
+def _file_record(data: bytes) -> FileRecord:
+    return {"rows": 0, "bytes": len(data), "xxh3": digest(data)}
+
+
+def _files_of_manifest(out: str) -> set[str]:
+    """What we own in an output that has lost its record."""
+    try:
+        return {name for name, _ in manifests.load(out).files()}
+    except Damaged:
+        return set()
+
+
+def _zarr_metadata(manifest: Manifest) -> dict[str, bytes]:
+    from h5convert.format.zarr_metadata import ZarrArray, documents  # zarr is slow to import
+
+    def arrays(column: Column) -> Iterator[ZarrArray]:
+        if column.encoding.dense:
+            dimension = column.per if column.per != "row" else _own_dimension(column.folder)
+            yield ZarrArray(column.folder, column.encoding.parts["values"], column.rows, dimension, column.attrs)
+            return
+        for number, shard in enumerate(column.shards):
+            for part, spec in column.encoding.parts.items():
+                folder = column.array_folder(part, number)
+                yield ZarrArray(folder, spec, shard["files"][part]["rows"], _own_dimension(folder), {})
+
+    in_zarr = [column for column in manifest.columns() if column.encoding.format == "zarr"]
+    return documents((array for column in in_zarr for array in arrays(column)), manifest.attrs)
+
+
+def _own_dimension(folder: str) -> str:
+    """A name for a first axis that no other array shares."""
+    return folder.replace("/", ".") + ":0"

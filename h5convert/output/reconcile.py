@@ -1,0 +1,148 @@
+"""Compares the shards that an output should have with those that exist. Resume and update are both this."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from h5convert.common.digests import digest
+from h5convert.format.manifest import Column, Manifest
+from h5convert.format.names import TABLES, is_inside
+from h5convert.output.commit import refuse_to_overwrite
+from h5convert.output.staging import Finished
+from h5convert.output.status import Status
+from h5convert.output.workspace import Workspace
+
+_CLAIMS = "claims"
+
+
+class Slot(NamedTuple):
+    """The place of one shard in an output."""
+
+    column: Column
+    number: int
+    key: str
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The file of each part, below the output."""
+        return {part: self.column.path(part, self.number) for part in self.column.encoding.parts}
+
+    @property
+    def is_data(self) -> bool:
+        """Reports count the shards of fields and side arrays, and not those of our own tables."""
+        return not self.column.folder.startswith(TABLES + "/")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """An output that is yet to be written."""
+
+    manifest: Manifest  # without shards or statistics
+    keys: dict[str, list[str]]  # of each column's shards, by its folder
+    stats: dict[str, int | None]  # the axis, by field
+    nbytes: int  # before compression
+
+    @property
+    def compresses(self) -> bool:
+        return self.manifest.options["codec"] not in (None, "none")
+
+    @property
+    def data_shards(self) -> int:
+        return sum(slot.is_data for slot in self.slots())
+
+    def slots(self) -> Iterator[Slot]:
+        for column in self.manifest.columns():
+            for number, key in enumerate(self.keys[column.folder]):
+                yield Slot(column, number, key)
+
+
+@dataclass(frozen=True)
+class Stock:
+    """Which shards of a blueprint exist, and which are to be written."""
+
+    published: dict[str, Finished]  # by key
+    staged: dict[str, Finished]
+    missing: dict[str, Slot]  # with the first slot that needs each
+
+    def wanted(self, column: Column, keys: list[str]) -> list[str]:
+        """For each shard of a column its key if it is to be written for that very slot, and else ""."""
+        wanted = [""] * len(keys)
+        for number, key in enumerate(keys):
+            slot = self.missing.get(key)
+            if slot and slot.number == number and slot.column.folder == column.folder:
+                wanted[number] = key
+        return wanted
+
+
+def staged_shards(workspace: Workspace, blueprint: Blueprint) -> dict[str, Finished]:
+    """The shards that an earlier run finished for this blueprint, by their receipts. They are not yet checked."""
+    receipts = workspace.staging.receipts()
+    found = {}
+    for slot in blueprint.slots() if receipts else ():
+        content = receipts.get(slot.key)
+        if content is None or slot.key in found or not _is_sound(content):
+            continue
+        if not content["in_place"]:
+            locations = {part: workspace.staging.location(slot.key, part) for part in slot.names}
+        elif content["in_place"] == slot.names:
+            locations = {part: workspace.location(name) for part, name in slot.names.items()}
+        else:
+            continue  # it lies in the place of what is now another shard
+        found[slot.key] = Finished(content["shard"], locations)
+    return found
+
+
+def receipt_content(shard: Mapping[str, Any], in_place: Mapping[str, str] | None) -> dict[str, Any]:
+    """What a staged shard's receipt holds."""
+    return {"shard": shard, "in_place": in_place, "checksum": digest(json.dumps([shard, in_place]))}
+
+
+def _is_sound(content: dict[str, Any]) -> bool:
+    return content == receipt_content(content.get("shard", {}), content.get("in_place"))
+
+
+def reconcile(blueprint: Blueprint, workspace: Workspace, status: Status, staged: dict[str, Finished]) -> Stock:
+    """`staged` are the staged shards that have passed their checksums."""
+    published = {}
+    for key, (receipt, names) in status.record.shards.items() if status.reuses_shards else ():
+        if status.intact.issuperset(names.values()):
+            published[key] = Finished(receipt, {part: workspace.location(name) for part, name in names.items()})
+    missing: dict[str, Slot] = {}
+    for slot in blueprint.slots():
+        if slot.key not in published and slot.key not in staged:
+            missing.setdefault(slot.key, slot)
+    return Stock(published, staged, missing)
+
+
+def claim_places(workspace: Workspace, stock: Stock) -> dict[str, dict[str, str]]:
+    """The names of the missing shards, by key, if they may be written straight to their places.
+
+    In a bucket a move is a copy, and a first conversion has no old output to protect. The names are put down
+    beforehand, so that a later run knows such files for ours, whenever this one is killed.
+    """
+    if workspace.storage.is_local or workspace.exists(workspace.record) or workspace.exists(workspace.manifest):
+        return {}
+    places = {key: slot.names for key, slot in stock.missing.items()}
+    names = [name for parts in places.values() for name in parts.values()]
+    claimed = claimed_names(workspace)
+    refuse_to_overwrite(workspace, dict.fromkeys(names), claimed)
+    workspace.storage.put(_claims(workspace), json.dumps(sorted(claimed.union(names))).encode())
+    return places
+
+
+def claimed_names(workspace: Workspace) -> set[str]:
+    try:
+        return set(filter(is_inside, json.loads(workspace.storage.read(_claims(workspace)))))
+    except (FileNotFoundError, ValueError):
+        return set()
+
+
+def keys_to_keep(stock: Stock) -> set[str]:
+    """What a conversion leaves in the staging folder before it writes."""
+    return {_CLAIMS, *stock.staged}
+
+
+def _claims(workspace: Workspace) -> str:
+    return os.path.join(workspace.staging.folder, _CLAIMS)

@@ -1,0 +1,58 @@
+"""Finds the sources of an existing output, which may have been moved or copied along with them."""
+
+import os
+from typing import NamedTuple
+
+from h5convert import storage
+from h5convert.errors import Refused
+from h5convert.hdf5.discover import Found
+from h5convert.output.record import Record, load_record
+from h5convert.output.workspace import Workspace
+
+
+class Origin(NamedTuple):
+    """An output's record, and the folder in which its sources are now."""
+
+    record: Record
+    base: str
+
+    @property
+    def start(self) -> str:
+        """The folder that the record's arguments are relative to."""
+        return self.record.moved(self.record.start or self.record.base, self.base)
+
+    @property
+    def found(self) -> Found:
+        record, base = self
+        read = record.reading or record
+        return Found(
+            [record.moved(file, base) for file in read.sources],
+            companions={name: record.moved(file, base) for name, file in read.companions.items()},
+            partners={name: [record.moved(file, base) for file in files] for name, files in read.partners.items()},
+        )
+
+
+def origin_of(out: str) -> Origin | None:
+    """None if the output has no record. In a copy of a project, the sources are the copy's own."""
+    workspace = Workspace(storage.location_of(out))
+    record = load_record(workspace)
+    if record is None:
+        return None
+    is_local = not any(map(storage.is_url, (workspace.out, record.out, record.base)))
+    if is_local and workspace.out != record.out and record.base:
+        beside = os.path.join(os.path.normpath(workspace.location(os.path.relpath(record.base, record.out))), "")
+        if any(storage.stamp(record.moved(file, beside)) for file in record.sources):
+            return Origin(record, beside)
+    return Origin(record, record.base)
+
+
+def required_origin(out: str) -> Origin:
+    origin = origin_of(out)
+    if origin is None:
+        raise Refused(f"{out}: the record of its sources is lost. Run `h5convert convert` again to restore it.")
+    return origin
+
+
+def sources_of(out: str) -> Found:
+    """The files that an output was converted from."""
+    return required_origin(out).found

@@ -1,0 +1,103 @@
+"""Finished shards that await the commit, named by their keys."""
+
+import contextlib
+import json
+import os
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from h5convert import storage as storages
+from h5convert.storage.base import Storage
+from h5convert.storage.local import LOCAL
+from h5convert.storage.many import map_requests
+from h5convert.storage.new_file import NewFile
+
+if TYPE_CHECKING:
+    from h5convert.format.manifest import Shard
+
+_RECEIPT = "json"
+
+
+class Finished(NamedTuple):
+    """A shard that exists, published or staged."""
+
+    receipt: "Shard"
+    locations: dict[str, str]  # of each part
+
+
+class Staging(NamedTuple):
+    """A folder of files named KEY.KIND. A shard's receipt is written last, so it vouches for the other files."""
+
+    folder: str
+
+    @property
+    def storage(self) -> Storage:
+        return storages.of(self.folder)
+
+    def location(self, key: str, kind: str) -> str:
+        return os.path.join(self.folder, f"{key}.{kind}")
+
+    def temporary(self) -> str:
+        """A free location in this folder."""
+        return self.location(os.urandom(12).hex(), "tmp")
+
+    @property
+    def workbench(self) -> str:
+        """The local folder for files that are still being written."""
+        return self.storage.workbench(self.folder)
+
+    def workbench_path(self) -> str:
+        """A free local path. It is random, so that a task may run twice at once."""
+        return os.path.join(self.workbench, f"{os.urandom(12).hex()}.tmp")
+
+    def write(self, data: bytes) -> str:
+        """Put these bytes at a new temporary location."""
+        location = self.temporary()
+        if self.storage.is_local:  # nobody looks at a temporary name, so it needs no rename
+            file = NewFile.create(location)
+            file.append(data)
+            file.finish()
+        else:
+            self.storage.put(location, data)
+        return location
+
+    def write_receipt(self, key: str, content: dict[str, Any], kind: str = _RECEIPT) -> None:
+        self.storage.put(self.location(key, kind), json.dumps(content).encode(), durable=False)
+
+    def receipts(self, kind: str = _RECEIPT) -> dict[str, dict[str, Any]]:
+        """By key. The files that a receipt vouches for may have been damaged since, so callers check them."""
+        keys = [name.removesuffix(f".{kind}") for name in self.names() if name.endswith(f".{kind}")]
+        contents = map_requests(lambda key: self._receipt(key, kind), keys, self.storage.is_local)
+        return {key: content for key, content in zip(keys, contents, strict=True) if content}
+
+    def _receipt(self, key: str, kind: str) -> dict[str, Any] | None:
+        with contextlib.suppress(FileNotFoundError, ValueError):  # a power cut may leave it empty
+            content = json.loads(self.storage.read(self.location(key, kind)))
+            if isinstance(content, dict):
+                return content
+        return None
+
+    def has_finished_work(self) -> bool:
+        return any(not name.endswith(".tmp") for name in self.names())
+
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.storage.children(self.folder)]
+
+    def size(self) -> int:
+        return sum(stamp.size for stamp in self.storage.files_below(self.folder).values())
+
+    def clear(self, keep: Collection[str] = (), kinds: Collection[str] | None = None) -> None:
+        """Delete all but the files with these keys; with `kinds`, only among the files of those."""
+        unwanted = []
+        for name in self.names():
+            key, _, kind = name.partition(".")
+            if key not in keep and (kinds is None or kind in kinds):
+                unwanted.append(os.path.join(self.folder, name))
+        self.storage.delete(unwanted)
+
+    def clear_workbench(self) -> None:
+        """The workbench of a bucket is a local folder of its own, which a killed conversion leaves files in."""
+        if not self.storage.is_local:
+            workbench = self.workbench
+            LOCAL.delete(os.path.join(workbench, name) for name in LOCAL.files_below(workbench))
+            LOCAL.remove_if_empty(workbench)

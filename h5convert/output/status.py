@@ -1,0 +1,180 @@
+"""Is an output stale, and why? Imports no numpy, so that a run with nothing to do is quick."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from h5convert import storage
+from h5convert.common.words import count, short_path
+from h5convert.errors import Damaged, Refused
+from h5convert.events import Listener
+from h5convert.format.features import refuse_if_newer
+from h5convert.format.names import MANIFEST, REVISION
+from h5convert.hdf5.discover import Found
+from h5convert.model.request import Request
+from h5convert.output import upgrade
+from h5convert.output.fingerprints import Fingerprints
+from h5convert.output.record import Record, WrittenFile, load_record
+from h5convert.output.workspace import Workspace
+from h5convert.storage.base import Stamp
+from h5convert.storage.checksums import digest_file
+
+
+@dataclass(frozen=True)
+class Status:
+    """How an output stands to its sources and options."""
+
+    reasons: list[str]  # why it is stale
+    record: Record  # an empty one if it has none
+    record_stamp: Stamp | None
+    fingerprints: Fingerprints
+    intact: frozenset[str]  # the files of the output that are still as they were written
+    reuses_shards: bool  # whether a shard with a known key may stand without its sources being read
+    was_rehashed: bool = False  # whether some files were newer than the record, and had to be read
+
+    @property
+    def is_current(self) -> bool:
+        return not self.reasons
+
+    def is_outdated(self, workspace: Workspace) -> bool:
+        """Whether someone may have changed the output since. A commit may have been under way when we looked."""
+        is_whole = self.record.files.keys() == self.intact
+        return workspace.storage.stamp(workspace.record) != self.record_stamp or not is_whole
+
+
+def assess(request: Request, workspace: Workspace, found: Found, listener: Listener) -> Status:
+    record_stamp = workspace.storage.stamp(workspace.record)
+    record = load_record(workspace) or Record()
+    fingerprints = Fingerprints(request.by_content, {} if request.force else record.inputs, listener)
+    stamps = workspace.stamps(record.files)
+    touched = _touched_since(record_stamp, stamps)
+    faults = {
+        name: fault
+        for name, written in record.files.items()
+        if (fault := _fault(workspace.location(name), written, stamps[name], name in touched or name == MANIFEST))
+    }
+    if not record.files or MANIFEST in faults:
+        _refuse_newer_output(workspace)
+
+    if request.force:
+        return Status(["--force was given"], record, record_stamp, fingerprints, frozenset(), False)
+    doubts = upgrade.doubtful_values(record)
+    if workspace.exists(workspace.journal):
+        reasons = ["a commit was cut short"]
+    elif record.files:
+        reasons = [
+            *doubts,
+            *upgrade.other_doubts(record, workspace.out),
+            *_changed_options(record, request),
+            *_changed_sources(record, found, fingerprints),
+            *(f"{os.path.join(request.target, name)} {fault}" for name, fault in faults.items()),
+        ]
+    elif workspace.exists(workspace.manifest):
+        reasons = ["the record of its sources is lost"]
+    else:
+        reasons = ["there is no output yet"]
+    intact = frozenset(record.files.keys() - faults.keys())
+    return Status(reasons, record, record_stamp, fingerprints, intact, not doubts, bool(touched - {MANIFEST}))
+
+
+def dropped_sources_warning(record: Record, found: Found, target: str) -> list[str]:
+    """People expect `convert new.h5 -o OUT` to add a file, and it replaces them all."""
+    names = {os.path.basename(file) for file in found.files}  # a project that has moved drops nothing
+    dropped = [file for file in record.sources if os.path.basename(file) not in names]
+    if 2 * len(dropped) <= len(record.sources):
+        return []
+    return [
+        f"this drops {len(dropped):,} of the {count(len(record.sources), 'source')} that {target} was made from, such "
+        f"as {short_path(dropped[0])}: an output holds only the sources that are named. To add a file, name the old "
+        "sources and then the new one; or put it into their folder, and run `h5convert convert -o OUT`"
+    ]
+
+
+def _touched_since(record: Stamp | None, stamps: dict[str, Stamp | None]) -> set[str]:
+    """The record is written or touched whenever our files have been checked. Only newer ones need reading."""
+    checked = record.modified if record else 0
+    return {name for name, stamp in stamps.items() if stamp and stamp.last_change > checked}
+
+
+def _fault(location: str, written: WrittenFile, stamp: Stamp | None, must_read: bool) -> str | None:
+    if stamp is None:
+        return "is missing"
+    if stamp.size != written.size:
+        return "is damaged"
+    try:
+        return "is damaged" if must_read and digest_file(location) != written.checksum else None
+    except OSError:
+        if storage.is_url(location):  # a network that fails says nothing about the file
+            raise
+        return "is damaged"
+
+
+def _refuse_newer_output(workspace: Workspace) -> None:
+    try:
+        refuse_if_newer(json.loads(workspace.storage.read(workspace.manifest)), workspace.manifest)
+    except Damaged as error:
+        raise Refused(f"{error} Or give another -o.") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        pass  # it is absent or damaged, and will be written anew
+
+
+def _changed_options(record: Record, request: Request) -> Iterator[str]:
+    if record.revision != REVISION:
+        yield "it was written by a version of h5convert that read the sources differently"
+    before: dict[str, Any] = record.options
+    now = request.options.to_json()
+    implied = ("codec", "chunk_size") if before.get("format") != now["format"] else ()
+    for name in now | before:
+        if before.get(name) != now.get(name) and name not in implied:
+            option = "-f" if name == "fields" else "--" + name.replace("_", "-")
+            yield f"the option {option} changed"
+    transform = request.transform
+    if transform and not transform.is_stable:
+        yield f"the transform {transform.name} has no source file by which to tell whether it changed"
+    elif transform and before.get("transform") == transform.name and record.transform_digest != transform.digest:
+        yield f"the transform {transform.name} changed"
+
+
+def _changed_sources(record: Record, found: Found, fingerprints: Fingerprints) -> Iterator[str]:
+    names_folders = any("@@folder" in field for field in record.options["fields"])
+    has_moved = fingerprints.by_content and found.names.keys().isdisjoint(record.sources)
+    base = found.base if has_moved else record.base
+    expected = [record.moved(file, base) for file in record.sources]
+    added = found.names.keys() - set(expected)
+    removed = set(expected) - found.names.keys()
+    yield from (f"{short_path(file)} was added" for file in found.files if file in added)
+    yield from (f"{short_path(file)} was removed" for file in expected if file in removed)
+    if names_folders and os.path.basename(found.base[:-1]) != os.path.basename(record.base[:-1]):
+        yield "the folder of the sources has another name"
+    if not added and not removed and expected != found.files:
+        yield "the order of the sources changed"
+
+    places = _present_places(record, found, base)
+    fingerprints.take((file for files in places.values() for file in files), found.stamps)
+    for old, files in places.items():
+        for file in files:
+            if not fingerprints.matches(file, record.inputs[old]):
+                yield f"{short_path(file)} changed"
+    for file in record.to_retry:
+        yield f"{short_path(file)} was skipped, and may be readable now"
+
+
+def _present_places(record: Record, found: Found, base: str) -> dict[str, list[str]]:
+    """For each input of the record, the files that stand in its place now."""
+    places = {}
+    for old in record.sources:
+        moved = record.moved(old, base)
+        places[old] = [moved] if moved in found.names else []
+    for name, old in record.companions.items():
+        places[old] = [found.companions.get(name, old)]
+    for name, partners in record.partners.items():
+        for old, new in zip(partners, found.partners.get(name, ()), strict=False):
+            places[old] = [new]
+    for old in record.inputs.keys() - places.keys():
+        # A link to it may be relative, and have moved along, or absolute.
+        places[old] = [record.moved(old, base)]
+        if old not in places[old] and storage.stamp(old):
+            places[old].append(old)
+    return places

@@ -1,0 +1,107 @@
+"""Cuts the samples into lots, and says where a shuffle puts each sample."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5convert.common.digests import digest
+from h5convert.common.memory import Indices
+from h5convert.plan.shards import ColumnPlan
+from h5convert.plan.tasks import chunk_rows
+from h5convert.prepare.spill import Page, PageColumn
+from h5convert.prepare.values import Shape
+from h5convert.reader.orders.mixing import key_of, permute
+
+SPILL = "spill"
+RECEIPT = "lot"
+
+# Lots depend on neither jobs nor memory, so that any later run can resume from their spills.
+FIRST_LOT_SAMPLES = 16  # small at first, so that even little data with a slow transform keeps all jobs busy
+MOST_LOT_SAMPLES = 1 << 14
+LOT_BYTES = 16 << 20
+SHUFFLED_LOTS = 32  # few and large, since the second pass reads from every one for every part of the output
+SHUFFLED_LOT_BYTES = 512 << 20
+_WASTE = 16  # a task reads this many times what it decodes in common with its neighbour
+_ON_DISK = -2  # in the place of the epoch, so that no loader with the same seed repeats this order
+
+
+class Lot(NamedTuple):
+    start: int
+    stop: int
+    key: str  # a hash of all that decides its samples
+
+
+class LotResult(NamedTuple):
+    """What a transform made of a lot. The record keeps it, so that an update can plan without the lot's spill."""
+
+    shapes: dict[str, Shape]
+    sizes: dict[str, int]
+    changed: list[str]  # of the watched fields
+
+    @staticmethod
+    def from_json(content: Mapping[str, Any]) -> "LotResult":
+        shapes = {name: tuple(shape) for name, shape in content["shapes"].items()}
+        return LotResult(shapes, content["sizes"], content["changed"])
+
+
+class Spilled(NamedTuple):
+    """The receipt of a spill."""
+
+    result: LotResult
+    pages: list[Page]
+    checksum: str
+
+    def to_json(self) -> dict[str, Any]:
+        content = [self.result._asdict(), self.pages, self.checksum]
+        return {"content": content, "digest": digest(json.dumps(content))}
+
+    @staticmethod
+    def from_json(receipt: Mapping[str, Any]) -> "Spilled | None":
+        """None if the receipt is damaged."""
+        if receipt.get("digest") != digest(json.dumps(receipt.get("content"))):
+            return None
+        result, pages, checksum = receipt["content"]
+        typed = [Page(first, rows, [PageColumn(*column) for column in columns]) for first, rows, columns in pages]
+        return Spilled(LotResult.from_json(result), typed, checksum)
+
+
+def destinations(start: int, stop: int, samples: int, seed: int) -> Indices:
+    """Where a shuffle stores these samples. Outputs rely on it, so it never changes; a test pins it."""
+    return permute(np.arange(start, stop), samples, key_of(seed, _ON_DISK))
+
+
+def power_of_two_up_to(number: float) -> int:
+    return 1 << max(0, int(number).bit_length() - 1)
+
+
+def lot_bounds(samples: int, sample_bytes: float, shuffle: bool) -> Iterator[tuple[int, int]]:
+    """Without a shuffle, a lot's size depends on its position alone, so added sources leave earlier lots alone."""
+    sample_bytes = max(1, sample_bytes)
+    start = 0
+    while start < samples:
+        if shuffle:
+            size = min(max(FIRST_LOT_SAMPLES, -(-samples // SHUFFLED_LOTS)), int(SHUFFLED_LOT_BYTES / sample_bytes))
+        else:
+            size = power_of_two_up_to(
+                min(max(FIRST_LOT_SAMPLES, start / 4), MOST_LOT_SAMPLES, LOT_BYTES / sample_bytes)
+            )
+        stop = min(samples, start + max(1, size))
+        yield start, stop
+        start = stop
+
+
+def in_tasks(lots: Sequence[Lot], columns: Sequence[ColumnPlan], jobs: int) -> list[list[Lot]]:
+    """Neighbours together, as far as they come from the same chunks and there are tasks enough for all jobs."""
+    per_sample = [column for column in columns if column.column.per == "sample"]
+    shared_bytes = sum(max(map(chunk_rows, column.pieces)) * column.nbytes for column in per_sample)
+    shared = shared_bytes / max(1, sum(column.nbytes for column in per_sample))  # samples, weighted by their bytes
+    least = min(_WASTE * shared, sum(lot.stop - lot.start for lot in lots) / jobs)
+    tasks: list[list[Lot]] = []
+    for lot in lots:
+        if tasks and tasks[-1][-1].stop == lot.start and lot.start - tasks[-1][0].start < least:
+            tasks[-1].append(lot)
+        else:
+            tasks.append([lot])
+    return tasks

@@ -1,0 +1,230 @@
+"""The coordinator's side of preparing: plans the lots, and hands out both passes."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from h5convert.common.digests import digest
+from h5convert.execute.context import Context, InputStamps
+from h5convert.execute.staged_shard import Destination
+from h5convert.execute.workers import Step
+from h5convert.execute.writing import largest_source
+from h5convert.model.request import Request
+from h5convert.output.reconcile import Blueprint, Stock
+from h5convert.output.space import check_space
+from h5convert.output.staging import Finished
+from h5convert.output.status import Status
+from h5convert.plan.output import Plan
+from h5convert.plan.shards import ColumnPlan
+from h5convert.prepare.first_pass import FirstPassJob, Probe, Recipe, probe, spill_lots
+from h5convert.prepare.function import for_workers
+from h5convert.prepare.lots import RECEIPT, SPILL, Lot, LotResult, Spilled, in_tasks, lot_bounds
+from h5convert.prepare.preparation import Preparation
+from h5convert.prepare.second_pass import SecondPassJob, Target, assemble
+from h5convert.prepare.sources import Segments, all_segments, input_columns, source_run
+from h5convert.prepare.spill import INDEX_TYPE
+from h5convert.prepare.transforming import Model
+from h5convert.prepare.values import ValueType, joined_shape, type_of
+from h5convert.storage.checksums import has_checksum
+
+_DRY_RUN_PROBES = 16  # samples from which a dry run judges sizes, and the axes that vary
+_TASKS_FOR_A_JOB = 4  # of a shuffle's second pass. Each reads all destinations, so there are few
+_MOST_BUCKETS = 256  # in one such task, which keeps a number for each of them and each page
+
+
+def plan_preparation(
+    context: Context,
+    request: Request,
+    status: Status,
+    plan: Plan,
+    plain: Blueprint,
+    identities: Mapping[str, str],
+    stamps: InputStamps,
+) -> Preparation:
+    options = request.options
+    inputs = input_columns(plan, transforms=request.transform is not None)
+    segments = all_segments(plan)
+    types = {name: type_of(column.encoding) for name, column in inputs.items()}
+    recipe = Recipe(None, None, types, frozenset(), options.shuffle, options.seed, plan.manifest.samples)
+    estimate = LotResult({name: each.shape for name, each in types.items()}, {}, [])
+    if request.transform:
+        recipe = recipe._replace(transform=for_workers(request.transform, context.workers))
+        recipe, estimate = _try_transform(context, request, recipe, inputs, segments)
+
+    lots = _lots(recipe, inputs, segments, identities)
+    staged = {}
+    if not request.force:  # which is how to say that something has changed that we cannot see
+        receipts = context.workspace.staging.receipts(RECEIPT)
+        staged = {key: spilled for key, receipt in receipts.items() if (spilled := Spilled.from_json(receipt))}
+    recorded = status.record.lots if status.reuses_shards else {}
+    known = {key: LotResult.from_json(result) for key, result in recorded.items()}
+    known |= {key: spilled.result for key, spilled in staged.items()}
+    results = {lot.key: known[lot.key] for lot in lots if lot.key in known and request.transform}
+    return Preparation(options, plan, plain, inputs, segments, stamps, recipe, lots, results, estimate, staged, {})
+
+
+def _try_transform(
+    context: Context, request: Request, recipe: Recipe, inputs: dict[str, ColumnPlan], segments: Segments
+) -> tuple[Recipe, LotResult]:
+    """Run it on the first sample, to learn its fields. Also returns what to expect of any one sample."""
+    assert recipe.transform is not None
+    indices = np.unique(np.linspace(0, recipe.samples - 1, _DRY_RUN_PROBES if request.dry_run else 1).astype(int))
+    jobs = [(recipe.transform, recipe.seed, source_run(inputs, segments, at, at + 1)) for at in indices.tolist()]
+    probes = context.workers.apart(probe, jobs)
+    first = probes[0]
+    varies_already = any(not column.encoding.dense and not column.encoding.sparse for column in inputs.values())
+    model = Model(first.types, segments.place(0), request.options.selector.ragged or varies_already)
+
+    shapes = {name: each.shape for name, each in first.types.items()}
+    for index, other in zip(indices.tolist(), probes, strict=True):
+        found = model.conformed({name: (each, b"") for name, each in other.types.items()}, segments, index)
+        shapes = {name: joined_shape(shape, found[name][0].shape) for name, shape in shapes.items()}
+    types = {name: _stored_type(name, first, inputs) for name in first.types}
+    sizes = {name: _mean_size(name, probes, types[name]) for name in types}
+    watched = {name for name, each in inputs.items() if name in types and (each.column.enum or each.column.attrs)}
+    return recipe._replace(model=model, types=types, watched=frozenset(watched)), LotResult(shapes, sizes, [])
+
+
+def _stored_type(name: str, first: Probe, inputs: dict[str, ColumnPlan]) -> ValueType:
+    """A sparse field stays so, if the transform leaves it a vector of mostly zeros."""
+    found = first.types[name]
+    was_sparse = name in inputs and inputs[name].encoding.sparse
+    if was_sparse and name in first.sparse_sizes:
+        return found._replace(element="sparse")
+    return found
+
+
+def _mean_size(name: str, probes: Sequence[Probe], stored: ValueType) -> int:
+    if stored.element == "sparse":
+        return sum(each.sparse_sizes.get(name, each.sizes[name]) for each in probes) // len(probes)
+    return sum(each.sizes[name] for each in probes) // len(probes)
+
+
+def _lots(
+    recipe: Recipe, inputs: dict[str, ColumnPlan], segments: Segments, identities: Mapping[str, str]
+) -> list[Lot]:
+    common = [
+        recipe.transform.digest if recipe.transform else None,
+        recipe.types,
+        sorted(recipe.watched),
+        recipe.model.may_vary if recipe.model else None,
+        recipe.seed,
+        recipe.samples if recipe.shuffle else None,
+    ]
+    sample_bytes = sum(column.nbytes for column in inputs.values()) / recipe.samples
+    lots = []
+    for start, stop in lot_bounds(recipe.samples, sample_bytes, recipe.shuffle):
+        own = segments.around(start, stop)
+        sources = {}
+        for name, column in inputs.items():
+            per = column.column.per
+            sources[name] = column.key_of(*((start, stop) if per == "sample" else own.rows(per)), identities)
+        lots.append(Lot(start, stop, digest(json.dumps([common, start, stop, own.digest(), sources]))))
+    return lots
+
+
+def first_pass(context: Context, preparation: Preparation) -> Preparation:
+    """Transform the lots whose results are not known. A shuffle alone changes no type, so its lots can wait."""
+    if not preparation.recipe.transform:
+        return preparation
+    context.workspace.staging.clear(keep=set(preparation.lot_keys), kinds=(SPILL, RECEIPT))
+    fresh = _spill(context, preparation, [lot for lot in preparation.lots if lot.key not in preparation.results])
+    results = {**preparation.results, **{key: spilled.result for key, spilled in fresh.items()}}
+    return replace(preparation, results=results, fresh=fresh)
+
+
+def _spill(context: Context, preparation: Preparation, lots: list[Lot]) -> dict[str, Spilled]:
+    if not lots:
+        return {}
+    recipe, inputs = preparation.recipe, preparation.inputs
+    samples = sum(lot.stop - lot.start for lot in lots)
+    nbytes = sum(preparation.sizes.values()) * samples // recipe.samples
+    indices = INDEX_TYPE.row_bytes * samples if recipe.shuffle else 0
+    columns = list(inputs.values())
+    compresses = preparation.plain.compresses
+    for warning in check_space(
+        context.workspace, nbytes + indices, largest_source(columns), compresses, nbytes + 2 * indices
+    ):
+        context.listener.warn(warning)
+
+    budget = context.workers.budget(columns, context.memory)
+    jobs = []
+    for task in in_tasks(lots, columns, budget.jobs):
+        run = source_run(inputs, preparation.segments, task[0].start, task[-1].stop)
+        stamps = {file: preparation.stamps[file] for file in run.files}
+        jobs.append(FirstPassJob(recipe, task, run, context.workspace.staging, stamps, budget.memory))
+    sizes = [sum(field.nbytes for field in job.run.fields) for job in jobs]
+    step = Step("transforming" if recipe.transform else "reading", sizes)
+    results = context.workers.metered(spill_lots, jobs, step, context.listener, jobs=budget.jobs)
+    return {key: spilled for each in results for key, spilled in each.items()}
+
+
+def second_pass(
+    context: Context, preparation: Preparation, stock: Stock, destination: Destination
+) -> dict[str, Finished]:
+    """Write the missing groups of shards. Returns those by key."""
+    cuts = preparation.cuts
+    budget = context.workers.budget(list(preparation.inputs.values()), context.memory)
+    tasks = _second_pass_tasks(preparation, preparation.missing_groups(stock), budget.jobs, budget.memory)
+    if not tasks:
+        return {}
+    needed = {lot for groups in tasks for lot in preparation.lots_of(cuts[groups.start], cuts[groups.stop])}
+    spills = _spills(context, preparation, sorted(needed))
+
+    samples = preparation.recipe.samples
+    row_bytes = [*(size / samples for size in preparation.sizes.values()), INDEX_TYPE.row_bytes]
+    jobs = []
+    for groups in tasks:
+        start, stop = cuts[groups.start], cuts[groups.stop]
+        targets = [
+            Target(column.encoding, preparation.keys[column.folder][groups.start : groups.stop], size)
+            for column, size in zip(preparation.columns, row_bytes, strict=False)
+        ]
+        pages = [
+            (context.workspace.staging.location(lot.key, SPILL), page)
+            for lot in preparation.lots_of(start, stop)
+            for page in spills[lot.key].pages
+            if preparation.recipe.shuffle or (page.first < stop and start < page.first + page.rows)
+        ]
+        own = destination.only([key for target in targets for key in target.keys])
+        bounds = cuts[groups.start : groups.stop + 1]
+        jobs.append(SecondPassJob(targets, bounds, pages, preparation.recipe.shuffle, own, budget.memory))
+    sizes = [round((job.cuts[-1] - job.cuts[0]) * sum(target.row_bytes for target in job.targets)) for job in jobs]
+    step = Step("shuffling" if preparation.recipe.shuffle else "writing", sizes)
+    results = context.workers.metered(assemble, jobs, step, context.listener, jobs=budget.jobs)
+    return {key: shard for shards in results for key, shard in shards.items()}
+
+
+def _second_pass_tasks(preparation: Preparation, missing: list[int], jobs: int, memory: int) -> list[range]:
+    """Ranges of consecutive groups."""
+    most = 1
+    if preparation.recipe.shuffle:
+        by_memory = _MOST_BUCKETS * memory // preparation.options.shard_size
+        most = max(1, min(math.ceil(len(missing) / (_TASKS_FOR_A_JOB * jobs)), by_memory))
+    tasks: list[range] = []
+    for group in missing:
+        if tasks and tasks[-1].stop == group and len(tasks[-1]) < most:
+            tasks[-1] = range(tasks[-1].start, group + 1)
+        else:
+            tasks.append(range(group, group + 1))
+    return tasks
+
+
+def _spills(context: Context, preparation: Preparation, lots: list[Lot]) -> dict[str, Spilled]:
+    """The spills of these lots: from this run, from an earlier one if they are undamaged, or made now."""
+    spills = dict(preparation.fresh)
+    staged = [lot for lot in lots if lot.key in preparation.staged and lot.key not in spills]
+    if staged:
+        staging = context.workspace.staging
+        files = [(staging.location(lot.key, SPILL), preparation.staged[lot.key].checksum) for lot in staged]
+        step = Step("checking scratch files", [1] * len(files), "file")
+        verdicts = context.workers.metered(_is_undamaged, files, step, context.listener)
+        spills |= {lot.key: preparation.staged[lot.key] for lot, ok in zip(staged, verdicts, strict=True) if ok}
+    return spills | _spill(context, preparation, [lot for lot in lots if lot.key not in spills])
+
+
+def _is_undamaged(file: tuple[str, str]) -> bool:
+    return has_checksum(*file)

@@ -1,0 +1,176 @@
+"""The plan of a prepared output: its lots, and the columns and shards that they come to."""
+
+import functools
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from h5convert.common.digests import digest
+from h5convert.execute.context import InputStamps
+from h5convert.format.columns import Encoding
+from h5convert.format.manifest import SOURCE_INDEX, Column
+from h5convert.format.names import TABLES
+from h5convert.model.options import Options
+from h5convert.output.reconcile import Blueprint, Slot, Stock
+from h5convert.plan.folders import folders
+from h5convert.plan.output import Plan, stats_axis
+from h5convert.plan.shards import ColumnPlan, check_storable
+from h5convert.prepare.first_pass import Recipe
+from h5convert.prepare.lots import Lot, LotResult, Spilled, power_of_two_up_to
+from h5convert.prepare.sources import Segments
+from h5convert.prepare.spill import INDEX_TYPE
+from h5convert.prepare.values import ValueType, joined_shape
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """All prepared columns are cut at the same rows. The shards of one such range are a *group*."""
+
+    options: Options
+    plan: Plan  # of the sources as they are
+    plain: Blueprint  # of the same
+    inputs: dict[str, ColumnPlan]
+    segments: Segments
+    stamps: InputStamps
+    recipe: Recipe
+    lots: list[Lot]
+    results: Mapping[str, LotResult]  # by key, of the lots that have been transformed, now or in an earlier run
+    estimate: LotResult  # of one sample, for the other lots
+    staged: Mapping[str, Spilled]  # left by an earlier run, and not yet checked
+    fresh: Mapping[str, Spilled]  # written by this one
+
+    @property
+    def lot_keys(self) -> list[str]:
+        return [lot.key for lot in self.lots]
+
+    @property
+    def untouched_columns(self) -> list[ColumnPlan]:
+        """Side arrays, tables, and without a transform the fields of whole segments."""
+        prepared = {column.column.folder for column in self.inputs.values()}
+        return [column for column in self.plan.columns if column.column.folder not in prepared]
+
+    def recorded(self) -> dict[str, dict[str, Any]]:
+        return {lot.key: self.results[lot.key]._asdict() for lot in self.lots if lot.key in self.results}
+
+    def lots_of(self, start: int, stop: int) -> list[Lot]:
+        """Those that have samples for these rows of the output."""
+        if self.recipe.shuffle:
+            return self.lots
+        first = bisect_right(self.lots, start, key=lambda lot: lot.stop)
+        return self.lots[first : bisect_left(self.lots, stop, key=lambda lot: lot.start)]
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each prepared field."""
+        if not self.recipe.transform:
+            return {name: column.nbytes for name, column in self.inputs.items()}
+        known = [self.results[lot.key] for lot in self.lots if lot.key in self.results]
+        unknown = sum(lot.stop - lot.start for lot in self.lots if lot.key not in self.results)
+        return {
+            name: sum(result.sizes[name] for result in known) + unknown * self.estimate.sizes[name]
+            for name in self.recipe.types
+        }
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        """The first row of each group, and the end of the last.
+
+        A group's rows are a power of two. So every Zarr chunk divides them, and an update seldom moves them.
+        """
+        samples = self.recipe.samples
+        rows = power_of_two_up_to(self.options.shard_size * samples / max(1, *self.sizes.values()))
+        return [*range(0, samples, rows), samples]
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        """In the order of a page's columns."""
+        samples = self.recipe.samples
+        columns = []
+        for name, folder in self._folders.items():
+            column = Column(folder, "sample", samples, self._encoding(name, self._type(name), self.options))
+            if self._keeps_meaning(name):
+                column = replace(column, enum=self.inputs[name].column.enum, attrs=self.inputs[name].column.attrs)
+            columns.append(column)
+        if self.recipe.shuffle:  # always npy, as the other tables are
+            encoding = self._encoding(SOURCE_INDEX, INDEX_TYPE, Options(self.options.selector, chunk_size=0))
+            columns.append(Column(f"{TABLES}/{SOURCE_INDEX}", "row", samples, encoding))
+        return columns
+
+    @cached_property
+    def keys(self) -> dict[str, list[str]]:
+        """Of each prepared column's shards, by its folder."""
+        everything = digest(" ".join(self.lot_keys))
+        groups = []
+        for start, stop in zip(self.cuts, self.cuts[1:], strict=False):
+            lots = everything if self.recipe.shuffle else " ".join(lot.key for lot in self.lots_of(start, stop))
+            groups.append(f"{lots} {start} {stop}")
+        keys = {}
+        for column in self.columns:
+            encoding = column.encoding
+            cut = [encoding.format, encoding.codec, encoding.chunk_bytes, encoding.shard_rows]
+            own = json.dumps([column.folder, encoding.element, encoding.dtype, encoding.shape, *cut])
+            keys[column.folder] = [digest(f"{own} {group}") for group in groups]
+        return keys
+
+    def blueprint(self) -> Blueprint:
+        manifest = self.plain.manifest
+        prepared = dict(zip(self.recipe.types, self.columns, strict=False))
+        fields = prepared if self.recipe.transform else manifest.fields | prepared
+        tables = manifest.tables | ({SOURCE_INDEX: self.columns[-1]} if self.recipe.shuffle else {})
+        replaced = sum(column.nbytes for column in self.inputs.values())
+        return Blueprint(
+            manifest=replace(manifest, fields=fields, tables=tables),
+            keys=self.plain.keys | self.keys,
+            stats=dict(stats_axis(text, fields) for text in self.options.stats),
+            nbytes=self.plain.nbytes - replaced + sum(self.sizes.values()),
+        )
+
+    def missing_groups(self, stock: Stock) -> list[int]:
+        groups = range(len(self.cuts) - 1)
+        return [group for group in groups if any(keys[group] in stock.missing for keys in self.keys.values())]
+
+    def in_whole_groups(self, stock: Stock) -> Stock:
+        """A sample's fields must come from one call of a transform that may be random. So a group is written whole."""
+        if not self.recipe.transform:
+            return stock
+        missing = dict(stock.missing)
+        for group in self.missing_groups(stock):
+            for column in self.columns:
+                key = self.keys[column.folder][group]
+                missing[key] = Slot(column, group, key)
+        staged = {key: shard for key, shard in stock.staged.items() if key not in missing}
+        return Stock(stock.published, staged, missing)
+
+    @property
+    def _folders(self) -> dict[str, str]:
+        if self.recipe.transform:
+            return folders(self.recipe.types)
+        return {name: column.column.folder for name, column in self.inputs.items()}
+
+    def _type(self, name: str) -> ValueType:
+        results = [self.results.get(lot.key, self.estimate) for lot in self.lots]
+        shape = functools.reduce(joined_shape, (result.shapes[name] for result in results))
+        return self.recipe.types[name]._replace(shape=shape)
+
+    def _keeps_meaning(self, name: str) -> bool:
+        """Names of labels, or units, would mislead once the transform has changed the numbers."""
+        if not self.recipe.transform:
+            return True
+        return name in self.recipe.watched and not any(name in result.changed for result in self.results.values())
+
+    def _encoding(self, name: str, value_type: ValueType, options: Options) -> Encoding:
+        chunk_bytes = options.chunk_size
+        shard_rows = None
+        if value_type.is_dense:
+            is_one_group = len(self.cuts) == 2
+            shard_rows = power_of_two_up_to(2 * self.cuts[1] - 1) if is_one_group else self.cuts[1]
+            row_bytes = max(1, value_type.row_bytes)
+            if options.format == "zarr":
+                chunk_bytes = row_bytes * min(shard_rows, power_of_two_up_to(chunk_bytes / row_bytes))
+        check_storable(np.dtype(value_type.dtype), chunk_bytes, f"the field {name!r}", options)
+        return Encoding(*value_type, options.format, options.codec, chunk_bytes, shard_rows)
