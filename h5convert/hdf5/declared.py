@@ -58,6 +58,7 @@ class Item:
         self._links = links
         self._id = object_id
         self._members: dict[str, Item | None] = {}
+        self._texts: dict[str, str] = {}
 
     @cached_property
     def identity(self) -> int:
@@ -146,8 +147,10 @@ class Item:
         return values.reshape(-1)
 
     def text(self, attribute: str) -> str:
-        values = self._attribute(attribute, h5t.STRING)
-        return "" if values is None else _text(values[0])
+        if attribute not in self._texts:
+            values = self._attribute(attribute, h5t.STRING)
+            self._texts[attribute] = "" if values is None else _text(values[0])
+        return self._texts[attribute]
 
     def number(self, attribute: str) -> float | None:
         values = self._attribute(attribute, h5t.INTEGER, h5t.FLOAT, h5t.ENUM, h5t.BITFIELD)

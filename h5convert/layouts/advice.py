@@ -123,18 +123,3 @@ def _typed(layout: Layout, selector: Selector) -> Selector:
     if layout.typed is None or with_flags(layout.selector) != selector:
         return selector
     return with_flags(layout.typed)
-
-
-class Adviser:
-    """For commands/update.py, until it calls `interpret`."""
-
-    def __init__(self, arguments: Any, found: Any, scans: Any, workers: Any, listener: Any) -> None:
-        self._sources = Sources(arguments, found, Selector(), workers, listener, {Selector(): scans})
-
-    def check_defaults(self, out: str) -> list[str]:
-        from h5convert.layouts import interpret, meaning
-
-        guessed = meaning._by_guess(self._sources, Selector(), Selector(), self._sources.scan(Selector()))
-        if guessed.objection:
-            raise interpret._refusal(self._sources, guessed, out)
-        return []
