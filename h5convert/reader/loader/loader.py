@@ -13,12 +13,10 @@ from h5convert.reader.loader.base import BackEnd, Job, LoaderError, Output, Prom
 from h5convert.reader.loader.making import BatchMaker
 from h5convert.reader.loader.outputs import output_named
 from h5convert.reader.loader.processes import Processes, context_of
-from h5convert.reader.loader.threads import CallingThread, Threads
+from h5convert.reader.loader.threads import CallingThread, Threads, default_threads
 from h5convert.reader.orders import Shuffle
 from h5convert.reader.schedule import Schedule
-from h5convert.storage.machine import usable_cpus
 
-_MOST_THREADS = 4  # by default; more would only wait for memory
 _FIELDS_OF_A_BATCH = 8  # a generous guess, for the number of buffers to keep
 _BATCHES_IN_THE_LOOP = 3
 
@@ -75,7 +73,7 @@ class ShardLoader:
         multiprocessing_context: Any = None,
     ) -> None:
         if threads is None:
-            threads = min(_MOST_THREADS, usable_cpus())
+            threads = default_threads(dataset)
         if operator.index(batch_size) < 1 or operator.index(threads) < 0 or operator.index(workers) < 0:
             raise InvalidArgument(
                 "batch_size must be positive, and threads and workers not negative, "

@@ -14,7 +14,7 @@ from h5convert.reader.stacking import as_batch
 from h5convert.reader.wrappers import as_ours
 
 # Small batches are gathered several at a time, or handing them over would cost more than gathering them.
-JOB_BYTES = 4 << 20
+JOB_BYTES = 8 << 20
 JOB_SAMPLES = 1 << 15
 JOB_BATCHES = 64
 

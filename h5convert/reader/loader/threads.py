@@ -6,8 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from h5convert.reader.loader.base import BackEnd, Job, Promise
+from h5convert.reader.wrappers import as_ours
+from h5convert.storage.machine import usable_cpus
+
+JOBS_PER_THREAD = 2  # one in hand and one waiting, so that no thread idles while the loop wakes up
+_MOST_THREADS = 4  # by default; more would only wait for memory
+_SHORT_VALUE_BYTES = 16 << 10
 
 Work = Callable[[Job], list[Any]]
+
+
+def default_threads(dataset: Any) -> int:
+    """Short ragged values are copied one by one under the GIL, and a second thread would only fight over it."""
+    ours = as_ours(dataset)
+    if ours is not None and ours.is_plain and not ours.streams and ours.sample_bytes() < _SHORT_VALUE_BYTES:
+        is_ragged = any(None in field.shape for field in ours.fields.values())
+        if is_ragged and all(store.manifest.format == "npy" for store in ours.stores):
+            return 1
+    return min(_MOST_THREADS, usable_cpus())
 
 
 class CallingThread(BackEnd):
@@ -24,7 +40,7 @@ class Threads(BackEnd):
     """They last for one pass. Copying and decoding release the GIL, so they run beside the loop."""
 
     def __init__(self, work: Work, count: int) -> None:
-        self.ahead = count
+        self.ahead = count * JOBS_PER_THREAD - 1
         self._work = work
         self._pool = ThreadPoolExecutor(count, "ShardLoader")
 

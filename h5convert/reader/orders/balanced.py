@@ -11,7 +11,7 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.orders.base import Lookup, Order, Sampling
-from h5convert.reader.orders.mixing import key_of, permute, subkeys, uniform
+from h5convert.reader.orders.mixing import Permutation, key_of, permute, subkeys, uniform
 from h5convert.reader.orders.values import PerSample, values_of
 from h5convert.reader.orders.weighted import running_shares
 from h5convert.reader.rows import run_of, starts_of
@@ -68,11 +68,11 @@ class BalancedOrder(Order):
         slot_starts = np.append(0, np.minimum(slot_ends, size))
         # A class goes round its members as often as its slots allow. Only who is in the last, partial round is random.
         slots_in_full_rounds = np.diff(slot_starts) // counts * counts
-        slot_key = key_of(seed, epoch)
+        slot_at = Permutation(size, key_of(seed, epoch))
         class_keys = subkeys(key_of(seed, epoch, 1), np.arange(len(counts)))
 
         def samples_at(at: Indices) -> Indices:
-            slot = permute(at, size, slot_key)
+            slot = slot_at(at)
             kind = run_of(slot_starts, slot)
             turn = slot - slot_starts[kind]
             member: Indices = turn % counts[kind]

@@ -10,6 +10,7 @@ from h5convert.common.memory import Indices
 
 Words = NDArray[np.uint64]
 
+MOST_TABLE_BITS = 30  # the six tables then take 1.5 MiB; either way gives the same values
 _ROUNDS = 6  # of the Feistel network
 _FEWEST_BITS = 4  # narrower halves would mix poorly
 # The constants of the SplitMix64 generator.
@@ -65,6 +66,47 @@ def permute(at: Indices, size: int | Indices, key: Words) -> Indices:
         result[outside] = again
         outside = outside[again >= _entries(sizes, outside)]
     return result.view(np.int64)
+
+
+class Permutation:
+    """`permute` for one size and key. Where the halves of a word are short, it looks their hashes up in tables."""
+
+    def __init__(self, size: int, key: Words) -> None:
+        self._size = size
+        self._key = key
+        bits = max((size - 1).bit_length(), _FEWEST_BITS)
+        self._low_bits = bits // 2
+        self._tables: list[tuple[Indices, Indices]] = []
+        if bits <= MOST_TABLE_BITS:
+            low_bits, high_bits = np.array([[self._low_bits], [bits - self._low_bits]], np.uint64)
+            halves = np.arange(1 << (bits - self._low_bits), dtype=np.uint64)
+            for _ in range(_ROUNDS // 2):
+                key = key + _GOLDEN
+                for_low = _hash(halves, key, low_bits)
+                key = key + _GOLDEN
+                for_high = _hash(halves, key, high_bits)
+                self._tables.append((for_low.view(np.int64), for_high.view(np.int64)))
+
+    def __call__(self, at: Indices) -> Indices:
+        if not self._tables:
+            return permute(at, self._size, self._key)
+        result = self._feistel(at)
+        outside = np.flatnonzero(result >= self._size)
+        while len(outside):
+            again = self._feistel(result[outside])
+            result[outside] = again
+            outside = outside[again >= self._size]
+        return result
+
+    def _feistel(self, words: Indices) -> Indices:
+        low = words & ((1 << self._low_bits) - 1)
+        high = words >> self._low_bits
+        for for_low, for_high in self._tables:
+            low ^= for_low.take(high)
+            high ^= for_high.take(low)
+        high <<= self._low_bits
+        high |= low
+        return high
 
 
 def _entries(values: Words, places: Indices) -> Words:

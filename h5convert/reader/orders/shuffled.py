@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from h5convert.reader.orders.base import Lookup, Order
-from h5convert.reader.orders.mixing import key_of, permute
+from h5convert.reader.orders.mixing import Permutation, key_of
 
 
 @dataclass
@@ -13,8 +13,7 @@ class ShuffledOrder(Order):
     size: int
 
     def lookup(self, seed: int, epoch: int) -> Lookup:
-        key = key_of(seed, epoch)
-        return lambda at: permute(at, self.size, key)
+        return Permutation(self.size, key_of(seed, epoch))
 
     def settings(self) -> dict[str, Any]:
         return {"shuffle": True}
