@@ -8,11 +8,11 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
+from h5convert.common.mixing import key_of, permute
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import chunk_rows
 from h5convert.prepare.spill import Page, PageColumn
 from h5convert.prepare.values import Shape
-from h5convert.reader.orders.mixing import key_of, permute
 
 SPILL = "spill"
 RECEIPT = "lot"

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.random import PCG64, Generator
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
-from h5convert.reader.orders.mixing import Words, key_of, subkeys
+from h5convert.common.mixing import Words, key_of, subkeys
 
 # These keep the draws apart from each other and from those of the orders.
 _FOR_SAMPLES = 101

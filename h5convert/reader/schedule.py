@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
+from h5convert.common.mixing import key_of
 from h5convert.errors import InvalidArgument
 from h5convert.reader.lookahead import Lookahead, lookahead_for, warn_if_cache_is_outgrown
 from h5convert.reader.orders import Lookup, Order, Shuffle, order_of
-from h5convert.reader.orders.mixing import key_of
 from h5convert.reader.wrappers import as_ours, identity_of
 
 AT_A_TIME = 16_384  # indices that are computed together; fewer take about as long

@@ -13,8 +13,8 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
+from h5convert.common.mixing import Words, key_of, mix, permutation, permute, uniform
 from h5convert.errors import InvalidArgument
-from h5convert.reader.orders.mixing import Words, key_of, mix, permutation, permute, uniform
 from h5convert.reader.rows import Bitmap, Rows, in_blocks, run_of, starts_of
 from h5convert.reader.segments import rows_in_segments, segment_runs, segment_sizes
 from h5convert.reader.tables import Tables

@@ -1,5 +1,5 @@
 TINY = {
-    "h5convert.reader.orders.mixing.MOST_TABLE_BITS": 5,
+    "h5convert.common.mixing.MOST_TABLE_BITS": 5,
     "h5convert.reader.schedule.AT_A_TIME": 5,
     "h5convert.reader.lookahead.MOST_SAMPLES_AHEAD": 8,
     "h5convert.reader.lookahead.MOST_SAMPLES_AT_ONCE": 2,

@@ -14,7 +14,7 @@ from h5convert.commands.replan import replan
 from h5convert.common.words import format_size
 from h5convert.errors import H5ConvertError, InvalidArgument
 from h5convert.events import Listener, Silent
-from h5convert.execute.workers import LocalWorkers
+from h5convert.execute.pools import LocalWorkers
 from h5convert.hdf5.baseline import H5Dataset
 from h5convert.reader.dataset import ShardDataset
 from h5convert.reader.loader import ShardLoader

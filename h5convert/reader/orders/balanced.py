@@ -9,9 +9,9 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
+from h5convert.common.mixing import Permutation, key_of, permute, subkeys, uniform
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.orders.base import Lookup, Order, Sampling
-from h5convert.reader.orders.mixing import Permutation, key_of, permute, subkeys, uniform
 from h5convert.reader.orders.values import PerSample, values_of
 from h5convert.reader.orders.weighted import running_shares
 from h5convert.reader.rows import run_of, starts_of

@@ -15,9 +15,9 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
+from h5convert.common.mixing import Words, key_of, permute, subkeys, uniform
 from h5convert.errors import InvalidArgument
 from h5convert.reader.orders.base import Lookup, Order, Sampling
-from h5convert.reader.orders.mixing import Words, key_of, permute, subkeys, uniform
 from h5convert.reader.orders.values import PerSample, values_of
 from h5convert.reader.stream_runs import power_of_two_within
 

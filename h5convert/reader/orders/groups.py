@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
+from h5convert.common.mixing import Words, key_of, permutation, permute, subkeys
 from h5convert.reader.batches import BatchDataset
 from h5convert.reader.orders.base import Lookup
-from h5convert.reader.orders.mixing import Words, key_of, permutation, permute, subkeys
 from h5convert.reader.rows import Rows, run_of, starts_of
 from h5convert.reader.stream_runs import stored_sample_bytes
 

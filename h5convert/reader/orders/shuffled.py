@@ -4,8 +4,8 @@ from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
+from h5convert.common.mixing import Permutation, key_of
 from h5convert.reader.orders.base import Lookup, Order
-from h5convert.reader.orders.mixing import Permutation, key_of
 
 
 @dataclass

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Indices
+from h5convert.common.mixing import key_of
 from h5convert.reader.batches import BatchDataset
 from h5convert.reader.orders.base import Lookup, Order
 from h5convert.reader.orders.groups import UNKNOWN_BLOCK, Groups, keep_chunks_decoded, mix_within
-from h5convert.reader.orders.mixing import key_of
 from h5convert.reader.rows import Rows, run_of, starts_of
 from h5convert.reader.stream_runs import run_rows
 

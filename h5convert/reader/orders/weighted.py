@@ -8,9 +8,9 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
+from h5convert.common.mixing import key_of, uniform
 from h5convert.errors import InvalidArgument
 from h5convert.reader.orders.base import Lookup, Order, Sampling
-from h5convert.reader.orders.mixing import key_of, uniform
 from h5convert.reader.orders.values import PerSample, values_of
 
 
