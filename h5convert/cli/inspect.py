@@ -51,7 +51,7 @@ def run(
     with console(json, quiet, debug) as terminal:
         from h5convert.commands.config_out import check_replaceable, save_config
         from h5convert.commands.inspect import inspect
-        from h5convert.execute.workers import start_workers
+        from h5convert.execute.pools import start_workers
 
         shared.register_storage(sources, storage_options)
         selector = Selector(

@@ -51,7 +51,7 @@ def run(
     """
     with console(json, quiet, debug) as terminal:
         from h5convert.commands.verify import verify
-        from h5convert.execute.workers import start_workers
+        from h5convert.execute.pools import start_workers
 
         resources = shared.resources_for_reading(jobs, memory, scheduler)
         options = shared.storage_options_of(storage_options)

@@ -19,8 +19,9 @@ from h5convert import convert
 from h5convert.cli.app import app
 from h5convert.commands.verify import verify
 from h5convert.events import Silent
-from h5convert.execute import workers
-from h5convert.execute.workers import LocalWorkers, Workers
+from h5convert.execute import pools
+from h5convert.execute.pools import LocalWorkers
+from h5convert.execute.workers import Workers
 from h5convert.format import manifest as manifests
 
 
@@ -326,12 +327,12 @@ def test_the_jobs_are_those_asked_for_as_far_as_memory_allows(
     build(raw, tmp_path / "out")
     planned = []
 
-    def start_one(resources, start=workers.start_workers):
+    def start_one(resources, start=pools.start_workers):
         planned.append(start(resources).jobs)
         return LocalWorkers(1)
 
-    monkeypatch.setattr(workers, "usable_cpus", lambda: 64)
-    monkeypatch.setattr(workers, "start_workers", start_one)
+    monkeypatch.setattr(pools, "usable_cpus", lambda: 64)
+    monkeypatch.setattr(pools, "start_workers", start_one)
     assert "error" not in run_json(command, raw if command == "inspect" else tmp_path / "out", *options.split())
     assert fewest <= planned[0] <= most
 
@@ -379,3 +380,38 @@ def test_an_output_in_a_bucket_is_read_from_the_bucket(raw, out, s3, bucket, mon
     s3.put(f"{bucket}/{name}", (out / name).read_bytes())
     verdict = run_json("verify", bucket, "-j1", *option)
     assert verdict["problems"] == [f"{bucket}/{name}: it is damaged: its checksum is wrong"]
+
+
+DOUBLE = "def double(sample):\n    return {'twice': sample['x'] * 2, 'label': sample['label']}\n"
+
+
+@pytest.mark.parametrize("preparation", ["shuffle", "transform", "shuffle and transform"])
+def test_a_prepared_output_is_compared_with_its_sources(raw, out, tmp_path, preparation):
+    (tmp_path / "prep.py").write_text(DOUBLE)
+    transform = f"{tmp_path}/prep.py:double" if "transform" in preparation else None
+    options = {"fields": ["x", "word", "label=@label"], "keep": "own", "stats": "twice:0" if transform else "x:0"}
+    build(raw, out, shuffle="shuffle" in preparation, transform=transform, **options)
+    command = ["verify", out, "--source", "-j1", *(["--transform", transform] if transform else [])]
+    assert run_json(*command)["problems"] == []
+    for path, index in (("x", (3, 3)), ("own", 0)):
+        with h5py.File(raw / "1.h5", "r+") as file:
+            file[path][index] = -1
+        [problem] = run_json(*command)["problems"]
+        assert "1.h5" in problem
+        assert ("own" in problem) == (path == "own")
+
+
+def test_a_transform_must_be_given_again_and_only_where_there_was_one(raw, tmp_path):
+    (tmp_path / "prep.py").write_text(DOUBLE)
+    transform = f"{tmp_path}/prep.py:double"
+    build(raw, tmp_path / "made", fields=["x", "label=@label"], transform=transform)
+    build(raw, tmp_path / "plain")
+    assert run_json("verify", tmp_path / "made", "-j1")["ok"]
+    for name, options, message in [
+        ("made", ["--source"], "Give it again"),
+        ("made", ["--source", "--transform", f"{transform}s"], "doubles"),
+        ("made", ["--transform", transform], "Add --source"),
+        ("plain", ["--source", "--transform", transform], "without a transform"),
+    ]:
+        refusal = run_json("verify", tmp_path / name, "-j1", *options)
+        assert (refusal["exit_code"], message in refusal["error"]) == (2, True), refusal

@@ -10,14 +10,19 @@ from h5convert.commands.replan import replan
 from h5convert.commands.verify.files import check_files
 from h5convert.commands.verify.stats import check_stats
 from h5convert.commands.verify.values import compare_structure, compare_values
-from h5convert.errors import Damaged, InvalidArgument, Refused
+from h5convert.errors import BadSource, Damaged, InvalidArgument, Refused
 from h5convert.events import Listener
 from h5convert.execute.survey import young_gc_only
 from h5convert.execute.workers import Workers
 from h5convert.format import manifest as manifests
-from h5convert.format.manifest import Manifest
+from h5convert.format.manifest import SOURCE_INDEX, Column, Manifest
 from h5convert.format.names import MANIFEST, WORK
-from h5convert.output.record import sources_of
+from h5convert.model.transform import parse_transform
+from h5convert.output.sources import sources_of
+from h5convert.plan.output import Plan
+from h5convert.plan.shards import ColumnPlan
+from h5convert.prepare.verify import compare_prepared
+from h5convert.reader.store import Store
 
 
 @dataclass
@@ -55,6 +60,8 @@ def verify(
     verdict = Verdict(out)
     try:
         manifest = manifests.load(location)
+        if source:
+            _check_transform(out, manifest, transform)
         verdict.files = sum(1 for _ in manifest.files())
         verdict.samples = manifest.samples
         workers.check([location])
@@ -65,7 +72,7 @@ def verify(
             if source:
                 verdict.source_folder = _source_folder(location, storage_options)
                 verdict.source = True
-                verdict.problems += _against_sources(location, manifest, workers, memory, listener)
+                verdict.problems += _against_sources(location, manifest, transform, workers, memory, listener)
         if verdict.problems and manifests.load(location).id != manifest.id:
             verdict.problems = [f"{out}: it was updated while it was being checked. Check it again."]
     except Damaged as error:
@@ -80,6 +87,20 @@ def _refuse_other_folders(out: str, location: str) -> None:
         raise Refused(f"{out}: there is no output here. Give the folder that `h5convert convert SRC -o OUT` wrote.")
 
 
+def _check_transform(out: str, manifest: Manifest, transform: str | None) -> None:
+    """Before the checksums, which may take long."""
+    made_with = manifest.options.get("transform")
+    if made_with and transform is None:
+        raise Refused(
+            f"{out} was made with the transform {made_with!r}, and nothing that an output records is ever run. "
+            "Give it again, with --transform FILE.py:NAME."
+        )
+    if transform is not None and not made_with:
+        raise Refused(f"{out} was made without a transform. Leave --transform out.")
+    if transform is not None:
+        parse_transform(transform)
+
+
 def _source_folder(location: str, storage_options: storage.StorageOptions | None) -> str:
     try:
         folder = sources_of(location).base
@@ -90,12 +111,41 @@ def _source_folder(location: str, storage_options: storage.StorageOptions | None
     return folder.rstrip("/") or folder
 
 
-def _against_sources(location: str, manifest: Manifest, workers: Workers, memory: int, listener: Listener) -> list[str]:
+@young_gc_only()
+def _against_sources(
+    location: str, manifest: Manifest, transform: str | None, workers: Workers, memory: int, listener: Listener
+) -> list[str]:
     """Select from the sources anew, read them through HDF5 alone, and compare."""
+    is_transformed = transform is not None
+    is_shuffled = SOURCE_INDEX in manifest.tables
     try:
-        with young_gc_only():
-            plan = replan(location, manifest, workers, listener)
-            problems = compare_structure(manifest.columns(), plan.manifest.columns())
-            return problems or compare_values(location, manifest, plan.columns, workers, memory, listener)
-    except Refused as error:
+        plan = replan(location, manifest, workers, listener)
+        problems = compare_structure(_unprepared(manifest, is_transformed), _unprepared(plan.manifest, is_transformed))
+        if not problems:
+            in_order = _in_source_order(plan, is_transformed, is_shuffled)
+            problems = compare_values(location, manifest, in_order, workers, memory, listener)
+    except Refused as error:  # the sources no longer convert as they did
         return [str(error)]
+    if problems or not (is_transformed or is_shuffled):
+        return problems
+    try:
+        return compare_prepared(Store(location, cache=False), plan, transform, workers, memory, listener)
+    except BadSource as error:  # any other refusal is about the --transform that was given
+        return [str(error)]
+
+
+def _unprepared(manifest: Manifest, is_transformed: bool) -> list[Column]:
+    """The columns whose types and lengths follow from the sources alone."""
+    made = [manifest.tables[SOURCE_INDEX]] if SOURCE_INDEX in manifest.tables else []
+    if is_transformed:
+        made += manifest.fields.values()
+    folders = {column.folder for column in made}
+    return [column for column in manifest.columns() if column.folder not in folders]
+
+
+def _in_source_order(plan: Plan, is_transformed: bool, is_shuffled: bool) -> list[ColumnPlan]:
+    """The columns that an output stores row for row as the sources have them."""
+    folders = {column.folder for column in _unprepared(plan.manifest, is_transformed)}
+    if is_shuffled:
+        folders -= {column.folder for column in plan.manifest.fields.values() if column.per == "sample"}
+    return [each for each in plan.columns if each.column.folder in folders]

@@ -13,8 +13,9 @@ from h5convert.commands.verify.files import shard_files
 from h5convert.common.memory import Array
 from h5convert.common.words import format_shape
 from h5convert.events import Listener
+from h5convert.execute import progress
 from h5convert.execute.task import rows_of
-from h5convert.execute.workers import Workers
+from h5convert.execute.workers import Step, Workers
 from h5convert.format.arrays import open_array
 from h5convert.format.base import ShardFile
 from h5convert.format.columns import Encoding, Packer
@@ -41,6 +42,7 @@ class _Comparison(NamedTuple):
     encoding: Encoding
     source: ShardRange
     shards: Sequence[_StoredShard]
+    row_bytes: int  # on average, for the progress bar
 
 
 def compare_structure(stored: Iterable[Column], planned: Iterable[Column]) -> list[str]:
@@ -81,17 +83,14 @@ def compare_values(
         [run] = task.runs  # each column is read by itself, and here every shard is wanted
         folder = run.keys[0]
         overlapping = _overlapping(shards[folder], run.cuts[0], run.cuts[-1])
-        work.append(_Comparison(folder, stored[folder].encoding, run, overlapping))
+        row_bytes = task.nbytes // (run.cuts[-1] - run.cuts[0])
+        work.append(_Comparison(folder, stored[folder].encoding, run, overlapping, row_bytes))
 
-    listener.begin("comparing", sum(task.nbytes for task in tasks), "B")
-    largest = max((task.nbytes for task in tasks), default=0)
+    step = Step("comparing", [task.nbytes for task in tasks])
+    batch = BATCH_BYTES // max([1, *step.sizes])
     compare = functools.partial(_first_difference, budget.memory // 2)  # the stored rows take the other half
-    problems: dict[int, str] = {}
-    for number, problem in workers.each(compare, work, BATCH_BYTES // max(1, largest), budget.jobs):
-        if problem:
-            problems[number] = problem
-        listener.advance(tasks[number].nbytes)
-    return [problems[number] for number in sorted(problems)]
+    differences = workers.metered(compare, work, step, listener, batch, budget.jobs)
+    return [difference for difference in differences if difference]
 
 
 def _stored_shards(location: str, column: Column) -> list[_StoredShard]:
@@ -124,6 +123,7 @@ def _first_difference(memory: int, comparison: _Comparison) -> str | None:
                     return f"{comparison.folder}: row {stored.first_differing(row, part):,} differs from {origin}"
                 block = block[len(part) :]
                 row += len(part)
+                progress.count(len(part) * comparison.row_bytes)
     return None
 
 
