@@ -156,8 +156,8 @@ def check_storable(dtype: np.dtype[Any], chunk_bytes: int, place: str, options: 
             f"{place}: Zarr has no long double. Use --format npy, leave it out with --exclude, "
             f"or round it with a cast to :{'float64' if dtype.kind == 'f' else 'complex128'}."
         )
-    if options.codec:
-        name = options.codec.partition(":")[0]
+    name = (options.codec or "none").partition(":")[0]
+    if name != "none":
         most = CODECS[name].most_chunk_bytes
         if most is not None and chunk_bytes > most:
             raise Refused(f"{place}: {name} cannot compress chunks of {format_size(most)} or more. Use --codec zstd.")

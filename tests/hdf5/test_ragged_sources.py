@@ -155,3 +155,24 @@ def test_long_strings_behind_short_ones_are_measured_unread(tmp_path, storage, i
 
     assert report.bytes == sum(map(len, texts)) + 8 * len(texts)
     assert peak < 12 << 20
+
+
+def test_a_member_of_a_table_is_read_without_the_strings_beside_it(tmp_path):
+    members = [("n", "i2"), ("tag", h5py.string_dtype()), ("spikes", h5py.vlen_dtype("f4"))]
+    table = np.array(
+        [(n, f"tag{n}", np.arange(n, dtype="f4"), "x" * 9999) for n in range(9)], [*members, ("text", members[1][1])]
+    )
+    source = write(tmp_path / "a.h5", {"t": table})
+    # Point the long strings at nothing. Only a read that does not load them can succeed.
+    with h5py.File(source) as file:
+        start, size = file["t"].id.get_offset(), file["t"].id.get_storage_size()
+    content = np.fromfile(source, np.uint8)
+    content[start : start + size].reshape(9, -1)[:, -12:-4] = 0x7F
+    content.tofile(source)
+
+    convert(source, tmp_path / "out", root="t", fields=["n", "tag", "spikes"], jobs=1)
+
+    ds = ShardDataset(tmp_path / "out")
+    assert [rows(ds, name) for name, _ in members] == [
+        [np.asarray(each).tolist() for each in table[name]] for name, _ in members
+    ]
