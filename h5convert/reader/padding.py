@@ -1,5 +1,6 @@
 """Ragged values padded to one shape, in numpy alone."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -116,16 +117,24 @@ def fill_value(value: PadValue, key: Key, dtype: np.dtype[Any]) -> Any:
     """What this field is padded with. A number that its type would change is refused."""
     number = value.get(key, 0) if isinstance(value, Mapping) else value
     try:
-        with np.errstate(all="ignore"):
-            fill = np.asarray(number).astype(dtype)
-        fits = fill.ndim == 0 and (dtype.kind not in "biu" or fill.item() == number)
-    except (TypeError, ValueError, OverflowError):
-        fits = False
-    if not fits:
+        fill = _converted(number, dtype)
+    except (TypeError, ValueError, OverflowError):  # it is no number
+        fill = None
+    if fill is None:
         raise InvalidArgument(
             f"{key!r} is {dtype}, so it cannot be padded with {number!r}. "
             f"Give each field its own, as in value={{{key!r}: 0}}, or convert it to a wider type."
         )
+    return fill
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _converted(number: Any, dtype: np.dtype[Any]) -> Any:
+    """None if it is not the same number in an integer type."""
+    with np.errstate(all="ignore"):
+        fill = np.asarray(number).astype(dtype)
+    if fill.ndim or (dtype.kind in "biu" and fill.item() != number):
+        return None
     return fill[()]
 
 
