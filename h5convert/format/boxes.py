@@ -6,7 +6,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices
 
-_LONGEST_ITEM_BYTES = 1 << 16  # longer lines gain nothing, and numpy limits the size of an item
+LONGEST_ITEM_BYTES = 1 << 16  # longer lines gain nothing, and numpy limits the size of an item
 
 
 class Slabs(NamedTuple):
@@ -45,7 +45,7 @@ class Box(NamedTuple):
 def copy_strided(memory: Array | memoryview, offset: int, strides: tuple[int, ...], out: Array) -> None:
     """Fill `out`, which is contiguous, from the box that starts at this offset and is contiguous on its last axis."""
     line_bytes = out.shape[-1] * out.itemsize
-    if line_bytes > _LONGEST_ITEM_BYTES:
+    if line_bytes > LONGEST_ITEM_BYTES:
         out[...] = np.ndarray(out.shape, out.dtype, memory, offset, strides)
         return
     # With each line as one item, numpy loops over lines, and the CPU fetches several at once: 1.5x the speed.

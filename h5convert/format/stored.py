@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from h5convert.format.warmth import Warmth
 from h5convert.storage.maps import PAGE_BYTES
 
 CHECKSUM_BLOCK_BYTES = 1 << 20
+SHORT_RUN_BYTES = 1 << 14  # below this mean, to copy runs twice costs less than to read each by itself
 
 
 class Extents(NamedTuple):
@@ -165,6 +167,13 @@ class StoredArray(ABC):
         self._copy_extents(self._extents(rows, np.ones_like(rows)), as_uint8(out), places)
 
     def _read_each(self, firsts: Indices, lengths: Indices) -> list[Array]:
+        offsets = offsets_of(lengths)
+        if 0 < offsets[-1] * self.spec.row_bytes < SHORT_RUN_BYTES * len(firsts):
+            flat = np.empty((offsets[-1], *self.spec.shape), self.spec.dtype)
+            places = offsets[:-1][lengths > 0] * self.spec.row_bytes
+            self._copy_extents(self._extents(firsts, lengths), as_uint8(flat), places)
+            return [flat[start:stop].copy() for start, stop in pairwise(offsets.tolist())]
+
         arrays = [np.empty(0)] * len(firsts)
         order = np.argsort(firsts)  # so that each shard is opened, and each chunk decoded, only once
         for place, first, length in zip(order.tolist(), firsts[order].tolist(), lengths[order].tolist(), strict=True):

@@ -1,14 +1,13 @@
 """The fields that Patches cuts: which they are, how large they are in each sample, and reading boxes from them."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices
-from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.errors import InvalidArgument
 from h5convert.format.codecs import UNCOMPRESSED
 from h5convert.format.columns import Encoding
 from h5convert.reader.dataset import ShardDataset
@@ -48,20 +47,20 @@ class CutField:
         reader, rows = located
         return reader.take_boxes(rows, places.corners, self._box, allocate)
 
-    def warn_if_costly(self) -> None:
+    def cost_warning(self) -> str | None:
+        """What to tell the user, if far more than the box has to be decoded."""
         encoding = _encoding_of(self._dataset, self.name)
         if encoding is None or not encoding.dense or encoding.codec in (None, UNCOMPRESSED):
-            return
+            return None
         shape = encoding.fixed_shape
         factor = math.prod(shape[len(shape) - len(self._box) :]) / math.prod(self._box)
-        if factor >= _COSTLY_FACTOR:
-            warnings.warn(
-                f"{self._dataset.store.path}: {self.name!r} is compressed in chunks of whole samples, so each patch "
-                f"decodes {factor:,.0f} times its size or more. To read only the box, convert with --format npy, "
-                "or with --codec none.",
-                H5ConvertWarning,
-                stacklevel=3,
-            )
+        if factor < _COSTLY_FACTOR:
+            return None
+        return (
+            f"{self._dataset.store.path}: {self.name!r} is compressed in chunks of whole samples, so each patch "
+            f"decodes {factor:,.0f} times its size or more. To read only the box, convert with --format npy, "
+            "or with --codec none."
+        )
 
 
 class CutWindowField:
@@ -108,8 +107,8 @@ class CutWindowField:
         boxes = self._row_field.read(Places(rows.positions.reshape(-1), corners.repeat(self._length, 0)), allocate)
         return self._windows.folded(boxes, rows)
 
-    def warn_if_costly(self) -> None:
-        self._row_field.warn_if_costly()
+    def cost_warning(self) -> str | None:
+        return self._row_field.cost_warning()
 
 
 def fields_to_cut(dataset: ShardDataset | Windows, names: str | Iterable[str] | None, rank: int) -> list[str]:

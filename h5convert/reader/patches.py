@@ -66,7 +66,8 @@ class Patches(BatchDataset):
         self._grid = PatchGrid(len(dataset), extents, self.box, self.stride)
         self._report_small_samples(extents)
         for field in self._cut.values():
-            field.warn_if_costly()
+            if message := field.cost_warning():
+                warnings.warn(message, H5ConvertWarning, stacklevel=2)
 
     def _report_small_samples(self, extents: Indices) -> None:
         small = self._grid.samples_without

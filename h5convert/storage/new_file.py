@@ -35,10 +35,11 @@ class NewFile:
         while block := self._file.read(_READ_BYTES):
             yield block
 
-    def finish(self) -> None:
-        """Make the content durable, and close the file."""
+    def finish(self, durable: bool = True) -> None:
+        """Close the file. A scratch file need not be `durable`, which saves waiting for the disk."""
         self._file.flush()
-        os.fsync(self._file.fileno())
+        if durable:
+            os.fsync(self._file.fileno())
         self._file.close()
 
     def abandon(self) -> None:

@@ -2,6 +2,7 @@
 
 TINY = {
     "h5convert.common.memory.RECYCLED_BYTES": 1,
+    "h5convert.format.boxes.LONGEST_ITEM_BYTES": 8,
     "h5convert.format.locator.ODD_LENGTH_FACTOR": 1,
     "h5convert.format.locator.VERIFIED_BYTES": 0,
     "h5convert.format.mapped.CHECK_PAUSE_SECONDS": 0,
@@ -12,9 +13,11 @@ TINY = {
     "h5convert.format.runs.UNLOCKED_RUN_BYTES": 30,
     "h5convert.format.sparse.DENSE_BLOCK_BYTES": 100,
     "h5convert.format.stored.CHECKSUM_BLOCK_BYTES": 100,
+    "h5convert.format.stored.SHORT_RUN_BYTES": 10,
     "h5convert.format.warmth.WATCH_EVERY": 2,
     "h5convert.format.zarr.ENCODE_BATCH_BYTES": 1,
     "h5convert.format.zarr.ENCODE_BATCH_CHUNKS": 2,
     "h5convert.format.zarr_index.INDEX_BLOCK_SLOTS": 3,
+    "h5convert.reader.patches.PREFETCHED_SAMPLE_BYTES": 1000,
     "h5convert.storage.maps.MOST_MAPS": 12,
 }

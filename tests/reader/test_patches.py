@@ -114,6 +114,18 @@ def test_loaders_give_each_patch_once_with_the_transform_applied(tmp_path):
     assert len({plain.identity(), Patches(ds, (3, 2)).identity(), Patches(ds, (2, 3), stride=2).identity()}) == 3
 
 
+def test_patches_can_be_joined_and_read_through_a_cache(tmp_path):
+    ds, samples = build(tmp_path, [(4, 5), (6, 3)])
+    expected = by_numpy(samples, (2, 3), (1, 1), ["raw", "label"])
+    cached = Patches(ShardDataset(tmp_path / "out", cache=tmp_path / "cache"), (2, 3))
+    assert cached.streams
+    joined = Patches(ds, (2, 3)) + cached
+    batches = list(ShardLoader(joined, 7, shuffle=False, output="numpy"))
+    for name in ("raw", "label", "_corner"):
+        wanted = [patch[name] for patch in expected] * 2
+        np.testing.assert_array_equal(np.concatenate([batch[name] for batch in batches]), wanted)
+
+
 @pytest.mark.parametrize(("codec", "most"), [("none", 1), ("zstd", 8)])
 def test_little_more_than_the_box_is_read(tmp_path, monkeypatch, codec, most):
     rng = np.random.default_rng(0)
