@@ -18,6 +18,7 @@ from h5convert.prepare.values import ValueType, as_stored, joined_shape, shape_b
 from h5convert.storage.new_file import NewFile
 
 PLAIN_PAGE_BYTES = 4 << 20  # without a shuffle, larger pages gain nothing
+PAGE_SHARE = 0.75  # of a job's memory, for a shuffle: large pages let the second pass read in large runs
 _SORT_BYTES = 48  # for each row of a page, while its destinations are computed and sorted
 
 
@@ -45,8 +46,7 @@ class FirstPassJob(NamedTuple):
 def spill_lots(job: FirstPassJob) -> dict[str, Spilled]:
     """By the key of each lot."""
     recipe = job.recipe
-    # Large pages make the second pass read in large runs, so they get most of the memory.
-    page_bytes = job.memory * 3 // 4 if recipe.shuffle else min(PLAIN_PAGE_BYTES, job.memory // 2)
+    page_bytes = int(job.memory * PAGE_SHARE) if recipe.shuffle else min(PLAIN_PAGE_BYTES, job.memory // 2)
     columns = {name: Rows(value_type) for name, value_type in recipe.types.items()}
     bytes_per_sample = sum(field.nbytes for field in job.run.fields) / (job.run.stop - job.run.start)
     spilled = {}

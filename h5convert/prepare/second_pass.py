@@ -14,12 +14,14 @@ from h5convert.format.base import in_turn
 from h5convert.format.columns import Encoding
 from h5convert.hdf5.blocks import Block
 from h5convert.output.staging import Finished
-from h5convert.prepare.spill import COPY_BYTES, INDEX_TYPE, Page, PageColumn, in_steps, read_blobs, read_dense
+from h5convert.prepare import spill
+from h5convert.prepare.spill import INDEX_TYPE, Page, PageColumn, in_steps, read_blobs, read_dense
 from h5convert.prepare.values import ValueType, block_of, type_of
 from h5convert.storage.base import OpenFile, Storage
 from h5convert.storage.machine import descriptor_budget
 from h5convert.storage.many import map_requests
 
+BUCKET_SHARE = 0.75  # of a job's memory
 _ROW_OVERHEAD = 16  # a dense row's destination, twice
 _BLOB_OVERHEAD = 96  # what Python needs for each, beside its bytes
 
@@ -107,7 +109,7 @@ def _checked(column: PageColumn, value_type: ValueType) -> PageColumn:
 def _buckets(job: SecondPassJob, target: Target) -> Indices:
     """The task's rows, cut into ranges that fit into memory."""
     overhead = _ROW_OVERHEAD if target.encoding.dense else _BLOB_OVERHEAD
-    rows = max(1, int(job.memory * 3 / 4 / (target.row_bytes + overhead)))
+    rows = max(1, int(job.memory * BUCKET_SHARE / (target.row_bytes + overhead)))
     return np.append(np.arange(job.cuts[0], job.cuts[-1], rows), job.cuts[-1])
 
 
@@ -145,7 +147,7 @@ def _shuffled(
         bounds = zip(job.pages, runs[first_row].tolist(), runs[end_row].tolist(), strict=True)
         shares = [(location, page, start, stop, first_row) for (location, page), start, stop in bounds if start < stop]
         map_requests(fill, shares, spills.storage.is_local)
-        for start, stop in in_steps(0, end_row - first_row, max(1, int(COPY_BYTES / max(1, target.row_bytes)))):
+        for start, stop in in_steps(0, end_row - first_row, max(1, int(spill.COPY_BYTES / max(1, target.row_bytes)))):
             if value_type.is_dense:
                 yield bucket[start:stop]
             else:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import multiprocessing
 import os
 import shutil
 import signal
@@ -11,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import killing
 import numpy as np
 import psutil
 import pytest
@@ -52,28 +52,7 @@ def fresh(raw, out):
 
 
 def killed_at(step, raw, out):
-    """Convert in a child that is killed just before its nth change to the disk. False if it never got that far."""
-
-    def child():
-        steps = itertools.count()
-
-        def deadly(function):
-            def call(*args, **keywords):
-                if next(steps) == step:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return function(*args, **keywords)
-
-            return call
-
-        for name in ("replace", "unlink", "link", "rmdir", "utime"):
-            setattr(os, name, deadly(getattr(os, name)))
-        build(raw, out)
-
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    assert process.exitcode in (0, -signal.SIGKILL)
-    return process.exitcode != 0
+    return killing.killed_at(step, lambda: build(raw, out))
 
 
 def assert_whole_or_absent(out, *versions):
