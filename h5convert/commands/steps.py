@@ -172,11 +172,10 @@ def write(conversion: Conversion, planned: Planned, stock: Stock) -> Written:
     context, preparation = conversion.context, planned.preparation
     columns = preparation.untouched_columns if preparation else planned.plan.columns
     destination = writing.make_room(context, stock, preparation.lot_keys if preparation else ())
-    shards, warnings = writing.write_columns(context, columns, planned.blueprint, stock, planned.stamps, destination)
+    prepared = passes.second_pass(context, preparation, stock, destination) if preparation else {}
+    direct, warnings = writing.write_columns(context, columns, planned.blueprint, stock, planned.stamps, destination)
     _warn(context.listener, warnings)
-    if preparation:
-        shards |= passes.second_pass(context, preparation, stock, destination)
-    shards = stock.published | stock.staged | shards
+    shards = stock.published | stock.staged | prepared | direct
     known = conversion.status.record.moments
     moments, stats = writing.statistics(context, planned.blueprint, shards, known, stock.missing)
     return Written(planned.blueprint, stock, shards, moments, stats, warnings)

@@ -68,7 +68,7 @@ def _new_spill(staging: Staging, lot: Lot) -> Iterator[SpillWriter]:
     file = NewFile.create(path)
     try:
         yield SpillWriter(file)
-        file.finish()
+        file.finish(durable=False)
     except BaseException:
         file.abandon()
         raise

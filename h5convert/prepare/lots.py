@@ -69,7 +69,8 @@ class Spilled(NamedTuple):
 
 def destinations(start: int, stop: int, samples: int, seed: int) -> Indices:
     """Where a shuffle stores these samples. Outputs rely on it, so it never changes; a test pins it."""
-    return permute(np.arange(start, stop), samples, key_of(seed, _ON_DISK))
+    once = permute(np.arange(start, stop), samples, key_of(seed, _ON_DISK))
+    return permute(once, samples, key_of(seed, _ON_DISK, 1))  # one network alone favours some orders of few samples
 
 
 def power_of_two_up_to(number: float) -> int:

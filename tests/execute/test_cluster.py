@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import signal
 import socket
 import subprocess
@@ -56,7 +57,7 @@ class Dask:
     def two_workers(self):
         self.processes = [process for process in self.processes if process.poll() is None]
         while len(self.processes) < 2:
-            self.processes.append(subprocess.Popen([sys.executable, "-c", WORKER, self.address], cwd=self.folder))
+            self.processes.append(subprocess.Popen([sys.executable, "-c", WORKER, self.address], cwd=self.folder, env=os.environ | {"AWS_EC2_METADATA_DISABLED": "true"}))
         self.client.wait_for_workers(2, timeout=60)
         return sorted(self.client.nthreads())
 
@@ -231,3 +232,22 @@ def test_a_broken_executor_is_a_failure_that_resumes(raw, tmp_path):
     with ThreadPoolExecutor(1, initializer=lambda: 1 / 0) as executor, pytest.raises(H5ConvertError) as failure:
         convert(raw, tmp_path / "out", executor=executor)
     assert failure.value.exit_code == 3
+
+
+def test_a_cluster_transforms_and_shuffles_to_the_same_bytes(raw, tmp_path, dask):
+    (tmp_path / "prep.py").write_text("def crop(sample, rng):\n    return sample | {'x': rng.permutation(sample['x'])[:9]}\n")
+    for number, transform in enumerate([f"{tmp_path}/prep.py:crop", lambda sample: {"x": -sample["x"]}]):
+        options = OPTIONS | {"transform": transform, "shuffle": not number}
+        convert(raw, tmp_path / "there", scheduler=dask.address, **options)
+        convert(raw, tmp_path / "here", jobs=1, **options)
+        assert published(tmp_path / "there") == published(tmp_path / "here")
+
+
+def test_workers_need_only_the_bucket(raw, dask, bucket, s3):
+    """They were started without its address or keys, and get them from the coordinator."""
+    s3.upload(raw, f"{bucket}/raw")
+    names = ("endpoint_url", "access_key_id", "secret_access_key")
+    given = {name: os.environ[f"AWS_{name.upper()}"] for name in names}
+    convert(f"{bucket}/raw", f"{bucket}/out", scheduler=dask.address, storage_options=given, shuffle=True, **OPTIONS)
+    convert(raw, local := raw.with_name("local"), shuffle=True, **OPTIONS)
+    assert published(local).items() <= s3.objects(f"{bucket}/out").items()

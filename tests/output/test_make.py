@@ -201,3 +201,42 @@ def test_a_source_that_changes_after_it_was_read_is_not_missed():
 def test_looking_writes_no_depfile(option):
     build(**{option: True})
     assert not os.path.exists("shards.d")
+
+
+@pytest.mark.parametrize("beside", ["raw.sh", "raw.c", "raw/1.h5.sh", "plain.sh"])
+def test_no_built_in_rule_takes_a_source_for_its_target(beside):
+    source("plain", 3)
+    build(["raw", "plain"])
+    time.sleep(0.02)
+    Path(beside).write_text("not data")
+    build(["raw", "plain"])
+    assert satisfied()
+
+
+@pytest.mark.parametrize("name", ["train.h5 (1)", "a(b).h5", "a (1).h5", "(a).h5"])
+def test_brackets_do_not_name_an_archive(name):
+    source(f"raw/{name}")
+    build()
+    assert satisfied()
+    source(f"raw/{name}", 5)
+    assert not satisfied()
+
+
+@pytest.mark.filterwarnings("ignore:.*dangling")
+@pytest.mark.parametrize("target", ["parts/later.h5", "a b, (c)#.h5"])
+def test_the_arrival_of_a_dangling_links_target_is_noticed(target):
+    source("/".join(["waiting", target]))  # older than the output, as a download that keeps its time is
+    with h5py.File("raw/1.h5", "r+") as file:
+        file["y"] = h5py.ExternalLink(f"../{target}", "x")
+    build()
+    assert satisfied()
+    os.renames(f"waiting/{target}", target)
+    assert not satisfied()
+
+
+def test_an_edited_transform_is_noticed():
+    Path("prep.py").write_text("def same(sample):\n    return sample\n")
+    build(transform="prep.py:same")
+    assert satisfied()
+    Path("prep.py").write_text("def same(sample):\n    return dict(sample)\n")
+    assert not satisfied()

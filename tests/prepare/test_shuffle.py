@@ -50,7 +50,7 @@ def test_the_bytes_depend_on_the_seed_alone(tmp_path, out, request):
 
 
 def test_the_order_is_pinned_and_uniform():
-    assert destinations(0, 10, 10, 0).tolist() == [1, 3, 7, 9, 2, 0, 8, 5, 6, 4]
+    assert destinations(0, 10, 10, 0).tolist() == [4, 8, 2, 5, 6, 1, 3, 0, 7, 9]
     trials = 2400
     counts = Counter(tuple(destinations(0, 4, 4, seed).tolist()) for seed in range(trials))
     assert len(counts) == 24
