@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
+from h5convert.common.digests import digest
 from h5convert.common.words import short_path
 from h5convert.storage import paths
 from h5convert.storage.local import LOCAL
@@ -14,12 +15,22 @@ _ARRIVED = ".h5convert-an-input-arrived"
 
 def write_depfile(path: str, target: str, files: Sequence[str], folders: Sequence[str], absent: Sequence[str]) -> None:
     """`absent` are files that the conversion would have read, had they been there."""
+    files = [_alias(file, path) if file.endswith(")") else file for file in files]
     text = os.fsencode("\n".join(_lines(target, files, folders, absent)) + "\n")
     with contextlib.suppress(FileNotFoundError):
         if LOCAL.read(path) == text:  # Make starts over when a file that it includes is rewritten
             return
     LOCAL.make_folder(os.path.dirname(path) or ".")
     LOCAL.put(path, text, durable=False)
+
+
+def _alias(file: str, depfile: str) -> str:
+    """Make takes `train.h5 (1)` for a member of an archive, however it is spelled. It does follow a link to it."""
+    folder, name = os.path.split(paths.absolute(depfile))
+    link = os.path.join(folder, f".{name}.links", digest(file))
+    LOCAL.make_folder(os.path.dirname(link))
+    LOCAL.link_symbolically(link, file)
+    return link
 
 
 def _lines(target: str, files: Sequence[str], folders: Sequence[str], absent: Sequence[str]) -> Iterable[str]:
@@ -53,7 +64,7 @@ def _pattern(name: str) -> str | None:
 def _escaped(name: str) -> str:
     name = name.replace(os.sep, "/").replace("\\", "\0")
     name = re.sub(r"[ #:\[\]*?]", r"\\\g<0>", name)
-    # Make has no way to quote these, but it does expand a wildcard in their place. Brackets name an archive's member.
+    # Make has no way to quote these, but it does expand a wildcard in their place.
     return re.sub(r"[=;|()\x00-\x1f]|^~|&$", "?", name).replace("$", "$$")
 
 

@@ -1,5 +1,6 @@
 """Cuts the samples into lots, and says where a shuffle puts each sample."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
-from h5convert.common.mixing import key_of, permute
+from h5convert.common.mixing import Permutation, key_of
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import chunk_rows
 from h5convert.prepare.spill import Page, PageColumn
@@ -69,8 +70,16 @@ class Spilled(NamedTuple):
 
 def destinations(start: int, stop: int, samples: int, seed: int) -> Indices:
     """Where a shuffle stores these samples. Outputs rely on it, so it never changes; a test pins it."""
-    once = permute(np.arange(start, stop), samples, key_of(seed, _ON_DISK))
-    return permute(once, samples, key_of(seed, _ON_DISK, 1))  # one network alone favours some orders of few samples
+    places = np.arange(start, stop)
+    for network in _networks(samples, seed):
+        places = network(places)
+    return places
+
+
+@functools.lru_cache(1)
+def _networks(samples: int, seed: int) -> list[Permutation]:
+    """Two in a row, for one alone favours some orders of few samples."""
+    return [Permutation(samples, key_of(seed, _ON_DISK)), Permutation(samples, key_of(seed, _ON_DISK, 1))]
 
 
 def power_of_two_up_to(number: float) -> int:

@@ -229,6 +229,11 @@ class LocalStorage(Storage):
                 return
         os.utime(location)
 
+    def link_symbolically(self, link: str, target: str) -> None:
+        """Nothing happens if the link exists."""
+        with contextlib.suppress(FileExistsError):
+            os.symlink(target, link)
+
     def free_space(self, folder: str) -> int:
         while not os.path.exists(folder):
             folder = os.path.dirname(folder)

@@ -57,7 +57,13 @@ class Dask:
     def two_workers(self):
         self.processes = [process for process in self.processes if process.poll() is None]
         while len(self.processes) < 2:
-            self.processes.append(subprocess.Popen([sys.executable, "-c", WORKER, self.address], cwd=self.folder, env=os.environ | {"AWS_EC2_METADATA_DISABLED": "true"}))
+            self.processes.append(
+                subprocess.Popen(
+                    [sys.executable, "-c", WORKER, self.address],
+                    cwd=self.folder,
+                    env=os.environ | {"AWS_EC2_METADATA_DISABLED": "true"},
+                )
+            )
         self.client.wait_for_workers(2, timeout=60)
         return sorted(self.client.nthreads())
 
@@ -235,7 +241,9 @@ def test_a_broken_executor_is_a_failure_that_resumes(raw, tmp_path):
 
 
 def test_a_cluster_transforms_and_shuffles_to_the_same_bytes(raw, tmp_path, dask):
-    (tmp_path / "prep.py").write_text("def crop(sample, rng):\n    return sample | {'x': rng.permutation(sample['x'])[:9]}\n")
+    (tmp_path / "prep.py").write_text(
+        "def crop(sample, rng):\n    return sample | {'x': rng.permutation(sample['x'])[:9]}\n"
+    )
     for number, transform in enumerate([f"{tmp_path}/prep.py:crop", lambda sample: {"x": -sample["x"]}]):
         options = OPTIONS | {"transform": transform, "shuffle": not number}
         convert(raw, tmp_path / "there", scheduler=dask.address, **options)

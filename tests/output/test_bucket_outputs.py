@@ -42,7 +42,9 @@ def halve(sample):
 
 
 @pytest.mark.parametrize(
-    "options", [{"format": "zarr", "stats": "x", "jobs": 2}, {"shuffle": True, "transform": halve}], ids=["zarr", "prepared"]
+    "options",
+    [{"format": "zarr", "stats": "x", "jobs": 2}, {"shuffle": True, "transform": halve}],
+    ids=["zarr", "prepared"],
 )
 def test_it_holds_the_files_of_a_folder_and_updates_like_one(raw, bucket, s3, objects, options):
     options = OPTIONS | options

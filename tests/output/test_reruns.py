@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -61,7 +62,9 @@ def test_a_copied_project_is_verified_against_its_own_sources(monkeypatch):
     assert (values(), values("../project/out")) == ([0, 7, 2], [0, 1, 2])
 
 
-@pytest.mark.parametrize("url", ["ftp://host/out", "hdfs://host/out", Path("s3://bucket/out"), "http://127.0.0.1:1/out"])
+@pytest.mark.parametrize(
+    "url", ["ftp://host/out", "hdfs://host/out", Path("s3://bucket/out"), "http://127.0.0.1:1/out"]
+)
 def test_a_url_never_becomes_a_local_folder(url):
     with pytest.raises(H5ConvertError) as refusal:
         convert("raw", url)
@@ -89,28 +92,24 @@ def test_a_run_with_nothing_to_do_takes_no_lock(monkeypatch):
     assert convert(os.path.abspath("raw"), "out").up_to_date
 
 
-def test_a_run_with_nothing_to_do_works_on_a_read_only_output():
-    def as_nobody():
-        if os.geteuid() == 0:
+def test_a_run_with_nothing_to_do_works_on_a_read_only_output(monkeypatch):
+    def as_another_user():
+        if os.geteuid() == 0:  # who may write anywhere
             os.setuid(65534)
-        sys.exit(not convert("raw", "out", fingerprint="content").up_to_date)
+        sys.exit(not convert("raw", "out", fingerprint="content", depfile="out.d").up_to_date)
 
-    convert("raw", "out", fingerprint="content")
-    os.utime("raw/1.h5")  # which a writable record would take note of
-    paths = [Path("out"), *Path("out").rglob("*")]
-    parents = [parent for parent in Path.cwd().parents if not parent.stat().st_mode & 0o001]
-    for path in paths:
-        path.chmod(0o555)
-    for parent in parents:
-        parent.chmod(parent.stat().st_mode | 0o001)
-    try:
-        process = multiprocessing.get_context("fork").Process(target=as_nobody)
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users
+        os.chmod(folder, 0o777)
+        monkeypatch.chdir(folder)
+        convert(source("raw/1.h5"), "out", fingerprint="content")
+        os.utime("raw/1.h5")  # which a writable record would take note of
+        for path in [Path("out"), *Path("out").rglob("*")]:
+            path.chmod(0o555)
+        process = multiprocessing.get_context("fork").Process(target=as_another_user)
         process.start()
         process.join()
-    finally:
-        for path in paths:
-            path.chmod(0o755)
-    assert process.exitcode == 0
+        assert process.exitcode == 0
+        assert "raw/1.h5" in Path("out.d").read_text()
 
 
 def test_every_rank_may_call_convert_if_it_waits():
@@ -139,7 +138,11 @@ def test_every_rank_may_call_convert_if_it_waits():
         each.start()
     for each in ranks:
         each.join()
-    assert sorted((report.up_to_date, report.shards_written) for report in reports) == [(False, 1), (True, 0), (True, 0)]
+    assert sorted((report.up_to_date, report.shards_written) for report in reports) == [
+        (False, 1),
+        (True, 0),
+        (True, 0),
+    ]
 
 
 def test_with_no_source_it_is_made_as_before(monkeypatch):
@@ -179,7 +182,7 @@ def test_an_unknown_feature_is_refused_by_name_and_an_unknown_key_is_not():
 
     def rewrite(**more):
         content = {name: value for name, value in original.items() if name != "id"} | more
-        content["id"] = xxhash.xxh3_128_hexdigest(json.dumps(content, separators=(",", ":")))
+        content["id"] = xxhash.xxh3_128_hexdigest(json.dumps(content, separators=(",", ":")).encode())
         Path("out/manifest.json").write_text(json.dumps(content))
 
     convert("raw", "out")

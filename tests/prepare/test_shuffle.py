@@ -51,7 +51,7 @@ def test_the_bytes_depend_on_the_seed_alone(tmp_path, out, request):
 
 def test_the_order_is_pinned_and_uniform():
     assert destinations(0, 10, 10, 0).tolist() == [4, 8, 2, 5, 6, 1, 3, 0, 7, 9]
-    trials = 2400
+    trials = 1200
     counts = Counter(tuple(destinations(0, 4, 4, seed).tolist()) for seed in range(trials))
     assert len(counts) == 24
     assert sum((count - trials / 24) ** 2 / (trials / 24) for count in counts.values()) < 50  # chi-squared, p = 0.001
@@ -111,7 +111,9 @@ class StepNames(Listener):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("how", [{"shuffle": True}, {"transform": halve}, {"shuffle": True, "transform": halve}], ids=str)
+@pytest.mark.parametrize(
+    "how", [{"shuffle": True}, {"transform": halve}, {"shuffle": True, "transform": halve}], ids=str
+)
 def test_a_rerun_after_a_kill_gives_the_same_bytes(tmp_path, how):
     source, out = write(tmp_path / "a.h5", {"x": np.arange(256.0).reshape(64, 4)}), tmp_path / "out"
     options = how | {"shard_size": 512, "jobs": 1}

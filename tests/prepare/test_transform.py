@@ -209,10 +209,16 @@ def test_the_fields_of_a_random_transform_stay_together_after_a_repair(raw, tmp_
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
-@pytest.mark.parametrize("error", ["KeyError('boom')", "StopIteration('boom')", "OSError('boom')", "SystemExit('boom')"])
+@pytest.mark.parametrize(
+    "error", ["KeyError('boom')", "StopIteration('boom')", "OSError('boom')", "SystemExit('boom')"]
+)
 def test_an_exception_names_the_row_and_shows_the_users_traceback(raw, tmp_path, jobs, error):
-    (tmp_path / "bad.py").write_text(f"def bad(sample):\n    if sample['y'] == 67:\n        raise {error}\n    return sample\n")
-    with pytest.raises(H5ConvertError, match=r"(?s)1\.h5: row 17: the transform bad.*bad\.py\", line 3.*boom") as caught:
+    (tmp_path / "bad.py").write_text(
+        f"def bad(sample):\n    if sample['y'] == 67:\n        raise {error}\n    return sample\n"
+    )
+    with pytest.raises(
+        H5ConvertError, match=r"(?s)1\.h5: row 17: the transform bad.*bad\.py\", line 3.*boom"
+    ) as caught:
         convert(raw, "out", transform="bad.py:bad", jobs=jobs, skip_bad=True)
     assert "h5convert/prepare" not in str(caught.value)
 
@@ -220,7 +226,10 @@ def test_an_exception_names_the_row_and_shows_the_users_traceback(raw, tmp_path,
 @pytest.mark.parametrize(
     ("late", "message"),
     [
-        ({"v": np.zeros(3)}, r"'v' as float64 of the shape \(2\) for 0.h5: row 0, but .* \(3\) for 1.h5: row 17.*--ragged"),
+        (
+            {"v": np.zeros(3)},
+            r"'v' as float64 of the shape \(2\) for 0.h5: row 0, but .* \(3\) for 1.h5: row 17.*--ragged",
+        ),
         ({"v": np.zeros(2, "f4")}, r"float64 .* for 0.h5: row 0, but as float32 .* for 1.h5: row 17"),
         ({"v": "text"}, "but as text"),
         ({"w": np.zeros(2)}, "'v', 'w' for only one of 0.h5: row 0 and 1.h5: row 17"),
