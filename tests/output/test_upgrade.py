@@ -33,7 +33,8 @@ def released(tmp_path_factory):
     archive = subprocess.run(["git", "archive", RELEASE, "h5convert"], cwd=REPOSITORY, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder / "code", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(folder / "code", filter="data")
 
     for name in ("raw/0.h5", "raw/1.h5", "growing/0.h5"):
         write(folder / name, {"x": np.arange(100.0).reshape(20, 5), "word": ["é" * n for n in range(20)], "k": [1, 2]})
