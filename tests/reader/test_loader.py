@@ -1,15 +1,17 @@
 """ShardLoader: its order, its state, its threads and its buffers."""
 
+import functools
 import itertools
 import json
 import threading
+import warnings
 
 import h5py
 import numpy as np
 import pytest
 import torch
 from support import write
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from h5convert import (
     H5ConvertError,
@@ -22,6 +24,7 @@ from h5convert import (
     pad_collate,
 )
 from h5convert.format import zarr
+from h5convert.reader import lookahead
 
 MODES = [False, True, "block", "segment"]
 Y = np.arange(101)
@@ -166,6 +169,46 @@ def test_tuples_collate_fn_and_datasets_of_torch(shards, ds):
     assert rows(ShardLoader(Subset(ds, [5, 3]), 50, shuffle=False)) == [5, 3]
 
 
+def test_torchs_wrappers_of_our_datasets_are_gathered_in_one_pass(shards, monkeypatch):
+    ds = ShardDataset(shards)
+    wrapped = ConcatDataset([ds, Subset(ds, [5, 3])])
+    monkeypatch.setattr(ShardDataset, "_transformed", None)  # through which every single sample would go
+    (batch,) = ShardLoader(wrapped, 200, shuffle=False)
+    assert list(batch) == list(ds.fields)
+    assert batch["y"].tolist() == list(map(int, batch["text"])) == [*Y, 5, 3]
+
+
+@pytest.mark.parametrize("kind", ["loader", "workers", "sampler", "subset"])
+def test_a_dataset_that_streams_hears_of_each_sample_once_and_ahead_of_time(shards, tmp_path, monkeypatch, kind):
+    announced, prefetch = [], ShardDataset.prefetch
+    monkeypatch.setattr(ShardDataset, "prefetch", lambda self, at: announced.extend(at.tolist()) or prefetch(self, at))
+    monkeypatch.setattr(lookahead, "MOST_SAMPLES_AHEAD", 12)
+    ds = ShardDataset(shards, fields=["y"], transform=dict, cache=tmp_path, cache_size="64MiB")
+    ranks = {"rank": 1, "world_size": 2}
+    if kind == "sampler":
+        batches = DataLoader(ds, 2, sampler=ShardSampler(ds, "stream", **ranks))
+    else:
+        data = Subset(ds, Y) if kind == "subset" else ds
+        batches = ShardLoader(data, 2, "stream", threads=0, workers=kind == "workers", **ranks)
+    seen = []
+    for batch in batches:
+        seen += batch["y"].tolist()
+        assert min(len(seen) + 9, 51) <= len(announced) <= len(seen) + 16
+    assert announced == seen
+
+
+def test_a_full_shuffle_of_data_that_outgrows_its_cache_warns_and_names_stream(tmp_path):
+    convert([write(tmp_path / "a.h5", {"x": np.zeros((600, 1 << 16), "u1")})], tmp_path / "out")
+    small, large = (ShardDataset(tmp_path / "out", cache=tmp_path / size, cache_size=size) for size in ("32M", "1G"))
+    for make in (ShardSampler, functools.partial(ShardLoader, batch_size=4)):
+        with pytest.warns(H5ConvertWarning, match='shuffle="stream"'):
+            make(small)
+        with warnings.catch_warnings(action="error"):
+            make(large)
+            make(small, shuffle="stream")
+            make(small, shuffle=False)
+
+
 def test_an_error_reaches_the_caller_in_its_turn_and_stops_the_threads(shards):
     before, seen = loading_threads(), []
     ds = ShardDataset(shards, fields=["y"], transform=lambda sample: {"y": 1 // (int(sample["y"]) - 25)})
@@ -228,7 +271,21 @@ def test_pinning_without_an_accelerator_warns(ds, monkeypatch):
         assert rows(ShardLoader(ds, 50, shuffle=False, pin_memory=True)) == list(Y)
 
 
-@pytest.mark.parametrize("options", [{"batch_size": 0}, {"batch_size": 1, "threads": -1}])
+@pytest.mark.parametrize("options", [{"batch_size": 0}, {"threads": -1}, {"workers": -1}])
 def test_refusals(ds, options):
     with pytest.raises(H5ConvertError, match="batch_size"):
-        ShardLoader(ds, **options)
+        ShardLoader(ds, **{"batch_size": 1} | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"output": "jax"}, '"numpy"'),
+        ({"output": "numpy", "pin_memory": True}, 'output="torch"'),
+        ({"multiprocessing_context": "threads"}, "spawn"),
+        ({"batch_transform": lambda batch: None}, "return the batch"),
+    ],
+)
+def test_a_refusal_names_what_would_do(ds, options, message):
+    with pytest.raises(H5ConvertError, match=message):
+        list(ShardLoader(ds, 1, **options))

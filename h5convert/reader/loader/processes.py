@@ -51,8 +51,10 @@ class _Worker:
         while len(self._waiting) >= JOBS_PER_WORKER:  # jobs of an abandoned pass, or of a second one
             self._receive()
         ticket = _Ticket(self._free.pop())
+        pickled = pickle.dumps(job)
+        self._buffers[ticket.buffer].view(len(pickled))[: len(pickled)] = pickled
         try:
-            self.connection.send(Request(job, ticket.buffer))
+            self.connection.send(Request(ticket.buffer, len(pickled)))
         except ConnectionError:
             raise self._death() from None
         self._waiting.append(ticket)

@@ -27,8 +27,10 @@ _SPARE_BUFFERS = 8
 
 
 class Request(NamedTuple):
-    job: Job
-    buffer: int  # the number of the shared buffer to fill
+    """The job itself lies pickled in the shared buffer. A long message could block the loop's end of the pipe."""
+
+    buffer: int  # the number of the shared buffer, which the batches are to fill
+    job_bytes: int
 
 
 class Failure(NamedTuple):
@@ -66,8 +68,10 @@ def serve(connection: Connection, maker: BatchMaker, buffers: list[SharedMemory]
     private = Buffers(_SPARE_BUFFERS)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            job, number = connection.recv()
-            connection.send(_answer(job, maker, Packer(buffers[number]), private, glue))
+            request: Request = connection.recv()
+            memory = buffers[request.buffer]
+            job = pickle.loads(memory.view(request.job_bytes)[: request.job_bytes])
+            connection.send(_answer(job, maker, Packer(memory), private, glue))
 
 
 def _answer(job: Job, maker: BatchMaker, packer: Packer, private: Buffers, glue: Any) -> Parcel | Failure:
