@@ -72,7 +72,9 @@ def _lines(verdict: "Verdict") -> Iterator[str]:
         findings.append("its statistics are right")
     if verdict.source:
         findings.append(f"every value equals its source in {verdict.source_folder}")
-    yield f"{verdict.out} is intact: {', and '.join(findings)}"
+    if len(findings) > 1:
+        findings[-1] = f"and {findings[-1]}"
+    yield f"{verdict.out} is intact: {', '.join(findings)}"
 
 
 def _complaint(verdict: "Verdict") -> str:
