@@ -33,7 +33,7 @@ class Found:
     @cached_property
     def base(self) -> str:
         """The folder that the files have in common, with a trailing separator. Empty if there is none."""
-        shared = os.path.commonprefix(self.files)
+        shared = os.path.commonprefix(self.files)  # noqa: RUF071 (commonpath would spoil a URL)
         last_separator = max(shared.rfind("/"), shared.rfind(os.sep))
         return shared[: last_separator + 1]
 

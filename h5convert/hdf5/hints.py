@@ -28,6 +28,8 @@ _SYMBOL_TABLE = 0x11
 
 _NODE_HEADER = 24  # of a B-tree node: signature, type, level, number of children, and two siblings
 _ADDRESS = 8
+_ARRAY_BLOCK_HEADER = 18
+_ADDRESSES_AT_THE_TOP = 31  # of an extensible array, with the parameters that HDF5 always uses
 
 
 class Step(NamedTuple):
@@ -128,11 +130,9 @@ def _children_of_tree_node(node: bytes) -> list[Extent]:
 
 def _children_of_array_block(block: bytes) -> list[Extent]:
     """The index of a dataset with one unlimited axis, in newer files. Its blocks end with addresses and a checksum."""
-    if block.startswith(b"EAIB"):
-        count = 31  # 6 blocks of entries and 25 blocks of blocks, with the parameters that HDF5 always uses
-    else:
-        count = (len(block) - 22) // _ADDRESS  # all that follows a header of 18 bytes
-    first = len(block) - 4 - count * _ADDRESS
+    end = len(block) - 4
+    count = _ADDRESSES_AT_THE_TOP if block.startswith(b"EAIB") else (end - _ARRAY_BLOCK_HEADER) // _ADDRESS
+    first = end - count * _ADDRESS
     return [Extent(_address(block, first + number * _ADDRESS), _LARGEST_ARRAY_BLOCK) for number in range(count)]
 
 

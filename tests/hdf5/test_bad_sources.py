@@ -1,6 +1,9 @@
 """Sources that are damaged, busy, enormous or beyond the limits."""
 
 import contextlib
+import errno
+import fcntl
+import os
 import random
 import resource
 import subprocess
@@ -12,7 +15,9 @@ import pytest
 from support import cli, published, write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
+from h5convert.errors import BadSource
 from h5convert.events import Listener
+from h5convert.hdf5.files import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped")
 
@@ -267,3 +272,65 @@ def test_too_many_datasets_for_one_output_are_refused(source, tmp_path):
             file.id.links.create_hard(b"%d" % number, file.id, b"x")
     with pytest.raises(H5ConvertError, match=r"10,001 datasets.*--root"):
         convert(source, tmp_path / "out", root="/")
+
+
+@pytest.mark.parametrize("locking", [False, True, "best-effort"])
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_file_that_this_process_reads_with_other_locking_is_converted(source, tmp_path, locking, is_linked):
+    opened = write(tmp_path / "b.h5" if is_linked else source, {"x": VALUES}, compression="lzf")
+    if is_linked:
+        with h5py.File(source, "w") as file:
+            file["x"] = h5py.ExternalLink("b.h5", "/x")
+    with h5py.File(opened, locking=locking):
+        assert not convert(source, tmp_path / "out", skip_bad=True).skipped
+    np.testing.assert_array_equal(ShardDataset(tmp_path / "out").column("x"), VALUES)
+
+
+@pytest.mark.parametrize("opened", [["a.h5"], ["b.h5"], ["a.h5", "b.h5"]], ids=" ".join)
+def test_other_locking_never_turns_a_virtual_source_into_fill(source, tmp_path, opened):
+    layout = h5py.VirtualLayout(VALUES.shape, "i4")
+    layout[:] = h5py.VirtualSource(write(tmp_path / "b.h5", {"x": VALUES}), "x", VALUES.shape)
+    with h5py.File(source, "w") as file:
+        file.create_virtual_dataset("x", layout)
+    with contextlib.ExitStack() as stack:
+        for name in opened:
+            stack.enter_context(h5py.File(tmp_path / name, locking=False))
+        if opened == ["b.h5"]:
+            with pytest.raises(H5ConvertError, match=r"b\.h5.*another `locking`"):
+                convert(source, tmp_path / "out")
+            stack.close()
+        convert(source, tmp_path / "out")
+    np.testing.assert_array_equal(ShardDataset(tmp_path / "out").column("x"), VALUES)
+
+
+def test_a_source_that_was_skipped_for_a_lock_is_tried_again(tmp_path):
+    write(tmp_path / "raw/a.h5", {"x": VALUES})
+    with open(write(tmp_path / "raw/b.h5", {"x": -VALUES})) as held:
+        fcntl.flock(held, fcntl.LOCK_EX)  # as a writer does that changes nothing
+        (skipped,) = convert(tmp_path / "raw", tmp_path / "out", skip_bad=True, jobs=1).skipped
+    assert "open for writing" in skipped["reason"]
+    assert convert(tmp_path / "raw", tmp_path / "out", skip_bad=True, jobs=1).samples == 600
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.EACCES, errno.ESTALE, errno.EMFILE])
+def test_a_failure_of_the_system_is_not_called_damage(source, monkeypatch, number):
+    def fail(*arguments):
+        raise OSError(number, f"Unable to synchronously open file (unable to open file: errno = {number}, flags = 0)")
+
+    write(source, {"x": VALUES})
+    monkeypatch.setattr(h5py.h5f, "open", fail)
+    with pytest.raises(BadSource, match=os.strerror(number)) as refusal:
+        open_source(str(source))
+    assert refusal.value.passing and "damaged" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("root", [None, "*"])
+@pytest.mark.parametrize("name", [b"zcho", b"e/ho", b"\0cho", b"alfa", b"\xffcho"])
+def test_a_damaged_link_name_makes_a_bad_source(tmp_path, name, root):
+    datasets = dict.fromkeys(["alfa", "echo", "golf", "kilo"], VALUES)
+    whole = write(tmp_path / "raw/good.h5", datasets).read_bytes()
+    (tmp_path / "raw/bad.h5").write_bytes(whole.replace(b"echo", name))
+    with pytest.raises(H5ConvertError, match=r"bad\.h5: /: it is damaged"):
+        convert(tmp_path / "raw", tmp_path / "out", root=root, jobs=1)
+    report = convert(tmp_path / "raw", tmp_path / "out", root=root, skip_bad=True, jobs=1)
+    assert [item["file"] for item in report.skipped] == ["bad.h5"]

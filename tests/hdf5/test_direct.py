@@ -14,6 +14,10 @@ from support import write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 from h5convert.events import Listener
+from h5convert.hdf5 import chunk_index
+from h5convert.hdf5.read import Reader
+from h5convert.hdf5.scan import Request, scan_file
+from h5convert.model.selector import Selector
 
 VALUES = np.arange(1, 1 + 22 * 10, dtype="i4").reshape(22, 10) * 100_003
 FILTERS = {"deflate": ("set_deflate", 1), "shuffle": ("set_shuffle",), "fletcher32": ("set_fletcher32",)}
@@ -306,3 +310,56 @@ def test_chunks_outside_a_crop_are_not_inflated(source, inflated):
     write(source, {"x": VALUES}, chunks=(11, 2), compression="gzip")
     assert_converts_to(source, VALUES[11:, 2:6], fields="x[11:, 2:6]")
     assert len(inflated) == 2
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_an_hdf5_that_leaves_the_user_block_out_of_chunk_addresses(source, monkeypatch, is_linked):
+    def as_before_1_14_4(dataset):
+        rows = np.array(list_chunks(dataset)).reshape(-1, 5)
+        rows[:, 0] -= 512
+        return rows.ravel()
+
+    values = np.arange(160, dtype="i4").reshape(10, 16)
+    values[0] = 0  # as are the bytes before it, so that a probe of this chunk would pass
+    with h5py.File(source.with_name("b.h5") if is_linked else source, "w", userblock_size=512) as file:
+        file.create_dataset("x", data=values, chunks=(1, 16))
+    if is_linked:
+        with h5py.File(source, "w") as file:
+            file["x"] = h5py.ExternalLink("b.h5", "/x")
+    list_chunks = chunk_index.list_chunks
+    if h5py.version.hdf5_version_tuple >= (1, 14, 4):
+        monkeypatch.setattr(h5py.version, "hdf5_version_tuple", (1, 14, 3))
+        monkeypatch.setattr(chunk_index, "list_chunks", as_before_1_14_4)
+    assert_converts_to(source, values)
+
+
+@pytest.mark.filterwarnings("ignore:.*never written")
+@pytest.mark.parametrize("seed", range(6))
+def test_any_box_of_many_small_chunks(source, gears, seed):
+    generator = np.random.default_rng(seed)
+    shape = [(700,), (40, 23), (11, 9, 10)][seed % 3]
+    record = np.dtype([("id", ">i2"), ("pair", "f4", (2,))])
+    values = np.frombuffer(generator.integers(60, size=np.prod(shape) * 10, dtype="u1"), record).reshape(shape)
+    layouts = {"plain": {}, "gzip": {"compression": "gzip", "shuffle": True}, "lzf": {"compression": "lzf"}}
+    with h5py.File(source, "w") as file:
+        for name, layout in layouts.items():
+            chunks = tuple(generator.integers(1, 4, len(shape)))
+            file.create_dataset(name, data=values, chunks=chunks, **layout)
+            file.create_dataset(f"holed_{name}", shape, record, chunks=chunks, **layout)[:-4] = values[:-4]
+        expected = {f"{name}/{member}": file[name][member] for name in file for member in record.names}
+    (root,) = scan_file(Request(Selector(), {}), str(source)).roots
+
+    assert root.nodes.keys() == expected.keys()
+    with Reader() as reader:
+        for name, node in root.nodes.items():
+            for step in (1, 2, 5):
+                cuts = tuple(slice(generator.integers(min(size, 3)), None, step) for size in node.shape)
+                box = tuple(range(size)[cut] for size, cut in zip(node.shape, cuts, strict=True))
+                np.testing.assert_array_equal(reader.read(node, box), expected[name][cuts])
+
+
+def test_one_short_chunk_among_many_small_ones_is_refused(source):
+    write(source, {"x": VALUES}, chunks=(1, 2), compression="gzip")
+    rewrite_first_chunk(source, lambda stream: zlib.compress(zlib.decompress(stream)[:-4]))
+    with pytest.raises(H5ConvertError, match=r"a\.h5: /x: rows 0 to 0 cannot be read: a chunk has 4 of 8 bytes"):
+        converted(source)
