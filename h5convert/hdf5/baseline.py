@@ -8,55 +8,84 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5convert.common.memory import Lru
+from h5convert.common.memory import Array, Lru
 from h5convert.common.words import encode
+from h5convert.hdf5.blocks import blocks
 from h5convert.hdf5.placement import has_filter
-from h5convert.model.boxes import as_slice
+from h5convert.hdf5.read import Reader
+from h5convert.model.boxes import Piece, as_slice
+from h5convert.model.catalog import Node
 from h5convert.plan.shards import ColumnPlan
 from h5convert.storage.machine import descriptor_budget
+
+
+class _Handles:
+    """What one process has open."""
+
+    def __init__(self) -> None:
+        self.reader = Reader()
+        self._files: Lru[h5py.File] = Lru(descriptor_budget())
+        self._datasets: Lru[h5py.Dataset] = Lru(2 * descriptor_budget())
+
+    def dataset(self, node: Node) -> h5py.Dataset:
+        dataset = self._datasets.get((node.file, node.path))
+        if dataset is not None:
+            return dataset
+        for each in node.placement.filters:
+            has_filter(each.id)
+        file = self._files.get(node.file) or self._files.put(node.file, h5py.File(node.file, "r"))
+        return self._datasets.put((node.file, node.path), file[encode(node.path)])
 
 
 class H5Dataset:
     """Reads each sample with one slice for each field. Files and datasets are opened once in each worker."""
 
     def __init__(self, columns: Sequence[ColumnPlan]) -> None:
-        self._columns = [(column.name, column.starts, column.pieces, column.encoding) for column in columns]
         self.files = sorted({piece.node.file for column in columns for piece in column.pieces})
-        self._open: dict[int, tuple[Lru[h5py.File], Lru[h5py.Dataset]]] = {}
+        self._columns = list(columns)
+        self._starts = [column.starts for column in columns]
+        self._handles: dict[int, _Handles] = {}  # by process
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": {}}
+        return vars(self) | {"_handles": {}}
 
     def __len__(self) -> int:
-        return self._columns[0][1][-1]
+        return self._starts[0][-1]
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, Array]:
+        process = os.getpid()
+        if process not in self._handles:
+            self._handles[process] = _Handles()
         sample = {}
-        for name, starts, pieces, encoding in self._columns:
+        for column, starts in zip(self._columns, self._starts, strict=True):
             number = bisect_right(starts, index) - 1
-            node, view, _ = pieces[number]
-            row, within = divmod(index - starts[number], view.fold)
-            box = view.box if view.axis is None else view.cut(row, row + 1).box
-            if node.placement.kind == "memory":
-                values = node.address[(*map(as_slice, box), ...)]
-            else:
-                key = [as_slice(each if each.step > 0 else each[::-1]) for each in box[: node.rank]]
-                if view.fold > 1:
-                    inner = next(axis for axis in range((view.axis or 0) + 1, len(box)) if len(box[axis]) > 1)
-                    key[inner : inner + 1] = [as_slice(box[inner][within : within + 1])] * (inner < node.rank)
-                values = self._dataset(node)[(*key, *node.leaf.members[:1])]
-                for member in node.leaf.members[1:]:
-                    values = values[member]
-            sample[name] = np.asarray(values, encoding.dtype if encoding.element == "number" else None)
+            encoding = column.encoding
+            values = _row(self._handles[process], column.pieces[number], index - starts[number], encoding.dtype)
+            sample[column.name] = np.asarray(values, encoding.dtype if encoding.element == "number" else None)
         return sample
 
-    def _dataset(self, node: Any) -> h5py.Dataset:
-        if os.getpid() not in self._open:
-            self._open[os.getpid()] = Lru(descriptor_budget()), Lru(2 * descriptor_budget())
-        files, datasets = self._open[os.getpid()]
-        if (dataset := datasets.get((node.file, node.path))) is None:
-            for each in node.placement.filters:
-                has_filter(each.id)
-            file = files.get(node.file) or files.put(node.file, h5py.File(node.file, "r"))
-            dataset = datasets.put((node.file, node.path), file[encode(node.path)])
-        return dataset
+
+def _row(handles: _Handles, piece: Piece, row: int, dtype: str) -> Any:
+    node = piece.node
+    if node.structure or node.placement.kind == "memory":  # no slice gives these, so our own reader stands in
+        block = next(blocks(handles.reader, piece, dtype, row, row + 1))
+        return block[0] if isinstance(block, np.ndarray) else block.to_dense()[0]
+    members = node.leaf.members
+    values = handles.dataset(node)[(*_slices(piece, row), *members[:1])]  # h5py takes one member along with slices
+    for member in members[1:]:
+        values = values[member]
+    return values
+
+
+def _slices(piece: Piece, row: int) -> list[slice]:
+    """What one would index a dataset with. h5py takes no negative step."""
+    node, view, _ = piece
+    index, folded = divmod(row, view.fold)
+    box = view.box if view.axis is None else view.cut(index, index + 1).box
+    slices = [as_slice(indices if indices.step > 0 else indices[::-1]) for indices in box[: node.rank]]
+    if view.fold > 1:  # one index gives several rows, along the next axis that has a length
+        later_axes = range((view.axis or 0) + 1, len(box))
+        axis = next(axis for axis in later_axes if len(box[axis]) > 1)
+        if axis < node.rank:
+            slices[axis] = as_slice(box[axis][folded : folded + 1])
+    return slices

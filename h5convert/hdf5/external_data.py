@@ -12,7 +12,7 @@ from h5py import h5d, h5f, h5p, h5s
 
 from h5convert import storage
 from h5convert.errors import BadSource
-from h5convert.hdf5.files import HDF5_ERRORS, SourceFile, Unreadable
+from h5convert.hdf5.files import HDF5_ERRORS, SourceFile, Unreadable, not_from_a_bucket
 from h5convert.hdf5.links import Absent, Dangling, Lookup, look_for, prefixes_in
 from h5convert.hdf5.tree import Tree
 from h5convert.storage import paths
@@ -23,16 +23,12 @@ _SUBSTITUTION = re.compile(r"%[%b]")  # in the names of a virtual source: a perc
 Examine = Callable[[Tree, h5d.DatasetID, str], object]
 
 
-def _not_from_a_bucket(what: str) -> Unreadable:
-    return Unreadable(f"{what}, which HDF5 can open only on a file system. Download both files, and convert the copy")
-
-
 def check_external(tree: Tree, home: str, plist: h5p.PropDCID, size: int, beside_file: bool) -> str:
     """Check the raw files that hold a dataset of `size` bytes. Returns the folder that their names start from."""
     slots = [plist.get_external(number) for number in range(plist.get_external_count())]
     first_name = os.fsdecode(slots[0][0])
     if storage.is_url(home):
-        raise _not_from_a_bucket(f"its values lie in the external file {first_name}")
+        raise not_from_a_bucket(f"its values lie in the external file {first_name}")
     folder = _folder_of_raw_files(tree, home, first_name, beside_file)
     for name, offset, room in slots:
         used = min(size, room)
@@ -105,7 +101,7 @@ class _Mapping(NamedTuple):
         if file == ".":
             return _Source(Lookup(file, origin, {}), path)
         if storage.is_url(origin):
-            raise _not_from_a_bucket(f"it is a virtual dataset with a source in {file}")
+            raise not_from_a_bucket(f"it is a virtual dataset with a source in {file}")
         prefixes = [each.replace("${ORIGIN}", os.path.dirname(origin)) for each in prefixes_in("HDF5_VDS_PREFIX")]
         return _Source(look_for(file, origin, prefixes), path)
 
@@ -174,7 +170,7 @@ def _check_hdf5_can_open(home: SourceFile, source: SourceFile) -> None:
     if source.location == home.location:
         return
     if source.stream:
-        raise _not_from_a_bucket(f"it links to {source.location}")
+        raise not_from_a_bucket(f"it links to {source.location}")
     if source.locking == home.locking:
         return
     is_open_elsewhere = h5f.get_obj_count(source.handle, h5f.OBJ_FILE) > 1

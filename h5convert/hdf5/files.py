@@ -10,11 +10,11 @@ from h5py._objects import ObjectID
 
 from h5convert import storage
 from h5convert.errors import BadSource
-from h5convert.hdf5 import hints, remote
+from h5convert.hdf5 import collector, hints, remote
 from h5convert.hdf5.signature import has_signature
 from h5convert.storage import paths
 from h5convert.storage.base import OpenFile, Stamp
-from h5convert.storage.ranges import RangeCache
+from h5convert.storage.ranges import CachedFile, RangeCache
 
 HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, NotImplementedError, OverflowError)
 """h5py maps a failure of the library to any of these."""
@@ -29,6 +29,10 @@ class Unreadable(Exception):
     def __init__(self, cause: str, passing: bool = False) -> None:
         super().__init__(cause)
         self.passing = passing
+
+
+def not_from_a_bucket(what: str) -> Unreadable:
+    return Unreadable(f"{what}, which HDF5 can open only on a file system. Download both files, and convert the copy")
 
 
 class Locking(NamedTuple):
@@ -57,9 +61,13 @@ class SourceFile(NamedTuple):
 
     def close(self) -> None:
         """With all that was opened through it, which a traceback may still refer to."""
+        if not self.handle.valid:
+            return
         for each in (*self.open_objects(), self.handle):
             while each.valid:
                 h5i.dec_ref(each)
+        if self.stream:
+            collector.PAUSES.end()
 
     def open_objects(self) -> list[ObjectID]:
         kinds = h5f.OBJ_LOCAL | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR | h5f.OBJ_DATATYPE
@@ -114,11 +122,17 @@ def _open_with(path: str, locking: Locking) -> SourceFile:
 def _open_object(url: str, stamp: Stamp | None, cache: RangeCache) -> SourceFile:
     if stamp is None:
         raise BadSource(url, "", "there is no such object.")
+    file = cache.open(url, stamp)
+    collector.PAUSES.begin()  # until the file is closed
     try:
-        file = cache.open(url, stamp)
-        file.read(0, min(hints.HEAD, stamp.size))
-    except (OSError, EOFError) as error:
-        raise remote.failure(url, error) from None
+        return _open_through_python(url, stamp, file)
+    except BaseException:
+        collector.PAUSES.end()
+        raise
+
+
+def _open_through_python(url: str, stamp: Stamp, file: CachedFile) -> SourceFile:
+    file.will_need(0, hints.HEAD)
     stream = remote.RemoteFile(url, file)
     access = h5p.create(h5p.FILE_ACCESS)
     access.set_fileobj_driver(h5fd.fileobj_driver, stream)

@@ -16,6 +16,7 @@ from h5convert.errors import BadSource, Failed
 from h5convert.hdf5 import geometry, types
 from h5convert.hdf5.files import HDF5_ERRORS, detail, error_number, open_source
 from h5convert.hdf5.links import Absent, Dangling, HardLink, Links, through_link
+from h5convert.hdf5.members import read_leaf
 from h5convert.hdf5.placement import has_filter, load_plugins
 from h5convert.model.boxes import Box, on_grid, with_axis
 from h5convert.model.catalog import Node
@@ -202,7 +203,7 @@ class H5pyReader:
         else:
             in_memory = h5s.create(h5s.SCALAR)
         out = types.blank(leaf, shape)
-        dataset.read(in_memory, in_file, out, memory_type)
+        read_leaf(dataset, in_memory, in_file, out, memory_type, leaf)
         return types.unwrap_sequences(out, leaf, inner_members)
 
     def _read_around_fill(self, node: Node, box: Box) -> Array:

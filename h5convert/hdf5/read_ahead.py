@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Array, Lru
-from h5convert.hdf5 import chunk_index, extents, geometry, hints, remote
+from h5convert.hdf5 import chunk_index, collector, extents, geometry, hints, remote
 from h5convert.hdf5.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.h5py_reader import H5pyReader
 from h5convert.hdf5.signature import find_signature
 from h5convert.model.boxes import Box, Piece, cells, with_axis
 from h5convert.model.catalog import Node
+from h5convert.model.structures import Categorical, Unpacked
 from h5convert.storage.ranges import CachedFile
 
 # The window is the bytes that are asked for before they are needed. The largest keeps 500 MB/s busy for 30 ms.
@@ -91,6 +92,7 @@ class ReadAhead:
         """The stored elements of an ascending box, read directly or else by `library`."""
         if node.placement.stamp is None:
             return self._read_now(node, box, library)
+        collector.PAUSES.catch_up()
         try:
             return geometry.assemble(box, self._read_in_parts(node, box, library))
         except OSError as error:
@@ -127,9 +129,11 @@ class ReadAhead:
 
     def _slabs(self, piece: Piece) -> Iterator[tuple[_Slab, int]]:
         """A piece cut along its rows, in the order in which they are read, with the cost of each cut."""
-        node = piece.node
+        node = _stored_node(piece.node)
+        if node is None or node.placement.stamp is None:
+            return
         box = piece.view.box[: node.rank]
-        if node.placement.stamp is None or not all(box) or any(indices.step < 0 for indices in box):
+        if not all(box) or any(indices.step < 0 for indices in box):
             return
         heap_bytes_per_cell = (piece.measured or 0) / cells(box)
 
@@ -230,6 +234,13 @@ class ReadAhead:
                 break
             heaps.append((offset, size))
         file.will_need_all(heaps)
+
+
+def _stored_node(node: Node) -> Node | None:
+    """The dataset whose boxes are this node's. None if there is no such dataset, as for a sparse matrix."""
+    while isinstance(node.structure, Categorical | Unpacked):
+        node = node.structure.parts[0]
+    return None if node.structure else node
 
 
 def _has_readable_references(node: Node) -> bool:

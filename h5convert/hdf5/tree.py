@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from h5py import h5f, h5g
+from h5py import h5d, h5f, h5g
 
 from h5convert import storage
-from h5convert.common.words import decode, encode, natural, nearest, short_path
+from h5convert.common.words import decode, encode, natural, nearest, shell_command, short_path
 from h5convert.errors import BadSource, Skipped
-from h5convert.hdf5.files import HDF5_ERRORS, SourceFile, damage, open_source
+from h5convert.hdf5.files import HDF5_ERRORS, SourceFile, damage, not_from_a_bucket, open_source
 from h5convert.hdf5.links import Absent, Dangling, Links, Lookup, Object, through_link
 from h5convert.model import globs
 from h5convert.model.catalog import Scan
@@ -130,7 +130,7 @@ class Tree:
     def child(self, group: Object, path: str, name: str) -> Object:
         """A member of the group at `path`. Raises Absent, Dangling or BadSource."""
         try:
-            return self._links.child(group, name)
+            child = self._links.child(group, name)
         except BadSource as error:
             raise through_link(self.file, join(path, name), error) from None
         except HDF5_ERRORS as error:
@@ -138,6 +138,21 @@ class Tree:
         finally:
             for lookup in self._links.lookups:
                 self._record(lookup, join(path, name))
+        if isinstance(child, h5d.DatasetID) and self._links.source.stream:
+            self._check_has_shape(child, join(path, name))
+        return child
+
+    def _check_has_shape(self, dataset: h5d.DatasetID, path: str) -> None:
+        """A growing virtual dataset asks its sources for its very shape, which fails in a bucket."""
+        try:
+            dataset.get_space()
+        except HDF5_ERRORS as error:
+            plist = dataset.get_create_plist()
+            if plist.get_layout() != h5d.VIRTUAL:
+                raise self.damaged(path, error) from None
+            cause = not_from_a_bucket(f"it is a virtual dataset with a source in {plist.get_virtual_filename(0)}")
+            remedy = f"To convert the rest, add {shell_command(['--exclude', globs.escape(path)])}"
+            raise BadSource(self.file, path, f"{cause}. {remedy}") from None
 
     def _record(self, lookup: Lookup, path: str) -> None:
         self.depend_on_all(lookup.tried)

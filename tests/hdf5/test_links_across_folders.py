@@ -132,7 +132,9 @@ def test_files_are_looked_for_in_the_order_of_hdf5(tmp_path, monkeypatch, kind, 
     source.symlink_to(tmp_path / "real/main.h5")
     monkeypatch.chdir(tmp_path / "working")
     monkeypatch.setenv("HDF5_EXT_PREFIX" if kind == "link" else "HDF5_VDS_PREFIX", str(tmp_path / "prefix"))
-    folders = ["real", "working", "beside", "prefix", "named"] if is_absolute else ["real", "working", "beside", "prefix"]
+    folders = (
+        ["real", "working", "beside", "prefix", "named"] if is_absolute else ["real", "working", "beside", "prefix"]
+    )
 
     for number, folder in enumerate(folders):  # each hides those before it
         write_hdf5(tmp_path / folder / "a.h5", VALUES + number)

@@ -1,5 +1,7 @@
 """Sources in a bucket or on a web server give what local ones give, and only what is needed is fetched."""
 
+import gc
+
 import h5py
 import hdf5plugin
 import numpy as np
@@ -101,8 +103,8 @@ def test_every_placement_gives_the_bytes_that_a_local_file_gives(s3, bucket, raw
     s3.upload(raw, bucket)
     crops = ["a=wide[:, 5:9]", "b=gzip[::-1, 1::2]", "c=wide[:, ::7]", "d=lzf[:, 2]"]
     for name, fields in {"all": None, "crops": crops}.items():
-        convert(raw, tmp_path / f"local_{name}", fields=fields, shard_size="30k", jobs=1)
-        convert(bucket, tmp_path / name, fields=fields, shard_size="30k", jobs=1)
+        convert(raw, tmp_path / f"local_{name}", fields=fields, shard_size="80k", jobs=1)
+        convert(bucket, tmp_path / name, fields=fields, shard_size="80k", jobs=1)
         assert published(tmp_path / name) == published(tmp_path / f"local_{name}")
     np.testing.assert_array_equal(ShardDataset(tmp_path / "all").column("wide"), noise(60, 2000))
 
@@ -130,7 +132,9 @@ def test_a_run_with_nothing_to_do_only_lists(s3, bucket, proxy, raw, tmp_path):
     assert [request.path for request in proxy.requests if request.path.endswith(".h5")] == []
 
 
-@pytest.mark.parametrize("layout", [{}, {"chunks": (2, 1 << 14), "compression": "gzip"}, {"compression": "lzf"}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{}, {"chunks": (2, 1 << 14), "compression": "gzip"}, {"compression": "lzf"}], ids=str
+)
 def test_only_the_rows_that_are_asked_for_are_fetched(s3, bucket, proxy, raw, tmp_path, layout):
     values = noise(512, 1 << 14)
     with h5py.File(raw / "a.h5", "w") as file:
@@ -276,3 +280,15 @@ def test_the_query_of_a_signed_url_is_kept_nowhere(s3, bucket, raw, tmp_path):
     texts = [run.stdout + run.stderr for run in runs] + [str(absent.value)]
     texts += [f"{path} {path.read_bytes()}" for path in (depfile, *out.rglob("*")) if path.is_file()]
     assert [text for text in texts if "X-Amz" in text] == []
+
+
+def test_no_fetching_thread_collects_garbage_while_hdf5_may_wait_for_it(s3, bucket, raw):
+    write(raw / "a.h5", {"x": VALUES})
+    s3.put(f"{bucket}/bad.h5", b"no HDF5")
+    sources = [open_source(s3.upload(raw, bucket) + "/a.h5") for _ in range(2)]
+    with pytest.raises(H5ConvertError, match="not an HDF5 file"):
+        open_source(f"{bucket}/bad.h5")
+    for source in sources:
+        assert not gc.isenabled()
+        source.close()
+    assert gc.isenabled()
