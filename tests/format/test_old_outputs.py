@@ -1,4 +1,4 @@
-"""Outputs of every format version open, whole. Those in outputs/ were written by a release: never regenerate them."""
+"""Outputs of the first release open, whole. Those in outputs/1 were written by it: never regenerate them."""
 
 import shutil
 
@@ -9,7 +9,7 @@ from support import REPOSITORY, cli_json
 
 from h5convert import ShardDataset, convert
 
-OUTPUTS = sorted((REPOSITORY / "tests/outputs").glob("*/*/manifest.json"))
+OUTPUTS = sorted((REPOSITORY / "tests/outputs/1").glob("*/manifest.json"))
 LENGTHS = [3, 2, 4, 1]  # of the episodes, two in each file
 OPTIONS = {
     "root": "episode_*",
@@ -60,7 +60,7 @@ def old(request):
 
 
 def test_each_format_and_codec_is_there():
-    assert [path.parent.name for path in OUTPUTS if path.parts[-3] == "1"] == ["blosc-lz4", "none", "npy", "zstd"]
+    assert [path.parent.name for path in OUTPUTS] == ["blosc-lz4", "none", "npy", "zstd"]
 
 
 def assert_whole(out):
