@@ -11,7 +11,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices
 from h5convert.format.base import ArraySpec, ShardFile
-from h5convert.format.boxes import Box
+from h5convert.format.boxes import Box, copy_strided
 from h5convert.format.cached_files import CachedFiles
 from h5convert.format.files import Handle
 from h5convert.format.raw import Header, RawArray
@@ -89,7 +89,7 @@ class CachedArray(RawArray):
     def _copy_box(self, box: Box, out: Array) -> None:
         if mapping := self._complete_mapping() or self._mapping_of(self._box_extents(box)):
             offset = self._bases.item(box.shard) + box.offset
-            out[...] = np.ndarray(box.shape, out.dtype, mapping.values, offset, box.strides)
+            copy_strided(mapping.values, offset, box.strides, out)
         else:
             super()._copy_box(box, out)
 

@@ -23,7 +23,7 @@ WHOLE_BYTES = 8 << 20  # a shard up to this size is one block, so that its check
 
 # Other data is fetched in each epoch, in the runs of shuffle="stream". A run wastes about one block, at its two ends.
 SMALLEST_BLOCK_BYTES = 16 << 10
-_BLOCKS_PER_RUN = 10
+_BLOCKS_PER_RUN = 12
 _SHARE_THAT_STAYS = 64  # even then, the smallest arrays are kept as if they fitted, up to this part of the cache
 _SHARE_OF_FILES = 0.98  # of the cache. A block takes a little more than its bytes
 
@@ -55,7 +55,7 @@ def plan_blocks(manifest: Manifest, wanted: Collection[str] | None, cache_size: 
         passing_bytes = min(run_bytes // _BLOCKS_PER_RUN, cache_size // _SHARE_THAT_STAYS, BLOCK_BYTES)
         for name, size in part.file_sizes.items():
             if not stays:
-                block_bytes = max(passing_bytes, SMALLEST_BLOCK_BYTES)
+                block_bytes = max(passing_bytes - passing_bytes % PAGE_BYTES, SMALLEST_BLOCK_BYTES)
             elif size <= WHOLE_BYTES:
                 block_bytes = max(size, 1)
             else:
