@@ -12,12 +12,14 @@ import numpy as np
 from h5convert.common.memory import Array, Indices
 from h5convert.format.base import ArraySpec, ShardFile
 from h5convert.format.boxes import Box, copy_strided
-from h5convert.format.cached_files import CachedFiles
+from h5convert.format.cached_files import CachedFiles, owners
 from h5convert.format.files import Handle
 from h5convert.format.raw import Header, RawArray
 from h5convert.format.runs import copy_runs, expand, offsets_of
 from h5convert.format.stored import Extents
-from h5convert.storage.cache.views import View, most_held, new_view
+from h5convert.format.warmth import Warmth
+from h5convert.storage.cache.views import Place, View, new_view
+from h5convert.storage.machine import disk_reads
 from h5convert.storage.maps import PAGE_BYTES
 
 
@@ -41,12 +43,13 @@ class CachedArray(RawArray):
         unit = PAGE_BYTES if len(shards) == 1 else math.lcm(PAGE_BYTES, spec.row_bytes)
         self._bases = offsets_of(-(-sizes // unit) * unit)  # of each shard, and then the size of the region
         self._shifts = self._bases[:-1] // spec.row_bytes - self.starts[:-1]
-        self._block_bytes = np.array([files.block_bytes[shard.path] for shard in shards], np.int64)
-        self._first_blocks = offsets_of(-(-sizes // self._block_bytes))  # of each shard, and then their count
+        cuts = [files.cuts[shard.path] for shard in shards]
+        self._steps = np.array([each.step for each in cuts], np.int64)
+        self._origins = np.array([each.origin for each in cuts], np.int64)
+        self._first_blocks = offsets_of(np.array([each.blocks for each in cuts]))  # of each shard, and then their count
         self._block_count = int(self._first_blocks[-1])
-        self._most_at_once = most_held(files.cache.size) // int(np.minimum(sizes, self._block_bytes).max() or 1)
-        if sizes.sum() <= files.cache.size:
-            self._most_at_once = self._block_count
+        self._most_at_once = self._block_count * files.cache.size // max(1, int(sizes.sum()))
+        self._warmth = Warmth(disk_reads)  # to wait for a download is no reason to announce: mapping fetches ahead
         self._is_sound = bool((sizes >= self._header_bytes + self.lengths * spec.row_bytes).all())
         self._mapping: _Mapping | None = None
 
@@ -124,19 +127,22 @@ class CachedArray(RawArray):
         missing = wanted[~mapping.shown[wanted]]
         shards = self._first_blocks[1:].searchsorted(missing, "right")
         numbers = missing - self._first_blocks[shards]
-        offsets = self._bases[shards] + numbers * self._block_bytes[shards]
-        files = [self.files.blocks(self.shards[shard]) for shard in shards.tolist()]
-        if not mapping.view.show(dict(zip(offsets.tolist(), zip(files, numbers.tolist(), strict=True), strict=True))):
+        places = [
+            Place(self.files.blocks(self.shards[shard]), self._bases.item(shard), number)
+            for shard, number in zip(shards.tolist(), numbers.tolist(), strict=True)
+        ]
+        if not mapping.view.show(places):
             return None
         mapping.shown[missing] = True
         return mapping
 
     def _blocks_of(self, extents: Extents) -> Indices:
         """Numbered over all shards, and not each once."""
-        block_bytes = self._block_bytes[extents.shards]
+        steps = self._steps[extents.shards]
+        origins = self._origins[extents.shards]
         starts = self._header_bytes + extents.starts
-        firsts = starts // block_bytes
-        counts = (starts + extents.sizes - 1) // block_bytes - firsts + 1
+        firsts = owners(starts, steps, origins)
+        counts = owners(starts + extents.sizes - 1, steps, origins) - firsts + 1
         return expand(self._first_blocks[extents.shards] + firsts, counts)
 
     def _new_mapping(self) -> _Mapping | None:

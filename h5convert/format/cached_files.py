@@ -5,13 +5,16 @@ import weakref
 from collections.abc import Callable
 from typing import cast
 
-from h5convert.common.memory import Lru
+import numpy as np
+
+from h5convert.common.memory import Indices, Lru
 from h5convert.errors import Damaged
 from h5convert.format.base import ByteRanges, ShardFile
 from h5convert.format.files import Files, Handle, Opener
 from h5convert.format.runs import expand, merge
 from h5convert.storage.base import Storage
 from h5convert.storage.cache.blocks import Blocks
+from h5convert.storage.cache.cuts import Cuts
 from h5convert.storage.cache.folder import Cache
 from h5convert.storage.cache.views import CachedFile
 
@@ -20,22 +23,22 @@ _PAGES_PER_MISS = 1 << 20  # one wait for a download makes it worth announcing a
 
 
 class CachedFiles(Files):
-    """`block_bytes` has the size of the blocks of each shard, by its path."""
+    """`cuts` says where each shard is cut into blocks, by its path."""
 
     def __init__(
-        self, guard: Callable[[], None], storage: Storage, root: str, cache: Cache, block_bytes: dict[str, int]
+        self, guard: Callable[[], None], storage: Storage, root: str, cache: Cache, cuts: dict[str, Cuts]
     ) -> None:
         super().__init__(guard, storage, root)
         self.mappable = False
         self.cache = cache
-        self.block_bytes = block_bytes
+        self.cuts = cuts
         self.failure: str | None = None  # a checksum that proved wrong too late for the read that it concerned
         self._blocks: dict[str, Blocks] = {}
         self._handles: Lru[Handle] = Lru(MOST_HANDLES)
 
     def blocks(self, shard: ShardFile) -> Blocks:
         if shard.path not in self._blocks:
-            blocks = Blocks(_Shard(self, shard), self.block_bytes[shard.path], self.cache)
+            blocks = Blocks(_Shard(self, shard), self.cuts[shard.path], self.cache)
             self._blocks.setdefault(shard.path, blocks)
         return self._blocks[shard.path]
 
@@ -51,12 +54,18 @@ class CachedFiles(Files):
     def announce(self, ranges: ByteRanges) -> None:
         """Have these bytes downloaded in the background."""
         blocks = self.blocks(ranges.shard)
-        firsts, ends = merge(ranges.starts // blocks.block_bytes, (ranges.stops - 1) // blocks.block_bytes + 1)
+        _, step, origin = blocks.cuts
+        firsts, ends = merge(owners(ranges.starts, step, origin), owners(ranges.stops - 1, step, origin) + 1)
         blocks.announce(expand(firsts, ends - firsts).tolist())
 
     def raise_if_failed(self) -> None:
         if self.failure:
             raise Damaged(self.failure)
+
+
+def owners(offsets: Indices, step: int | Indices, origin: int | Indices) -> Indices:
+    """`Cuts.owner` for many offsets."""
+    return np.maximum((offsets - origin) // step, 0)
 
 
 class _Shard:
@@ -65,7 +74,6 @@ class _Shard:
     def __init__(self, files: CachedFiles, shard: ShardFile) -> None:
         self._files = weakref.proxy(files)  # without a cycle, a dataset lets go of its blocks as soon as it is dropped
         self._shard = shard
-        self.size = shard.size
         self.checksum = shard.xxh3
 
     def fetch(self, offset: int, size: int) -> memoryview:

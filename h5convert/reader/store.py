@@ -16,7 +16,7 @@ from h5convert.format.files import Files
 from h5convert.format.manifest import Column, Manifest
 from h5convert.format.names import MANIFEST
 from h5convert.reader.columns import ColumnReader
-from h5convert.reader.streaming import Prefetcher, fits, plan_blocks
+from h5convert.reader.streaming import Prefetcher, fits, plan_cuts
 from h5convert.storage.base import Stamp, Storage
 from h5convert.storage.cache.folder import open_cache
 from h5convert.storage.cache.locks import has_locks
@@ -147,9 +147,9 @@ class Store:
             return Files(self._guard, self.storage, self.path)
         manifest = self.manifest
         cache = open_cache(*self._cache_choice)
-        plan = plan_blocks(manifest, self._wanted, cache.size)
-        block_bytes = {self._locate(name): size for name, size in plan.items()}
-        return CachedFiles(self._guard, self.storage, self.path, cache, block_bytes)
+        plan = plan_cuts(manifest, self._wanted, cache.size)
+        cuts = {self._locate(name): each for name, each in plan.items()}
+        return CachedFiles(self._guard, self.storage, self.path, cache, cuts)
 
     def keep_decoded(self, nbytes: int) -> None:
         """Make room for this much of decompressed chunks."""

@@ -15,63 +15,84 @@ from h5convert.format.runs import expand, groups
 from h5convert.reader.columns import ColumnReader
 from h5convert.reader.stream_runs import run_rows
 from h5convert.storage.cache import background
+from h5convert.storage.cache.cuts import Cuts
 from h5convert.storage.maps import PAGE_BYTES
 
 # Data that fits the cache is fetched once, so its blocks are large: few requests, few files, few maps.
 BLOCK_BYTES = 4 << 20
 WHOLE_BYTES = 8 << 20  # a shard up to this size is one block, so that its checksum is known before it is read
 
-# Other data is fetched in each epoch, in the runs of shuffle="stream". A run wastes about one block, at its two ends.
+# Other data is fetched in each epoch, in the runs of shuffle="stream". A block is one run, where the manifest tells
+# which bytes that has. Else a run wastes about one block, at its two ends, and so blocks are much smaller.
 SMALLEST_BLOCK_BYTES = 16 << 10
-_BLOCKS_PER_RUN = 12
+_BLOCKS_PER_RUN = 10
+_FEWEST_BLOCKS = 16  # in the cache
 _SHARE_THAT_STAYS = 64  # even then, the smallest arrays are kept as if they fitted, up to this part of the cache
 _SHARE_OF_FILES = 0.98  # of the cache. A block takes a little more than its bytes
 
 
-class _StoredPart(NamedTuple):
+class _Part(NamedTuple):
     """The shard files of one part of a column."""
 
     size: int
     column: Column
-    file_sizes: dict[str, int]  # by name
+    name: str
 
 
 def fits(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> bool:
     """Whether the cache can hold the columns in these folders; by default, all."""
-    parts = (part for part in _stored_parts(manifest) if wanted is None or part.column.folder in wanted)
+    parts = (part for part in _parts(manifest) if wanted is None or part.column.folder in wanted)
     return sum(part.size for part in parts) <= cache_size * _SHARE_OF_FILES
 
 
-def plan_blocks(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> dict[str, int]:
-    """The size of the blocks of each shard file, by its name. It is the same in every process with that cache."""
+def plan_cuts(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> dict[str, Cuts]:
+    """Where each shard file is cut, by its name. It is the same in every process that reads these columns."""
     all_stay = fits(manifest, wanted, cache_size)
     room = cache_size // _SHARE_THAT_STAYS
     rows_in_a_run = run_rows(manifest)
-    plan = {}
-    for part in sorted(_stored_parts(manifest), key=lambda part: part.size):
+    plan: dict[str, Cuts] = {}
+    for part in sorted(_parts(manifest), key=lambda part: part.size):
         room -= part.size
         stays = room >= 0 or (all_stay and (wanted is None or part.column.folder in wanted))
-        run_bytes = part.size * rows_in_a_run // max(rows_in_a_run, part.column.rows)
-        passing_bytes = min(run_bytes // _BLOCKS_PER_RUN, cache_size // _SHARE_THAT_STAYS, BLOCK_BYTES)
-        for name, size in part.file_sizes.items():
-            if not stays:
-                block_bytes = max(passing_bytes - passing_bytes % PAGE_BYTES, SMALLEST_BLOCK_BYTES)
-            elif size <= WHOLE_BYTES:
-                block_bytes = max(size, 1)
+        block_rows, step = _block_size(part, rows_in_a_run, stays, cache_size)
+        spec = part.column.encoding.parts[part.name]
+        first_row = 0
+        for number, shard in enumerate(part.column.shards):
+            size = shard["files"][part.name]["bytes"]
+            if stays and size <= WHOLE_BYTES:
+                cuts = Cuts(size, max(size, 1))
+            elif block_rows:
+                # Runs count from the column's first row, so a shard may begin in the middle of one.
+                header_bytes = size - shard["rows"] * spec.row_bytes if spec.format == "npy" else 0
+                cuts = Cuts(size, step, header_bytes - first_row % block_rows * spec.row_bytes)
             else:
-                block_bytes = BLOCK_BYTES
-            plan[name] = -(-block_bytes // PAGE_BYTES) * PAGE_BYTES  # so that blocks can be mapped side by side
+                cuts = Cuts(size, step)
+            plan[part.column.path(part.name, number)] = cuts
+            first_row += shard["rows"]
     return plan
 
 
-def _stored_parts(manifest: Manifest) -> list[_StoredPart]:
-    parts = []
-    for column in manifest.columns():
-        for part in column.encoding.parts:
-            shards = enumerate(column.shards)
-            sizes = {column.path(part, number): shard["files"][part]["bytes"] for number, shard in shards}
-            parts.append(_StoredPart(sum(sizes.values()), column, sizes))
-    return parts
+def _block_size(part: _Part, rows_in_a_run: int, stays: bool, cache_size: int) -> tuple[int | None, int]:
+    """The rows of a block, if blocks can follow the runs; and its bytes."""
+    largest = BLOCK_BYTES if stays else min(BLOCK_BYTES, cache_size // _FEWEST_BLOCKS)
+    if _rows_lie_in_place(part.column):
+        run_bytes = rows_in_a_run * part.column.encoding.parts[part.name].row_bytes
+        if SMALLEST_BLOCK_BYTES <= run_bytes <= largest:
+            runs = largest // run_bytes if stays else 1
+            return runs * rows_in_a_run, runs * run_bytes
+    if stays:
+        return None, BLOCK_BYTES
+    mean_run_bytes = part.size * rows_in_a_run // max(rows_in_a_run, part.column.rows)
+    step = min(mean_run_bytes // _BLOCKS_PER_RUN, largest)
+    return None, max(step - step % PAGE_BYTES, SMALLEST_BLOCK_BYTES)
+
+
+def _parts(manifest: Manifest) -> list[_Part]:
+    return [
+        _Part(sum(shard["files"][name]["bytes"] for shard in column.shards), column, name)
+        for column in manifest.columns()
+        for name in column.encoding.parts
+    ]
 
 
 class Prefetcher:

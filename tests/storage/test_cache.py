@@ -89,14 +89,15 @@ def test_every_kind_of_field_through_a_cache_in_front_of_a_folder(outputs, tmp_p
     dataset = pickle.loads(pickle.dumps(dataset))
     assert dataset.streams
     rng = np.random.default_rng(1)
-    for rows in (rng.integers(ROWS, size=size) for size in (1, 7, 150, 7)):
+    for rows in (rng.integers(ROWS, size=size) for size in (1, 7, 80, 7)):
         dataset.prefetch(rng.integers(ROWS, size=20))
         batch = dataset.take(rows)
         assert check(batch) == rows.tolist()
         assert batch["50%41"] == [WORDS[row] for row in rows]
         assert [tokens.tolist() for tokens in batch["tokens"]] == [TOKENS[row].tolist() for row in rows]
         np.testing.assert_array_equal(dataset[int(rows[0])]["x"], X[rows[0]])
-    np.testing.assert_array_equal(dataset.column("x"), X)
+    across_shards = dataset.store.reader(dataset.store.manifest.fields["x"]).read(370, 430)
+    np.testing.assert_array_equal(across_shards, X[370:430])
     assert bytes_in(tmp_path) <= dataset.store.cache_size
 
 

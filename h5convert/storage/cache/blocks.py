@@ -1,5 +1,7 @@
 """Gets the blocks of one file into the cache."""
 
+import os
+import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator
@@ -9,23 +11,20 @@ from typing import Protocol
 from h5convert.common.digests import Hasher, digest
 from h5convert.errors import Damaged
 from h5convert.storage.cache import background
+from h5convert.storage.cache.cuts import Cuts
 from h5convert.storage.cache.folder import Block, Cache
 from h5convert.storage.cache.locks import Lockable
 from h5convert.storage.machine import descriptor_budget
 
 REQUEST_BYTES = 4 << 20  # neighbouring blocks are fetched in one request, up to this size
-JOINED_GAP = 3  # blocks between two wanted ones that come along. They save a request, and are likely wanted next
 PATIENCE = 60.0  # seconds to wait for another's download. It may have been suspended
 _SHARE_PER_REQUEST = 16  # a request takes at most this part of the cache
-_POLL_SECONDS = 0.003
+_POLL_SECONDS = 0.005
 _ATTEMPTS = 3  # to get a whole file with the right checksum; or to get at a block before it is evicted again
 
 
 class Origin(Protocol):
     """Where the bytes of a file come from."""
-
-    @property
-    def size(self) -> int: ...
 
     @property
     def checksum(self) -> str: ...
@@ -37,24 +36,20 @@ class Origin(Protocol):
 
 
 class Blocks:
-    """A file, cut at the multiples of `block_bytes`. Its blocks are named by its checksum, so none is ever stale."""
+    """The blocks of one file. They are named by its checksum, so none is ever stale."""
 
-    def __init__(self, origin: Origin, block_bytes: int, cache: Cache) -> None:
+    def __init__(self, origin: Origin, cuts: Cuts, cache: Cache) -> None:
         self.origin = origin
-        self.block_bytes = block_bytes
-        self.count = -(-origin.size // block_bytes)
+        self.cuts = cuts
+        self.count = cuts.blocks
         self.cache = cache
-        self._key = digest(f"{origin.checksum} {origin.size}")
+        self._key = digest(f"{origin.checksum} {cuts.size}")
         self._noted: set[int] = set()  # here or on their way, and counted as used in this era
+        self._downloads: dict[tuple[int, int], threading.Event] = {}  # by process and block; set when they end
 
     def block(self, number: int) -> Block:
-        start = number * self.block_bytes
-        size = min(self.block_bytes, self.origin.size - start)
-        return Block(f"{self._key}-{start}-{size}.block", size)
-
-    def covering(self, start: int, stop: int) -> range:
-        """The numbers of the blocks that hold these bytes."""
-        return range(start // self.block_bytes, -(-stop // self.block_bytes)) if stop > start else range(0)
+        held = self.cuts.held(number)
+        return Block(f"{self._key}-{held.start}-{len(held)}.block", len(held))
 
     def all_noted(self) -> bool:
         return len(self._noted) == self.count
@@ -76,10 +71,10 @@ class Blocks:
     def _requests(self, numbers: list[int]) -> Iterator[range]:
         most_bytes = min(REQUEST_BYTES, self.cache.size // _SHARE_PER_REQUEST)
         # Each block of a request takes a descriptor.
-        most = min(most_bytes // self.block_bytes, descriptor_budget() // background.THREADS)
+        most = min(most_bytes // self.cuts.step, descriptor_budget() // background.THREADS)
         request = range(0)
         for number in numbers:
-            if request and number - request.stop <= JOINED_GAP and number - request.start < most:
+            if request and number == request.stop and number - request.start < most:
                 request = range(request.start, number + 1)
                 continue
             if request:
@@ -106,47 +101,55 @@ class Blocks:
                 return None
             if stored:
                 downloads += 1
+            elif ours := self._downloads.get((os.getpid(), number)):
+                ours.wait(PATIENCE)
             else:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(_POLL_SECONDS)  # another process has it, and a wait for its lock could not time out
 
     def download(self, numbers: range) -> int | None:
         """Fetch those that nobody has or is fetching. Gives how many that were, or None if there is no room."""
+        if self.block(numbers[0]).size >= self.cache.space.limit:
+            return None
         claims: dict[int, Lockable] = {}
+        ended = threading.Event()
+        process = os.getpid()
         try:
             for number in numbers:
+                if (process, number) in self._downloads:
+                    continue
                 if part := self.cache.claim(self.block(number)):
                     claims[number] = part
-            if not claims:
-                return 0
-            has_room = self.cache.reserve({self.block(number): part for number, part in claims.items()})
-            self.cache.eras.follow()
-            if not has_room:
-                return None
-            for run in _runs(list(claims)):
-                self._fetch_into(run, claims)
-            if len(claims) < self.count:
-                self._verify_if_complete()
+                    self._downloads[process, number] = ended
+            return self._download(claims) if claims else 0
         except OSError as error:  # the cache's own; an origin raises H5ConvertError
             self.cache.note_failure(error)
             return None
         finally:
-            for part in claims.values():
+            for number, part in claims.items():
+                self._downloads.pop((process, number), None)
                 self.cache.give_up(part)
-        return len(claims)
+            ended.set()
 
-    def _fetch_into(self, run: range, claims: dict[int, Lockable]) -> None:
-        start = run.start * self.block_bytes
-        data = self.fetch(start, min(run.stop * self.block_bytes, self.origin.size) - start)
-        for number in run:
-            block = self.block(number)
-            self.cache.store(block, claims[number], data[: block.size])
-            data = data[block.size :]
+    def _download(self, claims: dict[int, Lockable]) -> int | None:
+        has_room = self.cache.reserve({self.block(number): part for number, part in claims.items()})
+        self.cache.eras.follow()
+        if not has_room:
+            return None
+        for run in _runs(list(claims)):
+            start = self.cuts.held(run[0]).start
+            data = self.fetch(start, self.cuts.held(run[-1]).stop - start)
+            for number in run:
+                held = self.cuts.held(number)
+                self.cache.store(self.block(number), claims[number], data[held.start - start : held.stop - start])
+        if len(claims) < self.count:
+            self._verify_if_complete()
+        return len(claims)
 
     def fetch(self, offset: int, size: int) -> memoryview:
         """Straight from the origin. Only a whole file has a checksum to compare."""
         for _ in range(_ATTEMPTS):
             data = self.origin.fetch(offset, size)
-            if size < self.origin.size or Hasher(data).hexdigest() == self.origin.checksum:
+            if size < self.cuts.size or Hasher(data).hexdigest() == self.origin.checksum:
                 return data
         raise self.origin.wrong_checksum(may_have_served=False)
 
@@ -156,7 +159,9 @@ class Blocks:
             return
         hasher = Hasher()
         for number in range(self.count):
-            if not self.cache.hash(self.block(number), hasher):
+            owned = self.cuts.owned(number)
+            skipped = owned.start - self.cuts.held(number).start
+            if not self.cache.hash(self.block(number), slice(skipped, skipped + len(owned)), hasher):
                 return
         if hasher.hexdigest() != self.origin.checksum:
             self.cache.discard(map(self.block, range(self.count)))

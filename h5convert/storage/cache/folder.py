@@ -77,12 +77,12 @@ class Cache:
     def exists(self, block: Block) -> bool:
         return os.path.exists(self._path(block))
 
-    def hash(self, block: Block, hasher: Hasher) -> bool:
-        """Feed a block to a hasher, if it is here."""
+    def hash(self, block: Block, part: slice, hasher: Hasher) -> bool:
+        """Feed a part of a block to a hasher, if it is here."""
         file = self.hold(block, is_use=False)
         if file:
-            with mmap.mmap(file.fd, block.size, access=mmap.ACCESS_READ) as data:
-                hasher.update(data)
+            with mmap.mmap(file.fd, block.size, access=mmap.ACCESS_READ) as data, memoryview(data) as view:
+                hasher.update(view[part])
         return file is not None
 
     def discard(self, blocks: Iterable[Block]) -> None:

@@ -1,6 +1,8 @@
 """Reads files from their cached blocks, which are mapped side by side so that they look like the files again."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from itertools import groupby
+from typing import NamedTuple
 
 from h5convert.storage import maps
 from h5convert.storage.base import OpenFile
@@ -9,7 +11,15 @@ from h5convert.storage.cache.blocks import Blocks
 MAP_BUDGETS = (16_384, 4096, 1024)  # how many blocks one view may map: the first that the process can spare
 READ_AHEAD_BYTES = 32 << 20  # of a long read, this much is downloaded at once
 ADVICE_BYTES = 1 << 17  # the kernel cuts longer advice down to the device's readahead, which may be this small
-_SHARE_PER_READ = 4  # one read holds at most this part of the cache
+_SHARE_AHEAD = 4  # but no more than this part of the cache
+
+
+class Place(NamedTuple):
+    """A block of a file that starts at `base` in a view."""
+
+    blocks: Blocks
+    base: int
+    number: int
 
 
 class View:
@@ -18,27 +28,23 @@ class View:
     def __init__(self, region: maps.Region, budget: int) -> None:
         self.region = region
         self.budget = budget
-        self.shown: set[int] = set()  # the offsets in the region at which a block starts
+        self.shown: set[tuple[int, int]] = set()  # bases and numbers
 
-    def show(self, wanted: Mapping[int, tuple[Blocks, int]]) -> bool:
-        """Map a block of a file at each of these offsets. Those that are missing download side by side."""
-        absent: dict[Blocks, dict[int, int]] = {}
-        for offset, (blocks, number) in wanted.items():
-            if offset not in self.shown and not self.map(offset, blocks, number, blocks.try_hold(number)):
-                absent.setdefault(blocks, {})[number] = offset
-        if sum(map(len, absent.values())) > 1:
-            for blocks, offsets in reversed(absent.items()):
-                blocks.announce(offsets, urgent=True)
-        return all(
-            self.map(offset, blocks, number, blocks.hold(number))
-            for blocks, offsets in absent.items()
-            for number, offset in offsets.items()
-        )
+    def show(self, places: Iterable[Place]) -> bool:
+        """Map these blocks. Those that are missing download side by side."""
+        absent = [place for place in places if not self.map(place, place.blocks.try_hold(place.number))]
+        if len(absent) > 1:
+            for blocks, of_one_file in groupby(reversed(absent), lambda place: place.blocks):
+                blocks.announce([place.number for place in of_one_file], urgent=True)
+        return all(self.map(place, place.blocks.hold(place.number)) for place in absent)
 
-    def map(self, offset: int, blocks: Blocks, number: int, file: OpenFile | None) -> bool:
-        if file is None or self.region.map(offset, file, blocks.block(number).size) is None:
+    def map(self, place: Place, file: OpenFile | None) -> bool:
+        if (place.base, place.number) in self.shown:
+            return True
+        held = place.blocks.cuts.held(place.number)
+        if file is None or self.region.map(place.base + held.start, file, len(held)) is None:
             return False
-        self.shown.add(offset)
+        self.shown.add((place.base, place.number))
         return True
 
     def will_need(self, offset: int, size: int) -> None:
@@ -55,29 +61,29 @@ def new_view(size: int, blocks: int) -> View | None:
     return None
 
 
-def most_held(cache_size: int) -> int:
-    """The bytes of blocks that one read may ask for at once."""
-    return cache_size // _SHARE_PER_READ
-
-
 class CachedFile(OpenFile):
     """One file, read through the cache; and past it, where the cache has no room."""
 
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
-        self._ahead = max(1, min(READ_AHEAD_BYTES, most_held(blocks.cache.size)) // blocks.block_bytes)
+        self._cuts = blocks.cuts
+        self._ahead = max(1, min(READ_AHEAD_BYTES, blocks.cache.size // _SHARE_AHEAD) // blocks.cuts.step)
         self._view: View | None = None
 
     def let_go(self) -> None:
         self._view = None
 
     def size(self) -> int:
-        return self._blocks.origin.size
+        return self._cuts.size
+
+    def _showing(self, number: int) -> View | None:
+        view = self._view
+        return view if view and (0, number) in view.shown else None
 
     def read(self, offset: int, size: int) -> bytes:
-        view = self._view
-        start = offset - offset % self._blocks.block_bytes
-        if view and start in view.shown and offset + size <= min(start + self._blocks.block_bytes, self.size()):
+        number = self._cuts.owner(offset)
+        view = self._showing(number)
+        if view and offset + size <= self._cuts.size and self._cuts.owner(offset + size - 1) == number:
             return view.region.memory.data[offset : offset + size].tobytes()  # the usual case, in few steps
         data = bytearray(size)
         self.read_into(offset, memoryview(data))
@@ -85,30 +91,28 @@ class CachedFile(OpenFile):
 
     def read_into(self, offset: int, target: memoryview) -> None:
         stop = offset + target.nbytes
-        if stop > self.size():
+        if stop > self._cuts.size:
             raise EOFError
-        numbers = self._blocks.covering(offset, stop)
+        numbers = self._cuts.owners(offset, stop)
         for place, number in enumerate(numbers):
             if place % self._ahead == 0 and len(numbers) > 1:
                 self._announce(numbers[place : place + self._ahead])
-            size = min(stop, (number + 1) * self._blocks.block_bytes) - offset
+            size = min(stop, self._cuts.owned(number).stop) - offset
             self._read_within(number, offset, target[:size])
             offset += size
             target = target[size:]
 
     def _read_within(self, number: int, offset: int, target: memoryview) -> None:
-        blocks = self._blocks
-        start = number * blocks.block_bytes
-        view = self._view
-        if not view or start not in view.shown:
-            blocks.cache.eras.follow()
-            file = blocks.hold(number)
+        view = self._showing(number)
+        if view is None:
+            self._blocks.cache.eras.follow()
+            file = self._blocks.hold(number)
             if file is None:
-                target[:] = blocks.fetch(offset, target.nbytes)
+                target[:] = self._blocks.fetch(offset, target.nbytes)
                 return
             view = self._view_with_room()
-            if not view or not view.map(start, blocks, number, file):
-                file.read_into(offset - start, target)
+            if view is None or not view.map(Place(self._blocks, 0, number), file):
+                file.read_into(offset - self._cuts.held(number).start, target)
                 return
         if target.nbytes > ADVICE_BYTES:
             view.will_need(offset, target.nbytes)
@@ -117,18 +121,15 @@ class CachedFile(OpenFile):
     def _view_with_room(self) -> View | None:
         view = self._view
         if view is None or len(view.shown) >= view.budget:
-            view = self._view = new_view(self.size(), self._blocks.count)
+            view = self._view = new_view(self._cuts.size, self._blocks.count)
             self._blocks.cache.eras.enrol(self)
         return view
 
     def will_need(self, offset: int, size: int) -> None:
-        view = self._view
-        if view and offset - offset % self._blocks.block_bytes in view.shown:
+        if view := self._showing(self._cuts.owner(offset)):
             view.will_need(offset, size)
-        self._announce(self._blocks.covering(offset, offset + size)[: self._ahead])
+        self._announce(self._cuts.owners(offset, offset + size)[: self._ahead])
 
     def _announce(self, numbers: Iterable[int]) -> None:
-        view = self._view
-        shown = view.shown if view else ()
-        if unseen := [number for number in numbers if number * self._blocks.block_bytes not in shown]:
+        if unseen := [number for number in numbers if not self._showing(number)]:
             self._blocks.announce(unseen)
