@@ -185,7 +185,7 @@ def _unnested(values: list[Any]) -> tuple[list[int], list[Any]]:
     """The shape of nested lists, and their items end to end. The shorter lists are filled up with `_ABSENT`."""
     shape = [len(values)]
     while values and all(value is _ABSENT or isinstance(value, list) for value in values):
-        lists = [[] if value is _ABSENT else value for value in values]
+        lists: list[list[Any]] = [[] if value is _ABSENT else value for value in values]
         longest = max(map(len, lists))
         shape.append(longest)
         values = []
