@@ -15,7 +15,6 @@ from typing import Any
 
 import psutil
 
-from h5convert.common.digests import digest_file
 
 H5CONVERT = [sys.executable, "-m", "h5convert"]
 MIB = 1 << 20
@@ -144,7 +143,9 @@ def warmed(trial: Callable[[], float], *folders: Path) -> Callable[[], float]:
 
     def warm_trial() -> float:
         for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
-            digest_file(str(path))
+            with path.open("rb", buffering=0) as file:
+                while file.read(MIB):
+                    pass
         return trial()
 
     return warm_trial

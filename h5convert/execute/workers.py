@@ -194,11 +194,3 @@ def lost_worker(error: BaseException) -> H5ConvertError:
         f"a worker was lost ({type(error).__name__}), perhaps for lack of memory or to a crash in a filter plugin. "
         "Run the command again to resume, with fewer --jobs if it recurs."
     )
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("LocalWorkers", "start_workers"):
-        raise AttributeError(name)
-    from h5convert.execute import pools
-
-    return getattr(pools, name)

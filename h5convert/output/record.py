@@ -111,9 +111,3 @@ def _from_json(content: dict[str, Any]) -> Record:
         "shards": {key: PublishedShard(*shard) for key, shard in content["shards"].items()},
     }
     return Record(**known | typed)
-
-
-def sources_of(out: str) -> Any:
-    from h5convert.output import sources
-
-    return sources.sources_of(out)

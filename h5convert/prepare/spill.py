@@ -38,21 +38,22 @@ class Rows:
 
     def __init__(self, value_type: ValueType) -> None:
         self.type = value_type
-        self.total = 0  # bytes of values, over all pages
         self.nbytes = 0  # in memory now
         self._dense = bytearray()  # kept from page to page, since fresh memory costs more than the copy
         self._blobs: list[bytes] = []
 
     def add_dense(self, data: bytes | memoryview) -> None:
-        self._dense[self.nbytes : self.nbytes + len(data)] = data
+        if self.nbytes + len(data) <= len(self._dense):
+            memoryview(self._dense)[self.nbytes : self.nbytes + len(data)] = data  # a bytearray would copy it twice
+        else:
+            del self._dense[self.nbytes :]
+            self._dense += data
         self.nbytes += len(data)
-        self.total += len(data)
 
     def add_blobs(self, blobs: list[bytes]) -> None:
         size = sum(map(len, blobs))
         self._blobs += blobs
         self.nbytes += size + _BLOB_OVERHEAD * len(blobs)
-        self.total += size
 
     def add_block(self, block: Block) -> None:
         if self.type.is_dense:

@@ -1,15 +1,19 @@
-"""Who may import what."""
+"""Who may import what, and who may touch a file."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
 import pytest
-from support import REPOSITORY
+from support import REPOSITORY, write
+
+from h5convert import convert
 
 PACKAGE = REPOSITORY / "h5convert"
 FOUNDATIONS = {"errors", "events", "common", "storage"}
-CONTRACT = FOUNDATIONS | {"format"}
+CONTRACT = FOUNDATIONS | {"format", "model"}
+WRITER = CONTRACT | {"plan", "hdf5", "output", "execute"}
 MAY_IMPORT = {
     "errors": set(),
     "events": {"errors"},
@@ -17,19 +21,37 @@ MAY_IMPORT = {
     "storage": FOUNDATIONS,
     "format": FOUNDATIONS,
     "model": CONTRACT,
-    "reader": CONTRACT | {"model"},
-    "plan": CONTRACT | {"model"},
-    "hdf5": CONTRACT | {"model", "plan"},
+    "reader": CONTRACT,
+    "plan": CONTRACT,
+    "hdf5": CONTRACT | {"plan"},
+    "output": CONTRACT | {"hdf5"},
+    "execute": WRITER | {"__version__"},
+    "layouts": WRITER,
+    "prepare": WRITER | {"reader"},
+    "commands": WRITER | {"reader", "layouts", "prepare"},
 }
 HOMES = {
     "h5py": ("hdf5/",),
     "hdf5plugin": ("hdf5/",),
     "zarr": ("format/zarr_metadata.py",),
-    "torch": ("reader/torch/", "reader/loader", "commands/bench"),
+    "torch": ("reader/torch/", "commands/bench/"),
     "typer": ("cli/",),
     "tqdm": ("cli/",),
     "distributed": ("execute/cluster.py",),
-    "obstore": ("storage/",),
+    "obstore": ("storage/objects/",),
+    "matplotlib": ("commands/show/",),
+    # Only between our own processes, never for what a file holds.
+    "pickle": ("reader/loader/", "storage/objects/helper.py"),
+    **dict.fromkeys(["shutil", "tempfile", "glob", "mmap", "fcntl"], ("storage/",)),
+}
+FILE_CALLS = {
+    "open",
+    *(f"io.{name}" for name in ("open", "FileIO")),
+    *(f"np.{name}" for name in ("load", "save", "memmap", "fromfile")),
+    *(f"os.path.{name}" for name in "exists lexists isdir isfile islink realpath getsize getmtime samefile".split()),
+    *(f"os.{name}" for name in "open stat lstat fstat listdir scandir walk mkdir makedirs rmdir remove unlink".split()),
+    *(f"os.{name}" for name in "rename replace link symlink readlink utime chmod fsync pread access statvfs".split()),
+    "Path",
 }
 
 
@@ -40,42 +62,79 @@ def nodes(*kinds):
                 yield path.relative_to(PACKAGE).as_posix(), node
 
 
+def imported_by(node):
+    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+    return [(prefix + alias.name).split(".") for alias in node.names]
+
+
+@pytest.fixture(scope="module")
 def imports():
-    for file, node in nodes(ast.Import, ast.ImportFrom):
-        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-        yield from ((file, (prefix + alias.name).split(".")) for alias in node.names)
+    return [(file, name) for file, node in nodes(ast.Import, ast.ImportFrom) for name in imported_by(node)]
 
 
-def test_layers_import_only_downwards():
+@pytest.fixture(scope="module")
+def calls():
+    return [(file, ast.unparse(node.func)) for file, node in nodes(ast.Call)]
+
+
+def test_subjects_import_only_downwards(imports):
     wrong = [
         (file, ".".join(name))
-        for file, name in imports()
+        for file, name in imports
         if name[0] == "h5convert" and name[1:]
-        for layer in [file.partition("/")[0].removesuffix(".py")]
-        if layer in MAY_IMPORT and name[1] not in {layer, *MAY_IMPORT[layer]}
+        for subject in [file.partition("/")[0].removesuffix(".py")]
+        if subject in MAY_IMPORT and name[1] not in {subject, *MAY_IMPORT[subject]}
     ]
     assert wrong == []
 
 
-def test_each_library_has_its_home():
-    assert [(file, name) for file, name in imports() if not file.startswith(HOMES.get(name[0], ""))] == []
+def test_there_is_no_import_cycle(imports):
+    """Not even through an import inside a function, or one that is only for type annotations."""
+
+    def file_of(name):
+        stem = "/".join(name[1:])
+        files = [f"{stem}.py", f"{stem}/__init__.py"]
+        return next((file for file in files if (PACKAGE / file).is_file()), None) or file_of(name[:-1])
+
+    graph = {}
+    for file, name in imports:
+        if name[0] == "h5convert" and name[1:] not in ([], ["__version__"]) and file != "__init__.py":
+            graph.setdefault(file, set()).update({file_of(name)} - {file})
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # raises CycleError, which names the files
+    assert order.index("errors.py") < order.index("commands/convert.py")
 
 
-def test_only_the_command_line_prints_and_the_plan_opens_nothing():
-    calls = [(file, node.func.id) for file, node in nodes(ast.Call) if isinstance(node.func, ast.Name)]
+def test_each_library_has_its_home(imports):
+    assert [(file, name) for file, name in imports if not file.startswith(HOMES.get(name[0], ""))] == []
+
+
+def test_only_storage_touches_the_file_system(calls):
+    assert [(file, name) for file, name in calls if name in FILE_CALLS and not file.startswith("storage/")] == []
+
+
+def test_only_the_command_line_prints_and_nothing_evaluates(calls):
     assert [file for file, name in calls if name == "print" and not file.startswith("cli/")] == []
-    assert [file for file, name in calls if name == "open" and file.startswith("plan/")] == []
     assert [file for file, name in calls if name in ("eval", "exec")] == []
+
+
+def modules_after(statement, **options):
+    script = f"import sys\ntry:\n    {statement}\nfinally:\n    print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True, **options).split())
 
 
 @pytest.mark.parametrize(
     ("statement", "absent"),
     [
         ("import h5convert", {"numpy", "h5py", "zarr", "typer", "torch"}),
-        ("from h5convert import ShardDataset, Windows", {"h5py", "zarr", "typer", "torch"}),
-        ("import h5convert.commands.convert, h5convert.commands.verify", {"zarr", "typer", "torch", "distributed"}),
+        ("from h5convert import ShardDataset, Windows", {"h5py", "zarr", "typer", "torch", "obstore"}),
+        ("import h5convert.commands.steps, h5convert.commands.verify", {"zarr", "typer", "torch", "distributed"}),
     ],
 )
 def test_what_an_import_loads(statement, absent):
-    loaded = subprocess.check_output([sys.executable, "-c", f"{statement}; import sys; print(*sys.modules)"], text=True)
-    assert absent & set(loaded.split()) == set()
+    assert absent & modules_after(statement) == set()
+
+
+def test_a_run_with_nothing_to_do_imports_neither_numpy_nor_h5py(tmp_path):
+    convert(write(tmp_path / "a.h5", {"x": [1]}), tmp_path / "out", stats="x")
+    statement = "sys.argv[1:] = 'convert a.h5 -o out --stats x'.split(); from h5convert.cli import main; main()"
+    assert {"numpy", "h5py"} & modules_after(statement, cwd=tmp_path) == set()
