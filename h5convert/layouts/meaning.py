@@ -71,7 +71,10 @@ def _by_convention(sources: Sources, recognised: Recognised, given: Selector) ->
         raise Refused(f"{first_file}: --keep and --exclude leave no field. Name one with -f.")
     check_pairs(recognised.files, sources.found_with(selector))
     scans = sources.scan(selector)
-    selector = _without_idle_globs(selector, given, reading, scans)
+    tried = selector
+    selector = _without_idle_globs(tried, given, reading, scans)
+    if selector.keep != tried.keep:  # even those have kept the attributes of the groups that they named
+        scans = sources.scan(selector)
     if not reading.fields:
         meaning = _by_guess(sources, given, selector, scans)
         return replace(meaning, convention=name, warnings=[*reading.warnings, *meaning.warnings])

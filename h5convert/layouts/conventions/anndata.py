@@ -11,7 +11,7 @@ import numpy as np
 from h5convert.common.memory import Array
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import Field, Labels, Reading, below_root, widenable
+from h5convert.layouts.conventions.base import Field, Labels, Reading, below_root, filled, widenable
 
 NAME = "AnnData"
 
@@ -34,9 +34,9 @@ def claims(root: Item) -> bool:
 
 def read(root: Item) -> Reading | None:
     fields: list[Field] = []
-    side_arrays = [member.path for member in root.members() if member.name not in (*_PER_CELL, "raw")]
+    side_arrays = filled(member for member in root.members() if member.name not in (*_PER_CELL, "raw"))
     if raw := root.get("raw"):
-        side_arrays += [member.path for member in raw.members() if member.name != "X"]
+        side_arrays += filled(member for member in raw.members() if member.name != "X")
     unusual = []
     for element in _elements(filter(None, map(root.get, _PER_CELL))):
         path = below_root(element)

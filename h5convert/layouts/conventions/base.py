@@ -95,6 +95,11 @@ def below_root(item: Item) -> str:
     return item.path[1:]
 
 
+def filled(items: Iterable[Item]) -> list[str]:
+    """The paths of those that are not empty groups, for `Reading.side_arrays`."""
+    return [item.path for item in items if not item.is_group or item.names(1)]
+
+
 def widenable(item: Item) -> str:
     """The dtype of a dataset of plain numbers, for `Field.dtype`."""
     return item.dtype.name if item.dtype.kind in "iuf" and not item.dtype.metadata else ""

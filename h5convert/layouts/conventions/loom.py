@@ -1,7 +1,7 @@
 """Loom: a dense `matrix` of genes by cells, with `layers` like it, and attributes of its rows and of its columns."""
 
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import Field, Labels, Reading, below_root, widenable
+from h5convert.layouts.conventions.base import Field, Labels, Reading, below_root, filled, widenable
 
 NAME = "Loom"
 
@@ -25,7 +25,7 @@ def read(root: Item) -> Reading:
             matrices = member.members() if member.is_group else [member]
             fields += [Field.along(below_root(each), 1, widenable(each)) for each in matrices]
         else:
-            side_arrays.append(member.path)
+            side_arrays += filled([member])
     genes = _genes(root)
     return Reading(
         "a cell",

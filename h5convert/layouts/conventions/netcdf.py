@@ -4,7 +4,7 @@ A sample is a step of the record dimension. A variable is a field if it has that
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ NAME = "netCDF-4"
 
 _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"  # before the name of a variable that is named like a dimension, and is not its coordinate
+_LARGE_SHARE = 0.25  # of the main variable's size
 _TIME = re.compile(r"t|(.*_)?(time|date)s?(_counter|_?[0-9]*)", re.IGNORECASE)
 _SPACE = re.compile(r"[nr]?(x|y|z|lat|lon|lev)|latitude|longitude|level|plev|depth|height|altitude", re.IGNORECASE)
 
@@ -60,16 +61,14 @@ def read(root: Item) -> Reading | None:
         alternatives.append(_whole(variables))
         doubt = f"it has no record dimension, so a sample is one step along {record.name}"
     warnings = reading.warnings
-    if apart := [each for each in data if _stands_apart(each, main) and each.item.path in reading.side_arrays]:
+    grid = {scale for each in data if record in each.dimensions for scale in each.dimensions}
+    # A constant map lies on the grid of the fields. A large variable that does not has rows of its own.
+    large = [each for each in data if each.item.nbytes >= _LARGE_SHARE * main.item.nbytes]
+    if apart := [each for each in large if each.dimensions[0] not in grid and each.item.path in reading.side_arrays]:
         warnings += (f"in no sample, for lack of the dimension {record.name}: {some([v.item.path for v in apart])}",)
         if first := apart[0].dimensions[0]:
             alternatives.append(_along(first, apart[0], variables))
     return replace(reading, warnings=warnings, alternatives=tuple(alternatives), doubt=doubt)
-
-
-def _stands_apart(variable: Variable, main: Variable) -> bool:
-    """Whether it is large, and has rows of its own. A constant map lies on the grid of the main variable instead."""
-    return variable.dimensions[0] not in main.dimensions and 4 * variable.item.nbytes >= main.item.nbytes
 
 
 def _variables(root: Item) -> list[Variable]:
@@ -108,8 +107,9 @@ def _is_time(scale: Item) -> bool:
 
 def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Reading:
     steps = main.item.shape[main.dimensions.index(record)]
-    groups = _groups_like(main, record, variables)
-    prefix = groups[0] + "/" if groups else "/"
+    groups = dict.fromkeys(_groups_like(main, record, variables))
+    prefix = record.path.rpartition("/")[0] + "/" if groups else "/"
+    own = {each.item.path for each in variables}
     fields = []
     side_arrays = []
     labels: dict[str, Labels] = {}
@@ -117,8 +117,11 @@ def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Readi
     for variable in variables:
         item = variable.item
         if groups and not item.path.startswith(prefix):
-            if not item.path.startswith(tuple(f"{group}/" for group in groups)):
+            below = _below_any(item.path, groups)
+            if below is None:
                 side_arrays.append(item.path)
+            elif prefix + below not in own:
+                side_arrays.append(below)
             continue
         path = item.path.removeprefix(prefix)
         axis = _record_axis(variable, record, steps)
@@ -135,12 +138,17 @@ def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Readi
         f"a step of {record.name}",
         tuple(fields),
         main=main.item.path.removeprefix(prefix),
-        side_arrays=tuple(side_arrays),
-        roots=globs_for_paths(groups, [each.item.path for each in variables]),
+        side_arrays=tuple(dict.fromkeys(side_arrays)),
+        roots=globs_for_paths(list(groups), own),
         labels=tuple(labels.values()),
         warnings=(warning,) if unfinished else (),
         steps=_steps(record, steps),
     )
+
+
+def _below_any(path: str, groups: Collection[str]) -> str | None:
+    """The rest of a path, if it lies in one of these groups."""
+    return next((path[slash.end() :] for slash in re.finditer("/", path) if path[: slash.start()] in groups), None)
 
 
 def _field(path: str, axis: int) -> Field:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading, below_root, widenable
+from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading, below_root, filled, widenable
 
 NAME = "10x Genomics"
 
@@ -43,6 +43,6 @@ def _genome(root: Item, matrix: Item) -> Reading:
         "a cell" if path == "matrix" else f"a cell of {path}",
         (Field(f"{path}/barcodes", name="barcodes"), counts),
         main=path,
-        side_arrays=tuple(member.path for member in annotations),
+        side_arrays=tuple(filled(annotations)),
         labels=(Labels.of("genes", [matrix.path], genes.values(), _SAME_GENES),) if genes else (),
     )
