@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from h5convert.common.digests import digest
 from h5convert.common.words import some
@@ -29,16 +29,16 @@ from h5convert.output.status import Status, assess, dropped_sources_warning
 from h5convert.output.workspace import Workspace, locked
 from h5convert.plan.output import Plan
 from h5convert.plan.summary import summarize
-from h5convert.prepare import passes
 from h5convert.prepare.function import inherited_by_forks
-from h5convert.prepare.passes import Preparation
 from h5convert.storage.base import Lock
+
+if TYPE_CHECKING:  # most conversions do not prepare, and need not load its code
+    from h5convert.prepare.preparation import Preparation
 
 _MOST_WARNINGS = 20  # told one by one; the report has them all
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(NamedTuple):
     """What all steps share."""
 
     request: Request
@@ -50,7 +50,7 @@ class Conversion:
 class Planned(NamedTuple):
     interpretation: Interpretation
     plan: Plan  # how each column is filled from the sources
-    preparation: Preparation | None  # for the fields that pass through a transform or a shuffle
+    preparation: "Preparation | None"  # for the fields that pass through a transform or a shuffle
     blueprint: Blueprint
     stamps: InputStamps
     warnings: list[str]
@@ -123,6 +123,8 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
     )
     preparation = None
     if options.prepares:
+        from h5convert.prepare import passes
+
         preparation = passes.plan_preparation(context, request, conversion.status, plan, blueprint, identities, stamps)
         blueprint = preparation.blueprint()
 
@@ -153,6 +155,8 @@ def prepare(conversion: Conversion, planned: Planned) -> Planned:
     """Transform the samples, and deal them out for a shuffle. Only then is it certain what will be stored."""
     if planned.preparation is None:
         return planned
+    from h5convert.prepare import passes
+
     preparation = passes.first_pass(conversion.context, planned.preparation)
     return planned._replace(preparation=preparation, blueprint=preparation.blueprint())
 
@@ -172,7 +176,11 @@ def write(conversion: Conversion, planned: Planned, stock: Stock) -> Written:
     context, preparation = conversion.context, planned.preparation
     columns = preparation.untouched_columns if preparation else planned.plan.columns
     destination = writing.make_room(context, stock, preparation.lot_keys if preparation else ())
-    prepared = passes.second_pass(context, preparation, stock, destination) if preparation else {}
+    prepared = {}
+    if preparation:
+        from h5convert.prepare import passes
+
+        prepared = passes.second_pass(context, preparation, stock, destination)
     direct, warnings = writing.write_columns(context, columns, planned.blueprint, stock, planned.stamps, destination)
     _warn(context.listener, warnings)
     shards = stock.published | stock.staged | prepared | direct

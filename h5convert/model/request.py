@@ -1,13 +1,12 @@
 """One call of `convert()`, checked."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from h5convert.model.options import Options, Resources
 from h5convert.model.transform import Transform
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     arguments: list[str]  # the sources, as they were typed
     start: str  # the folder that they are relative to
     target: str  # the output, as messages and the depfile name it

@@ -5,9 +5,8 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from h5convert.common.digests import digest
 from h5convert.errors import InvalidArgument
@@ -17,8 +16,7 @@ from h5convert.storage.local import LOCAL
 Function = Callable[..., Any]
 
 
-@dataclass(frozen=True)
-class Transform:
+class Transform(NamedTuple):
     """A function of `--transform`. Exactly one of `source`, `module` and `function` says how to get it."""
 
     name: str

@@ -52,7 +52,7 @@ class Fingerprints:
         pool = ThreadPoolExecutor(usable_cpus())
         over = threading.Event()  # after Ctrl-C, nobody should wait for the hash of a large file
         try:
-            contents = pool.map(lambda file: _content(*file, over.is_set), files)
+            contents = pool.map(lambda file: _content(file[0], file[1], over.is_set), files)
             for (location, stamp), content in zip(files, contents, strict=True):
                 self._taken[location] = Fingerprint(stamp, content)
                 self._listener.advance(stamp.size)

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from h5convert.common.digests import digest
@@ -35,8 +34,7 @@ class Slot(NamedTuple):
         return not self.column.folder.startswith(TABLES + "/")
 
 
-@dataclass(frozen=True)
-class Blueprint:
+class Blueprint(NamedTuple):
     """An output that is yet to be written."""
 
     manifest: Manifest  # without shards or statistics
@@ -58,8 +56,7 @@ class Blueprint:
                 yield Slot(column, number, key)
 
 
-@dataclass(frozen=True)
-class Stock:
+class Stock(NamedTuple):
     """Which shards of a blueprint exist, and which are to be written."""
 
     published: dict[str, Finished]  # by key

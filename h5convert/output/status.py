@@ -3,8 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from h5convert import storage
 from h5convert.common.words import count, short_path
@@ -22,8 +21,7 @@ from h5convert.storage.base import Stamp
 from h5convert.storage.checksums import digest_file
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(NamedTuple):
     """How an output stands to its sources and options."""
 
     reasons: list[str]  # why it is stale

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from h5convert import storage as storages
 from h5convert.common.words import some
@@ -18,8 +18,7 @@ _HARMLESS = {"lost+found", ".DS_Store"}  # a folder that holds only these counts
 WAIT_SECONDS = 0.25  # between two tries for the lock
 
 
-@dataclass(frozen=True)
-class Workspace:
+class Workspace(NamedTuple):
     out: str  # a location
 
     @property

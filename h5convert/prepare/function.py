@@ -10,7 +10,6 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -38,7 +37,7 @@ def inherited_by_forks(transform: Transform | None) -> Iterator[None]:
 def for_workers(transform: Transform, workers: Workers) -> Transform:
     """What a task carries."""
     if workers.inherits_memory and transform.digest in _inherited:
-        return replace(transform, function=None)
+        return transform._replace(function=None)
     return transform
 
 

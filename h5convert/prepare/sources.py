@@ -85,7 +85,7 @@ def _table(plan: Plan, name: str) -> np.ndarray:
     column = next(each for each in plan.tables if each.column is plan.manifest.tables[name])
     with Reader() as reader:
         blocks = [block for _, block in rows_of(_rows(column, 0, column.rows), reader, None)]
-    return np.concatenate(blocks)
+    return np.concatenate([block for block in blocks if isinstance(block, np.ndarray)])
 
 
 def input_columns(plan: Plan, transforms: bool) -> dict[str, ColumnPlan]:
@@ -163,7 +163,7 @@ def cursors(fields: Sequence[SourceField], memory: int, scratch: str | None) -> 
         groups.setdefault(number % most_readers, []).append(field)
     total = max(1, sum(field.nbytes for field in fields))
     with contextlib.ExitStack() as stack:
-        made = {}
+        made: dict[str, Cursor] = {}
         for group in groups.values():
             share = memory * sum(field.nbytes for field in group) // total
             reader = stack.enter_context(Reader(max(share, _LEAST_READER_MEMORY), len(group)))

@@ -128,6 +128,6 @@ def _same(one: tuple[ValueType, bytes], other: tuple[ValueType, bytes]) -> bool:
     if one_type.shape == other_type.shape and 0 in one_type.shape:  # an empty list has no type of its own
         return True
     if one_type == other_type and np.dtype(one_type.dtype).char in "gG":  # a long double's padding is no value
-        values = [np.frombuffer(data, one_type.dtype) for data in (one_data, other_data)]
-        return bool(np.array_equal(*values, equal_nan=True))
+        dtype = one_type.dtype
+        return np.array_equal(np.frombuffer(one_data, dtype), np.frombuffer(other_data, dtype), equal_nan=True)
     return False
