@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
@@ -12,6 +11,7 @@ from h5convert.cli.progress import Progress
 from h5convert.common.words import printable
 from h5convert.errors import Failed, H5ConvertError
 from h5convert.events import Listener, Report
+from h5convert.storage.streams import discard_output
 
 # As a shell reports them: 128 and the signal's number.
 _INTERRUPTED = 130
@@ -119,4 +119,4 @@ def _write(text: str, stream: TextIO) -> None:
         stream.write(text)
         stream.flush()
     except BrokenPipeError:  # nobody reads it any more; the work and the exit code still count
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        discard_output(stream)

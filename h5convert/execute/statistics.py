@@ -10,6 +10,7 @@ import numpy as np
 from h5convert.common import moments
 from h5convert.common.memory import Array
 from h5convert.common.moments import Accumulator, Moments
+from h5convert.execute import progress
 from h5convert.format.arrays import open_array
 from h5convert.format.base import ShardFile
 from h5convert.format.columns import Encoding
@@ -38,9 +39,11 @@ def shard_moments(job: StatsJob) -> ShardMoments:
     elif job.axis is None or job.encoding.dense:
         for block in _blocks(parts["values"], job.files["values"].rows, moments.BLOCK_VALUES):
             accumulator.add(block)
+            _count_progress(job, block)
     else:
         for block in _ragged_blocks(job, job.axis, parts):
             accumulator.add(block)
+            _count_progress(job, block)
     return [member.tolist() for member in accumulator.moments()]
 
 
@@ -65,6 +68,13 @@ def _is_like_images(job: StatsJob, width: int) -> bool:
     return row_values > width and job.files["values"].rows * row_values > moments.BLOCK_VALUES
 
 
+def _count_progress(job: StatsJob, block: Array) -> None:
+    """In bytes of the file of values, which may be compressed."""
+    file = job.files["values"]
+    uncompressed = file.rows * job.encoding.parts["values"].row_bytes
+    progress.count(file.size * block.nbytes // max(1, uncompressed))
+
+
 def _blocks(array: StoredArray, rows: int, block_values: int) -> Iterator[Array]:
     step = max(1, block_values // max(1, math.prod(array.spec.shape)))
     for start in range(0, rows, step):
@@ -79,6 +89,7 @@ def _add_sparse(accumulator: Accumulator, job: StatsJob, parts: Mapping[str, Sto
     index_blocks = _blocks(parts["indices"], stored, block_values)
     for values, indices in zip(value_blocks, index_blocks, strict=True):
         accumulator.add_sparse(values, indices)
+        _count_progress(job, values)
     accumulator.add_zeros(job.files["offsets"].rows - 1, columns)
 
 

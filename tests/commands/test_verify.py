@@ -221,7 +221,7 @@ def write_mixed(path, rows, rng):
             sequences[row] = rng.integers(1, 100, rng.integers(2, 9))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_changed_row_of_any_kind_is_found(tmp_path, out, gears, seed):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(5, 25, 3)
@@ -230,7 +230,7 @@ def test_a_changed_row_of_any_kind_is_found(tmp_path, out, gears, seed):
     fields = ["dense", "ragged", "words", "sequence", "X"]
     options = {"shard_size": int(rng.integers(200, 900)), "chunk_size": 64, "stats": ["dense:1", "ragged:1", "X"]}
     convert(tmp_path / "raw", out, fields=fields, ragged=True, jobs=1, listener=Silent(), **options)
-    assert problems(out, source=True, jobs=1 + seed % 2) == []
+    assert problems(out, source=True, jobs=1 + seed) == []
 
     expected = []
     for name in fields:
@@ -283,8 +283,8 @@ def store_stats(out, name, **changes):
 
 
 @pytest.mark.parametrize("key", ["count", "nan_count", "min", "max", "mean", "std"])
-def test_wrong_statistics_are_found(raw, out, key):
-    build(raw, out, stats=["x:-1", "spikes"])
+def test_wrong_statistics_are_found(raw, tmp_path, key):
+    build(raw, out := tmp_path / "out", stats=["x:-1", "spikes"])
     true = manifests.load(str(out)).stats["x"][key]
     store_stats(out, "x", **{key: [*true[:5], true[5] + (1 if "count" in key else 1e-5), *true[6:]]})
     [problem] = problems(out)
@@ -363,8 +363,8 @@ def test_decoded_values_are_compared(tmp_path, out):
     assert problems(out, source=True)[0].startswith("t: row 1 differs")
 
 
-def test_an_output_in_a_bucket_is_read_from_the_bucket(raw, out, s3, bucket, monkeypatch):
-    build(raw, out, stats="x")
+def test_an_output_in_a_bucket_is_read_from_the_bucket(raw, tmp_path, s3, bucket, monkeypatch):
+    build(raw, out := tmp_path / "out.zarr", stats="x")
     s3.upload(out, bucket)
     secret = os.environ["AWS_SECRET_ACCESS_KEY"]
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")

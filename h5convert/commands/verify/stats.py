@@ -1,6 +1,5 @@
 """Computes an output's statistics again, and compares them with those that it stores."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from h5convert.commands.verify.files import shard_files
 from h5convert.events import Listener
 from h5convert.execute.statistics import StatsJob, shard_moments, summarize
-from h5convert.execute.workers import Workers
+from h5convert.execute.workers import Step, Workers
 from h5convert.format.manifest import Manifest
 from h5convert.model.syntax import parse_stats
 
@@ -20,13 +19,14 @@ def check_stats(location: str, manifest: Manifest, workers: Workers, listener: L
     if not manifest.stats:
         return []
     axes = _axes(manifest)
-    listener.begin("statistics", sum(len(manifest.fields[name].shards) for name in manifest.stats), "shard")
     problems = []
     for name, stored in manifest.stats.items():
         column = manifest.fields[name]
         numbers = range(len(column.shards))
         jobs = [StatsJob(column.encoding, shard_files(location, column, number), axes[name]) for number in numbers]
-        computed = summarize(_moments(jobs, workers, listener), per_index=axes[name] is not None)
+        step = Step("statistics", [job.files["values"].size for job in jobs])
+        shards = workers.metered(shard_moments, jobs, step, listener)
+        computed = summarize(shards, per_index=axes[name] is not None)
         difference = _first_difference(stored, computed)
         if difference:
             problems.append(f"{name}: its statistics are wrong: {difference}")
@@ -40,12 +40,6 @@ def _axes(manifest: Manifest) -> dict[str, int | None]:
         name, axis = (text, None) if text in manifest.fields else parse_stats(text)
         axes[name] = None if axis is None else axis % len(manifest.fields[name].encoding.shape)
     return axes
-
-
-def _moments(jobs: list[StatsJob], workers: Workers, listener: Listener) -> Iterator[list[list[float]]]:
-    for moments in workers.map(shard_moments, jobs, 1):
-        listener.advance(1)
-        yield moments
 
 
 def _first_difference(stored: dict[str, Any], computed: dict[str, Any]) -> str | None:
