@@ -113,6 +113,25 @@ def test_it_warns_of_too_little_shared_memory(shards, monkeypatch):
     assert [each for each in loaders(json.loads(done.stdout)) if each[1]] == [("ShardLoader", 2)]
 
 
+def test_in_a_bucket_it_measures_and_advises_the_stream_order(shards, bucket):
+    convert([shards.parent / "a.h5"], f"{bucket}/out")
+    found = measured(f"{bucket}/out", "--workers", "0")
+    assert loaders(found)[-2:] == [("shards + DataLoader", 0), ("ShardLoader", 0)]
+    assert "'stream'" in found["loader"]
+    assert f"{bucket}/out" in found["loader"]
+
+
+def test_shards_of_a_transform_are_not_compared_with_their_sources(shards):
+    convert([shards.parent / "a.h5"], shards.parent / "small", transform=first_values, jobs=1)
+    found = measured(shards.parent / "small", "--workers", "0")
+    assert found["speedup"] is None
+    assert "transform" in found["warnings"][0]
+
+
+def first_values(sample):
+    return {"x": sample["x"][:2]}
+
+
 def test_refusals(shards):
     assert "--batch-size" in run(shards, "--batch-size", "0", code=2).stderr
     assert "manifest.json" in run(shards.parent, code=2).stderr

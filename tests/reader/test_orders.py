@@ -197,6 +197,11 @@ def test_balanced_warns_of_a_value_that_has_no_share(ds):
         assert set(LABELS[order(ds, Balanced("label", {0: 1, 1: 1}))]) == {0, 1}
 
 
+def test_more_blocks_than_memory_can_hold_are_refused():
+    with pytest.raises(H5ConvertError, match="larger block_size"):
+        list(ShardSampler(range(10**13), "block"))
+
+
 def test_fields_are_read_through_views_and_wrappers(ds):
     rows = np.arange(N)[::-2]
     expected = order(rows, Balanced(LABELS[rows])).tolist()

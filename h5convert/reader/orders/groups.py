@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
+from h5convert.errors import InvalidArgument
 from h5convert.common.mixing import Words, key_of, permutation, permute, subkeys
 from h5convert.reader.batches import BatchDataset
 from h5convert.reader.orders.base import Lookup
@@ -13,6 +14,7 @@ from h5convert.reader.rows import Rows, run_of, starts_of
 from h5convert.reader.stream_runs import stored_sample_bytes
 
 UNKNOWN_BLOCK = 1024  # the samples in a block of a dataset that is not ours, whose sample size we cannot know
+_MOST_BLOCKS = 1 << 28  # shuffling them takes some 15 GiB; the patches of a few volumes could make many more
 
 
 class Groups(NamedTuple):
@@ -29,6 +31,11 @@ class Groups(NamedTuple):
 
     @staticmethod
     def of_blocks(samples: int, block_size: int) -> "Groups":
+        if samples // block_size > _MOST_BLOCKS:
+            raise InvalidArgument(
+                f"{samples:,} samples make too many blocks of {block_size:,}. Give a larger block_size, "
+                "or use shuffle=True, which needs no memory."
+            )
         lengths = np.diff(np.arange(0, samples, block_size), append=samples)
         return Groups(lengths, np.arange(len(lengths)), len(lengths))
 
