@@ -6,6 +6,7 @@ TINY = {
     "h5convert.reader.loader.making.JOB_BYTES": 256,
     "h5convert.reader.loader.making.JOB_SAMPLES": 8,
     "h5convert.reader.loader.making.JOB_BATCHES": 2,
+    "h5convert.reader.loader.threads.JOBS_PER_THREAD": 1,
     "h5convert.reader.loader.filling.FILLED_BYTES": 1,
     "h5convert.reader.loader.transport.LARGE_BYTES": 1,
     "h5convert.reader.loader.processes.JOBS_PER_WORKER": 1,

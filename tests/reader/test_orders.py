@@ -89,9 +89,11 @@ def test_an_order_resumes_anywhere_on_any_ranks_threads_or_workers_with_the_same
         assert len({number for _, number in expected}) == len(expected) == (epoch_size or N)
 
         seen, state = [], None
-        back_ends = [{"threads": 0}, {"threads": 2}, {"workers": 2} if epoch_size is None else {"threads": 1}]
+        back_ends = [{"threads": 0}, {"threads": 2}, {"threads": 1}]
+        if epoch_size is None:  # a fork takes the most time here
+            back_ends[-1] = {"workers": int(rng.integers(1, 3))}
         for steps, back_end in zip((*rng.integers(1, 3, size=2), None), rng.permutation(back_ends), strict=True):
-            world, size = int(rng.integers(1, 4)), int(rng.integers(1, 5))
+            world, size = int(rng.integers(1, 3 if "workers" in back_end else 6)), int(rng.integers(1, 5))
             shares = []
             for rank in range(world):
                 loader = ShardLoader(ds, size, rank=rank, world_size=world, even=False, **back_end, **same)
@@ -199,7 +201,7 @@ def test_balanced_warns_of_a_value_that_has_no_share(ds):
 
 def test_more_blocks_than_memory_can_hold_are_refused():
     with pytest.raises(H5ConvertError, match="larger block_size"):
-        list(ShardSampler(range(10**13), "block"))
+        next(iter(ShardSampler(range(10**13), "block")))
 
 
 def test_fields_are_read_through_views_and_wrappers(ds):

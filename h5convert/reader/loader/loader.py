@@ -150,7 +150,8 @@ class ShardLoader:
         total = self._batches_after(before) * self.batch_size
 
         maker = BatchMaker(self.dataset, self.batch_size, self.collate_fn, self.batch_transform)
-        stretches = self._schedule.start(epoch, before).stretches(maker.job_size(), total)
+        rest = self._schedule.start(epoch, before)
+        stretches = rest.stretches(maker.job_size(rest.lookahead), total)
         jobs = (Job(self._schedule.seed, epoch, *stretch) for stretch in stretches)
         back_end = self._back_end(maker)
         owner = os.getpid()

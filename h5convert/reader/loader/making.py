@@ -9,6 +9,7 @@ from h5convert.reader.collate import padding_of
 from h5convert.reader.draws import SampleDraws, batch_rng
 from h5convert.reader.loader.base import Job, LoaderError
 from h5convert.reader.loader.filling import stack_as_they_come
+from h5convert.reader.lookahead import Lookahead
 from h5convert.reader.samples import Columns, takes_rng
 from h5convert.reader.stacking import as_batch
 from h5convert.reader.wrappers import as_ours
@@ -17,6 +18,7 @@ from h5convert.reader.wrappers import as_ours
 JOB_BYTES = 8 << 20
 JOB_SAMPLES = 1 << 15
 JOB_BATCHES = 64
+_JOBS_IN_A_LOOKAHEAD = 8  # the jobs in flight must not span so much of the order that a small cache cannot hold it
 
 
 class BatchMaker:
@@ -49,11 +51,13 @@ class BatchMaker:
         is_same = all(getattr(self, name) is getattr(other, name) for name in names)
         return is_same and self._batch_size == other._batch_size
 
-    def job_size(self) -> int:
+    def job_size(self, lookahead: Lookahead | None) -> int:
         """The samples in a job. It is a single batch unless this `only_gathers`."""
         if self._plain is None or not self.only_gathers:
             return self._batch_size
         samples = min(JOB_SAMPLES, JOB_BYTES // max(1, self._plain.sample_bytes()))
+        if lookahead is not None:
+            samples = min(samples, lookahead.distance // _JOBS_IN_A_LOOKAHEAD)
         return self._batch_size * max(1, min(JOB_BATCHES, samples // self._batch_size))
 
     def make(self, job: Job, allocate: Allocator) -> list[Any]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.errors import InvalidArgument
 from h5convert.common.mixing import Words, key_of, permutation, permute, subkeys
+from h5convert.errors import InvalidArgument
 from h5convert.reader.batches import BatchDataset
 from h5convert.reader.orders.base import Lookup
 from h5convert.reader.rows import Rows, run_of, starts_of
