@@ -11,9 +11,8 @@ from types import EllipsisType
 from typing import Any
 
 import h5py
-import hdf5plugin  # noqa: F401 (registers its filters)
 import numpy as np
-from h5py import h5a, h5d, h5g, h5r, h5s, h5t
+from h5py import h5a, h5d, h5g, h5r, h5s, h5t, h5z
 
 from h5convert.common.digests import Hasher
 from h5convert.common.memory import Array
@@ -21,6 +20,7 @@ from h5convert.common.words import decode, encode, natural
 from h5convert.errors import BadSource
 from h5convert.hdf5.files import HDF5_ERRORS, detail, open_source
 from h5convert.hdf5.links import Absent, Dangling, Links
+from h5convert.hdf5.placement import load_plugins
 
 BLOCK_ROWS = 1 << 16  # of a long array that is only compared with another
 _MOST_VALUES = 20_000_000  # of an array that is read whole. A small file may declare one of any size.
@@ -227,10 +227,17 @@ class Item:
             dataset = h5py.Dataset(self._id)
             if self._links.source_of(self._id).stream and (dataset.is_virtual or dataset.external):
                 raise BadSource(self.file, self.path, "from a bucket, HDF5 cannot reach the files of its values.")
+            self._load_filters()
             values = np.ravel((dataset if member is None else dataset.fields(member))[rows])
         if values.dtype.kind in "SO":
             return np.array([_text(value) for value in values.tolist()], object)
         return values
+
+    def _load_filters(self) -> None:
+        """Only when one is missing: the plugins take longer to load than a small conversion."""
+        pipeline = self._id.get_create_plist()
+        if not all(h5z.filter_avail(pipeline.get_filter(step)[0]) for step in range(pipeline.get_nfilters())):
+            load_plugins()
 
 
 def _text(value: object) -> str:

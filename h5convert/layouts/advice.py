@@ -1,8 +1,8 @@
 """Turns layouts into commands, and proves each by planning it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from h5convert.common.words import shell_command
 from h5convert.errors import Refused
@@ -22,8 +22,7 @@ _MOST_MENDS = 12
 _CONFIG = "h5convert.toml"
 
 
-@dataclass(frozen=True)
-class Suggestion:
+class Suggestion(NamedTuple):
     description: str
     arguments: Sequence[str]  # the sources
     options: Sequence[str]  # as they are typed

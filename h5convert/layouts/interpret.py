@@ -36,11 +36,11 @@ def interpret(
     is_overruled = bool(given.exclude) and meaning.convention is None
     if meaning.objection and not is_overruled:
         raise _refusal(sources, meaning, target)
-    notes = meaning.notes
+    notes = list(meaning.notes)
     if meaning.selector.fields != given.fields:
-        notes = [f"read as {meaning.layouts[0].description}", *notes]
+        notes.insert(0, f"read as {meaning.layouts[0].description}")
     found = sources.found_with(meaning.selector)
-    return Interpretation(meaning.selector, meaning.scans, meaning.convention, notes, meaning.warnings, found)
+    return Interpretation(meaning.selector, meaning.scans, meaning.convention, notes, list(meaning.warnings), found)
 
 
 def _refusal(sources: Sources, meaning: Meaning, target: str) -> Refused:

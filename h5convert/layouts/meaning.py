@@ -1,7 +1,8 @@
 """What the sources mean: what their convention says, or else what the rules guess."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from h5convert.common.words import short_path
 from h5convert.errors import Refused
@@ -20,16 +21,15 @@ from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
 
 
-@dataclass
-class Meaning:
+class Meaning(NamedTuple):
     selector: Selector  # by which the sources are read, unless there is an objection
     scans: list[Scan]  # made with it
     layouts: list[Layout]  # the readings that fit, the best first
     objection: str = ""  # why the user must choose one of them
     convention: str | None = None
     contents: Contents | None = None  # if flat rows are what the rules guess, so that they may be refined
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
 
 def chooses_samples(given: Selector) -> bool:
@@ -47,11 +47,12 @@ def understand(sources: Sources, given: Selector) -> Meaning:
 
 
 def _as_selected(sources: Sources, given: Selector) -> Meaning:
-    meaning = Meaning(given, sources.scan(given), [Layout("as selected", given)])
+    scans = sources.scan(given)
+    warnings = []
     if len(sources.found.files) > 1 and (recognised := recognise(sources)):
         # With --root the user takes the files as they are.
-        meaning.warnings += _check_agreement(recognised, meaning.scans, is_strict=not given.root)
-    return meaning
+        warnings = _check_agreement(recognised, scans, is_strict=not given.root)
+    return Meaning(given, scans, [Layout("as selected", given)], warnings=warnings)
 
 
 def _check_agreement(recognised: Recognised, scans: Sequence[Scan], is_strict: bool = True) -> list[str]:
@@ -77,7 +78,7 @@ def _by_convention(sources: Sources, recognised: Recognised, given: Selector) ->
         scans = sources.scan(selector)
     if not reading.fields:
         meaning = _by_guess(sources, given, selector, scans)
-        return replace(meaning, convention=name, warnings=[*reading.warnings, *meaning.warnings])
+        return meaning._replace(convention=name, warnings=[*reading.warnings, *meaning.warnings])
 
     warnings = [*reading.warnings, *_check_agreement(recognised, scans)]
     converted = {scan.file for scan in scans if not scan.bad}
@@ -87,7 +88,7 @@ def _by_convention(sources: Sources, recognised: Recognised, given: Selector) ->
     if not reading.refusal:
         best = best._replace(typed=given)
     others = [Layout(f"{name}, where a sample is {each.sample}", select(each, given)) for each in reading.alternatives]
-    return Meaning(selector, scans, [best, *others], reading.refusal, name, None, list(reading.notes), warnings)
+    return Meaning(selector, scans, [best, *others], reading.refusal, name, None, reading.notes, warnings)
 
 
 def _without_idle_globs(selector: Selector, given: Selector, reading: Reading, scans: Sequence[Scan]) -> Selector:

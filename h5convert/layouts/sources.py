@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from h5convert import storage
 from h5convert.errors import Refused
 from h5convert.events import Listener
 from h5convert.execute.survey import scan_sources
@@ -29,8 +30,8 @@ class Sources:
     @cached_property
     def short_arguments(self) -> list[str]:
         """The sources for a printed command. Hundreds that a shell spelled out become a glob again."""
-        arguments = list(self.arguments)
-        if len(" ".join(arguments)) > _LONGEST_ARGUMENTS:
+        arguments = [storage.without_secrets(each) for each in self.arguments]
+        if len(" ".join(arguments)) > _LONGEST_ARGUMENTS and not any(map(storage.is_url, arguments)):
             glob = glob_for_files(arguments)
             with contextlib.suppress(Refused):
                 if set(discover([glob], self.given).files) == set(self.found.files):

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
 
 CORPUS = Path(os.environ["H5CONVERT_CORPUS"])
 FILES = sorted(path.relative_to(CORPUS).as_posix() for path in CORPUS.glob("*/*") if h5py.is_hdf5(path))
+SPARSE = "matlab/sparse.mat"
 HUGE = {"hdfgroup-hdfview/bug1121_d126322567x1.h5": 1_010_580_536, "jhdf/tiny_huge_1d_over_maxint.hdf5": 2_147_483_700}
 REFUSED = {
     "hdfgroup-examples/h5ex_d_jpeg.h5": {"/DS1": "filter .*jpeg.* not installed"},
@@ -32,12 +33,10 @@ REFUSED = {
     "pytables/times-nested-be.h5": dict.fromkeys(["/earr32", "/earr64", "/tbl/nested/t64", "/tbl/t32"], "time type"),
 }
 NOTHING_LEFT = {"hdfgroup-examples/h5ex_d_jpeg.h5", "pytables/Tables_lzo1.h5", "pytables/times-nested-be.h5"}
-
-
-@pytest.fixture(autouse=True)
-def no_syncing(monkeypatch):
-    """The sweep writes thousands of tiny files, and durability is not its subject."""
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+ONLY_FOR_MATLAB = {
+    "matlab/cell.mat": "neither all text nor",
+    "matlab/struct_table_datetime.mat": "only MATLAB can read",
+}
 
 
 def run(*arguments, code=0):
@@ -52,6 +51,8 @@ def contents(group, path="", above=()):
     for name in group:
         child = group.get(name)
         full = f"{path}/{name if isinstance(name, str) else name.decode('utf-8', 'surrogateescape')}"
+        if full == "/#refs#":
+            continue
         if child is None:
             yield full, "dangling"
         elif isinstance(child, h5py.Datatype):
@@ -67,6 +68,8 @@ def contents(group, path="", above=()):
 def values_of(dataset):
     """What h5py reads, put right where it is known to be wrong."""
     type_id = dataset.id.get_type()
+    if dataset.attrs.get("MATLAB_class") in (b"cell", b"char") or "MATLAB_empty" in dataset.attrs:
+        return as_matlab_means_it(dataset)
     if type_id.get_class() == h5t.REFERENCE:
         return "references"
     if dataset.shape is None:
@@ -85,6 +88,15 @@ def values_of(dataset):
     if dataset.name == "/vlunicode_big":
         return np.fromiter((row.byteswap() for row in dataset), object)
     return dataset[...]
+
+
+def as_matlab_means_it(dataset):
+    kind = dataset.attrs["MATLAB_class"]
+    if "MATLAB_empty" in dataset.attrs:
+        return np.array("", object) if kind == b"char" else np.empty(dataset[...])
+    if kind == b"cell":
+        return np.array([as_matlab_means_it(dataset.file[each]).item() for each in dataset[...].flat], object)
+    return np.array(["".join(map(chr, row)) for row in dataset[...].T], object).squeeze()
 
 
 def leaves(path, values):
@@ -131,7 +143,7 @@ def expectations(name):
     return {path[1:]: item for path, item in found.items() if path not in skips}, skips
 
 
-@pytest.mark.parametrize("name", [name for name in FILES if name not in {*HUGE, *NOTHING_LEFT}])
+@pytest.mark.parametrize("name", [name for name in FILES if name not in {*HUGE, *NOTHING_LEFT, *ONLY_FOR_MATLAB}])
 def test_every_dataset_has_the_values_that_h5py_reads(name, out, monkeypatch):
     with monkeypatch.context() as patch:
         patch.chdir((CORPUS / name).parent)  # where h5py looks for external storage
@@ -174,8 +186,10 @@ def test_files_that_declare_gigabytes_can_be_planned(name, out):
 
 @pytest.mark.parametrize("name", FILES)
 def test_the_command_that_inspect_suggests_runs(name, tmp_path):
-    found = run("inspect", CORPUS / name, code=2 if name in NOTHING_LEFT else 0)
-    if name in NOTHING_LEFT:
+    found = run("inspect", CORPUS / name, code=2 if name in {*NOTHING_LEFT, *ONLY_FOR_MATLAB} else 0)
+    if name in ONLY_FOR_MATLAB:
+        assert found["command"] is None and ONLY_FOR_MATLAB[name] in found["problem"]
+    elif name in NOTHING_LEFT:
         assert found["command"] is None and len(found["bad"]) == len(REFUSED[name])
     elif name in HUGE:
         assert run(*found["command"], "-o", tmp_path / "out", "--dry-run")["samples"]
@@ -205,3 +219,107 @@ def test_the_caffe_files_need_a_cast(out):
 def test_both_byte_orders_spell_the_same_text(out):
     convert(CORPUS / "pytables/vlunicode_endian.h5", out, jobs=1)
     assert ["".join(map(chr, codes)) for codes in ShardDataset(out)[0].values()] == ["paraŀlel"] * 2
+
+
+def words(text, before=""):
+    return {before + word for word in text.split()}
+
+
+def members(file, group, *others):
+    return {f"{group}/{name}" for name in file[group] if name not in others}
+
+
+def all_datasets(file):
+    return {path[1:] for path, _ in contents(file)}
+
+
+def columns(file, table, name=None):
+    return {f"{name or table}/{member}" for member in file[table].dtype.names}
+
+
+def on_dimension(file, dimension):
+    """The netCDF variables that have it, by the references that its scale keeps to them."""
+    users = {file[reference].name[1:] for reference, _ in file[dimension].attrs["REFERENCE_LIST"]}
+    return users if b"not a netCDF variable" in file[dimension].attrs["NAME"] else users | {dimension}
+
+
+def flat(dataset):
+    return lambda file: (len(file[dataset]), all_datasets(file))
+
+
+def steps_of(dimension):
+    return lambda file: (len(file[dimension]), on_dimension(file, dimension))
+
+
+def loom(file):
+    return file["matrix"].shape[1], {"matrix"} | members(file, "col_attrs")
+
+
+def meters(file):
+    tables = [f"building1/elec/meter{number}/table" for number in (1, 2, 3)]
+    return sum(len(file[table]) for table in tables), columns(file, tables[0], "table")
+
+
+def cells_with_all_elements(file):
+    frames = members(file, "obs", "__categories") | members(file, "obsm/df", "__categories")
+    return len(file["obs/_index"]), {"X", "raw/X"} | members(file, "layers") | members(file, "obsm", "df") | frames
+
+
+# For each file that is a data set, its samples and fields, from what h5py finds in it.
+DATA_SETS = {
+    "anndata/adata_v0.11.4.h5ad": lambda file: (len(file["obs/_index"]), {"obs/_index"}),
+    "anndata/adata_v0.7.8.h5ad": cells_with_all_elements,
+    "scvi/TM_droplet_mat.h5ad": lambda file: (file["X"].attrs["h5sparse_shape"][0], {"X", "obs/index"}),
+    "scvi/brainlarge_dataset_test.h5ad": lambda file: (file["X"].attrs["shape"][0], {"X"} | members(file, "obs")),
+    "scvi/Cortex.loom": loom,
+    "scvi/retina.loom": loom,
+    "pandas-nilmtk/energy.h5": meters,
+    "pandas-nilmtk/energy_complex.h5": meters,
+    "pytables/out_of_order_types.h5": lambda file: (len(file["group/table"]), columns(file, "group/table")),
+    "pytables/blosc_bigendian.h5": flat("i8"),
+    "netcdf4/20171025_2056.Cloud_Top_Height.nc": steps_of("y"),
+    "netcdf4/issue1152.nc": steps_of("x"),
+    "netcdf4/issue671.nc": steps_of("numRows"),
+    "netcdf4/test_gold.nc": steps_of("n_ns"),
+    "hdf5plugin/fcidecomp.h5": steps_of("number_of_rows"),
+    "nwb/1.5.1_timeseries_no_unit.nwb": lambda file: (1, {"acquisition/test_timeseries/data"}),
+    "nwb/2.1.0_imageseries_no_data.nwb": lambda file: (3, {"acquisition/test_imageseries/timestamps"}),
+    "matlab/array.mat": lambda file: (2, words("a1x2 a2x1 a2x2 a2x2x2")),
+    "matlab/complex.mat": lambda file: (len(file["imaginary"]), columns(file, "imaginary")),
+    "matlab/logical.mat": lambda file: (len(file["logical_mat"]), {"logical_mat"}),
+    "matlab/partial.mat": flat("var1"),
+    "matlab/sparse.mat": lambda file: (len(file["sparse_eye/jc"]) - 1, words("eye zeros", "sparse_")),
+    "matlab/string.mat": lambda file: (len(file["cell_strings"]), words("cell_strings concatenated_strings")),
+    "ml-caffe/sample_data.h5": flat("data"),
+    "ml-caffe/sample_data_2_gzip.h5": flat("data"),
+    "ml-caffe/solver_data.h5": flat("data"),
+    **{name: flat("observations") for name in FILES if name.startswith("ml-d4rl-guda/")},
+    "hdfgroup-hdfview/bug0565_snps10_chr22_CEU_in.h5": lambda file: (len(file["HAP_MAP"]), columns(file, "HAP_MAP")),
+}
+# The same for those that plain `convert` refuses, with the command to run.
+DATA_SETS_WITH_A_COMMAND = {
+    "ml-eqtransformer/guy_WHAR_aug_30s.hdf5": lambda file: (len(file["data"]), {"data"}),
+    "hdfgroup-hdfview/cadchftickdata.h5": lambda file: (sum(map(len, file.values())), words("Time Bid Ask", "data/")),
+}
+
+
+@pytest.mark.parametrize(("name", "expected"), DATA_SETS.items(), ids=DATA_SETS)
+def test_a_data_set_has_the_samples_and_fields_of_its_file(name, expected, tmp_path):
+    report = convert(CORPUS / name, tmp_path / "out", dry_run=True, jobs=1)
+    with h5py.File(CORPUS / name) as file:
+        assert (report.samples, set(report.fields)) == expected(file)
+
+
+@pytest.mark.parametrize(("name", "expected"), DATA_SETS_WITH_A_COMMAND.items(), ids=DATA_SETS_WITH_A_COMMAND)
+def test_a_data_set_that_is_not_flat_is_refused_with_its_command(name, expected):
+    found = run("inspect", CORPUS / name)
+    with pytest.raises(H5ConvertError, match=re.escape(found["command_line"])):
+        convert(CORPUS / name, "shards", jobs=1)
+    with h5py.File(CORPUS / name) as file:
+        assert (found["samples"], set(found["fields"])) == expected(file)
+
+
+def test_the_sparse_matrices_of_matlab_have_their_values(out):
+    convert(CORPUS / SPARSE, out, jobs=1)
+    np.testing.assert_array_equal(ShardDataset(out).column("sparse_eye"), np.eye(20))
+    np.testing.assert_array_equal(ShardDataset(out).column("sparse_zeros"), np.zeros((20, 20)))

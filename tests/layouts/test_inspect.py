@@ -15,11 +15,6 @@ from h5convert import ShardDataset
 from h5convert.cli.app import app
 
 
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def run(*arguments, code=0):
     done = CliRunner().invoke(app, arguments)
     assert done.exit_code == code, done.output

@@ -73,7 +73,7 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
         **_reading(best, given),
         "bytes": best.plan.nbytes,
         "shards": best.plan.shards,
-        "notes": meaning.notes,
+        "notes": list(meaning.notes),
         "warnings": [*meaning.warnings, *best.warnings],
         "diagnosis": diagnose(best.plan, len(scans)),
         "alternatives": [_reading(each, given) for each in others],

@@ -4,7 +4,6 @@ Columns of one dtype are stored side by side, in a block. In the table format ea
 `table`; in the fixed format it is a dataset, and a block of Python objects is one pickle.
 """
 
-import pickletools
 import re
 from dataclasses import dataclass, field
 
@@ -125,6 +124,8 @@ def _in_full(dtype: str) -> str:
 
 def _names_in(pickled_list: str) -> list[str]:
     """The names in a pickled list of names, or of tuples of them. Its opcodes are only listed, and never run."""
+    import pickletools  # here, since every conversion imports this module
+
     names: list[str] = []
     marks: list[int] = []
     remembered: dict[object, str] = {}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,7 @@ Datasets = Mapping[str, Node]
 """By path. A compound appears once."""
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     datasets: Datasets  # of the first file, by absolute path
     files: Sequence[Datasets]  # of the first few files
     attrs: Mapping[str, str]  # of the first file's objects, as JSON

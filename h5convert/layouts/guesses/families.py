@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from h5convert.common.words import some
 from h5convert.layouts.guesses.axes import labels_of_volume
@@ -28,8 +29,7 @@ _MANY_DATASETS = 4 * MANY  # without numbers in their names, fewer may well be t
 _MOST_LABELS = 4  # more attributes than this describe a sample, and stay in its segment's attributes
 
 
-@dataclass(frozen=True)
-class Siblings:
+class Siblings(NamedTuple):
     """The members of a group, one of which leads to the main dataset."""
 
     parent: str  # with a trailing slash

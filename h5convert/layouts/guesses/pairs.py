@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from h5convert.common.words import some
@@ -55,8 +55,7 @@ class Template(NamedTuple):
         return f"{escape(self.name)}=/{as_field(self.before)}*{as_field(self.after)}"
 
 
-@dataclass(frozen=True)
-class Pairing:
+class Pairing(NamedTuple):
     datasets: Datasets
     keys: list[str]
     templates: list[Template]  # that of the main dataset first

@@ -1,0 +1,1 @@
+TINY = {"h5convert.hdf5.declared.BLOCK_ROWS": 2}

@@ -1,0 +1,79 @@
+"""MATLAB 7.3 files give samples along the axis on which their variables agree, as hdf5storage reads them back."""
+
+import hdf5storage
+import numpy as np
+import pytest
+from layout_support import as_suggested, converted, equal, inspected, refusal
+
+
+def save(path, **variables):
+    hdf5storage.savemat(path, variables, store_python_metadata=False, truncate_existing=True)
+    return path
+
+
+def cell(items):
+    array = np.empty(len(items), object)
+    array[:] = items
+    return array
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_samples_equal_what_hdf5storage_reads(seed, gears):
+    rng = np.random.default_rng(seed)
+    axis = [0, -1][seed % 2]  # in MATLAB's order
+    files = []
+    for number in range(1 + seed // 2):
+        count = int(rng.integers(8, 14))
+        variables = {
+            "x": np.moveaxis(rng.random((count, 5, 4)), 0, axis),
+            "y": np.moveaxis(rng.integers(0, 9, (count, 3), "i2"), 0, axis),
+            "names": cell([f"röom {'x' * rng.integers(4)}" for _ in range(count)]),
+            "traces": cell([rng.random(rng.integers(2, 6)) for _ in range(count)]),
+            "meta": {"valid": rng.random(count) < 0.5, "rate": 30.0, "site": "north"},
+        }
+        files.append(save(f"{number}.mat", **variables))
+
+    ds, printed = converted(*files, "--shard-size", "1KiB")
+
+    theirs = [hdf5storage.loadmat(file) for file in files]
+    for name in ("x", "y"):
+        equal(
+            ds.column(name), np.concatenate([np.moveaxis(each[name].T, -1 - axis, 0) for each in theirs]), strict=True
+        )
+    assert list(ds.column("names")) == [name.item() for each in theirs for name in each["names"].flat]
+    traces = [trace.ravel().tolist() for each in theirs for trace in each["traces"].flat]
+    assert [ds[row]["traces"].ravel().tolist() for row in range(len(ds))] == traces
+    equal(ds.column("meta/valid").ravel(), np.concatenate([each["meta"]["valid"][0].ravel() for each in theirs]))
+    assert (len(ds.fields), set(ds.arrays)) == (5, {"meta/rate", "meta/site"})
+    assert "warning" not in printed
+
+
+def test_a_mean_image_does_not_decide_the_axis():
+    ds, _ = converted(save("a.mat", x=np.ones((30, 4, 6)), mean=np.ones((4, 6)), y=np.arange(30.0)))
+    assert (len(ds), list(ds.fields), list(ds.arrays)) == (30, ["x", "y"], ["mean"])
+
+
+def test_when_nothing_decides_both_axes_are_shown():
+    assert "do not settle" in converted(save("a.mat", x=np.ones((20, 7))))[1]
+    found = inspected("a.mat")
+    assert [each["samples"] for each in (found, *found["alternatives"])] == [7, 20, 1]
+
+
+def test_a_file_that_is_in_no_doubt_decides_for_the_others():
+    ds, _ = converted(*(save(f"{count}.mat", x=np.ones((count, 4)), y=np.arange(count + 0.0)) for count in (4, 9)))
+    equal(ds.column("y").ravel(), [*range(4), *range(9)])
+    assert ds.column("x").shape == (13, 4)
+
+
+def test_splits_are_not_paired_by_their_features():
+    save("a.mat", x_train=np.ones((9, 5)), y_train=np.arange(9.0), x_test=np.ones((6, 5)), y_test=np.arange(6.0))
+    found = inspected("a.mat")
+    assert found["command_line"] in refusal("a.mat")
+    equal(as_suggested(found).column("y_train").ravel(), range(9))
+    equal(as_suggested(found["alternatives"][0]).column("y_test").ravel(), range(6))
+
+
+def test_what_has_no_array_meaning_is_named():
+    ds, printed = converted(save("a.mat", x=np.ones((3, 90)).T, mixed=cell(["a", 1.0] * 45), unset=np.zeros((0, 3))))
+    assert (len(ds), list(ds.fields), list(ds.arrays)) == (90, ["x"], [])
+    assert "mixed" in printed and "unset" in printed

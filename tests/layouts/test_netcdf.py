@@ -1,0 +1,155 @@
+"""netCDF-4 files give steps of their record dimension, and are compared with what xarray reads back."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from layout_support import as_suggested, converted, equal, inspected, refusal, run
+from support import write
+
+pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+GRID = ("time", "lat", "lon")
+
+
+def weather(name="t", shape=(4, 3, 5), day=1, dimensions=GRID):
+    values = 250 + 50 * np.random.default_rng([day, *name.encode()]).random(shape)
+    sizes = dict(zip(dimensions, shape, strict=True))
+    coordinates = {each: np.arange(size) * 1.5 for each, size in sizes.items()}
+    coordinates["time"] = pd.date_range(f"2020-01-{day:02}", periods=sizes["time"], freq="h")
+    return xr.Dataset({name: (dimensions, values, {"units": "K"})}, coordinates)
+
+
+def save(dataset, path, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    dataset.to_netcdf(path, engine="netcdf4", **options)
+    return path
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_decoded_steps_equal_what_xarray_reads(seed, gears):
+    rng = np.random.default_rng(seed)
+    size = int(rng.integers(2, 6))  # of every axis, so that lengths say nothing
+    dimensions = GRID if seed % 2 else ("lat", "time", "lon")
+    files = []
+    for day in range(1, 2 + seed % 3):
+        dataset = weather(shape=(size,) * 3, day=day, dimensions=dimensions)
+        dataset["t"] = dataset["t"].where(rng.random((size,) * 3) < 0.8)
+        dataset["height"] = (("lat", "lon"), np.eye(size))
+        dataset["members"] = (("time", "member"), rng.integers(0, 9, (size, size)))
+        packing = {"scale_factor": rng.uniform(0.002, 0.01), "add_offset": rng.uniform(260, 290), "_FillValue": -32768}
+        encoding = {"t": {"dtype": "i2", "zlib": bool(rng.integers(2)), **packing}}
+        files.append(save(dataset, f"{day}.nc", encoding=encoding, unlimited_dims=["time"] if seed < 2 else []))
+
+    ds, printed = converted(*files, "--decode", "--shard-size", "256")
+
+    theirs = [xr.load_dataset(file).transpose("time", ...) for file in files]
+    assert set(ds.fields) == {"t", "members", "time"}
+    for field in ds.fields:
+        equal(ds.column(field), np.concatenate([each[field].values for each in theirs]))
+    assert set(ds.arrays) == {"height", "lat", "lon"}
+    assert "warning" not in printed
+
+
+@pytest.mark.parametrize("shape", [(6, 6, 8), (6, 7, 8)])
+def test_roles_come_from_dimensions_and_not_from_lengths(shape):
+    ds, printed = converted(save(weather(shape=shape), "a.nc"))
+    assert (len(ds), list(ds.fields), list(ds.arrays)) == (6, ["t", "time"], ["lat", "lon"])
+    assert "warning" not in printed
+
+
+def test_packing_that_differs_is_named_and_inspect_decodes_it():
+    for day, offset in {1: 260.0, 2: 295.0}.items():
+        packing = {"dtype": "i2", "scale_factor": 0.002, "add_offset": offset, "_FillValue": -32768}
+        save(weather(day=day), f"raw/{day}.nc", encoding={"t": packing})
+    ds, printed = converted("raw")
+    assert ds.column("t").dtype == np.int16
+    assert any(all(word in line for word in ("warning", "1.nc", "2.nc")) for line in printed.splitlines())
+
+    found = inspected("raw")
+    assert found["command"] == ["convert", "raw", "--decode"]
+    kelvins = np.concatenate([weather(day=day)["t"].values for day in (1, 2)])
+    np.testing.assert_allclose(as_suggested(found).column("t"), kelvins, atol=0.0011)
+
+
+@pytest.mark.parametrize("pattern", ["raw/{name}/{day}.nc", "raw/{day}/{name}.nc", "raw/era5_{name}_2020{day:02}.nc"])
+def test_files_for_each_variable_are_paired(pattern):
+    days = (2, 9, 10)
+    for name in "tz":
+        for day in days:
+            save(weather(name, day=day), pattern.format(name=name, day=day))
+    ds, _ = converted("raw", "--decode")
+    assert set(ds.fields) == {"t", "time", "z"}
+    for name in ("t", "z"):
+        equal(ds.column(name), np.concatenate([weather(name, day=day)[name].values for day in days]))
+    equal(ds.column("time"), np.concatenate([weather(day=day)["time"].values for day in days]))
+    assert inspected("raw")["samples"] == 12
+
+    run("convert", "raw", "--decode", "-o", "shards", "--check")
+    changed = weather("z", day=9) * 0
+    save(changed, pattern.format(name="z", day=9))
+    equal(converted("raw", "--decode")[0].column("z")[4:8], changed["z"].values)
+
+
+def test_paired_files_outside_the_working_folder_leave_no_absolute_path(tmp_path, monkeypatch):
+    for name in "tz":
+        for day in (1, 2):
+            save(weather(name, day=day), f"raw/{day}/{name}.nc")
+    (tmp_path / "a/b").mkdir(parents=True)
+    monkeypatch.chdir("a/b")
+    equal(converted(tmp_path / "raw")[0].column("z")[4:], weather("z", day=2)["z"].values)
+    assert "z=../*/z.nc::z" in inspected(tmp_path / "raw")["selection"]
+
+
+def test_variables_of_different_days_are_not_paired():
+    message = refusal(save(weather("t", day=1), "t/1.nc"), save(weather("z", day=2), "z/2.nc"))
+    assert all(word in message for word in ("t/1.nc", "z/2.nc", "same steps"))
+
+
+def test_a_day_that_lacks_a_variable_is_refused():
+    files = [save(weather(name, day=day), f"{name}/{day}.nc") for name, day in [("t", 1), ("t", 2), ("z", 1)]]
+    assert "t/1.nc has t, and z/1.nc does not" in refusal(*files)
+
+
+def test_grids_in_another_order_are_not_joined():
+    square = weather(shape=(4, 3, 3))
+    save(square, "a.nc")
+    assert "dimensions of t are in another order" in refusal(
+        "a.nc", save(square.transpose("time", "lon", "lat"), "b.nc")
+    )
+    assert "coordinates of lat are in another order" in refusal("a.nc", save(square.isel(lat=[2, 1, 0]), "b.nc"))
+    assert "coordinates of lat differ" in converted("a.nc", save(square.assign_coords(lat=[7, 8, 9]), "b.nc"))[1]
+
+
+def test_examples_before_time_stay_the_samples():
+    save(weather(shape=(7, 4, 3), dimensions=("example", "time", "feature")), "a.nc")
+    found = inspected("a.nc")
+    assert [(each["samples"], list(each["fields"])) for each in (found, *found["alternatives"])] == [
+        (7, ["example", "t"]),
+        (4, ["t", "time"]),
+    ]
+
+
+def test_groups_with_their_own_record_dimensions_are_segments():
+    for day, steps in {1: 3, 2: 5}.items():
+        save(weather(shape=(steps, 3, 3), day=day), "a.nc", group=f"runs/run{day}", mode="w" if day == 1 else "a")
+    ds, _ = converted("a.nc")
+    assert [(segment.path, segment.stop) for segment in ds.segments] == [("/runs/run1", 3), ("/runs/run2", 8)]
+    assert list(ds.fields) == ["t", "time"]
+
+
+def test_a_map_without_time_says_so():
+    image = xr.Dataset({"height": (("y", "x"), np.eye(4)), "when": ("time", [1, 2])})
+    assert "no record dimension" in converted(save(image, "a.nc"))[1]
+    assert [each["samples"] for each in inspected("a.nc")["alternatives"]] == [1]
+
+
+def test_a_dataset_without_scales_goes_by_its_length():
+    write("a.h5", {"x": np.eye(5), "shot": np.arange(5), "wavelength": np.arange(5.0), "y": np.arange(5)})
+    with h5py.File("a.h5", "a") as file:
+        for axis, name in enumerate(["shot", "wavelength"]):
+            file[name].make_scale(name)
+            file["x"].dims[axis].attach_scale(file[name])
+    assert list(converted("a.h5")[0].fields) == ["shot", "x", "y"]
