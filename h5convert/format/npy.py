@@ -3,13 +3,15 @@
 import functools
 import struct
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from h5convert.format.base import ArraySpec, ParallelMap, ShardFile, ShardWriter
-from h5convert.format.files import Files
-from h5convert.format.mapped import open_uncompressed
 from h5convert.format.runs import ceil_divide
-from h5convert.format.stored import StoredArray
 from h5convert.storage.new_file import NewFile
+
+if TYPE_CHECKING:  # a conversion only writes, and starts sooner without the readers
+    from h5convert.format.files import Files
+    from h5convert.format.stored import StoredArray
 
 _MAGIC = b"\x93NUMPY\x01\x00"  # version 1.0
 _TEXT_SIZE = struct.Struct("<H")
@@ -23,7 +25,9 @@ def make_writer(file: NewFile, spec: ArraySpec, rows: int | None, parallel_map: 
     return writer
 
 
-def make_reader(spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> StoredArray:
+def make_reader(spec: ArraySpec, shards: Sequence[ShardFile], files: "Files") -> "StoredArray":
+    from h5convert.format.mapped import open_uncompressed
+
     return open_uncompressed(spec, shards, files, functools.partial(header, spec))
 
 

@@ -12,7 +12,7 @@ import xarray
 import zarr
 from support import published, write
 
-from h5convert import H5ConvertError, ShardDataset, convert
+from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -187,13 +187,13 @@ def test_the_settings_of_zarr_in_the_calling_program_change_nothing(source, tmp_
     assert published(tmp_path / "configured.zarr") == published(tmp_path / "plain.zarr")
 
 
-@pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
 def test_a_zarr_index_that_dwarfs_the_data_is_never_held_in_memory(tmp_path):
     values = np.arange(170, dtype="u1")
     source = write(tmp_path / "a.h5", {"x": values})
     tracemalloc.start()
     try:
-        convert(source, tmp_path / "out.zarr", shard_size="32GiB", jobs=1)
+        with pytest.warns(H5ConvertWarning, match="smaller --shard-size"):
+            convert(source, tmp_path / "out.zarr", shard_size="32GiB", jobs=1)
         assert_native_copy(ShardDataset(tmp_path / "out.zarr").column("x"), values)
         _, peak = tracemalloc.get_traced_memory()
     finally:
