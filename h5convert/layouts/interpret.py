@@ -53,6 +53,7 @@ def _refusal(sources: Sources, meaning: Meaning, target: str) -> Refused:
     except Refused as problem:
         return Refused(f"{headline} It cannot be read in that way either:\n  {problem}\n{escape}")
     lines = [f"{headline} For {_samples(best)}, run instead:", f"  {best.command_line(sources.given, target)}"]
+    lines += [f"  ({warning})" for warning in best.warnings[:2]]
     for other in others:
         lines.append(f"If it is rather {other.description}, for {_samples(other)}:")
         lines.append(f"  {other.command_line(sources.given, target)}")

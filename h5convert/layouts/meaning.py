@@ -71,11 +71,7 @@ def _by_convention(sources: Sources, recognised: Recognised, given: Selector) ->
     if reading.fields and not selector.fields:
         raise Refused(f"{first_file}: --keep and --exclude leave no field. Name one with -f.")
     check_pairs(recognised.files, sources.found_with(selector))
-    scans = sources.scan(selector)
-    tried = selector
-    selector = _without_idle_globs(tried, given, reading, scans)
-    if selector.keep != tried.keep:  # even those have kept the attributes of the groups that they named
-        scans = sources.scan(selector)
+    selector, scans = _scan_without_idle_globs(sources, selector, given, reading)
     if not reading.fields:
         meaning = _by_guess(sources, given, selector, scans)
         return meaning._replace(convention=name, warnings=[*reading.warnings, *meaning.warnings])
@@ -91,21 +87,24 @@ def _by_convention(sources: Sources, recognised: Recognised, given: Selector) ->
     return Meaning(selector, scans, [best, *others], reading.refusal, name, None, reading.notes, warnings)
 
 
-def _without_idle_globs(selector: Selector, given: Selector, reading: Reading, scans: Sequence[Scan]) -> Selector:
+def _scan_without_idle_globs(
+    sources: Sources, selector: Selector, given: Selector, reading: Reading
+) -> tuple[Selector, list[Scan]]:
     """A glob that matches nothing is reported as the user's mistake. Those of a convention are no mistake."""
+    scans = sources.scan(selector)
+    matched_at_first = {pair for scan in scans for pair in scan.matched}
+    keep = tuple(glob for glob in selector.keep if ("--keep", glob) in matched_at_first or glob in given.keep)
+    scans = sources.scan(replace(selector, keep=keep))  # even an idle one keeps the attributes of its group
     matched = {pair for scan in scans for pair in scan.matched}
 
-    def is_wanted(option: str, glob: str, typed: Sequence[str]) -> bool:
-        return (option, glob) in matched or glob in typed
+    def is_mistaken(glob: str) -> bool:
+        """It is none to exclude what the convention then does not ask for."""
+        known = [*reading.not_data, *reading.side_arrays, *(field.path for field in reading.fields)]
+        is_used = ("--exclude", glob) in matched_at_first or any(_overlap(glob, each) for each in known)
+        return glob in given.exclude and not is_used
 
-    # Nor is it one to exclude what the convention then does not ask for.
-    unread = [*reading.not_data, *reading.side_arrays, *(field.path for field in reading.fields)]
-    typed = [glob for glob in given.exclude if not any(_overlap(glob, each) for each in unread)]
-    return replace(
-        selector,
-        keep=tuple(glob for glob in selector.keep if is_wanted("--keep", glob, given.keep)),
-        exclude=tuple(glob for glob in selector.exclude if is_wanted("--exclude", glob, typed)),
-    )
+    exclude = tuple(glob for glob in selector.exclude if ("--exclude", glob) in matched or is_mistaken(glob))
+    return replace(selector, keep=keep, exclude=exclude), scans
 
 
 def _overlap(glob: str, absolute: str) -> bool:

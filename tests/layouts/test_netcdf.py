@@ -103,6 +103,13 @@ def test_paired_files_outside_the_working_folder_leave_no_absolute_path(tmp_path
     assert "z=../*/z.nc::z" in inspected(tmp_path / "raw")["selection"]
 
 
+def test_variables_in_a_bucket_are_paired(s3, bucket):
+    for name in "tz":
+        for day in (1, 2):
+            s3.put(f"{bucket}/{name}/{day}.nc", Path(save(weather(name, day=day), "a.nc")).read_bytes())
+    equal(converted(bucket)[0].column("z")[4:], weather("z", day=2)["z"].values)
+
+
 def test_variables_of_different_days_are_not_paired():
     message = refusal(save(weather("t", day=1), "t/1.nc"), save(weather("z", day=2), "z/2.nc"))
     assert all(word in message for word in ("t/1.nc", "z/2.nc", "same steps"))
