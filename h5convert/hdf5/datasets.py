@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from h5py import h5d, h5g, h5t
 
@@ -21,6 +22,19 @@ Read = Callable[[Node, Box], Array]
 _VARIABLE_ELEMENT = 16  # the bytes that the file holds for one: its length, and where its values are
 
 
+class Opened(NamedTuple):
+    """An open dataset, with what HDF5 has said about it. There may be millions, so it is asked once."""
+
+    id: h5d.DatasetID
+    path: str
+    shape: tuple[int, ...] | None  # None for a null dataspace
+    type_id: h5t.TypeID
+
+
+def opened(dataset: h5d.DatasetID, path: str) -> Opened:
+    return Opened(dataset, path, dataset.shape, dataset.get_type())
+
+
 class Datasets:
     """Looks up datasets by path, and reports those that cannot be read."""
 
@@ -31,20 +45,20 @@ class Datasets:
         self._read = read
         self._last_group: tuple[str, Object] = ("", None)
 
-    def nodes(self, dataset: h5d.DatasetID, path: str, leaves: Sequence[Leaf]) -> list[Node]:
+    def nodes(self, dataset: Opened, leaves: Sequence[Leaf]) -> list[Node]:
         """A node for each of these leaves of a dataset that can be read."""
+        _, path, shape, type_id = dataset
         readable = []
         for leaf in leaves:
             if leaf.problem:
                 self.refuse("/".join((path, *leaf.members)), leaf.problem)
             else:
                 readable.append(leaf)
-        if not readable:
+        if not readable or shape is None:
             return []
-        shape = dataset.shape
-        itemsize = _size_in_file(dataset, readable[0])
+        itemsize = _size_in_file(type_id, readable[0])
         try:
-            where, address, stored = placement.examine(self.tree, dataset, path, shape, itemsize)
+            where, address, stored = placement.examine(self.tree, dataset.id, path, shape, itemsize)
         except Unreadable as error:
             self.refuse(path, str(error), error.passing)
             return []
@@ -77,11 +91,12 @@ class Datasets:
 
     def plain(self, path: str, members: tuple[str, ...] = ()) -> Node | None:
         """The dataset at an absolute path, or this member of it, if it exists and holds values."""
-        dataset = self.get(path)
-        if not isinstance(dataset, h5d.DatasetID) or dataset.shape is None:
+        obj = self.get(path)
+        if not isinstance(obj, h5d.DatasetID):
             return None
-        leaves = [leaf for leaf in types.leaves(dataset.get_type()) if leaf.members == members and not leaf.skip]
-        return next(iter(self.nodes(dataset, path, leaves)), None)
+        dataset = opened(obj, path)
+        leaves = [leaf for leaf in types.leaves(dataset.type_id) if leaf.members == members and not leaf.skip]
+        return next(iter(self.nodes(dataset, leaves)), None)
 
     def attribute_of_group(self, path: str, name: str) -> object:
         """An attribute of the group that holds the object at this path."""
@@ -92,8 +107,7 @@ class Datasets:
         return self._read(node, box or crop(node.shape).box).copy()
 
 
-def _size_in_file(dataset: h5d.DatasetID, leaf: Leaf) -> int:
-    type_id: h5t.TypeID = dataset.get_type()
+def _size_in_file(type_id: h5t.TypeID, leaf: Leaf) -> int:
     if leaf.width or leaf.members or leaf.shape:
         return int(type_id.get_size())
     return _VARIABLE_ELEMENT

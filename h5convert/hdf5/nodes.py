@@ -8,7 +8,7 @@ from h5py import h5d, h5g
 from h5convert.common.words import nearest
 from h5convert.hdf5 import attributes, types
 from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets
+from h5convert.hdf5.datasets import Datasets, Opened, opened
 from h5convert.hdf5.structures import categorical, cells, indexed, matlab, nullable, packing, sparse
 from h5convert.hdf5.structures.times import Undecodable
 from h5convert.hdf5.tree import Absent, Dangling, Object, join
@@ -54,7 +54,7 @@ class NodeFinder:
         """What a field stands for. Raises Absent, and Dangling rather than skip what was asked for."""
         attrs = self.attrs(obj, path, reading.attrs)
         if isinstance(obj, h5d.DatasetID):
-            nodes = self._of_dataset(obj, path, attrs, name or "data", reading, members)
+            nodes = self._of_dataset(opened(obj, path), attrs, name or "data", reading, members)
             if reading.joins_ragged:
                 return {key: indexed.find(self._datasets, node) or node for key, node in nodes.items()}
             return nodes
@@ -68,7 +68,7 @@ class NodeFinder:
         if not nodes and not self.tree.scan.bad:
             raise Dangling("it holds no dataset")
         if reading.joins_sparse:  # then samples are rows, and the names of a categorical are none
-            names = {categories.path for node in nodes.values() if (categories := categories_of(node))}
+            names = {categories.path for categories in filter(None, map(categories_of, nodes.values()))}
             nodes = {key: node for key, node in nodes.items() if node.path not in names}
         return nodes
 
@@ -79,7 +79,7 @@ class NodeFinder:
             attrs = self.attrs(child, found, reading.attrs)
             full_name = f"{name}/{found[len(path) :].lstrip('/')}".strip("/") or "data"
             if isinstance(child, h5d.DatasetID):
-                nodes |= self._of_dataset(child, found, attrs, full_name, reading)
+                nodes |= self._of_dataset(opened(child, found), attrs, full_name, reading)
             elif not isinstance(child, h5g.GroupID):
                 self.tree.skip(found, "a named type holds no data")
             elif reading.joins_sparse and found != path:
@@ -97,42 +97,46 @@ class NodeFinder:
         return self._datasets.excluded(path) or path in matlab.INTERNAL
 
     def _of_dataset(
-        self,
-        dataset: h5d.DatasetID,
-        path: str,
-        attrs: Attrs,
-        name: str,
-        reading: Reading,
-        members: Sequence[str] | None = None,
+        self, dataset: Opened, attrs: Attrs, name: str, reading: Reading, members: Sequence[str] | None = None
     ) -> dict[str, Node]:
         """With `members`, even none, the user asked for this very dataset, so it is not skipped."""
-        prefix = "/".join(members or ())
-        leaves = _leaves_below(dataset, prefix)
+        member = "/".join(members) if members else ""
+        leaves = _leaves_below(dataset, member)
         is_asked_for = members is not None and len(leaves) == 1
-        usable = []
-        nodes = []
-        for leaf in leaves:
-            full_path = "/".join((path, *leaf.members))
-            if leaf.members and self._datasets.excluded(full_path):
-                continue
-            reason = _why_skipped(dataset, attrs, leaf)
-            if leaf.skip and cells.is_cell_array(self._datasets, dataset, path, attrs):
-                try:
-                    nodes += filter(None, [cells.find(self._datasets, dataset, path)])
-                    continue
-                except cells.Mixed as error:
-                    reason = f"this cell array is neither all text nor all numbers of one class: {error}"
-            if not reason:
-                usable.append(leaf)
-            elif is_asked_for:
-                raise Dangling(reason)
-            else:
-                self.tree.skip(full_path, reason)
-        nodes += (self._meaning(dataset, attrs, node, reading) for node in self._datasets.nodes(dataset, path, usable))
+        if leaves[0].skip and cells.is_cell_array(self._datasets, dataset, attrs):
+            nodes = self._cell_array(dataset, is_asked_for)
+        else:
+            usable = [leaf for leaf in leaves if self._is_usable(dataset, attrs, leaf, is_asked_for)]
+            nodes = [self._meaning(dataset.id, attrs, node, reading) for node in self._datasets.nodes(dataset, usable)]
         if reading.spec >= 0:
             nodes = [node._replace(spec=reading.spec) for node in nodes]
-        named_part = f"{path}/{prefix}" if prefix else path
+        named_part = f"{dataset.path}/{member}" if member else dataset.path
         return {name + node.full_path[len(named_part) :]: node for node in nodes}
+
+    def _is_usable(self, dataset: Opened, attrs: Attrs, leaf: Leaf, is_asked_for: bool) -> bool:
+        path = "/".join((dataset.path, *leaf.members))
+        if leaf.members and self._datasets.excluded(path):
+            return False
+        reason = leaf.skip or matlab.why_skipped(attrs)
+        if not reason and dataset.shape is None:
+            reason = "a null dataspace holds no data"
+        if reason:
+            self._skip(path, reason, is_asked_for)
+        return not reason
+
+    def _cell_array(self, dataset: Opened, is_asked_for: bool) -> list[Node]:
+        try:
+            node = cells.find(self._datasets, dataset)
+        except cells.Mixed as error:
+            reason = f"this cell array is neither all text nor all numbers of one class: {error}"
+            self._skip(dataset.path, reason, is_asked_for)
+            return []
+        return [node] if node else []
+
+    def _skip(self, path: str, reason: str, is_asked_for: bool) -> None:
+        if is_asked_for:
+            raise Dangling(reason)
+        self.tree.skip(path, reason)
 
     def _meaning(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: Reading) -> Node:
         """The structure that a plain node is the main part of; or else that node."""
@@ -157,9 +161,9 @@ class NodeFinder:
             return None
 
 
-def _leaves_below(dataset: h5d.DatasetID, member: str) -> Sequence[Leaf]:
+def _leaves_below(dataset: Opened, member: str) -> Sequence[Leaf]:
     """The leaves at or below a member of a compound; with none, all. Raises Absent."""
-    leaves = types.leaves(dataset.get_type())
+    leaves = types.leaves(dataset.type_id)
     if not member:
         return leaves
     wanted = [leaf for leaf in leaves if f"{'/'.join(leaf.members)}/".startswith(f"{member}/")]
@@ -168,17 +172,9 @@ def _leaves_below(dataset: h5d.DatasetID, member: str) -> Sequence[Leaf]:
     return wanted
 
 
-def _why_skipped(dataset: h5d.DatasetID, attrs: Attrs, leaf: Leaf) -> str | None:
-    if leaf.skip:
-        return leaf.skip
-    if dataset.shape is None:
-        return "a null dataspace holds no data"
-    return matlab.why_skipped(attrs)
-
-
 def _without_parts(nodes: dict[str, Node]) -> dict[str, Node]:
     """Leave out the datasets that went into a sparse or ragged node."""
-    joined = [node.structure for node in nodes.values() if isinstance(node.structure, SparseMatrix | Runs)]
+    joined = [node.structure for node in nodes.values() if isinstance(node.structure, (SparseMatrix, Runs))]
     if not joined:
         return nodes
     used = {part.path for structure in joined for part in structure.parts}

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from types import EllipsisType
 from typing import Self
 
 import numpy as np
@@ -58,7 +59,8 @@ class Reader:
 
     def will_read(self, pieces: Iterable[Piece]) -> None:
         """Announce what one column reads next, in order, so that sources in buckets are fetched ahead."""
-        self._ahead.announce(filter(None, map(_as_stored, pieces)))
+        in_buckets = (piece for piece in pieces if piece.node.placement.stamp)
+        self._ahead.announce(filter(None, map(_as_stored, in_buckets)))
 
     def read(self, node: Node, box: Box) -> Array:
         """An array with one axis for each of the box. It may be shared, so it must not be written to.
@@ -70,7 +72,7 @@ class Reader:
         if node.structure:
             return self._structured(node, box)
         if node.placement.kind == "memory":
-            return held_values(node)[(*map(as_slice, box), ...)]
+            return _boxed(held_values(node), box)
         return types.finish(self._stored(node, box, self._library.read), node.leaf)
 
     def _structured(self, node: Node, box: Box) -> Array:
@@ -97,7 +99,7 @@ class Reader:
     def lengths(self, node: Node, box: Box) -> Array:
         """The length of each element of variable length."""
         if isinstance(node.structure, Cells):
-            return node.structure.counts[(*map(as_slice, box), ...)]
+            return _boxed(node.structure.counts, box)
         if self.has_lengths(node) and all(box):
             # Whatever is odd about the descriptors, such as a file with short addresses, the values will tell.
             with contextlib.suppress(BadSource, *HDF5_ERRORS):
@@ -130,6 +132,12 @@ class Reader:
             flips = (slice(None, None, -1 if indices.step < 0 else 1) for indices in outer)
             array = array[(*flips, *map(as_slice, box[node.rank :]))]
         return array
+
+
+def _boxed(values: Array, box: Box) -> Array:
+    """The ellipsis keeps a scalar an array."""
+    key: tuple[slice | EllipsisType, ...] = (*map(as_slice, box), ...)
+    return values[key]
 
 
 def _as_stored(piece: Piece) -> Piece | None:

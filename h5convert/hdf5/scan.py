@@ -97,6 +97,8 @@ class _Scanner:
         return self._reader.read(node, box)
 
     def excluded(self, path: str) -> bool:
+        if not self._selector.exclude:
+            return False
         hits = [glob for glob in self._selector.exclude if globs.covers(glob, path, self._root)]
         if hits:
             self._scan.matched.update(("--exclude", glob) for glob in hits)

@@ -1,7 +1,6 @@
 """What a scan finds, as plain picklable records. There may be millions, so they are tuples and share their parts."""
 
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NewType
 
@@ -80,17 +79,20 @@ Address = FileOffset | ChunkIndex | None
 """None where HDF5 has to be asked, as for a dataset of many chunks."""
 
 
-class Structure(ABC):
-    """How a node's values are made from datasets, where they are not simply stored. See `model.structures`."""
+class Structure:
+    """How a node's values are made from datasets, where they are not simply stored. See `model.structures`.
+
+    It is no ABC, since `isinstance` is several times as slow with one, and is asked of every piece.
+    """
 
     @property
-    @abstractmethod
     def parts(self) -> tuple["Node", ...]:
         """The nodes that are read, the one with the bulk of the data first."""
+        raise NotImplementedError
 
-    @abstractmethod
     def recipe(self) -> str:
         """All but its parts that decides the values, for the keys of shards. Empty if it changes no value."""
+        raise NotImplementedError
 
 
 class Node(NamedTuple):

@@ -1,7 +1,6 @@
 """Arrays that a file spreads over several datasets, or stores in a code. `hdf5.structures` finds and reads each."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -105,9 +104,9 @@ class Chars(Structure):
 class Entries(Structure):
     """An array whose entries have sizes of their own, which the scan has noted."""
 
-    @abstractmethod
     def sizes(self, indices: range) -> Indices:
         """The elements in each of these entries of a vector."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)

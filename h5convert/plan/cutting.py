@@ -125,7 +125,7 @@ class Cutter:
             return [Piece(node, view) for view in self._stacked_views(node, cropped, axis)]
         rows = cropped.along(axis)
         if not episodes:
-            return [Piece(node, rows.cut(0, rows.rows))]
+            return [Piece(node, rows.cut(0, rows.rows))]  # the cut also gives the range the spelling that keys have
         if self._whole_segments:
             return _whole_episodes(node, cropped, axis, episodes.bounds)
         return [Piece(node, rows.cut(start, stop)) for start, stop in _joined(episodes.bounds)]

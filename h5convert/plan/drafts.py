@@ -124,7 +124,8 @@ def _common_shape(name: str, pieces: list[Piece], ragged: bool) -> Shape:
 
 
 def _uneven_episodes(name: str, episodes: Runs, pieces: list[Piece]) -> str:
-    of_same_array = (runs for piece in pieces if (runs := episodes_of(piece.node)) and runs.values is episodes.values)
+    all_runs = filter(None, (episodes_of(piece.node) for piece in pieces))
+    of_same_array = [runs for runs in all_runs if runs.values is episodes.values]
     lengths = np.concatenate([runs.lengths(range(len(runs.bounds))) for runs in of_same_array])
     first, other = (episodes.entry_shape(int(length)) for length in (lengths[0], lengths[lengths != lengths[0]][0]))
     return (

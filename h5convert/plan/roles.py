@@ -116,7 +116,9 @@ def assign_roles(roots: Sequence[Root], selector: Selector) -> Roles:
 
 def by_length(axes: Axes, root: Root) -> dict[str, Role]:
     """Without `-f`: what is as long as the largest dataset is a field. The names of a categorical never are."""
-    name_lists = {categories.path for node in root.nodes.values() if (categories := categories_of(node))}
+    name_lists = set()
+    for categories in filter(None, map(categories_of, root.nodes.values())):
+        name_lists |= {categories.path, categories.full_path}
     extent = axes.extent_of_largest(node for node in root.nodes.values() if node.path not in name_lists)
 
     def role(node: Node) -> Role:

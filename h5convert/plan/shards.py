@@ -12,7 +12,7 @@ import numpy as np
 from h5convert.common.digests import Hasher
 from h5convert.common.words import format_size
 from h5convert.errors import Refused
-from h5convert.format.codecs import CODECS
+from h5convert.format.codecs import CODECS, UNCOMPRESSED
 from h5convert.format.columns import INDEX, Encoding
 from h5convert.format.manifest import Column
 from h5convert.model.boxes import Piece
@@ -156,8 +156,8 @@ def check_storable(dtype: np.dtype[Any], chunk_bytes: int, place: str, options: 
             f"{place}: Zarr has no long double. Use --format npy, leave it out with --exclude, "
             f"or round it with a cast to :{'float64' if dtype.kind == 'f' else 'complex128'}."
         )
-    name = (options.codec or "none").partition(":")[0]
-    if name != "none":
+    name = (options.codec or UNCOMPRESSED).partition(":")[0]
+    if name != UNCOMPRESSED:
         most = CODECS[name].most_chunk_bytes
         if most is not None and chunk_bytes > most:
             raise Refused(f"{place}: {name} cannot compress chunks of {format_size(most)} or more. Use --codec zstd.")

@@ -6,8 +6,8 @@ import pytest
 
 from h5convert.common.digests import digest
 from h5convert.events import Silent
+from h5convert.execute.pools import LocalWorkers
 from h5convert.execute.survey import make_plan, preflight, scan_sources
-from h5convert.execute.workers import LocalWorkers
 from h5convert.hdf5.discover import discover
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector

@@ -46,7 +46,9 @@ def _categories(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, codes:
     if codes.path.endswith("/codes") and datasets.attribute_of_group(codes.path, "encoding-type") == "categorical":
         path = join(posixpath.dirname(codes.path), "categories")
         return datasets.plain(path) or datasets.plain(join(path, "values"))  # the names may be nullable text
-    if h5a.exists(dataset, b"categories"):  # AnnData 0.7, whose reference always leads here
+    if "categories" not in attrs and h5a.exists(
+        dataset, b"categories"
+    ):  # AnnData 0.7, whose reference always leads here
         group, column = posixpath.split(codes.path)
         return datasets.plain(join(group, f"__categories/{column}"))
     return None

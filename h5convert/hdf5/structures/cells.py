@@ -11,7 +11,7 @@ from h5convert.common.memory import Array
 from h5convert.format.columns import objects
 from h5convert.hdf5 import attributes
 from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets
+from h5convert.hdf5.datasets import Datasets, Opened
 from h5convert.hdf5.structures import matlab
 from h5convert.model.boxes import Box, as_slice
 from h5convert.model.catalog import Leaf, Node, Placement, Shape
@@ -29,22 +29,22 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...] | None  # None if it is empty
 
 
-def is_cell_array(datasets: Datasets, dataset: h5d.DatasetID, path: str, attrs: Attrs) -> bool:
-    if not dataset.shape or not dataset.get_type().equal(h5t.STD_REF_OBJ):
+def is_cell_array(datasets: Datasets, dataset: Opened, attrs: Attrs) -> bool:
+    if not dataset.shape or not dataset.type_id.equal(h5t.STD_REF_OBJ):
         return False
-    return attrs.get("MATLAB_class") == "cell" or datasets.attribute_of_group(path, "MATLAB_class") == "struct"
+    return attrs.get("MATLAB_class") == "cell" or datasets.attribute_of_group(dataset.path, "MATLAB_class") == "struct"
 
 
-def find(datasets: Datasets, dataset: h5d.DatasetID, path: str) -> Node | None:
+def find(datasets: Datasets, dataset: Opened) -> Node | None:
     """A cell array as text, or as arrays of numbers. A row or a column of cells is a vector. Raises Mixed."""
-    found = datasets.nodes(dataset, path, [_REFERENCE])
+    found = datasets.nodes(dataset, [_REFERENCE])
     if not found:
         return None
     references = found[0]
     shape = references.shape
     if len(shape) == 2 and 1 in shape:
         shape = (math.prod(shape),)
-    entries = [_describe(_follow(dataset, reference)) for reference in h5py.Dataset(dataset)[...].flat]
+    entries = [_describe(_follow(dataset.id, reference)) for reference in h5py.Dataset(dataset.id)[...].flat]
     leaf, entry_shape = _common_type(entries)
     if entry_shape and len(shape) > 1:
         raise Mixed("it holds matrices, and has more than one row and column itself")
@@ -53,7 +53,9 @@ def find(datasets: Datasets, dataset: h5d.DatasetID, path: str) -> Node | None:
     cells = Cells(references, counts, nbytes)
     placement = Placement(references.placement.kind)
     width = max(1, nbytes // max(1, counts.size))
-    return Node(references.file, path, shape, leaf, placement, width=width, structure=cells, entry_shape=entry_shape)
+    return Node(
+        references.file, dataset.path, shape, leaf, placement, width=width, structure=cells, entry_shape=entry_shape
+    )
 
 
 def _follow(dataset: h5d.DatasetID, reference: h5r.Reference) -> h5d.DatasetID:
