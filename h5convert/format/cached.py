@@ -15,12 +15,14 @@ from h5convert.format.boxes import Box, copy_strided
 from h5convert.format.cached_files import CachedFiles, owners
 from h5convert.format.files import Handle
 from h5convert.format.raw import Header, RawArray
-from h5convert.format.runs import copy_runs, expand, offsets_of
+from h5convert.format.runs import copy_runs, expand, groups, offsets_of
 from h5convert.format.stored import Extents
 from h5convert.format.warmth import Warmth
 from h5convert.storage.cache.views import Place, View, new_view
 from h5convert.storage.machine import disk_reads
 from h5convert.storage.maps import PAGE_BYTES
+
+_PIECES_IN_THE_CACHE = 4
 
 
 class _Mapping(NamedTuple):
@@ -75,9 +77,17 @@ class CachedArray(RawArray):
         if mapping := self._complete_mapping() or self._mapping_of(extents):
             copy_runs(mapping.values, self._bases[extents.shards] + extents.starts, extents.sizes, target, places)
             return
-        for ranges in self._ranges(extents):
-            self.files.announce(ranges)
-        super()._copy_extents(extents, target, places)
+        # More blocks than can be held at once: go through the files in pieces, so that none is fetched twice.
+        blocks = np.unique(self._blocks_of(extents))
+        piece_blocks = max(1, self._most_at_once // _PIECES_IN_THE_CACHE)
+        for _, chosen in groups(blocks.searchsorted(self._owners(extents.shards, extents.starts)) // piece_blocks):
+            piece = Extents(*(column[chosen] for column in extents))
+            if mapping := self._mapping_of(piece):
+                copy_runs(mapping.values, self._bases[piece.shards] + piece.starts, piece.sizes, target, places[chosen])
+            else:
+                for ranges in self._ranges(piece):
+                    self.files.announce(ranges)
+                super()._copy_extents(piece, target, places[chosen])
 
     def _read_each(self, firsts: Indices, lengths: Indices) -> list[Array]:
         mapping = self._complete_mapping() or self._mapping_of(self._extents(firsts, lengths))
@@ -138,12 +148,15 @@ class CachedArray(RawArray):
 
     def _blocks_of(self, extents: Extents) -> Indices:
         """Numbered over all shards, and not each once."""
-        steps = self._steps[extents.shards]
-        origins = self._origins[extents.shards]
-        starts = self._header_bytes + extents.starts
-        firsts = owners(starts, steps, origins)
-        counts = owners(starts + extents.sizes - 1, steps, origins) - firsts + 1
-        return expand(self._first_blocks[extents.shards] + firsts, counts)
+        firsts = self._owners(extents.shards, extents.starts)
+        lasts = self._owners(extents.shards, extents.starts + extents.sizes - 1)
+        return expand(firsts, lasts - firsts + 1)
+
+    def _owners(self, shards: Indices, starts: Indices) -> Indices:
+        """The block that owns each of these bytes of the shards' values."""
+        within = owners(self._header_bytes + starts, self._steps[shards], self._origins[shards])
+        blocks: Indices = self._first_blocks[shards] + within
+        return blocks
 
     def _new_mapping(self) -> _Mapping | None:
         self._mapping = None

@@ -6,7 +6,6 @@ import gc
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -306,7 +305,7 @@ def test_four_readers_share_a_small_cache_and_one_is_killed(url, proxy, tmp_path
         assert reader.returncode == 0
         return list(map(int, rows))
 
-    # The first reader hangs in its downloads, so it dies with claims that the others wait for.
+    # The first reader hangs in its downloads, so it dies with blocks claimed and room reserved, as the others begin.
     stalled = threading.Event()
 
     def stall(request):
@@ -318,16 +317,16 @@ def test_four_readers_share_a_small_cache_and_one_is_killed(url, proxy, tmp_path
     proxy.fault = stall
     victim = start(0)
     assert stalled.wait(60)
-    victim.send_signal(signal.SIGSTOP)
+    time.sleep(0.3)
     proxy.fault = lambda request: None
     readers = [start(rank) for rank in (1, 2, 3)]
     asked = len(proxy.requests)
     sizes = []
     while any(reader.poll() is None for reader in readers):
-        if len(proxy.requests) > asked + 3:
+        if any("/x/" in request.path for request in proxy.requests[asked:]) or len(sizes) > 100:
             victim.kill()
         sizes.append(bytes_in(cache))
-        time.sleep(0.02)
+        time.sleep(0.1)
     victim.kill()
     victim.communicate()
     rows = [row for reader in (*readers, start(0)) for row in rows_of(reader)]

@@ -21,22 +21,23 @@ OPTIONS = {"fields": ["x", "copy=x", "plain", "word"], "shard_size": 32768, "sta
 
 # Spawned workers import the main module again, so they lack the same things.
 SCRIPT = """
-import json, mmap, os, sys, types
+import json, mmap, os, sys
 
 {remove}
 
 if __name__ == "__main__":
     from h5convert import ShardDataset, convert
     from h5convert.events import Silent
-    from h5convert.execute import workers
+    from h5convert.execute import pools
     from h5convert.commands.verify import verify
 
-    workers.sys = types.SimpleNamespace(platform="linux" if hasattr(os, "fork") else "other")
+    if not hasattr(os, "fork"):
+        pools.START_METHOD = "spawn"
     values = []
     for out, jobs in (("out", 2), ("out.zarr", None if hasattr(os, "fork") else 1)):
         convert("raw", out, jobs=jobs, **{options})
         assert convert("raw", out, **{options}).up_to_date
-        assert verify(out, True, workers.LocalWorkers(1), 1 << 30, Silent()).ok
+        assert verify(out, True, pools.LocalWorkers(1), 1 << 30, Silent()).ok
         dataset = ShardDataset(out)
         batch = dataset.take([59, 0, 31, 31])
         values.append([batch["x"].tolist(), batch["word"], dataset[17]["copy"].tolist()])
