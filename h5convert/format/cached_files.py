@@ -25,6 +25,8 @@ _PAGES_PER_MISS = 1 << 20  # one wait for a download makes it worth announcing a
 class CachedFiles(Files):
     """`cuts` says where each shard is cut into blocks, by its path."""
 
+    is_cached = True
+
     def __init__(
         self, guard: Callable[[], None], storage: Storage, root: str, cache: Cache, cuts: dict[str, Cuts]
     ) -> None:

@@ -33,6 +33,8 @@ class Files:
     `guard` raises if that output has been replaced. Without `storage`, each file's location decides.
     """
 
+    is_cached = False
+
     def __init__(
         self, guard: Callable[[], None] = lambda: None, storage: Storage | None = None, root: str = ""
     ) -> None:

@@ -78,7 +78,7 @@ def _block_size(part: _Part, rows_in_a_run: int, stays: bool, cache_size: int) -
     if _rows_lie_in_place(part.column):
         run_bytes = rows_in_a_run * part.column.encoding.parts[part.name].row_bytes
         if SMALLEST_BLOCK_BYTES <= run_bytes <= largest:
-            runs = largest // run_bytes if stays else 1
+            runs = round(largest / run_bytes) if stays else 1
             return runs * rows_in_a_run, runs * run_bytes
     if stays:
         return None, BLOCK_BYTES

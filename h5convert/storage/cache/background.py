@@ -6,7 +6,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from h5convert.storage.machine import usable_cpus
+
 THREADS = 16  # S3 gives one connection about 90 MB/s, so these fill a link of 10 Gbit/s
+THREADS_PER_CPU = 4  # more only push each other's buffers out of the CPU's cache
 MOST_WAITING = 8192  # jobs. Beyond that a hint is dropped
 _IDLE_SECONDS = 5.0  # after which a thread ends
 
@@ -17,6 +20,7 @@ class _Pool:
     def __init__(self) -> None:
         self._jobs: deque[Job] = deque()
         self._changed = threading.Condition()
+        self._most_threads = min(THREADS, THREADS_PER_CPU * usable_cpus())
         self._threads = 0
         self._idle = 0
 
@@ -29,7 +33,7 @@ class _Pool:
             else:
                 return False
             self._changed.notify()
-            if self._idle < len(self._jobs) and self._threads < THREADS:
+            if self._idle < len(self._jobs) and self._threads < self._most_threads:
                 with contextlib.suppress(RuntimeError):  # no more threads can be had
                     threading.Thread(target=self._work, name="h5convert-download", daemon=True).start()
                     self._threads += 1
