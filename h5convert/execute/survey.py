@@ -11,7 +11,6 @@ from h5convert.execute.workers import Workers
 from h5convert.hdf5.discover import Found
 from h5convert.hdf5.measure import HEAD_BYTES, content_digest, measured_pieces
 from h5convert.hdf5.read import Reader
-from h5convert.hdf5.remote import will_scan
 from h5convert.hdf5.scan import Request, root_batches, scan_file
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.options import Options
@@ -56,6 +55,8 @@ def _run_scan(job: _ScanJob) -> Scan:
 
 def _run_scans(jobs: Sequence[_ScanJob]) -> list[Scan]:
     if stamps := {file: stamp for job in jobs for file, stamp in job.request.stamps.items()}:
+        from h5convert.hdf5.remote import will_scan  # local sources start sooner without it
+
         will_scan(stamps)
     return list(map(_run_scan, jobs))
 

@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Iterable
+from functools import cached_property
 from types import EllipsisType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -11,14 +12,16 @@ from h5convert.common.memory import Array
 from h5convert.errors import BadSource
 from h5convert.format.base import ParallelMap, in_turn
 from h5convert.hdf5 import lengths, types
-from h5convert.hdf5.direct import Direct, Fallback
+from h5convert.hdf5.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.files import HDF5_ERRORS, detail
 from h5convert.hdf5.h5py_reader import H5pyReader, unreadable
-from h5convert.hdf5.read_ahead import ReadAhead
 from h5convert.hdf5.structures import categorical, cells, matlab, packing
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Categorical, Cells, Chars, Unpacked, held_values
+
+if TYPE_CHECKING:
+    from h5convert.hdf5.read_ahead import ReadAhead
 
 LARGEST_BLOCK = 16 << 30  # whatever the memory; a larger one saves no pass worth saving
 BLOCK_PER_THREAD = 1 << 20  # it should stay in the CPU's cache
@@ -38,9 +41,10 @@ class Reader:
         is_shared = columns > 1
         cache = memory // 4 if is_shared else min(memory // 4, LONE_CACHE)
         self._memory = memory
+        self._columns = columns
         self._parallel_map = parallel_map
         self._library = H5pyReader(cache)
-        self._ahead = ReadAhead(self._library, Direct(self._library, cache, is_shared, parallel_map), memory, columns)
+        self._direct = Direct(self._library, cache, is_shared, parallel_map)
         self._others: dict[str, Reader] = {}
 
     def __enter__(self) -> Self:
@@ -51,6 +55,12 @@ class Reader:
         for other in self._others.values():
             other.__exit__()
 
+    @cached_property
+    def _ahead(self) -> "ReadAhead":
+        from h5convert.hdf5.read_ahead import ReadAhead  # local sources start sooner without it
+
+        return ReadAhead(self._library, self._direct, self._memory, self._columns)
+
     def aside(self, purpose: str) -> "Reader":
         """A reader for a dataset that is read in turns with another, so that neither evicts the other's chunks."""
         if purpose not in self._others:
@@ -59,8 +69,9 @@ class Reader:
 
     def will_read(self, pieces: Iterable[Piece]) -> None:
         """Announce what one column reads next, in order, so that sources in buckets are fetched ahead."""
-        in_buckets = (piece for piece in pieces if piece.node.placement.stamp)
-        self._ahead.announce(filter(None, map(_as_stored, in_buckets)))
+        in_buckets = [piece for piece in pieces if piece.node.placement.stamp]
+        if in_buckets:
+            self._ahead.announce(filter(None, map(_as_stored, in_buckets)))
 
     def read(self, node: Node, box: Box) -> Array:
         """An array with one axis for each of the box. It may be shared, so it must not be written to.
@@ -127,7 +138,12 @@ class Reader:
         rising = outer
         if is_backwards:
             rising = tuple(indices[::-1] if indices.step < 0 else indices for indices in outer)
-        array = self._ahead.read(node, rising, library)
+        if node.placement.stamp:
+            array = self._ahead.read(node, rising, library)
+        elif is_direct(node, rising):
+            array = self._direct.read(node, rising, library)
+        else:
+            array = library(node, rising)
         if is_backwards or node.leaf.shape:
             flips = (slice(None, None, -1 if indices.step < 0 else 1) for indices in outer)
             array = array[(*flips, *map(as_slice, box[node.rank :]))]

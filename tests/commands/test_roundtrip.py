@@ -18,6 +18,12 @@ FILTERS = {
 }
 
 
+def seeds(count, tiny):
+    """Run a test with this many seeds as shipped, and with the first few again with tiny blocks."""
+    cases = [(seed, "default") for seed in range(count)] + [(seed, "tiny") for seed in range(tiny)]
+    return pytest.mark.parametrize(("seed", "gears"), cases, indirect=["gears"])
+
+
 def random_values(rng, shape, dtype):
     """Any bit pattern, NaNs included; or few patterns, so that compression has an effect."""
     most = 2 if dtype.kind == "b" else rng.choice([3, 256])
@@ -60,7 +66,7 @@ def assert_same_bits(actual, expected):
     assert actual.tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@seeds(24, tiny=8)
 def test_the_output_equals_what_was_written(tmp_path, out, seed, gears):
     rng = random.Random(f"{seed}{out.suffix}")
     counts = [rng.randint(1, 40), *(rng.choice([0, 1, 7, 33]) for _ in range(rng.randint(0, 3)))]
@@ -86,7 +92,7 @@ def test_the_output_equals_what_was_written(tmp_path, out, seed, gears):
         assert_same_bits(np.asarray(ds[-1][name]), values[-1, ...])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@seeds(12, tiny=8)
 def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed, gears):
     rng = random.Random(f"{seed}{out.suffix}")
     values = random_values(rng, [rng.randint(6, 14) for _ in range(3)], np.dtype(rng.choice(DTYPES)))
@@ -101,7 +107,7 @@ def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed, gears):
     assert_same_bits(ShardDataset(out).column("x"), expected)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@seeds(4, tiny=3)
 def test_text_and_sequences_equal_what_was_written(tmp_path, out, seed, gears):
     rng = random.Random(f"{seed}{out.suffix}")
     texts = ["".join(rng.choices("aé漢🙂 \n", k=rng.choice([0, 1, 5, 90]))) for _ in range(60)]

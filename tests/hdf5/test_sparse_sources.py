@@ -55,7 +55,7 @@ def test_any_crop_of_any_matrix_equals_scipys(tmp_path, seed, gears):
     np.testing.assert_array_equal(found, np.concatenate(expected))
 
 
-def test_columns_are_transposed_in_one_pass_whatever_the_jobs(tmp_path, tiny_gears, monkeypatch):
+def test_columns_are_transposed_in_one_pass_however_many_shards_they_fill(tmp_path, tiny_gears, monkeypatch):
     matrix = sparse.random(200, 40, 0.2, "csc", rng=0)
     source = write_matrix(tmp_path / "a.h5", matrix)
     entries = []

@@ -27,7 +27,7 @@ _MIXED_CALENDARS = ("standard", "gregorian")  # Julian before the reform
 _REFORM = (1582, 10, 15)
 _JULIAN_DAY_OF_1970 = 2_440_588
 
-_DATE = re.compile(
+_DATE = (
     r"(?P<year>\d{1,4})(?:[-/](?P<month>\d\d?)(?:[-/](?P<day>\d\d?))?)?"
     r"(?:(?:T|\s+)(?P<hour>\d\d?)(?::(?P<minute>\d\d?)(?::(?P<second>\d\d?)(?:\.(?P<fraction>\d*))?)?)?)?"
     r"\s*(?:Z|UTC|GMT)?\s*(?:(?P<sign>[+-]|(?<=\s))(?P<zone_hour>\d\d?)(?::?(?P<zone_minute>\d\d))?)?"
@@ -54,7 +54,7 @@ def parse_clock(units: str, calendar: str) -> Clock:
     if unit is None:
         raise Undecodable(f"{word!r} is no unit of time with a fixed length")
     text = re.sub(r"^(\d{4})(\d\d)(\d\d)\b", r"\1-\2-\3", origin.strip())
-    date = _DATE.fullmatch(text)
+    date = re.fullmatch(_DATE, text)
     if not date:
         raise Undecodable(f"{origin!r} is not a date of the form 2020-01-31 12:00:00")
     days = _days(int(date["year"]), int(date["month"] or 1), int(date["day"] or 1), calendar)
