@@ -16,7 +16,7 @@ _CHECKSUM_SIZE = 4
 _WIDEST_BY_PLANES = 16
 _FEWEST_BY_PLANES = 256
 
-Data = bytes | bytearray | Array
+Data = bytes | bytearray | memoryview | Array
 """Bytes, in whatever the last step gave them."""
 
 

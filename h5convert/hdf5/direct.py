@@ -21,6 +21,7 @@ from h5convert.hdf5.types import MEMBER
 from h5convert.model.boxes import Box, as_slice
 from h5convert.model.catalog import Node
 from h5convert.storage.base import OpenFile
+from h5convert.storage.ranges import CachedFile
 
 # Many small chunks are put together by one copy, since a copy for each would cost more than decoding it.
 LARGEST_SMALL_CHUNK = 1024
@@ -54,12 +55,14 @@ class _Chunks(NamedTuple):
         """No filter of ours makes a chunk larger than this, so an index that says so is damaged."""
         return 2 * self.size + 4096
 
-    def stored(self, numbers: tuple[int, ...]) -> tuple[int, bytes]:
+    def stored(self, numbers: tuple[int, ...]) -> tuple[int, Data]:
         """The mask of skipped filters and the stored bytes of the chunk at this place in the grid."""
         if self.index is not None:
             address, size, skipped = self.index.item(numbers)
             if address < 0 or not 0 < size <= self.largest_stored:
                 raise Doubtful
+            if isinstance(self.file, CachedFile) and self.node.placement.filters:  # decoding makes the copy
+                return skipped, self.file.view(address, size)
             return skipped, self.file.read(address, size)
         assert self.read_direct_chunk is not None
         try:

@@ -13,13 +13,14 @@ from h5py import h5d, h5p, h5s, h5t
 from h5convert.common.memory import Array, Lru
 from h5convert.common.words import encode
 from h5convert.errors import BadSource, Failed
-from h5convert.hdf5 import geometry, types
+from h5convert.hdf5 import geometry, hints, remote, types
 from h5convert.hdf5.files import HDF5_ERRORS, detail, error_number, open_source
 from h5convert.hdf5.links import Absent, Dangling, HardLink, Links, through_link
 from h5convert.hdf5.members import read_leaf
 from h5convert.hdf5.placement import has_filter, load_plugins
 from h5convert.model.boxes import Box, on_grid, with_axis
 from h5convert.model.catalog import Node
+from h5convert.storage.base import Stamp
 from h5convert.storage.machine import descriptor_budget, has_spare_descriptors
 from h5convert.storage.ranges import CachedFile, RangeCache
 
@@ -141,7 +142,13 @@ class H5pyReader:
         """The object that holds a node's values."""
         assert node.placement.stamp is not None
         key = (node.placement.home or node.file, node.placement.stamp)
-        return self._cached_files.get(key) or self._cached_files.put(key, self.fetched.open(*key))
+        return self._cached_files.get(key) or self._cached_files.put(key, self._open_cached(*key))
+
+    def _open_cached(self, url: str, stamp: Stamp) -> CachedFile:
+        """The scan has fetched all of a small object, and this process may still hold it."""
+        if stamp.size <= hints.HEAD:
+            return remote.metadata_cache().open(url, stamp)
+        return self.fetched.open(url, stamp)
 
     def dataset(self, node: Node) -> h5d.DatasetID:
         if self._opened != (node.file, node.path):

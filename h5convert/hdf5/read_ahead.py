@@ -120,10 +120,11 @@ class ReadAhead:
         batch = _Batch()
         for piece in pieces:
             for slab, cost in self._slabs(piece):
-                batch.add(slab, cost)
-                if batch.cost >= self._batch_size or len(batch.slabs) >= MOST_SLABS:
+                is_full = batch.cost + cost > self._batch_size or len(batch.slabs) >= MOST_SLABS
+                if is_full and batch.slabs:
                     yield batch
                     batch = _Batch()
+                batch.add(slab, cost)
         if batch.slabs:
             yield batch
 
@@ -145,7 +146,8 @@ class ReadAhead:
         # One chunk of references may stand for any amount of values, so those rows are cut wherever they have to be.
         is_mostly_heaps = cost(box) > 2 * extents.cost(node, box)
         grain = () if is_mostly_heaps else node.placement.chunks
-        for part in geometry.parts(box, grain, lambda part: cost(part) <= self._batch_size, axes):
+        # Halving gives slabs of uneven sizes, and small ones fill a batch better.
+        for part in geometry.parts(box, grain, lambda part: cost(part) <= self._batch_size // 4, axes):
             if cost(part) <= self._largest_part:  # a larger one is fetched as it is read
                 yield _Slab(node, part), cost(part)
 

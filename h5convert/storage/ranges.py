@@ -77,21 +77,31 @@ class RangeCache:
         held = self._pages.get(version, {})
         return all(page in held for page in pages)
 
-    def request(self, file: "CachedFile", pages: Iterable[int]) -> list[_Request]:
-        """Start fetching those of these ascending pages that are missing. Gives all the requests that cover them."""
+    def request_with(self, version: Hashable, pages: range) -> _Request | None:
+        """The one request that covers these pages, if there is one. It takes no lock: each chunk comes this way."""
+        request = self._pages.get(version, {}).get(pages.start)
+        if request is None or request.pages.stop < pages.stop or request.has_failed():
+            return None
+        return request
+
+    def request(self, file: "CachedFile", runs: Iterable[range]) -> list[_Request]:
+        """Start fetching what is missing of these ascending runs of pages. Gives all the requests that cover them."""
         with self._lock:
             held = self._pages.get(file.version, {})
             covering: dict[_Request, None] = {}
             missing = []
-            for page in pages:
-                request = held.get(page)
-                if request in covering:
-                    continue
-                if request is None or request.has_failed():
-                    missing.append(page)
-                else:
-                    covering[request] = None
-                    self._requests.move_to_end(request)
+            page = 0
+            for run in runs:
+                page = max(page, run.start)
+                while page < run.stop:
+                    request = held.get(page)
+                    if request is None or request.has_failed():
+                        missing.append(page)
+                        page += 1
+                    else:
+                        covering[request] = None
+                        self._requests.move_to_end(request)
+                        page = request.pages.stop
             for run in _joined(missing):
                 covering[self._start(file, run)] = None
             while self._page_count * PAGE > self.capacity:
@@ -151,25 +161,25 @@ class CachedFile(OpenFile):
         return self.cache.holds(self.version, self._pages(offset, size))
 
     def will_need(self, offset: int, size: int) -> None:
-        self.cache.request(self, self._pages(offset, size))
+        self.cache.request(self, [self._pages(offset, size)])
 
     def will_need_all(self, extents: Iterable[tuple[int, int]]) -> None:
         """Start fetching these offsets and sizes, with neighbours joined. Whatever is outside the file is left out."""
-        pages: set[int] = set()
-        for offset, size in extents:
-            pages.update(self._pages(offset, size))
-        self.cache.request(self, sorted(pages))
+        self.cache.request(self, [self._pages(offset, size) for offset, size in sorted(extents)])
 
     def read(self, offset: int, size: int) -> bytes:
+        return bytes(self.view(offset, size))
+
+    def view(self, offset: int, size: int) -> memoryview:
+        """Like `read`, but with no copy if one request brought all of it."""
         self._check(offset, size)
-        if size <= LARGEST_REQUEST:
-            requests = self.cache.request(self, self._pages(offset, size))
-            if len(requests) == 1:
-                start = offset - requests[0].pages.start * PAGE
-                return bytes(requests[0].reply.result()[start : start + size])
-        data = bytearray(size)
-        self.read_into(offset, memoryview(data))
-        return bytes(data)
+        request = self.cache.request_with(self.version, self._pages(offset, size))
+        if request:
+            start = offset - request.pages.start * PAGE
+            return request.reply.result()[start : start + size]
+        data = memoryview(bytearray(size))
+        self.read_into(offset, data)
+        return data
 
     def read_into(self, offset: int, target: memoryview) -> None:
         self._check(offset, target.nbytes)
@@ -177,7 +187,7 @@ class CachedFile(OpenFile):
         window = max(PAGE, self.cache.capacity // 4)  # one is copied while the next arrives
         for start in range(offset, end, window):
             stop = min(start + window, end)
-            requests = self.cache.request(self, self._pages(start, stop - start))
+            requests = self.cache.request(self, [self._pages(start, stop - start)])
             if stop < end:
                 self.will_need(stop, min(window, end - stop))
             for request in requests:
