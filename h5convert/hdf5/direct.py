@@ -46,7 +46,7 @@ class _Chunks(NamedTuple):
 
     node: Node
     file: OpenFile
-    index: Array | None  # None if HDF5 has to find each chunk
+    entries: Array | None  # None if HDF5 has to find each chunk
     read_direct_chunk: Callable[[tuple[int, ...]], tuple[int, bytes]] | None
     size: int  # bytes of one, decoded
 
@@ -57,8 +57,8 @@ class _Chunks(NamedTuple):
 
     def stored(self, numbers: tuple[int, ...]) -> tuple[int, Data]:
         """The mask of skipped filters and the stored bytes of the chunk at this place in the grid."""
-        if self.index is not None:
-            address, size, skipped = self.index.item(numbers)
+        if self.entries is not None:
+            address, size, skipped = self.entries.item(numbers)
             if address < 0 or not 0 < size <= self.largest_stored:
                 raise Doubtful
             if isinstance(self.file, CachedFile) and self.node.placement.filters:  # decoding makes the copy
@@ -174,7 +174,8 @@ class Direct:
 
 
 def _is_laid_out_like_a_chunk(target: Array, chunks: _Chunks) -> bool:
-    is_member = chunks.node.leaf.record.base.names is not None
+    record = chunks.node.leaf.record
+    is_member = record is not None and record.base.names is not None
     return not is_member and target.nbytes == chunks.size and target.flags.c_contiguous
 
 
@@ -182,14 +183,14 @@ def _fill_from_small_chunks(chunks: _Chunks, box: Box, out: Array) -> bool:
     """False if this way does not suit the box, or if anything about a chunk is unusual."""
     node = chunks.node
     shape = node.placement.chunks
-    if chunks.index is None or chunks.size > LARGEST_SMALL_CHUNK or node.placement.raw_edges:
+    if chunks.entries is None or chunks.size > LARGEST_SMALL_CHUNK or node.placement.raw_edges:
         return False
     if geometry.count_chunks(box, shape) < FEWEST_SMALL_CHUNKS:
         return False
     if any(indices.step > chunk for indices, chunk in zip(box, shape, strict=True)):
         return False
     met = [range(indices[0] // chunk, indices[-1] // chunk + 1) for indices, chunk in zip(box, shape, strict=True)]
-    entries = chunks.index[tuple(map(as_slice, met))]
+    entries = chunks.entries[tuple(map(as_slice, met))]
     try:
         data = _decode_all(chunks, entries.ravel())
     except (Doubtful, EOFError):
@@ -228,7 +229,7 @@ def _decode_all(chunks: _Chunks, entries: Array) -> bytes:
         decoded = [decode(data, filters, skipped, chunks.size) for data, skipped in zip(decoded, masks, strict=True)]
     if set(map(len, decoded)) != {chunks.size}:
         raise Doubtful
-    return b"".join(decoded)
+    return b"".join(decoded)  # type: ignore[arg-type]  # numpy declares its arrays buffers only from 3.12 on
 
 
 def _elements(data: Data, shape: tuple[int, ...], node: Node) -> Array:

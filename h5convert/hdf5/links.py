@@ -6,7 +6,7 @@ failed, and it cannot open a second object in a bucket.
 
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
@@ -23,7 +23,7 @@ from h5convert.storage.ranges import RangeCache
 MOST_IDLE_FILES = 4  # linked files that stay open with nothing in them in use
 _MOST_HOPS = 16  # HDF5's own limit, which ends a circle of links
 
-Object = h5g.GroupID | h5d.DatasetID | h5t.TypeID
+Object: TypeAlias = h5g.GroupID | h5d.DatasetID | h5t.TypeID
 """h5py's low-level id of a group, a dataset or a named type."""
 
 
