@@ -23,6 +23,7 @@ SIGNED_URLS = "signed_urls"
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/?#]*)")  # two letters at least, so C:// is a drive
 _SIGNATURE = re.compile(r"[?&](sig|[\w-]*signature)=", re.IGNORECASE)
 _registered: dict[str, StorageOptions] = {}  # by bucket
+_forking_process = 0
 
 
 def is_url(location: str) -> bool:
@@ -127,6 +128,19 @@ def register(location: str, options: StorageOptions | None) -> None:
 def registered() -> dict[str, StorageOptions]:
     """What a worker has to `register` in turn. It may hold secrets."""
     return dict(_registered)
+
+
+def expect_forks() -> None:
+    """Say that this process will fork workers that move much data, and moves little itself.
+
+    If it has not used a bucket yet, it then leaves its own requests to a helper, so that the workers need none.
+    """
+    global _forking_process
+    _forking_process = os.getpid()
+
+
+def expects_forks() -> bool:
+    return _forking_process == os.getpid()
 
 
 def stamp(location: str) -> Stamp | None:

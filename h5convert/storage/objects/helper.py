@@ -17,6 +17,7 @@ import weakref
 from typing import Any
 
 from h5convert.errors import InvalidArgument
+from h5convert.storage import expects_forks
 from h5convert.storage.machine import was_forked
 from h5convert.storage.objects.calls import Call, Reply, Runner
 from h5convert.storage.objects.failures import Cause, RequestFailed
@@ -43,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 
 def new_runner(settings: Settings) -> Runner:
     """Something that makes requests safely in this process."""
-    if _obstore_is_inherited:
+    if _obstore_is_inherited or (expects_forks() and hasattr(os, "fork") and "obstore" not in sys.modules):
         return Helper(settings)
     from h5convert.storage.objects.client import Client
 
