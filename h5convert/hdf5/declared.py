@@ -224,19 +224,26 @@ class Item:
 
     def _read(self, rows: slice | EllipsisType, member: str | None) -> Array:
         with _reading(self.file, self.path):
+            self._prepare_to_read()
+            if (
+                rows is ... and self.dtype.kind in "iuf" and self._id.shape
+            ):  # coordinates, without the cost of a Dataset
+                numbers = np.zeros(self.shape, self.dtype)
+                self._id.read(h5s.ALL, h5s.ALL, numbers)
+                return numbers.reshape(-1)
             dataset = h5py.Dataset(self._id)
-            if self._links.source_of(self._id).stream and (dataset.is_virtual or dataset.external):
-                raise BadSource(self.file, self.path, "from a bucket, HDF5 cannot reach the files of its values.")
-            self._load_filters()
             values = np.ravel((dataset if member is None else dataset.fields(member))[rows])
         if values.dtype.kind in "SO":
             return np.array([_text(value) for value in values.tolist()], object)
         return values
 
-    def _load_filters(self) -> None:
-        """Only when one is missing: the plugins take longer to load than a small conversion."""
-        pipeline = self._id.get_create_plist()
-        if not all(h5z.filter_avail(pipeline.get_filter(step)[0]) for step in range(pipeline.get_nfilters())):
+    def _prepare_to_read(self) -> None:
+        placement = self._id.get_create_plist()
+        is_elsewhere = placement.get_layout() == h5d.VIRTUAL or placement.get_external_count()
+        if is_elsewhere and self._links.source_of(self._id).stream:
+            raise BadSource(self.file, self.path, "from a bucket, HDF5 cannot reach the files of its values.")
+        # The plugins take longer to load than a small conversion, so they wait until a filter is missing.
+        if not all(h5z.filter_avail(placement.get_filter(step)[0]) for step in range(placement.get_nfilters())):
             load_plugins()
 
 

@@ -46,9 +46,10 @@ def read_groups(groups: Sequence[Datasets], where: str, base: Selector, confiden
         return Layout(what, selector, confidence, (warning,) if left_out else ())
 
     layouts = [layout(optional, skips=len(complete) < len(groups))]
-    if optional and any(all(name in group for name in optional) for group in complete):
-        with_all = layout([], skips=True)
-        layouts.append(with_all._replace(description=f"{what}, without those that lack {some(optional, 3)}"))
+    wanted = [name for name in optional if is_one_sample or fits[name] is not Fit.NONE]
+    if wanted and any(all(name in group for name in wanted) for group in complete):
+        with_all = layout([name for name in optional if name not in wanted], skips=True)
+        layouts.append(with_all._replace(description=f"{what}, without those that lack {some(wanted, 3)}"))
     if is_one_sample and len({length(group[main]) for group in complete}) > 1:
         rows = _by_rows(layouts[0].selector, fits, optional, main, complete)
         layouts.append(Layout(f"a group per episode {where}", replace(rows, sample=None)))
@@ -78,7 +79,7 @@ def _by_rows(
     used = {name: fit for name, fit in fits.items() if name not in left_out}
     if set(used.values()) <= {Fit.ROWS, Fit.NONE}:
         # The default rule does the rest, unless a length agrees by chance in the first group, which it goes by.
-        first = groups[0]
+        first = next(group for group in groups if used.keys() <= group.keys())
         misleading = [
             name
             for name, fit in used.items()
