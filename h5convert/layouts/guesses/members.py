@@ -39,10 +39,13 @@ def read_groups(groups: Sequence[Datasets], where: str, base: Selector, confiden
     def layout(left_out: Sequence[str], skips: bool) -> Layout:
         selector = replace(base, skip_incomplete=skips)
         if is_one_sample:
-            selector = replace(selector, sample="segment", keep=(*base.keep, *map(globs.escape, left_out)))
+            named = tuple(as_field(name) for name in fits if name not in left_out) if skips else ()
+            selector = replace(
+                selector, fields=named, sample="segment", keep=(*base.keep, *map(globs.escape, left_out))
+            )
         else:
             selector = _by_rows(selector, fits, left_out, main, complete)
-        warning = f"some groups lack {some(left_out)}, so it is kept as side arrays, and is in no sample"
+        warning = f"some groups lack {some(left_out)}, which is therefore in side arrays, and in no sample"
         return Layout(what, selector, confidence, (warning,) if left_out else ())
 
     layouts = [layout(optional, skips=len(complete) < len(groups))]
@@ -77,7 +80,7 @@ def _by_rows(
     base: Selector, fits: dict[str, Fit], left_out: Sequence[str], main: str, groups: Sequence[Datasets]
 ) -> Selector:
     used = {name: fit for name, fit in fits.items() if name not in left_out}
-    if set(used.values()) <= {Fit.ROWS, Fit.NONE}:
+    if set(used.values()) <= {Fit.ROWS, Fit.NONE} and not base.skip_incomplete:  # which needs to be told the fields
         # The default rule does the rest, unless a length agrees by chance in the first group, which it goes by.
         first = next(group for group in groups if used.keys() <= group.keys())
         misleading = [
