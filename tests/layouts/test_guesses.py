@@ -234,7 +234,7 @@ def test_a_file_without_the_main_data_does_not_demote_it():
 def test_an_optional_member_that_the_first_group_lacks():
     datasets = {f"ep{n}/{name}": noise(3 + n, 4) for n in range(3) for name in "xy"} | {
         "ep1/z": noise(4),
-        "ep2/goal": [1],
+        "ep1/goal": [1],
     }
     found = inspected(write("a.h5", datasets))
     assert [each["samples"] for each in (found, *found["alternatives"])] == [12, 4]
