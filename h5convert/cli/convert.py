@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated
 
 import h5convert
+from h5convert import storage
 from h5convert.cli import options as shared
 from h5convert.cli.console import console
 from h5convert.cli.options import MAIN, SELECTION, argument, option
@@ -161,6 +162,8 @@ def run(
             configured = load_config(config)  # convert() merges it, but these two also decide what is printed
             check = check or configured.get("check", False)
             dry_run = dry_run or configured.get("dry_run", False)
+        if jobs != 1 and not scheduler and not check:
+            storage.expect_forks()
         report = h5convert.convert(**given, listener=terminal)
         terminal.result(vars(report), _outcome(report, check, dry_run, time.monotonic() - started))
     if check and not report.up_to_date:

@@ -20,7 +20,7 @@ from h5convert.model.request import Request
 from h5convert.output import reconcile as reconciling
 from h5convert.output.commit import finish_commit
 from h5convert.output.fingerprints import check_unchanged
-from h5convert.output.finish import finish_written, update_depfile, with_inputs
+from h5convert.output.finish import discover_again, finish_written, update_depfile, with_inputs
 from h5convert.output.publish import Written, publish
 from h5convert.output.reconcile import Blueprint, Stock
 from h5convert.output.record import Fingerprint, Reading, Record
@@ -194,7 +194,8 @@ def commit(conversion: Conversion, lock: Lock, planned: Planned, written: Writte
     request, found, context = conversion.request, conversion.found, conversion.context
     scans = planned.interpretation.scans
     read = [planned.stamps[file] for each in scans if not each.bad for file in each.depends]
-    check_unchanged({file: stamp for stamps in read for file, stamp in stamps.items()})
+    listed = discover_again(request).stamps if found.stamps else {}
+    check_unchanged({file: stamp for stamps in read for file, stamp in stamps.items()}, listed)
 
     record = Record(
         options=request.options.to_json(),

@@ -85,11 +85,13 @@ def _content(location: str, stamp: Stamp, abandoned: Callable[[], bool]) -> str:
         return f"unreadable {error.errno}"
 
 
-def changed_since(stamps: Stamps) -> list[str]:
-    """The files that no longer have these stamps."""
-    return [location for location, now in stamps_of(stamps).items() if now != stamps[location]]
+def changed_since(stamps: Stamps, listed: Stamps | None = None) -> list[str]:
+    """The files that no longer have these stamps. A fresh listing spares a request for each object that it shows."""
+    now = dict(listed or {})
+    now |= stamps_of(location for location in stamps if location not in now)
+    return [location for location, stamp in stamps.items() if now[location] != stamp]
 
 
-def check_unchanged(stamps: Stamps) -> None:
-    for location in changed_since(stamps):
+def check_unchanged(stamps: Stamps, listed: Stamps | None = None) -> None:
+    for location in changed_since(stamps, listed):
         raise Failed(f"{location}: it changed while it was being read. Run the command again once it is at rest.")

@@ -112,12 +112,16 @@ def _transform_files(request: Request) -> list[str]:
     return [request.transform.file] if request.transform and request.transform.file else []
 
 
-def _sources_moved_on(request: Request, found: Found, record: Record) -> bool:
-    if changed_since({file: each.stamp for file, each in record.inputs.items()}):
-        return True
-    if request.transform and request.transform.was_edited():
-        return True
+def discover_again(request: Request) -> Found:
+    """The sources as they are by now. None are found if an argument no longer names any."""
     try:
-        return discover(request.arguments, request.options.selector, request.out, request.start).files != found.files
+        return discover(request.arguments, request.options.selector, request.out, request.start)
     except Refused:
+        return Found([])
+
+
+def _sources_moved_on(request: Request, found: Found, record: Record) -> bool:
+    now = discover_again(request)
+    if now.files != found.files or (request.transform and request.transform.was_edited()):
         return True
+    return bool(changed_since({file: each.stamp for file, each in record.inputs.items()}, now.stamps))
