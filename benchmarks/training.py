@@ -9,6 +9,7 @@ which the first is on half of them.
 
 import functools
 import multiprocessing
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,7 +24,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from benchmarks import peers, workloads
 from benchmarks.loading import private_bytes, stock
-from benchmarks.measure import MIB, Row, Setup, agree, figure, in_turns, more, rate
+from benchmarks.measure import MIB, Row, Setup, agree, endless, figure, in_turns, more, rate
 from h5convert import Balanced, Bucketed, Concat, ShardDataset, ShardLoader, ShardSampler, convert, pad_collate
 
 IMAGES_BATCH = workloads.BATCH["images"]
@@ -116,31 +117,45 @@ def litdata_trials(npy: Path, folder: Path) -> Trials:
 def mosaic_trials(npy: Path, folder: Path) -> Trials:
     import streaming
 
-    truth, transform = ShardDataset(npy), with_one_rng(augment)
+    truth = ShardDataset(npy)
     with streaming.MDSWriter(out=str(folder), columns={"x": "ndarray:uint8:3,128,128", "label": "int"}) as writer:
         for index in range(len(truth)):
             writer.write({"x": truth[index]["x"], "label": index})
+
+    def trial(workers: int) -> float:
+        """In a process of its own: it holds a folder through shared memory until the process ends."""
+        code = f"from benchmarks.training import *; print(mosaic_rate(Path({str(npy)!r}), {str(folder)!r}, {workers}))"
+        printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent.parent, timeout=300)
+        return float(printed.split()[-1])
+
+    return {("MosaicML Streaming", workers): functools.partial(trial, workers) for workers in (0, WORKERS)}
+
+
+def mosaic_rate(npy: Path, folder: str, workers: int) -> float:
+    import streaming
+
+    transform = with_one_rng(augment)
 
     class Augmented(streaming.StreamingDataset):
         def get_item(self, index: int, retry: int = 7) -> Any:
             return transform(super().get_item(index, retry))
 
-    dataset = Augmented(local=str(folder), shuffle=True, batch_size=IMAGES_BATCH)
-
-    def trial(workers: int) -> float:
-        loader = DataLoader(dataset, IMAGES_BATCH, num_workers=workers, persistent_workers=workers > 0)
-        return checked_rate(loader, npy, "MosaicML Streaming")
-
-    return {("MosaicML Streaming", workers): functools.partial(trial, workers) for workers in (0, WORKERS)}
+    dataset = Augmented(local=folder, shuffle=True, batch_size=IMAGES_BATCH)
+    loader = DataLoader(dataset, IMAGES_BATCH, num_workers=workers, persistent_workers=workers > 0)
+    speed = checked_rate(loader, npy, "MosaicML Streaming")
+    if not workers:
+        dataset._iterator.exit()  # or its threads keep the process from ending
+    return speed
 
 
 def checked_rate(loader: Any, npy: Path, name: str) -> float:
     """The rate of a loader whose first image is a crop of the one that its label names."""
-    batch = next(iter(loader))
+    batches = endless(loader)
+    batch = next(batches)
     found, stored = np.asarray(batch["x"][0]), ShardDataset(npy)[int(batch["label"][0])]["x"]
     crops = np.lib.stride_tricks.sliding_window_view(stored, found.shape).reshape(-1, *found.shape)
     agree(any(np.array_equal(crop, found) or np.array_equal(crop[..., ::-1], found) for crop in crops), True, name)
-    return rate(loader)
+    return rate(batches)
 
 
 PEERS = {"litdata": litdata_trials, "streaming": mosaic_trials}
