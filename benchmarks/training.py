@@ -8,6 +8,7 @@ which the first is on half of them.
 """
 
 import functools
+import gc
 import multiprocessing
 import subprocess
 import sys
@@ -109,7 +110,9 @@ def litdata_trials(npy: Path, folder: Path) -> Trials:
     def trial(workers: int) -> float:
         dataset = litdata.StreamingDataset(str(folder), shuffle=True, transform=with_one_rng(augment))
         options = {"batch_size": IMAGES_BATCH, "num_workers": workers, "persistent_workers": workers > 0}
-        return checked_rate(litdata.StreamingDataLoader(dataset, **options), npy, "litdata")
+        speed = checked_rate(litdata.StreamingDataLoader(dataset, **options), npy, "litdata")
+        gc.collect()  # its workers end only with a cycle of references
+        return speed
 
     return {("litdata", workers): functools.partial(trial, workers) for workers in (0, WORKERS)}
 

@@ -1,6 +1,7 @@
 """The life of one worker process."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -58,6 +59,7 @@ class Failure(NamedTuple):
 
 def serve(connection: Connection, maker: BatchMaker, buffers: list[SharedMemory], parent_has_torch: bool) -> None:
     """Answer each Request with a Parcel or a Failure, until the parent goes or stops us."""
+    gc.freeze()  # to collect what a fork inherited would copy its pages, and run the parent's destructors here
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is for the loop to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the handlers of the training framework
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
