@@ -29,8 +29,8 @@ from h5convert.format.stored import Extents, StoredArray
 from h5convert.storage import maps
 
 # To read a map whose file has been cut short or has gone stale is a bus error, so the files are looked at now and then.
-# A look takes about 10 microseconds; with this pause for each, the looks take 1% of the time.
-CHECK_PAUSE_SECONDS = 1e-3
+# A look takes about 15 microseconds; with this pause for each, the looks at three arrays take 1% of the time.
+CHECK_PAUSE_SECONDS = 4e-3
 _SAVED_SECONDS = 1.0  # a reader that was idle may spend the pauses of this much time on looks in a row
 
 

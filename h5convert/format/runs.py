@@ -56,21 +56,24 @@ def groups(keys: Array) -> Iterator[tuple[int, Indices]]:
 def copy_runs(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
     """`target[place : place + size] = source[start : start + size]` for each run, between flat arrays of bytes.
 
-    No run is empty, and no byte outside the runs is touched.
+    There is at least one run, none is empty, and no byte outside the runs is touched.
     """
-    if len(sizes) >= FEW_RUNS and sizes.max() < LONG_RUN_BYTES:
+    longest = sizes.max()
+    if len(sizes) >= FEW_RUNS and longest < LONG_RUN_BYTES:
         _copy_by_size(source, starts, sizes, target, places)
     else:
-        _copy_in_turn(source, starts, sizes, target, places)
+        _copy_in_turn(source, starts, sizes, target, places, unlocked=longest >= UNLOCKED_RUN_BYTES)
 
 
-def _copy_in_turn(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
+def _copy_in_turn(
+    source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices, unlocked: bool
+) -> None:
     stops = starts + sizes
     # A loop waits for memory at each run. In a gather those waits overlap, so fetch both ends of all runs first.
     source.take(starts)
     source.take(stops - 1)
     runs = zip(starts.tolist(), stops.tolist(), places.tolist(), (places + sizes).tolist(), strict=True)
-    if sizes.sum() >= UNLOCKED_RUN_BYTES * len(sizes):
+    if unlocked:
         for start, stop, place, end in runs:
             target[place:end] = source[start:stop]
         return

@@ -87,12 +87,11 @@ class StoredArray(ABC):
 
     def read_into(self, firsts: Indices, lengths: Indices, out: Array, places: Indices) -> None:
         """Copy each run into `out`, which is contiguous. `places` says where each goes, in rows of this array."""
-        if np.count_nonzero(lengths) < len(lengths):
-            filled = lengths > 0
-            firsts, lengths, places = firsts[filled], lengths[filled], places[filled]
-        if not len(firsts):
-            return
         extents = self._extents(firsts, lengths)
+        if not len(extents.sizes):
+            return
+        if len(extents.sizes) < len(places):
+            places = places[lengths > 0]
         before = self._warmth.before_batch()
         if self._warmth.is_cold:
             self._announce(extents)

@@ -144,8 +144,8 @@ def test_rows_of_every_kind_come_back(tmp_path, storage):
 def test_ragged_rows_come_flat_and_padded_with_their_shapes(tmp_path, storage):
     for reader, rows, rng in columns(tmp_path, storage, lambda encoding: encoding.ragged):
         shape = reader.column.encoding.shape or (None,)
-        fill = np.array(7).astype(rows[0].dtype)[()]
         for at in batches(rng):
+            fill = rng.choice([0, -1, 7]).astype(rows[0].dtype)
             wanted = [rows[row] for row in at]
             shapes = np.array([row.shape for row in wanted], "i8").reshape(-1, len(shape))
             flat = np.concatenate([rows[0].reshape(-1)[:0], *wanted], axis=None)
