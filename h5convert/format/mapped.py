@@ -14,19 +14,21 @@ import math
 import time
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
 from h5convert.format.base import ArraySpec, ShardFile
 from h5convert.format.boxes import Box, copy_strided
-from h5convert.format.cached import CachedArray
-from h5convert.format.cached_files import CachedFiles
 from h5convert.format.files import Files
 from h5convert.format.raw import Header, RawArray
 from h5convert.format.runs import ceil_divide, copy_runs, offsets_of
 from h5convert.format.stored import Extents, StoredArray
 from h5convert.storage import maps
+
+if TYPE_CHECKING:
+    from h5convert.format.cached_files import CachedFiles
 
 # To read a map whose file has been cut short or has gone stale is a bus error, so the files are looked at now and then.
 # A look takes about 15 microseconds; with this pause for each, the looks at three arrays take 1% of the time.
@@ -38,8 +40,10 @@ def open_uncompressed(spec: ArraySpec, shards: Sequence[ShardFile], files: Files
     """Through maps where that is possible, and else through reads."""
     if not spec.row_bytes or not shards:
         return RawArray(spec, shards, files, header)
-    if isinstance(files, CachedFiles):
-        return CachedArray(spec, shards, files, header)
+    if files.is_cached:
+        from h5convert.format.cached import CachedArray  # local outputs start sooner without the cache's modules
+
+        return CachedArray(spec, shards, cast("CachedFiles", files), header)
     if not files.mappable:
         return RawArray(spec, shards, files, header)
     unit = maps.PAGE_BYTES if len(shards) == 1 else math.lcm(maps.PAGE_BYTES, spec.row_bytes)
