@@ -220,7 +220,11 @@ def peer_epoch(peer: Peer, setup: Setup, at: Site) -> Epoch:
     with fresh_process() as process:
         for workers in [2] * setup.repeat + [0] * setup.repeat:  # it can fork only before it has used obstore
             cache = tempfile.mkdtemp(dir=at.folder)
-            epochs.append(process.submit(peer.epoch, at.npy, cache, workers).result())
+            try:
+                epochs.append(process.submit(peer.epoch, at.npy, cache, workers).result())
+            except IndexError as error:  # MosaicML Streaming's workers have read a shard before it was whole
+                cause = str(error).strip().splitlines()[-1]
+                print(f"{peer.prefix} failed with {workers} workers, which is left out: {cause}", file=sys.stderr)
             remove(Path(cache))
     return min(epochs, key=lambda epoch: epoch.seconds)
 
