@@ -104,5 +104,6 @@ def _read_runs(reader: Reader, runs: Runs, indices: range, dtype: str) -> list[A
         part = runs.cropped.part(runs.axis, origin, int(touching[-1, 1]))
         values = reader.read(runs.values, part.box)
         values = cast(values, dtype, runs.values, part.box, part.axes[runs.axis] or 0).reshape(part.whole().shape)
-        rows += [values[(*leading, slice(start, stop))] for start, stop in (touching - origin).tolist()]
+        cuts = map(slice, *(touching - origin).T.tolist())
+        rows += [values[(*leading, cut)] for cut in cuts] if leading else [values[cut] for cut in cuts]
     return rows

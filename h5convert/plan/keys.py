@@ -4,7 +4,7 @@ Outputs on disk hold these keys, and a shard whose key changes is written again.
 here. That much of it looks like Python is history, and must not follow Python or our classes when those change.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array
@@ -43,20 +43,24 @@ class PieceText:
             return "".join(self._each_episode(self._episodes, view.box[0][start:stop]))
         return f"{self._node} {_view_text(view)} {start} {stop};"
 
-    def _each_episode(self, episodes: Runs, indices: range) -> Iterator[str]:
+    def _each_episode(self, episodes: Runs, indices: range) -> list[str]:
         """Each is spelled as a piece of its own, so keys do not depend on how many episodes share one."""
         cropped = episodes.cropped
         axis = cropped.axes[episodes.axis]
         assert axis is not None
         rows = cropped.box[axis]
+        # There may be millions, so all is spelled beforehand but the two ends of an episode's range.
+        ends = "\0"
         boxes = [_range(indices) for indices in cropped.box]
-        shapes: dict[int, str] = {}
-        for start, stop in episodes.bounds[as_slice(indices)].tolist():
-            length = stop - start
-            if length not in shapes:
-                shapes[length] = _numbers(episodes.entry_shape(length))
-            boxes[axis] = _range(rows[start:stop])
-            yield f"{self._node} ({_tuple(boxes)}, None, {shapes[length]}, 1) 0 1;"
+        boxes[axis] = f"range({ends})" if rows.step == 1 else f"range({ends}, {rows.step})"
+        before, after = _tuple(boxes).split(ends)
+        head = f"{self._node} ({before}"
+        lengths = episodes.lengths(indices).tolist()
+        tails = {length: f"{after}, None, {_numbers(episodes.entry_shape(length))}, 1) 0 1;" for length in set(lengths)}
+        starts, stops = (rows.start + rows.step * episodes.bounds[as_slice(indices)]).T.tolist()
+        return [
+            f"{head}{start}, {stop}{tails[length]}" for start, stop, length in zip(starts, stops, lengths, strict=True)
+        ]
 
 
 def _node_text(node: Node, fingerprints: Fingerprints) -> str:
