@@ -42,6 +42,8 @@ def other_doubts(record: Record, out: str) -> list[str]:
         doubts.append("an earlier h5convert skipped sources that may be readable")
     if _may_declare_convention(record):
         doubts.append("an earlier h5convert did not read the convention that its sources may declare")
+    elif len(record.sources) > 1 and _may_have_categoricals(record):
+        doubts.append("an earlier h5convert may have joined categories that its sources number differently")
     return doubts
 
 
@@ -74,3 +76,8 @@ def _may_declare_convention(record: Record) -> bool:
     names = [*record.summary["fields"], *record.summary["arrays"]]
     by_suffix = any(file.lower().endswith(_CONVENTION_SUFFIXES) for file in record.sources)
     return by_suffix or any(map(_CONVENTION_NAMES.search, names))
+
+
+def _may_have_categoricals(record: Record) -> bool:
+    named = [*record.summary["fields"], *record.options["fields"]]
+    return any(file.lower().endswith(".h5ad") for file in record.sources) or any("codes" in name for name in named)

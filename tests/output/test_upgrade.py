@@ -23,6 +23,7 @@ CASES = {
     "growing": {"sources": "growing", "shard_size": 400},
     "statistics": {"sources": "images.h5", "stats": "x"},
     "user_block": {"sources": "user_block.h5"},
+    "categories": {"sources": "cells", "fields": ["obs/kind/codes"]},
     "links": {"sources": "linked/main.h5"},
 }
 
@@ -38,6 +39,10 @@ def released(tmp_path_factory):
 
     for name in ("raw/0.h5", "raw/1.h5", "growing/0.h5"):
         write(folder / name, {"x": np.arange(100.0).reshape(20, 5), "word": ["é" * n for n in range(20)], "k": [1, 2]})
+    for name, kinds in {"a": [b"B", b"T"], "b": [b"T", b"NK"]}.items():
+        path = write(folder / f"cells/{name}.h5", {"obs/kind/codes": np.int8([0, 1]), "obs/kind/categories": kinds})
+        with h5py.File(path, "r+") as file:
+            file["obs/kind"].attrs["encoding-type"] = "categorical"
     write(folder / "images.h5", {"x": IMAGES})
     with h5py.File(folder / "user_block.h5", "w", userblock_size=512) as file:
         file.create_dataset("x", data=np.arange(40), chunks=(4,))
@@ -109,3 +114,9 @@ def test_values_from_the_wrong_file_are_replaced(rerun):
     assert not rerun("links").up_to_date
     assert ShardDataset("links.out").column("x").tolist() == [1, 2, 3]
     assert rerun("links").up_to_date
+
+
+def test_categories_that_were_joined_get_one_numbering(rerun):
+    assert ShardDataset("categories.out").column("obs/kind/codes").tolist() == [0, 1, 0, 1]
+    rerun("categories")
+    assert ShardDataset("categories.out").column("obs/kind/codes").tolist() == [0, 1, 1, 2]
