@@ -28,6 +28,7 @@ class Console(Listener):
     def __init__(self, as_json: bool, quiet: bool) -> None:
         self._as_json = as_json
         self._quiet = quiet
+        self._stdout = sys.stdout
         self._progress: Progress | None = None
 
     def begin(self, step: str, total: int, unit: str) -> None:
@@ -57,7 +58,7 @@ class Console(Listener):
         """Print the one or the other."""
         self._hide_progress()
         if self._as_json:
-            _print_json(data)
+            _print_json(data, self._stdout)
         elif not self._quiet:
             self._print(lines, sys.stdout)
 
@@ -77,7 +78,8 @@ def console(as_json: bool, quiet: bool, debug: bool) -> Iterator[Console]:
     """A console for one command. Whatever goes wrong becomes a message and an exit code."""
     terminal = Console(as_json, quiet)
     try:
-        yield terminal
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # a transform may print
+            yield terminal
     except (Exception, KeyboardInterrupt) as error:
         if debug and isinstance(error, Exception):
             import traceback
@@ -107,11 +109,11 @@ def _message_of(error: BaseException) -> str:
 
 
 def print_json_error(message: str, exit_code: int) -> None:
-    _print_json({"error": message, "exit_code": exit_code})
+    _print_json({"error": message, "exit_code": exit_code}, sys.stdout)
 
 
-def _print_json(data: dict[str, Any]) -> None:
-    _write(json.dumps(data, allow_nan=False) + "\n", sys.stdout)
+def _print_json(data: dict[str, Any], stream: TextIO) -> None:
+    _write(json.dumps(data, allow_nan=False) + "\n", stream)
 
 
 def _write(text: str, stream: TextIO) -> None:

@@ -57,21 +57,22 @@ def run(
         options = shared.storage_options_of(storage_options)
         with start_workers(resources) as workers:
             verdict = verify(out, source, workers, resources.memory, terminal, transform, options)
-        terminal.result(vars(verdict), _lines(verdict))
+        terminal.result(vars(verdict), _lines(verdict, transform))
         if not verdict.ok:
             terminal.error(_complaint(verdict))
     if not verdict.ok:
         sys.exit(1)
 
 
-def _lines(verdict: "Verdict") -> Iterator[str]:
+def _lines(verdict: "Verdict", transform: str | None) -> Iterator[str]:
     if not verdict.ok:
         return
     findings = [f"{count(verdict.files, 'file')} match their checksums"]
     if verdict.stats:
         findings.append("its statistics are right")
     if verdict.source:
-        findings.append(f"every value equals its source in {verdict.source_folder}")
+        origin = "what the transform makes of its source" if transform else "its source"
+        findings.append(f"every value equals {origin} in {verdict.source_folder}")
     if len(findings) > 1:
         findings[-1] = f"and {findings[-1]}"
     yield f"{verdict.out} is intact: {', '.join(findings)}"

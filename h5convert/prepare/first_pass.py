@@ -14,7 +14,7 @@ from h5convert.prepare.lots import RECEIPT, SPILL, Lot, LotResult, Spilled, dest
 from h5convert.prepare.sources import Cursor, SourceRun, cursors, side_by_side
 from h5convert.prepare.spill import Rows, SpillWriter
 from h5convert.prepare.transforming import Model, Stored, Transformer, samples
-from h5convert.prepare.values import ValueType, as_stored, joined_shape, shape_bytes, sparse_blob
+from h5convert.prepare.values import EMPTY_LIST, ValueType, as_stored, emptied, joined_shape, shape_bytes, sparse_blob
 from h5convert.storage.new_file import NewFile
 
 PLAIN_PAGE_BYTES = 4 << 20  # without a shuffle, larger pages gain nothing
@@ -179,9 +179,12 @@ class Probe(NamedTuple):
 
 
 def probe(job: tuple[Transform, int, SourceRun]) -> Probe:
+    """Of the first sample of a run. The others are transformed only until they show what an empty list stands for."""
     transform, seed, run = job
     with cursors(run.fields, PLAIN_PAGE_BYTES, None) as fields:
-        stored = Transformer(transform, seed)(next(samples(fields, run.segments, run.start, run.stop)))
+        results = map(Transformer(transform, seed), samples(fields, run.segments, run.start, run.stop))
+        stored = next(results)
+        types = _types(stored, results)
     sizes = {name: len(data) for name, (_, data) in stored.items()}
     as_sparse = {
         name: len(sparse_blob(data, found))
@@ -189,4 +192,19 @@ def probe(job: tuple[Transform, int, SourceRun]) -> Probe:
         if found.element == "number" and len(found.shape) == 1
     }
     smaller = {name: size for name, size in as_sparse.items() if size < sizes[name]}
-    return Probe({name: found for name, (found, _) in stored.items()}, sizes, smaller)
+    return Probe(types, sizes, smaller)
+
+
+def _types(first: Stored, later: Iterator[Stored]) -> dict[str, ValueType]:
+    types = {name: found for name, (found, _) in first.items()}
+    unknown = {name for name in types if types[name] == EMPTY_LIST}
+    while unknown:
+        stored = next(later, None)
+        if stored is None:
+            break
+        for name in unknown & stored.keys():
+            found = stored[name][0]
+            if found.shape and found != EMPTY_LIST:
+                types[name] = emptied(found)
+                unknown.remove(name)
+    return types

@@ -9,14 +9,17 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from h5convert.common.words import nearest
+from h5convert.common.words import nearest, some
 from h5convert.errors import Failed, Refused
 from h5convert.execute.workers import Workers
 from h5convert.model.transform import Function, Transform
+
+_HERE = os.path.dirname(__file__)
+_MOST_FIELDS = 20  # named in a message
 
 _inherited: dict[str, Function] = {}  # by digest. A forked worker finds a lambda here, which could not be sent to it
 
@@ -98,16 +101,21 @@ def takes_rng(function: Function) -> bool:
         return False
 
 
-def failure(transform: Transform, place: str, error: BaseException) -> Failed:
+def failure(transform: Transform, place: str, error: BaseException, fields: Sequence[str]) -> Failed:
+    remedy = "Mend the function or the sample, and run the command again."
+    if isinstance(error, KeyError):
+        remedy = f"The sample has the fields {some([repr(name) for name in fields], _MOST_FIELDS)}. {remedy}"
     return Failed(
-        f"{place}: the transform {transform.name} raised {type(error).__name__}:\n{users_traceback(error)}\n"
-        "Mend the function or the sample, and run the command again."
+        f"{place}: the transform {transform.name} raised {type(error).__name__}:\n{users_traceback(error)}\n{remedy}"
     )
 
 
 def users_traceback(error: BaseException) -> str:
-    """From the first frame that is neither ours nor the import system's."""
+    """From the first frame that is neither ours nor the import system's, and without a sample's own lookup."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("h5convert.", "importlib")):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    report = traceback.TracebackException(type(error), error, frames, compact=True)
+    if report.stack and report.stack[-1].name == "__missing__" and os.path.dirname(report.stack[-1].filename) == _HERE:
+        report.stack.pop()
+    return "".join(report.format()).rstrip()

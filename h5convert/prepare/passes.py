@@ -27,10 +27,11 @@ from h5convert.prepare.second_pass import SecondPassJob, Target, assemble
 from h5convert.prepare.sources import Segments, all_segments, input_columns, source_run
 from h5convert.prepare.spill import INDEX_TYPE
 from h5convert.prepare.transforming import Model
-from h5convert.prepare.values import ValueType, joined_shape, type_of
+from h5convert.prepare.values import EMPTY_LIST, ValueType, joined_shape, type_of
 from h5convert.storage.checksums import has_checksum
 
 _DRY_RUN_PROBES = 16  # samples from which a dry run judges sizes, and the axes that vary
+_MOST_EMPTY_LISTS = 1024  # samples that are tried to learn the type of a field whose first value is []
 _TASKS_FOR_A_JOB = 4  # of a shuffle's second pass. Each reads all destinations, so there are few
 _MOST_BUCKETS = 256  # in one such task, which keeps a number for each of them and each page
 
@@ -63,6 +64,10 @@ def plan_preparation(
     known = {key: LotResult.from_json(result) for key, result in recorded.items()}
     known |= {key: spilled.result for key, spilled in staged.items()}
     results = {lot.key: known[lot.key] for lot in lots if lot.key in known and request.transform}
+    if recipe.model and recipe.model.may_vary and len(results) < len(lots) and not request.dry_run:
+        context.listener.note(
+            "these shapes and sizes are judged from the first sample; `h5convert info` has the final ones"
+        )
     return Preparation(options, plan, plain, inputs, segments, stamps, recipe, lots, results, estimate, staged, {})
 
 
@@ -74,6 +79,9 @@ def _try_transform(
     indices = np.unique(np.linspace(0, recipe.samples - 1, _DRY_RUN_PROBES if request.dry_run else 1).astype(int))
     jobs = [(recipe.transform, recipe.seed, source_run(inputs, segments, at, at + 1)) for at in indices.tolist()]
     probes = context.workers.apart(probe, jobs)
+    if EMPTY_LIST in probes[0].types.values():
+        run = source_run(inputs, segments, 0, min(recipe.samples, _MOST_EMPTY_LISTS))
+        probes[0] = context.workers.apart(probe, [(recipe.transform, recipe.seed, run)])[0]
     first = probes[0]
     varies_already = any(not column.encoding.dense and not column.encoding.sparse for column in inputs.values())
     model = Model(first.types, segments.place(0), request.options.selector.ragged or varies_already)

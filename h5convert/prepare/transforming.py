@@ -10,7 +10,15 @@ from h5convert.errors import Refused
 from h5convert.model.transform import Transform
 from h5convert.prepare.function import failure, load_function, takes_rng
 from h5convert.prepare.sources import Cursor, Segments, side_by_side
-from h5convert.prepare.values import NotStorable, ValueType, as_stored, empty_as_stored, sample_values
+from h5convert.prepare.values import (
+    EMPTY_LIST,
+    NotStorable,
+    ValueType,
+    as_stored,
+    emptied,
+    empty_as_stored,
+    sample_values,
+)
 
 POSITIONS = ("_file", "_index", "_segment", "_row")
 
@@ -86,18 +94,19 @@ class Transformer:
             else:
                 result = self._function(sample)
         except (Exception, SystemExit) as error:
-            raise failure(self._transform, segments.place(index), error) from error
+            raise failure(self._transform, segments.place(index), error, list(sample)) from error
         if not isinstance(result, Mapping):
             what = "None" if result is None else f"a {type(result).__name__}"
             raise self._refusal(segments.place(index), f"{what}. It must return a dict for every sample")
         stored = {}
         for name, value in _flattened(result):
+            if not isinstance(name, str) or not name or name in stored:
+                what = f"a field under the name {name!r}, which is empty, not text, or taken"
+                raise self._refusal(segments.place(index), what)
             try:
-                if not isinstance(name, str) or not name or name in stored:
-                    raise NotStorable("under a name that is empty, not text, or taken")
                 stored[name] = as_stored(value)
             except NotStorable as error:
-                remedy = "Return numbers, arrays, text or bytes, under names of text"
+                remedy = "Return numbers, arrays, text or bytes"
                 raise self._refusal(segments.place(index), f"{name!r} as {error}. {remedy}") from None
         if not stored:
             raise self._refusal(segments.place(index), "no field. Return a dict of what is to be stored")
@@ -136,7 +145,9 @@ class Model(NamedTuple):
             found = stored[name][0]
             if found == expected:
                 continue
-            if 0 in found.shape and len(found.shape) == len(expected.shape):  # an empty list has no type of its own
+            if found == EMPTY_LIST and expected.shape:
+                found = emptied(expected)
+            if 0 in found.shape and len(found.shape) == len(expected.shape):  # without items, any dtype will do
                 stored[name] = empty_as_stored(expected._replace(shape=found.shape))
                 found = stored[name][0]
             remedy = self._remedy(found, expected)

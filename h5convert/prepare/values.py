@@ -45,6 +45,15 @@ class ValueType(NamedTuple):
         return f"{type_name(self.element, self.dtype)} of the shape {format_shape(self.shape)}"
 
 
+EMPTY_LIST = ValueType("number", np.dtype(float).str, (0,))
+"""What numpy makes of `[]`, which tells neither the type of its items nor their axes."""
+
+
+def emptied(value_type: ValueType) -> ValueType:
+    """The type that `[]` stands for among values of this one, which has an axis."""
+    return value_type._replace(shape=(0, *value_type.shape[1:]))
+
+
 def type_of(encoding: Encoding) -> ValueType:
     return ValueType(encoding.element, encoding.dtype, encoding.shape)
 
@@ -70,7 +79,11 @@ def as_stored(value: Any) -> tuple[ValueType, bytes]:
         if not array.dtype.isnative:
             array = array.astype(array.dtype.newbyteorder("="))
         return ValueType("number", array.dtype.str, array.shape), array.tobytes()
-    if array.dtype.kind == "V" or (array.dtype == object and not array.ndim):
+    if array.dtype.kind == "V":
+        raise NotStorable("a structured array; return each member as a field")
+    if array.dtype == object and isinstance(value, int):
+        raise NotStorable("an integer of more than 64 bits")
+    if array.dtype == object and not array.ndim:
         raise NotStorable("None" if value is None else f"a {type(value).__name__}")
     return _elements_as_stored(array) if array.ndim else as_stored(array.item())
 

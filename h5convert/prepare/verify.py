@@ -17,7 +17,7 @@ from h5convert.prepare.lots import Lot, destinations, in_tasks, lot_bounds
 from h5convert.prepare.sources import Cursor, SourceRun, all_segments, cursors, input_columns, side_by_side, source_run
 from h5convert.prepare.spill import in_steps
 from h5convert.prepare.transforming import Stored, Transformer, samples
-from h5convert.prepare.values import ValueType, as_stored, sample_values
+from h5convert.prepare.values import EMPTY_LIST, ValueType, as_stored, sample_values
 from h5convert.reader.store import Store
 
 COMPARED_BYTES = 4 << 20  # of stored samples in memory at a time
@@ -122,10 +122,13 @@ def _among_blocks(
 
 
 def _same(one: tuple[ValueType, bytes], other: tuple[ValueType, bytes]) -> bool:
+    """Whether a stored value equals what it was made from."""
     if one == other:
         return True
     (one_type, one_data), (other_type, other_data) = one, other
-    if one_type.shape == other_type.shape and 0 in one_type.shape:  # an empty list has no type of its own
+    if one_type.shape == other_type.shape and 0 in one_type.shape:  # without items, any dtype will do
+        return True
+    if other_type == EMPTY_LIST and one_type.shape[:1] == (0,):
         return True
     if one_type == other_type and np.dtype(one_type.dtype).char in "gG":  # a long double's padding is no value
         dtype = one_type.dtype

@@ -298,3 +298,35 @@ def test_progress_moves_within_a_task(raw, monkeypatch, jobs):
     moves = {step: len(amounts) for (step, _), amounts in listener.steps.items()}
     assert moves["transforming"] > 50
     assert moves["statistics"]
+
+
+@pytest.mark.parametrize("first_filled", [0, 60])
+def test_an_empty_list_takes_the_type_of_the_other_values(raw, tmp_path, out, first_filled):
+    (tmp_path / "lists.py").write_text(
+        "def lists(sample):\n"
+        f"    n = (sample['y'] + 1) % 3 if sample['y'] >= {first_filled} else 0\n"
+        "    return {'ids': [7] * n, 'words': ['a'] * n, 'boxes': [[1, 2, 3, 4]] * n, 'never': []}\n"
+    )
+    convert(raw, out, transform="lists.py:lists", ragged=True, jobs=1, shard_size=300)
+    ds = ShardDataset(out)
+    assert (ds.fields["ids"].dtype, ds.fields["boxes"].shape) == (np.int64, (None, 4))
+    for row, sample in enumerate(ds):
+        n = (row + 1) % 3 if row >= first_filled else 0
+        assert sample["ids"].tolist() == [7] * n
+        assert sample["words"] == ["a"] * n
+        assert sample["boxes"].tolist() == [[1, 2, 3, 4]] * n
+    cli("verify", out, "--source", "--transform", "lists.py:lists", "-j", 1)
+
+
+def test_a_mistyped_field_is_told_the_real_ones(raw):
+    with pytest.raises(H5ConvertError, match="KeyError: 'z'\nThe sample has the fields 'x', 'y'") as caught:
+        convert(raw, "out", transform=lambda sample: {"z": sample["z"]}, jobs=1)
+    assert "__missing__" not in str(caught.value)
+
+
+def test_what_a_transform_prints_stays_out_of_the_json(raw, tmp_path):
+    (tmp_path / "loud.py").write_text("print('loading')\ndef loud(sample):\n    print('seen')\n    return sample\n")
+    done = cli("convert", raw, "-o", "out", "--transform", "loud.py:loud", "--ragged", "--json", "-j", 2)
+    assert json.loads(done.stdout)["samples"] == 100
+    assert "seen" in done.stderr
+    assert "judged from the first sample" in done.stderr
