@@ -203,7 +203,10 @@ class ShardDataset(BatchDataset):
             )
         labels = None if stratify is None else as_labels(stratify, self.column(stratify))
         split = split_rows if by == "row" else split_segments
-        return [self._view(part) for part in split(self._output.tables, self._rows, fractions, seed, stable, labels)]
+        views = [self._view(part) for part in split(self._output.tables, self._rows, fractions, seed, stable, labels)]
+        if stable and len(self):
+            _warn_of_empty_parts(views, fractions, by)
+        return views
 
     def _view(self, rows: Rows) -> Self:
         view = copy.copy(self)
@@ -283,3 +286,14 @@ class ShardDataset(BatchDataset):
 
     def sample_bytes(self, names: Iterable[str] | None = None) -> int:
         return sum(map(self._output.row_bytes, names or self._names))
+
+
+def _warn_of_empty_parts(views: Sequence[ShardDataset], fractions: Sequence[float], by: str) -> None:
+    for number, (view, fraction) in enumerate(zip(views, fractions, strict=True)):
+        if fraction and not len(view):
+            warnings.warn(
+                f"part {number} of this stable split has no samples: it gets {fraction} of the {by}s only on average, "
+                "and there are few. Try another seed or a larger fraction.",
+                H5ConvertWarning,
+                stacklevel=3,
+            )

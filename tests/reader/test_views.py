@@ -171,6 +171,12 @@ def test_added_files_move_no_sample_of_a_stable_split(tmp_path, by, first, added
         assert set(Counter((name, y // 10) for name, y in before[1]).values()) == {10}
 
 
+def test_a_stable_split_warns_of_a_part_that_comes_out_empty(episodes):
+    with pytest.warns(H5ConvertWarning, match="part 1 of this stable split has no samples"):
+        parts = episodes.split([0.999, 0.001], by="segment", stable=True)
+    assert [len(part) for part in parts] == [1000, 0]
+
+
 def test_a_stable_split_goes_by_its_seed_and_not_by_the_view(episodes, gears):
     parts = [members(part) for part in episodes.split([0.6, 0.3, 0.1], stable=True)]
     assert [len(part) for part in parts] == pytest.approx([600, 300, 100], abs=45)
