@@ -20,7 +20,7 @@ from h5convert.reader.samples import Columns, Rngs, Transform, samples_of, trans
 from h5convert.reader.statistics import Stats, stats_of
 from h5convert.reader.store import Store
 
-__all__ = ["BatchDataset", "Columns", "Field", "Padded", "Rngs", "fetch", "iter_fetch"]
+__all__ = ["BatchDataset", "Columns", "Field", "Padded", "Rngs", "ValueRuns", "fetch", "iter_fetch"]
 
 # What a pass over a whole dataset reads at a time. Each sample counts a little more, for its Python objects.
 PASS_BYTES = 8 << 20
@@ -32,6 +32,13 @@ class Field(NamedTuple):
 
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...]
+
+
+class ValueRuns(NamedTuple):
+    """A whole field, with one value for each run of samples that share it. No run is empty."""
+
+    values: Array | list[Any]
+    lengths: Indices
 
 
 class BatchDataset(ABC):
@@ -138,6 +145,10 @@ class BatchDataset(ABC):
         """One whole field."""
         self.field_of(name)
         return self.values(name, np.arange(len(self)))
+
+    def value_runs(self, name: str) -> ValueRuns | None:
+        """`column` in less memory, if long runs of samples are known to share each value."""
+        return None
 
     def lengths(self, name: str) -> Indices:
         """For each sample, the length of a field's first axis that varies; or of its first axis, if none does."""

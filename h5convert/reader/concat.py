@@ -9,7 +9,7 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.errors import InvalidArgument
 from h5convert.reader.agreement import common_enums, common_fields, misfit, unified, warn_of_other_meanings
-from h5convert.reader.batches import BatchDataset, Field
+from h5convert.reader.batches import BatchDataset, Field, ValueRuns
 from h5convert.reader.merging import Merged
 from h5convert.reader.randomness import rngs_at
 from h5convert.reader.rows import run_of, starts_of
@@ -108,6 +108,28 @@ class Concat(BatchDataset):
     def lengths(self, name: str) -> Indices:
         """As `ShardDataset.lengths`."""
         return np.concatenate([part.lengths(name) for part in self.datasets])
+
+    def value_runs(self, name: str) -> ValueRuns | None:
+        if self._is_label(name):
+            sizes = np.diff(self._starts)
+            filled = np.flatnonzero(sizes)
+            return ValueRuns(filled, sizes[filled])
+        field = self.field_of(name)
+        by_part = [part.value_runs(name) for part in self.datasets]
+        if not any(by_part):
+            return None
+        by_part_in_full = [
+            runs or ValueRuns(part.column(name), np.ones(len(part), np.int64))
+            for part, runs in zip(self.datasets, by_part, strict=True)
+        ]
+        lengths = np.concatenate([runs.lengths for runs in by_part_in_full])
+        merged = Merged(len(lengths), {name: field}, np.empty)
+        start = 0
+        for runs in by_part_in_full:
+            stop = start + len(runs.lengths)
+            merged.put({name: runs.values}, np.arange(start, stop))
+            start = stop
+        return ValueRuns(merged.columns[name], lengths)
 
     def _shares(self, at: Indices) -> list[Share]:
         """Those that are not empty. An empty batch has one all the same, to give its columns."""

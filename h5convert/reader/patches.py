@@ -12,7 +12,7 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.format.runs import offsets_of
-from h5convert.reader.batches import BatchDataset, Field
+from h5convert.reader.batches import BatchDataset, Field, ValueRuns
 from h5convert.reader.dataset import ShardDataset
 from h5convert.reader.patch_fields import CutField, CutWindowField, fields_to_cut
 from h5convert.reader.patch_grid import PatchGrid, Places
@@ -125,6 +125,14 @@ class Patches(BatchDataset):
         if name in self._cut:
             return self._cut[name].read(places, allocate)
         return self.dataset.values(name, places.samples, allocate)
+
+    def value_runs(self, name: str) -> ValueRuns | None:
+        if name == CORNER or name in self._cut:
+            return None
+        self.dataset.field_of(name)
+        patches = np.diff(self._grid.patches_before(np.arange(len(self.dataset) + 1)))
+        samples = np.flatnonzero(patches)
+        return ValueRuns(self.dataset.values(name, samples), patches[samples])
 
     def _real_rows(self, windows: Windows, name: str, places: Places) -> Array:
         field = self._cut.get(name)
