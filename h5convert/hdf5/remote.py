@@ -19,10 +19,10 @@ SMALLEST_FETCH = 8 << 10  # on a miss, since HDF5 reads a header in several smal
 LARGEST_FETCH = 2 << 20  # what that grows to while the misses follow one another closely
 MOST_SIBLINGS = 256  # objects whose metadata is fetched together
 _CLOSE = 16 << 10  # a miss this near behind the last fetch goes on from it
-_FIRST_SIBLINGS = 16
+_FIRST_SIBLINGS = 128  # until it is known how much metadata each has
 _MOST_REMEMBERED = 1 << 17  # addresses that have been crawled
 # A crawl counts the bytes that it needs. Rounding to pages and joining them makes that several times as many.
-_CACHE_PER_CRAWLED_BYTE = 12
+_CACHE_PER_CRAWLED_BYTE = 6
 
 
 @functools.cache
@@ -65,7 +65,7 @@ class RemoteFile:
         self._last_fetch = range(0)
         self._crawled: set[int] = set()
         self._siblings: dict[int, list[int]] = {}  # of the groups that are being walked: their members' addresses
-        self._batch = _FIRST_SIBLINGS
+        self._batch = min(_FIRST_SIBLINGS, MOST_SIBLINGS)
 
     def opened(self, user_block: int) -> None:
         """To be called once HDF5 has opened it."""
