@@ -18,12 +18,12 @@ from h5convert.output.workspace import Workspace, refuse_foreign_folder
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-Path = str | os.PathLike[str]
+PathOrUrl = str | os.PathLike[str]
 
 
 def convert(
-    sources: Path | Iterable[Path] | None = None,
-    out: Path | None = None,
+    sources: PathOrUrl | Iterable[PathOrUrl] | None = None,
+    out: PathOrUrl | None = None,
     *,
     fields: Several = None,
     keep: Several = None,
@@ -44,7 +44,7 @@ def convert(
     dry_run: bool = False,
     force: bool = False,
     fingerprint: str | None = None,
-    depfile: Path | None = None,
+    depfile: PathOrUrl | None = None,
     skip_bad: bool = False,
     scheduler: str | None = None,
     executor: "Executor | None" = None,
@@ -54,7 +54,7 @@ def convert(
     transform: str | Callable[..., Any] | None = None,
     shuffle: bool = False,
     seed: int | None = None,
-    config: Path | None = None,
+    config: PathOrUrl | None = None,
     wait: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
@@ -69,7 +69,7 @@ def convert(
 
     Returns a `Report`, and raises `H5ConvertError`. With `check`, a stale output is no error: see `Report.up_to_date`.
     """
-    keywords = dict(locals())
+    keywords = dict(locals())  # first, while the parameters are all the locals there are
     try:
         return _run(parse_request(keywords), listener or Listener())
     except OSError as error:
@@ -81,7 +81,7 @@ def convert(
 
 
 def _run(request: Request, listener: Listener) -> Report:
-    """discover -> is it stale? -> scan -> plan -> reconcile -> write -> commit"""
+    """discover -> is it stale? -> scan -> plan -> prepare -> reconcile -> write -> commit"""
     started = time.time_ns()
     workspace = Workspace(request.out)
     refuse_foreign_folder(workspace)
@@ -92,22 +92,22 @@ def _run(request: Request, listener: Listener) -> Report:
 
     from h5convert.commands import steps  # numpy and h5py load only now that there is work
 
-    with steps.taking_turn(request, workspace, found, status, listener) as (lock, status):
-        if status.is_current and not request.dry_run:  # another conversion has just done it
-            return _without_work(request, workspace, found, status)
-        with steps.starting(request, workspace, found, status, listener) as conversion:
-            scanned = steps.scan(conversion)
+    with steps.taking_turn(request, workspace, found, status, listener) as (lock, status_now):
+        if status_now.is_current and not request.dry_run:  # another conversion has just done it
+            return _without_work(request, workspace, found, status_now)
+        with steps.starting(request, workspace, found, status_now, listener) as conversion:
+            interpretation = steps.scan(conversion)
             while True:
                 try:
-                    planned = steps.plan(conversion, scanned)
-                    if lock is None:
+                    planned = steps.plan(conversion, interpretation)
+                    if lock is None:  # only a dry run has none
                         return steps.dry_run(conversion, planned)
                     planned = steps.prepare(conversion, planned)
                     stock = steps.reconcile(conversion, planned)
                     written = steps.write(conversion, planned, stock)
                     return steps.commit(conversion, lock, planned, written, started)
                 except BadSource as error:  # some damage shows only when the values are read
-                    scanned = steps.skip_or_raise(conversion, scanned, error)
+                    interpretation = steps.skip_or_raise(conversion, interpretation, error)
 
 
 def _without_work(request: Request, workspace: Workspace, found: Found, status: Status) -> Report:

@@ -12,7 +12,7 @@ from h5convert.events import Listener, Report
 from h5convert.execute import writing
 from h5convert.execute.context import Context, InputStamps
 from h5convert.execute.pools import start_workers
-from h5convert.execute.survey import make_plan, preflight, young_gc_only
+from h5convert.execute.survey import Survey, make_plan, preflight, young_gc_only
 from h5convert.hdf5.discover import Found
 from h5convert.layouts.interpret import Interpretation, interpret
 from h5convert.model.catalog import Scan
@@ -48,6 +48,8 @@ class Conversion(NamedTuple):
 
 
 class Planned(NamedTuple):
+    """What the plan step has decided."""
+
     interpretation: Interpretation
     plan: Plan  # how each column is filled from the sources
     preparation: "Preparation | None"  # for the fields that pass through a transform or a shuffle
@@ -100,19 +102,9 @@ def scan(conversion: Conversion) -> Interpretation:
 
 def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
     """Decide every column and shard, and tell the user."""
-    request, context = conversion.request, conversion.context
-    options = replace(request.options, selector=interpretation.selector)
-    survey = preflight(interpretation.scans, options.selector, options.skip_bad)
-    space_warnings: list[str] = []
-
-    def check_space_roughly(rough: Plan) -> None:  # before any value is read, for a small file may declare terabytes
-        if not request.transform:
-            space_warnings.extend(_check_rough_space(conversion, rough))
-
-    of_sources = replace(options, stats=()) if request.transform else options
-    names = interpretation.found.names
-    compare = not request.dry_run or bool(conversion.status.record.shards)  # a first dry run reads no side array
-    plan = make_plan(survey, names, of_sources, context.workers, check_space_roughly, compare, context.listener)
+    request = conversion.request
+    survey = preflight(interpretation.scans, interpretation.selector, request.options.skip_bad)
+    plan, space_warnings = _plan_sources(conversion, interpretation, survey)
     stamps = _input_stamps(conversion, interpretation.scans)
     identities = _identities(conversion, stamps)
     blueprint = Blueprint(
@@ -122,25 +114,17 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
         nbytes=plan.nbytes,
     )
     preparation = None
-    if options.prepares:
-        from h5convert.prepare import passes
+    if request.options.prepares:
+        from h5convert.prepare.passes import plan_preparation
 
-        preparation = passes.plan_preparation(context, request, conversion.status, plan, blueprint, identities, stamps)
+        context = conversion.context
+        preparation = plan_preparation(context, request, conversion.status, plan, blueprint, identities, stamps)
         blueprint = preparation.blueprint()
 
-    warnings = [
-        *dropped_sources_warning(conversion.status.record, conversion.found, request.target),
-        *conversion.found.warnings,
-        *survey.warnings,
-        *interpretation.warnings,
-        *space_warnings,
-    ]
+    dropped = dropped_sources_warning(conversion.status.record, conversion.found, request.target)
+    warnings = [*dropped, *conversion.found.warnings, *survey.warnings, *interpretation.warnings, *space_warnings]
     planned = Planned(interpretation, plan, preparation, blueprint, stamps, warnings)
-    context.listener.planned(_report(conversion, planned))
-    for note in survey.notes:
-        context.listener.note(note)
-    _warn(context.listener, warnings)
-    _warn(context.listener, [f"skipped {': '.join(filter(None, item.values()))}" for item in plan.manifest.skipped])
+    _announce(conversion, planned, survey.notes)
     return planned
 
 
@@ -230,6 +214,32 @@ def skip_or_raise(conversion: Conversion, interpretation: Interpretation, error:
         replace(each, bad=[error]) if hit else each for each, hit in zip(interpretation.scans, is_hit, strict=True)
     ]
     return interpretation._replace(scans=scans)
+
+
+def _plan_sources(conversion: Conversion, interpretation: Interpretation, survey: Survey) -> tuple[Plan, list[str]]:
+    """The plan of the sources as they are, and warnings about disk space."""
+    request, context = conversion.request, conversion.context
+    options = replace(request.options, selector=interpretation.selector)
+    if request.transform:  # statistics are of the fields that it returns
+        options = replace(options, stats=())
+    warnings: list[str] = []
+
+    def check_space_roughly(rough: Plan) -> None:  # before any value is read, for a small file may declare terabytes
+        if not request.transform:
+            warnings.extend(_check_rough_space(conversion, rough))
+
+    compare = not request.dry_run or bool(conversion.status.record.shards)  # a first dry run reads no side array
+    names = interpretation.found.names
+    return make_plan(survey, names, options, context.workers, check_space_roughly, compare, context.listener), warnings
+
+
+def _announce(conversion: Conversion, planned: Planned, notes: Sequence[str]) -> None:
+    listener = conversion.context.listener
+    listener.planned(_report(conversion, planned))
+    for note in notes:
+        listener.note(note)
+    _warn(listener, planned.warnings)
+    _warn(listener, [f"skipped {': '.join(filter(None, item.values()))}" for item in planned.plan.manifest.skipped])
 
 
 def _named_files(found: Found) -> list[str]:

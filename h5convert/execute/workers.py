@@ -191,6 +191,6 @@ def refuse_workers(problems: Sequence[str]) -> None:
 
 def lost_worker(error: BaseException) -> H5ConvertError:
     return Failed(
-        f"a worker was lost ({type(error).__name__}), perhaps for lack of memory or to a crash in a filter plugin. "
-        "Run the command again to resume, with fewer --jobs if it recurs."
+        f"a worker was lost ({type(error).__name__}), perhaps for lack of memory or to a crash in a filter plugin "
+        "or a --transform. Run the command again to resume, with fewer --jobs if it recurs."
     )
