@@ -9,6 +9,7 @@ which the first is on half of them.
 
 import functools
 import gc
+import itertools
 import multiprocessing
 import subprocess
 import sys
@@ -98,8 +99,21 @@ def alone(transform: Transform, images: np.ndarray, seconds: float = 1.5) -> flo
     return sum(rates.get() for _ in processes)
 
 
+def with_a_copy(transform: Transform) -> Transform:
+    """The least that any loader adds: each result is written into one of two batches."""
+    rows = itertools.cycle(np.empty((2 * IMAGES_BATCH, 3, CROP, CROP), np.float32))
+
+    def copied(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        result = transform(sample, rng)
+        next(rows)[...] = result["x"]
+        return result
+
+    return copied
+
+
 def ours(out: Path, transform: Transform) -> float:
-    return rate(ShardLoader(ShardDataset(out, transform=transform), IMAGES_BATCH, workers=WORKERS))
+    """After an epoch or so, since a new process takes a page fault for each image that it has not read yet."""
+    return rate(ShardLoader(ShardDataset(out, transform=transform), IMAGES_BATCH, workers=WORKERS), warm_up=2)
 
 
 def litdata_trials(npy: Path, folder: Path) -> Trials:
@@ -200,8 +214,12 @@ def augment_against_the_limit(setup: Setup) -> Iterator[Row]:
                 "ours": functools.partial(ours, out, transform),
                 "alone": functools.partial(alone, transform, images),
             }
+            trials["copied"] = functools.partial(alone, with_a_copy(transform), images)
             rates = in_turns(trials, setup.repeat, out)
-            detail = f"{figure(rates['ours'])} against {figure(rates['alone'])} samples/s"
+            detail = (
+                f"{figure(rates['ours'])} against {figure(rates['alone'])} samples/s; "
+                f"with only a copy into a batch, {figure(rates['copied'])}"
+            )
             share = 100 * rates["ours"] / rates["alone"]
             yield Row(f"{name}: 2 workers, as a share of the transform alone", share, "%", detail, 70)
 
