@@ -1,6 +1,7 @@
 """The interface behind which all files lie, on a disk or in a bucket.
 
 A *location* is an absolute path or a URL. Every failure is an `OSError`, and an absent file a `FileNotFoundError`.
+A back end is a module with `connect(location, options) -> Storage`, which `storage.BACK_ENDS` names for its scheme.
 """
 
 from abc import ABC, abstractmethod
@@ -45,6 +46,10 @@ class OpenFile(ABC):
     @abstractmethod
     def will_need(self, offset: int, size: int) -> None:
         """A hint that this range is about to be read."""
+
+    def view(self, offset: int, size: int) -> memoryview:
+        """Like `read`. A back end that can spare the copy overrides it."""
+        return memoryview(self.read(offset, size))
 
 
 class Lock(ABC):
