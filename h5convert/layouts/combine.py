@@ -19,6 +19,8 @@ ByFile = dict[str, Reading]
 
 def combine(files: Sequence[Declared], given: Selector) -> tuple[Reading, Selector]:
     """The reading of them all, whose warnings name their files, and its selection."""
+    if len(files) > 1 and all(each.reading.in_many_files for each in files):
+        files = [each._replace(reading=each.reading.in_many_files or each.reading) for each in files]
     first, *partners = series_of(files) or [Series(list(files), "")]
     reading = _shared(_distinct(first.files), given)
     selector = select(reading, given)
@@ -87,7 +89,9 @@ def _shared(readings: ByFile, given: Selector) -> Reading:
     lacking = {path: pair for path, pair in lacking.items() if not _is_set_aside(path, given)}
     if given.skip_incomplete:
         known = {field.path for field in fields}
-        extra = {field.path: field for each in readings.values() for field in each.fields if field.path in lacking}
+        # A file without the main field, such as one of constants, is left out, and so has no fields to add.
+        with_main = [each for each in readings.values() if model.main not in _only_in(model, each)]
+        extra = {field.path: field for each in with_main for field in each.fields if field.path in lacking}
         fields += [field for path, field in extra.items() if path not in known]
     elif lacking:
         messages += _leave_out(lacking, {each.main for each in readings.values()})

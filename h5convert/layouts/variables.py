@@ -29,10 +29,10 @@ def series_of(files: Sequence[Declared]) -> list[Series]:
     holders = [main for group in groups for field in group[0].reading.fields if (main := field.path) in by_main]
     if len(holders) > len(groups):  # they hold the same variables, and only which is the largest differs
         return []
-    return [Series(group, _glob([each.file for each in group], files[0].file)) for group in groups]
+    return [Series(group, partner_glob([each.file for each in group], files[0].file)) for group in groups]
 
 
-def _glob(files: Sequence[str], source: str) -> str:
+def partner_glob(files: Sequence[str], source: str) -> str:
     """From the working directory, or else from beside the first source: an output records no absolute path."""
     names = [short_path(file) for file in files]
     if not os.path.isabs(names[0]):

@@ -286,3 +286,33 @@ STILL_FLAT = {
 def test_rows_that_make_sense_are_still_taken(datasets):
     ds, _ = converted(write("a.h5", datasets))
     assert set(ds.fields) == {name for name, values in datasets.items() if len(values) == 9}
+
+
+def test_inputs_and_labels_in_files_of_their_own_are_paired():
+    x = np.random.default_rng(0).random((13, 4, 4))
+    y = np.arange(13)
+    for split, rows in (("train", slice(9)), ("valid", slice(9, None))):
+        write(f"{split}_x.h5", {"x": x[rows]})
+        write(f"{split}_y.h5", {"y": y[rows]})
+    assert "::y" in refusal("*.h5")
+    ds = as_suggested(inspected("*.h5"))
+    equal(ds.column("x"), x)
+    equal(ds.column("y"), y)
+
+
+def test_labels_in_a_single_row_reach_the_samples():
+    write("a.h5", {"x": np.zeros((30, 8)), "y": np.arange(30)[None]})
+    assert "y[0]" in refusal("a.h5")
+    equal(as_suggested(inspected("a.h5")).column("y"), np.arange(30))
+
+
+def test_classes_are_not_paired_because_two_are_equally_long():
+    write("a.h5", {"bird": np.zeros((14, 8, 8)), "cat": np.ones((20, 8, 8)), "dog": np.full((20, 8, 8), 2.0)})
+    ds = as_suggested(inspected("a.h5"))
+    equal(ds.column("label"), np.repeat([0, 1, 2], [14, 20, 20]))
+
+
+def test_an_image_and_its_mask_in_each_file_are_offered_as_one_sample():
+    for number in range(3):
+        write(f"{number}.h5", {"image": np.zeros((16, 16, 4)), "mask": np.zeros((16, 16, 3))})
+    assert 3 in [each["samples"] for each in inspected("*.h5")["alternatives"]]

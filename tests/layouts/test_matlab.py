@@ -77,3 +77,11 @@ def test_what_has_no_array_meaning_is_named():
     ds, printed = converted(save("a.mat", x=np.ones((3, 90)).T, mixed=cell(["a", 1.0] * 45), unset=np.zeros((0, 3))))
     assert (len(ds), list(ds.fields), list(ds.arrays)) == (90, ["x"], [])
     assert "mixed" in printed and "unset" in printed
+
+
+def test_files_with_one_picture_each_are_one_sample_each():
+    images = np.random.default_rng(0).random((3, 8, 8))
+    files = [save(f"{n}.mat", scan={"image": images[n], "mask": images[n] > 0.5, "label": float(n)}) for n in range(3)]
+    ds, _ = converted(*files)
+    equal(ds.column("scan/image"), images.transpose(0, 2, 1))
+    equal(ds.column("scan/label").ravel(), [0, 1, 2])

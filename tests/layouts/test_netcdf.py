@@ -160,3 +160,28 @@ def test_a_dataset_without_scales_goes_by_its_length():
             file[name].make_scale(name)
             file["x"].dims[axis].attach_scale(file[name])
     assert list(converted("a.h5")[0].fields) == ["shot", "x", "y"]
+
+
+def test_files_with_a_scalar_time_are_one_step_each():
+    whole = weather()
+    files = [save(whole.isel(time=step), f"{step}.nc") for step in range(4)]
+    ds, _ = converted(*files, "--decode")
+    equal(ds.column("t"), whole["t"].values)
+    equal(ds.column("time"), whole["time"].values)
+    assert set(ds.arrays) == {"lat", "lon"}
+
+
+def test_files_at_different_scalar_levels_are_named():
+    files = [save(weather().assign_coords(level=level), f"{level}.nc") for level in (500, 850)]
+    _, printed = converted(*files)
+    assert "500.nc has 500, and 850.nc has 850" in printed
+
+
+def test_a_file_of_constants_is_left_out_as_the_refusal_advises():
+    save(weather("height").isel(time=0, drop=True), "era/constants.nc")
+    save(weather(day=1), "era/t1.nc")
+    save(weather(day=2), "era/t2.nc")
+    assert "--skip-incomplete" in refusal("era")
+    ds, printed = converted("era", "--skip-incomplete")
+    equal(ds.column("t"), np.concatenate([weather(day=day)["t"].values for day in (1, 2)]))
+    assert "constants.nc" in printed

@@ -75,6 +75,7 @@ class Reading:
     warnings: tuple[str, ...] = ()
     alternatives: tuple["Reading", ...] = ()
     doubt: str = ""  # a warning that the file does not settle which reading is meant
+    in_many_files: "Reading | None" = None  # what is meant instead, if there are more files of this kind
     refusal: str = ""  # why the user must choose a reading; or, without fields, why there is none
     steps: str = field(default="", compare=False)  # equal for files whose rows belong together
 

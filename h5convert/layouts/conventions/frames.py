@@ -35,6 +35,9 @@ class Frame:
         columns = [name for names in self.blocks.values() for name in names]
         blocks = [self._absolute(path) for path in self.blocks]
         labels = [Labels.of("columns", blocks, columns, _SAME_COLUMNS)]
+        # One missing value makes floats of a column of integers, and so moves it to another block.
+        for path, names in self.blocks.items():
+            labels.append(Labels.of(f"columns in {path}", [self._absolute(path)], names, _SAME_COLUMNS))
         for path, dtype in self.dtypes.items():
             if "time" in dtype:  # these are all stored as int64
                 labels.append(Labels.of(f"time units of {path}", [self._absolute(path)], [dtype], _SAME_COLUMNS))

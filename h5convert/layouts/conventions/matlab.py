@@ -51,7 +51,7 @@ def read(root: Item) -> Reading:
         causes = [*left_out, *(f"{error.path} ({error.cause})" for error in scan.bad)]
         return Reading("nothing", refusal=f"it has no variable that is an array: {some(causes, 3) or 'it is empty'}")
     best, *others = _readings(variables)
-    return replace(
+    reading = replace(
         best,
         side_arrays=(*best.side_arrays, *(error.path for error in scan.bad if error.path)),  # to be reported
         not_data=("/#refs#", "/#subsystem#"),
@@ -59,6 +59,24 @@ def read(root: Item) -> Reading:
         warnings=tuple(f"left out: {each}" for each in left_out),
         alternatives=tuple(others),
     )
+    return _or_a_picture(reading, variables) if reading.doubt and not reading.refusal else reading
+
+
+def _or_a_picture(reading: Reading, variables: Sequence[Variable]) -> Reading:
+    """A square is a picture rather than a table, and a folder of such files has a sample in each."""
+    shape = next(_squeezed(each.shape) for each in variables if each.path == reading.main)
+    if len(shape) != 2 or shape[0] != shape[1]:
+        return reading
+    *by_axis, whole = reading.alternatives
+    picture = replace(
+        reading,
+        sample=whole.sample,
+        fields=whole.fields,
+        is_one_sample=True,
+        doubt="",
+        alternatives=(reading, *by_axis),
+    )
+    return replace(reading, in_many_files=picture)
 
 
 def _readings(variables: Sequence[Variable]) -> list[Reading]:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from h5convert.common.memory import Array
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
 from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading, below_root
@@ -58,6 +59,9 @@ def read(root: Item) -> Reading | None:
     alternatives = [_along(other, main, variables) for other in others if _is_time(other)]
     doubt = ""
     if _SPACE.fullmatch(record.name) and not record.is_unlimited and len(main.dimensions) > 1:
+        if time := next((each.item for each in variables if not each.item.shape and _is_time(each.item)), None):
+            one_step = replace(_one_step(main, variables), alternatives=(reading,))
+            reading = replace(reading, in_many_files=one_step, steps=f"{reading.steps} {_steps(time, 1)}")
         alternatives.append(_whole(variables))
         doubt = f"it has no record dimension, so a sample is one step along {record.name}"
     warnings = reading.warnings
@@ -131,7 +135,7 @@ def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Readi
                 unfinished.append(path)
             continue
         fields.append(_field(path, axis))
-        for each in _labels(variable, record, labels):
+        for each in _labels(variable, record, variables, labels):
             labels[each.what] = each
     warning = f"written for more or fewer steps of {record.name}, so kept as side arrays: {some(unfinished)}"
     return Reading(
@@ -180,7 +184,9 @@ def _groups_like(main: Variable, record: Item, variables: Sequence[Variable]) ->
     return groups if len(groups) > 1 and all(groups) else []
 
 
-def _labels(variable: Variable, record: Item, known: dict[str, Labels]) -> Iterator[Labels]:
+def _labels(
+    variable: Variable, record: Item | None, variables: Sequence[Variable], known: dict[str, Labels]
+) -> Iterator[Labels]:
     """The order of a field's dimensions, and the coordinates along those that lie within a sample."""
     path = variable.item.path
     if len(variable.dimensions) > 1:
@@ -193,14 +199,54 @@ def _labels(variable: Variable, record: Item, known: dict[str, Labels]) -> Itera
                 yield known[what]._replace(paths=(*known[what].paths, path))
             else:
                 values = scale.values()
-                # One grid may be stored in single precision here, and in double precision there.
-                yield Labels.of(what, [path], values.astype("f4") if values.dtype.kind == "f" else values)
+                yield Labels.of(what, [path], _in_single_precision(values))
+    for scalar in _scalar_coordinates(variable, variables):
+        what = f"values of {scalar.name} for {variable.item.name}"
+        yield Labels.of(what, [path], _in_single_precision(scalar.values()))
+
+
+def _in_single_precision(values: Array) -> Array:
+    """One grid may be stored in single precision here, and in double precision there."""
+    return values.astype("f4") if values.dtype.kind == "f" else values
+
+
+def _scalar_coordinates(variable: Variable, variables: Sequence[Variable]) -> list[Item]:
+    """The level or height at which a whole variable lies."""
+    names = variable.item.text("coordinates").split()
+    scalars = (each.item for each in variables if each.item.name in names and not each.item.shape)
+    return [item for item in scalars if not _is_time(item)]
 
 
 def _steps(record: Item, steps: int) -> str:
     if record.text("NAME").startswith(_NO_VARIABLE):
         return str(steps)
     return f"{Labels.of('steps', [], record.values()).in_order} {record.text('units')}"
+
+
+def _one_step(main: Variable, variables: Sequence[Variable]) -> Reading:
+    """A file whose time is a scalar holds a single step."""
+    bounds = {each.item.text("bounds") for each in variables}
+    fields = []
+    side_arrays = []
+    labels: dict[str, Labels] = {}
+    for variable in variables:
+        item = variable.item
+        is_grid = variable.is_coordinate or item.name in bounds
+        is_constant = not item.shape and not _is_time(item)
+        if is_grid or is_constant:
+            side_arrays.append(item.path)
+            continue
+        fields.append(_field(below_root(item), 0))
+        for each in _labels(variable, None, variables, labels):
+            labels[each.what] = each
+    return Reading(
+        "a whole file, which is one step in time",
+        tuple(fields),
+        main=below_root(main.item),
+        side_arrays=tuple(side_arrays),
+        is_one_sample=True,
+        labels=tuple(labels.values()),
+    )
 
 
 def _whole(variables: Sequence[Variable]) -> Reading:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from h5convert.layouts.guesses import axes, episodes, families, leftovers, pairs
+from h5convert.layouts.guesses import axes, episodes, families, files, leftovers, pairs
 from h5convert.layouts.guesses.contents import Contents
 from h5convert.layouts.layout import Confidence, Layout
 
@@ -14,9 +14,11 @@ RULES: tuple[Rule, ...] = (
     episodes.compressed_rows,
     pairs.paired_datasets,
     families.alike_members,
+    files.paired_files,
     families.renamed_in_each_file,
     axes.labelled_volumes,
     axes.labels_along_last_axis,
+    axes.labels_in_a_row,
     episodes.off_by_one,
     leftovers.tables_of_one_kind,
 )

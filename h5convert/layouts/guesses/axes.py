@@ -54,6 +54,18 @@ def labels_along_last_axis(contents: Contents) -> list[Layout]:
     return [Layout("samples along the last axis", selector, Confidence.CERTAIN)]
 
 
+def labels_in_a_row(contents: Contents) -> list[Layout]:
+    """Labels of the shape (1, n) belong to n rows, though their first axis does not say so."""
+    lying = [node for node in contents.datasets.values() if node.shape == (1, contents.rows)]
+    labels = [node for node in lying if _TARGET.fullmatch(last_name(node))]
+    fields = contents.as_long_as_main()
+    if contents.rows < 2 or not labels or any(_TARGET.fullmatch(last_name(node)) for node in fields):
+        return []
+    options = (*(as_field(node.path) for node in fields), *(f"{as_field(node.path)}[0]" for node in labels))
+    selector = Selector(options, contents.keep_all_but([*fields, *labels]))
+    return [Layout("rows whose labels lie along their second axis", selector, Confidence.CERTAIN)]
+
+
 def trajectories(contents: Contents) -> list[Layout]:
     """An array of (trajectories, time, ...) may be read step by step as well."""
     main = contents.main
@@ -80,4 +92,6 @@ def file_per_sample(contents: Contents) -> list[Layout]:
     selector = Selector(sample="segment")
     if len({length(file[contents.main.path]) for file in contents.files if contents.main.path in file}) > 1:
         return [Layout("a file per sample, as a bag or a sequence of rows", selector)]
-    return [Layout("a file per sample", selector)] if len(contents.as_long_as_main()) == 1 else []
+    # An image and its mask have their height and their width in common.
+    is_picture = all(node.shape[:2] == contents.main.shape[:2] for node in contents.as_long_as_main())
+    return [Layout("a file per sample", selector)] if is_picture else []

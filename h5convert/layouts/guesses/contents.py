@@ -29,6 +29,7 @@ class Contents(NamedTuple):
     files: Sequence[Datasets]  # of the first few files
     attrs: Mapping[str, str]  # of the first file's objects, as JSON
     main: Node  # the largest dataset, whose length the default rule takes for the number of samples
+    locations: Sequence[str] = ()  # of those few files
 
     @staticmethod
     def of(scans: Sequence[Scan]) -> "Contents | None":
@@ -36,7 +37,8 @@ class Contents(NamedTuple):
         files = [{node.path: node for root in scan.roots for node in root.nodes.values()} for scan in scans[:_FILES]]
         if not files or not any(node.shape for node in files[0].values()):
             return None
-        return Contents(files[0], files, scans[0].roots[0].attrs or {}, largest(files[0].values()))
+        locations = [scan.file for scan in scans[:_FILES]]
+        return Contents(files[0], files, scans[0].roots[0].attrs or {}, largest(files[0].values()), locations)
 
     @property
     def rows(self) -> int:

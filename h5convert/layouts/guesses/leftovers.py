@@ -15,9 +15,10 @@ _TRIFLE = 1024  # bytes. Settings and names outweigh the data of a toy file, and
 def tables_of_one_kind(contents: Contents) -> list[Layout]:
     """Datasets that differ in their length alone, such as `signal` and `background`, hold rows of one kind."""
     siblings = _siblings(contents)
-    if not siblings or len(contents.as_long_as_main()) > 1:
+    equally_long = contents.as_long_as_main()
+    if not siblings or any(_row_type(node) != _row_type(contents.main) for node in equally_long):
         return []
-    paths = [path for path, node in contents.datasets.items() if node is contents.main or node in siblings]
+    paths = [path for path, node in contents.datasets.items() if node in equally_long or node in siblings]
     roots = globs_for_paths(paths, contents.datasets)
     selector = Selector((".", "label=@@root"), globs_beside(paths, contents.datasets), root=roots)
     what = f"a dataset per class of rows ({some([path[1:] for path in paths], 3)})"
@@ -33,8 +34,12 @@ def _siblings(contents: Contents) -> list[Node]:
         node
         for node in contents.datasets.values()
         if length(node) != contents.rows and dataset_bytes(node) >= max(_TRIFLE, _SIBLING_SHARE * dataset_bytes(main))
-        if (kind(node), node.shape[1:], node.leaf.members) == (kind(main), main.shape[1:], main.leaf.members)
+        if _row_type(node) == _row_type(main)
     ]
+
+
+def _row_type(node: Node) -> object:
+    return kind(node), node.shape[1:], node.leaf.members
 
 
 def objection(contents: Contents) -> str:
