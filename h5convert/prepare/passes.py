@@ -176,7 +176,9 @@ def second_pass(
     """Write the missing groups of shards. Returns those by key."""
     cuts = preparation.cuts
     budget = context.workers.budget(list(preparation.inputs.values()), context.memory)
-    tasks = _second_pass_tasks(preparation, preparation.missing_groups(stock), budget.jobs, budget.memory)
+    tasks_for_a_job = _TASKS_FOR_A_JOB if context.workspace.storage.is_local else 1  # in a bucket, reads are dear
+    wanted = tasks_for_a_job * budget.jobs
+    tasks = _second_pass_tasks(preparation, preparation.missing_groups(stock), wanted, budget.memory)
     if not tasks:
         return {}
     needed = {lot for groups in tasks for lot in preparation.lots_of(cuts[groups.start], cuts[groups.stop])}
@@ -206,12 +208,12 @@ def second_pass(
     return {key: shard for shards in results for key, shard in shards.items()}
 
 
-def _second_pass_tasks(preparation: Preparation, missing: list[int], jobs: int, memory: int) -> list[range]:
-    """Ranges of consecutive groups."""
+def _second_pass_tasks(preparation: Preparation, missing: list[int], wanted: int, memory: int) -> list[range]:
+    """Ranges of consecutive groups. A shuffle aims at `wanted` of them."""
     most = 1
     if preparation.recipe.shuffle:
         by_memory = _MOST_BUCKETS * memory // preparation.options.shard_size
-        most = max(1, min(math.ceil(len(missing) / (_TASKS_FOR_A_JOB * jobs)), by_memory))
+        most = max(1, min(math.ceil(len(missing) / wanted), by_memory))
     tasks: list[range] = []
     for group in missing:
         if tasks and tasks[-1].stop == group and len(tasks[-1]) < most:

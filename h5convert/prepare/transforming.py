@@ -160,6 +160,8 @@ class Model(NamedTuple):
 
     def _remedy(self, found: ValueType, expected: ValueType) -> str | None:
         """None if the two can share a field."""
+        if {found.element, expected.element} == {"number", "sequence"}:
+            return "A list of vectors of one length is one array. Pad them, or put them into np.empty(n, object)"
         if (found.element, found.dtype, len(found.shape)) != (expected.element, expected.dtype, len(expected.shape)):
             return "Return one dtype and one number of axes, as with np.asarray(value, dtype)"
         if found.shape != expected.shape and not self.may_vary:
