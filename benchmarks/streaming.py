@@ -26,7 +26,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.measure import Row, Setup, agree, converting, faster, figure, in_turns, more, remove, run
+from benchmarks.measure import MIB, Row, Setup, agree, converting, faster, figure, in_turns, more, remove, run
 from h5convert import ShardDataset, ShardLoader, convert
 from tests import buckets
 
@@ -62,8 +62,18 @@ class Site(NamedTuple):
         return self.reader.submit(function, *arguments, **options).result()
 
     def first_epoch(self, endpoint: str, **options: Any) -> Epoch:
-        with tempfile.TemporaryDirectory(dir=self.folder) as cache:
+        with self.empty_folder() as cache:
             return self.call(our_epoch, self.npy, endpoint, cache, **options)
+
+    def download_to_disk(self) -> float:
+        with self.empty_folder() as folder:
+            return self.call(download, "npy", 4, Path(folder))
+
+    def empty_folder(self) -> tempfile.TemporaryDirectory[str]:
+        with tempfile.TemporaryFile(dir=self.folder) as file:  # a virtual machine's untouched pages cost double
+            for _ in range(1300):
+                file.write(bytes(MIB))
+        return tempfile.TemporaryDirectory(dir=self.folder)
 
 
 def fresh_process() -> ProcessPoolExecutor:
@@ -219,13 +229,12 @@ def peer_epoch(peer: Peer, setup: Setup, at: Site) -> Epoch:
     epochs = []
     with fresh_process() as process:
         for workers in [2] * setup.repeat + [0] * setup.repeat:  # it can fork only before it has used obstore
-            cache = tempfile.mkdtemp(dir=at.folder)
             try:
-                epochs.append(process.submit(peer.epoch, at.npy, cache, workers).result())
+                with at.empty_folder() as cache:
+                    epochs.append(process.submit(peer.epoch, at.npy, cache, workers).result())
             except IndexError as error:  # MosaicML Streaming's workers have read a shard before it was whole
                 cause = str(error).strip().splitlines()[-1]
                 print(f"{peer.prefix} failed with {workers} workers, which is left out: {cause}", file=sys.stderr)
-            remove(Path(cache))
     return min(epochs, key=lambda epoch: epoch.seconds)
 
 
@@ -238,9 +247,12 @@ def first_epoch(setup: Setup) -> Iterator[Row]:
         samples = len(ShardDataset(at.npy))
         ours = at.first_epoch(at.server.endpoint)  # which also warms the server
         trials = {count: functools.partial(at.call, download, "npy", count) for count in (4, 16)}
-        seconds = in_turns(trials | {"ours": lambda: at.first_epoch(at.server.endpoint).seconds}, setup.repeat)
+        trials |= {"ours": lambda: at.first_epoch(at.server.endpoint).seconds, "to disk": at.download_to_disk}
+        seconds = in_turns(trials, setup.repeat)
         rate = samples / seconds.pop("ours")
+        to_disk = samples / seconds.pop("to disk")
         yield more("images: first epoch, against the download alone", rate, samples / min(seconds.values()), 0.6)
+        yield more("images: first epoch, against the download alone into files", rate, to_disk)
 
         for name in (name for name, peer in PEERS.items() if not find_spec(peer.module)):
             print(f"{name} is not installed, and is left out", file=sys.stderr)
