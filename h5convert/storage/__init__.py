@@ -15,7 +15,13 @@ from h5convert.storage.paths import absolute
 StorageOptions = Mapping[str, Any]
 
 # The module of each scheme's back end, which has `connect(location, options) -> Storage`. It loads on first use.
-BACK_ENDS: dict[str, str] = dict.fromkeys(["s3", "gs", "az", "http", "https"], "h5convert.storage.objects")
+BACK_ENDS: dict[str, str] = {
+    "s3": "h5convert.storage.objects",
+    "gs": "h5convert.storage.objects",
+    "az": "h5convert.storage.objects",
+    "http": "h5convert.storage.objects",
+    "https": "h5convert.storage.objects",
+}
 
 # The option that holds the secret parts of web addresses: for each location, the URL as it was typed.
 SIGNED_URLS = "signed_urls"
