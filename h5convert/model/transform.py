@@ -1,11 +1,12 @@
 """Names a transform, and tells whether it has changed, without running or importing it."""
 
 import functools
+import itertools
 import json
 import os
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from h5convert.common.digests import digest
@@ -87,12 +88,48 @@ def _of_function(function: Function) -> Transform:
 
 
 def _state(function: Function, inner: FunctionType) -> list[Any]:
-    """What its file does not show: the code as it was loaded, its bound arguments, and the constants that it reads."""
+    """What its file does not show: the code as it was loaded, its bound arguments, and the data that it reads."""
     bound = [function.args, function.keywords] if isinstance(function, functools.partial) else []
-    code, names = _code_and_names(inner.__code__)
-    constants = {name: inner.__globals__[name] for name in names if _is_constant(inner.__globals__.get(name))}
-    defaults = [*(inner.__defaults__ or ()), *(inner.__kwdefaults__ or {}).values()]
-    return [code, bound, constants, list(filter(_is_constant, defaults))]
+    return [bound, _described(inner, inner.__module__, frozenset())]
+
+
+def _described(value: Any, module: str, within: frozenset[int]) -> Any:
+    """Plain data as JSON, and a function of this module with all that it reads. Anything else is None."""
+    if _is_constant(value):
+        return value
+    if id(value) in within:  # it leads back to itself
+        return None
+    describe = functools.partial(_described, module=module, within=within | {id(value)})
+    if isinstance(value, FunctionType) and value.__module__ == module:
+        code, names = _code_and_names(value.__code__)
+        logs = _appended_to(value.__code__)
+        read = {name: value.__globals__[name] for name in names if name in value.__globals__ and name not in logs}
+        return [code, describe(read), describe(value.__defaults__), describe(value.__kwdefaults__)]
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(json.dumps(describe(item)) for item in value)
+    if isinstance(value, dict):
+        return [describe(item) for item in value.items()]
+    if isinstance(value, bytes | os.PathLike):
+        return repr(value)
+    if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):  # told without importing numpy
+        return (
+            describe(value.tolist())
+            if value.dtype.hasobject
+            else [repr(value.dtype), value.shape, digest(value.tobytes())]
+        )
+    if type(value).__module__ in ("argparse", module) or isinstance(value, SimpleNamespace):
+        return describe(getattr(value, "__dict__", None))
+    return None
+
+
+def _appended_to(code: CodeType) -> set[str]:
+    """The globals that it uses as a log. They change with every call, and are no settings."""
+    import dis
+
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return {one.argval for one, then in pairs if one.opname == "LOAD_GLOBAL" and then.argval == "append"}
 
 
 def _code_and_names(code: CodeType) -> tuple[list[Any], list[str]]:

@@ -1,9 +1,11 @@
 """--transform stores what the function returns for each sample."""
 
+import argparse
 import functools
 import json
 import multiprocessing
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -331,3 +333,21 @@ def test_what_a_transform_prints_stays_out_of_the_json(raw, tmp_path):
     assert json.loads(done.stdout)["samples"] == 100
     assert "seen" in done.stderr
     assert "judged from the first sample" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("made", "read"),
+    [
+        (lambda k: argparse.Namespace(scale=k), "setting.scale"),
+        (lambda k: {"scale": [k]}, "setting['scale'][0]"),
+        (lambda k: np.array([k]), "setting[0]"),
+        (lambda k: k, "setting"),
+    ],
+)
+def test_a_changed_setting_that_a_helper_reads_is_noticed(raw, tmp_path, made, read):
+    script = tmp_path / "script.py"
+    script.write_text(f"def helper():\n    return {read}\ndef scaled(sample):\n    return {{'v': helper()}}\n")
+    for scale, up_to_date in [(1, False), (2, False), (2, True)]:
+        function = runpy.run_path(str(script), {"setting": made(scale)})["scaled"]
+        assert convert(raw, "out", transform=function, jobs=1).up_to_date == up_to_date
+        assert ShardDataset("out")[0]["v"] == scale
