@@ -152,7 +152,10 @@ class Schedule:
             saved = state.get(name)
             own = self._settings.get(name)
             if saved != own:
-                raise InvalidArgument(f"this state was saved with {name}={saved!r}, not {own!r}. Use that.")
+                raise InvalidArgument(
+                    f"this state was saved with {name}={saved!r}, not {own!r}. "
+                    f"Give the same `{name}` as then, or start the epoch anew with set_epoch()."
+                )
         return int(state["epoch"]), int(state["consumed"])
 
 

@@ -12,9 +12,9 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.mixing import Permutation, key_of, permute, subkeys, uniform
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.orders.base import Lookup, Order, Sampling
-from h5convert.reader.orders.values import PerSample, values_of
+from h5convert.reader.orders.values import PerSample, runs_of, values_of
 from h5convert.reader.orders.weighted import running_shares
-from h5convert.reader.rows import run_of, starts_of
+from h5convert.reader.rows import Rows, Runs, run_of, starts_of
 
 _SHOWN_VALUES = 10  # in a message
 
@@ -48,7 +48,7 @@ class Classes(NamedTuple):
 
     values: list[Any]  # those that occur
     starts: Indices  # of each value's samples in `members`, and then their total
-    members: Indices | None  # None if the samples are sorted as they are
+    members: Indices | Runs
 
 
 @dataclass
@@ -79,25 +79,35 @@ class BalancedOrder(Order):
             partial = np.flatnonzero(turn >= slots_in_full_rounds[kind])
             member[partial] = permute(member[partial], counts[kind[partial]], class_keys[kind[partial]])
             member += starts[kind]
-            return member if members is None else members[member]
+            return members.lookup(member) if isinstance(members, Runs) else members[member]
 
         return samples_at
 
     def settings(self) -> dict[str, Any]:
         _, starts, members = self.classes
-        digests = [digest(array.tobytes()) for array in (self.bounds, starts, members) if array is not None]
+        listed = (members.firsts, members.starts) if isinstance(members, Runs) else (members,)
+        digests = [digest(array.tobytes()) for array in (self.bounds, starts, *listed)]
         return {"shuffle": f"Balanced({digest(' '.join(digests))})"}
 
 
 def _classes(dataset: Sized, field: PerSample) -> Classes:
     parts = getattr(dataset, "datasets", None)
-    if parts is not None and isinstance(field, str) and field == "_dataset":
-        # No value for each sample is read: there may be trillions of patches.
+    if parts is not None and isinstance(field, str) and field == "_dataset":  # torch's ConcatDataset has no such field
         filled = [number for number, part in enumerate(parts) if len(part)]
-        return Classes(filled, starts_of(np.array([len(parts[number]) for number in filled], np.int64)), None)
+        return _classes_of_runs(np.array(filled), np.array([len(parts[number]) for number in filled], np.int64))
+    runs = runs_of(dataset, field, "Balanced")
+    if runs is not None:
+        return _classes_of_runs(*runs)
     values = values_of(dataset, field, "Balanced")
     distinct, counts = np.unique(values, return_counts=True)
     return Classes(distinct.tolist(), starts_of(counts), np.argsort(values, kind="stable"))
+
+
+def _classes_of_runs(values: Array, lengths: Indices) -> Classes:
+    distinct, counts = np.unique(values, return_counts=True)
+    by_value = np.argsort(values, kind="stable")
+    members = Rows.of_runs(starts_of(lengths)[by_value], lengths[by_value])
+    return Classes(distinct.tolist(), members.starts[starts_of(counts)], members)
 
 
 def _enum(dataset: Sized, field: PerSample) -> Mapping[str, int]:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, Indices
 from h5convert.errors import InvalidArgument
+from h5convert.reader.batches import BatchDataset
 from h5convert.reader.torch.kinds import is_torch
 
 PerSample = str | ArrayLike
@@ -17,14 +18,28 @@ PerSample = str | ArrayLike
 def values_of(dataset: Sized, given: PerSample, order: str, method: str = "column") -> Array:
     """One value for each sample. `method` is what to ask of the dataset for a field, and `order` is for messages."""
     found = _ask(dataset, method, given, order) if isinstance(given, str) else given
+    return _one_each(found, len(dataset), given, order)
+
+
+def runs_of(dataset: Sized, given: PerSample, order: str) -> tuple[Array, Indices] | None:
+    """The values and lengths of a field's runs, if the dataset knows them. Patches are too many to list."""
+    if not isinstance(given, str) or not isinstance(dataset, BatchDataset):
+        return None
+    runs = dataset.value_runs(given)
+    if runs is None:
+        return None
+    return _one_each(runs.values, len(runs.lengths), given, order), runs.lengths
+
+
+def _one_each(found: Any, samples: int, given: PerSample, order: str) -> Array:
     subject = f"the field {given!r}" if isinstance(given, str) else "the given array"
     try:
         values = np.asarray(found)
     except ValueError:
         raise InvalidArgument(f"{order} needs one value for each sample, and {subject} is ragged.") from None
-    if values.shape[:1] != (len(dataset),) or values.size != len(dataset):
+    if values.shape[:1] != (samples,) or values.size != samples:
         raise InvalidArgument(
-            f"{order} needs one value for each of the {len(dataset):,} samples, but {subject} has the shape "
+            f"{order} needs one value for each of the {samples:,} samples, but {subject} has the shape "
             f"{values.shape}. Give an array of one value for each sample of this view."
         )
     return values.reshape(-1)

@@ -11,7 +11,8 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.mixing import key_of, uniform
 from h5convert.errors import InvalidArgument
 from h5convert.reader.orders.base import Lookup, Order, Sampling
-from h5convert.reader.orders.values import PerSample, values_of
+from h5convert.reader.orders.values import PerSample, runs_of, values_of
+from h5convert.reader.rows import starts_of
 
 
 class Weighted(Sampling):
@@ -25,7 +26,12 @@ class Weighted(Sampling):
         self.weights = weights
 
     def order_of(self, dataset: Sized) -> Order:
-        return WeightedOrder(running_shares(values_of(dataset, self.weights, "Weighted"), "Weighted's weights"))
+        subject = "Weighted's weights"
+        runs = runs_of(dataset, self.weights, "Weighted")
+        if runs is None:
+            return WeightedOrder(running_shares(values_of(dataset, self.weights, "Weighted"), subject))
+        weights, lengths = runs
+        return WeightedRunsOrder(WeightedOrder(running_shares(weights, subject, lengths)), starts_of(lengths))
 
 
 @dataclass
@@ -44,8 +50,30 @@ class WeightedOrder(Order):
         return {"shuffle": f"Weighted({digest(self.bounds.tobytes())})"}
 
 
-def running_shares(weights: Array, subject: str) -> Array:
-    """The running sums of checked weights, scaled so that the last is exactly 1."""
+@dataclass
+class WeightedRunsOrder(Order):
+    """Draws a run of samples that have the same weight, and then one of its samples."""
+
+    runs: WeightedOrder
+    starts: Indices  # of each run, and then the total
+
+    def lookup(self, seed: int, epoch: int) -> Lookup:
+        runs_at = self.runs.lookup(seed, epoch)
+        lengths = np.diff(self.starts)
+        key = key_of(seed, epoch, 1)
+
+        def samples_at(at: Indices) -> Indices:
+            run = runs_at(at)
+            return self.starts[run] + (uniform(key, at) * lengths[run]).astype(np.int64)
+
+        return samples_at
+
+    def settings(self) -> dict[str, Any]:
+        return {"shuffle": f"Weighted({digest(self.runs.bounds.tobytes() + self.starts.tobytes())})"}
+
+
+def running_shares(weights: Array, subject: str, repeats: Indices | int = 1) -> Array:
+    """The running sums of checked weights, each counted `repeats` times, scaled so that the last is exactly 1."""
     if weights.dtype.kind not in "biuf":
         raise InvalidArgument(f"{subject} must be real numbers, not {weights.dtype}.")
     weights = weights.astype(np.float64)
@@ -58,6 +86,6 @@ def running_shares(weights: Array, subject: str) -> Array:
         return weights
     if not weights.any():
         raise InvalidArgument(f"{subject} are all 0, so no sample can be drawn.")
-    sums: Array = np.cumsum(weights / weights.max())  # scaled first, so that the sum cannot overflow
+    sums: Array = np.cumsum(weights / weights.max() * repeats)  # scaled first, so that the sum cannot overflow
     sums /= sums[-1]
     return sums
