@@ -26,7 +26,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.measure import MIB, Row, Setup, agree, converting, faster, figure, in_turns, more, remove, run
+from benchmarks.measure import Row, Setup, agree, converting, faster, figure, in_turns, more, remove, run
 from h5convert import ShardDataset, ShardLoader, convert
 from tests import buckets
 
@@ -70,9 +70,6 @@ class Site(NamedTuple):
             return self.call(download, "npy", 4, Path(folder))
 
     def empty_folder(self) -> tempfile.TemporaryDirectory[str]:
-        with tempfile.TemporaryFile(dir=self.folder) as file:  # a virtual machine's untouched pages cost double
-            for _ in range(1300):
-                file.write(bytes(MIB))
         return tempfile.TemporaryDirectory(dir=self.folder)
 
 
