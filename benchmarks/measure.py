@@ -15,7 +15,6 @@ from typing import Any
 
 import psutil
 
-
 H5CONVERT = [sys.executable, "-m", "h5convert"]
 MIB = 1 << 20
 

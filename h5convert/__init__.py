@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from h5convert.reader.torch.sampler import ShardSampler
     from h5convert.reader.windows import Windows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Balanced",
     "Bucketed",

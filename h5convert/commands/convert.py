@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from h5convert import storage
 from h5convert.commands.keywords import parse_request
 from h5convert.errors import BadSource, Failed
 from h5convert.events import Listener, Report
@@ -71,7 +72,8 @@ def convert(
     """
     keywords = dict(locals())  # first, while the parameters are all the locals there are
     try:
-        return _run(parse_request(keywords), listener or Listener())
+        with storage.forgetting_options():
+            return _run(parse_request(keywords), listener or Listener())
     except OSError as error:
         place = error.filename2 or error.filename or out
         remedy = "Mend that, and run the command again: it resumes where it stopped."

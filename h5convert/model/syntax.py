@@ -17,10 +17,24 @@ CASTS = (
     *("float16", "float32", "float64", "complex64", "complex128", "bytes", "str"),
 )
 _ALIASES = {
-    "int": "int64", "long": "int64", "float": "float64", "double": "float64", "half": "float16",
-    "i1": "int8", "i2": "int16", "i4": "int32", "i8": "int64",
-    "u1": "uint8", "u2": "uint16", "u4": "uint32", "u8": "uint64",
-    "f2": "float16", "f4": "float32", "f8": "float64", "c8": "complex64", "c16": "complex128",
+    "int": "int64",
+    "long": "int64",
+    "float": "float64",
+    "double": "float64",
+    "half": "float16",
+    "i1": "int8",
+    "i2": "int16",
+    "i4": "int32",
+    "i8": "int64",
+    "u1": "uint8",
+    "u2": "uint16",
+    "u4": "uint32",
+    "u8": "uint64",
+    "f2": "float16",
+    "f4": "float32",
+    "f8": "float64",
+    "c8": "complex64",
+    "c16": "complex128",
 }
 ORIGINS = ("folder", "file", "root")
 

@@ -1,8 +1,9 @@
 """The only code that touches files or buckets. `storage.of(location)` gives the back end of a path or a URL."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 from urllib.parse import unquote
@@ -29,6 +30,7 @@ SIGNED_URLS = "signed_urls"
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/?#]*)")  # two letters at least, so C:// is a drive
 _SIGNATURE = re.compile(r"[?&](sig|[\w-]*signature)=", re.IGNORECASE)
 _registered: dict[str, StorageOptions] = {}  # by bucket
+_in_progress: set[object] = set()
 _forking_process = 0
 
 
@@ -129,6 +131,25 @@ def register(location: str, options: StorageOptions | None) -> None:
     if is_url(location):
         bucket = _bucket_of(location)
         _registered[bucket] = _with_signed_urls(bucket, options or {}, {})
+
+
+@contextlib.contextmanager
+def forgetting_options() -> Iterator[None]:
+    """Options that are registered inside do not outlast it, or a later reader would be given another's credentials.
+
+    Conversions may run in several threads, so the last one to end forgets for all.
+    """
+    token = object()
+    before = dict(_registered)
+    _in_progress.add(token)
+    try:
+        yield
+    finally:
+        _in_progress.discard(token)
+        if not _in_progress:
+            for bucket in _registered.keys() - before.keys():
+                register(bucket, None)
+            _registered.update(before)
 
 
 def registered() -> dict[str, StorageOptions]:

@@ -9,13 +9,10 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple
 
 from h5convert import storage
 from h5convert.storage.base import OpenFile, Stamp
-
-if TYPE_CHECKING:
-    from h5convert.storage.objects.bucket import ObjectFile
 
 PAGE = 4 << 10  # the unit of bookkeeping, to which every range is rounded
 LARGEST_GAP = 16 << 10  # fetching this much that nobody needs is cheaper than a further request
@@ -62,7 +59,7 @@ class RangeCache:
         """This version of an object. Once it has been replaced, a read that needs a request raises ESTALE."""
         # Without an ETag two versions may have the same stamp, so nothing is shared with other readers.
         version = (location, stamp) if stamp.version else object()
-        return CachedFile(self, cast("ObjectFile", storage.open_file(location, stamp)), version)
+        return CachedFile(self, storage.open_file(location, stamp), version)
 
     def clear(self) -> None:
         """Forget everything, and withdraw the requests that have not begun."""
@@ -147,7 +144,7 @@ def _joined(pages: list[int]) -> Iterator[range]:
 class CachedFile(OpenFile):
     """An object that is read through a `RangeCache`."""
 
-    def __init__(self, cache: RangeCache, source: "ObjectFile", version: Hashable) -> None:
+    def __init__(self, cache: RangeCache, source: OpenFile, version: Hashable) -> None:
         self.cache = cache
         self.source = source
         self.version = version

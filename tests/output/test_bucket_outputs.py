@@ -178,6 +178,7 @@ def test_no_secret_is_recorded(raw, bucket, s3, tmp_path):
     signed, secret = s3.signed(f"{bucket}/raw/0.h5"), os.environ["AWS_SECRET_ACCESS_KEY"]
     convert(signed, tmp_path / "out", **OPTIONS)
     convert(f"{bucket}/raw", f"{bucket}/out", storage_options={"secret_access_key": secret}, **OPTIONS)
+    assert secret not in str(storage.registered())
     stored = [*s3.objects(f"{bucket}/out").values(), *(path.read_bytes() for path in tmp_path.glob("out/**/*.json"))]
     for word in (secret, "Signature", "Credential"):
         assert not any(word.encode() in data for data in stored)

@@ -48,9 +48,43 @@ FILE_CALLS = {
     "open",
     *(f"io.{name}" for name in ("open", "FileIO")),
     *(f"np.{name}" for name in ("load", "save", "memmap", "fromfile")),
-    *(f"os.path.{name}" for name in "exists lexists isdir isfile islink realpath getsize getmtime samefile".split()),
-    *(f"os.{name}" for name in "open stat lstat fstat listdir scandir walk mkdir makedirs rmdir remove unlink".split()),
-    *(f"os.{name}" for name in "rename replace link symlink readlink utime chmod fsync pread access statvfs".split()),
+    *(
+        f"os.path.{name}"
+        for name in ["exists", "lexists", "isdir", "isfile", "islink", "realpath", "getsize", "getmtime", "samefile"]
+    ),
+    *(
+        f"os.{name}"
+        for name in [
+            "open",
+            "stat",
+            "lstat",
+            "fstat",
+            "listdir",
+            "scandir",
+            "walk",
+            "mkdir",
+            "makedirs",
+            "rmdir",
+            "remove",
+            "unlink",
+        ]
+    ),
+    *(
+        f"os.{name}"
+        for name in [
+            "rename",
+            "replace",
+            "link",
+            "symlink",
+            "readlink",
+            "utime",
+            "chmod",
+            "fsync",
+            "pread",
+            "access",
+            "statvfs",
+        ]
+    ),
     "Path",
 }
 
