@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 
@@ -44,49 +45,12 @@ HOMES = {
     "pickle": ("reader/loader/", "storage/objects/helper.py"),
     **dict.fromkeys(["shutil", "tempfile", "glob", "mmap", "fcntl"], ("storage/",)),
 }
-FILE_CALLS = {
-    "open",
-    *(f"io.{name}" for name in ("open", "FileIO")),
-    *(f"np.{name}" for name in ("load", "save", "memmap", "fromfile")),
-    *(
-        f"os.path.{name}"
-        for name in ["exists", "lexists", "isdir", "isfile", "islink", "realpath", "getsize", "getmtime", "samefile"]
-    ),
-    *(
-        f"os.{name}"
-        for name in [
-            "open",
-            "stat",
-            "lstat",
-            "fstat",
-            "listdir",
-            "scandir",
-            "walk",
-            "mkdir",
-            "makedirs",
-            "rmdir",
-            "remove",
-            "unlink",
-        ]
-    ),
-    *(
-        f"os.{name}"
-        for name in [
-            "rename",
-            "replace",
-            "link",
-            "symlink",
-            "readlink",
-            "utime",
-            "chmod",
-            "fsync",
-            "pread",
-            "access",
-            "statvfs",
-        ]
-    ),
-    "Path",
-}
+FILE_CALL = re.compile(
+    r"open|Path|io\.(open|FileIO)|np\.(load|save|memmap|fromfile)"
+    r"|os\.path\.(l?exists|isdir|isfile|islink|realpath|getsize|getmtime|samefile)"
+    r"|os\.(open|[lf]?stat|listdir|scandir|walk|mkdir|makedirs|rmdir|remove|unlink|rename|replace)"
+    r"|os\.(link|symlink|readlink|utime|chmod|fsync|pread|access|statvfs)"
+)
 
 
 def nodes(*kinds):
@@ -143,7 +107,7 @@ def test_each_library_has_its_home(imports):
 
 
 def test_only_storage_touches_the_file_system(calls):
-    assert [(file, name) for file, name in calls if name in FILE_CALLS and not file.startswith("storage/")] == []
+    assert [(file, name) for file, name in calls if FILE_CALL.fullmatch(name) and not file.startswith("storage/")] == []
 
 
 def test_only_the_command_line_prints_and_nothing_evaluates(calls):
