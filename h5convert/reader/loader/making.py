@@ -16,6 +16,7 @@ from h5convert.reader.wrappers import as_ours
 
 # Small batches are gathered several at a time, or handing them over would cost more than gathering them.
 JOB_BYTES = 8 << 20
+PADDED_JOB_BYTES = 2 << 20  # these are gathered batch by batch, and small jobs keep their buffers in the CPU's cache
 JOB_SAMPLES = 1 << 15
 JOB_BATCHES = 64
 _JOBS_IN_A_LOOKAHEAD = 8  # the jobs in flight must not span so much of the order that a small cache cannot hold it
@@ -55,7 +56,8 @@ class BatchMaker:
         """The samples in a job. It is a single batch unless this `only_gathers`."""
         if self._plain is None or not self.only_gathers:
             return self._batch_size
-        samples = min(JOB_SAMPLES, JOB_BYTES // max(1, self._plain.sample_bytes()))
+        job_bytes = JOB_BYTES if self._padding is None else min(JOB_BYTES, PADDED_JOB_BYTES)
+        samples = min(JOB_SAMPLES, job_bytes // max(1, self._plain.sample_bytes()))
         if lookahead is not None:
             samples = min(samples, lookahead.distance // _JOBS_IN_A_LOOKAHEAD)
         return self._batch_size * max(1, min(JOB_BATCHES, samples // self._batch_size))
