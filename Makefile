@@ -29,6 +29,7 @@ $(BIN)/python:
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable . torch==2.13.0
+	$(BIN)/python -m compileall -q h5convert
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python

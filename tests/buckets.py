@@ -256,6 +256,7 @@ def bucket(s3, monkeypatch, tmp_path_factory):
             monkeypatch.delenv(name)
     for name, value in variables(s3.endpoint).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr("h5convert.storage._registered", {})  # a command that ran in this process has left its options
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     return f"s3://{BUCKET}/{uuid.uuid4().hex[:12]}"
 

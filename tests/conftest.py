@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +10,17 @@ pytest_plugins = ["buckets"]
 
 # A test file that runs as a script finds `support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_configure(config):
+    """Hundreds of tests start the command. Where Python may write no bytecode, each would compile it all anew."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(Path(__file__).parent.parent / "h5convert", quiet=2)
+
+
+def pytest_collection_finish():
+    """By now torch and the rest are imported. A collection that walks them after a fork copies every page."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["npy", "zarr"])

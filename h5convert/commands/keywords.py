@@ -47,7 +47,7 @@ def parse_request(given: Keywords) -> Request:
         transform=transform,
         resources=Resources(keywords.get("jobs"), memory, keywords.get("executor"), keywords.get("scheduler")),
         by_content=keywords.get("fingerprint") == "content",
-        depfile=_depfile(keywords, [out, *arguments]),
+        depfile=_depfile(keywords, out),
         check=bool(keywords.get("check")),
         dry_run=bool(keywords.get("dry_run")),
         force=bool(keywords.get("force")),
@@ -107,11 +107,11 @@ def _as_before(origin: Origin, keywords: Keywords) -> Keywords:
     return before | keywords
 
 
-def _depfile(keywords: Keywords, others: list[str]) -> str | None:
+def _depfile(keywords: Keywords, out: str) -> str | None:
     if not keywords.get("depfile"):
         return None
     path = os.fspath(keywords["depfile"])
-    if storage.is_url(path) or any(storage.is_url(storage.location_of(each)) for each in others):
+    if storage.is_url(path) or storage.is_url(out):
         raise InvalidArgument("--depfile is for Make, which sees only local files. With a bucket, run convert always.")
     if LOCAL.is_folder(path) or (LOCAL.stamp(path) and is_source(path)):
         raise Refused(f"--depfile {path} would replace data. Give it a name of its own, such as shards.d")

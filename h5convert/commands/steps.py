@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from h5convert import storage
 from h5convert.common.digests import digest
 from h5convert.common.words import some
 from h5convert.errors import BadSource, Refused
@@ -30,6 +31,7 @@ from h5convert.output.workspace import Workspace, locked
 from h5convert.plan.output import Plan
 from h5convert.plan.summary import summarize
 from h5convert.prepare.function import inherited_by_forks
+from h5convert.storage import paths
 from h5convert.storage.base import Lock
 
 if TYPE_CHECKING:  # most conversions do not prepare, and need not load its code
@@ -94,7 +96,10 @@ def scan(conversion: Conversion) -> Interpretation:
     present = [file for file in _named_files(found) if fingerprints[file].stamp]
     writing.check_workers(context, present, may_write=not request.dry_run)
     selector = request.options.selector
-    interpretation = interpret(request.arguments, found, selector, request.target, context.workers, context.listener)
+    arguments = [
+        each if storage.is_url(each) else paths.from_working_folder(each, request.start) for each in request.arguments
+    ]
+    interpretation = interpret(arguments, found, selector, request.target, context.workers, context.listener)
     for note in interpretation.notes:
         context.listener.note(note)
     return interpretation

@@ -4,19 +4,26 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from h5convert.common.digests import digest
 from h5convert.common.words import short_path
 from h5convert.storage import paths
 from h5convert.storage.local import LOCAL
 
-_ARRIVED = ".h5convert-an-input-arrived"
+_STALE = ".h5convert-run-again"  # a phony target, so that whatever depends on it is never up to date
 
 
-def write_depfile(path: str, target: str, files: Sequence[str], folders: Sequence[str], absent: Sequence[str]) -> None:
-    """`absent` are files that the conversion would have read, had they been there."""
-    files = [_alias(file, path) if file.endswith(")") else file for file in files]
-    text = os.fsencode("\n".join(_lines(target, files, folders, absent)) + "\n")
+class Prerequisites(NamedTuple):
+    files: Sequence[str]
+    folders: Sequence[str]
+    absent: Sequence[str]  # files that the conversion would have read, had they been there
+    has_remote: bool  # Make cannot see into a bucket, so it then always runs the conversion, which can
+
+
+def write_depfile(path: str, target: str, inputs: Prerequisites) -> None:
+    files = [_alias(file, path) if file.endswith(")") else file for file in inputs.files]
+    text = os.fsencode("\n".join(_lines(target, inputs._replace(files=files))) + "\n")
     with contextlib.suppress(FileNotFoundError):
         if LOCAL.read(path) == text:  # Make starts over when a file that it includes is rewritten
             return
@@ -33,21 +40,21 @@ def _alias(file: str, depfile: str) -> str:
     return link
 
 
-def _lines(target: str, files: Sequence[str], folders: Sequence[str], absent: Sequence[str]) -> Iterable[str]:
-    file_names = [_escaped(short_path(file)) for file in dict.fromkeys(files)]
+def _lines(target: str, inputs: Prerequisites) -> Iterable[str]:
+    file_names = [_escaped(short_path(file)) for file in dict.fromkeys(inputs.files)]
     # As `data/.`, so that no built-in rule can make it from a data.sh or a data.c beside it.
-    folder_names = [_escaped(short_path(os.path.join(folder, "."))) for folder in dict.fromkeys(folders)]
+    folder_names = [_escaped(short_path(os.path.join(folder, "."))) for folder in dict.fromkeys(inputs.folders)]
     # A file that arrives may keep an old time, so its presence alone makes the target stale.
-    awaited = [_escaped(short_path(paths.real(file))).replace(",", "?").replace("\\#", "?") for file in absent]
-    arrivals = [f"$(if $(wildcard {name}),{_ARRIVED})" for name in awaited]
+    awaited = [_escaped(short_path(paths.real(file))).replace(",", "?").replace("\\#", "?") for file in inputs.absent]
+    phonies = [_STALE] if inputs.has_remote else [f"$(if $(wildcard {name}),{_STALE})" for name in awaited]
 
-    yield " \\\n  ".join([_as_target(_escaped(os.path.normpath(target))) + ":", *file_names, *folder_names, *arrivals])
+    yield " \\\n  ".join([_as_target(_escaped(os.path.normpath(target))) + ":", *file_names, *folder_names, *phonies])
     yield ""
     # With an empty rule, a deleted input rebuilds the target rather than stopping Make.
     for name in (*file_names, *folder_names):
         yield f"{_as_target(name)}:"
-    if arrivals:
-        yield f".PHONY: {_ARRIVED}"
+    if phonies:
+        yield f".PHONY: {_STALE}"
     # Make tries its built-in rules, which would write x.h5 from an x.h5.sh, only on a name that no pattern matches.
     for pattern in dict.fromkeys(filter(None, map(_pattern, file_names))):
         yield f"{pattern}: %.h5convert-never-exists ; @:"

@@ -11,7 +11,7 @@ from h5convert.errors import H5ConvertError, Refused
 from h5convert.format.names import MANIFEST
 from h5convert.hdf5.discover import Found, discover
 from h5convert.model.request import Request
-from h5convert.output.depfile import write_depfile
+from h5convert.output.depfile import Prerequisites, write_depfile
 from h5convert.output.fingerprints import changed_since
 from h5convert.output.record import RECORD_VERSION, Fingerprint, Record
 from h5convert.output.status import Status
@@ -45,7 +45,8 @@ def update_depfile(request: Request, found: Found, inputs: Mapping[str, Fingerpr
     files = [file for file, stamp in local.items() if stamp] + _transform_files(request)
     absent = [file for file, stamp in local.items() if not stamp]
     folders = [folder for folder in found.folders if not storage.is_url(folder)]
-    write_depfile(request.depfile, os.path.join(request.target, MANIFEST), files, folders, absent)
+    prerequisites = Prerequisites(files, folders, absent, has_remote=len(local) < len(inputs))
+    write_depfile(request.depfile, os.path.join(request.target, MANIFEST), prerequisites)
 
 
 def finish_unchanged(request: Request, workspace: Workspace, found: Found, status: Status) -> None:

@@ -90,3 +90,12 @@ def is_pattern(text: str) -> bool:
 def expand(pattern: str, start: str | None = None) -> list[str]:
     """The absolute paths that a glob matches, in no particular order. `**` stands for any number of levels."""
     return [absolute(match, start) for match in glob.glob(pattern, root_dir=start, recursive=True)]
+
+
+def from_working_folder(argument: str, start: str) -> str:
+    """A path or a glob that begins at `start`, as it would be typed in the working directory."""
+    argument = os.path.expanduser(argument)
+    if start == os.getcwd():
+        return argument
+    path = os.path.join(start, argument)
+    return path if os.path.lexists(path) else os.path.join(glob.escape(start), argument)

@@ -10,6 +10,8 @@ import xarray as xr
 from layout_support import as_suggested, converted, equal, inspected, refusal, run
 from support import write
 
+from h5convert import ShardDataset, convert
+
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
 GRID = ("time", "lat", "lon")
 
@@ -101,6 +103,17 @@ def test_paired_files_outside_the_working_folder_leave_no_absolute_path(tmp_path
     monkeypatch.chdir("a/b")
     equal(converted(tmp_path / "raw")[0].column("z")[4:], weather("z", day=2)["z"].values)
     assert "z=../*/z.nc::z" in inspected(tmp_path / "raw")["selection"]
+
+
+def test_paired_files_are_found_again_from_another_folder(tmp_path, monkeypatch):
+    for day in (1, 2):
+        for name in "tz":
+            save(weather(name, day=day), tmp_path / f"raw/{name}/{day}.nc")
+        if day == 1:
+            convert("raw", "shards", decode=True)
+    monkeypatch.chdir("raw/t")
+    assert convert(out="../../shards").samples == 8
+    equal(ShardDataset("../../shards").column("z")[4:], weather("z", day=2)["z"].values)
 
 
 def test_variables_in_a_bucket_are_paired(s3, bucket):

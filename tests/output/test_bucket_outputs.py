@@ -167,10 +167,9 @@ def test_a_writer_that_has_lost_its_lease_commits_nothing(raw, bucket, s3, objec
     assert objects(bucket) == before
 
 
-def test_make_is_told_that_it_cannot_see_a_bucket(raw, bucket, tmp_path):
-    for source, out in ((raw, bucket), (bucket, tmp_path / "out")):
-        with pytest.raises(H5ConvertError, match="only local files"):
-            convert(source, out, depfile=tmp_path / "out.d")
+def test_make_cannot_have_a_bucket_as_its_target(raw, bucket, tmp_path):
+    with pytest.raises(H5ConvertError, match="only local files"):
+        convert(raw, bucket, depfile=tmp_path / "out.d")
 
 
 def test_no_secret_is_recorded(raw, bucket, s3, tmp_path):

@@ -240,3 +240,10 @@ def test_an_edited_transform_is_noticed():
     assert satisfied()
     Path("prep.py").write_text("def same(sample):\n    return dict(sample)\n")
     assert not satisfied()
+
+
+def test_with_sources_in_a_bucket_make_always_asks(s3, bucket):
+    s3.upload(Path("raw"), bucket)
+    build(bucket)
+    assert not satisfied()
+    assert build(bucket).up_to_date

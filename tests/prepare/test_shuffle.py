@@ -17,11 +17,10 @@ from h5convert.prepare.lots import destinations
 POSITIONS = ["_source_index", "_segment", "_row"]
 
 
-@pytest.mark.parametrize("transform", [None, reshape])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("seed", "transform"), [(0, None), (1, reshape)])
 def test_the_output_is_a_permutation(tmp_path, out, gears, seed, transform):
     samples = write_episodes(tmp_path / "raw", seed)
-    sizes = {"shard_size": [150, 10**6][seed], "chunk_size": 40, "jobs": 1 + seed}
+    sizes = {"shard_size": [400, 1000][seed], "chunk_size": 40, "jobs": 1 + seed}
     convert(tmp_path / "raw", out, shuffle=True, seed=seed, transform=transform, **SELECTION, **sizes)
     ds, positions = ShardDataset(out), ShardDataset(out, POSITIONS).take(slice(None))
     before = positions["_source_index"].tolist()

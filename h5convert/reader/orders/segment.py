@@ -27,7 +27,7 @@ class SegmentOrder(Order):
 
 def segment_order(dataset: Sized, block_size: int | None) -> Order:
     if not isinstance(dataset, BatchDataset):
-        raise InvalidArgument('shuffle="segment" needs a dataset of h5convert, with no wrapper around it.')
+        raise InvalidArgument('shuffle="segment" needs a ShardDataset or one built on it, with no wrapper around it.')
     lengths, segments = dataset.segment_runs()
     keep_chunks_decoded(dataset, int(lengths.max(initial=0)), _RUNS_OF_A_SEGMENT, _MOST_DECODED_BYTES)
     return SegmentOrder(Groups.by_label(lengths, segments))
