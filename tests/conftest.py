@@ -41,3 +41,11 @@ def gears(request):
     """Runs a test once as shipped, and once with tiny blocks."""
     if request.param == "tiny":
         request.getfixturevalue("tiny_gears")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_job_unless_asked():
+    """Forking this large process costs more than most tests. Those with `jobs=`, and the real command, have workers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("h5convert.execute.pools.usable_cpus", lambda: 1)
+        yield
