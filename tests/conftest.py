@@ -44,8 +44,9 @@ def gears(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def one_job_unless_asked():
-    """Forking this large process costs more than most tests. Those with `jobs=`, and the real command, have workers."""
+def quick_conversions():
+    """Forks of this large process, and waits for the disk, cost more than most tests. The real command has both."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("h5convert.execute.pools.usable_cpus", lambda: 1)
+        patch.setattr("h5convert.execute.pools.usable_cpus", lambda: 1)  # unless a test gives `jobs`
+        patch.setattr(os, "fsync", lambda descriptor: None)  # it matters to a power cut, and not to a kill
         yield

@@ -15,6 +15,7 @@ def _terminate(*_: object) -> NoReturn:
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we do no algebra, and its threads spin at start-up
+    gc.set_threshold(20_000)  # imports make many objects and no garbage, and by default it looks after every 700
     signal.signal(signal.SIGTERM, _terminate)
     try:
         from h5convert.cli.app import app

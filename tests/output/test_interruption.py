@@ -71,8 +71,7 @@ def field(files):
 
 
 @pytest.mark.parametrize("updating", [False, True], ids=["fresh", "update"])
-def test_a_kill_at_every_step(raw, out, tmp_path, updating, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda fd: None)  # it matters to a power cut, and not to a kill
+def test_a_kill_at_every_step(raw, out, tmp_path, updating):
     old = tmp_path / "old"
     old.mkdir()
     if updating:  # one source is replaced, one moves forward, and the last shard goes

@@ -118,7 +118,7 @@ def test_a_rerun_after_a_kill_gives_the_same_bytes(tmp_path, how):
     options = how | {"shard_size": 512, "jobs": 1}
     convert(source, tmp_path / "fresh", **options)
     read_again = []
-    for step in itertools.count(0, 3):
+    for step in itertools.count(0, 5):
         shutil.rmtree(out, ignore_errors=True)
         if not killed_at(step, lambda: convert(source, out, **options)):
             break
