@@ -113,7 +113,6 @@ def store(folder, rng, element, shape, storage, dtype=None):
 
 @pytest.fixture(params=STORAGE)
 def storage(request, monkeypatch, gears):
-    monkeypatch.setattr("os.fsync", lambda fd: None)
     monkeypatch.setattr("h5convert.storage.maps.MOST_MAPS", 0 if "not mapped" in request.param else 24_000)
     return STORAGE[request.param]
 
