@@ -51,6 +51,10 @@ Transform = Annotated[
         help="FILE.py:NAME or MODULE:NAME. It gets each sample as a dict, and what it returns is stored.",
     ),
 ]
+Depends = Annotated[
+    list[str] | None,
+    option("--depends", group=_PREPARING, metavar="FILE", help="A file, folder or glob that it reads. Repeatable."),
+]
 Shuffle = Annotated[bool, option("--shuffle", group=_PREPARING, help="Store the samples in a random order.")]
 Seed = Annotated[int | None, option("--seed", group=_PREPARING, metavar="N", help="Of that order. Default: 0")]
 Stats = Annotated[
@@ -122,6 +126,7 @@ def run(
     skip_incomplete: shared.SkipIncomplete = False,
     skip_bad: SkipBad = False,
     transform: Transform = None,
+    depends: Depends = None,
     shuffle: Shuffle = False,
     seed: Seed = None,
     stats: Stats = None,

@@ -40,6 +40,7 @@ KEYWORDS = {
     "skip_incomplete": Kind.FLAG,
     "skip_bad": Kind.FLAG,
     "transform": Kind.TEXT,
+    "depends": Kind.TEXTS,
     "shuffle": Kind.FLAG,
     "seed": Kind.NUMBER,
     "stats": Kind.TEXTS,
@@ -96,8 +97,9 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise InvalidArgument(f"{file}: {name} is set twice, the second time as {key!r}. Keep one.")
         keywords[name] = _checked_value(key, value, KEYWORDS[name], file)
 
-    if "sources" in keywords:
-        keywords["sources"] = [_resolve_source(source, file) for source in keywords["sources"]]
+    for name in ("sources", "depends"):
+        if name in keywords:
+            keywords[name] = [_resolve_source(source, file) for source in keywords[name]]
     for name in ("out", "depfile"):
         if name in keywords:
             keywords[name] = _resolve(keywords[name], file)

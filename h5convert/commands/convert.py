@@ -13,6 +13,7 @@ from h5convert.hdf5.discover import Found, discover
 from h5convert.model.request import Request
 from h5convert.model.selector import Several
 from h5convert.output.finish import finish_unchanged
+from h5convert.output.record import RECORD_VERSION
 from h5convert.output.status import Status, assess
 from h5convert.output.workspace import Workspace, refuse_foreign_folder
 
@@ -58,6 +59,7 @@ def convert(
     config: PathOrUrl | None = None,
     wait: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    depends: PathOrUrl | Iterable[PathOrUrl] | None = None,
 ) -> Report:
     """Convert HDF5 files into shards. Called again, it resumes, updates, or does nothing.
 
@@ -87,8 +89,12 @@ def _run(request: Request, listener: Listener) -> Report:
     started = time.time_ns()
     workspace = Workspace(request.out)
     refuse_foreign_folder(workspace)
-    found = discover(request.arguments, request.options.selector, request.out, request.start)
+    found = discover(request.arguments, request.options.selector, request.out, request.start, request.depends)
     status = assess(request, workspace, found, listener)
+    if status.is_current and status.record.version < RECORD_VERSION:
+        from h5convert.commands.review import reviewed
+
+        status = reviewed(request, workspace, found, status)
     if request.check or (status.is_current and not request.dry_run):
         return _without_work(request, workspace, found, status)
 

@@ -12,6 +12,7 @@ from h5convert.model.request import Request
 from h5convert.model.selector import one_of
 from h5convert.model.transform import parse_transform
 from h5convert.output.sources import Origin, origin_of
+from h5convert.storage import paths
 from h5convert.storage.local import LOCAL
 
 Keywords = dict[str, Any]
@@ -29,9 +30,15 @@ def parse_request(given: Keywords) -> Request:
     start = os.getcwd()
     if "sources" not in keywords:
         origin = _origin_to_repeat(target, out, keywords)
+        if "depends" in keywords:  # unlike all that was recorded, these begin at the working directory
+            typed = _locations(keywords, "depends")
+            keywords["depends"] = [each if storage.is_url(each) else paths.absolute(each) for each in typed]
         keywords = _as_before(origin, keywords)
         start = origin.start
-    arguments = _arguments(keywords)
+    arguments = _locations(keywords, "sources")
+    depends = _locations(keywords, "depends")
+    if depends and "transform" not in keywords:
+        raise InvalidArgument("--depends names files that a transform reads. Add --transform, or leave it out.")
 
     transform = parse_transform(keywords["transform"]) if "transform" in keywords else None
     one_of("--fingerprint", keywords.get("fingerprint"), "stat", "content")
@@ -45,6 +52,7 @@ def parse_request(given: Keywords) -> Request:
         out=out,
         options=parse_options(keywords, out, transform.name if transform else None),
         transform=transform,
+        depends=depends,
         resources=Resources(keywords.get("jobs"), memory, keywords.get("executor"), keywords.get("scheduler")),
         by_content=keywords.get("fingerprint") == "content",
         depfile=_depfile(keywords, out),
@@ -69,9 +77,9 @@ def _output(keywords: Keywords) -> tuple[str, str]:
     return (out if storage.is_url(typed) else typed), out
 
 
-def _arguments(keywords: Keywords) -> list[str]:
-    sources = keywords["sources"]
-    arguments = [os.fspath(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+def _locations(keywords: Keywords, name: str) -> list[str]:
+    given = keywords.get(name, [])
+    arguments = [os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
     for argument in arguments:
         _register(argument, keywords)
     return arguments
@@ -103,6 +111,7 @@ def _as_before(origin: Origin, keywords: Keywords) -> Keywords:
         before.pop("codec", None)
         before.pop("chunk_size", None)
     before["sources"] = record.arguments or origin.found.files  # release 0.1 recorded only the files
+    before["depends"] = record.depends
     before["fingerprint"] = "content" if record.by_content else "stat"
     return before | keywords
 

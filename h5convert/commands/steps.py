@@ -1,12 +1,14 @@
 """The steps of a conversion that has work to do. Each takes what the last one returned."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from h5convert import storage
 from h5convert.common.digests import digest
+from h5convert.common.moments import fill_value_warning
 from h5convert.common.words import some
 from h5convert.errors import BadSource, Refused
 from h5convert.events import Listener, Report
@@ -30,7 +32,7 @@ from h5convert.output.status import Status, assess, dropped_sources_warning
 from h5convert.output.workspace import Workspace, locked
 from h5convert.plan.output import Plan
 from h5convert.plan.summary import summarize
-from h5convert.prepare.function import inherited_by_forks
+from h5convert.prepare.function import inherited_by_forks, leaving_no_modules
 from h5convert.storage import paths
 from h5convert.storage.base import Lock
 
@@ -58,6 +60,7 @@ class Planned(NamedTuple):
     blueprint: Blueprint
     stamps: InputStamps
     warnings: list[str]
+    disagreements: list[str]  # those of the warnings that say the segments do not belong together
 
 
 @contextlib.contextmanager
@@ -84,7 +87,12 @@ def starting(
     """Start the workers."""
     if status.reasons and (status.record.files or workspace.exists(workspace.manifest)):
         listener.note(f"{request.target} is out of date: {some(status.reasons, 4)}")
-    with young_gc_only(), inherited_by_forks(request.transform), start_workers(request.resources) as workers:
+    with (
+        young_gc_only(),
+        leaving_no_modules(),
+        inherited_by_forks(request.transform),
+        start_workers(request.resources) as workers,
+    ):
         yield Conversion(request, found, status, Context(workspace, workers, request.resources.memory, listener))
 
 
@@ -108,7 +116,7 @@ def scan(conversion: Conversion) -> Interpretation:
 def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
     """Decide every column and shard, and tell the user."""
     request = conversion.request
-    survey = preflight(interpretation.scans, interpretation.selector, request.options.skip_bad)
+    survey = preflight(interpretation.scans, interpretation.selector, request.options.skip_bad, interpretation.declared)
     plan, space_warnings = _plan_sources(conversion, interpretation, survey)
     stamps = _input_stamps(conversion, interpretation.scans)
     identities = _identities(conversion, stamps)
@@ -123,12 +131,15 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
         from h5convert.prepare.passes import plan_preparation
 
         context = conversion.context
-        preparation = plan_preparation(context, request, conversion.status, plan, blueprint, identities, stamps)
+        identity = conversion.status.fingerprints.identity
+        read = [f"{os.path.basename(file)} {identity(file)}" for file in conversion.found.dependencies]
+        preparation = plan_preparation(context, request, conversion.status, plan, blueprint, identities, stamps, read)
         blueprint = preparation.blueprint()
 
     dropped = dropped_sources_warning(conversion.status.record, conversion.found, request.target)
     warnings = [*dropped, *conversion.found.warnings, *survey.warnings, *interpretation.warnings, *space_warnings]
-    planned = Planned(interpretation, plan, preparation, blueprint, stamps, warnings)
+    disagreements = [*survey.disagreements, *interpretation.doubts]
+    planned = Planned(interpretation, plan, preparation, blueprint, stamps, warnings, disagreements)
     _announce(conversion, planned, survey.notes)
     return planned
 
@@ -171,10 +182,12 @@ def write(conversion: Conversion, planned: Planned, stock: Stock) -> Written:
 
         prepared = passes.second_pass(context, preparation, stock, destination)
     direct, warnings = writing.write_columns(context, columns, planned.blueprint, stock, planned.stamps, destination)
-    _warn(context.listener, warnings)
     shards = stock.published | stock.staged | prepared | direct
     known = conversion.status.record.moments
     moments, stats = writing.statistics(context, planned.blueprint, shards, known, stock.missing)
+    fields = planned.blueprint.manifest.fields
+    warnings += filter(None, (fill_value_warning(name, fields[name].attrs, own) for name, own in stats.items()))
+    _warn(context.listener, warnings)
     return Written(planned.blueprint, stock, shards, moments, stats, warnings)
 
 
@@ -249,7 +262,7 @@ def _announce(conversion: Conversion, planned: Planned, notes: Sequence[str]) ->
 
 def _named_files(found: Found) -> list[str]:
     partners = [file for files in found.partners.values() for file in files]
-    return [*found.files, *found.companions.values(), *partners]
+    return [*found.files, *found.companions.values(), *partners, *found.dependencies]
 
 
 def _input_stamps(conversion: Conversion, scans: Sequence[Scan]) -> InputStamps:

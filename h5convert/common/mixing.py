@@ -3,6 +3,8 @@
 Checkpoints and splits rely on these values. They never change, and tests pin them.
 """
 
+from itertools import accumulate
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -51,18 +53,20 @@ def permutation(size: int, seed: int, epoch: int) -> Indices:
     return permute(np.arange(size), max(size, 1), key_of(seed, epoch))
 
 
-def permute(at: Indices, size: int | Indices, key: Words) -> Indices:
+def permute(at: Indices, size: int | Indices, key: Words, inverse: bool = False) -> Indices:
     """Where a random bijection of `range(size)` sends each of `at`. `size` and `key` have one entry, or one for each.
 
     A Feistel network permutes the next power of two. What lands outside the range goes through it again.
+    The `inverse` tells where each of `at` came from.
     """
     sizes = np.atleast_1d(size).astype(np.uint64)
     _, bit_lengths = np.frexp((sizes - _ONE).astype(np.float64))
     bits = np.maximum(bit_lengths, _FEWEST_BITS).astype(np.uint64)
-    result = _feistel(at.astype(np.uint64), bits, key)
+    network = _inverse_feistel if inverse else _feistel
+    result = network(at.astype(np.uint64), bits, key)
     outside = np.flatnonzero(result >= sizes)
     while len(outside):
-        again = _feistel(result[outside], _entries(bits, outside), _entries(key, outside))
+        again = network(result[outside], _entries(bits, outside), _entries(key, outside))
         result[outside] = again
         outside = outside[again >= _entries(sizes, outside)]
     return result.view(np.int64)
@@ -124,6 +128,19 @@ def _feistel(words: Words, bits: Words, key: Words) -> Words:
         low ^= _hash(high, key, low_bits)
         key = key + _GOLDEN
         high ^= _hash(low, key, high_bits)
+    low |= high << low_bits
+    return low
+
+
+def _inverse_feistel(words: Words, bits: Words, key: Words) -> Words:
+    low_bits = bits >> _ONE
+    high_bits = bits - low_bits
+    low = words & ((_ONE << low_bits) - _ONE)
+    high = words >> low_bits
+    keys = list(accumulate([_GOLDEN] * _ROUNDS, initial=key))
+    while len(keys) > 1:
+        high ^= _hash(low, keys.pop(), high_bits)
+        low ^= _hash(high, keys.pop(), low_bits)
     low |= high << low_bits
     return low
 

@@ -1,6 +1,6 @@
 """Count, extremes, mean and variance of values that come in blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -194,3 +194,20 @@ def _of_scattered(values: Array, indices: Array, width: int) -> Moments:
     mean = np.bincount(indices, values, width) / np.maximum(n, 1)
     squares = np.bincount(indices, (values - mean[indices]) ** 2, width).astype(np.float64)
     return Moments(n, nans, low, high, mean, squares)
+
+
+def fill_value_warning(name: str, attrs: Mapping[str, Any], stats: Mapping[str, Any]) -> str | None:
+    """What to say if these statistics took in a number that the field's attributes give for "no value"."""
+    extremes = np.array([stats["min"], stats["max"]], np.float64)
+    for attribute in ("_FillValue", "missing_value"):
+        fills = np.ravel(attrs.get(attribute, []))
+        for fill in fills.tolist() if fills.dtype.kind in "iuf" else ():
+            # An attribute in double precision may stand for values in single precision.
+            if (
+                np.isclose(extremes, fill, rtol=1e-7, atol=0).any(0) | ((extremes[0] < fill) & (fill < extremes[1]))
+            ).any():
+                return (
+                    f"the statistics of {name!r} count its {attribute} {fill:g} as a value. "
+                    "Convert with --decode, which makes it NaN and so leaves it out"
+                )
+    return None

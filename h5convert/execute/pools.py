@@ -1,5 +1,6 @@
 """Worker processes on this machine, and the choice between those, a cluster and someone else's executor."""
 
+import contextlib
 import functools
 import gc
 import multiprocessing
@@ -14,6 +15,7 @@ from concurrent import futures
 from multiprocessing.connection import Connection
 from typing import Any
 
+from h5convert.common.shared_state import while_any_is_inside
 from h5convert.execute import progress
 from h5convert.execute.workers import R, T, Workers, send_progress_through
 from h5convert.model.options import Resources
@@ -62,8 +64,7 @@ class LocalWorkers(Workers):
         context = multiprocessing.get_context(START_METHOD)
         self._progress, sender = context.Pipe(duplex=False)
         pool = futures.ProcessPoolExecutor(self.jobs, context, _become_worker, (sender,))
-        with warnings.catch_warnings():  # h5py guards its lock across a fork
-            warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+        with _forking_beside_threads():
             pool.submit(int)  # the first call forks them all
         return pool
 
@@ -104,6 +105,15 @@ class LocalWorkers(Workers):
         if isinstance(self._executor, futures.ProcessPoolExecutor):
             _kill(self._executor)
             self._executor = None
+
+
+@while_any_is_inside
+@contextlib.contextmanager
+def _forking_beside_threads() -> Iterator[None]:
+    """Python warns of that, but h5py guards its lock across a fork."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+        yield
 
 
 def _kill(pool: futures.ProcessPoolExecutor) -> None:

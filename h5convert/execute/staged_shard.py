@@ -4,14 +4,15 @@ import contextlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from h5convert.common.digests import digest
 from h5convert.errors import Failed
 from h5convert.format.arrays import shard_writer
 from h5convert.format.base import ParallelMap, ShardWriter
+from h5convert.format.block_checksums import SUFFIX
 from h5convert.format.columns import Encoding, Packer
-from h5convert.format.manifest import Shard
 from h5convert.hdf5.blocks import Block
 from h5convert.output.reconcile import receipt_content
-from h5convert.output.staging import Finished
+from h5convert.output.staging import Finished, Receipt, files_of
 from h5convert.output.workspace import Workspace
 
 
@@ -47,16 +48,25 @@ class OpenShard:
 
     def finish(self, destination: Destination) -> Finished:
         workspace = destination.workspace
-        receipt: Shard = {"rows": self._rows, "files": {part: each.finish() for part, each in self._writers.items()}}
+        files = {part: each.finish() for part, each in self._writers.items()}
+        receipt: Receipt = {"rows": self._rows, "files": files, "side_files": {}}
+        side_files = {}
+        for part, writer in self._writers.items():
+            if sums := writer.summer.side_file():
+                side_files[part + SUFFIX] = sums
+                receipt["side_files"][part + SUFFIX] = {"rows": 0, "bytes": len(sums), "xxh3": digest(sums)}
+
         names = destination.in_place.get(self.key)
         if names is None:
-            locations = {part: workspace.staging.location(self.key, part) for part in self._writers}
+            locations = {kind: workspace.staging.location(self.key, kind) for kind in files_of(receipt)}
         elif destination.token and workspace.exists(destination.token):
-            locations = {part: workspace.location(name) for part, name in names.items()}
+            locations = {kind: workspace.location(names[kind]) for kind in files_of(receipt)}
         else:  # a task of a dead coordinator must not write into what its successor has published
             raise Failed(f"{workspace.out}: another conversion has taken this output over.")
         for part, writer in self._writers.items():
             workspace.storage.move_in(writer.path, locations[part])
+        for kind, sums in side_files.items():
+            workspace.storage.put(locations[kind], sums)
         workspace.staging.write_receipt(self.key, receipt_content(receipt, names))
         return Finished(receipt, locations)
 

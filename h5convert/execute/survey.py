@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from h5convert.common.shared_state import while_any_is_inside
 from h5convert.events import Listener, Silent
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.discover import Found
@@ -15,10 +16,11 @@ from h5convert.hdf5.scan import Request, root_batches, scan_file
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector
+from h5convert.plan.agreement import differing_side_array
 from h5convert.plan.drafts import Draft
 from h5convert.plan.output import Plan, index_warning, plan_output
 from h5convert.plan.preflight import BAD_SOURCE, Survey, preflight
-from h5convert.plan.select import select
+from h5convert.plan.select import Selection, select
 from h5convert.plan.side_arrays import SideDraft, distinct, look_alike, side_drafts
 
 __all__ = ["BAD_SOURCE", "Survey", "make_plan", "preflight", "scan_sources", "young_gc_only"]
@@ -32,6 +34,7 @@ _GRAINS_PER_SHARD = 16  # rows of variable length are measured in grains, and a 
 _LARGEST_GRAIN = 4 << 20  # a task holds a grain in memory
 
 
+@while_any_is_inside
 @contextlib.contextmanager
 def young_gc_only() -> Iterator[None]:
     """A plan is millions of long-lived tuples. Walking them in full collections would double the time."""
@@ -118,7 +121,8 @@ def make_plan(
     `check` sees a plan made from metadata alone, before any value is read. Without workers, that is the result.
     Without `compare`, side arrays of one shape and type are taken to be equal in all roots.
     """
-    selection = select(survey.scans, options.selector)
+    selection = select(survey.scans, options.selector, survey.declared)
+    survey.disagreements += selection.disagreements
     survey.warnings += selection.warnings
     survey.notes += selection.notes
 
@@ -130,9 +134,11 @@ def make_plan(
     plan = plan_with(side_arrays)
     check(plan)
     if workers is not None:
-        differing = set()
-        if compare:
-            differing = {name for name in alike if not _same_values(distinct(selection.side_arrays[name]), workers)}
+        odd_ones = _odd_side_arrays(selection, alike, workers) if compare else {}
+        if not survey.declared.labels:
+            told = (differing_side_array(name, *pair, selection.fields) for name, pair in odd_ones.items())
+            survey.disagreements += filter(None, told)
+        differing = alike & odd_ones.keys()
         if differing:
             side_arrays = side_drafts(selection, survey.scans, alike - differing)
         drafts = [*selection.fields.values(), *(column for side in side_arrays.values() for column in side.columns)]
@@ -141,23 +147,33 @@ def make_plan(
             _measure(variable, options.shard_size, workers, listener or Silent())
         if differing or variable:
             plan = plan_with(side_arrays)
+    survey.warnings += survey.disagreements
     if warning := index_warning(plan):
         survey.warnings.append(warning)
     return plan
 
 
-def _same_values(nodes: list[Node], workers: Workers) -> bool:
-    """Arrays that differ mostly do so from the start, which spares reading them twice."""
+def _odd_side_arrays(selection: Selection, alike: set[str], workers: Workers) -> dict[str, tuple[Node, Node]]:
+    """For each side array that is not the same in all roots that have it: the first, and one that differs."""
+    pairs = {}
+    for name, in_each_root in selection.side_arrays.items():
+        first, *others = nodes = distinct(in_each_root)
+        if name in alike:
+            odd = _with_other_values(nodes, workers) if others else None
+        else:
+            odd = next((node for node in others if not look_alike([first, node])), None)
+        if odd:
+            pairs[name] = first, odd
+    return pairs
 
-    def all_agree(head_only: bool) -> bool:
-        digests = _in_batches(workers, functools.partial(content_digest, head_only=head_only), nodes)
-        return len(set(digests)) == 1
 
-    if len(nodes) == 1:
-        return True
-    if nodes[0].nbytes > HEAD_BYTES and not all_agree(head_only=True):
-        return False
-    return all_agree(head_only=False)
+def _with_other_values(nodes: list[Node], workers: Workers) -> Node | None:
+    """One that is unlike the first. Arrays that differ mostly do so from the start, which spares reading them twice."""
+    for head_only in (True, False) if nodes[0].nbytes > HEAD_BYTES else (False,):
+        digests = list(_in_batches(workers, functools.partial(content_digest, head_only=head_only), nodes))
+        if len(set(digests)) > 1:
+            return next(node for node, each in zip(nodes, digests, strict=True) if each != digests[0])
+    return None
 
 
 def _measure(drafts: Sequence[Draft], shard_size: int, workers: Workers, listener: Listener) -> None:

@@ -14,7 +14,7 @@ from h5convert.format.base import ShardFile
 from h5convert.output.reconcile import Blueprint, Stock, claim_places, keys_to_keep
 from h5convert.output.record import Moments
 from h5convert.output.space import check_space
-from h5convert.output.staging import Finished
+from h5convert.output.staging import Finished, files_of
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import Task, plan_tasks
 from h5convert.storage.checksums import has_checksum
@@ -45,7 +45,7 @@ def undamaged(context: Context, staged: dict[str, Finished]) -> dict[str, Finish
 
 
 def _is_undamaged(shard: Finished) -> bool:
-    return all(has_checksum(shard.locations[part], file["xxh3"]) for part, file in shard.receipt["files"].items())
+    return all(has_checksum(shard.locations[kind], file["xxh3"]) for kind, file in files_of(shard.receipt).items())
 
 
 def make_room(context: Context, stock: Stock, other_keys: Collection[str]) -> Destination:

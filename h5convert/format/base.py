@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from h5convert.common.digests import Hasher
 from h5convert.common.memory import Array, Indices, as_bytes
+from h5convert.format.block_checksums import Summer
 from h5convert.format.runs import ceil_divide
 from h5convert.storage.new_file import NewFile
 
@@ -89,7 +89,7 @@ class ShardWriter(ABC):
         self.rows = 0
         self.size = 0
         self._file = file
-        self._hasher = Hasher()
+        self.summer = Summer()
 
     def append(self, block: Array) -> None:
         """Add rows. They are cast to the dtype of the array."""
@@ -101,14 +101,14 @@ class ShardWriter(ABC):
         """Complete the file, sync it and close it."""
         self._complete()
         self._file.finish()
-        return {"rows": self.rows, "bytes": self.size, "xxh3": self._hasher.hexdigest()}
+        return {"rows": self.rows, "bytes": self.size, "xxh3": self.summer.checksum()}
 
     def abandon(self) -> None:
         """Remove the file."""
         self._file.abandon()
 
     def _write(self, data: bytes | memoryview) -> None:
-        self._hasher.update(data)
+        self.summer.update(data)
         self._file.append(data)
         self.size += len(data)
 

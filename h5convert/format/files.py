@@ -56,7 +56,7 @@ class Files:
         # A commit removes the manifest first. So a file that was opened before the guard passes is ours, and so is an
         # object whose stamp was taken before.
         storage = self._storage or storages.of(shard.path)
-        location = self._location(shard)
+        location = self._location(shard.path)
         try:
             if storage.is_local:
                 file = storage.open(location)
@@ -68,13 +68,13 @@ class Files:
         self.check_size(shard, file.size())
         return file
 
-    def _location(self, shard: ShardFile) -> str:
+    def _location(self, path: str) -> str:
         if not storages.is_web(self._root):
-            return shard.path
-        return self._root + shard.path[len(self._root) :].replace("%", "%25")  # a field's folder may hold a %
+            return path
+        return self._root + path[len(self._root) :].replace("%", "%25")  # a field's folder may hold a %
 
     def _learn_stamp(self, storage: Storage, shard: ShardFile) -> Stamp:
-        stamp = storage.stamp(self._location(shard))
+        stamp = storage.stamp(self._location(shard.path))
         if stamp is None:
             raise FileNotFoundError(errno.ENOENT, "No such object", shard.path)
         self.guard()
@@ -91,6 +91,10 @@ class Files:
             return handle
         _open.limit = descriptor_budget()
         return _open.put(key, opener(shard))
+
+    def drop_bad_copies(self, shard: ShardFile) -> bool:
+        """After a shard has read as damaged. Whether that was a copy, so that another try may succeed."""
+        return False
 
     def slow_reads(self) -> int:
         """A count that grows by about one for each page that a read had to wait for."""

@@ -16,6 +16,7 @@ from h5convert.format.features import format_version, refuse_if_newer
 from h5convert.format.formats import FORMATS, zarr_array_name
 from h5convert.format.names import MANIFEST, WORK, is_inside
 from h5convert.storage.base import Storage
+from h5convert.storage.signature import has_signature
 
 Json = dict[str, Any]
 
@@ -173,7 +174,9 @@ def _why_absent(out: str, storage: Storage) -> str:
     if storage.is_folder(out):
         cause = f"there is no {MANIFEST} here"
     elif storage.stamp(out):
-        return "this is a file, not an output folder. For HDF5 files, use `h5convert inspect`."
+        if has_signature(storage.open(out)):
+            return "this is HDF5. Convert it first, with `h5convert convert SRC -o OUT`, and open that folder."
+        cause = "this is a file, not an output folder"
     else:
         cause = "no such folder"
     return f"{cause}. Give the folder that `h5convert convert SRC -o OUT` wrote."

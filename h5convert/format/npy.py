@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from h5convert.format.base import ArraySpec, ParallelMap, ShardFile, ShardWriter
+from h5convert.format.block_checksums import Summer
 from h5convert.format.runs import ceil_divide
 from h5convert.storage.new_file import NewFile
 
@@ -56,6 +57,6 @@ class NpyWriter(ShardWriter):
             return
         # The header changes, so the checksum has to start again.
         self._file.replace_start(header(self.spec, self.rows))
-        self._hasher.reset()
+        self.summer = Summer()
         for block in self._file.blocks():
-            self._hasher.update(block)
+            self.summer.update(block)

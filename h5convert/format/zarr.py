@@ -1,6 +1,7 @@
 """Zarr v3 shards: inner chunks of whole rows, in order and without gaps, and then their index."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from h5convert.storage.new_file import NewFile
 # Chunks are encoded in batches: few enough bytes to hold, and yet enough chunks for all threads.
 ENCODE_BATCH_BYTES = 4 << 20
 ENCODE_BATCH_CHUNKS = 16
+
+
+T = TypeVar("T")
 
 
 def make_writer(file: NewFile, spec: ArraySpec, rows: int | None, parallel_map: ParallelMap) -> ShardWriter:
@@ -74,15 +78,32 @@ class CompressedArray(StoredArray):
         self._token = object()  # tells our chunks from those of the other arrays in that cache
 
     def _open(self, shard: ShardFile) -> Handle:
-        handle = self.files.open(shard)
-        used = ceil_divide(shard.rows, self.spec.chunk_rows)
-        try:
+        def with_index() -> Handle:
+            handle = self.files.open(shard)
+            used = ceil_divide(shard.rows, self.spec.chunk_rows)
             handle.index = read_index(handle, shard.size, self.spec.chunks_per_shard(shard.rows), used)
+            return handle
+
+        return self._checked(shard, "index", with_index)
+
+    def _checked(self, shard: ShardFile, part: str, read: Callable[..., T], *arguments: object) -> T:
+        """The result of `read`, which raises ValueError for damage. A cached copy is blamed before the shard is."""
+        try:
+            try:
+                return read(*arguments)
+            except ValueError:
+                if not self.files.drop_bad_copies(shard):
+                    raise
+            return read(*arguments)
         except ValueError:
-            raise self.files.damaged(shard, "has a damaged index") from None
+            raise self.files.damaged(shard, f"has a damaged {part}") from None
         except (EOFError, OSError) as error:
             raise self._unreadable(shard, error) from None
-        return handle
+
+    def _decoded(self, shard: ShardFile, slot: int) -> bytes:
+        handle = self.files.cached(shard, self._open)
+        encoded = handle.read(handle.index.item(slot, 0), handle.index.item(slot, 1))
+        return self._decode(encoded, self.spec.chunk_bytes)
 
     def _chunk(self, number: int, slot: int, keep: bool) -> bytes:
         """A chunk of a shard, decoded."""
@@ -91,15 +112,7 @@ class CompressedArray(StoredArray):
         if data is not None:
             return data
         shard = self.shards[number]
-        handle = self.files.cached(shard, self._open)
-        try:
-            encoded = handle.read(handle.index.item(slot, 0), handle.index.item(slot, 1))
-        except (EOFError, OSError) as error:
-            raise self._unreadable(shard, error) from None
-        try:
-            data = self._decode(encoded, self.spec.chunk_bytes)
-        except ValueError:
-            raise self.files.damaged(shard, "has a damaged chunk") from None
+        data = self._checked(shard, "chunk", self._decoded, shard, slot)
         if len(data) != self.spec.chunk_bytes:
             raise self.files.damaged(shard, "has a chunk of the wrong length")
         if keep:

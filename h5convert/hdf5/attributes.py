@@ -22,7 +22,7 @@ _BOOKKEEPING = frozenset(
     {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict"}
     | {"MATLAB_fields", ".specloc"}
 )
-_BOOKKEEPING_REFERENCES = ("categories", "target", "table")  # of AnnData 0.7 and HDMF
+_BOOKKEEPING_REFERENCES = ("categories", "elements", "target", "table")  # of AnnData 0.7 and HDMF
 
 Attrs = dict[str, Any]
 """An object's attributes, as values that JSON can hold."""

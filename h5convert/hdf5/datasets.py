@@ -4,14 +4,15 @@ import posixpath
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from h5py import h5d, h5g, h5t
+import numpy as np
+from h5py import h5a, h5d, h5g, h5r, h5t
 
 from h5convert.common.memory import Array
 from h5convert.common.words import encode, shell_command
 from h5convert.errors import BadSource
 from h5convert.hdf5 import attributes, placement, types
 from h5convert.hdf5.files import Unreadable
-from h5convert.hdf5.tree import Absent, Dangling, Object, Tree
+from h5convert.hdf5.tree import Absent, Dangling, Object, Tree, join
 from h5convert.model import globs
 from h5convert.model.boxes import Box, crop
 from h5convert.model.catalog import Leaf, Node
@@ -101,6 +102,20 @@ class Datasets:
     def attribute_of_group(self, path: str, name: str) -> object:
         """An attribute of the group that holds the object at this path."""
         return attributes.value(self._group_of(path), name)
+
+    def sibling_named_by(self, obj: Object, path: str, attribute: str) -> str | None:
+        """The path of the object to which an attribute of the one at `path` refers, if that lies in the same group."""
+        if not h5a.exists(obj, encode(attribute)):
+            return None
+        reference = h5a.open(obj, encode(attribute))
+        if reference.shape != () or reference.get_type().get_class() != h5t.REFERENCE:
+            return None
+        value = np.empty((), reference.dtype)
+        reference.read(value)
+        target = h5r.dereference(value[()], obj)
+        group = posixpath.dirname(path)
+        siblings = (join(group, name) for name in self.tree.names(self._group_of(path), group))
+        return next((sibling for sibling in siblings if target is not None and self.get(sibling) == target), None)
 
     def values(self, node: Node, box: Box | None = None) -> Array:
         """A copy of a node's values, by default of all."""

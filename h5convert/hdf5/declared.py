@@ -18,6 +18,7 @@ from h5convert.common.digests import Hasher
 from h5convert.common.memory import Array
 from h5convert.common.words import decode, encode, natural
 from h5convert.errors import BadSource
+from h5convert.hdf5 import types
 from h5convert.hdf5.files import HDF5_ERRORS, detail, open_source
 from h5convert.hdf5.links import Absent, Dangling, Links
 from h5convert.hdf5.placement import load_plugins
@@ -163,6 +164,11 @@ class Item:
             return [None] * len(self.shape)
         return [self._follow(references[0]) if len(references) else None for references in attached]
 
+    def target(self, attribute: str) -> int | None:
+        """The identity of the object to which an attribute refers."""
+        references = self._attribute(attribute, h5t.REFERENCE)
+        return None if references is None else self._follow(references[0])
+
     def _follow(self, reference: Any) -> int | None:
         try:
             target = h5r.dereference(reference, self._id)
@@ -189,11 +195,20 @@ class Item:
         except HDF5_ERRORS:
             return np.dtype("V1")
 
+    @cached_property
+    def columns(self) -> list[str]:
+        """The members of a compound."""
+        if self.is_group:
+            return []
+        with _reading(self.file, self.path):
+            return list(dict.fromkeys(leaf.members[0] for leaf in types.leaves(self._id.get_type()) if leaf.members))
+
     @property
     def nbytes(self) -> int:
         if self.is_group:
             return sum(item.nbytes for item in self.walk() if not item.is_group)
-        return math.prod(self.shape) * self.dtype.itemsize
+        itemsize: int = self._id.get_type().get_size() if self.dtype == "V1" else self.dtype.itemsize
+        return math.prod(self.shape) * itemsize
 
     @property
     def holds_references(self) -> bool:
@@ -231,10 +246,22 @@ class Item:
                 numbers = np.zeros(self.shape, self.dtype)
                 self._id.read(h5s.ALL, h5s.ALL, numbers)
                 return numbers.reshape(-1)
-            dataset = h5py.Dataset(self._id)
-            values = np.ravel((dataset if member is None else dataset.fields(member))[rows])
+            values = np.ravel(h5py.Dataset(self._id)[rows] if member is None else self._read_column(rows, member))
         if values.dtype.kind in "SO":
             return np.array([_text(value) for value in values.tolist()], object)
+        return values
+
+    def _read_column(self, rows: slice | EllipsisType, member: str) -> Array:
+        """By its own type, since numpy may lack that of another member."""
+        type_id = self._id.get_type()
+        leaf = next(leaf for leaf in types.leaves(type_id) if leaf.members[0] == member)
+        wanted = range(self.rows) if rows is ... else range(self.rows)[rows]
+        shape = (len(wanted), *self.shape[1:])
+        values = types.blank(leaf, shape)
+        if values.size and not leaf.skip and not leaf.problem:
+            in_file = self._id.get_space()
+            in_file.select_hyperslab((wanted.start, *[0] * len(shape[1:])), shape)
+            self._id.read(h5s.create_simple(shape), in_file, values, types.memory_type(type_id, leaf)[0])
         return values
 
     def _prepare_to_read(self) -> None:

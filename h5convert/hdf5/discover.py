@@ -10,10 +10,10 @@ from h5convert import storage
 from h5convert.common.words import count, natural, short_path, some
 from h5convert.errors import Refused
 from h5convert.hdf5.search import Search, located, url_beside
-from h5convert.hdf5.signature import is_source
 from h5convert.model.selector import Selector
 from h5convert.storage import paths
 from h5convert.storage.base import Stamp
+from h5convert.storage.signature import is_source
 
 __all__ = ["Found", "discover", "is_source"]
 
@@ -29,6 +29,7 @@ class Found:
     warnings: list[str] = field(default_factory=list)
     partners: dict[str, list[str]] = field(default_factory=dict)  # by their glob in `-f GLOB::PATH`; one for each file
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of objects, as their listing gave them
+    dependencies: list[str] = field(default_factory=list)  # the files of `--depends`
 
     @cached_property
     def base(self) -> str:
@@ -49,7 +50,13 @@ class Found:
         return replace(self, files=[self.files[number] for number in kept], partners=partners)
 
 
-def discover(arguments: Sequence[str], selector: Selector, out: str | None = None, start: str | None = None) -> Found:
+def discover(
+    arguments: Sequence[str],
+    selector: Selector,
+    out: str | None = None,
+    start: str | None = None,
+    depends: Sequence[str] = (),
+) -> Found:
     """The sources that these arguments name, apart from anything inside `out`.
 
     Relative paths begin at `start`, or at the working directory.
@@ -60,6 +67,12 @@ def discover(arguments: Sequence[str], selector: Selector, out: str | None = Non
     for argument in arguments:
         search.add(argument)
     found = Found(search.files, search.folders, ignored=search.ignored, warnings=search.warnings, stamps=search.stamps)
+
+    read = Search(out, start, any_file=True)
+    for argument in depends:
+        read.add(argument)
+    found.dependencies = read.files
+    found.folders += read.folders
 
     for name in _files_named_by_fields(selector):
         existing = _existing(name, found.files[0], start)

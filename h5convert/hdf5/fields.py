@@ -4,11 +4,12 @@ import os
 import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 from h5py import h5a
 
-from h5convert.common.words import encode, nearest
+from h5convert.common.words import encode, nearest, some
 from h5convert.format.columns import objects
 from h5convert.hdf5 import attributes
 from h5convert.hdf5.nodes import NodeFinder, Reading
@@ -17,7 +18,9 @@ from h5convert.model import globs
 from h5convert.model.captures import captures, fill
 from h5convert.model.catalog import MEMORY, Node, in_memory
 from h5convert.model.structures import Categorical
-from h5convert.model.syntax import FieldSpec
+from h5convert.model.syntax import FieldSpec, escape
+
+_SEARCHED_FOR_ATTRIBUTES = 200  # objects
 
 
 class Unfit(Exception):
@@ -51,7 +54,7 @@ def _wanted(origin: str, spec: FieldSpec) -> str:
 def _attribute(tree: Tree, obj: Object, path: str, members: list[str], spec: FieldSpec, number: int) -> dict[str, Node]:
     name = spec.attribute or ""
     if members or not h5a.exists(obj, encode(name)):
-        raise Absent(nearest(name, attributes.names(obj)))
+        raise Absent(_attribute_hint(tree, obj, path, name))
     leaves = attributes.read(h5a.open(obj, encode(name)), lambda lost, cause: tree.skip(f"{path}@{lost}", cause))
     if not leaves:
         raise Dangling("a null dataspace holds no data")
@@ -60,6 +63,18 @@ def _attribute(tree: Tree, obj: Object, path: str, members: list[str], spec: Fie
         node = Node(tree.file, f"{path}@{name}", values.shape, leaf, MEMORY, spec=number, values=values)
         nodes["/".join((spec.name, *leaf.members))] = node
     return nodes
+
+
+def _attribute_hint(tree: Tree, obj: Object, path: str, name: str) -> str:
+    """Help with an attribute that is mistyped, or that belongs to something below."""
+    if own := attributes.names(obj):
+        return nearest(name, own)
+    below = islice(tree.walk(obj, path, lambda path: False), _SEARCHED_FOR_ATTRIBUTES)
+    found = {f"{escape(place)}@{escape(each)}": each for place, member in below for each in attributes.names(member)}
+    if not found:
+        return "It has no attributes, nor has anything below it."
+    likely = [field for field, each in found.items() if each.casefold() == name.casefold()]
+    return f"It has no attributes, but below it there {'is' if likely else 'are'} {some(likely or list(found))}."
 
 
 def with_captures(spec: FieldSpec, root_globs: Sequence[str], root: str, tree: Tree, start: Object) -> FieldSpec:

@@ -11,10 +11,10 @@ from h5py._objects import ObjectID
 from h5convert import storage
 from h5convert.errors import BadSource
 from h5convert.hdf5 import collector, hints, remote
-from h5convert.hdf5.signature import has_signature
 from h5convert.storage import paths
 from h5convert.storage.base import OpenFile, Stamp
 from h5convert.storage.ranges import CachedFile, RangeCache
+from h5convert.storage.signature import has_signature
 
 HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, NotImplementedError, OverflowError)
 """h5py maps a failure of the library to any of these."""

@@ -10,8 +10,8 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from h5convert.hdf5.signature import find_signature
 from h5convert.storage.ranges import CachedFile, Extent
+from h5convert.storage.signature import find_signature
 
 HEAD = 32 << 10  # the superblock and the root group are here, and often all the metadata of a small file
 STRUCTURE = 3 << 10  # covers a typical object header, and a node of a chunk index of up to three axes

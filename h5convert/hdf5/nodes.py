@@ -1,18 +1,20 @@
 """From the objects of one open file to named nodes: their plain leaves, or the structures that those make up."""
 
+import posixpath
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from h5py import h5d, h5g
 
 from h5convert.common.words import nearest
+from h5convert.errors import BadSource, Refused
 from h5convert.hdf5 import attributes, types
 from h5convert.hdf5.attributes import Attrs
 from h5convert.hdf5.datasets import Datasets, Opened, opened
-from h5convert.hdf5.structures import categorical, cells, indexed, matlab, nullable, packing, sparse
-from h5convert.hdf5.structures.times import Undecodable
+from h5convert.hdf5.structures import categorical, cells, indexed, matlab, nullable, packing, sparse, text, times
 from h5convert.hdf5.tree import Absent, Dangling, Object, join
 from h5convert.model.catalog import Leaf, Mistake, Node
+from h5convert.model.clocks import Undecodable
 from h5convert.model.structures import Runs, SparseMatrix, categories_of
 
 
@@ -23,7 +25,7 @@ class Reading(NamedTuple):
     joins_sparse: bool = False  # or else their datasets stay apart
     joins_ragged: bool = False
     decodes: bool = False
-    has_cast: bool = False
+    cast: str | None = None
     spec: int = -1
 
 
@@ -40,6 +42,7 @@ class NodeFinder:
         self.tree = datasets.tree
         self._datasets = datasets
         self._last = _Attributes("", {}, "")  # a root is asked for its attributes twice
+        self._indexes: dict[str, dict[str, str]] = {}  # of ragged columns, by group
 
     def attrs(self, obj: Object, path: str, into: dict[str, str]) -> Attrs:
         """An object's attributes, which are also kept as a document."""
@@ -55,8 +58,8 @@ class NodeFinder:
         attrs = self.attrs(obj, path, reading.attrs)
         if isinstance(obj, h5d.DatasetID):
             nodes = self._of_dataset(opened(obj, path), attrs, name or "data", reading, members)
-            if reading.joins_ragged:
-                return {key: indexed.find(self._datasets, node) or node for key, node in nodes.items()}
+            if reading.joins_ragged and (indexed.hdmf_type(attrs) or self._datasets.has(path + indexed.SUFFIX)):
+                return {key: self._with_index(node) for key, node in nodes.items()}
             return nodes
         if isinstance(obj, h5g.GroupID) and reading.joins_sparse:
             if matrix := sparse.find(self._datasets, obj, path, attrs):
@@ -75,8 +78,11 @@ class NodeFinder:
     def below(self, obj: Object, path: str, name: str, reading: Reading) -> dict[str, Node]:
         """Everything at or below an object, named by its path from there, behind `name`."""
         nodes: dict[str, Node] = {}
+        tables = set()  # the groups that hold the index of a ragged column
         for found, child in self.tree.walk(obj, path, self._is_pruned):
             attrs = self.attrs(child, found, reading.attrs)
+            if attrs and indexed.hdmf_type(attrs) == "VectorIndex":
+                tables.add(posixpath.dirname(found))
             full_name = f"{name}/{found[len(path) :].lstrip('/')}".strip("/") or "data"
             if isinstance(child, h5d.DatasetID):
                 nodes |= self._of_dataset(opened(child, found), attrs, full_name, reading)
@@ -86,12 +92,18 @@ class NodeFinder:
                 matrix = sparse.find(self._datasets, child, found, attrs)
                 if matrix:
                     nodes[full_name] = matrix._replace(spec=reading.spec)
-        if reading.joins_ragged:
-            paths = {node.path for node in nodes.values()}
-            for key, node in nodes.items():
-                if node.path + indexed.SUFFIX in paths:
-                    nodes[key] = indexed.find(self._datasets, node) or node
+        if reading.joins_ragged and tables:
+            nodes |= {
+                key: self._with_index(node) for key, node in nodes.items() if posixpath.dirname(node.path) in tables
+            }
         return _without_parts(nodes)
+
+    def _with_index(self, node: Node) -> Node:
+        """The ragged column of which these are the values; or else the node."""
+        group = posixpath.dirname(node.path)
+        if group not in self._indexes:
+            self._indexes[group] = indexed.indexes_in(self._datasets, group)
+        return indexed.find(self._datasets, node, self._indexes[group]) or node
 
     def _is_pruned(self, path: str) -> bool:
         return self._datasets.excluded(path) or path in matlab.INTERNAL
@@ -143,20 +155,22 @@ class NodeFinder:
         datasets = self._datasets
         nullable.warn_of_masked(datasets, node)
         if attrs:
-            node = node._replace(scale=packing.scale_of(attrs))
+            node = node._replace(scale=packing.scale_of(attrs), period=times.period_of(datasets, attrs, node))
         found = categorical.find(datasets, dataset, attrs, node) or matlab.find(datasets, attrs, node)
+        if "CLASS" in attrs and reading.cast != "bytes":  # as PyTables marks what it writes
+            found = found or text.of_pandas(datasets, node)
         if reading.decodes and not found:
             found = self._decoded(dataset, attrs, node, reading)
         return found or node
 
     def _decoded(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: Reading) -> Node | None:
         try:
-            return packing.find(self._datasets, dataset, attrs, node, reading.has_cast)
-        except Undecodable as error:
-            message = (
-                f"{node.path} cannot be decoded: {error}. Leave it out with --exclude; "
-                "or keep the numbers of a time with a cast, as in -f time:float64."
-            )
+            letters = text.of_letters(dataset, attrs, node)
+            return letters or packing.find(self._datasets, dataset, attrs, node, bool(reading.cast))
+        except BadSource:
+            raise
+        except (Undecodable, Refused) as error:
+            message = f"{node.path} cannot be decoded: {error}. Or leave it out with --exclude, or leave out --decode."
             self.tree.scan.mistakes.append(Mistake(node.file, message))
             return None
 

@@ -15,10 +15,10 @@ from h5convert.hdf5 import lengths, types
 from h5convert.hdf5.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.files import HDF5_ERRORS, detail
 from h5convert.hdf5.h5py_reader import H5pyReader, unreadable
-from h5convert.hdf5.structures import categorical, cells, matlab, packing
+from h5convert.hdf5.structures import categorical, cells, matlab, packing, text
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
-from h5convert.model.structures import Categorical, Cells, Chars, Unpacked, held_values
+from h5convert.model.structures import Categorical, Cells, Chars, EncodedText, Unpacked, held_values
 
 if TYPE_CHECKING:
     from h5convert.hdf5.read_ahead import ReadAhead
@@ -92,6 +92,8 @@ class Reader:
                 return categorical.read(self.read, node, structure, box)
             case Unpacked() as structure:
                 return packing.read(self.read, node, structure, box)
+            case EncodedText() as structure:
+                return text.read(self.read, node, structure, box)
             case Chars() as structure:
                 return matlab.read_chars(self.read, structure, box)
             case Cells() as structure:

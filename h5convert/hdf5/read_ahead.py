@@ -11,11 +11,11 @@ from h5convert.common.memory import Array, Lru
 from h5convert.hdf5 import chunk_index, collector, extents, geometry, hints, remote
 from h5convert.hdf5.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.h5py_reader import H5pyReader
-from h5convert.hdf5.signature import find_signature
 from h5convert.model.boxes import Box, Piece, cells, with_axis
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Categorical, Unpacked
 from h5convert.storage.ranges import CachedFile
+from h5convert.storage.signature import find_signature
 
 # The window is the bytes that are asked for before they are needed. The largest keeps 500 MB/s busy for 30 ms.
 LARGEST_WINDOW = 16 << 20

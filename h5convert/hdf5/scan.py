@@ -150,9 +150,7 @@ class _Scanner:
         foreign: dict[str, dict[str, str]] = {}  # the attributes from other files
         for number, spec in enumerate(self._selector.specs):
             attrs = foreign.setdefault(spec.file, {}) if spec.file else self._attrs
-            reading = Reading(
-                attrs, self._joins_sparse, self._joins_ragged, self._selector.decode, bool(spec.cast), number
-            )
+            reading = Reading(attrs, self._joins_sparse, self._joins_ragged, self._selector.decode, spec.cast, number)
             try:
                 found = self._look_up(root, spec, reading)
             except Unfit as error:

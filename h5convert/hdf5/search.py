@@ -8,10 +8,10 @@ from h5convert import storage
 from h5convert.common.words import natural, nearest
 from h5convert.errors import Refused
 from h5convert.format.names import WORK
-from h5convert.hdf5.signature import has_suffix, is_source
 from h5convert.model import globs
 from h5convert.storage import paths
 from h5convert.storage.base import Stamp
+from h5convert.storage.signature import has_suffix, is_source
 
 SNIFFING_THREADS = 32  # they wait for the network
 
@@ -43,7 +43,7 @@ def url_beside(url: str, name: str) -> str | None:
 class Search:
     """Collects sources, each once, in the order in which they are asked for."""
 
-    def __init__(self, out: str | None, start: str | None) -> None:
+    def __init__(self, out: str | None, start: str | None, any_file: bool = False) -> None:
         """Nothing inside `out` is a source. Relative paths begin at `start`, or at the working directory."""
         self.files: list[str] = []
         self.folders: list[str] = []
@@ -52,6 +52,7 @@ class Search:
         self.ignored = 0
         self._out = out
         self._start = start
+        self._any_file = any_file  # or else only HDF5 files
         self._matches = 0  # unlike `files`, this counts a file that is found again
         self._first_names: dict[str, str] = {}  # by real path
         self._outputs: dict[str, bool] = {}
@@ -71,7 +72,8 @@ class Search:
         else:
             raise Refused(f"{shown}: no such file or folder. {_neighbour(location)}".strip())
         if self._matches == before:
-            raise Refused(f"{shown}: no HDF5 file was found there. Check the path, and that the data has arrived.")
+            kind = "file" if self._any_file else "HDF5 file"
+            raise Refused(f"{shown}: no {kind} was found there. Check the path, and that the data has arrived.")
 
     def add_matches(self, pattern: str) -> None:
         """Add what a glob matches, which may be nothing."""
@@ -114,7 +116,7 @@ class Search:
             self._add_if_source(file)
 
     def _add_if_source(self, path: str, may_repeat: bool = False) -> None:
-        if is_source(path):
+        if self._any_file or is_source(path):
             self._take(path, self._real(path), may_repeat)
         else:
             self.ignored += 1
@@ -220,7 +222,7 @@ class Search:
             self.ignored += 1
             if not _is_hidden(levels[:-1], pattern) and not _is_finder_data(levels[-1]) and has_suffix(name):
                 self._warn_of_hidden(location)
-        sources = _sources_among(candidates)
+        sources = list(candidates) if self._any_file else _sources_among(candidates)
         self.ignored += len(candidates) - len(sources)
         for location in sources:
             self.stamps[location] = candidates[location]

@@ -44,7 +44,7 @@ def _leaves(type_id: h5t.TypeID) -> list[Leaf]:
         return [
             _in_compound(leaf, type_id, number)
             for number in range(type_id.get_nmembers())
-            for leaf in _leaves(type_id.get_member_type(number))
+            for leaf in _member_leaves(type_id, number)
         ]
     if kind == h5t.VLEN:
         return [_in_sequence(leaf) for leaf in _leaves(type_id.get_super())]
@@ -58,6 +58,13 @@ def _leaves(type_id: h5t.TypeID) -> list[Leaf]:
     if leaf.exact:
         leaf = leaf._replace(record=np.dtype((leaf.stored, leaf.shape)))
     return [leaf]
+
+
+def _member_leaves(compound: h5t.TypeID, number: int) -> list[Leaf]:
+    member = compound.get_member_type(number)
+    if compound.get_member_name(number) == b"index" and member.equal(h5t.UNIX_D32LE):
+        member = h5t.STD_I32LE  # pandas keeps an index of dates in HDF5's time type, though they are days
+    return _leaves(member)
 
 
 def _in_array(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:

@@ -104,7 +104,8 @@ def _is_a_field(name: str, scans: Sequence[Scan]) -> bool:
 
 
 def _planned(sources: Sources, layout: Layout, selector: Selector, skip_bad: bool) -> Suggestion:
-    survey = preflight(sources.scan(selector), selector, skip_bad)
+    scans = sources.scan(selector)
+    survey = preflight(scans, selector, skip_bad, sources.declarations(scans))
     plan = make_plan(survey, sources.found_with(selector).names, Options(selector), None)
     options = _typed(layout, selector).arguments()
     if skip_bad:

@@ -12,6 +12,7 @@ from h5convert.layouts.advice import Suggestion, has_bad_sources, suggest
 from h5convert.layouts.meaning import Meaning, understand
 from h5convert.layouts.sources import Sources, with_data
 from h5convert.model.catalog import Scan
+from h5convert.model.labels import Declarations
 from h5convert.model.selector import Selector
 
 
@@ -24,6 +25,8 @@ class Interpretation(NamedTuple):
     notes: list[str]
     warnings: list[str]
     found: Found  # without the files that the selector pairs with the sources
+    declared: Declarations
+    doubts: list[str]  # those of the warnings that say the segments may not belong in one field
 
 
 def interpret(
@@ -40,7 +43,24 @@ def interpret(
     if meaning.selector.fields != given.fields:
         notes.insert(0, f"read as {meaning.layouts[0].description}")
     found = sources.found_with(meaning.selector)
-    return Interpretation(meaning.selector, meaning.scans, meaning.convention, notes, list(meaning.warnings), found)
+    declared = sources.declarations(meaning.scans)
+    doubts = _rival_warning(sources, meaning, target)
+    warnings = [*meaning.warnings, *doubts]
+    return Interpretation(meaning.selector, meaning.scans, meaning.convention, notes, warnings, found, declared, doubts)
+
+
+def _rival_warning(sources: Sources, meaning: Meaning, target: str) -> list[str]:
+    if meaning.rival is None:
+        return []
+    try:
+        (rival,) = suggest(sources, [meaning.rival], has_bad_sources(meaning.scans))
+    except Refused:  # their rows do not pair up
+        return []
+    segments = some([root.place for scan in meaning.scans for root in scan.roots], 4)
+    return [
+        f"{segments} follow one another, as more samples. If they are rather fields of the same samples, "
+        f"for {_samples(rival)}, run instead:\n  {rival.command_line(sources.given, target)}"
+    ]
 
 
 def _refusal(sources: Sources, meaning: Meaning, target: str) -> Refused:
@@ -53,7 +73,7 @@ def _refusal(sources: Sources, meaning: Meaning, target: str) -> Refused:
     except Refused as problem:
         return Refused(f"{headline} It cannot be read in that way either:\n  {problem}\n{escape}")
     lines = [f"{headline} For {_samples(best)}, run instead:", f"  {best.command_line(sources.given, target)}"]
-    lines += [f"  ({warning})" for warning in best.warnings[:2]]
+    lines += [f"  ({warning})" for warning in [*best.warnings, *meaning.warnings][:2]]
     for other in others:
         lines.append(f"If it is rather {other.description}, for {_samples(other)}:")
         lines.append(f"  {other.command_line(sources.given, target)}")

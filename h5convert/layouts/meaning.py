@@ -7,13 +7,14 @@ from typing import NamedTuple
 from h5convert.common.words import short_path
 from h5convert.errors import Refused
 from h5convert.layouts import guesses
-from h5convert.layouts.agreement import disagreements
+from h5convert.layouts.advice import has_bad_sources, suggest
 from h5convert.layouts.combine import combine, select
 from h5convert.layouts.conventions.base import Reading
 from h5convert.layouts.guesses import leftovers
 from h5convert.layouts.guesses.contents import Contents
+from h5convert.layouts.guesses.files import targets_after_inputs
 from h5convert.layouts.layout import Confidence, Layout
-from h5convert.layouts.recognise import Recognised, recognise
+from h5convert.layouts.recognise import Recognised
 from h5convert.layouts.sources import Sources, with_data
 from h5convert.layouts.variables import check_pairs
 from h5convert.model import globs
@@ -30,6 +31,7 @@ class Meaning(NamedTuple):
     contents: Contents | None = None  # if flat rows are what the rules guess, so that they may be refined
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    rival: Layout | None = None  # what is meant, if the segments are rather fields of the same samples
 
 
 def chooses_samples(given: Selector) -> bool:
@@ -40,28 +42,12 @@ def chooses_samples(given: Selector) -> bool:
 def understand(sources: Sources, given: Selector) -> Meaning:
     """Raises Refused for sources that cannot be joined."""
     if chooses_samples(given):
-        return _as_selected(sources, given)
-    if recognised := recognise(sources):
-        return _by_convention(sources, recognised, given)
-    return _by_guess(sources, given, given, sources.scan(given))
-
-
-def _as_selected(sources: Sources, given: Selector) -> Meaning:
-    scans = sources.scan(given)
-    warnings = []
-    if len(sources.found.files) > 1 and (recognised := recognise(sources)):
-        # With --root the user takes the files as they are.
-        warnings = _check_agreement(recognised, scans, is_strict=not given.root)
-    return Meaning(given, scans, [Layout("as selected", given)], warnings=warnings)
-
-
-def _check_agreement(recognised: Recognised, scans: Sequence[Scan], is_strict: bool = True) -> list[str]:
-    warnings = []
-    for each in disagreements(recognised.files, scans):
-        if each.is_fatal and is_strict:
-            raise Refused(each.message)
-        warnings.append(each.message)
-    return warnings
+        return Meaning(given, sources.scan(given), [Layout("as selected", given)])
+    if sources.recognised:
+        meaning = _by_convention(sources, sources.recognised, given)
+    else:
+        meaning = _by_guess(sources, given, given, sources.scan(given))
+    return meaning._replace(rival=meaning.rival or targets_after_inputs(meaning.scans, meaning.selector))
 
 
 def _by_convention(sources: Sources, recognised: Recognised, given: Selector) -> Meaning:
@@ -76,15 +62,20 @@ def _by_convention(sources: Sources, recognised: Recognised, given: Selector) ->
         meaning = _by_guess(sources, given, selector, scans)
         return meaning._replace(convention=name, warnings=[*reading.warnings, *meaning.warnings])
 
-    warnings = [*reading.warnings, *_check_agreement(recognised, scans)]
+    warnings = list(reading.warnings)
     converted = {scan.file for scan in scans if not scan.bad}
     if foreign := [short_path(file) for file in recognised.foreign if file in converted]:
         warnings.append(f"{foreign[0]} cannot be read as {name}, so it is taken, unchecked, like {first_file}")
     best = Layout(f"{name}, where a sample is {reading.sample}", selector, Confidence.CERTAIN)
     if not reading.refusal:
         best = best._replace(typed=given)
-    others = [Layout(f"{name}, where a sample is {each.sample}", select(each, given)) for each in reading.alternatives]
-    return Meaning(selector, scans, [best, *others], reading.refusal, name, None, reading.notes, warnings)
+
+    def as_layout(other: Reading) -> Layout:
+        return Layout(f"{name}, where a sample is {other.sample}", select(other, given))
+
+    layouts = [best, *map(as_layout, reading.alternatives)]
+    rival = as_layout(reading.rival) if reading.rival else None
+    return Meaning(selector, scans, layouts, reading.refusal, name, None, reading.notes, warnings, rival)
 
 
 def _scan_without_idle_globs(
@@ -121,12 +112,19 @@ def _by_guess(sources: Sources, given: Selector, selector: Selector, scans: list
         return Meaning(selector, scans, [flat])
 
     layouts = [adjusted(layout, selector) for layout in guesses.guess(contents)]
+    warnings = []
     if layouts and layouts[0].confidence is Confidence.CERTAIN:
-        return Meaning(selector, scans, layouts, f"this is {layouts[0].description}, not flat rows")
+        try:
+            suggest(sources, layouts[:1], has_bad_sources(scans))
+        except Refused as problem:  # a guess that fails must not stand in the way of flat rows
+            warnings.append(f"this looks like {layouts[0].description}, but cannot be read so: {problem}")
+            layouts = []
+        else:
+            return Meaning(selector, scans, layouts, f"this is {layouts[0].description}, not flat rows")
     if objection := leftovers.objection(contents):
         choices = [adjusted(layout, selector) for layout in leftovers.choices(contents)]
-        return Meaning(selector, scans, [*layouts, *choices], objection, contents=contents)
-    return Meaning(selector, scans, [flat, *layouts], contents=contents)
+        return Meaning(selector, scans, [*layouts, *choices], objection, contents=contents, warnings=warnings)
+    return Meaning(selector, scans, [flat, *layouts], contents=contents, warnings=warnings)
 
 
 def adjusted(layout: Layout, given: Selector) -> Layout:

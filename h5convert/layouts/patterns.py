@@ -10,6 +10,7 @@ from h5convert.model import globs
 SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
 SPLIT = re.compile("|".join(sorted(SPLITS, key=len, reverse=True)), re.IGNORECASE)
 
+_TARGET = re.compile(r"y|ys|gt|hr|(label|target|mask|seg|segmentation|truth|groundtruth|annotation|output)s?")
 _FEW = 6  # names that are clearer listed than matched
 _LONGEST_WORD = 12  # a longer prefix that names share is an accident, such as a date
 
@@ -19,10 +20,20 @@ def stem(name: str) -> str:
     return re.sub(r"[0-9]+", "*", name)
 
 
+def words_in(name: str) -> list[str]:
+    """`valX_2` has val and x."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+def target_in(path: str) -> str:
+    """The word by which a path such as `y_train`, `ytest` or `masks/7` says that it holds targets, if any."""
+    words = words_in(path)
+    return next((word for word in (*words, *(SPLIT.sub("", each) for each in words)) if _TARGET.fullmatch(word)), "")
+
+
 def split_in(path: str) -> str:
     """The split that a path such as `x_train`, `test/y` or `valX` names, if any."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", path)
-    for word in map(str.lower, words):
+    for word in words_in(path):
         for candidate in (word, word.removeprefix("x").removeprefix("y"), re.sub(r"(x|y|data|labels?)$", "", word)):
             if candidate in SPLITS:
                 return candidate

@@ -4,10 +4,11 @@ import functools
 from typing import NamedTuple
 
 from h5convert.errors import BadSource
+from h5convert.events import Listener
+from h5convert.execute.workers import Workers
 from h5convert.hdf5.declared import look_at
 from h5convert.layouts.conventions import CONVENTIONS
 from h5convert.layouts.conventions.base import Reading
-from h5convert.layouts.sources import Sources
 
 
 class Declared(NamedTuple):
@@ -24,9 +25,8 @@ class Recognised(NamedTuple):
     foreign: list[str]  # sources that do not follow the convention, or cannot be read
 
 
-def recognise(sources: Sources) -> Recognised | None:
+def recognise(files: list[str], workers: Workers, listener: Listener) -> Recognised | None:
     """By the first source that can be read. If that declares nothing, no other is opened."""
-    files = sources.found.files
     for position, file in enumerate(files):
         try:
             first = _first_claim(file)
@@ -35,7 +35,8 @@ def recognise(sources: Sources) -> Recognised | None:
         if first is None:
             return None
         name, reading = first
-        return _read_all(Recognised(name, [Declared(file, reading, reading.steps)], []), files[position + 1 :], sources)
+        recognised = Recognised(name, [Declared(file, reading, reading.steps)], [])
+        return _read_all(recognised, files[position + 1 :], workers, listener)
     return None
 
 
@@ -47,18 +48,18 @@ def _first_claim(file: str) -> tuple[str, Reading] | None:
     return None
 
 
-def _read_all(recognised: Recognised, files: list[str], sources: Sources) -> Recognised:
+def _read_all(recognised: Recognised, files: list[str], workers: Workers, listener: Listener) -> Recognised:
     if not files:
         return recognised
-    sources.listener.begin(f"reading {recognised.convention}", len(files), "file")
+    listener.begin(f"reading {recognised.convention}", len(files), "file")
     distinct = {each.reading: each.reading for each in recognised.files}
-    readings = sources.workers.map(functools.partial(_read_as, recognised.convention), files)
+    readings = workers.map(functools.partial(_read_as, recognised.convention), files)
     for file, reading in zip(files, readings, strict=True):
         if reading:
             recognised.files.append(Declared(file, distinct.setdefault(reading, reading), reading.steps))
         else:
             recognised.foreign.append(file)
-        sources.listener.advance(1)
+        listener.advance(1)
     return recognised
 
 

@@ -12,7 +12,9 @@ from h5convert.execute.survey import scan_sources
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.discover import Found, discover
 from h5convert.layouts.patterns import glob_for_files
+from h5convert.layouts.recognise import Recognised, recognise
 from h5convert.model.catalog import Scan
+from h5convert.model.labels import Declarations
 from h5convert.model.selector import Selector
 
 _LONGEST_ARGUMENTS = 300  # characters
@@ -37,6 +39,20 @@ class Sources:
                 if set(discover([glob], self.given).files) == set(self.found.files):
                     arguments = [glob]
         return [f"./{each}" if each.startswith("-") else each for each in arguments]
+
+    @cached_property
+    def recognised(self) -> Recognised | None:
+        return recognise(self.found.files, self.workers, self.listener)
+
+    def declarations(self, scans: Sequence[Scan]) -> Declarations:
+        """What the sources' convention says, if these scans have segments that must agree."""
+        if sum(len(scan.roots) for scan in scans) < 2 or not self.recognised:
+            return Declarations()
+        files = self.recognised.files
+        readings = {file: (len(files) > 1 and reading.in_many_files) or reading for file, reading, _ in files}
+        labels = {file: reading.labels for file, reading in readings.items() if reading.labels is not None}
+        # With --root the user takes the files as they are.
+        return Declarations(labels, files[0].reading.bookkeeping, may_refuse=not self.given.root)
 
     def found_with(self, selector: Selector) -> Found:
         """A field that names other files makes them its partners, and they are sources no longer."""

@@ -95,6 +95,15 @@ class Structure:
         raise NotImplementedError
 
 
+class Period(NamedTuple):
+    """The first and the last number of a vector of times, as they are stored."""
+
+    first: float
+    last: float
+    units: str
+    calendar: str
+
+
 class Node(NamedTuple):
     """An array in a source: one leaf of one dataset or attribute, or a structure made of such."""
 
@@ -111,6 +120,7 @@ class Node(NamedTuple):
     structure: Structure | None = None
     entry_shape: Shape = ()  # if each entry of `shape` is itself an array
     scale: Scale = ()
+    period: Period | None = None  # if it holds times
 
     @property
     def rank(self) -> int:

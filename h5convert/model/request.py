@@ -13,6 +13,7 @@ class Request(NamedTuple):
     out: str  # its location
     options: Options
     transform: Transform | None
+    depends: list[str]  # what the transform reads, as it was typed
     resources: Resources
     by_content: bool  # whether sources are compared by their content, rather than by their stamps
     depfile: str | None

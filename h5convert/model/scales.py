@@ -6,3 +6,8 @@ CLOCK = ("units", "calendar")
 
 Scale = tuple[tuple[str, str], ...]
 """Those of them that a dataset has, and that have not been applied: each name, with its value as JSON."""
+
+
+def single(value: object) -> object:
+    """netCDF stores one value as an array of one."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value

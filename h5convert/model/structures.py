@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
 from h5convert.model.boxes import Cropped, Piece, as_rows, as_slice
 from h5convert.model.catalog import Node, Placement, Shape, Structure
+from h5convert.model.clocks import Clock
 
 RUNS_PER_PIECE = 4096  # a task carries its pieces, so none should hold the bounds of all runs
 
@@ -51,13 +52,6 @@ class Categorical(Structure):
         return "renumbered " + digest(np.array(self.numbers, "<i8").tobytes())
 
 
-class Clock(NamedTuple):
-    """Numbers that count time."""
-
-    unit: int  # in nanoseconds
-    origin: int | None  # in nanoseconds since 1970; None for durations
-
-
 @dataclass(frozen=True, eq=False)
 class Unpacked(Structure):
     """Numbers with CF's conventions undone, in the order of these members."""
@@ -76,7 +70,7 @@ class Unpacked(Structure):
 
     def recipe(self) -> str:
         numbers = [_bits(number) for number in (self.factor, self.offset, *self.fills)]
-        clock = [str(number) for number in self.clock or ()]
+        clock = [str(part) for part in self.clock or () if part != ""]
         return " ".join(["unpacked", self.reinterpreted, self.dtype, *numbers, "clock", *clock])
 
 
@@ -99,6 +93,22 @@ class Chars(Structure):
 
     def recipe(self) -> str:
         return "chars"
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedText(Structure):
+    """Text in an encoding that its file names."""
+
+    stored: Node
+    encoding: str
+    in_letters: bool  # whether its bytes lie along the last axis, as in netCDF
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.stored,)
+
+    def recipe(self) -> str:
+        return f"{'letters' if self.in_letters else 'text'} in {self.encoding}"
 
 
 class Entries(Structure):
@@ -189,9 +199,15 @@ def stored_parts(name: str, node: Node) -> dict[str, Node]:
     return {name: node}
 
 
+def values_of(node: Node) -> Node:
+    """The node itself; or, if its entries are runs, the array that they are runs of."""
+    return node.structure.values if isinstance(node.structure, Runs) else node
+
+
 def categories_of(node: Node) -> Node | None:
     """The dataset that holds the names of a categorical."""
-    return node.structure.categories if isinstance(node.structure, Categorical) else None
+    structure = values_of(node).structure
+    return structure.categories if isinstance(structure, Categorical) else None
 
 
 def uneven_entries(node: Node) -> Entries | None:

@@ -26,7 +26,9 @@ def with_inputs(record: Record, request: Request, found: Found, inputs: Mapping[
     return replace(
         record,
         version=RECORD_VERSION,
-        arguments=[storage.location_of(each) if storage.is_url(each) else each for each in request.arguments],
+        arguments=list(map(_without_secrets, request.arguments)),
+        depends=list(map(_without_secrets, request.depends)),
+        dependencies=found.dependencies,
         start=request.start,
         by_content=request.by_content,
         out=request.out,
@@ -36,6 +38,10 @@ def with_inputs(record: Record, request: Request, found: Found, inputs: Mapping[
         partners=found.partners,
         inputs=dict(inputs),
     )
+
+
+def _without_secrets(argument: str) -> str:
+    return storage.location_of(argument) if storage.is_url(argument) else argument
 
 
 def update_depfile(request: Request, found: Found, inputs: Mapping[str, Fingerprint]) -> None:
@@ -66,7 +72,7 @@ def _matters(now: Record, before: Record) -> bool:
     """Whether the new record would spare a later run some work, or lead it elsewhere. Another spelling does not."""
     if not before.arguments:
         return True
-    return replace(now, start=before.start, arguments=before.arguments) != before
+    return replace(now, start=before.start, arguments=before.arguments, depends=before.depends) != before
 
 
 def _tidy(workspace: Workspace, record: Record, status: Status) -> None:
@@ -110,19 +116,21 @@ def _after_inputs(request: Request, found: Found, inputs: Mapping[str, Fingerpri
 
 
 def _transform_files(request: Request) -> list[str]:
-    return [request.transform.file] if request.transform and request.transform.file else []
+    return request.transform.files if request.transform else []
 
 
 def discover_again(request: Request) -> Found:
     """The sources as they are by now. None are found if an argument no longer names any."""
     try:
-        return discover(request.arguments, request.options.selector, request.out, request.start)
+        return discover(request.arguments, request.options.selector, request.out, request.start, request.depends)
     except Refused:
         return Found([])
 
 
 def _sources_moved_on(request: Request, found: Found, record: Record) -> bool:
     now = discover_again(request)
-    if now.files != found.files or (request.transform and request.transform.was_edited()):
+    if (now.files, now.dependencies) != (found.files, found.dependencies):
+        return True
+    if request.transform and request.transform.was_edited():
         return True
     return bool(changed_since({file: each.stamp for file, each in record.inputs.items()}, now.stamps))

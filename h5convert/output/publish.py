@@ -8,12 +8,13 @@ from h5convert.common.digests import digest
 from h5convert.errors import Damaged
 from h5convert.format import manifest as manifests
 from h5convert.format.base import FileRecord
-from h5convert.format.manifest import Column, Manifest, SideArray
+from h5convert.format.block_checksums import side_file_of
+from h5convert.format.manifest import Column, Manifest, Shard, SideArray
 from h5convert.format.names import MANIFEST, WORK
 from h5convert.output.commit import commit
 from h5convert.output.reconcile import Blueprint, Stock, claimed_names
 from h5convert.output.record import Moments, PublishedShard, Record, WrittenFile
-from h5convert.output.staging import Finished
+from h5convert.output.staging import Finished, files_of
 from h5convert.output.status import Status
 from h5convert.output.workspace import Workspace
 from h5convert.storage.base import Lock
@@ -43,9 +44,12 @@ def publish(workspace: Workspace, lock: Lock, status: Status, written: Written, 
 
     files = {name: WrittenFile(file["bytes"], file["xxh3"]) for name, file in manifest.files()}
     files[MANIFEST] = WrittenFile(len(documents[MANIFEST]), digest(documents[MANIFEST]))
-    shards = {
-        slot.key: PublishedShard(written.shards[slot.key].receipt, slot.names) for slot in written.blueprint.slots()
-    }
+    shards = {}
+    for slot in written.blueprint.slots():
+        receipt, names = written.shards[slot.key].receipt, slot.names
+        shards[slot.key] = PublishedShard(receipt, {kind: names[kind] for kind in files_of(receipt)})
+        for kind, file in receipt.get("side_files", {}).items():
+            files[names[kind]] = WrittenFile(file["bytes"], file["xxh3"])
     owned = {*(status.record.files or _files_of_manifest(workspace.out)), *claimed_names(workspace)}
     if not incoming and files == status.record.files and status.intact == owned:
         documents = {}  # readers need not notice a thing
@@ -64,14 +68,16 @@ def _incoming_shards(workspace: Workspace, status: Status, written: Written) -> 
     for slot in written.blueprint.slots():
         receipt, locations = written.shards[slot.key]
         differs = False
-        for part, name in slot.names.items():
+        names = slot.names
+        for kind, file in files_of(receipt).items():
+            name = names[kind]
             # A source that was only touched gives the same bytes again. Then the old file stays.
-            if name in status.intact and status.record.files[name].checksum == receipt["files"][part]["xxh3"]:
+            if name in status.intact and status.record.files[name].checksum == file["xxh3"]:
                 continue
-            differs = True
-            was_written_in_place = locations[part] == workspace.location(name)
+            differs = differs or kind in receipt["files"]
+            was_written_in_place = locations[kind] == workspace.location(name)
             if not was_written_in_place:
-                incoming[name] = locations[part]
+                incoming[name] = locations[kind]
         if differs and slot.is_data and slot.key in written.stock.missing:
             shards_written += 1
     return incoming, shards_written
@@ -79,7 +85,8 @@ def _incoming_shards(workspace: Workspace, status: Status, written: Written) -> 
 
 def _with_shards(written: Written) -> Manifest:
     def filled(column: Column) -> Column:
-        return replace(column, shards=[written.shards[key].receipt for key in written.blueprint.keys[column.folder]])
+        receipts = (written.shards[key].receipt for key in written.blueprint.keys[column.folder])
+        return replace(column, shards=[Shard(rows=each["rows"], files=each["files"]) for each in receipts])
 
     def filled_array(array: SideArray) -> SideArray:
         return SideArray(list(map(filled, array.columns)), array.shape, filled(array.spans) if array.spans else None)
@@ -101,7 +108,7 @@ def _file_record(data: bytes) -> FileRecord:
 def _files_of_manifest(out: str) -> set[str]:
     """What we own in an output that has lost its record."""
     try:
-        return {name for name, _ in manifests.load(out).files()}
+        return {each for name, _ in manifests.load(out).files() for each in (name, side_file_of(name))}
     except Damaged:
         return set()
 

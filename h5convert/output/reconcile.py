@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from h5convert.common.digests import digest
+from h5convert.format.block_checksums import SUFFIX, side_file_of
 from h5convert.format.manifest import Column, Manifest
 from h5convert.format.names import TABLES, is_inside
 from h5convert.output.commit import refuse_to_overwrite
-from h5convert.output.staging import Finished
+from h5convert.output.staging import Finished, files_of
 from h5convert.output.status import Status
 from h5convert.output.workspace import Workspace
 
@@ -25,8 +26,9 @@ class Slot(NamedTuple):
 
     @property
     def names(self) -> dict[str, str]:
-        """The file of each part, below the output."""
-        return {part: self.column.path(part, self.number) for part in self.column.encoding.parts}
+        """Below the output, the file of each part, and that of its checksums, which a small one does not have."""
+        names = {part: self.column.path(part, self.number) for part in self.column.encoding.parts}
+        return names | {part + SUFFIX: side_file_of(name) for part, name in names.items()}
 
     @property
     def is_data(self) -> bool:
@@ -82,9 +84,9 @@ def staged_shards(workspace: Workspace, blueprint: Blueprint) -> dict[str, Finis
         if content is None or slot.key in found or not _is_sound(content):
             continue
         if not content["in_place"]:
-            locations = {part: workspace.staging.location(slot.key, part) for part in slot.names}
+            locations = {kind: workspace.staging.location(slot.key, kind) for kind in files_of(content["shard"])}
         elif content["in_place"] == slot.names:
-            locations = {part: workspace.location(name) for part, name in slot.names.items()}
+            locations = {kind: workspace.location(slot.names[kind]) for kind in files_of(content["shard"])}
         else:
             continue  # it lies in the place of what is now another shard
         found[slot.key] = Finished(content["shard"], locations)

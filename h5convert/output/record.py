@@ -3,17 +3,15 @@
 import json
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from h5convert.common.digests import digest
 from h5convert.format.names import REVISION, is_inside
+from h5convert.output.staging import Receipt
 from h5convert.output.workspace import Workspace
 from h5convert.storage.base import Stamp
 
-if TYPE_CHECKING:
-    from h5convert.format.manifest import Shard
-
-RECORD_VERSION = 2  # output/upgrade.py looks at the outputs of records below this
+RECORD_VERSION = 3  # 1 is of release 0.1, and 2 of release 0.2. commands/review.py looks at their outputs
 
 Moments = list[list[float]]
 """What statistics need to know of one shard."""
@@ -32,8 +30,8 @@ class WrittenFile(NamedTuple):
 
 
 class PublishedShard(NamedTuple):
-    receipt: "Shard"
-    names: dict[str, str]  # of each part's file, below the output
+    receipt: Receipt
+    names: dict[str, str]  # of each of its files, below the output
 
 
 class Reading(NamedTuple):
@@ -58,6 +56,7 @@ class Record:
     start: str = ""  # the folder that they are relative to
     by_content: bool = False
     transform_digest: str | None = None
+    depends: list[str] = field(default_factory=list)  # as they were typed
     reading: Reading | None = None
 
     # What it read.
@@ -66,6 +65,7 @@ class Record:
     sources: list[str] = field(default_factory=list)
     companions: dict[str, str] = field(default_factory=dict)
     partners: dict[str, list[str]] = field(default_factory=dict)
+    dependencies: list[str] = field(default_factory=list)  # the files that `depends` named
     inputs: dict[str, Fingerprint] = field(default_factory=dict)  # the sources, and all that they lead to
     to_retry: list[str] = field(default_factory=list)  # sources that were skipped for a passing cause
 

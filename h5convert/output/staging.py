@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
 from h5convert import storage as storages
 from h5convert.storage.base import Storage
@@ -13,16 +13,29 @@ from h5convert.storage.many import map_requests
 from h5convert.storage.new_file import NewFile
 
 if TYPE_CHECKING:
-    from h5convert.format.manifest import Shard
+    from h5convert.format.base import FileRecord
 
 _RECEIPT = "json"
+
+
+class Receipt(TypedDict):
+    """A shard as the manifest lists it, and the files of its block checksums, which earlier releases did not write."""
+
+    rows: int
+    files: dict[str, "FileRecord"]  # by part
+    side_files: NotRequired[dict[str, "FileRecord"]]
+
+
+def files_of(receipt: Receipt) -> dict[str, "FileRecord"]:
+    """All files of a shard, by kind: a part, or a part's checksums."""
+    return receipt["files"] | receipt.get("side_files", {})
 
 
 class Finished(NamedTuple):
     """A shard that exists, published or staged."""
 
-    receipt: "Shard"
-    locations: dict[str, str]  # of each part
+    receipt: Receipt
+    locations: dict[str, str]  # of each kind of file that it has
 
 
 class Staging(NamedTuple):

@@ -129,8 +129,8 @@ def _changed_options(record: Record, request: Request) -> Iterator[str]:
             option = "-f" if name == "fields" else "--" + name.replace("_", "-")
             yield f"the option {option} changed"
     transform = request.transform
-    if transform and not transform.is_stable:
-        yield f"the transform {transform.name} has no source file by which to tell whether it changed"
+    if transform and transform.doubt:
+        yield f"the transform {transform.name} {transform.doubt}"
     elif transform and before.get("transform") == transform.name and record.transform_digest != transform.digest:
         yield f"the transform {transform.name} changed"
 
@@ -148,6 +148,9 @@ def _changed_sources(record: Record, found: Found, fingerprints: Fingerprints) -
         yield "the folder of the sources has another name"
     if not added and not removed and expected != found.files:
         yield "the order of the sources changed"
+
+    if list(map(os.path.basename, found.dependencies)) != list(map(os.path.basename, record.dependencies)):
+        yield "--depends names other files"
 
     places = _present_places(record, found, base)
     fingerprints.take((file for files in places.values() for file in files), found.stamps)
@@ -170,6 +173,8 @@ def _present_places(record: Record, found: Found, base: str) -> dict[str, list[s
     for name, partners in record.partners.items():
         for old, new in zip(partners, found.partners.get(name, ()), strict=False):
             places[old] = [new]
+    for old, new in zip(record.dependencies, found.dependencies, strict=False):
+        places[old] = [new] if os.path.basename(new) == os.path.basename(old) else []
     for old in record.inputs.keys() - places.keys():
         # A link to it may be relative, and have moved along, or absolute.
         places[old] = [record.moved(old, base)]

@@ -13,8 +13,9 @@ from h5convert.format.columns import Element
 from h5convert.format.manifest import Per
 from h5convert.model.boxes import Piece
 from h5convert.model.catalog import Node, Shape, type_name
+from h5convert.model.clocks import MODEL_UNITS
 from h5convert.model.scales import CLOCK, FILLS, PACKING
-from h5convert.model.structures import Runs, Unpacked, episodes_of
+from h5convert.model.structures import EncodedText, Runs, Unpacked, episodes_of, values_of
 
 
 @dataclass
@@ -152,15 +153,24 @@ def _common_enum(name: str, nodes: list[Node], cast: str | None) -> dict[str, in
 
 
 def column_attrs(documents: Iterable[str | None], node: Node) -> dict[str, Any]:
-    """The attributes that all parts of a column agree on. Those that were applied go, lest they be applied twice."""
-    attrs = common_attrs(documents)
-    values = node.structure.values if isinstance(node.structure, Runs) else node
-    if not isinstance(values.structure, Unpacked):
-        return attrs
-    applied = [*PACKING, *FILLS]
-    if values.structure.clock:
-        applied += [*CLOCK, "dtype"]
-    return {key: value for key, value in attrs.items() if key not in applied}
+    """The attributes that all parts of a column agree on."""
+    return still_in_force(common_attrs(documents), node)
+
+
+def still_in_force(attrs: dict[str, Any], node: Node) -> dict[str, Any]:
+    """Attributes as they describe a node's values. Those that were applied go, lest they be applied twice."""
+    structure = values_of(node).structure
+    applied: list[str] = []
+    new = {}
+    if isinstance(structure, EncodedText):
+        applied = ["_Encoding"]
+    elif isinstance(structure, Unpacked):
+        applied = [*PACKING, *FILLS]
+        if structure.clock:
+            applied += [*CLOCK, "dtype"]
+        if structure.clock and structure.clock.calendar:
+            new = {"units": MODEL_UNITS, "calendar": structure.clock.calendar}
+    return {key: value for key, value in attrs.items() if key not in applied} | new
 
 
 def common_attrs(documents: Iterable[str | None]) -> dict[str, Any]:

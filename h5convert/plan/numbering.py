@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from h5convert.common.words import encode
 from h5convert.errors import Refused
 from h5convert.format.columns import objects
 from h5convert.model.catalog import Node, Root, in_memory, number_leaf
-from h5convert.model.structures import Categorical, held_values
+from h5convert.model.structures import Categorical, Runs, held_values, values_of
 
 _Place = tuple[str, str]  # a file, and a full path in it
 
@@ -19,8 +20,8 @@ def with_one_numbering(roots: Sequence[Root]) -> list[Root]:
     """The same roots, with their codes renumbered and the lists of names to match."""
     columns: dict[str, list[Node]] = {}
     for name, node in _all_nodes(roots):
-        if isinstance(node.structure, Categorical):
-            columns.setdefault(name, []).append(node)
+        if isinstance(values_of(node).structure, Categorical):
+            columns.setdefault(name, []).append(values_of(node))
     if not columns:
         return list(roots)
     _refuse_bare_codes(roots, columns)
@@ -28,13 +29,16 @@ def with_one_numbering(roots: Sequence[Root]) -> list[Root]:
     new_codes: dict[int, Node] = {}  # by the id of the old node
     new_lists: dict[_Place, Node] = {}
     for nodes in columns.values():
-        numbers = _numbers(nodes)
-        new_codes |= _renumbered(nodes, numbers)
-        new_lists |= _joined_lists(nodes, numbers)
+        names = _in_one_spelling(nodes)
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(chain.from_iterable(names)))}
+        new_codes |= _renumbered(nodes, names, numbers)
+        new_lists |= _joined_lists(nodes, names, numbers)
 
     def updated(node: Node) -> Node:
         if joined := new_lists.get((node.file, node.full_path)):
             return joined._replace(spec=node.spec)
+        if isinstance(node.structure, Runs) and (codes := new_codes.get(id(node.structure.values))):
+            return replace(node.structure, values=codes).as_node()
         return new_codes.get(id(node), node)
 
     def all_updated(nodes: dict[str, Node]) -> dict[str, Node]:
@@ -59,29 +63,35 @@ def _refuse_bare_codes(roots: Sequence[Root], columns: dict[str, list[Node]]) ->
     for root in roots:
         for name in columns.keys() & root.nodes.keys():
             node = root.nodes[name]
-            if not isinstance(node.structure, Categorical) and node.nbytes:
+            if not isinstance(values_of(node).structure, Categorical) and node.nbytes:
                 raise Refused(
                     f"{name!r} is a categorical in {columns[name][0].place}, but not in {node.place}. "
                     "Save it in the same way in all sources, or leave it out."
                 )
 
 
-def _numbers(nodes: Sequence[Node]) -> dict[str, int]:
-    numbers: dict[str, int] = {}
-    for node in nodes:
-        for name in _categorical(node).names:
-            numbers.setdefault(name, len(numbers))
-    return numbers
+def _in_one_spelling(nodes: Sequence[Node]) -> list[tuple[str, ...]]:
+    """The names of each. Numbers go by their value, since one missing value makes 1.0 of the category 1."""
+    spellings: dict[float, str] = {}
+    spelled = []
+    for categorical in map(_categorical, nodes):
+        names = categorical.names
+        kind = held_values(categorical.categories).dtype.kind if categorical.categories else "O"
+        if kind in "iuf":
+            names = tuple(spellings.setdefault(float(name) if kind == "f" else int(name), name) for name in names)
+        spelled.append(names)
+    return spelled
 
 
-def _renumbered(nodes: Sequence[Node], numbers: dict[str, int]) -> dict[int, Node]:
-    widest = np.result_type(np.min_scalar_type(-max(1, len(numbers))), *{node.leaf.dtype for node in nodes})
-    leaf = number_leaf(widest)._replace(enum=tuple(numbers.items()))
+def _renumbered(nodes: Sequence[Node], names: Sequence[tuple[str, ...]], numbers: dict[str, int]) -> dict[int, Node]:
+    stored = np.result_type(*{node.leaf.dtype for node in nodes})
+    extreme = max(1, len(numbers)) - 1 if stored.kind == "u" else -max(1, len(numbers))
+    leaf = number_leaf(np.result_type(stored, np.min_scalar_type(extreme)))._replace(enum=tuple(numbers.items()))
     leaf = leaf._replace(members=nodes[0].leaf.members, shape=nodes[0].leaf.shape)
     renumbered = {}
-    for node in nodes:
+    for node, own_names in zip(nodes, names, strict=True):
         categorical = _categorical(node)
-        own = tuple(numbers[name] for name in categorical.names)
+        own = tuple(numbers[name] for name in own_names)
         stays = own == tuple(range(len(own)))
         structure = replace(categorical, numbers=None if stays else own)
         # Roots share one leaf where they can, since a column's type is worked out once for each leaf.
@@ -92,7 +102,9 @@ def _renumbered(nodes: Sequence[Node], numbers: dict[str, int]) -> dict[int, Nod
     return renumbered
 
 
-def _joined_lists(nodes: Sequence[Node], numbers: dict[str, int]) -> dict[_Place, Node]:
+def _joined_lists(
+    nodes: Sequence[Node], spelled: Sequence[tuple[str, ...]], numbers: dict[str, int]
+) -> dict[_Place, Node]:
     """What replaces the datasets of names, unless each already is the whole list."""
     categoricals = [_categorical(node) for node in nodes]
     lists = [each.categories for each in categoricals if each.categories]
@@ -101,7 +113,7 @@ def _joined_lists(nodes: Sequence[Node], numbers: dict[str, int]) -> dict[_Place
         return {}
     values: Array
     if all(each.leaf.element == "number" for each in lists):
-        listed = [name for each in categoricals for name in each.names]
+        listed = chain.from_iterable(spelled)
         by_name = dict(zip(listed, np.concatenate([held_values(each) for each in lists]), strict=True))
         values = np.array([by_name[name] for name in names])
     else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from h5convert.common.words import count, short_path, some
 from h5convert.errors import BadSource, Refused, Skipped, listing
 from h5convert.model.catalog import Mistake, Scan
+from h5convert.model.labels import Declarations
 from h5convert.model.selector import Selector
 from h5convert.plan.incomplete import without_incomplete
 
@@ -20,10 +21,12 @@ class Survey:
     scans: list[Scan]
     skipped: list[Skipped]
     warnings: list[str]
+    declared: Declarations
+    disagreements: list[str] = field(default_factory=list)  # those of the warnings that say the sources disagree
     notes: list[str] = field(default_factory=list)
 
 
-def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool) -> Survey:
+def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool, declared: Declarations) -> Survey:
     """Refuse, naming every bad source and every option that does not fit."""
     for scan in scans:
         _mark_if_empty(scan)
@@ -47,7 +50,7 @@ def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool) -> Surv
         if not good:
             problems = [f"{short_path(item.file)}: {item.path}: {item.reason}" for item in incomplete[:_MOST_MISTAKES]]
             raise Refused(listing("no segment has all the fields:", problems, "Name fewer of them with -f."))
-    return Survey(good, skipped, warnings)
+    return Survey(good, skipped, warnings, declared)
 
 
 def _mark_if_empty(scan: Scan) -> None:

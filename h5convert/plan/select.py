@@ -1,6 +1,6 @@
 """Turns every layout into segments, and columns made of pieces. Nothing after this asks which layout it was."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,10 +12,11 @@ from h5convert.format.manifest import Per
 from h5convert.model import globs
 from h5convert.model.boxes import Piece, crop
 from h5convert.model.catalog import Node, Root, Scan
+from h5convert.model.labels import Declarations
 from h5convert.model.selector import Mendable, Selector
 from h5convert.model.structures import stored_parts
 from h5convert.model.syntax import CASTS, escape
-from h5convert.plan import scales
+from h5convert.plan import agreement
 from h5convert.plan.cutting import Cutter
 from h5convert.plan.drafts import Draft, Misfit, column_attrs, draft
 from h5convert.plan.numbering import with_one_numbering
@@ -36,6 +37,7 @@ class Selection:
     side_arrays: SideArrays
     lengths: Indices  # the samples in each segment
     episodes: Indices  # the segments in each root
+    disagreements: list[str]  # warnings that the numbers of a field do not mean the same in all segments
     warnings: list[str]
     notes: list[str]
 
@@ -44,7 +46,7 @@ class Selection:
         return int(self.lengths.sum())
 
 
-def select(scans: Sequence[Scan], selector: Selector) -> Selection:
+def select(scans: Sequence[Scan], selector: Selector, declared: Declarations) -> Selection:
     """Refuses roots that do not fit the options, or one another."""
     roots = with_one_numbering([root for scan in scans for root in scan.roots])
     if not any(root.nodes for root in roots):
@@ -52,6 +54,7 @@ def select(scans: Sequence[Scan], selector: Selector) -> Selection:
             f"{some([root.place for root in roots], 3) or scans[0].file}: there is no data to convert: "
             "no dataset is left to be a field. `h5convert inspect` shows what is there."
         )
+    disagreements = agreement.differing_labels(roots, declared)  # first, since other genes also mean other shapes
     roles = assign_roles(roots, selector)
     if len(roles.of) > MOST_COLUMNS:
         raise Refused(
@@ -61,25 +64,37 @@ def select(scans: Sequence[Scan], selector: Selector) -> Selection:
     cutter = Cutter(roles)
     for root in roots:
         cutter.add(root)
-    fields = {name: _field(name, pieces, roles, roots) for name, pieces in cutter.pieces.items()}
-    note = scales.packing_note(roots, fields)
+    documents = {name: _documents(roots, name, selector) for name in cutter.pieces}
+    fields = {name: _field(name, pieces, roles, roots[0], documents[name]) for name, pieces in cutter.pieces.items()}
+    disagreements += agreement.differing_attributes(roots, documents, selector, declared)
+    disagreements += agreement.differing_settings(scans, fields, selector)
+    disagreements += agreement.time_going_back(roots, fields)
+    packed = some([repr(name) for name in packed_fields(roots) if name in fields])
+    note = f"the values of {packed} are packed, and stay as stored; --decode applies scale_factor and add_offset"
     selection = Selection(
         roots=roots,
         fields=fields,
         side_arrays=_side_arrays(roots, roles),
         lengths=np.array(cutter.lengths, np.int64),
         episodes=np.array(cutter.episodes, np.int64),
-        warnings=[*roles.doubts(roots[0]), *cutter.warnings, *scales.differences(roots, fields)],
-        notes=[note] if note else [],
+        disagreements=disagreements,
+        warnings=[*roles.doubts(roots[0]), *cutter.warnings],
+        notes=[note] if packed else [],
     )
     if not selection.samples:
         raise Refused(f"{roots[0].place}: there is no data to convert: the fields {some(list(fields))} have no rows.")
     return selection
 
 
-def _field(name: str, pieces: list[Piece], roles: Roles, roots: list[Root]) -> Draft:
+def packed_fields(roots: Iterable[Root]) -> list[str]:
+    """The names that have a scale factor or an offset which has not been applied."""
+    nodes = ((name, node) for root in roots for name, node in root.nodes.items() if node.scale)
+    return list({name: None for name, node in nodes if dict(node.scale).keys() & {"scale_factor", "add_offset"}})
+
+
+def _field(name: str, pieces: list[Piece], roles: Roles, first: Root, documents: Sequence[str | None]) -> Draft:
     selector = roles.axes.selector
-    node = roots[0].nodes[name]
+    node = first.nodes[name]
     spec = selector.specs[node.spec] if node.spec >= 0 else None
     if not pieces:  # there is not even one episode, and an empty piece gives the type
         pieces = [Piece(node, crop((0,)).along(0))]
@@ -87,18 +102,20 @@ def _field(name: str, pieces: list[Piece], roles: Roles, roots: list[Root]) -> D
         column = draft(name, _per(roles, name), pieces, spec.cast if spec else None, selector.ragged)
     except Misfit as misfit:
         raise _mend(misfit, name, node, roles) from None
-    prefix = f"{spec.file}::" if spec and spec.file else None
-    column.attrs = column_attrs((_document(root, name, prefix) for root in roots), node)
+    column.attrs = column_attrs(documents, node)
     return column
 
 
-def _document(root: Root, name: str, prefix: str | None) -> str | None:
-    """The attributes of a field in one root. Those from another file may go by its name as well as their path."""
-    attrs = root.attrs or {}
-    path = root.nodes[name].path
-    if prefix and prefix + path in attrs:
-        return attrs[prefix + path]
-    return attrs.get(path)
+def _documents(roots: Sequence[Root], name: str, selector: Selector) -> list[str | None]:
+    """The attributes of a field in each root. Those from another file may go by its name as well as their path."""
+    spec = roots[0].nodes[name].spec
+    file = selector.specs[spec].file if spec >= 0 else None
+    documents = []
+    for root in roots:
+        attrs = root.attrs or {}
+        path = root.nodes[name].path
+        documents.append((file and attrs.get(f"{file}::{path}")) or attrs.get(path))
+    return documents
 
 
 def _per(roles: Roles, name: str) -> Per:

@@ -1,104 +1,125 @@
 """Gets the user's function into a worker, and calls it."""
 
 import contextlib
-import functools
 import importlib
 import importlib.abc
 import importlib.util
 import inspect
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from types import ModuleType
+from importlib.machinery import ModuleSpec
 from typing import Any
 
+from h5convert.common.shared_state import while_any_is_inside
 from h5convert.common.words import nearest, some
 from h5convert.errors import Failed, Refused
 from h5convert.execute.workers import Workers
+from h5convert.model.modules import HashedLoader, Module, imported_by_the_user, is_library
 from h5convert.model.transform import Function, Transform
 
 _HERE = os.path.dirname(__file__)
 _MOST_FIELDS = 20  # named in a message
 
-_inherited: dict[str, Function] = {}  # by digest. A forked worker finds a lambda here, which could not be sent to it
+_MOST_LOADED = 4  # transforms that a worker of a cluster keeps
+
+# Both are by token.
+_inherited: dict[str, Function] = {}  # a forked worker finds a lambda here, which could not be sent to it
+_loaded: dict[str, Function] = {}
+_loading = threading.RLock()
+
+
+class _HashedModules(importlib.abc.MetaPathFinder):
+    """Serves a transform's modules as they were hashed, also on a worker that lacks their files."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, Module] = {}
+        self.folders: list[str] = []  # that were added to the search path
+
+    def serve(self, transform: Transform) -> None:
+        for module in transform.modules:
+            if module.is_script or not (is_library(module.file) or imported_by_the_user(module.name)):
+                self.modules[module.name] = module
+                sys.modules.pop(module.name, None)  # as an earlier conversion loaded it
+        if transform.folder and transform.folder not in sys.path:
+            self.folders.append(transform.folder)
+            sys.path.append(transform.folder)
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        module = self.modules.get(name)
+        return module and importlib.util.spec_from_file_location(name, module.file, loader=HashedLoader(module))
+
+    def withdraw(self) -> None:
+        for name in self.modules:
+            if not imported_by_the_user(name):
+                sys.modules.pop(name, None)
+        sys.path[:] = [folder for folder in sys.path if folder not in self.folders]
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+        self.modules.clear()
+        self.folders.clear()
+
+
+_HASHED = _HashedModules()
+
+
+@while_any_is_inside
+@contextlib.contextmanager
+def leaving_no_modules() -> Iterator[None]:
+    """What is imported for a transform inside is forgotten afterwards, so that the next one meets no stale module."""
+    try:
+        yield
+    finally:
+        with _loading:
+            _HASHED.withdraw()
+            _loaded.clear()
 
 
 @contextlib.contextmanager
 def inherited_by_forks(transform: Transform | None) -> Iterator[None]:
     """Around the start of the workers."""
-    if transform is None or transform.function is None or transform.digest in _inherited:
-        yield
-        return
-    _inherited[transform.digest] = transform.function
+    if transform and transform.function:
+        _inherited[transform.token] = transform.function
     try:
         yield
     finally:
-        del _inherited[transform.digest]
+        _inherited.pop(transform.token if transform else "", None)
 
 
 def for_workers(transform: Transform, workers: Workers) -> Transform:
     """What a task carries."""
-    if workers.inherits_memory and transform.digest in _inherited:
+    if workers.inherits_memory and transform.token in _inherited:
         return transform._replace(function=None)
     return transform
 
 
 def load_function(transform: Transform) -> Function:
-    function = transform.function or _inherited.get(transform.digest)
-    if function:
-        return function
+    with _loading:
+        if transform.token not in _loaded:
+            for token in list(_loaded)[:-_MOST_LOADED]:
+                del _loaded[token]
+            _HASHED.serve(transform)
+            _loaded[transform.token] = transform.function or _inherited.get(transform.token) or _imported(transform)
+        return _loaded[transform.token]
+
+
+def _imported(transform: Transform) -> Function:
+    module = transform.modules[0]
     try:
-        found: Any = importlib.import_module(transform.module) if transform.module else _run_file(transform)
+        found: Any = importlib.import_module(module.name)
     except (Exception, SystemExit) as error:
-        raise Refused(f"--transform: {transform.file} cannot be imported:\n{users_traceback(error)}") from error
+        raise Refused(f"--transform: {module.file} cannot be imported:\n{users_traceback(error)}") from error
     for name in transform.name.split("."):
         if not hasattr(found, name):
             functions = [each for each, value in vars(found).items() if inspect.isfunction(value)]
-            raise Refused(f"--transform: {transform.file} has no {transform.name!r}. {nearest(name, functions)}")
+            raise Refused(f"--transform: {module.file} has no {transform.name!r}. {nearest(name, functions)}")
         found = getattr(found, name)
     if not callable(found):
-        raise Refused(f"--transform: {transform.name!r} in {transform.file} is not a function.")
+        raise Refused(f"--transform: {transform.name!r} in {module.file} is not a function.")
     return found  # type: ignore[no-any-return]
-
-
-class _HashedSource(importlib.abc.SourceLoader):
-    """Loads the very bytes that were hashed, rather than the file as it is by now, or a stale .pyc."""
-
-    def __init__(self, file: str, source: bytes) -> None:
-        self._file = file
-        self._source = source
-
-    def get_filename(self, fullname: str) -> str:
-        return self._file
-
-    def get_data(self, path: str) -> bytes:
-        return self._source
-
-
-def _run_file(transform: Transform) -> ModuleType:
-    assert transform.file is not None and transform.source is not None
-    return _module_of(transform.file, transform.source, f"h5convert_transform_{transform.file_digest}")
-
-
-@functools.lru_cache(4)
-def _module_of(file: str, source: bytes, name: str) -> ModuleType:
-    folder = os.path.dirname(file)
-    if folder not in sys.path:
-        sys.path.append(folder)  # it may import its neighbours, as a script can
-    loader = _HashedSource(file, source)
-    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
-
-
-def takes_rng(function: Function) -> bool:
-    try:
-        return "rng" in inspect.signature(function).parameters
-    except (TypeError, ValueError):  # a built-in may have no signature
-        return False
 
 
 def failure(transform: Transform, place: str, error: BaseException, fields: Sequence[str]) -> Failed:

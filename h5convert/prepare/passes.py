@@ -44,7 +44,9 @@ def plan_preparation(
     plain: Blueprint,
     identities: Mapping[str, str],
     stamps: InputStamps,
+    dependencies: Sequence[str],
 ) -> Preparation:
+    """`dependencies` has a hash for each file of `--depends`."""
     options = request.options
     inputs = input_columns(plan, transforms=request.transform is not None)
     segments = all_segments(plan)
@@ -55,7 +57,7 @@ def plan_preparation(
         recipe = recipe._replace(transform=for_workers(request.transform, context.workers))
         recipe, estimate = _try_transform(context, request, recipe, inputs, segments)
 
-    lots = _lots(recipe, inputs, segments, identities)
+    lots = _lots(recipe, inputs, segments, identities, dependencies)
     staged = {}
     if not request.force:  # which is how to say that something has changed that we cannot see
         receipts = context.workspace.staging.receipts(RECEIPT)
@@ -112,7 +114,11 @@ def _mean_size(name: str, probes: Sequence[Probe], stored: ValueType) -> int:
 
 
 def _lots(
-    recipe: Recipe, inputs: dict[str, ColumnPlan], segments: Segments, identities: Mapping[str, str]
+    recipe: Recipe,
+    inputs: dict[str, ColumnPlan],
+    segments: Segments,
+    identities: Mapping[str, str],
+    dependencies: Sequence[str],
 ) -> list[Lot]:
     common = [
         recipe.transform.digest if recipe.transform else None,
@@ -121,6 +127,7 @@ def _lots(
         recipe.model.may_vary if recipe.model else None,
         recipe.seed,
         recipe.samples if recipe.shuffle else None,
+        *dependencies,
     ]
     sample_bytes = sum(column.nbytes for column in inputs.values()) / recipe.samples
     lots = []

@@ -8,7 +8,7 @@ import numpy as np
 from h5convert.common.words import some
 from h5convert.errors import Refused
 from h5convert.model.transform import Transform
-from h5convert.prepare.function import failure, load_function, takes_rng
+from h5convert.prepare.function import failure, load_function
 from h5convert.prepare.sources import Cursor, Segments, side_by_side
 from h5convert.prepare.values import (
     EMPTY_LIST,
@@ -19,6 +19,7 @@ from h5convert.prepare.values import (
     empty_as_stored,
     sample_values,
 )
+from h5convert.reader.samples import takes_rng
 
 POSITIONS = ("_file", "_index", "_segment", "_row")
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices
-from h5convert.common.words import nearest
+from h5convert.common.words import format_shape, nearest
 from h5convert.errors import InvalidArgument
 from h5convert.reader.getters import gets_batches, is_forwarded, nearest_getter, new_rng, through_getters, torch_side
 from h5convert.reader.padding import Padded, PadValue, pad_columns
 from h5convert.reader.randomness import default_rngs, remembered
 from h5convert.reader.rows import IndexLike, in_blocks, positions
-from h5convert.reader.samples import Columns, Rngs, Transform, samples_of, transformed
+from h5convert.reader.samples import Columns, Origin, Rngs, Transform, name_of, samples_of, transformed
 from h5convert.reader.statistics import Stats, stats_of
 from h5convert.reader.store import Store
 
@@ -52,6 +52,7 @@ class BatchDataset(ABC):
 
     transform: Transform | None
     as_tuple: bool
+    _last_origin: Origin | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -203,7 +204,13 @@ class BatchDataset(ABC):
     def _transformed(self, at: Indices, rngs: Rngs | None) -> Iterator[Any]:
         torch_side()
         rngs = rngs or default_rngs(len(at), new_rng)
-        return transformed(self._inputs(at, rngs), self.transform, rngs)
+        return transformed(self._inputs(at, rngs), at.tolist(), self.transform, self._origin(), rngs)
+
+    def _origin(self) -> Origin:
+        name = name_of(self.transform)
+        if self._last_origin is None or self._last_origin.transform != name:
+            self._last_origin = Origin(name, set())
+        return self._last_origin
 
     def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
         """The samples that `transform` is given. A dataset whose parts have transforms applies them here."""
@@ -232,6 +239,16 @@ class BatchDataset(ABC):
         if gets_batches(type(self)):
             return list(self._transformed(at, None))
         return list(through_getters(self, at, None))
+
+
+def require_one_value(dataset: BatchDataset, name: str, purpose: str) -> None:
+    """Refuse a field of arrays by its shape, before all of it is read."""
+    shape = dataset.field_of(name).shape
+    if any(length != 1 for length in shape):
+        raise InvalidArgument(
+            f"{purpose} needs one value for each sample, but the field {name!r} has the shape {format_shape(shape)}. "
+            "Choose a field with one number or text for each sample."
+        )
 
 
 def samples_in_pass(sample_bytes: int) -> int:

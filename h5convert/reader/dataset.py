@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.moments import fill_value_warning
 from h5convert.common.words import some
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.arrays import LazyArray
-from h5convert.reader.batches import BatchDataset, Field, samples_in_pass
+from h5convert.reader.batches import BatchDataset, Field, require_one_value, samples_in_pass
 from h5convert.reader.columns import ColumnReader
 from h5convert.reader.fields import Fields
 from h5convert.reader.getters import new_rng
@@ -73,7 +74,7 @@ class ShardDataset(BatchDataset):
         sample = sample_of([self._output.value(name, row) for name in self._names], self._stored_shapes, self.as_tuple)
         if self.transform is None:
             return sample
-        (result,) = transformed([sample], self.transform, default_rngs(1, new_rng))
+        (result,) = transformed([sample], [position], self.transform, self._origin(), default_rngs(1, new_rng))
         return result
 
     # What the output says about itself
@@ -159,7 +160,10 @@ class ShardDataset(BatchDataset):
         self.known(name)
         column = self._output.column(name)
         blocks = in_blocks(len(self), samples_in_pass(column.row_bytes() if column else 0))
-        return self._output.compute_stats(name, axis, map(self._rows.lookup, blocks))
+        stats = self._output.compute_stats(name, axis, map(self._rows.lookup, blocks))
+        if column and (message := fill_value_warning(name, column.attrs, stats)):
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+        return stats
 
     # Views
 
@@ -201,7 +205,10 @@ class ShardDataset(BatchDataset):
                 "a split cannot be both stable and stratified, since exact shares move samples when files are added. "
                 "Use stable=True alone: it gives each value its share on average."
             )
-        labels = None if stratify is None else as_labels(stratify, self.column(stratify))
+        labels = None
+        if stratify is not None:
+            require_one_value(self, stratify, "stratify")
+            labels = as_labels(stratify, self.column(stratify))
         split = split_rows if by == "row" else split_segments
         views = [self._view(part) for part in split(self._output.tables, self._rows, fractions, seed, stable, labels)]
         if stable and len(self):

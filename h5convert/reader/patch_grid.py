@@ -32,6 +32,13 @@ class PatchGrid:
         self.total = int(self.patches_before(np.array(samples)))
         self.samples_without = int(np.count_nonzero(patches == 0)) * (samples if self._is_uniform else 1)
 
+    def covered_share(self, extents: Indices, box: tuple[int, ...]) -> float:
+        """The share of the values that lie in some patch, among the samples that have one."""
+        used = self._counts.all(axis=1)
+        covered = (self._counts[used] - 1) * np.minimum(self._stride, box) + box
+        whole = extents[used].prod(axis=1, dtype=np.float64).sum()
+        return float(covered.prod(axis=1, dtype=np.float64).sum() / whole) if whole else 1.0
+
     def patches_before(self, samples: Indices) -> Indices:
         """The number of the first patch of each of these samples."""
         if self._is_uniform:

@@ -65,6 +65,14 @@ class Patches(BatchDataset):
         extents = _common_extents(self._cut.values())
         self._grid = PatchGrid(len(dataset), extents, self.box, self.stride)
         self._report_small_samples(extents)
+        if (share := self._grid.covered_share(extents, self.box)) < 1:
+            warnings.warn(
+                f"patches of {self.box} at a stride of {self.stride} cover {min(round(100 * share), 99)}% of the "
+                "samples, and the rest is never shown. For all of it, give a stride that is no longer than the box, "
+                "and divides what the box leaves of each axis; 1 always does.",
+                H5ConvertWarning,
+                stacklevel=2,
+            )
         for field in self._cut.values():
             if message := field.cost_warning():
                 warnings.warn(message, H5ConvertWarning, stacklevel=2)

@@ -1,13 +1,12 @@
 """ShardSampler, as far as it needs no torch."""
 
 import operator
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from h5convert.errors import H5ConvertWarning
-from h5convert.reader import schedule
+from h5convert.reader import frameworks, schedule
 from h5convert.reader.orders import Shuffle
 
 
@@ -44,6 +43,7 @@ class ShardSampler:
         self.consumed = 0
         self.was_told = False  # whether `set_epoch` was ever called
         self.was_used = False  # whether a pass has begun since then
+        self._was_chosen = False  # whether the user, and no framework, has ever called it
         # Frameworks read these from a DistributedSampler.
         self.dataset: Any = dataset
         self.num_replicas = self.schedule.world_size
@@ -56,8 +56,12 @@ class ShardSampler:
 
     def set_epoch(self, epoch: int, consumed: int = 0) -> None:
         """Choose the epoch, and skip its first `consumed` samples, counted over all ranks."""
-        if self.was_told and not self.was_used and _accelerate_is_starting_a_pass():
+        if not frameworks.is_starting_a_pass():
+            self._was_chosen = True
+        elif self.was_told and not self.was_used:
             return
+        elif self._was_chosen:
+            epoch = self.epoch + 1
         consumed = operator.index(consumed)
         self.schedule.positions(consumed)  # refuses a count that is out of range
         self.epoch = operator.index(epoch)
@@ -70,22 +74,6 @@ class ShardSampler:
 
     def __iter__(self) -> Iterator[int]:
         return SamplerPass(self)
-
-
-def _accelerate_is_starting_a_pass() -> bool:
-    """Whether `set_epoch` was called from the `__iter__` of a loader that Accelerate prepared.
-
-    That passes its own count of finished passes, which starts at 0 after a resume and stands still in a loop that
-    breaks. It must not undo the epoch that the user has just chosen, and only the caller tells the two apart.
-    """
-    frame = sys._getframe(2)
-    while frame.f_globals.get("__name__") == "accelerate.data_loader":
-        if frame.f_code.co_name == "__iter__":
-            return True
-        if frame.f_back is None:
-            break
-        frame = frame.f_back
-    return False
 
 
 class SamplerPass(Iterator[int]):

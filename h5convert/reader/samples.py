@@ -3,9 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+from h5convert.errors import InvalidArgument
 
 Columns = dict[str, Any]
 """For each field an array with the samples along its first axis, or a list (ragged values, text), or more Columns."""
@@ -21,6 +23,13 @@ Rngs = Callable[[int], np.random.Generator]
 """Gives the generator of the k-th sample of a batch."""
 
 
+class Origin(NamedTuple):
+    """The transform that a dataset's samples came from, for messages."""
+
+    transform: str
+    told: set[Key | None]  # the entries that have had their warning
+
+
 class Marked:
     """A sample that tells collation which of its entries are ragged, and so must not be stacked.
 
@@ -30,6 +39,7 @@ class Marked:
 
     __slots__ = ()
     stored_shapes: Mapping[Key, Shape | None] = {}
+    made_by: tuple[Origin, int] | None = None  # a transform, and the sample's index in its dataset
 
 
 class Sample(Marked, dict[str, Any]):
@@ -120,8 +130,11 @@ def takes_rng(transform: Transform | None) -> bool:
 
 
 def _takes_rng(transform: Transform) -> bool:
-    if isinstance(transform, functools.partial) and "rng" in transform.keywords:
-        return False
+    if isinstance(transform, functools.partial):
+        if "rng" in transform.keywords:
+            return False
+        if hasattr(transform.func, "forward"):
+            return _takes_rng(functools.partial(transform.func.forward, *transform.args, **transform.keywords))
     forward = getattr(transform, "forward", None)  # a torch module hands its arguments on to that
     try:
         return "rng" in inspect.signature(forward if callable(forward) else transform).parameters
@@ -132,7 +145,14 @@ def _takes_rng(transform: Transform) -> bool:
 _takes_rng_cached = functools.lru_cache(maxsize=16)(_takes_rng)  # a signature costs more than reading a sample
 
 
-def transformed(samples: Iterable[Any], transform: Transform | None, rngs: Rngs) -> Iterator[Any]:
+def name_of(transform: Transform | None) -> str:
+    inner = transform.func if isinstance(transform, functools.partial) else transform
+    return getattr(inner, "__name__", type(inner).__name__)
+
+
+def transformed(
+    samples: Iterable[Any], indices: list[int], transform: Transform | None, origin: Origin, rngs: Rngs
+) -> Iterator[Any]:
     """What a transform makes of each sample. As a generator, it turns a stray StopIteration into an error."""
     if transform is None:
         yield from samples
@@ -142,10 +162,17 @@ def transformed(samples: Iterable[Any], transform: Transform | None, rngs: Rngs)
         stored_shapes = sample.stored_shapes if isinstance(sample, Marked) else {}
         ragged = [sample[key] for key, shape in stored_shapes.items() if shape is None]
         result = transform(sample, rng=rngs(number)) if with_rng else transform(sample)
-        yield _marked(result, stored_shapes, ragged)
+        if result is None:
+            raise InvalidArgument(
+                f"the transform {origin.transform} returned None for sample {indices[number]}. Have it return the "
+                "sample; to leave samples out, use dataset.select(rows)."
+            )
+        yield _marked(result, stored_shapes, ragged, (origin, indices[number]))
 
 
-def _marked(result: Any, stored_shapes: Mapping[Key, Shape | None], ragged: list[Any]) -> Any:
+def _marked(
+    result: Any, stored_shapes: Mapping[Key, Shape | None], ragged: list[Any], made_by: tuple[Origin, int]
+) -> Any:
     """What a transform returned, with `stored_shapes` if it is a plain dict or tuple.
 
     A transform cannot say which of its entries are ragged, and their names do not tell: it may hand tokens on under
@@ -167,4 +194,5 @@ def _marked(result: Any, stored_shapes: Mapping[Key, Shape | None], ragged: list
                 shapes[key] = None
         stored_shapes = shapes
     result.stored_shapes = stored_shapes
+    result.made_by = made_by
     return result

@@ -101,8 +101,7 @@ class Schedule:
         self._lookahead = None
         if ours is not None and ours.streams:
             self._lookahead = lookahead_for(ours, self.world_size)
-            if self.order.reads_at_random:
-                warn_if_cache_is_outgrown(ours)
+            warn_if_cache_is_outgrown(ours, self.order.open_share, self.world_size)
 
     def positions(self, consumed: int) -> range:
         """This rank's positions in an epoch of which all ranks together have taken `consumed` samples."""

@@ -1,12 +1,14 @@
 """Samples as one batch, in numpy alone."""
 
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array
-from h5convert.errors import InvalidArgument
+from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.samples import Columns, Key, is_ragged
 
 Stacker = Callable[[list[Any]], Any]
@@ -59,8 +61,30 @@ def stack_entry(
     if key is not None and all(is_ragged(sample, key) for sample in samples):
         return values
     if shapes_differ(values):
+        remedy = "so the batch has a list there. Return one shape, or pad with collate_fn=pad_collate"
+        _warn_of_odd_sample(samples, key, [f"the shape {tuple(np.shape(value))}" for value in values], remedy)
         return values
+    if getattr(samples[0], "made_by", None) and not isinstance(values[0], str | bytes | Mapping | tuple | list):
+        types = [getattr(value, "dtype", None) or type(value).__name__ for value in values]
+        if types.count(types[0]) < len(types):
+            remedy = "so the batch has a wider type than others do. Return one dtype"
+            _warn_of_odd_sample(samples, key, [f"the type {each}" for each in types], remedy)
     return stack_values(values, allocate, other)
+
+
+def _warn_of_odd_sample(samples: Sequence[Any], key: Key | None, kinds: list[str], remedy: str) -> None:
+    """Once for each entry of a transform. `kinds` describes that entry of each sample."""
+    usual = Counter(kinds).most_common(1)[0][0]
+    odd = next((number for number, kind in enumerate(kinds) if kind != usual), 0)
+    origin, index = getattr(samples[odd], "made_by", None) or (None, 0)
+    if origin and key not in origin.told and kinds[odd] != usual:
+        origin.told.add(key)
+        warnings.warn(
+            f"the transform {origin.transform} gave {key!r} {kinds[odd]} for sample {index}, and {usual} for others, "
+            f"{remedy}.",
+            H5ConvertWarning,
+            stacklevel=2,
+        )
 
 
 def is_array(value: Any) -> bool:

@@ -16,7 +16,7 @@ from h5convert.format.files import Files
 from h5convert.format.manifest import Column, Manifest
 from h5convert.format.names import MANIFEST
 from h5convert.reader.columns import ColumnReader
-from h5convert.reader.streaming import Prefetcher, fits, plan_cuts
+from h5convert.reader.streaming import Prefetcher, fits, plan_cuts, stored_bytes
 from h5convert.storage.base import Stamp, Storage
 from h5convert.storage.cache.folder import open_cache
 from h5convert.storage.cache.locks import has_locks
@@ -127,6 +127,11 @@ class Store:
     def lookahead(self) -> int:
         """How many bytes of samples the readers of a machine should prefetch, together."""
         return min(MOST_BYTES_AHEAD, (self.cache_size or 0) // _SHARE_AHEAD)
+
+    @property
+    def wanted_bytes(self) -> int:
+        """Of the shards that will be read."""
+        return stored_bytes(self.manifest, self._wanted)
 
     @property
     def outgrows_cache(self) -> bool:

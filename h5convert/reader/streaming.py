@@ -9,6 +9,7 @@ import numpy as np
 
 from h5convert.common.memory import Indices
 from h5convert.format.base import ShardFile
+from h5convert.format.block_checksums import BLOCK_BYTES as CHECKED_BYTES
 from h5convert.format.cached_files import CachedFiles
 from h5convert.format.manifest import Column, Manifest
 from h5convert.format.runs import expand, groups
@@ -16,7 +17,6 @@ from h5convert.reader.columns import ColumnReader
 from h5convert.reader.stream_runs import run_rows
 from h5convert.storage.cache import background
 from h5convert.storage.cache.cuts import Cuts
-from h5convert.storage.maps import PAGE_BYTES
 
 # Data that fits the cache is fetched once, so its blocks are large: few requests, few files, few maps.
 BLOCK_BYTES = 4 << 20
@@ -39,10 +39,13 @@ class _Part(NamedTuple):
     name: str
 
 
+def stored_bytes(manifest: Manifest, wanted: Collection[str] | None) -> int:
+    """Of the columns in these folders; by default, of all."""
+    return sum(part.size for part in _parts(manifest) if wanted is None or part.column.folder in wanted)
+
+
 def fits(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> bool:
-    """Whether the cache can hold the columns in these folders; by default, all."""
-    parts = (part for part in _parts(manifest) if wanted is None or part.column.folder in wanted)
-    return sum(part.size for part in parts) <= cache_size * _SHARE_OF_FILES
+    return stored_bytes(manifest, wanted) <= cache_size * _SHARE_OF_FILES
 
 
 def plan_cuts(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> dict[str, Cuts]:
@@ -84,7 +87,7 @@ def _block_size(part: _Part, rows_in_a_run: int, stays: bool, cache_size: int) -
         return None, BLOCK_BYTES
     mean_run_bytes = part.size * rows_in_a_run // max(rows_in_a_run, part.column.rows)
     step = min(mean_run_bytes // _BLOCKS_PER_RUN, largest)
-    return None, max(step - step % PAGE_BYTES, SMALLEST_BLOCK_BYTES)
+    return None, max(step - step % CHECKED_BYTES, SMALLEST_BLOCK_BYTES)
 
 
 def _parts(manifest: Manifest) -> list[_Part]:

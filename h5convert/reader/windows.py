@@ -1,22 +1,26 @@
 """Windows: sequences of consecutive rows."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Allocator, Array, Indices
-from h5convert.errors import InvalidArgument
+from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.batches import BatchDataset, Field
 from h5convert.reader.dataset import ShardDataset
 from h5convert.reader.randomness import rngs_at
 from h5convert.reader.rows import in_blocks, run_of, starts_of
 from h5convert.reader.samples import Columns, Key, Rngs, Transform, is_ragged, samples_of, takes_rng
 from h5convert.reader.store import Store
+from h5convert.reader.time_steps import gap_warning
 
 MASK = "_mask"
+_NOTABLE_TAILS = 0.1  # the share of the rows that a stride may leave at the ends of segments without a word
+_COSTLY_FACTOR = 2  # to read this many times the bytes of a window deserves a warning
 Offsets = int | Iterable[int]  # a length stands for its range
 
 
@@ -78,6 +82,33 @@ class Windows(BatchDataset):
             self._front = -int(every_offset.min())
             back = int(every_offset.max())
         self._window_starts = starts_of(self._anchors_among(lengths - back))
+        for message in self._warnings(lengths, back):
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+
+    def _warnings(self, lengths: Indices, back: int) -> Iterator[str]:
+        """What the windows leave out, step over, or read in vain."""
+        span = self._front + back + 1
+        windows = np.diff(self._window_starts)
+        if short := int(np.count_nonzero((windows == 0) & (lengths > 0))):
+            yield (
+                f"{short:,} of {len(lengths):,} segments give no window, since they have fewer than {span} rows. "
+                'pad="edge" or pad="zero" would use them.'
+            )
+        tails = (lengths - span - (windows - 1) * self.stride)[windows > 0].sum()
+        if not self.pad and self.stride <= span and tails > _NOTABLE_TAILS * len(self.dataset):
+            yield (
+                f"with a stride of {self.stride}, {tails / len(self.dataset):.0%} of the rows lie behind the last "
+                'window of their segment. A smaller stride, or pad="edge", would use them.'
+            )
+        rows = len(np.unique(np.concatenate(list(self.offsets.values()))))
+        if rows > 1 and (message := gap_warning(self.dataset, self._run_starts)):
+            yield message
+        if not self.dataset.is_plain and rows * self.dataset.sample_bytes() >= _COSTLY_FACTOR * self.sample_bytes() > 0:
+            yield (
+                f"the dataset's transform gets all fields of {rows} rows for each window, which is "
+                f"{rows * self.dataset.sample_bytes() / self.sample_bytes():.0f} times what the window holds. Give it "
+                "as Windows(..., transform=) instead, which gets the window's own rows of each field, stacked."
+            )
 
     def _anchors_among(self, rows: Indices) -> Indices:
         """How many anchors lie among so many rows from the start of a run."""

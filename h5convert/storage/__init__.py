@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import unquote
 
+from h5convert.common.shared_state import while_any_is_inside
 from h5convert.errors import InvalidArgument
 from h5convert.storage.base import OpenFile, Stamp, Storage
 from h5convert.storage.local import LOCAL
@@ -30,7 +31,6 @@ SIGNED_URLS = "signed_urls"
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/?#]*)")  # two letters at least, so C:// is a drive
 _SIGNATURE = re.compile(r"[?&](sig|[\w-]*signature)=", re.IGNORECASE)
 _registered: dict[str, StorageOptions] = {}  # by bucket
-_in_progress: set[object] = set()
 _forking_process = 0
 
 
@@ -133,23 +133,17 @@ def register(location: str, options: StorageOptions | None) -> None:
         _registered[bucket] = _with_signed_urls(bucket, options or {}, {})
 
 
+@while_any_is_inside
 @contextlib.contextmanager
 def forgetting_options() -> Iterator[None]:
-    """Options that are registered inside do not outlast it, or a later reader would be given another's credentials.
-
-    Conversions may run in several threads, so the last one to end forgets for all.
-    """
-    token = object()
+    """Options that are registered inside do not outlast it, or a later reader would be given another's credentials."""
     before = dict(_registered)
-    _in_progress.add(token)
     try:
         yield
     finally:
-        _in_progress.discard(token)
-        if not _in_progress:
-            for bucket in _registered.keys() - before.keys():
-                register(bucket, None)
-            _registered.update(before)
+        for bucket in _registered.keys() - before.keys():
+            del _registered[bucket]
+        _registered.update(before)
 
 
 def registered() -> dict[str, StorageOptions]:

@@ -1,5 +1,6 @@
 """--decode gives the values and the dtypes that xarray gives."""
 
+import sys
 import warnings
 
 import h5py
@@ -117,9 +118,9 @@ def test_decoding_does_not_hide_units_that_differ(tmp_path):
 @pytest.mark.parametrize(
     ("attrs", "cause"),
     [
-        ({"units": "days since 2000-01-01", "calendar": "noleap"}, "calendar 'noleap'.*time:float64"),
-        ({"units": "months since 2000-01-01"}, "'months' is no unit"),
-        ({"units": "days since yesterday"}, "not a date"),
+        ({"units": "days since 2000-01-01", "calendar": "lunar"}, "no times in .* the calendar 'lunar'"),
+        ({"units": "months since 2000-01-01"}, "no times in 'months since"),
+        ({"units": "days since yesterday"}, "no times in 'days since yesterday'"),
         ({"units": "days since 2000-02-30"}, "no date"),
         ({"units": "days since 2500-01-01"}, "outside the years"),
         ({"scale_factor": "two"}, "not one number"),
@@ -151,3 +152,15 @@ def test_the_bookkeeping_of_dimension_scales_goes_without_a_word(tmp_path):
 
     assert (report.warnings, report.skipped) == ([], [])
     assert [field.attrs for field in ShardDataset(tmp_path / "out").store.manifest.fields.values()] == [{}, {}]
+
+
+def test_only_unusual_times_need_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    usual = write_variables(tmp_path / "a.nc", {"time": (np.arange(3), {"units": "hours since 1971-01-01 00:00:00.0"})})
+    odd = write_variables(tmp_path / "b.nc", {"time": (np.arange(3), {"units": "hours since 1971-1-1"})})
+
+    convert(usual, tmp_path / "out", fields="time", decode=True)
+    assert ShardDataset(tmp_path / "out")[2]["time"] == np.datetime64("1971-01-01T02")
+    for field in ("time", "time:int64"):
+        with pytest.raises(H5ConvertError, match=r"b\.nc.*/time.*h5convert\[times\]"):
+            convert(odd, tmp_path / "out", fields=field, decode=True)

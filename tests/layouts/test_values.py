@@ -73,12 +73,12 @@ def test_a_missing_text_stays_nan_with_a_note():
 
 
 @pytest.mark.parametrize(("format", "field"), [("fixed", "df/axis1"), ("table", "df/table/index")])
-def test_an_index_of_dates_comes_as_datetime64(format, field):
+def test_an_index_of_dates_comes_as_day_numbers_with_a_note(format, field):
     dates = [datetime.date(1969, 12, 31), datetime.date(2020, 2, 29), datetime.date(2021, 3, 1)]
     pd.DataFrame({"rain": [1.0, 2.0, 3.0]}, dates).to_hdf("a.h5", key="df", format=format)
-    ds, _ = converted("a.h5")
-    assert ds.column(field).dtype.kind == "M"
-    equal(ds.column(field), np.array(dates, "M8[D]"))  # read_hdf gives those of a table as day numbers
+    ds, printed = converted("a.h5")
+    assert list(map(datetime.date.fromordinal, ds.column(field))) == dates
+    assert naming(printed.splitlines(), field, "dates", "date.fromordinal")
     (rain,) = set(ds.fields) - {field}
     equal(ds.column(rain), pd.read_hdf("a.h5"))
 

@@ -9,6 +9,7 @@ from h5convert.events import Silent
 from h5convert.execute.pools import LocalWorkers
 from h5convert.execute.survey import make_plan, preflight, scan_sources
 from h5convert.hdf5.discover import discover
+from h5convert.model.labels import Declarations
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector
 
@@ -44,7 +45,7 @@ def keys_digest(folder, selection, codec):
     options = Options(selector, "zarr" if codec else "npy", codec, 64, 16 if codec else 0)
     found = discover([str(source)], selector)
     with LocalWorkers(1) as workers:
-        survey = preflight(scan_sources(found, selector, workers, Silent()), selector, False)
+        survey = preflight(scan_sources(found, selector, workers, Silent()), selector, False, declared=Declarations())
         plan = make_plan(survey, found.names, options, workers)
     return digest(" ".join(key for column in plan.columns for key in column.keys({str(source): "stamp"})))
 

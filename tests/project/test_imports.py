@@ -40,9 +40,11 @@ HOMES = {
     "tqdm": ("cli/",),
     "distributed": ("execute/cluster.py",),
     "obstore": ("storage/objects/",),
+    "botocore": ("storage/objects/aws.py",),
+    **dict.fromkeys(["xarray", "cftime"], ("model/clocks.py",)),
     "matplotlib": ("commands/show/",),
-    # Only between our own processes, never for what a file holds.
-    "pickle": ("reader/loader/", "storage/objects/helper.py"),
+    # Only between our own processes and into a hash, never for what a file holds.
+    "pickle": ("reader/loader/", "storage/objects/helper.py", "model/state.py"),
     **dict.fromkeys(["shutil", "tempfile", "glob", "mmap", "fcntl"], ("storage/",)),
 }
 FILE_CALL = re.compile(

@@ -19,7 +19,7 @@ from h5convert.layouts.sources import Sources, with_data
 from h5convert.model import globs
 from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
-from h5convert.plan.scales import packed_fields
+from h5convert.plan.select import packed_fields
 
 
 def inspect(arguments: Sequence[str], selector: Selector, workers: Workers, listener: Listener) -> dict[str, Any]:
@@ -64,7 +64,8 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
     try:
         meaning = understand(sources, given)
         advice |= {"convention": meaning.convention, "layout": meaning.layouts[0].description}
-        best, *others = suggest(sources, _layouts(meaning), has_bad_sources(scans))
+        layouts = [meaning.rival, *_layouts(meaning)] if meaning.rival else _layouts(meaning)
+        best, *others = suggest(sources, layouts, has_bad_sources(scans))
     except Refused as refusal:
         return advice | {"problem": str(refusal)}
     return {

@@ -21,6 +21,7 @@ from h5convert.model.transform import parse_transform
 from h5convert.output.sources import sources_of
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
+from h5convert.prepare.function import leaving_no_modules
 from h5convert.prepare.verify import compare_prepared
 from h5convert.reader.store import Store
 
@@ -72,7 +73,8 @@ def verify(
             if source:
                 verdict.source_folder = _source_folder(location, storage_options)
                 verdict.source = True
-                verdict.problems += _against_sources(location, manifest, transform, workers, memory, listener)
+                with young_gc_only(), leaving_no_modules():
+                    verdict.problems += _against_sources(location, manifest, transform, workers, memory, listener)
         if verdict.problems and manifests.load(location).id != manifest.id:
             verdict.problems = [f"{out}: it was updated while it was being checked. Check it again."]
     except Damaged as error:
@@ -111,7 +113,6 @@ def _source_folder(location: str, storage_options: storage.StorageOptions | None
     return folder.rstrip("/") or folder
 
 
-@young_gc_only()
 def _against_sources(
     location: str, manifest: Manifest, transform: str | None, workers: Workers, memory: int, listener: Listener
 ) -> list[str]:

@@ -6,8 +6,11 @@ from typing import NamedTuple
 from h5convert import storage
 from h5convert.events import Listener
 from h5convert.execute.workers import Workers
+from h5convert.format import block_checksums
 from h5convert.format.base import FileRecord, ShardFile
 from h5convert.format.manifest import Column, Manifest
+from h5convert.output.record import load_record
+from h5convert.output.workspace import Workspace
 from h5convert.storage.checksums import digest_file
 
 FILES_IN_A_BATCH = 16  # a worker gets several at once, since most side arrays and labels are tiny
@@ -16,6 +19,8 @@ FILES_IN_A_BATCH = 16  # a worker gets several at once, since most side arrays a
 class _Expected(NamedTuple):
     location: str
     record: FileRecord
+    side_file: str  # its location
+    needs_side_file: bool  # the shards of earlier releases have none
 
 
 def shard_files(location: str, column: Column, number: int) -> dict[str, ShardFile]:
@@ -27,18 +32,38 @@ def shard_files(location: str, column: Column, number: int) -> dict[str, ShardFi
 
 
 def check_files(location: str, manifest: Manifest, workers: Workers, listener: Listener) -> list[str]:
-    files = [_Expected(_below(location, name), record) for name, record in manifest.files()]
+    made = load_record(Workspace(location))
+    files = []
+    for name, record in manifest.files():
+        side_file = block_checksums.side_file_of(name)
+        is_recorded = made is not None and side_file in made.files
+        files.append(_Expected(_below(location, name), record, _below(location, side_file), is_recorded))
     listener.begin("checksums", sum(file.record["bytes"] for file in files), "B")
     problems = []
-    for file, fault in zip(files, workers.map(_fault_of, files, FILES_IN_A_BATCH), strict=True):
+    for file, fault in zip(files, workers.map(_problem_of, files, FILES_IN_A_BATCH), strict=True):
         if fault:
-            problems.append(f"{file.location}: {fault}")
+            problems.append(fault)
         listener.advance(file.record["bytes"])
     return problems
 
 
 def _below(location: str, name: str) -> str:
     return f"{location}/{name}" if storage.is_url(location) else os.path.join(location, name)
+
+
+def _problem_of(file: _Expected) -> str | None:
+    if fault := _fault_of(file):
+        return f"{file.location}: {fault}"
+    if file.record["bytes"] <= block_checksums.BLOCK_BYTES:
+        return None
+    try:
+        sums = block_checksums.read(storage.of(file.side_file), file.side_file)
+    except OSError as error:
+        return f"{file.side_file}: it cannot be read: {error.strerror or error}"
+    if sums is None:
+        return f"{file.side_file}: it is missing" if file.needs_side_file else None
+    is_sound = block_checksums.is_sound(sums, file.record["xxh3"])
+    return None if is_sound else f"{file.side_file}: it is damaged: its checksum is wrong"
 
 
 def _fault_of(file: _Expected) -> str | None:

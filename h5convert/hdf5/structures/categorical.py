@@ -1,4 +1,4 @@
-"""Categoricals of AnnData and pandas: integer codes, with their names in another dataset."""
+"""Categoricals of AnnData, pandas and NWB: integer codes, with their names in another dataset."""
 
 import posixpath
 
@@ -11,6 +11,8 @@ from h5convert.errors import BadSource
 from h5convert.format.columns import objects
 from h5convert.hdf5.attributes import Attrs
 from h5convert.hdf5.datasets import Datasets, Read
+from h5convert.hdf5.structures import text
+from h5convert.hdf5.structures.indexed import hdmf_type
 from h5convert.hdf5.tree import join
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Node
@@ -23,7 +25,7 @@ def is_categorical_group(attrs: Attrs) -> bool:
 
 def find(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, codes: Node) -> Node | None:
     """The categorical of which these are the codes, if they are."""
-    if codes.leaf.element != "number" or codes.leaf.dtype[1] != "i":
+    if codes.leaf.element != "number" or codes.leaf.dtype[1] not in "iu":
         return None
     categories = _categories(datasets, dataset, attrs, codes)
     if not categories or len(categories.shape) != 1 or categories.leaf.element == "sequence":
@@ -38,17 +40,21 @@ def find(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, codes: Node) 
 
 
 def _categories(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, codes: Node) -> Node | None:
+    if hdmf_type(attrs) == "EnumData":
+        path = datasets.sibling_named_by(dataset, codes.path, "elements")
+        return datasets.plain(path) if path else None
+    if codes.leaf.dtype[1] != "i":
+        return None
     if codes.leaf.members:  # a pandas table
         column = codes.leaf.members[0]
         if attrs.get(f"{column}_meta") != "category":
             return None
-        return datasets.plain(join(posixpath.dirname(codes.path), f"meta/{column}/meta/table"), ("values",))
+        names = datasets.plain(join(posixpath.dirname(codes.path), f"meta/{column}/meta/table"), ("values",))
+        return names and (text.of_pandas(datasets, names) or names)
     if codes.path.endswith("/codes") and datasets.attribute_of_group(codes.path, "encoding-type") == "categorical":
         path = join(posixpath.dirname(codes.path), "categories")
         return datasets.plain(path) or datasets.plain(join(path, "values"))  # the names may be nullable text
-    if "categories" not in attrs and h5a.exists(
-        dataset, b"categories"
-    ):  # AnnData 0.7, whose reference always leads here
+    if "categories" not in attrs and h5a.exists(dataset, b"categories"):  # AnnData 0.7's reference always leads here
         group, column = posixpath.split(codes.path)
         return datasets.plain(join(group, f"__categories/{column}"))
     return None
@@ -64,5 +70,5 @@ def read(read_part: Read, node: Node, categorical: Categorical, box: Box) -> Arr
         raise BadSource(node.file, node.full_path, f"{cause} Write the file again from its origin.")
     if categorical.numbers is None:
         return codes.astype(node.leaf.dtype, copy=False)
-    numbers = np.array([*categorical.numbers, -1], node.leaf.dtype)  # the code -1 takes the last
+    numbers = np.array([*categorical.numbers, -1]).astype(node.leaf.dtype)  # the code -1 takes the last
     return np.asarray(numbers[codes])

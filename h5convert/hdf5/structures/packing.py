@@ -10,41 +10,40 @@ from h5convert.common.memory import Array
 from h5convert.hdf5 import attributes
 from h5convert.hdf5.attributes import Attrs
 from h5convert.hdf5.datasets import Datasets, Read
-from h5convert.hdf5.structures.times import NOT_A_TIME, Undecodable, as_times, parse_clock, unit_of
+from h5convert.hdf5.structures.times import NOT_A_TIME, as_times
 from h5convert.hdf5.tree import join
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Node, number_leaf
-from h5convert.model.scales import CLOCK, FILLS, PACKING, Scale
-from h5convert.model.structures import Clock, Unpacked
+from h5convert.model.clocks import NANOSECONDS, Clock, Undecodable, is_real_calendar, parse_clock
+from h5convert.model.scales import CLOCK, FILLS, PACKING, Scale, single
+from h5convert.model.structures import Unpacked
 
 Number = np.number[Any]
 
 
 def scale_of(attrs: Attrs) -> Scale:
     """Those attributes that say what the numbers mean. NaN as a fill value says nothing new."""
-    stated = ((name, attributes.dumps(_single(attrs[name]))) for name in (*PACKING, *FILLS, *CLOCK) if name in attrs)
+    stated = ((name, attributes.dumps(single(attrs[name]))) for name in (*PACKING, *FILLS, *CLOCK) if name in attrs)
     return tuple((name, text) for name, text in stated if text != '"NaN"')
 
 
-def _single(value: object) -> object:
-    """netCDF stores one value as an array of one."""
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-
 def find(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, node: Node, keeps_numbers: bool) -> Node | None:
-    """A variable decoded, if that changes it. Raises Undecodable, unless `keeps_numbers` for times."""
+    """A variable decoded, if that changes it. Raises Undecodable.
+
+    With `keeps_numbers`, times that datetime64 cannot hold stay as they are stored.
+    """
     stored = np.dtype(node.leaf.dtype)
     if node.leaf.element != "number" or node.leaf.members or stored.kind not in "iuf":
         return None
     if attrs.get("dtype") == "bool" and stored == np.int8:
         return node._replace(leaf=node.leaf._replace(dtype="|b1"))
     try:
-        clock = _clock(attrs if "units" in attrs else _of_bounded(datasets, node) | attrs)
+        clock = _clock(attrs if "units" in attrs else _of_bounded(datasets, node) | attrs, keeps_numbers)
     except Undecodable:
         if not keeps_numbers:
             raise
         clock = None
-    reinterpreted = _signedness(stored, _single(attrs.get("_Unsigned")))
+    reinterpreted = _signedness(stored, single(attrs.get("_Unsigned")))
     fills = _fills(dataset, stored, reinterpreted)
     factor = _coefficient(dataset, "scale_factor")
     offset = _coefficient(dataset, "add_offset")
@@ -62,20 +61,21 @@ def find(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, node: Node, k
     result = dtype
     applied = [*PACKING, *FILLS]
     if clock:
-        result = np.dtype("m8[ns]" if clock.origin is None else "M8[ns]")
+        result = np.dtype("i8" if clock.calendar else "m8[ns]" if clock.origin is None else "M8[ns]")
         applied += CLOCK
     unpacked = Unpacked(node, reinterpreted.str, dtype.str, fills, factor, offset, clock)
     scale = tuple(pair for pair in node.scale if pair[0] not in applied)
     return node.made_by(unpacked, number_leaf(result))._replace(scale=scale)
 
 
-def _clock(attrs: Attrs) -> Clock | None:
-    units = _single(attrs.get("units"))
+def _clock(attrs: Attrs, keeps_numbers: bool) -> Clock | None:
+    units = single(attrs.get("units"))
     if not isinstance(units, str):
         return None
     if " since " in units:
-        return parse_clock(units, str(_single(attrs.get("calendar", "standard"))))
-    unit = unit_of(units)
+        calendar = str(single(attrs.get("calendar", "standard")))
+        return None if keeps_numbers and not is_real_calendar(calendar) else parse_clock(units, calendar)
+    unit = NANOSECONDS.get(units)
     if unit and str(attrs.get("dtype")).startswith("timedelta64"):  # as xarray marks its durations
         return Clock(unit, None)
     return None

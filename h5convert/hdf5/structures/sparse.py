@@ -23,6 +23,7 @@ class _Declared(NamedTuple):
     data: Node | None
     indices: Node | None
     pointers: Node | None
+    names: tuple[str, str, str] = ("data", "indices", "indptr")  # of those three
 
 
 def find(datasets: Datasets, group: h5g.GroupID, path: str, attrs: Attrs) -> Node | None:
@@ -30,7 +31,10 @@ def find(datasets: Datasets, group: h5g.GroupID, path: str, attrs: Attrs) -> Nod
     declared = _anndata(datasets, path, attrs) or _matlab(datasets, path, attrs) or _tenx(datasets, group, path)
     if not declared:
         return None
-    shape, compressed, data, indices, pointers = declared
+    shape, compressed, data, indices, pointers, names = declared
+    parts = zip(names, (data, indices, pointers), strict=True)
+    if lacking := [name for name, part in parts if part is None and datasets.get(join(path, name)) is None]:
+        datasets.refuse(path, f"this sparse matrix is damaged: it lacks {' and '.join(lacking)}")
     if not (data and indices and pointers) or any(datasets.excluded(part.path) for part in (data, indices, pointers)):
         return None
     if not isinstance(shape, list) or len(shape) != 2 or not all(type(size) is int and size >= 0 for size in shape):
@@ -89,7 +93,7 @@ def _matlab(datasets: Datasets, path: str, attrs: Attrs) -> _Declared | None:
     if "MATLAB_sparse" not in attrs:
         return None
     pointers = datasets.plain(join(path, "jc"))
-    if not pointers or not pointers.shape:
+    if pointers and not pointers.shape:
         return None
     data: Node | None = in_memory("data", np.empty(0))  # a matrix of zeros has neither dataset
     indices: Node | None = in_memory("ir", np.empty(0, np.int64))
@@ -98,4 +102,5 @@ def _matlab(datasets: Datasets, path: str, attrs: Attrs) -> _Declared | None:
         indices = datasets.plain(join(path, "ir"))
     if data and attrs.get("MATLAB_class") == "logical":
         data = matlab.as_logical(data)
-    return _Declared([pointers.shape[0] - 1, attrs["MATLAB_sparse"]], 0, data, indices, pointers)
+    shape = pointers and [pointers.shape[0] - 1, attrs["MATLAB_sparse"]]
+    return _Declared(shape, 0, data, indices, pointers, ("data", "ir", "jc"))

@@ -11,7 +11,8 @@ import numpy as np
 from h5convert.common.memory import Array
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import Field, Labels, Reading, below_root, filled, widenable
+from h5convert.layouts.conventions.base import Field, Reading, below_root, filled, widenable
+from h5convert.model.labels import Labels
 
 NAME = "AnnData"
 

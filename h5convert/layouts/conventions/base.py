@@ -1,16 +1,12 @@
 """What a convention is, and the words in which it says how a file is read."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from h5convert.common.digests import digest
-from h5convert.common.memory import Array
-from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
+from h5convert.model.labels import Labels
 from h5convert.model.syntax import escape
 
 GLANCE = 32  # members of a group that are opened to recognise a file. It may have millions.
@@ -35,30 +31,6 @@ class Field(NamedTuple):
         return f"{name}{origin}{escape(self.path)}{self.crop}" + (f":{self.cast}" if self.cast else "")
 
 
-class Labels(NamedTuple):
-    """What gives the numbers of some datasets their meaning, such as genes or categories. Files must agree on it."""
-
-    what: str  # a plural, for messages
-    paths: tuple[str, ...]  # of those datasets, or of groups above them, from the top of the file
-    remedy: str  # if it is empty, a difference is only worth a warning
-    in_order: str  # a digest
-    in_any_order: str
-    preview: str
-
-    @staticmethod
-    def of(what: str, paths: Iterable[str], values: Sequence[str] | Array, remedy: str = "") -> "Labels":
-        if isinstance(values, np.ndarray) and values.dtype.kind in "iuf":
-            numbers = values.astype(np.float64)
-            digests = digest(numbers.tobytes()), digest(np.sort(numbers).tobytes())
-        else:
-            names = list(map(str, values))
-            digests = digest("\0".join(names)), digest("\0".join(sorted(names)))
-        preview = some([str(value) for value in values[:6]])
-        if len(values) > 6:
-            preview += f", ... ({len(values):,} in all)"
-        return Labels(what, tuple(paths), remedy, *digests, preview)
-
-
 @dataclass(frozen=True)
 class Reading:
     """How one file is read. It holds no lengths, so that files of one kind have equal readings."""
@@ -70,10 +42,12 @@ class Reading:
     not_data: tuple[str, ...] = ()  # globs
     roots: tuple[str, ...] = ()  # globs
     is_one_sample: bool = False  # whether each root is a sample, rather than a run of them
-    labels: tuple[Labels, ...] = ()
+    labels: tuple[Labels, ...] | None = None  # None if the convention has no way to say what lies along an axis
+    bookkeeping: str = ""  # an expression for attributes that say nothing about the values, or that `labels` cover
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     alternatives: tuple["Reading", ...] = ()
+    rival: "Reading | None" = None  # what is meant, if its segments are rather fields of the same samples
     doubt: str = ""  # a warning that the file does not settle which reading is meant
     in_many_files: "Reading | None" = None  # what is meant instead, if there are more files of this kind
     refusal: str = ""  # why the user must choose a reading; or, without fields, why there is none

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from h5convert.common.words import encode
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import Labels
+from h5convert.hdf5.structures.text import text_encoding
 from h5convert.layouts.conventions.pytables import is_pickled
+from h5convert.model.labels import Labels
 
 _SAME_COLUMNS = "Write them with the same columns, in the same order and of the same dtypes; or convert them apart."
 _LITERALS = ("STRING", "UNICODE", "INT", "LONG", "FLOAT")
@@ -39,11 +40,21 @@ class Frame:
         for path, names in self.blocks.items():
             labels.append(Labels.of(f"columns in {path}", [self._absolute(path)], names, _SAME_COLUMNS))
         for path, dtype in self.dtypes.items():
-            if "time" in dtype:  # these are all stored as int64
+            if "time" in dtype or dtype == "date":  # these are all stored as integers
                 labels.append(Labels.of(f"time units of {path}", [self._absolute(path)], [dtype], _SAME_COLUMNS))
         for path, level in self.levels.items():
-            labels.append(Labels.of(f"values that {path} numbers", [self._absolute(path)], level.values()))
+            labels.append(Labels.of_settings(f"values that {path} numbers", [self._absolute(path)], level.values()))
+        if texts := [self._absolute(path) for path in self.text_blocks]:
+            labels.append(Labels.of_settings("texts for a missing value (nan_rep)", texts, [self.missing_text]))
         return labels
+
+    @property
+    def text_blocks(self) -> list[str]:
+        return [path for path in self.blocks if self.dtypes[path].startswith(("bytes", "str"))]
+
+    @property
+    def missing_text(self) -> str:
+        return self.group.text("nan_rep") or "nan"
 
     def _absolute(self, path: str) -> str:
         return f"{self.group.path.rstrip('/')}/{path}"
@@ -57,12 +68,12 @@ class Frame:
 
 def read_frame(group: Item) -> Frame:
     table = group.get("table")
-    return _table_format(group, table) if table and table.dtype.names else _fixed_format(group)
+    return _table_format(group, table) if table and table.columns else _fixed_format(group)
 
 
 def _table_format(group: Item, table: Item) -> Frame:
     frame = Frame(group, table.rows, fields=["table"], nbytes=table.nbytes)
-    for member in table.dtype.names or ():
+    for member in table.columns:
         path = f"table/{member}"
         if member == "index":
             frame.index.append((table, member))
@@ -112,7 +123,8 @@ def _block_names(group: Item, block: Item) -> list[str]:
     stem = block.name.replace("_values", "_items")
     items = group.get(stem)
     if items and not is_pickled(items):
-        return list(map(str, items.values()))
+        encoding = text_encoding(group.text("encoding")) or "utf-8"
+        return [encode(str(name)).decode(encoding, "replace") for name in items.values()]
     levels: list[list[str]] = []
     while (codes := group.get(f"{stem}_label{len(levels)}")) and (level := group.get(f"{stem}_level{len(levels)}")):
         values = dict(enumerate([] if is_pickled(level) else level.values()))

@@ -1,7 +1,8 @@
 """Loom: a dense `matrix` of genes by cells, with `layers` like it, and attributes of its rows and of its columns."""
 
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import Field, Labels, Reading, below_root, filled, widenable
+from h5convert.layouts.conventions.base import Field, Reading, below_root, filled, widenable
+from h5convert.model.labels import Labels
 
 NAME = "Loom"
 

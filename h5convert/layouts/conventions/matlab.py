@@ -3,6 +3,7 @@
 Nothing says which axis counts samples, so it is the one on whose length the variables agree.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,13 +12,14 @@ from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
 from h5convert.hdf5.scan import Request, scan_file
 from h5convert.layouts.conventions.base import GLANCE, Field, Reading
-from h5convert.layouts.patterns import split_in
+from h5convert.layouts.patterns import split_in, target_in, words_in
 from h5convert.model.selector import Selector
 from h5convert.plan.roles import dataset_bytes
 
 NAME = "MATLAB 7.3"
 
 _FAR_LONGER = 16  # with nothing else to go by, an axis this many times as long as the first one counts the samples
+_STATISTIC = re.compile(r"mu|sd|sigma|avg|(mean|std|stdev|var|variance|scale|min|max|median|center|centre)s?")
 _REVERSED = "axes are in HDF5's order, which is the reverse of MATLAB's"
 
 
@@ -104,28 +106,32 @@ def _by_axis(variables: Sequence[Variable]) -> list[Reading]:
     if main is None:
         return [whole]
     axes = [axis for axis, size in enumerate(main.shape) if size > 1]
-    votes = {axis: _votes(main, axis, variables) for axis in axes}
+    voters = {axis: _voters(main, axis, variables) for axis in axes}
+    # Labels outweigh any number of other variables, which may as well describe the features.
+    votes = {axis: (any(target_in(each.path) for each in own), len(own)) for axis, own in voters.items()}
     ends = [axis for axis in axes if axis in (axes[0], axes[-1]) or votes[axis] > max(votes[axes[0]], votes[axes[-1]])]
     if main.shape[ends[-1]] >= _FAR_LONGER * main.shape[ends[0]]:
         ends.reverse()
-    ends.sort(key=lambda axis: -votes[axis])
+    ends.sort(key=lambda axis: votes[axis], reverse=True)
     readings = [_along(main, axis, variables) for axis in ends]
-    if len(ends) == 1 or votes[ends[0]] > votes[ends[1]]:
+    if len(ends) == 1 or votes[ends[0]][0] > votes[ends[1]][0] or (voters[ends[0]] and not voters[ends[1]]):
         return readings[:1]
     doubt = f"its variables do not settle which axis counts the samples, so a sample is {readings[0].sample}"
     return [replace(readings[0], doubt=doubt), *readings[1:], whole]
 
 
-def _votes(main: Variable, axis: int, variables: Sequence[Variable]) -> int:
+def _voters(main: Variable, axis: int, variables: Sequence[Variable]) -> list[Variable]:
     """The other variables that have a value for each index of this axis."""
     # One that is shaped like a single sample along another axis, as a mean image is, speaks against this one.
     rest = [_squeezed(main.shape[1:]), _squeezed(main.shape[:-1])]
-    votes = 0
+    voters = []
     for each in variables:
         is_like_a_sample = len(_squeezed(each.shape)) > 1 and _squeezed(each.shape) in rest
-        if each is not main and not is_like_a_sample and each.axis_of(main.shape[axis], axis > 0) is not None:
-            votes += 1
-    return votes
+        is_statistic = any(map(_STATISTIC.fullmatch, words_in(each.path)))
+        has_axis = each.axis_of(main.shape[axis], axis > 0) is not None
+        if each is not main and has_axis and not is_like_a_sample and not is_statistic:
+            voters.append(each)
+    return voters
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,15 +8,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from h5convert.common.memory import Array
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading, below_root
+from h5convert.hdf5.structures.text import NO_VARIABLE
+from h5convert.layouts.conventions.base import GLANCE, Field, Reading, below_root
 from h5convert.layouts.patterns import globs_for_paths
+from h5convert.model.labels import Labels
 
 NAME = "netCDF-4"
 
-_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"  # before the name of a variable that is named like a dimension, and is not its coordinate
 _LARGE_SHARE = 0.25  # of the main variable's size
 _TIME = re.compile(r"t|(.*_)?(time|date)s?(_counter|_?[0-9]*)", re.IGNORECASE)
@@ -31,6 +34,12 @@ class Variable(NamedTuple):
     def is_coordinate(self) -> bool:
         return self.dimensions[:1] == (self.item,)
 
+    @property
+    def axes(self) -> tuple[Item | None, ...]:
+        """Its dimensions, without the one that spells its strings."""
+        spells = len(self.dimensions) > 1 and self.item.dtype == "S1"
+        return self.dimensions[:-1] if spells else self.dimensions
+
 
 def claims(root: Item) -> bool:
     if root.has("_NCProperties"):
@@ -42,18 +51,19 @@ def claims(root: Item) -> bool:
 
 def read(root: Item) -> Reading | None:
     variables = _variables(root)
-    data = [each for each in variables if each.item.shape and not each.is_coordinate]
+    filled = [each for each in variables if each.item.nbytes]  # an unlimited dimension may have no record yet
+    data = [each for each in filled if each.item.shape and not each.is_coordinate]
     bounds = {each.item.text("bounds") for each in variables}
     data = sorted((each for each in data if each.item.name not in bounds), key=lambda each: -each.item.nbytes)
     if not data:
-        data = [each for each in variables if each.is_coordinate]
+        data = [each for each in filled if each.is_coordinate]
     if not data or not any(data[0].dimensions):
         return None
     record = _record_dimension(data)
     if record is None:
         return None
     main = next(each for each in data if record in each.dimensions)
-    reading = _along(record, main, variables)
+    reading = replace(_along(record, main, variables), labels=tuple(_labels(variables, record.name)))
 
     others = [each for each in dict.fromkeys(main.dimensions) if each and each is not record]
     alternatives = [_along(other, main, variables) for other in others if _is_time(other)]
@@ -82,7 +92,7 @@ def _variables(root: Item) -> list[Variable]:
     for item in datasets:
         dimensions = [None if identity is None else scales.get(identity) for identity in item.scales()]
         if item.identity in scales:
-            if item.text("NAME").startswith(_NO_VARIABLE):
+            if item.text("NAME").startswith(NO_VARIABLE):
                 continue
             dimensions[:1] = [item] if item.shape else []
         variables.append(Variable(item, tuple(dimensions)))
@@ -116,7 +126,6 @@ def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Readi
     own = {each.item.path for each in variables}
     fields = []
     side_arrays = []
-    labels: dict[str, Labels] = {}
     unfinished = []
     for variable in variables:
         item = variable.item
@@ -135,8 +144,6 @@ def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Readi
                 unfinished.append(path)
             continue
         fields.append(_field(path, axis))
-        for each in _labels(variable, record, variables, labels):
-            labels[each.what] = each
     warning = f"written for more or fewer steps of {record.name}, so kept as side arrays: {some(unfinished)}"
     return Reading(
         f"a step of {record.name}",
@@ -144,7 +151,6 @@ def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Readi
         main=main.item.path.removeprefix(prefix),
         side_arrays=tuple(dict.fromkeys(side_arrays)),
         roots=globs_for_paths(list(groups), own),
-        labels=tuple(labels.values()),
         warnings=(warning,) if unfinished else (),
         steps=_steps(record, steps),
     )
@@ -184,41 +190,51 @@ def _groups_like(main: Variable, record: Item, variables: Sequence[Variable]) ->
     return groups if len(groups) > 1 and all(groups) else []
 
 
-def _labels(
-    variable: Variable, record: Item | None, variables: Sequence[Variable], known: dict[str, Labels]
-) -> Iterator[Labels]:
-    """The order of a field's dimensions, and the coordinates along those that lie within a sample."""
-    path = variable.item.path
-    if len(variable.dimensions) > 1:
-        names = [scale.name if scale else "?" for scale in variable.dimensions]
-        yield Labels.of(f"dimensions of {variable.item.name}", [path], names)
-    for scale in variable.dimensions:
-        if scale and scale is not record and not scale.text("NAME").startswith(_NO_VARIABLE):
-            what = f"coordinates of {scale.name}"
-            if what in known:
-                yield known[what]._replace(paths=(*known[what].paths, path))
-            else:
-                values = scale.values()
-                yield Labels.of(what, [path], _in_single_precision(values))
-    for scalar in _scalar_coordinates(variable, variables):
-        what = f"values of {scalar.name} for {variable.item.name}"
-        yield Labels.of(what, [path], _in_single_precision(scalar.values()))
+def _labels(variables: Sequence[Variable], record: str | None) -> Iterator[Labels]:
+    """For the variables of every group: the order of their dimensions, and what lies along those within a sample."""
+    constants = [each for each in variables if each.axes and all(axis and axis.name != record for axis in each.axes)]
+    described: dict[Variable, list[str]] = {}
+    for variable in variables:
+        item = variable.item
+        if variable.is_coordinate or not item.shape:
+            continue
+        if len(variable.axes) > 1:
+            names = [scale.name if scale else "?" for scale in variable.axes]
+            yield Labels.of(f"dimensions of {item.name}", [item.path], names)
+        named = item.text("coordinates").split()
+        for each in constants:
+            is_label = len(each.axes) == 1 or each.item.name in named  # other maps are data, and may be large
+            if is_label and each is not variable and set(each.axes) <= set(variable.axes):
+                described.setdefault(each, []).append(item.path)
+        for scalar in _scalar_coordinates(variable, variables):
+            yield from _with_units(f"values of {scalar.name} for {item.name}", [item.path], scalar, scalar.values())
+    for variable, paths in described.items():
+        values = variable.item.values()
+        if variable.axes != variable.dimensions and len(values):
+            values = np.array(["".join(letters) for letters in values.reshape(-1, variable.item.shape[-1])])
+        yield from _with_units(f"coordinates of {variable.item.name}", paths, variable.item, values)
 
 
-def _in_single_precision(values: Array) -> Array:
-    """One grid may be stored in single precision here, and in double precision there."""
-    return values.astype("f4") if values.dtype.kind == "f" else values
+def _with_units(what: str, paths: Sequence[str], coordinate: Item, values: Array) -> Iterator[Labels]:
+    # One grid may be stored in single precision here, and in double precision there.
+    yield Labels.of(what, paths, values.astype("f4") if values.dtype.kind == "f" else values)
+    stated = [coordinate.text(name) for name in ("units", "calendar", "positive")]
+    stated += [f"{name} {coordinate.number(name)}" for name in ("scale_factor", "add_offset") if coordinate.has(name)]
+    yield Labels.of_settings(f"units of {coordinate.name}", paths, list(filter(None, stated)))
 
 
 def _scalar_coordinates(variable: Variable, variables: Sequence[Variable]) -> list[Item]:
     """The level or height at which a whole variable lies."""
     names = variable.item.text("coordinates").split()
-    scalars = (each.item for each in variables if each.item.name in names and not each.item.shape)
-    return [item for item in scalars if not _is_time(item)]
+    scalars = [each.item for each in variables if each.item.name in names and not each.item.shape]
+    # A name stands for the variable in the nearest group above.
+    in_sight = (item for item in scalars if variable.item.path.startswith(item.path.removesuffix(item.name)))
+    nearest = {item.name: item for item in sorted(in_sight, key=lambda item: len(item.path))}
+    return [item for item in nearest.values() if not _is_time(item)]
 
 
 def _steps(record: Item, steps: int) -> str:
-    if record.text("NAME").startswith(_NO_VARIABLE):
+    if record.text("NAME").startswith(NO_VARIABLE):
         return str(steps)
     return f"{Labels.of('steps', [], record.values()).in_order} {record.text('units')}"
 
@@ -228,7 +244,6 @@ def _one_step(main: Variable, variables: Sequence[Variable]) -> Reading:
     bounds = {each.item.text("bounds") for each in variables}
     fields = []
     side_arrays = []
-    labels: dict[str, Labels] = {}
     for variable in variables:
         item = variable.item
         is_grid = variable.is_coordinate or item.name in bounds
@@ -237,15 +252,13 @@ def _one_step(main: Variable, variables: Sequence[Variable]) -> Reading:
             side_arrays.append(item.path)
             continue
         fields.append(_field(below_root(item), 0))
-        for each in _labels(variable, None, variables, labels):
-            labels[each.what] = each
     return Reading(
         "a whole file, which is one step in time",
         tuple(fields),
         main=below_root(main.item),
         side_arrays=tuple(side_arrays),
         is_one_sample=True,
-        labels=tuple(labels.values()),
+        labels=tuple(_labels(variables, None)),
     )
 
 

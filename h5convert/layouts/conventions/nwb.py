@@ -3,18 +3,20 @@
 A session has several of each, and their rows do not correspond, so one is chosen and the others are offered.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading, below_root
+from h5convert.layouts.conventions.base import GLANCE, Field, Reading, below_root
+from h5convert.model.labels import Labels
 
 NAME = "NWB"
 
 _SCHEMA = "specifications"
 _SMALL = 16 << 20  # a table or a series up to this size is kept as side arrays when another one is read
 _MOST_ALTERNATIVES = 6
+_OF_EACH_RECORDING = ("data", "timestamps", "starting_time", "control", "num_samples", "external_file")
 
 
 def claims(root: Item) -> bool:
@@ -63,6 +65,7 @@ def read(root: Item) -> Reading | None:
         reading,
         side_arrays=(*reading.side_arrays, *(item.path for item in others if not item.holds_references)),
         not_data=(f"/{_SCHEMA}",),
+        labels=tuple(each for holder in holders if _is_series(holder) for each in _labels(holder, items)),
         notes=tuple(notes),
         warnings=tuple(warnings),
         alternatives=tuple(_rows_of([holder]) for holder in rest[:_MOST_ALTERNATIVES]),
@@ -98,15 +101,20 @@ def _clock(series: Item) -> object:
 def _rows_of(holders: Sequence[Item]) -> Reading:
     fields = []
     side_arrays = []
-    labels = []
     notes = []
     warnings = []
     for holder in holders:
-        for item in _datasets(holder):
-            if _is_index(item, holder):
+        datasets = _datasets(holder)
+        indexes = {_target(item, holder): item for item in datasets if _type(item) == "VectorIndex"}
+        names_of_enums = {item.target("elements") for item in datasets}
+        for item in datasets:
+            if item in indexes.values():
                 continue
-            if holder.holds(f"{item.name}_index_index"):
-                side_arrays += [item.path, f"{item.path}_index", f"{item.path}_index_index"]
+            index = indexes.get(item.identity)
+            if item.identity in names_of_enums:
+                side_arrays.append(item.path)
+            elif index and index.identity in indexes:
+                side_arrays += [item.path, index.path, indexes[index.identity].path]
                 warnings.append(f"{item.path} is ragged twice over, so it is kept as side arrays, with its indexes")
             elif _is_table(holder) or (item.name in ("data", "timestamps", "control") and item.rows == _rows(holder)):
                 fields.append(Field(below_root(item)))
@@ -114,7 +122,8 @@ def _rows_of(holders: Sequence[Item]) -> Reading:
                 side_arrays.append(item.path)
         if data := holder.get("data") if _is_series(holder) else None:
             scale = [f"{key} {data.number(key) or default:g}" for key, default in (("conversion", 1), ("offset", 0))]
-            labels.append(Labels.of(f"scales of {data.path}", [data.path], [*scale, data.text("unit")]))
+            if factors := holder.get("channel_conversion"):
+                scale.insert(1, f"channel_conversion ({some([f'{factor:g}' for factor in factors.values()])})")
             if scale != ["conversion 1", "offset 0"]:
                 notes.append(f"{data.path} is as stored; {' and '.join(scale)} give it in {data.text('unit')}")
             if holder.holds("external_file"):
@@ -127,11 +136,29 @@ def _rows_of(holders: Sequence[Item]) -> Reading:
         tuple(fields),
         main=below_root(main) if main and main.rows else "",
         side_arrays=tuple(side_arrays),
-        labels=tuple(labels),
         notes=tuple(notes),
         warnings=tuple(warnings),
     )
 
 
-def _is_index(item: Item, table: Item) -> bool:
-    return item.name.endswith("_index") and table.holds(item.name.removesuffix("_index"))
+def _target(index: Item, table: Item) -> int:
+    """The identity of the column that an index cuts into rows. Without a `target`, its name says which."""
+    return index.target("target") or (table.get(index.name.removesuffix("_index")) or index).identity
+
+
+def _labels(series: Item, items: Sequence[Item]) -> Iterator[Labels]:
+    """What the other members of a series say about its data. The data's own attributes are compared like any."""
+    paths = [f"{series.path}/data"]
+    start = series.get("starting_time")
+    yield Labels.of_settings("values of rate", paths, [str(start.number("rate"))] if start else [])
+    described = {item.name: item for item in _datasets(series) if item.name not in _OF_EACH_RECORDING}
+    factors = described.pop("channel_conversion", None)
+    is_scaled = factors and (factors.values() != 1).any()
+    yield Labels.of_settings("values of channel_conversion", paths, factors.values() if factors and is_scaled else [])
+    for name, item in described.items():
+        yield Labels.of_settings(f"values of {name}", paths, item.values())
+        identity = item.target("table")  # electrodes are rows of a table, which says where each lies
+        table = next((each for each in items if identity and each.is_group and each.identity == identity), None)
+        if locations := table and table.get("location"):
+            by_row = dict(enumerate(locations.values()))
+            yield Labels.of_settings(f"locations of {name}", paths, [by_row.get(row, "") for row in item.values()])

@@ -6,13 +6,15 @@ from dataclasses import replace
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
 from h5convert.layouts.conventions import pytables
-from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading
+from h5convert.layouts.conventions.base import GLANCE, Field, Reading
 from h5convert.layouts.conventions.frames import Frame, read_frame
-from h5convert.layouts.patterns import globs_for_paths
+from h5convert.layouts.patterns import SPLIT, globs_for_paths, stem, target_in
 
 NAME = "pandas"
 
 _LOOKUP_SHARE = 0.1  # a frame that is smaller than this, beside the one that is read, is taken for a lookup table
+# The labels of a frame say all that these do. Most are pickles, which differ where nothing else does.
+_BOOKKEEPING = r".*_(dtype|kind|meta)|kind|freq|name|transposed|value_type|index_class"
 _AS_TABLE = 'Write the frame with to_hdf(..., format="table"), which stores text as text'
 
 
@@ -48,6 +50,8 @@ def read(root: Item) -> Reading | None:
         reading,
         side_arrays=(*reading.side_arrays, *(item.path for item in arrays)),
         not_data=tuple(f"/{glob}" for glob in pytables.HIDDEN),
+        labels=tuple(each for frame in usable for each in frame.labels()),
+        bookkeeping=_BOOKKEEPING,
         warnings=(*reading.warnings, *_pickled(unusable)),
     )
     return _beside(reading, main, rest, usable, paths) if rest else reading
@@ -59,8 +63,18 @@ def _read_with(main: Frame, frames: Sequence[Frame], paths: Sequence[str]) -> tu
     alike = [frame for frame in frames if _meaning(frame) == meaning]
     aligned = [frame for frame in frames if frame is main or (frame not in alike and frame.has_index_of(main))]
     if len(alike) > 1 and len(aligned) == 1:
-        return {frame.group.path for frame in alike}, _one_after_another(alike, paths)
+        return {frame.group.path for frame in alike}, replace(_one_after_another(alike, paths), rival=_rival(alike))
     return {frame.group.path for frame in aligned}, _side_by_side(main, aligned)
+
+
+def _rival(alike: Sequence[Frame]) -> Reading | None:
+    """Keys with one index whose columns have no names, such as the Series X and y, may be named by their keys."""
+    main = alike[0]
+    has_no_names = all(name == "values" or name.isdigit() for names in main.blocks.values() for name in names)
+    if not has_no_names and len({bool(target_in(frame.group.path)) for frame in alike}) == 1:
+        return None
+    by_name = {stem(SPLIT.sub("*", frame.group.path)): frame for frame in reversed(alike) if frame.has_index_of(main)}
+    return _side_by_side(main, [frame for frame in alike if frame in by_name.values()]) if len(by_name) > 1 else None
 
 
 def _meaning(frame: Frame) -> object:
@@ -70,30 +84,23 @@ def _meaning(frame: Frame) -> object:
 def _one_after_another(frames: Sequence[Frame], paths: Sequence[str]) -> Reading:
     first = frames[0]
     groups = [frame.group.path for frame in frames]
-    labels = []
-    for each in first.labels():
-        below = [path.removeprefix(groups[0]) for path in each.paths]
-        labels.append(each._replace(paths=tuple(group + path for group in groups for path in below)))
     return Reading(
         f"a row of {some([group[1:] for group in groups], 3)}, each a segment",
         tuple(map(Field, first.fields)),
         main=_main(first),
         side_arrays=tuple(first.side_arrays),
         roots=globs_for_paths(groups, paths),
-        labels=tuple(labels),
         notes=tuple(_notes(first, "")),
         warnings=tuple(_pickled([first])),
     )
 
 
 def _side_by_side(main: Frame, frames: Sequence[Frame]) -> Reading:
-    labels = [_of_frame(each, frame) if frame is not main else each for frame in frames for each in frame.labels()]
     return Reading(
         f"a row of {some([frame.group.path[1:] or '/' for frame in frames], 3)}",
         tuple(Field(_prefix(frame) + path) for frame in frames for path in frame.fields),
         main=_prefix(main) + _main(main),
         side_arrays=tuple(f"/{_prefix(frame)}{path}" for frame in frames for path in frame.side_arrays),
-        labels=tuple(labels),
         notes=tuple(note for frame in frames for note in _notes(frame, _prefix(frame))),
         warnings=tuple(_pickled(frames)),
     )
@@ -111,8 +118,7 @@ def _beside(
             offered |= groups
             alternatives.append(alternative)
     names = some([frame.group.path[1:] for frame in rest])
-    labels = (_of_frame(each, frame) for frame in rest for each in frame.labels())
-    reading = replace(reading, alternatives=tuple(alternatives), labels=(*reading.labels, *labels))
+    reading = replace(reading, alternatives=tuple(alternatives))
     if any(frame.nbytes >= _LOOKUP_SHARE * main.nbytes or frame.rows == main.rows for frame in rest):
         return replace(reading, refusal=f"it has frames that differ from {main.group.path[1:]} ({names})")
     kept = (f"/{_prefix(frame)}{path}" for frame in rest for path in (*frame.fields, *frame.side_arrays))
@@ -131,10 +137,6 @@ def _main(frame: Frame) -> str:
     return "table" if "table" in frame.fields else next(iter(frame.blocks))
 
 
-def _of_frame(labels: Labels, frame: Frame) -> Labels:
-    return labels._replace(what=f"{labels.what} of {frame.group.path}")
-
-
 def _notes(frame: Frame, prefix: str) -> Iterator[str]:
     for path, columns in frame.blocks.items():
         if columns and columns != [path.rpartition("/")[2]]:
@@ -142,6 +144,10 @@ def _notes(frame: Frame, prefix: str) -> Iterator[str]:
     for path, dtype in frame.dtypes.items():
         if "time" in dtype:
             yield f"{prefix}{path} is {dtype}, stored as int64"
+        elif dtype == "date":
+            yield f"{prefix}{path} holds dates, stored as the days that date.fromordinal takes"
+    if texts := [name for path in frame.text_blocks for name in frame.blocks[path]]:
+        yield f"a missing text in {some(texts)} is {frame.missing_text!r}, as pandas stores it"
 
 
 def _pickled(frames: Sequence[Frame]) -> Iterator[str]:

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import GLANCE, Field, Labels, Reading, below_root, filled, widenable
+from h5convert.layouts.conventions.base import GLANCE, Field, Reading, below_root, filled, widenable
+from h5convert.model.labels import Labels
 
 NAME = "10x Genomics"
 
@@ -29,11 +30,15 @@ def read(root: Item) -> Reading:
 
 
 def _matrices(root: Item) -> list[Item]:
-    return [member for member in root.members(GLANCE) if member.holds(*_PARTS)]
+    """Also one that lacks a single part, so that the refusal can name that."""
+    groups = (member for member in root.members(GLANCE) if member.holds("barcodes", "shape"))
+    return [group for group in groups if sum(map(group.holds, _PARTS)) >= len(_PARTS) - 1]
 
 
 def _genome(root: Item, matrix: Item) -> Reading:
     path = below_root(matrix)
+    if lacking := [part for part in _PARTS if not matrix.holds(part)]:
+        return Reading("a cell", refusal=f"the sparse matrix {matrix.path} is damaged: it lacks {lacking[0]}")
     values = matrix.get("data")
     counts = Field(path, name="" if path == "matrix" else "matrix", dtype=widenable(values) if values else "")
     genes = matrix.get("features/id") or matrix.get("genes")

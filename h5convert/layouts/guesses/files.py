@@ -1,13 +1,18 @@
 """Inputs in some files, and their targets in others: `train_x.h5` and `train_y.h5`."""
 
+import os
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from h5convert.layouts.conventions.base import Field
 from h5convert.layouts.guesses.contents import Contents, Datasets, largest, length
 from h5convert.layouts.layout import Confidence, Layout
-from h5convert.layouts.patterns import SPLIT, stem
+from h5convert.layouts.patterns import SPLIT, split_in, stem, target_in
 from h5convert.layouts.variables import partner_glob
+from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
+from h5convert.model.syntax import parse_field
 
 _MOST_SERIES = 4
 
@@ -47,3 +52,36 @@ def _belong_together(series: Sequence[Sequence[Datasets]]) -> bool:
         if all(node.shape == main.shape for node in theirs) and len(series[0]) == 1:
             return False
     return True
+
+
+def targets_after_inputs(scans: Sequence[Scan], selector: Selector) -> Layout | None:
+    """Files that hold the same datasets, where the names of half of them say that those are the others' targets."""
+    if len(scans) % 2 or any(len(scan.roots) != 1 for scan in scans) or any(spec.file for spec in selector.specs):
+        return None
+    folder = os.path.commonprefix([scan.file for scan in scans]).rpartition("/")[0]  # noqa: RUF071 (it may be a URL)
+    names = {scan.file: os.path.splitext(scan.file[len(folder) :])[0] for scan in scans}
+    targets = [file for file, name in names.items() if target_in(name)]
+    if 2 * len(targets) != len(scans):
+        return None
+    inputs = [file for file, name in names.items() if not target_in(name)]
+
+    def keys(files: Sequence[str]) -> list[object]:
+        return [(re.findall(r"[0-9]+", names[file]), split_in(names[file])) for file in files]
+
+    contents = Contents.of(scans)
+    if contents is None or keys(inputs) != keys(targets):
+        return None
+    if not selector.fields:
+        rows = contents.as_long_as_main()
+        selector = replace(
+            selector, fields=tuple(Field(node.path[1:]).option() for node in rows), keep=contents.keep_all_but(rows)
+        )
+    glob = partner_glob(targets, inputs[0])
+    word = target_in(names[targets[0]])
+    fields = []
+    for spec in map(parse_field, selector.fields):
+        crop = "".join(re.findall(r"\[[:, *]+\]", spec.text))
+        name = word if len(selector.fields) == 1 else f"{word}/{spec.name}"
+        fields.append(Field(spec.path, crop, name).option(glob))
+    description = "inputs in some files, and their targets in others"
+    return Layout(description, replace(selector, fields=(*selector.fields, *fields)), Confidence.LIKELY)

@@ -81,6 +81,7 @@ def _replaced(sample: Any, values: dict[Key, Any]) -> Any:
     else:
         copy = TupleSample([values.get(key, value) for key, value in enumerate(sample)])
     copy.stored_shapes = sample.stored_shapes
+    copy.made_by = sample.made_by
     return copy
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from h5convert.common.memory import Buffers
 from h5convert.errors import InvalidArgument
+from h5convert.reader.frameworks import is_asking_to_overfit
 from h5convert.reader.loader.base import BackEnd, Job, LoaderError, Output, Promise
 from h5convert.reader.loader.making import BatchMaker
 from h5convert.reader.loader.outputs import output_named
@@ -97,6 +98,7 @@ class ShardLoader:
         self._consumed = 0  # samples of this epoch, over all ranks
         self._is_resuming = False  # a state was loaded, and no pass has begun since
         self._is_complete = False  # the last batch of the epoch was given
+        self._overfits = False  # every epoch is to have the order of the first
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A state that was just loaded for this epoch stays in force."""
@@ -110,6 +112,9 @@ class ShardLoader:
     @property
     def sampler(self) -> "ShardLoader":
         """Where Lightning looks for a `set_epoch` to call."""
+        if is_asking_to_overfit():  # it can rebuild only a DataLoader, and passes over a loader that has no sampler
+            self._overfits = True
+            raise AttributeError("sampler")
         return self
 
     def state_dict(self) -> dict[str, Any]:
@@ -150,7 +155,7 @@ class ShardLoader:
         total = self._batches_after(before) * self.batch_size
 
         maker = BatchMaker(self.dataset, self.batch_size, self.collate_fn, self.batch_transform)
-        rest = self._schedule.start(epoch, before)
+        rest = self._schedule.start(0 if self._overfits else epoch, before)
         stretches = rest.stretches(maker.job_size(rest.lookahead), total)
         jobs = (Job(self._schedule.seed, epoch, *stretch) for stretch in stretches)
         back_end = self._back_end(maker)

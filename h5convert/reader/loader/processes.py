@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import sys
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from h5convert.common.memory import Buffers
-from h5convert.errors import InvalidArgument
+from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.loader.base import BackEnd, Job, LoaderError, Promise
 from h5convert.reader.loader.making import BatchMaker
 from h5convert.reader.loader.transport import Parcel, unpack_copies, unpack_in_place
@@ -81,6 +82,8 @@ class _Worker:
         else:
             ticket.outcome = unpack_copies(memory, answer, self._copies)
             release()
+        for message in answer.warnings if isinstance(answer, Parcel) else ():
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
 
     def _next_answer(self) -> Parcel | Failure:
         try:

@@ -31,6 +31,7 @@ class Parcel(NamedTuple):
 
     arrays: list[Span]
     rest: Span  # a pickle of all else, which comes last
+    warnings: tuple[str, ...] = ()  # of ours, for the loop's process to give
 
 
 class Packer:

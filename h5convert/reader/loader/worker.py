@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Buffers
+from h5convert.errors import H5ConvertWarning
 from h5convert.reader.draws import global_seeds
 from h5convert.reader.loader.base import Job, LoaderError
 from h5convert.reader.loader.making import BatchMaker
@@ -68,12 +70,32 @@ def serve(connection: Connection, maker: BatchMaker, buffers: list[SharedMemory]
         glue = import_module("h5convert.reader.torch.output")
         glue.use_one_thread()
     private = Buffers(_SPARE_BUFFERS)
+    unsent = _collecting_our_warnings()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request: Request = connection.recv()
             memory = buffers[request.buffer]
             job = pickle.loads(memory.view(request.job_bytes)[: request.job_bytes])
-            connection.send(_answer(job, maker, Packer(memory), private, glue))
+            answer = _answer(job, maker, Packer(memory), private, glue)
+            if unsent and isinstance(answer, Parcel):
+                answer = answer._replace(warnings=tuple(unsent))
+                unsent.clear()
+            connection.send(answer)
+
+
+def _collecting_our_warnings() -> list[str]:
+    """The list that they go to from now on, since a worker's own output is often not seen."""
+    collected: list[str] = []
+    show = warnings.showwarning
+
+    def collect(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, H5ConvertWarning):
+            collected.append(str(message))
+        else:
+            show(message, category, *place, **more)
+
+    warnings.showwarning = collect
+    return collected
 
 
 def _answer(job: Job, maker: BatchMaker, packer: Packer, private: Buffers, glue: Any) -> Parcel | Failure:

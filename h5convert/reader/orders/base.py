@@ -17,8 +17,10 @@ class Order(ABC):
     before. That is all that ranks and resuming need. Once released it never changes, since checkpoints rely on it.
     """
 
-    reads_at_random = True
-    """Whether neighbouring positions lie anywhere in storage, which needs a cache that holds all of the data."""
+    @property
+    def open_share(self) -> float | None:
+        """The share of the data that neighbouring positions draw on, which a cache must hold. None: all, at random."""
+        return None
 
     @abstractmethod
     def lookup(self, seed: int, epoch: int) -> Lookup:

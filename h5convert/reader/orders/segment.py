@@ -16,7 +16,10 @@ _RUNS_OF_A_SEGMENT = 16  # a guess: a view may cut a segment into several
 @dataclass
 class SegmentOrder(Order):
     segments: Groups
-    reads_at_random = False
+
+    @property
+    def open_share(self) -> float:
+        return 1 / max(1, self.segments.total)
 
     def lookup(self, seed: int, epoch: int) -> Lookup:
         return self.segments.mixed(1, seed, epoch)

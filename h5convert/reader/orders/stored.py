@@ -9,7 +9,9 @@ from h5convert.reader.orders.base import Lookup, Order
 
 
 class StoredOrder(Order):
-    reads_at_random = False
+    @property
+    def open_share(self) -> float:
+        return 0
 
     def lookup(self, seed: int, epoch: int) -> Lookup:
         return np.asarray

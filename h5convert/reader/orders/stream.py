@@ -31,7 +31,10 @@ class StreamOrder(Order):
     lanes: int
     mixed_runs: int
     block_size: int | None
-    reads_at_random = False
+
+    @property
+    def open_share(self) -> float:
+        return self.lanes * self.mixed_runs / max(1, self.runs.total)
 
     def lookup(self, seed: int, epoch: int) -> Lookup:
         samples, run_starts = self.runs.shuffled(seed, epoch)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Array, Indices
 from h5convert.errors import InvalidArgument
-from h5convert.reader.batches import BatchDataset
+from h5convert.reader.batches import BatchDataset, require_one_value
 from h5convert.reader.torch.kinds import is_torch
 
 PerSample = str | ArrayLike
@@ -50,6 +50,8 @@ def _ask(dataset: Any, method: str, name: str, order: str) -> Any:
         return np.asarray(_ask(dataset.dataset, method, name, order))[np.asarray(dataset.indices, np.int64)]
     if is_torch(dataset, "ConcatDataset"):
         return np.concatenate([_ask(part, method, name, order) for part in dataset.datasets])
+    if method == "column" and isinstance(dataset, BatchDataset):
+        require_one_value(dataset, name, order)
     ask: Callable[[str], Any] | None = getattr(dataset, method, None)
     if ask is None:
         raise InvalidArgument(

@@ -20,7 +20,7 @@ REQUEST_BYTES = 4 << 20  # neighbouring blocks are fetched in one request, up to
 PATIENCE = 60.0  # seconds to wait for another's download. It may have been suspended
 _SHARE_PER_REQUEST = 16  # a request takes at most this part of the cache
 _POLL_SECONDS = 0.005
-_ATTEMPTS = 3  # to get a whole file with the right checksum; or to get at a block before it is evicted again
+_ATTEMPTS = 3  # to get at a block before it is evicted again
 
 
 class Origin(Protocol):
@@ -31,6 +31,9 @@ class Origin(Protocol):
 
     def fetch(self, offset: int, size: int) -> memoryview:
         """Exactly these bytes, of the version that has the checksum."""
+
+    def checks_parts(self) -> bool:
+        """Whether `fetch` checks a part of the file, as it does the whole."""
 
     def wrong_checksum(self, may_have_served: bool) -> Damaged: ...
 
@@ -137,21 +140,20 @@ class Blocks:
             return None
         for run in _runs(list(claims)):
             start = self.cuts.held(run[0]).start
-            data = self.fetch(start, self.cuts.held(run[-1]).stop - start)
+            data = self.origin.fetch(start, self.cuts.held(run[-1]).stop - start)
             for number in run:
                 held = self.cuts.held(number)
                 self.cache.store(self.block(number), claims[number], data[held.start - start : held.stop - start])
-        if len(claims) < self.count:
+        if len(claims) < self.count and not self.origin.checks_parts():
             self._verify_if_complete()
         return len(claims)
 
-    def fetch(self, offset: int, size: int) -> memoryview:
-        """Straight from the origin. Only a whole file has a checksum to compare."""
-        for _ in range(_ATTEMPTS):
-            data = self.origin.fetch(offset, size)
-            if size < self.cuts.size or Hasher(data).hexdigest() == self.origin.checksum:
-                return data
-        raise self.origin.wrong_checksum(may_have_served=False)
+    def drop_damaged(self) -> bool:
+        """Remove the cached blocks that no longer have their digests. Whether there were any."""
+        damaged = list(filter(self.cache.is_damaged, map(self.block, range(self.count))))
+        if damaged:
+            self.cache.discard(damaged)
+        return bool(damaged)
 
     def _verify_if_complete(self) -> None:
         blocks = map(self.block, range(self.count))

@@ -74,6 +74,11 @@ class Cache:
             return False
         return True
 
+    def is_damaged(self, block: Block) -> bool:
+        """Whether it is here, and has changed without breaking its seal."""
+        file = self.hold(block, is_use=False)
+        return file is not None and not _matches_digest(file, block.size)
+
     def exists(self, block: Block) -> bool:
         return os.path.exists(self._path(block))
 

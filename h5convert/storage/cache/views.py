@@ -108,7 +108,7 @@ class CachedFile(OpenFile):
             self._blocks.cache.eras.follow()
             file = self._blocks.hold(number)
             if file is None:
-                target[:] = self._blocks.fetch(offset, target.nbytes)
+                target[:] = self._blocks.origin.fetch(offset, target.nbytes)
                 return
             view = self._view_with_room()
             if view is None or not view.map(Place(self._blocks, 0, number), file):

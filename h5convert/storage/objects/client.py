@@ -16,6 +16,7 @@ from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.storage import is_web
 from h5convert.storage.base import Entry, Stamp
+from h5convert.storage.objects.aws import RenewedKeys
 from h5convert.storage.objects.calls import Call, Reply, Version
 from h5convert.storage.objects.failures import Cause, RequestFailed, explain
 from h5convert.storage.objects.settings import Settings
@@ -54,6 +55,11 @@ class Client:
         except (BaseError, OSError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise  # a local file's, not a request's
+            if odd := re.search(r'Path "(.*?)" contained (empty|illegal)|Error parsing Path "(.*?)"', str(error)):
+                raise Refused(
+                    f"{call.location}: this cannot be listed, since the key {odd[1] or odd[3]!r} holds `//`, `..` or "
+                    "a control character. Rename that object, or name the sources by a prefix without it."
+                ) from None
             raise explain(error) from None
         return reply
 
@@ -84,6 +90,8 @@ class Client:
         client_options |= settings.client_options
         quick = {"max_retries": QUICK_RETRIES, "retry_timeout": timedelta(seconds=timeout / 2), "backoff": _BACKOFF}
         retry_config: Any = settings.retry_config or quick
+        if isinstance(settings.credential_provider, RenewedKeys):
+            settings.credential_provider()  # inside obstore, its refusal would lose its words
         try:
             if is_web(settings.root):
                 return _web_store(settings.root, signed_url, client_options, retry_config)
@@ -92,7 +100,7 @@ class Client:
                 config=settings.config,
                 client_options=client_options,
                 retry_config=retry_config,
-                credential_provider=_credential_provider(settings),
+                credential_provider=settings.credential_provider,
             )
         except (BaseError, ValueError, TypeError) as error:
             raise InvalidArgument(f"{settings.root}: {_complaint(error, settings)}") from None
@@ -106,26 +114,6 @@ def _web_store(root: str, signed_url: str, client_options: Any, retry_config: An
         client_options = client_options | {"default_headers": headers}
     url = f"{root}/?{parts.query}" if parts.query else root  # obstore adds each key to the path, and keeps the query
     return HTTPStore(url, client_options=client_options, retry_config=retry_config)
-
-
-def _credential_provider(settings: Settings) -> Any:
-    if settings.boto3_profile is None:
-        return settings.credential_provider
-    about = f"{settings.root}: the AWS profile {settings.boto3_profile!r}"
-    try:
-        import boto3  # type: ignore[import-untyped]
-        from obstore.auth.boto3 import Boto3CredentialProvider
-    except ImportError:
-        raise Refused(f"{about} uses a role, SSO or a program, which needs boto3. Run: pip install boto3") from None
-    try:
-        provider = Boto3CredentialProvider(
-            boto3.Session(profile_name=settings.boto3_profile),
-            ttl=timedelta(minutes=10),  # boto3 renews keys at least this long before they end
-        )
-        provider()
-    except Exception as error:
-        raise Refused(f"{about} gave no credentials ({type(error).__name__}). Log in again, or check it.") from None
-    return provider
 
 
 def _complaint(error: Exception, settings: Settings) -> str:

@@ -1,12 +1,11 @@
 """How to reach a bucket: from the storage options, the usual variables and the AWS profile. No request is made."""
 
-import configparser
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from h5convert.errors import Refused
 from h5convert.storage import SIGNED_URLS, StorageOptions, is_web
+from h5convert.storage.objects import aws
 
 # obstore takes these apart from a store's configuration. The command line has only flat options.
 _CLIENT_OPTIONS = (
@@ -25,14 +24,6 @@ _CREDENTIALS = {
 }
 _PREFIXES = {"s3": ("aws_",), "gs": ("google_",), "az": ("azure_storage_", "azure_")}
 
-# What a profile may hold, and obstore's name for each.
-_PROFILE_KEYS = {
-    "aws_access_key_id": "access_key_id",
-    "aws_secret_access_key": "secret_access_key",
-    "aws_session_token": "session_token",
-}
-_NEEDS_BOTO3 = {"role_arn", "sso_session", "sso_start_url", "credential_process", "login_session"}
-
 
 @dataclass(frozen=True, repr=False)  # no repr, since it holds secrets
 class Settings:
@@ -42,7 +33,6 @@ class Settings:
     retry_config: dict[str, Any] | None = None
     credential_provider: Any = None
     signed_urls: dict[str, str] = field(default_factory=dict)
-    boto3_profile: str | None = None  # a profile whose keys only boto3 can get
     endpoint: str | None = None
     found_no_credentials: bool = False  # so requests go unsigned
 
@@ -107,7 +97,7 @@ def _stated(settings: Settings) -> dict[str, Any]:
 
 
 def _has_credentials(settings: Settings) -> bool:
-    if settings.credential_provider or settings.boto3_profile:
+    if settings.credential_provider:
         return True
     if settings.scheme == "gs" and _has_gcloud_login():
         return True
@@ -120,48 +110,32 @@ def _has_gcloud_login() -> bool:
 
 
 def _with_aws_defaults(settings: Settings) -> Settings:
-    """Fill in from the AWS profile what neither options nor variables say. obstore reads no profile."""
+    """Fill in, as boto3 would, what the options do not say."""
     config = dict(settings.config)
-    chosen = config.pop("profile", None)
+    name = config.pop("profile", None)
     stated = _stated(settings)
-    name = chosen or stated.get("profile") or "default"
-    profile = _read_profile(name)
-    boto3_profile = None
-    if chosen or not (_has_credentials(settings) or _is_true(stated.get("skip_signature"))):
-        if not profile and name != "default":
-            raise Refused(f"{settings.root}: there is no AWS profile {name!r}. Check AWS_PROFILE and ~/.aws/config.")
-        if _NEEDS_BOTO3 & profile.keys():
-            boto3_profile = name
-        else:
-            config = {ours: profile[key] for key, ours in _PROFILE_KEYS.items() if key in profile} | config
-    if "region" in profile and not {"region", "default_region"} & stated.keys():
-        config["region"] = profile["region"]
-    for key in ("endpoint_url_s3", "endpoint", "endpoint_url"):
-        if endpoint := config.pop(key, None):
-            break
-    else:
-        endpoint = stated.get("endpoint_url_s3") or stated.get("endpoint_url") or stated.get("endpoint")
-    endpoint = endpoint or profile.get("endpoint_url")
+    keys = settings.credential_provider
+    if not keys and "access_key_id" in config and "secret_access_key" in config:
+        token = config.pop("session_token", None) or config.pop("token", None)
+        keys = aws.Keys(config.pop("access_key_id"), config.pop("secret_access_key"), token)
+    as_option = [config.pop(key, None) for key in ("endpoint_url_s3", "endpoint")]
+    as_variable = stated.get("endpoint_url_s3") or stated.get("endpoint_url")
+    endpoint = next(filter(None, as_option), None)
+
+    if aws.has_profiles(name):
+        needs_keys = not keys and not _is_true(stated.get("skip_signature"))
+        region = stated.get("region") or stated.get("default_region")
+        profile = aws.read_profile(settings.root, name, region, needs_keys)
+        keys = keys or profile.keys
+        if profile.region:
+            config["region"] = profile.region
+        # botocore may have been told to ignore the variables. It does not know obstore's own, AWS_ENDPOINT.
+        if as_variable or (profile.has_own_endpoint and "endpoint" not in stated):
+            endpoint = endpoint or profile.endpoint
+    endpoint = endpoint or as_variable or stated.get("endpoint")
     if endpoint:
         config["aws_endpoint_url_s3"] = endpoint  # of obstore's names for it, this one wins
-    return replace(settings, config=config, boto3_profile=boto3_profile, endpoint=endpoint)
-
-
-def _read_profile(name: str) -> dict[str, str]:
-    sections = [
-        (os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"), name if name == "default" else f"profile {name}"),
-        (os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), name),
-    ]
-    profile: dict[str, str] = {}
-    for path, section in sections:
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read(os.path.expanduser(path), "utf-8")
-        except (configparser.Error, UnicodeError):  # its message would quote the line, which may be a key
-            raise Refused(f"{path}: this is not a valid file of AWS profiles. Mend it, or move it away.") from None
-        if parser.has_section(section):
-            profile |= dict(parser[section])
-    return profile
+    return replace(settings, config=config, credential_provider=keys, endpoint=endpoint)
 
 
 def _is_true(value: object) -> bool:

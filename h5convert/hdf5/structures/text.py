@@ -1,0 +1,89 @@
+"""Text that is not stored as UTF-8 strings: that of pandas in another encoding, and netCDF's arrays of letters."""
+
+import codecs
+
+import h5py
+import numpy as np
+from h5py import h5d
+
+from h5convert.common.memory import Array
+from h5convert.common.words import encode
+from h5convert.errors import BadSource
+from h5convert.format.columns import objects
+from h5convert.hdf5 import attributes
+from h5convert.hdf5.attributes import Attrs
+from h5convert.hdf5.datasets import Datasets, Read
+from h5convert.hdf5.files import HDF5_ERRORS
+from h5convert.model.boxes import Box
+from h5convert.model.catalog import Node, Placement
+from h5convert.model.clocks import Undecodable
+from h5convert.model.scales import single
+from h5convert.model.structures import EncodedText
+
+NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"  # how the name of such a dimension scale begins
+
+
+def of_pandas(datasets: Datasets, node: Node) -> Node | None:
+    """Text in a frame that was written with another `encoding`."""
+    if node.leaf.element != "text" or not datasets.attribute_of_group(node.path, "pandas_type"):
+        return None
+    encoding = text_encoding(datasets.attribute_of_group(node.path, "encoding"))
+    if encoding in (None, "utf-8", "ascii"):
+        return None
+    return node.made_by(EncodedText(node, str(encoding), in_letters=False), node.leaf)
+
+
+def of_letters(dataset: h5d.DatasetID, attrs: Attrs, node: Node) -> Node | None:
+    """The strings that a netCDF array of letters spells, where xarray would join them. Raises Undecodable."""
+    if node.leaf.element != "text" or node.leaf.width != 1 or node.leaf.members or not node.shape:
+        return None
+    if "_Encoding" not in attrs and not _last_axis_only_spells(dataset):
+        return None
+    stated = single(attrs.get("_Encoding", "utf-8"))
+    encoding = text_encoding(stated)
+    if encoding is None:
+        raise Undecodable(f"its _Encoding {stated!r} is none that Python knows")
+    *shape, length = node.shape
+    stored = node.placement
+    return node._replace(
+        shape=tuple(shape),
+        leaf=node.leaf._replace(width=max(1, length)),
+        placement=Placement(stored.kind, stored.itemsize, stored.chunks[:-1], stored.filters),
+        address=None,
+        structure=EncodedText(node, encoding, in_letters=True),
+    )
+
+
+def _last_axis_only_spells(dataset: h5d.DatasetID) -> bool:
+    """Whether its last dimension has no coordinate, and belongs to arrays of letters alone."""
+    letters = h5py.Dataset(dataset)
+    try:
+        dimension = letters.dims[letters.ndim - 1][0]
+        users = [(letters.file[reference], axis) for reference, axis in dimension.attrs["REFERENCE_LIST"].tolist()]
+    except (IndexError, *HDF5_ERRORS):  # it has no dimensions
+        return False
+    has_coordinate = not str(attributes.value(dimension.id, "NAME")).startswith(NO_VARIABLE)
+    return not has_coordinate and all(user.dtype == "S1" and axis == user.ndim - 1 for user, axis in users)
+
+
+def text_encoding(name: object) -> str | None:
+    """Python's own name for an encoding of text, if this is one."""
+    try:
+        "".encode(str(name))  # which refuses the codecs that are not for text
+    except (LookupError, ValueError):
+        return None
+    return codecs.lookup(str(name)).name
+
+
+def read(read_part: Read, node: Node, text: EncodedText, box: Box) -> Array:
+    """The strings in a box, as UTF-8."""
+    if text.in_letters:
+        letters = np.ascontiguousarray(read_part(text.stored, (*box, range(text.stored.shape[-1]))), "S1")
+        strings = letters.view(f"S{letters.shape[-1]}") if letters.size else np.zeros(letters.shape[:-1], "S1")
+    else:
+        strings = read_part(text.stored, box)
+    try:
+        recoded = [encode(string.decode(text.encoding, "surrogateescape")) for string in strings.ravel().tolist()]
+    except UnicodeError as error:
+        raise BadSource(node.file, node.full_path, f"its text is not in {text.encoding}: {error}.") from None
+    return objects(recoded).reshape(tuple(map(len, box)))
