@@ -3,8 +3,6 @@
 Checkpoints and splits rely on these values. They never change, and tests pin them.
 """
 
-from itertools import accumulate
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -137,7 +135,9 @@ def _inverse_feistel(words: Words, bits: Words, key: Words) -> Words:
     high_bits = bits - low_bits
     low = words & ((_ONE << low_bits) - _ONE)
     high = words >> low_bits
-    keys = list(accumulate([_GOLDEN] * _ROUNDS, initial=key))
+    keys = [key]
+    for _ in range(_ROUNDS):
+        keys.append(keys[-1] + _GOLDEN)
     while len(keys) > 1:
         high ^= _hash(low, keys.pop(), high_bits)
         low ^= _hash(high, keys.pop(), low_bits)

@@ -5,10 +5,12 @@ so the user's own are spelled out here. Their code is represented by their files
 those files compile to.
 """
 
+import ast
 import functools
 import inspect
 import pickle
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -112,7 +114,10 @@ class State:
             raise Unknowable(f"uses {function.__qualname__}, which is no longer as {short_path(file)} has it")
         names = sorted({name for code in _with_nested(function.__code__) for name in code.co_names})
         if _BY_ANY_NAME.isdisjoint(names):
-            used = {name: namespace[name] for name in names if name in namespace}
+            logs = {
+                name for name in _only_appended_to(self.modules[file], function) if type(namespace.get(name)) is list
+            }
+            used = {name: namespace[name] for name in names if name in namespace and name not in logs}
         else:
             used = self._members(namespace)
         imported_inside = [imported_by_the_user(name) for name in names if name not in namespace]
@@ -138,6 +143,22 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: object) -> object:
         return None if type(value) in (int, float, str, bytes) else self.state.stand_in(value)
+
+
+def _only_appended_to(module: Module, function: FunctionType) -> set[str]:
+    """The names that a function's source uses for `NAME.append` and for nothing else. Those logs decide no result."""
+    if "append" not in function.__code__.co_names:
+        return set()
+    uses: Counter[str] = Counter()
+    for definition in module.syntax():
+        if isinstance(definition, ast.FunctionDef) and definition.name == function.__code__.co_name:
+            for node in ast.walk(definition):
+                match node:
+                    case ast.Name(name):
+                        uses[name] += 1
+                    case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"))):
+                        uses[name] -= 1
+    return {name for name, others in uses.items() if not others}
 
 
 def _is_users(module: ModuleType | None) -> bool:

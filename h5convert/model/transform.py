@@ -57,7 +57,7 @@ def parse_transform(given: str | Function) -> Transform:
         name = getattr(inner, "__name__", type(inner).__name__)
         transform = Transform(name, token, token, [], function=given)
         if "<" in getattr(inner, "__qualname__", ""):
-            return transform._replace(doubt="is a lambda or a closure, which may hold anything")
+            return transform._replace(doubt="is a lambda or a closure, with no source file of its own to tell a change")
     else:
         transform = _named(given, token, folder)
         folder = transform.folder

@@ -245,8 +245,9 @@ def require_one_value(dataset: BatchDataset, name: str, purpose: str) -> None:
     """Refuse a field of arrays by its shape, before all of it is read."""
     shape = dataset.field_of(name).shape
     if any(length != 1 for length in shape):
+        what = "is ragged" if None in shape else f"has the shape {format_shape(shape)}"
         raise InvalidArgument(
-            f"{purpose} needs one value for each sample, but the field {name!r} has the shape {format_shape(shape)}. "
+            f"{purpose} needs one value for each sample, but the field {name!r} {what}. "
             "Choose a field with one number or text for each sample."
         )
 

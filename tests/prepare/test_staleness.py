@@ -92,6 +92,11 @@ def test_a_global_of_any_type_is_watched(expression, first, second):
 
 STATES = {  # what prep.py defines, an expression that gives 2, and a statement after which it gives 3
     "appended list": ("K = [2]", "sum(K)", "K.append(1)"),
+    "list that it appends to and reads": (
+        "K = [2]\ndef k():\n    K.append(0)\n    K.pop()\n    return K[0]",
+        "k()",
+        "K[0] = 3",
+    ),
     "array changed in place": ("K = np.zeros(5000, int); K[2500] = 2", "K.sum()", "K[2500] = 3"),
     "instance": ("class C: pass\nc = C(); c.k = 2", "c.k", "c.k = 3"),
     "class attribute": ("class C:\n    k = 2", "C.k", "C.k = 3"),

@@ -25,6 +25,8 @@ from h5convert import (
     convert,
 )
 from h5convert.reader.orders import bucketed
+from h5convert.reader.orders.block import MIXED_BLOCKS, BlockOrder
+from h5convert.reader.orders.groups import Groups
 
 N = 101
 LABELS = np.repeat([0, 1, 2], [80, 15, 6])
@@ -201,7 +203,17 @@ def test_balanced_warns_of_a_value_that_has_no_share(ds):
 
 def test_more_blocks_than_memory_can_hold_are_refused():
     with pytest.raises(H5ConvertError, match="larger block_size"):
-        next(iter(ShardSampler(range(10**13), "block")))
+        next(iter(ShardSampler(range(10**13), "stream")))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_block_order_equals_one_made_from_a_table_of_its_blocks(seed):
+    rng = np.random.default_rng(seed)
+    size, block_size = int(rng.integers(1, 5000)), int(rng.integers(1, 80))
+    expected = Groups.of_blocks(size, block_size).mixed(MIXED_BLOCKS, seed, 0)(np.arange(size))
+    assert list(ShardSampler(range(size), "block", seed, block_size=block_size)) == expected.tolist()
+    scattered = rng.integers(size, size=3)
+    assert BlockOrder(size, block_size).lookup(seed, 0)(scattered).tolist() == expected[scattered].tolist()
 
 
 def test_fields_are_read_through_views_and_wrappers(ds):

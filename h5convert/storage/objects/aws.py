@@ -52,7 +52,7 @@ def has_profiles(name: str | None) -> bool:
     """Without any, obstore reads the variables itself. That spares botocore's import, a sixth of a second."""
     if name or os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE"):
         return True
-    return any(os.path.exists(os.path.expanduser(os.environ.get(name, usual))) for name, usual in _FILES.items())
+    return any(os.path.isfile(os.path.expanduser(os.environ.get(name, usual))) for name, usual in _FILES.items())
 
 
 def read_profile(root: str, name: str | None, region: str | None, needs_keys: bool) -> Profile:

@@ -123,7 +123,8 @@ def _with_aws_defaults(settings: Settings) -> Settings:
     endpoint = next(filter(None, as_option), None)
 
     if aws.has_profiles(name):
-        needs_keys = not keys and not _is_true(stated.get("skip_signature"))
+        has_keys = keys or not config.keys().isdisjoint(["access_key_id", "secret_access_key", "session_token"])
+        needs_keys = not has_keys and not _is_true(stated.get("skip_signature"))
         region = stated.get("region") or stated.get("default_region")
         profile = aws.read_profile(settings.root, name, region, needs_keys)
         keys = keys or profile.keys
