@@ -7,7 +7,7 @@ from h5convert import storage
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.hdf5.discover import is_source
-from h5convert.model.options import MEMORY, Resources, parse_options
+from h5convert.model.options import MEMORY, SPOOL, Resources, parse_options
 from h5convert.model.request import Request
 from h5convert.model.selector import one_of
 from h5convert.model.transform import parse_transform
@@ -45,6 +45,7 @@ def parse_request(given: Keywords) -> Request:
     if keywords.get("check") and (keywords.get("force") or keywords.get("dry_run")):
         raise InvalidArgument("--check only reports. Use it without --force and --dry-run.")
     memory = parse_size(keywords.get("memory", MEMORY), "--memory")
+    spool = parse_size(keywords.get("spool", SPOOL), "--spool")
     return Request(
         arguments=arguments,
         start=start,
@@ -53,7 +54,7 @@ def parse_request(given: Keywords) -> Request:
         options=parse_options(keywords, out, transform.name if transform else None),
         transform=transform,
         depends=depends,
-        resources=Resources(keywords.get("jobs"), memory, keywords.get("executor"), keywords.get("scheduler")),
+        resources=Resources(keywords.get("jobs"), memory, keywords.get("executor"), keywords.get("scheduler"), spool),
         by_content=keywords.get("fingerprint") == "content",
         depfile=_depfile(keywords, out),
         check=bool(keywords.get("check")),

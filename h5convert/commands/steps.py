@@ -35,6 +35,7 @@ from h5convert.plan.summary import summarize
 from h5convert.prepare.function import inherited_by_forks, leaving_no_modules
 from h5convert.storage import paths
 from h5convert.storage.base import Lock
+from h5convert.storage.spool import spooling
 
 if TYPE_CHECKING:  # most conversions do not prepare, and need not load its code
     from h5convert.prepare.preparation import Preparation
@@ -91,6 +92,7 @@ def starting(
         young_gc_only(),
         leaving_no_modules(),
         inherited_by_forks(request.transform),
+        spooling(request.resources.spool) if found.stamps else contextlib.nullcontext(),
         start_workers(request.resources) as workers,
     ):
         yield Conversion(request, found, status, Context(workspace, workers, request.resources.memory, listener))

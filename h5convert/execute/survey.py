@@ -12,6 +12,7 @@ from h5convert.execute.workers import Workers
 from h5convert.hdf5.discover import Found
 from h5convert.hdf5.measure import HEAD_BYTES, content_digest, measured_pieces
 from h5convert.hdf5.read import Reader
+from h5convert.hdf5.remote import will_scan
 from h5convert.hdf5.scan import Request, root_batches, scan_file
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.options import Options
@@ -28,7 +29,7 @@ __all__ = ["BAD_SOURCE", "Survey", "make_plan", "preflight", "scan_sources", "yo
 T = TypeVar("T")
 R = TypeVar("R")
 
-FILES_PER_BATCH = 32  # in a bucket, their metadata is fetched side by side
+FILES_PER_BATCH = 128  # in a bucket, their metadata is fetched side by side
 ITEMS_PER_READER = 256  # neighbours mostly lie in one file, which is then opened once
 _GRAINS_PER_SHARD = 16  # rows of variable length are measured in grains, and a shard's size is right to one
 _LARGEST_GRAIN = 4 << 20  # a task holds a grain in memory
@@ -57,10 +58,7 @@ def _run_scan(job: _ScanJob) -> Scan:
 
 
 def _run_scans(jobs: Sequence[_ScanJob]) -> list[Scan]:
-    if stamps := {file: stamp for job in jobs for file, stamp in job.request.stamps.items()}:
-        from h5convert.hdf5.remote import will_scan  # local sources start sooner without it
-
-        will_scan(stamps)
+    will_scan({file: stamp for job in jobs for file, stamp in job.request.stamps.items()})
     return list(map(_run_scan, jobs))
 
 

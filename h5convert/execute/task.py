@@ -4,14 +4,12 @@ import contextlib
 import heapq
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from h5convert import storage
 from h5convert.errors import Refused
-from h5convert.execute import progress
 from h5convert.execute.context import InputStamps
-from h5convert.execute.staged_shard import Destination, OpenShard, open_shard
+from h5convert.execute.writer import Destination, Shards, write_shards
 from h5convert.format.base import ParallelMap, in_turn
 from h5convert.hdf5.blocks import Block, blocks
 from h5convert.hdf5.read import Reader
@@ -31,8 +29,8 @@ class Job(NamedTuple):
     threads: int
 
 
-def run_job(job: Job) -> dict[str, Finished]:
-    """The shards that it wrote, by key."""
+def run_job(job: Job) -> tuple[dict[str, Finished], set[str]]:
+    """The shards that it wrote, by key; and warnings."""
     finished: dict[str, Finished] = {}
     with (
         _threads(job.threads) as parallel_map,
@@ -45,7 +43,7 @@ def run_job(job: Job) -> dict[str, Finished]:
             stack.callback(writer.close)
         for _ in heapq.merge(*writers):  # the column that is furthest behind goes next, while its chunks are cached
             pass
-    return finished
+    return finished, reader.warnings
 
 
 @contextlib.contextmanager
@@ -98,32 +96,22 @@ def _cut(piece: Piece, start: int, stop: int) -> Piece:
 def _write(
     shards: ShardRange, job: Job, reader: Reader, parallel_map: ParallelMap, finished: dict[str, Finished]
 ) -> Generator[int, None, None]:
-    """Write a range of shards into `finished`. Yields the row that it has reached after each block."""
-    sizes = zip(shards.keys, (stop - start for start, stop in pairwise(shards.cuts)), strict=True)
-    row = shards.cuts[0]
-    bytes_per_row = job.task.nbytes / len(job.task.runs) / (shards.cuts[-1] - row)
-    shard: OpenShard | None = None
-    sources: set[str] = set()
-    try:
+    """`write_shards`, fed from the sources."""
+    read_from: list[str] = []  # since the last shard was finished
+
+    def from_sources() -> Iterator[Block]:
         for piece, block in rows_of(shards, reader, job.destination.workspace.staging.workbench):
-            while len(block):
-                if shard is None:
-                    shard = open_shard(job.destination, *next(sizes), shards.encoding, parallel_map)
-                    sources = set()
-                sources.add(piece.node.file)
-                taken = shard.append(block)
-                block = block[taken:]
-                row += taken
-                if not shard.missing:
-                    check_sources(job.stamps, sources)
-                    finished[shard.key] = shard.finish(job.destination)
-                    shard = None
-                progress.count(int(taken * bytes_per_row))
+            read_from.append(piece.node.file)
+            yield block
             del block
-            yield row
-    finally:
-        if shard:
-            shard.abandon()
+
+    def vouch() -> None:
+        check_sources(job.stamps, set(read_from))
+        del read_from[:-1]  # the last block may go on into the next shard
+
+    row_bytes = job.task.nbytes / len(job.task.runs) / (shards.cuts[-1] - shards.cuts[0])
+    target = Shards(shards.encoding, shards.cuts, shards.keys, row_bytes)
+    return write_shards(from_sources(), target, job.destination, finished, parallel_map, vouch)
 
 
 @contextlib.contextmanager

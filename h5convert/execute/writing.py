@@ -7,9 +7,9 @@ from typing import Any
 from h5convert.common.words import format_size
 from h5convert.execute import statistics as stats
 from h5convert.execute.context import Context, InputStamps
-from h5convert.execute.staged_shard import Destination
 from h5convert.execute.task import Job, run_job
 from h5convert.execute.workers import Step
+from h5convert.execute.writer import Destination
 from h5convert.format.base import ShardFile
 from h5convert.output.reconcile import Blueprint, Stock, claim_places, keys_to_keep
 from h5convert.output.record import Moments
@@ -87,7 +87,8 @@ def write_columns(
     batch = min(TASK_BYTES_IN_A_CALL // max(1, largest), _MOST_TASKS_IN_A_CALL)
     step = Step("converting", [task.nbytes for task in tasks])
     results = workers.metered(run_job, jobs, step, context.listener, batch, budget.jobs)
-    return {key: shard for shards in results for key, shard in shards.items()}, warnings
+    warnings += sorted({warning for _, own in results for warning in own})
+    return {key: shard for shards, _ in results for key, shard in shards.items()}, warnings
 
 
 def _stamps_of(task: Task, stamps: InputStamps) -> InputStamps:

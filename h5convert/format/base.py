@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from h5convert.common.memory import Array, Indices, as_bytes
+from h5convert.common.runs import ceil_divide
 from h5convert.format.block_checksums import Summer
-from h5convert.format.runs import ceil_divide
 from h5convert.storage.new_file import NewFile
 
 SLOT_BYTES = 16  # in the index of a Zarr shard: the offset and the size of one chunk

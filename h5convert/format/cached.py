@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
+from h5convert.common.runs import copy_runs, expand, groups, offsets_of
 from h5convert.format.base import ArraySpec, ShardFile
 from h5convert.format.boxes import Box, copy_strided
 from h5convert.format.cached_files import CachedFiles, owners
 from h5convert.format.files import Handle
 from h5convert.format.raw import Header, RawArray
-from h5convert.format.runs import copy_runs, expand, groups, offsets_of
 from h5convert.format.stored import Extents
 from h5convert.format.warmth import Warmth
 from h5convert.storage.cache.views import Place, View, new_view

@@ -10,11 +10,11 @@ import numpy as np
 from h5convert import storage as storages
 from h5convert.common.digests import Hasher
 from h5convert.common.memory import Indices, Lru
+from h5convert.common.runs import expand, merge
 from h5convert.errors import Damaged
 from h5convert.format import block_checksums
 from h5convert.format.base import ByteRanges, ShardFile
 from h5convert.format.files import Files, Handle, Opener
-from h5convert.format.runs import expand, merge
 from h5convert.storage.base import Storage
 from h5convert.storage.cache.blocks import Blocks
 from h5convert.storage.cache.cuts import Cuts

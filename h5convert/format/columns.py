@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
+from h5convert.common.runs import offsets_of
 from h5convert.format.base import ArraySpec
-from h5convert.format.runs import offsets_of
 from h5convert.format.sparse import SparseRows, index_dtype
 
 Element = Literal["number", "text", "bytes", "sequence", "sparse"]

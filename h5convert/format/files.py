@@ -11,7 +11,7 @@ from h5convert.errors import Damaged, Refused
 from h5convert.format.base import ShardFile
 from h5convert.storage.base import OpenFile, Stamp, Storage
 from h5convert.storage.machine import descriptor_budget, disk_reads
-from h5convert.storage.read_ahead import ReadAhead
+from h5convert.storage.ranges import RemoteFile
 
 DECODED_BYTES = 4 << 20  # of Zarr chunks, so that rows read one by one share the decoding. An order may ask for more
 
@@ -50,7 +50,7 @@ class Files:
     def open(self, shard: ShardFile) -> Handle:
         """A shard that belongs to the output and has its full size, freshly opened."""
         file = self.open_original(shard)
-        return cast(Handle, ReadAhead(file) if storages.is_url(shard.path) else file)
+        return cast(Handle, RemoteFile(file, shard.path, None) if storages.is_url(shard.path) else file)
 
     def open_original(self, shard: ShardFile) -> OpenFile:
         # A commit removes the manifest first. So a file that was opened before the guard passes is ours, and so is an

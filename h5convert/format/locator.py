@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
+from h5convert.common.runs import expand, offsets_of
 from h5convert.format.columns import Encoding
-from h5convert.format.runs import expand, offsets_of
 from h5convert.format.stored import StoredArray
 
 VERIFIED_BYTES = 16 << 20  # a part up to this size, over all shards, is hashed in a few milliseconds

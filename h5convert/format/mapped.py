@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
+from h5convert.common.runs import ceil_divide, copy_runs, offsets_of
 from h5convert.format.base import ArraySpec, ShardFile
 from h5convert.format.boxes import Box, copy_strided
 from h5convert.format.files import Files
 from h5convert.format.raw import Header, RawArray
-from h5convert.format.runs import ceil_divide, copy_runs, offsets_of
 from h5convert.format.stored import Extents, StoredArray
 from h5convert.storage import maps
 

@@ -5,9 +5,9 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from h5convert.common.runs import ceil_divide
 from h5convert.format.base import ArraySpec, ParallelMap, ShardFile, ShardWriter
 from h5convert.format.block_checksums import Summer
-from h5convert.format.runs import ceil_divide
 from h5convert.storage.new_file import NewFile
 
 if TYPE_CHECKING:  # a conversion only writes, and starts sooner without the readers

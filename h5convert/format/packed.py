@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, as_uint8
+from h5convert.common.runs import offsets_of
 from h5convert.common.words import decode
 from h5convert.format.base import ByteRanges
 from h5convert.format.columns import Encoding, objects
 from h5convert.format.locator import Locator, ValueRuns
-from h5convert.format.runs import offsets_of
 from h5convert.format.sparse import SparseRows
 from h5convert.format.stored import StoredArray
 

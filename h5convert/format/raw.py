@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
+from h5convert.common.runs import copy_runs, groups, merge, offsets_of
 from h5convert.format.base import ArraySpec, ByteRanges, ShardFile
 from h5convert.format.files import Files, Handle
-from h5convert.format.runs import copy_runs, groups, merge, offsets_of
 from h5convert.format.stored import Extents, StoredArray
 from h5convert.storage.machine import fits_in_cache
 from h5convert.storage.maps import PAGE_BYTES

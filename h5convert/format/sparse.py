@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, as_uint8
-from h5convert.format.runs import expand, offsets_of
+from h5convert.common.runs import expand, offsets_of
 
 # A batch is cleared and filled a few rows at a time, so that those rows stay in the CPU's cache between the two steps.
 DENSE_BLOCK_BYTES = 1 << 20

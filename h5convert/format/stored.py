@@ -10,11 +10,11 @@ import numpy as np
 
 from h5convert.common.digests import Hasher
 from h5convert.common.memory import Allocator, Array, Indices, as_bytes, as_uint8
+from h5convert.common.runs import offsets_of
 from h5convert.errors import Damaged
 from h5convert.format.base import ArraySpec, ByteRanges, ShardFile
 from h5convert.format.boxes import Box, c_strides, copy_strided
 from h5convert.format.files import Files
-from h5convert.format.runs import offsets_of
 from h5convert.format.warmth import Warmth
 from h5convert.storage.maps import PAGE_BYTES
 

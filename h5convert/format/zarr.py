@@ -6,11 +6,11 @@ from typing import TypeVar
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
+from h5convert.common.runs import ceil_divide, expand, groups, merge
 from h5convert.format.base import ArraySpec, ByteRanges, ParallelMap, ShardFile, ShardWriter
 from h5convert.format.codecs import UNCOMPRESSED, Bytes, codec
 from h5convert.format.files import Files, Handle
 from h5convert.format.mapped import open_uncompressed
-from h5convert.format.runs import ceil_divide, expand, groups, merge
 from h5convert.format.stored import Extents, StoredArray
 from h5convert.format.zarr_index import index_blocks, read_index
 from h5convert.storage.new_file import NewFile

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from h5convert.common.memory import Indices
+from h5convert.common.runs import offsets_of
 from h5convert.format.base import SLOT_BYTES
 from h5convert.format.crc import CRC_BYTES, crc_bytes, extend_crc
-from h5convert.format.runs import offsets_of
 from h5convert.storage.base import OpenFile
 
 INDEX_BLOCK_SLOTS = 1 << 16  # 1 MiB

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from h5convert.common.memory import Array
+from h5convert.common.runs import offsets_of
 from h5convert.format.columns import objects
-from h5convert.format.runs import offsets_of
 from h5convert.format.sparse import SparseRows
 from h5convert.hdf5.bands import bands
 from h5convert.hdf5.casts import cast

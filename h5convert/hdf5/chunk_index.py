@@ -1,7 +1,6 @@
 """Where the chunks of a dataset lie in its file."""
 
 import array
-import zlib
 from collections.abc import Callable
 
 import h5py
@@ -10,7 +9,7 @@ from h5py import h5d, h5s
 
 from h5convert.common.memory import Array, Lru
 from h5convert.hdf5.files import HDF5_ERRORS, SourceFile, damage
-from h5convert.model.catalog import ChunkIndex, Node
+from h5convert.model.catalog import Node
 from h5convert.storage import stamp
 
 ENTRY = np.dtype([("address", np.int64), ("size", np.uint32), ("skipped", np.uint32)])
@@ -56,11 +55,6 @@ def count_listed(rows: "array.array[int]", rank: int) -> int:
     return len(rows) // (_FIELDS + rank)
 
 
-def pack(rows: "array.array[int]", source: SourceFile) -> ChunkIndex:
-    """Rows as a node carries them. Those of an object may be many, and are compressed."""
-    return ChunkIndex(zlib.compress(rows, 1) if source.stamp else rows.tobytes())
-
-
 def index_of(node: Node, open_dataset: Callable[[Node], h5d.DatasetID]) -> Array:
     """An `ENTRY` for each chunk of the grid."""
     version = node.address or node.placement.stamp or stamp(node.placement.home or node.file)
@@ -70,7 +64,7 @@ def index_of(node: Node, open_dataset: Callable[[Node], h5d.DatasetID]) -> Array
         return index
     index = np.zeros(grid_of(node.shape, node.placement.chunks), ENTRY)
     if isinstance(node.address, bytes):
-        _enter(zlib.decompress(node.address) if node.placement.stamp else node.address, node, index)
+        _enter(node.address, node, index)
     else:
         try:
             _list_into(index, node, open_dataset(node))

@@ -18,7 +18,7 @@ from h5convert.common.digests import Hasher
 from h5convert.common.memory import Array
 from h5convert.common.words import decode, encode, natural
 from h5convert.errors import BadSource
-from h5convert.hdf5 import types
+from h5convert.hdf5 import attributes, types
 from h5convert.hdf5.files import HDF5_ERRORS, detail, open_source
 from h5convert.hdf5.links import Absent, Dangling, Links
 from h5convert.hdf5.placement import load_plugins
@@ -157,6 +157,17 @@ class Item:
         values = self._attribute(attribute, h5t.INTEGER, h5t.FLOAT, h5t.ENUM, h5t.BITFIELD)
         return None if values is None else float(values[0])
 
+    def settings(self) -> list[str]:
+        """Each attribute of text or numbers, as its name and its values. HDF5's own are left out."""
+        with _reading(self.file, self.path):
+            names = attributes.names(self._id)
+        found = {name: self._attribute(name, h5t.STRING, h5t.INTEGER, h5t.FLOAT) for name in names}
+        return [
+            " ".join([name, *(f"{each:.6g}" if values.dtype.kind in "iuf" else _text(each) for each in values)])
+            for name, values in sorted(found.items())
+            if values is not None and not name.startswith("_")
+        ]
+
     def scales(self) -> list[int | None]:
         """For each axis, the identity of the dimension scale that is attached to it."""
         attached = self._attribute("DIMENSION_LIST", h5t.VLEN)
@@ -225,6 +236,9 @@ class Item:
         if self.is_group or math.prod(self.shape) > _MOST_VALUES:
             return np.empty(0)
         return self._read(..., member)
+
+    def first_values(self, rows: int) -> Array:
+        return self._read(slice(rows), None)
 
     def digest(self, member: str | None = None) -> str:
         """Of the values of a dataset of any length."""

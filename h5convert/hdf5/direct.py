@@ -21,7 +21,6 @@ from h5convert.hdf5.types import MEMBER
 from h5convert.model.boxes import Box, as_slice
 from h5convert.model.catalog import Node
 from h5convert.storage.base import OpenFile
-from h5convert.storage.ranges import CachedFile
 
 # Many small chunks are put together by one copy, since a copy for each would cost more than decoding it.
 LARGEST_SMALL_CHUNK = 1024
@@ -61,7 +60,7 @@ class _Chunks(NamedTuple):
             address, size, skipped = self.entries.item(numbers)
             if address < 0 or not 0 < size <= self.largest_stored:
                 raise Doubtful
-            if isinstance(self.file, CachedFile) and self.node.placement.filters:  # decoding makes the copy
+            if self.node.placement.filters:  # decoding makes the copy
                 return skipped, self.file.view(address, size)
             return skipped, self.file.read(address, size)
         assert self.read_direct_chunk is not None
@@ -96,7 +95,7 @@ class Direct:
 
     def _file(self, node: Node) -> OpenFile:
         if node.placement.stamp:
-            return self._library.cached_file(node)
+            return self._library.object_of(node)
         path = node.placement.home or node.file
         return self._files.get(path) or self._files.put(path, storage.open_file(path))
 

@@ -9,21 +9,15 @@ from h5convert.common.memory import Array
 from h5convert.hdf5 import geometry
 from h5convert.hdf5.chunk_index import grid_of
 from h5convert.model.boxes import Box
-from h5convert.model.catalog import Leaf, Node
+from h5convert.model.catalog import Node
 from h5convert.storage import ranges
 
 Extents = list[tuple[int, int]]
 """Offsets and sizes. There may be thousands, so they are plain tuples."""
 
-# In the file, an element of variable length is a reference to an object in one of the file's heaps.
-HEAP_REFERENCE = np.dtype([("length", "<u4"), ("heap", "<u8"), ("number", "<u4")])
-REFERENCE_LEAF = Leaf("number", "|V16", width=16, stored=np.dtype("V16"), record=np.dtype("V16"))
-_HEAP_HEADER = 16  # of a heap, and of each object in it
-_HEAP_SLACK = 4096  # a heap has room to spare, and HDF5 reads all of it
-
 
 def cost(node: Node, box: Box) -> int:
-    """About how many bytes have to be fetched, apart from heaps."""
+    """About how many bytes have to be fetched. Values of variable length lie elsewhere, and do not count."""
     chunks = node.placement.chunks
     if chunks:
         typical = node.stored // max(1, math.prod(grid_of(node.shape, chunks)))
@@ -71,17 +65,7 @@ def _runs(node: Node, box: Box) -> tuple[int, int]:
     run = node.placement.itemsize
     for axis in reversed(range(len(box))):
         indices = box[axis]
-        if len(indices) > 1 and indices.step * strides[axis] - run > ranges.LARGEST_GAP:
+        if len(indices) > 1 and indices.step * strides[axis] - run > ranges.PAGE:
             return axis + 1, run
         run += (indices[-1] - indices[0]) * strides[axis]
     return 0, run
-
-
-def of_heaps(references: Array, itemsize: int, base: int) -> Extents:
-    """The heaps that hold these elements, whose values have `itemsize` bytes. Addresses count from `base`."""
-    references = np.ascontiguousarray(references).reshape(-1).view(HEAP_REFERENCE)
-    references = references[references["heap"] != 0]
-    padded = (references["length"].astype(np.int64) * itemsize + 7) // 8 * 8
-    heaps, heap_of_each = np.unique(references["heap"], return_inverse=True)
-    sizes = np.bincount(heap_of_each, padded + _HEAP_HEADER, len(heaps)) + _HEAP_HEADER + _HEAP_SLACK
-    return [(base + heap, int(size)) for heap, size in zip(heaps.tolist(), sizes.tolist(), strict=True)]

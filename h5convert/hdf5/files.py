@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from h5py import h5f, h5fd, h5i, h5p
@@ -10,10 +11,10 @@ from h5py._objects import ObjectID
 
 from h5convert import storage
 from h5convert.errors import BadSource
-from h5convert.hdf5 import collector, hints, remote
+from h5convert.hdf5 import remote
 from h5convert.storage import paths
 from h5convert.storage.base import OpenFile, Stamp
-from h5convert.storage.ranges import CachedFile, RangeCache
+from h5convert.storage.ranges import RemoteFile
 from h5convert.storage.signature import has_signature
 
 HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, NotImplementedError, OverflowError)
@@ -21,6 +22,10 @@ HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, NotImplem
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # the last is what Lustre and GPFS say
 _OTHER_FORMATS = {b"\x0e\x03\x13\x01": "HDF4", b"CDF": "netCDF-3", b"MATLAB 5": "MATLAB v5"}
+
+
+OpenObject = Callable[[str, Stamp], RemoteFile]
+"""Opens one version of an object."""
 
 
 class Unreadable(Exception):
@@ -53,7 +58,7 @@ class SourceFile(NamedTuple):
     handle: h5f.FileID
     locking: Locking | None = None  # None for HDF5's default
     stamp: Stamp | None = None  # of an object: every read is of this version
-    stream: remote.RemoteFile | None = None  # through which HDF5 reads an object
+    stream: remote.Stream | None = None  # through which HDF5 reads an object
 
     @property
     def user_block(self) -> int:
@@ -67,17 +72,17 @@ class SourceFile(NamedTuple):
             while each.valid:
                 h5i.dec_ref(each)
         if self.stream:
-            collector.PAUSES.end()
+            self.stream.close()
 
     def open_objects(self) -> list[ObjectID]:
         kinds = h5f.OBJ_LOCAL | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR | h5f.OBJ_DATATYPE
         return list(h5f.get_obj_ids(self.handle, kinds))
 
 
-def open_source(location: str, stamp: Stamp | None = None, cache: RangeCache | None = None) -> SourceFile:
-    """Raises BadSource. An object is read through `cache`, in the version that `stamp` names or else the present."""
+def open_source(location: str, stamp: Stamp | None = None, opener: OpenObject | None = None) -> SourceFile:
+    """Raises BadSource. An object is read in the version that `stamp` names, or else in the present one."""
     if storage.is_url(location):
-        return _open_object(location, stamp or storage.stamp(location), cache or remote.metadata_cache())
+        return _open_object(location, stamp or storage.stamp(location), opener)
     if not paths.is_file(location) and paths.exists(location):
         raise BadSource(location, "", "this is not a regular file. HDF5 cannot be read from a pipe or a device.")
     try:
@@ -119,30 +124,22 @@ def _open_with(path: str, locking: Locking) -> SourceFile:
     return SourceFile(path, h5f.open(os.fsencode(path), h5f.ACC_RDONLY, access), locking)
 
 
-def _open_object(url: str, stamp: Stamp | None, cache: RangeCache) -> SourceFile:
+def _open_object(url: str, stamp: Stamp | None, opener: OpenObject | None) -> SourceFile:
     if stamp is None:
         raise BadSource(url, "", "there is no such object.")
-    file = cache.open(url, stamp)
-    collector.PAUSES.begin()  # until the file is closed
-    try:
-        return _open_through_python(url, stamp, file)
-    except BaseException:
-        collector.PAUSES.end()
-        raise
-
-
-def _open_through_python(url: str, stamp: Stamp, file: CachedFile) -> SourceFile:
-    file.will_need(0, hints.HEAD)
-    stream = remote.RemoteFile(url, file)
+    file = opener(url, stamp) if opener else remote.open_object(url, stamp, is_scanned=True)
+    stream = remote.Stream(url, file)
     access = h5p.create(h5p.FILE_ACCESS)
-    access.set_fileobj_driver(h5fd.fileobj_driver, stream)
     try:
+        access.set_fileobj_driver(h5fd.fileobj_driver, stream)
         source = SourceFile(url, h5f.open(os.fsencode(url), h5f.ACC_RDONLY, access), stamp=stamp, stream=stream)
+        stream.is_open = True
     except HDF5_ERRORS as error:
         raise _diagnose(url, error, file) from None
     finally:
         access.close()  # a traceback could keep it, and with it a Python object, until HDF5 shuts down
-    stream.opened(source.user_block)
+        if not stream.is_open:
+            stream.close()
     return source
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from h5py import h5d, h5p, h5s, h5t
 
 from h5convert.common.memory import Array, Lru
-from h5convert.common.words import encode
+from h5convert.common.words import encode, short_path
 from h5convert.errors import BadSource, Failed
-from h5convert.hdf5 import geometry, hints, remote, types
+from h5convert.hdf5 import geometry, remote, types
 from h5convert.hdf5.files import HDF5_ERRORS, detail, error_number, open_source
 from h5convert.hdf5.links import Absent, Dangling, HardLink, Links, through_link
 from h5convert.hdf5.members import read_leaf
@@ -22,9 +22,8 @@ from h5convert.model.boxes import Box, on_grid, with_axis
 from h5convert.model.catalog import Node
 from h5convert.storage.base import Stamp
 from h5convert.storage.machine import descriptor_budget, has_spare_descriptors
-from h5convert.storage.ranges import CachedFile, RangeCache
+from h5convert.storage.ranges import RemoteFile
 
-FETCHED = 16 << 20  # bytes of objects that are held, unless reading ahead asks for more
 _CACHE_SLOTS = 10_007  # of HDF5's chunk cache; a prime, as its manual advises
 _CACHE_PREEMPTION = 0.75  # HDF5's default
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EACCES, errno.EMFILE, errno.ENFILE)
@@ -40,10 +39,16 @@ def _tried_to_write(error: BaseException) -> bool:
     return "no write intent" in str(error)
 
 
-def open_links(node: Node, cache: RangeCache) -> Links:
-    """Open a node's file. An object is read through `cache`."""
-    stamp = None if node.placement.home else node.placement.stamp
-    return Links(open_source(node.file, stamp, cache), cache=cache)
+def _lacks_a_chunk(dataset: h5d.DatasetID, chunks: tuple[int, ...], box: Box) -> bool:
+    """HDF5 refuses to read a chunk into a buffer that is too small, and in another way one that was never written."""
+    for numbers in itertools.product(*map(geometry.chunk_numbers, box, chunks)):
+        try:
+            dataset.read_direct_chunk(tuple(np.multiply(numbers, chunks).tolist()), out=bytearray(1))
+        except ValueError:
+            continue
+        except (RuntimeError, OSError):
+            return True
+    return False
 
 
 def open_dataset(links: Links, node: Node, chunk_cache: int) -> h5d.DatasetID:
@@ -112,9 +117,9 @@ class H5pyReader:
 
     def __init__(self, cache: int) -> None:
         """`cache` is the bytes of that chunk cache."""
-        self.fetched = RangeCache(FETCHED)
+        self.warnings: set[str] = set()
         self._cache = cache
-        self._cached_files: Lru[CachedFile] = Lru(64)
+        self._objects: Lru[RemoteFile] = Lru(256)
         self._links: Links | None = None
         self._dataset: h5d.DatasetID | None = None
         # These describe the open dataset.
@@ -124,10 +129,6 @@ class H5pyReader:
         self._open_sources: set[int] = set()
 
     def close(self) -> None:
-        self._close_file()
-        self.fetched.clear()
-
-    def _close_file(self) -> None:
         self._close_dataset()
         if self._links:
             self._links.close()
@@ -138,17 +139,14 @@ class H5pyReader:
         self._dataset = None
         self._open_sources = set()
 
-    def cached_file(self, node: Node) -> CachedFile:
+    def object_of(self, node: Node) -> RemoteFile:
         """The object that holds a node's values."""
         assert node.placement.stamp is not None
-        key = (node.placement.home or node.file, node.placement.stamp)
-        return self._cached_files.get(key) or self._cached_files.put(key, self._open_cached(*key))
+        return self._object(node.placement.home or node.file, node.placement.stamp)
 
-    def _open_cached(self, url: str, stamp: Stamp) -> CachedFile:
-        """The scan has fetched all of a small object, and this process may still hold it."""
-        if stamp.size <= hints.HEAD:
-            return remote.metadata_cache().open(url, stamp)
-        return self.fetched.open(url, stamp)
+    def _object(self, url: str, stamp: Stamp) -> RemoteFile:
+        key = (url, stamp)
+        return self._objects.get(key) or self._objects.put(key, remote.open_object(url, stamp, is_scanned=False))
 
     def dataset(self, node: Node) -> h5d.DatasetID:
         if self._opened != (node.file, node.path):
@@ -158,8 +156,9 @@ class H5pyReader:
             self._mappings = None
         if self._dataset is None:
             if self._links is None or self._links.source.location != node.file:
-                self._close_file()
-                self._links = open_links(node, self.fetched)
+                self.close()
+                stamp = None if node.placement.home else node.placement.stamp
+                self._links = Links(open_source(node.file, stamp, self._object), self._object)
             self._dataset = open_dataset(self._links, node, self._cache)
         return self._dataset
 
@@ -172,7 +171,11 @@ class H5pyReader:
         try:
             if node.placement.kind == "virtual":
                 return self._read_virtual(node, box)
-            return self._read(node, box)
+            values = self._read(node, box)
+            if node.placement.is_uncounted and _lacks_a_chunk(self.dataset(node), node.placement.chunks, box):
+                unwritten = "some chunks were never written, and read as the fill value"
+                self.warnings.add(f"{short_path(node.file)}: {node.path}: {unwritten}")
+            return values
         except HDF5_ERRORS as error:
             if _tried_to_write(error) and node.leaf.element == "text" and not node.leaf.members:
                 with contextlib.suppress(*HDF5_ERRORS):

@@ -13,12 +13,11 @@ from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 from h5convert import storage
 from h5convert.common.words import decode, encode
 from h5convert.errors import BadSource
-from h5convert.hdf5.files import HDF5_ERRORS, SourceFile, open_source
+from h5convert.hdf5.files import HDF5_ERRORS, OpenObject, SourceFile, open_source
 from h5convert.hdf5.search import url_beside
 from h5convert.model import globs
 from h5convert.storage import paths
 from h5convert.storage.base import Stamp
-from h5convert.storage.ranges import RangeCache
 
 MOST_IDLE_FILES = 4  # linked files that stay open with nothing in them in use
 _MOST_HOPS = 16  # HDF5's own limit, which ends a circle of links
@@ -89,11 +88,10 @@ def _places(name: str, origin: str, prefixes: list[str]) -> Iterator[str]:
 class Links:
     """One open file, and those that its links have led to."""
 
-    def __init__(self, source: SourceFile, cache: RangeCache | None = None) -> None:
-        """Linked objects are read through `cache`."""
+    def __init__(self, source: SourceFile, opener: OpenObject | None = None) -> None:
         self.source = source
         self.lookups: list[Lookup] = []  # those that were made on the way to the last object
-        self._cache = cache
+        self._opener = opener
         self._linked: dict[str, SourceFile] = {}
         self._hops = 0
 
@@ -134,9 +132,6 @@ class Links:
                 raise
             raise Absent from None
         if link.type == h5l.TYPE_HARD:
-            stream = self.source_of(group).stream
-            if stream:
-                stream.will_open(group, link.u)
             return HardLink(group, name)
         self._hops += 1
         if self._hops > _MOST_HOPS:
@@ -177,7 +172,7 @@ class Links:
             return self.source
         if location not in self._linked:
             self._close_idle()
-            self._linked[location] = open_source(location, stamp, self._cache)
+            self._linked[location] = open_source(location, stamp, self._opener)
         return self._linked[location]
 
     def _close_idle(self) -> None:

@@ -18,7 +18,7 @@ from h5convert.hdf5.tree import Tree
 from h5convert.model.catalog import Address, ChunkIndex, FileOffset, Filter, Placement
 
 FEW_CHUNKS = 16  # the scan lists up to this many itself, so that no task has to open the file with HDF5
-FEW_CHUNKS_OF_AN_OBJECT = 1 << 15  # in a bucket, opening it again would cost a task many round trips
+FEW_CHUNKS_OF_AN_OBJECT = 512  # in a bucket, the index of more lies scattered, and is fetched along with its chunks
 _DEEPEST_VIRTUAL = 8
 
 
@@ -36,6 +36,11 @@ def examine(
     home = "" if source.location == tree.file else source.location
     size = math.prod(shape) * itemsize
     offset = dataset.get_offset()
+    if source.stamp and offset is None and _count_chunks(dataset, shape) > FEW_CHUNKS_OF_AN_OBJECT:
+        placement = Placement("chunked", itemsize, home=home, stamp=source.stamp, is_uncounted=True)
+        placement, _ = _examine_chunks(tree, dataset, path, shape, dataset.get_create_plist(), placement)
+        return Examined(_interned(placement), None, min(size, source.stamp.size))
+
     stored = dataset.get_storage_size()
     # Behind a user block, a dataset that was never written has an offset too. So the size must be right.
     if offset is not None and stored and stored == size:
@@ -59,6 +64,11 @@ def examine(
     elif not stored and all(shape):
         tree.warn(path, "it was never written, and reads as its fill value")
     return Examined(_interned(placement), address, stored)
+
+
+def _count_chunks(dataset: h5d.DatasetID, shape: tuple[int, ...]) -> int:
+    plist = dataset.get_create_plist()
+    return math.prod(chunk_index.grid_of(shape, plist.get_chunk())) if plist.get_layout() == h5d.CHUNKED else 0
 
 
 def _examine_source(tree: Tree, source: h5d.DatasetID, path: str, depth: int) -> None:
@@ -87,10 +97,12 @@ def _examine_chunks(
     indexed = wants_index and total <= chunk_index.MOST_CHUNKS and chunk_index.is_listed_rightly(dataset, source)
 
     index = None
-    if indexed and total <= (FEW_CHUNKS_OF_AN_OBJECT if source.stamp else FEW_CHUNKS):
+    if placement.is_uncounted:
+        written = total  # the reader warns if it is not so
+    elif indexed and (source.stamp or total <= FEW_CHUNKS):
         rows = chunk_index.list_chunks(dataset)
         written = chunk_index.count_listed(rows, len(shape))
-        index = chunk_index.pack(rows, source)
+        index = ChunkIndex(rows.tobytes())
     else:
         written = dataset.get_num_chunks()
     if written < total:

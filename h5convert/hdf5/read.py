@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Iterable
-from functools import cached_property
 from types import EllipsisType
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
@@ -15,13 +14,11 @@ from h5convert.hdf5 import lengths, types
 from h5convert.hdf5.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.files import HDF5_ERRORS, detail
 from h5convert.hdf5.h5py_reader import H5pyReader, unreadable
+from h5convert.hdf5.read_ahead import ReadAhead
 from h5convert.hdf5.structures import categorical, cells, matlab, packing, text
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Categorical, Cells, Chars, EncodedText, Unpacked, held_values
-
-if TYPE_CHECKING:
-    from h5convert.hdf5.read_ahead import ReadAhead
 
 LARGEST_BLOCK = 16 << 30  # whatever the memory; a larger one saves no pass worth saving
 BLOCK_PER_THREAD = 1 << 20  # it should stay in the CPU's cache
@@ -41,10 +38,10 @@ class Reader:
         is_shared = columns > 1
         cache = memory // 4 if is_shared else min(memory // 4, LONE_CACHE)
         self._memory = memory
-        self._columns = columns
         self._parallel_map = parallel_map
         self._library = H5pyReader(cache)
         self._direct = Direct(self._library, cache, is_shared, parallel_map)
+        self._ahead = ReadAhead(self._library, self._direct, memory, columns)
         self._others: dict[str, Reader] = {}
 
     def __enter__(self) -> Self:
@@ -55,11 +52,10 @@ class Reader:
         for other in self._others.values():
             other.__exit__()
 
-    @cached_property
-    def _ahead(self) -> "ReadAhead":
-        from h5convert.hdf5.read_ahead import ReadAhead  # local sources start sooner without it
-
-        return ReadAhead(self._library, self._direct, self._memory, self._columns)
+    @property
+    def warnings(self) -> set[str]:
+        """Of what only the values could show."""
+        return self._library.warnings.union(*(other.warnings for other in self._others.values()))
 
     def aside(self, purpose: str) -> "Reader":
         """A reader for a dataset that is read in turns with another, so that neither evicts the other's chunks."""
@@ -71,7 +67,7 @@ class Reader:
         """Announce what one column reads next, in order, so that sources in buckets are fetched ahead."""
         in_buckets = [piece for piece in pieces if piece.node.placement.stamp]
         if in_buckets:
-            self._ahead.announce(filter(None, map(_as_stored, in_buckets)))
+            self._ahead.announce(in_buckets)
 
     def read(self, node: Node, box: Box) -> Array:
         """An array with one axis for each of the box. It may be shared, so it must not be written to.
@@ -156,14 +152,6 @@ def _boxed(values: Array, box: Box) -> Array:
     """The ellipsis keeps a scalar an array."""
     key: tuple[slice | EllipsisType, ...] = (*map(as_slice, box), ...)
     return values[key]
-
-
-def _as_stored(piece: Piece) -> Piece | None:
-    """The piece of one dataset that is read for this one, if there is just that."""
-    structure = piece.node.structure
-    if isinstance(structure, Categorical | Unpacked):
-        return piece._replace(node=structure.parts[0])
-    return None if structure else piece
 
 
 def _lengths(elements: Array) -> Array:

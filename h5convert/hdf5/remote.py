@@ -2,47 +2,35 @@
 
 import contextlib
 import errno
-import functools
+import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from h5py import h5g, h5l
-
-from h5convert.common.words import decode, natural
+from h5convert import storage
+from h5convert.common.shared_state import while_any_is_inside
 from h5convert.errors import Failed
-from h5convert.hdf5 import hints
+from h5convert.storage import ranges
 from h5convert.storage.base import Stamp
-from h5convert.storage.ranges import CachedFile, RangeCache
+from h5convert.storage.ranges import RemoteFile
 
-METADATA_CACHE = 32 << 20  # for each process, so that a file which is scanned again costs no requests
-SMALLEST_FETCH = 8 << 10  # on a miss, since HDF5 reads a header in several small steps
-LARGEST_FETCH = 2 << 20  # what that grows to while the misses follow one another closely
-MOST_SIBLINGS = 256  # objects whose metadata is fetched together
-_CLOSE = 16 << 10  # a miss this near behind the last fetch goes on from it
-_FIRST_SIBLINGS = 128  # until it is known how much metadata each has
-_MOST_REMEMBERED = 1 << 17  # addresses that have been crawled
-# A crawl counts the bytes that it needs. Rounding to pages and joining them makes that several times as many.
-_CACHE_PER_CRAWLED_BYTE = 6
+HEAD = 64 << 10  # the superblock and the root group are here, and often all the metadata of a file
+SMALL_OBJECT = 256 << 10  # up to this size, one request for all of it costs less than a second one would
+_MOST_UNCOLLECTED = 10_000  # objects
 
 
-@functools.cache
-def _metadata_cache(process: int, capacity: int) -> RangeCache:
-    """One for each process, since a request that is under way does not survive a fork."""
-    return RangeCache(capacity)
+def open_object(location: str, stamp: Stamp, is_scanned: bool) -> RemoteFile:
+    """What a scan fetches is spooled, since the workers will want it again."""
+    return RemoteFile(storage.open_file(location, stamp), location, stamp, spools=is_scanned)
 
 
-def metadata_cache() -> RangeCache:
-    return _metadata_cache(os.getpid(), METADATA_CACHE)
+def will_open(file: RemoteFile) -> None:
+    file.will_need(0, file.size() if file.size() <= SMALL_OBJECT else HEAD)
 
 
 def will_scan(stamps: Mapping[str, Stamp]) -> None:
-    """Fetch the metadata of many objects side by side, before they are scanned one by one."""
-    cache = metadata_cache()
-    with contextlib.suppress(OSError, EOFError):  # the scan will meet it again, and say which file it concerns
-        files = [cache.open(location, stamp) for location, stamp in stamps.items()]
-        for file in files:
-            file.will_need(0, hints.HEAD)
-        hints.crawl([hints.from_the_top(file) for file in files], cache.capacity // _CACHE_PER_CRAWLED_BYTE)
+    """Fetch the heads of many objects side by side, before they are scanned one by one."""
+    for location, stamp in stamps.items():
+        will_open(open_object(location, stamp, is_scanned=True))
 
 
 def failure(location: str, error: OSError | EOFError) -> Failed:
@@ -53,31 +41,60 @@ def failure(location: str, error: OSError | EOFError) -> Failed:
     return Failed(f"{location}: {cause}. Run the command again: it resumes where it stopped.")
 
 
-class RemoteFile:
+@while_any_is_inside
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """HDF5 waits for the threads that fetch while it holds h5py's lock. A garbage collection starts in whichever
+    thread allocates, and needs that lock if it frees an h5py object: a deadlock. There is no switch for one thread.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def collect_if_due() -> None:
+    """For a reading thread, at a point where it holds no lock."""
+    if gc.get_count()[0] > _MOST_UNCOLLECTED and not gc.isenabled():
+        gc.collect(1)
+
+
+class Stream:
     """The file object through which HDF5 reads an object. Those reads hold h5py's lock, so few should have to wait."""
 
-    def __init__(self, location: str, file: CachedFile) -> None:
+    def __init__(self, location: str, file: RemoteFile) -> None:
+        self.is_open = False  # whether HDF5 has opened it
         self._location = location
         self._file = file
         self._position = 0
-        self._is_open = False
-        self._base = 0
-        self._last_fetch = range(0)
-        self._crawled: set[int] = set()
-        self._siblings: dict[int, list[int]] = {}  # of the groups that are being walked: their members' addresses
-        self._batch = min(_FIRST_SIBLINGS, MOST_SIBLINGS)
+        self._taken = 0  # bytes of the small datasets that the scan has found
+        self._pause = contextlib.ExitStack()
+        self._pause.enter_context(_collector_paused())
+        will_open(file)
 
-    def opened(self, user_block: int) -> None:
-        """To be called once HDF5 has opened it."""
-        self._is_open = True
-        self._base = user_block
+    def close(self) -> None:
+        self._pause.close()
+
+    def found_datasets(self, sizes: Iterable[int]) -> None:
+        """The scan takes datasets of these sizes. If small ones are most of the file so far, fetch what follows.
+
+        Their metadata lies between their values, and to wait for each would take longer than to fetch them too.
+        """
+        self._taken += sum(size for size in sizes if size <= ranges.WINDOW // 2)
+        if self._taken and 2 * self._taken >= self._position:
+            ahead = min(4 * self._taken, ranges.WINDOW)
+            step = min(ahead, ranges.LARGEST_REQUEST)  # so that each request is large
+            self._file.will_need(self._position, ahead + -(self._position + ahead) % step)
 
     # What h5py's driver calls
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if whence != os.SEEK_END:
             self._position = offset
-        elif self._is_open:
+        elif self.is_open:
             # HDF5 asks for the end only when it opens a file. For any other file that this one names, it would open
             # this one again, and give its values in silence. An empty file makes that attempt fail.
             self._position = 0
@@ -93,68 +110,12 @@ class RemoteFile:
         target = memoryview(buffer).cast("B")
         size = max(0, min(target.nbytes, self._file.size() - self._position))
         target[size:] = bytes(target.nbytes - size)  # HDF5 guesses at sizes, and its own driver pads like this
-        if size:
-            try:
-                self._read(self._position, target[:size])
-            except (OSError, EOFError) as error:
-                raise failure(self._location, error) from None
-        self._position += target.nbytes
-        return target.nbytes
-
-    def _read(self, offset: int, target: memoryview) -> None:
-        if target.nbytes <= LARGEST_FETCH and not self._file.holds(offset, target.nbytes):
-            self._fetch_from(offset, target.nbytes)
-        self._file.read_into(offset, target)
-        children = hints.children_of_node(target)
-        if children:
-            self._file.will_need_all((self._base + address, size) for address, size in children)
-
-    def _fetch_from(self, offset: int, size: int) -> None:
-        last = self._last_fetch
-        goes_on = last.start <= offset <= last.stop + _CLOSE
-        ahead = min(2 * len(last), LARGEST_FETCH) if goes_on else SMALLEST_FETCH
-        self._last_fetch = range(offset, offset + max(size, ahead))
-        self._file.will_need(offset, len(self._last_fetch))
-
-    # Walking a group
-
-    def will_open(self, group: h5g.GroupID, address: int) -> None:
-        """Fetch the metadata of an object. From the second in a group on, fetch that of its next siblings too."""
-        if address in self._crawled:
-            return
-        budget = self._file.cache.capacity // _CACHE_PER_CRAWLED_BYTE
-        addresses = self._with_siblings(group, address)
-        crawler = hints.Crawler(self._file, self._base, [hints.object_at(each) for each in addresses])
         try:
-            spent = hints.crawl([crawler], budget)
+            if size > ranges.LARGEST_REQUEST:
+                self._file.read_into(self._position, target[:size])
+            elif size:
+                target[:size] = self._file.view(self._position, size)
         except (OSError, EOFError) as error:
             raise failure(self._location, error) from None
-        if len(addresses) > 1:
-            fitting = len(addresses) * budget // max(1, 2 * spent)  # these would spend half of the budget
-            self._batch = max(2, min(4 * self._batch, fitting, MOST_SIBLINGS))
-        if len(self._crawled) > _MOST_REMEMBERED:
-            self._crawled.clear()
-        self._crawled |= crawler.seen
-
-    def _with_siblings(self, group: h5g.GroupID, address: int) -> list[int]:
-        key = hash(group)
-        if key not in self._siblings:  # it may be the only member that is wanted, so the group is not listed yet
-            self._siblings[key] = []
-            return [address]
-        if not self._siblings[key]:
-            self._siblings[key] = _member_addresses(group)
-        siblings = self._siblings[key]
-        place = siblings.index(address)
-        return siblings[place : place + self._batch]
-
-
-def _member_addresses(group: h5g.GroupID) -> list[int]:
-    """In natural order of their names, which is the order of every walk."""
-    addresses: dict[str, int] = {}
-
-    def note(name: bytes, link: h5l.LinkInfo) -> None:
-        if link.type == h5l.TYPE_HARD:
-            addresses[decode(name)] = link.u
-
-    group.links.iterate(note, info=True)
-    return [addresses[name] for name in sorted(addresses, key=natural)]
+        self._position += target.nbytes
+        return target.nbytes

@@ -137,6 +137,9 @@ class _Scanner:
         episodes = self._episodes(obj)
         if not selector.specs and selector.sample != "segment":
             _weigh(nodes)
+        if stream := finder.tree.source_of(obj).stream:
+            whole = (node for node in nodes.values() if node.spec < 0 or not selector.specs[node.spec].crop)
+            stream.found_datasets({node.path: node.stored for node in whole}.values())
         return Root(self._scan.file, self._root, nodes, kept, self._attrs or None, episodes)
 
     def _mistake(self, message: str, spec: FieldSpec | None = None) -> Mistake:

@@ -65,6 +65,7 @@ class Placement(NamedTuple):
     home: str = ""  # the file that holds it, if an external link leads there
     prefix: str = ""  # the folder that external raw files are relative to
     stamp: Stamp | None = None  # of the object that holds it, if that lies in a bucket
+    is_uncounted: bool = False  # whether the scan has left its chunks unlisted, since each few would take a request
 
 
 MEMORY = Placement("memory")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 SHARD_SIZE = 64 << 20
 CHUNK_SIZE = 16 << 10
 MEMORY = 1 << 30
+SPOOL = 2 << 30
 
 # Every manifest lists these. Any other option is listed only where it is used, so that its absence changes no byte.
 _ALWAYS_LISTED = (
@@ -143,6 +144,7 @@ class Resources:
     memory: int = MEMORY
     executor: "Executor | None" = None
     scheduler: str | None = None
+    spool: int = SPOOL  # bytes of the local disk, for sources in a bucket
 
     def __post_init__(self) -> None:
         if self.jobs is not None and self.jobs < 1:

@@ -12,7 +12,7 @@ import pickle
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 
 from h5convert.common.digests import Hasher
@@ -21,7 +21,8 @@ from h5convert.model.modules import Module, imported_by_the_user, is_library
 from h5convert.storage import paths
 from h5convert.storage.local import LOCAL
 
-_BY_ANY_NAME = {"globals", "eval"}  # a function that calls these may read every global
+_BY_ANY_NAME = [{"globals"}, {"eval"}, {"sys", "modules"}]  # a function that uses these may read every global
+_OWN_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 class Unknowable(Exception):
@@ -60,11 +61,15 @@ class State:
             return "property", value.fget
         if kind is functools.cached_property:
             return "property", value.func
+        if kind is MappingProxyType:
+            return "mapping", dict(value)
+        if kind is FunctionType and hasattr(value, "dispatch") and hasattr(value, "registry"):
+            return "singledispatch", value.registry
         if kind.__module__ == "functools" and hasattr(value, "__wrapped__"):
             return "cached", value.__wrapped__
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):  # its pickle holds an address
             return str(value.dtype), tuple(value.shape), value.detach().cpu().reshape(-1).view(torch.uint8).numpy()
-        if not isinstance(value, FunctionType | ModuleType | type):
+        if not isinstance(value, FunctionType | ModuleType | type) and not _pickles_itself(kind):
             return None
 
         if id(value) in self._spelled_out:
@@ -74,7 +79,9 @@ class State:
             return self._function(value)
         if isinstance(value, ModuleType):
             return ("module", self._members(vars(value))) if self._is_local(vars(value)) else value.__name__
-        return self._class(value)
+        if isinstance(value, type):
+            return self._class(value)
+        return kind, object.__getstate__(value), value.__reduce_ex__(5)  # its pickle may leave out what it uses
 
     def _is_local(self, namespace: dict[str, Any]) -> bool:
         """Whether these are the globals of a module of the user's. If so, its file is read."""
@@ -113,29 +120,40 @@ class State:
         if function.__code__ not in self._compiled[file]:
             raise Unknowable(f"uses {function.__qualname__}, which is no longer as {short_path(file)} has it")
         names = sorted({name for code in _with_nested(function.__code__) for name in code.co_names})
-        if _BY_ANY_NAME.isdisjoint(names):
-            logs = {
-                name for name in _only_appended_to(self.modules[file], function) if type(namespace.get(name)) is list
-            }
-            used = {name: namespace[name] for name in names if name in namespace and name not in logs}
-        else:
+        if any(each <= set(names) for each in _BY_ANY_NAME):
             used = self._members(namespace)
+        else:
+            used = {name: namespace[name] for name in names if name in namespace}
+            if any(type(value) in (list, ModuleType) for value in used.values()):
+                for name, attributes in _used_for_attributes(self.modules[file], function).items():
+                    if name in used:
+                        used[name] = self._part_of(used[name], attributes)
         imported_inside = [imported_by_the_user(name) for name in names if name not in namespace]
         position = self._compiled[file].index(function.__code__)
         own = [cells, function.__defaults__, function.__kwdefaults__, vars(function)]
         return function.__qualname__, position, used, own, [each for each in imported_inside if _is_users(each)]
 
+    def _part_of(self, value: object, attributes: set[str]) -> object:
+        """What matters of a value, of which a function uses these attributes and nothing else."""
+        if type(value) is list and attributes == {"append"}:
+            return "a log"
+        if type(value) is ModuleType and attributes <= vars(value).keys() and self._is_local(vars(value)):
+            return {name: vars(value)[name] for name in sorted(attributes) if name != "__dict__"}
+        return value
+
     def _class(self, kind: type) -> object:
         module = sys.modules.get(kind.__module__)
         if module is None or not self._is_local(vars(module)):
             return kind.__module__, kind.__qualname__
+        source = self.modules[paths.absolute(module.__file__ or "")].source
         members = {name: value for name, value in self._members(dict(vars(kind))).items() if name != "_abc_impl"}
         for name, value in vars(kind).items():
-            # Special methods count if they stand in the file. A dataclass generates others from its fields.
+            # Special names count if the file spells them out. Python adds others, and a dataclass generates methods.
             code = getattr(inspect.unwrap(value), "__code__", None) if isinstance(value, FunctionType) else None
-            if code and code.co_filename == module.__file__:
+            is_generated = name == "__dict__" or (code and code.co_filename.startswith("<"))
+            if name.startswith("__") and name.encode() in source and not is_generated:
                 members[name] = value
-        return kind.__qualname__, kind.__bases__, members
+        return kind.__qualname__, type(kind), kind.__bases__, members
 
 
 class _Pickler(pickle.Pickler):
@@ -145,20 +163,26 @@ class _Pickler(pickle.Pickler):
         return None if type(value) in (int, float, str, bytes) else self.state.stand_in(value)
 
 
-def _only_appended_to(module: Module, function: FunctionType) -> set[str]:
-    """The names that a function's source uses for `NAME.append` and for nothing else. Those logs decide no result."""
-    if "append" not in function.__code__.co_names:
-        return set()
-    uses: Counter[str] = Counter()
+def _pickles_itself(kind: type) -> bool:
+    """Whether a class of the user's decides what its pickle holds."""
+    methods = (getattr(kind, name, None) for name in _OWN_PICKLING)
+    return any(type(method) is FunctionType and not is_library(method.__code__.co_filename) for method in methods)
+
+
+def _used_for_attributes(module: Module, function: FunctionType) -> dict[str, set[str]]:
+    """The names that a function's source uses only as `NAME.attribute`, each with those attributes."""
+    other_uses: Counter[str] = Counter()
+    attributes: dict[str, set[str]] = {}
     for definition in module.syntax():
         if isinstance(definition, ast.FunctionDef) and definition.name == function.__code__.co_name:
             for node in ast.walk(definition):
                 match node:
                     case ast.Name(name):
-                        uses[name] += 1
-                    case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"))):
-                        uses[name] -= 1
-    return {name for name, others in uses.items() if not others}
+                        other_uses[name] += 1
+                    case ast.Attribute(ast.Name(name), attribute):
+                        other_uses[name] -= 1
+                        attributes.setdefault(name, set()).add(attribute)
+    return {name: used for name, used in attributes.items() if not other_uses[name]}
 
 
 def _is_users(module: ModuleType | None) -> bool:

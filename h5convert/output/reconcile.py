@@ -2,10 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from h5convert.common.digests import digest
 from h5convert.format.block_checksums import SUFFIX, side_file_of
 from h5convert.format.manifest import Column, Manifest
 from h5convert.format.names import TABLES, is_inside
@@ -81,7 +80,7 @@ def staged_shards(workspace: Workspace, blueprint: Blueprint) -> dict[str, Finis
     found = {}
     for slot in blueprint.slots() if receipts else ():
         content = receipts.get(slot.key)
-        if content is None or slot.key in found or not _is_sound(content):
+        if content is None or slot.key in found:
             continue
         if not content["in_place"]:
             locations = {kind: workspace.staging.location(slot.key, kind) for kind in files_of(content["shard"])}
@@ -91,15 +90,6 @@ def staged_shards(workspace: Workspace, blueprint: Blueprint) -> dict[str, Finis
             continue  # it lies in the place of what is now another shard
         found[slot.key] = Finished(content["shard"], locations)
     return found
-
-
-def receipt_content(shard: Mapping[str, Any], in_place: Mapping[str, str] | None) -> dict[str, Any]:
-    """What a staged shard's receipt holds."""
-    return {"shard": shard, "in_place": in_place, "checksum": digest(json.dumps([shard, in_place]))}
-
-
-def _is_sound(content: dict[str, Any]) -> bool:
-    return content == receipt_content(content.get("shard", {}), content.get("in_place"))
 
 
 def reconcile(blueprint: Blueprint, workspace: Workspace, status: Status, staged: dict[str, Finished]) -> Stock:

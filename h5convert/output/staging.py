@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
 from h5convert import storage as storages
+from h5convert.common.digests import digest
 from h5convert.storage.base import Storage
 from h5convert.storage.local import LOCAL
 from h5convert.storage.many import map_requests
@@ -74,20 +75,21 @@ class Staging(NamedTuple):
             self.storage.put(location, data)
         return location
 
-    def write_receipt(self, key: str, content: dict[str, Any], kind: str = _RECEIPT) -> None:
-        self.storage.put(self.location(key, kind), json.dumps(content).encode(), durable=False)
+    def write_receipt(self, key: str, content: Any, kind: str = _RECEIPT) -> None:
+        text = json.dumps(content)
+        self.storage.put(self.location(key, kind), f"{digest(text)}\n{text}".encode(), durable=False)
 
-    def receipts(self, kind: str = _RECEIPT) -> dict[str, dict[str, Any]]:
-        """By key. The files that a receipt vouches for may have been damaged since, so callers check them."""
+    def receipts(self, kind: str = _RECEIPT) -> dict[str, Any]:
+        """Those that are whole, by key. The files that one vouches for may have been damaged, so callers check them."""
         keys = [name.removesuffix(f".{kind}") for name in self.names() if name.endswith(f".{kind}")]
         contents = map_requests(lambda key: self._receipt(key, kind), keys, self.storage.is_local)
         return {key: content for key, content in zip(keys, contents, strict=True) if content}
 
-    def _receipt(self, key: str, kind: str) -> dict[str, Any] | None:
-        with contextlib.suppress(FileNotFoundError, ValueError):  # a power cut may leave it empty
-            content = json.loads(self.storage.read(self.location(key, kind)))
-            if isinstance(content, dict):
-                return content
+    def _receipt(self, key: str, kind: str) -> Any:
+        with contextlib.suppress(FileNotFoundError):
+            checksum, _, text = self.storage.read(self.location(key, kind)).partition(b"\n")
+            if checksum == digest(text).encode():  # a power cut may leave it empty
+                return json.loads(text)
         return None
 
     def has_finished_work(self) -> bool:

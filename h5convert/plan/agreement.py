@@ -26,22 +26,28 @@ from h5convert.plan.drafts import Draft, still_in_force
 _BOOKKEEPING = re.compile(
     # When, how and by whom it was written.
     r"(.*_)?(history|comments?|notes?|dates?|datetime|timestamp|created|creation|modified|updated|ids?|uuid|guid|uid"
-    r"|checksum|md5|sha\d*|hash|author|creator|contact|software|host(name)?|user(name)?|file(name|path)?|path)"
+    r"|checksum|(md5|sha\d*)(sum)?|hash|author|creator|contact|software|host(name)?|user(name)?|files?|file(name|path)"
+    r"|path|seed)|source|episode|grib_(data|validity)_time"
     r"|(date|creation|created|modified|modification|processing|production|history)(_.*)?"
     r"|(start|end|stop|begin)(_?time)?|time_coverage_(start|end)"
-    # What can be computed from the values, and how they are stored.
-    r"|actual_(range|min|max)|(data_)?(min|max|mean|std)|n_?rows|num_(rows|samples|frames|steps)|length|count|shape"
+    # What can be computed from the values, and how they are stored. A mean may rather be how they were normalised.
+    r"|actual_(range|min|max)|(data_)?(min|max)(imum)?|n(um)?_?(rows|samples|frames|steps)|length|count|shape"
     r"|chunk_?sizes|coordinates|flavor|class|version|title|extdim|field_\d+_(name|fill)"
     r"|encoding_(type|version)|h5sparse_.*|matlab_.*|python_.*|h5_?path|namespace"
 )
 # What says how to read the numbers, wherever it stands.
 _SETTING = re.compile(
     r"(.*_)?(units?|scale(_factor)?|gain|conversion|calibration|sensitivity|calendar|crs|projection|orientation"
-    r"|fs|sr|sfreq|fps|hz|freq(uency)?|dt|spacing|resolution|(pixel|voxel)_size|wavelengths?"
-    r"|(sampl(e|ing)|frame|control)_?(rate|interval|period)|classes|categories|channels|columns|bands"
-    r"|(class|label|category|feature|column|ch|channel|band|joint|axis|dim(ension)?|component)_(names|labels|map|order))"
-    r"|rate|(add_)?offset"
+    r"|fs|sr|sfreq|srate|fps|hz|freq(uency)?|dt|spacing|resolution|(pixel|voxel|element)_size(_.m)?|wavelengths?"
+    r"|(sampl(e|ing)|frame|control)_?(rate|interval|period)|classes|categories|channels|columns|bands|genes|param_id"
+    r"|(class|label|category|feature|column|ch|channel|band|joint|axis|dim(ension)?|component|gene)"
+    r"_(names|labels|map|order|list|ids|to_(id|idx|index)))"
+    r"|rate|(add_)?offset|id2label|label2id"
 )
+_GROUPS_OF_SETTINGS = ("meta", "metadata", "info", "header", "config", "settings", "params", "parameters")
+_LISTS_OF_NAMES = ("labels", "features")  # settings of many samples, but the data of one
+# What an episode or a scan has of its own, though it has the shape of a sample.
+_OF_ONE_SEGMENT = re.compile(r"(.*_)?(init(ial)?|start|final|goal|target|state|pose|mask)(_.*)?")
 _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+(?![a-z])")
 _MOST_TOLD = 4  # attributes in one message
 _LONGEST_VALUE = 60  # characters
@@ -125,18 +131,22 @@ def differing_attributes(
 
 
 def differing_settings(scans: Sequence[Scan], fields: Iterable[str], selector: Selector) -> Iterator[str]:
-    """A warning if the groups that hold the fields, or the files, state other units, rates or the like."""
+    """A warning if the files or their groups state other units, rates or the like."""
     in_samples = {spec.attribute for spec in selector.specs}
 
     @functools.cache
     def matters(key: str) -> bool:
-        return key not in in_samples and key != "column-order" and bool(_SETTING.fullmatch(_in_snake_case(key)))
+        if key in in_samples or key == "column-order":
+            return False
+        name = _in_snake_case(key)
+        return bool(_SETTING.fullmatch(name)) or (name in _LISTS_OF_NAMES and selector.sample != "segment")
 
     def documents(scan: Scan, root: Root, name: str) -> tuple[str, ...]:
         own = root.attrs or {}
         if not scan.attrs and not own:
             return ()
-        groups = _from_the_top(root.nodes[name].path)[:-1]
+        beside = (posixpath.join(root.path, group) for group in _GROUPS_OF_SETTINGS)
+        groups = [*beside, *_from_the_top(root.nodes[name].path)[:-1]]
         return tuple(filter(None, (own.get(path) or scan.attrs.get(path) for path in groups)))
 
     roots = [root for scan in scans for root in scan.roots]
@@ -208,9 +218,10 @@ def differing_side_array(name: str, one: Node, other: Node, fields: Mapping[str,
     """
     lengths = [length for length in one.shape if length > 1]
     along = [field for field, draft in fields.items() if len(lengths) == 1 and lengths[0] in draft.shape]
-    if _SETTING.fullmatch(_in_snake_case(posixpath.basename(name))):
+    own_name = _in_snake_case(posixpath.basename(name))
+    if _SETTING.fullmatch(own_name):
         role = "is named like a setting of the data"
-    elif along:
+    elif along and (one.leaf.element == "text" or not _OF_ONE_SEGMENT.fullmatch(own_name)):
         role = f"is as long as an axis of {along[0]!r}"
     else:
         return None
@@ -228,13 +239,16 @@ def time_going_back(roots: Sequence[Root], fields: Iterable[str]) -> Iterator[st
         timed = [(root, period) for root in roots if (period := root.nodes[name].period)]
         spans = _on_one_clock([period for _, period in timed])
         directions = {last > first for first, last in spans if last != first}
-        if len(directions) > 1 and " since " not in timed[0][1].units:
+        is_table = " since " not in timed[0][1].units
+        if len(directions) > 1 and is_table:
             continue  # the rows of a table need not be in order
         if directions == {False}:
             spans = [(-first, -last) for first, last in spans]
         starts = set()
         for number, ((before, end), (start, last)) in enumerate(pairwise(spans)):
             starts.add(before)
+            if is_table and last >= before:
+                continue  # tables of several stations or stocks overlap
             # One that starts when another did runs beside it, as the members of an ensemble do.
             if last < start or end < before or (start <= end and start not in starts):
                 yield (

@@ -43,8 +43,8 @@ class FirstPassJob(NamedTuple):
     memory: int
 
 
-def spill_lots(job: FirstPassJob) -> dict[str, Spilled]:
-    """By the key of each lot."""
+def spill_lots(job: FirstPassJob) -> tuple[dict[str, Spilled], set[str]]:
+    """By the key of each lot; and warnings."""
     recipe = job.recipe
     page_bytes = int(job.memory * PAGE_SHARE) if recipe.shuffle else min(PLAIN_PAGE_BYTES, job.memory // 2)
     columns = {name: Rows(value_type) for name, value_type in recipe.types.items()}
@@ -59,7 +59,7 @@ def spill_lots(job: FirstPassJob) -> dict[str, Spilled]:
                 check_sources(job.stamps, job.stamps)
             spilled[lot.key] = Spilled(pages.result(changed), spill.pages, spill.checksum())
             job.staging.write_receipt(lot.key, spilled[lot.key].to_json(), RECEIPT)
-    return spilled
+    return spilled, {warning for cursor in fields for warning in cursor.reader.warnings}
 
 
 @contextlib.contextmanager

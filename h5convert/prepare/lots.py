@@ -1,13 +1,11 @@
 """Cuts the samples into lots, and says where a shuffle puts each sample."""
 
 import functools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
 from h5convert.common.mixing import Permutation, key_of
 from h5convert.plan.shards import ColumnPlan
@@ -54,16 +52,12 @@ class Spilled(NamedTuple):
     pages: list[Page]
     checksum: str
 
-    def to_json(self) -> dict[str, Any]:
-        content = [self.result._asdict(), self.pages, self.checksum]
-        return {"content": content, "digest": digest(json.dumps(content))}
+    def to_json(self) -> list[Any]:
+        return [self.result._asdict(), self.pages, self.checksum]
 
     @staticmethod
-    def from_json(receipt: Mapping[str, Any]) -> "Spilled | None":
-        """None if the receipt is damaged."""
-        if receipt.get("digest") != digest(json.dumps(receipt.get("content"))):
-            return None
-        result, pages, checksum = receipt["content"]
+    def from_json(receipt: Sequence[Any]) -> "Spilled":
+        result, pages, checksum = receipt
         typed = [Page(first, rows, [PageColumn(*column) for column in columns]) for first, rows, columns in pages]
         return Spilled(LotResult.from_json(result), typed, checksum)
 

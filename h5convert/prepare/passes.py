@@ -9,8 +9,8 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.execute.context import Context, InputStamps
-from h5convert.execute.staged_shard import Destination
 from h5convert.execute.workers import Step
+from h5convert.execute.writer import Destination, Shards
 from h5convert.execute.writing import largest_source
 from h5convert.model.request import Request
 from h5convert.output.reconcile import Blueprint, Stock
@@ -23,7 +23,7 @@ from h5convert.prepare.first_pass import FirstPassJob, Probe, Recipe, probe, spi
 from h5convert.prepare.function import for_workers
 from h5convert.prepare.lots import RECEIPT, SPILL, Lot, LotResult, Spilled, in_tasks, lot_bounds
 from h5convert.prepare.preparation import Preparation
-from h5convert.prepare.second_pass import SecondPassJob, Target, assemble
+from h5convert.prepare.second_pass import SecondPassJob, assemble
 from h5convert.prepare.sources import Segments, all_segments, input_columns, source_run
 from h5convert.prepare.spill import INDEX_TYPE
 from h5convert.prepare.transforming import Model
@@ -61,7 +61,7 @@ def plan_preparation(
     staged = {}
     if not request.force:  # which is how to say that something has changed that we cannot see
         receipts = context.workspace.staging.receipts(RECEIPT)
-        staged = {key: spilled for key, receipt in receipts.items() if (spilled := Spilled.from_json(receipt))}
+        staged = {key: Spilled.from_json(receipt) for key, receipt in receipts.items()}
     recorded = status.record.lots if status.reuses_shards else {}
     known = {key: LotResult.from_json(result) for key, result in recorded.items()}
     known |= {key: spilled.result for key, spilled in staged.items()}
@@ -174,7 +174,9 @@ def _spill(context: Context, preparation: Preparation, lots: list[Lot]) -> dict[
     sizes = [sum(field.nbytes for field in job.run.fields) for job in jobs]
     step = Step("transforming" if recipe.transform else "reading", sizes)
     results = context.workers.metered(spill_lots, jobs, step, context.listener, jobs=budget.jobs)
-    return {key: spilled for each in results for key, spilled in each.items()}
+    for warning in sorted({warning for _, own in results for warning in own}):
+        context.listener.warn(warning)
+    return {key: spilled for each, _ in results for key, spilled in each.items()}
 
 
 def second_pass(
@@ -196,8 +198,9 @@ def second_pass(
     jobs = []
     for groups in tasks:
         start, stop = cuts[groups.start], cuts[groups.stop]
+        bounds = cuts[groups.start : groups.stop + 1]
         targets = [
-            Target(column.encoding, preparation.keys[column.folder][groups.start : groups.stop], size)
+            Shards(column.encoding, bounds, preparation.keys[column.folder][groups.start : groups.stop], size)
             for column, size in zip(preparation.columns, row_bytes, strict=False)
         ]
         pages = [
@@ -207,7 +210,6 @@ def second_pass(
             if preparation.recipe.shuffle or (page.first < stop and start < page.first + page.rows)
         ]
         own = destination.only([key for target in targets for key in target.keys])
-        bounds = cuts[groups.start : groups.stop + 1]
         jobs.append(SecondPassJob(targets, bounds, pages, preparation.recipe.shuffle, own, budget.memory))
     sizes = [round((job.cuts[-1] - job.cuts[0]) * sum(target.row_bytes for target in job.targets)) for job in jobs]
     step = Step("shuffling" if preparation.recipe.shuffle else "writing", sizes)

@@ -1,6 +1,6 @@
 """A task of the second pass: gathers consecutive shards of every prepared column from the spills."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,10 +8,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices, Lru
 from h5convert.errors import Failed
-from h5convert.execute import progress
-from h5convert.execute.staged_shard import Destination, OpenShard, open_shard
-from h5convert.format.base import in_turn
-from h5convert.format.columns import Encoding
+from h5convert.execute.writer import Destination, Shards, write_shards
 from h5convert.hdf5.blocks import Block
 from h5convert.output.staging import Finished
 from h5convert.prepare import spill
@@ -26,16 +23,8 @@ _ROW_OVERHEAD = 16  # a dense row's destination, twice
 _BLOB_OVERHEAD = 96  # what Python needs for each, beside its bytes
 
 
-class Target(NamedTuple):
-    """The shards of one column."""
-
-    encoding: Encoding
-    keys: Sequence[str]
-    row_bytes: float  # on average
-
-
 class SecondPassJob(NamedTuple):
-    targets: Sequence[Target]  # in the order of a page's columns
+    targets: Sequence[Shards]  # in the order of a page's columns
     cuts: Sequence[int]  # the first row of each shard, and the end of the last
     pages: Sequence[tuple[str, Page]]  # with the location of each one's spill
     shuffle: bool
@@ -65,26 +54,8 @@ def assemble(job: SecondPassJob) -> dict[str, Finished]:
         blocks = (
             _shuffled(job, spills, number, buckets[number], runs) if job.shuffle else _in_order(job, spills, number)
         )
-        finished |= _write(job, target, blocks)
-    return finished
-
-
-def _write(job: SecondPassJob, target: Target, blocks: Iterable[Block]) -> dict[str, Finished]:
-    sizes = zip(target.keys, (stop - start for start, stop in pairwise(job.cuts)), strict=True)
-    finished = {}
-    shard: OpenShard | None = None
-    try:
-        for block in blocks:
-            progress.count(round(len(block) * target.row_bytes))
-            while len(block):
-                shard = shard or open_shard(job.destination, *next(sizes), target.encoding, in_turn)
-                block = block[shard.append(block) :]
-                if not shard.missing:
-                    finished[shard.key] = shard.finish(job.destination)
-                    shard = None
-    finally:
-        if shard:
-            shard.abandon()
+        for _ in write_shards(blocks, target, job.destination, finished):
+            pass
     return finished
 
 
@@ -106,7 +77,7 @@ def _checked(column: PageColumn, value_type: ValueType) -> PageColumn:
     return column
 
 
-def _buckets(job: SecondPassJob, target: Target) -> Indices:
+def _buckets(job: SecondPassJob, target: Shards) -> Indices:
     """The task's rows, cut into ranges that fit into memory."""
     overhead = _ROW_OVERHEAD if target.encoding.dense else _BLOB_OVERHEAD
     rows = max(1, int(job.memory * BUCKET_SHARE / (target.row_bytes + overhead)))

@@ -138,6 +138,7 @@ class Cursor:
 
     def __init__(self, field: SourceField, reader: Reader, scratch: str | None) -> None:
         self.field = field
+        self.reader = reader
         self._blocks = rows_of(field.rows, reader, scratch)
         self._block: Block = np.empty(0)
         self._first = field.rows.cuts[0]  # the row at which the block starts

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
+from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
-from h5convert.format.runs import offsets_of
 
 
 class Places(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.runs import offsets_of
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.format.runs import offsets_of
 from h5convert.reader.batches import BatchDataset, Field, ValueRuns
 from h5convert.reader.dataset import ShardDataset
 from h5convert.reader.patch_fields import CutField, CutWindowField, fields_to_cut

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
+from h5convert.common.runs import expand, groups
 from h5convert.format.base import ShardFile
 from h5convert.format.block_checksums import BLOCK_BYTES as CHECKED_BYTES
 from h5convert.format.cached_files import CachedFiles
 from h5convert.format.manifest import Column, Manifest
-from h5convert.format.runs import expand, groups
 from h5convert.reader.columns import ColumnReader
 from h5convert.reader.stream_runs import run_rows
 from h5convert.storage.cache import background

@@ -1,5 +1,8 @@
 """Finds the gaps in a dataset's time, which consecutive rows would hide."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
@@ -8,6 +11,14 @@ from h5convert.model.clocks import NANOSECONDS
 from h5convert.reader.dataset import ShardDataset
 from h5convert.reader.rows import in_blocks
 
+_PANDAS_UNITS = {
+    "date": "days",
+    "datetime64[s]": "seconds",
+    "datetime64[ms]": "milliseconds",
+    "datetime64[us]": "microseconds",
+    "datetime64[ns]": "nanoseconds",
+    "datetime64": "nanoseconds",
+}
 _TOLERANCE = 0.25  # of the usual step. Months differ by less, and so do the times of a sensor
 
 
@@ -19,11 +30,20 @@ def gap_warning(dataset: ShardDataset, run_starts: Indices) -> str | None:
         unit, since, _ = "".join(map(str, np.ravel(column.attrs.get("units", "")))).partition(" since ")
         if is_number and np.dtype(encoding.dtype).kind == "M":
             unit = "nanoseconds"
+        elif is_number and (of_pandas := _unit_of_date_index(name, column.attrs)):
+            unit = of_pandas
         elif not (is_number and since and np.dtype(encoding.dtype).kind in "iuf"):
             continue
         if message := _gaps_in(dataset, name, unit, run_starts):
             return message
     return None
+
+
+def _unit_of_date_index(name: str, attrs: Mapping[str, Any]) -> str | None:
+    """pandas stores an index of dates as integers."""
+    return _PANDAS_UNITS.get(
+        str(attrs.get("index_kind" if name.endswith("/index") and "index_kind" in attrs else "kind"))
+    )
 
 
 def _gaps_in(dataset: ShardDataset, name: str, unit: str, run_starts: Indices) -> str | None:

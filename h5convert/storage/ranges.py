@@ -1,90 +1,170 @@
-"""Byte ranges of objects, fetched side by side and ahead of their use, and kept in bounded memory.
+"""Reads objects by byte ranges, fetched side by side and ahead of their use, and kept in bounded memory.
 
-A request takes tens of milliseconds whatever its size. So a reader first says what it will need, and then reads.
+A request takes tens of milliseconds whatever its size. So a reader says what it will need, if it knows; and reads
+that follow one another are answered by fetching ahead of them.
 """
 
 import functools
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from h5convert import storage
+from h5convert.common.digests import Hasher
+from h5convert.common.runs import runs_among
+from h5convert.storage import spool
 from h5convert.storage.base import OpenFile, Stamp
 
-PAGE = 4 << 10  # the unit of bookkeeping, to which every range is rounded
-LARGEST_GAP = 16 << 10  # fetching this much that nobody needs is cheaper than a further request
+PAGE = 16 << 10  # the unit of bookkeeping, to which every range is rounded
 LARGEST_REQUEST = 4 << 20  # one connection is slower than the network, so long ranges are cut
+WINDOW = 16 << 20  # the most that is fetched ahead of a reader. It keeps 500 MB/s busy for 30 ms
+CAPACITY = 3 * WINDOW  # of a process, for all its objects
 CONNECTIONS = 32
+_GROWTH = 4  # reads in a row fetch ahead this many times as far as they have come
+_MOST_STREAKS = 16  # places in one object from which reads may go on
 
 
-class Extent(NamedTuple):
-    """Consecutive bytes of a file."""
-
-    offset: int
-    size: int
-
-
+@dataclass(eq=False)
 class _Request:
     """Consecutive pages of one object, which have arrived or are on their way."""
 
-    def __init__(self, version: Hashable, pages: range, reply: Future[memoryview]) -> None:
-        self.version = version
-        self.pages = pages
-        self.reply = reply
+    key: bytes
+    pages: range
+    reply: Future[memoryview]
 
     def has_failed(self) -> bool:
-        return self.reply.done() and (self.reply.cancelled() or self.reply.exception() is not None)
+        return self.reply.done() and self.reply.exception() is not None
+
+
+class _Pages:
+    """The requests of this process. What was asked for longest ago goes first."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.pool = ThreadPoolExecutor(CONNECTIONS, "h5convert-fetch")
+        self.requests: OrderedDict[_Request, None] = OrderedDict()
+        self.by_object: dict[bytes, dict[int, _Request]] = {}  # by key, and then by page number
+        self._count = 0
+
+    def add(self, request: _Request) -> None:
+        """A reader that already has a request still gets its bytes after that has been forgotten."""
+        self.requests[request] = None
+        self.by_object.setdefault(request.key, {}).update(dict.fromkeys(request.pages, request))
+        self._count += len(request.pages)
+        while self._count * PAGE > CAPACITY:
+            oldest, _ = self.requests.popitem(last=False)
+            self._count -= len(oldest.pages)
+            held = self.by_object.get(oldest.key, {})
+            for page in oldest.pages:
+                if held.get(page) is oldest:  # a later request may have spanned it as a gap
+                    del held[page]
+            if not held:
+                self.by_object.pop(oldest.key, None)
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(CONNECTIONS, "h5convert-fetch")
+def _pages_of(process: int) -> _Pages:
+    """Threads, and requests that are under way, do not survive a fork."""
+    return _Pages()
 
 
-class RangeCache:
-    """Holds about `capacity` bytes of any number of objects. What was asked for longest ago goes first."""
+@dataclass
+class _Streak:
+    """Reads that have followed one another."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._lock = threading.Lock()
-        self._requests: OrderedDict[_Request, None] = OrderedDict()
-        self._pages: dict[Hashable, dict[int, _Request]] = {}  # for each version of an object, by page number
-        self._page_count = 0
+    first: int  # page
+    fetched: int  # the page after the last that was asked for ahead of them
 
-    def open(self, location: str, stamp: Stamp) -> "CachedFile":
-        """This version of an object. Once it has been replaced, a read that needs a request raises ESTALE."""
+
+class RemoteFile(OpenFile):
+    """One version of an object. Once that has been replaced, a read that needs a request raises ESTALE."""
+
+    def __init__(self, source: OpenFile, location: str, stamp: Stamp | None, spools: bool = False) -> None:
+        """With `spools`, what is fetched goes into the spool too."""
+        self.expected: int | None = None  # about how many more bytes will be read, which bounds reading ahead
+        self.misses = 0  # reads that nothing had asked for
+        self._source = source
+        self._size = source.size()
+        self._spools = spools
         # Without an ETag two versions may have the same stamp, so nothing is shared with other readers.
-        version = (location, stamp) if stamp.version else object()
-        return CachedFile(self, storage.open_file(location, stamp), version)
+        self._key = Hasher(f"{location!a} {stamp}".encode()).digest() if stamp and stamp.version else os.urandom(16)
+        self._streaks: dict[int, _Streak] = {}  # by the last page that was read, the latest last
 
-    def clear(self) -> None:
-        """Forget everything, and withdraw the requests that have not begun."""
-        with self._lock:
-            for request in self._requests:
-                request.reply.cancel()
-            self._requests.clear()
-            self._pages.clear()
-            self._page_count = 0
+    def size(self) -> int:
+        return self._size
 
-    def holds(self, version: Hashable, pages: range) -> bool:
-        held = self._pages.get(version, {})
-        return all(page in held for page in pages)
+    def will_need(self, offset: int, size: int) -> None:
+        self._request([self._pages(offset, size)])
 
-    def request_with(self, version: Hashable, pages: range) -> _Request | None:
-        """The one request that covers these pages, if there is one. It takes no lock: each chunk comes this way."""
-        request = self._pages.get(version, {}).get(pages.start)
+    def will_need_all(self, extents: Iterable[tuple[int, int]]) -> None:
+        """Start fetching these offsets and sizes, with neighbours joined. Whatever is outside the file is left out."""
+        self._request([self._pages(offset, size) for offset, size in sorted(extents)])
+
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(self.view(offset, size))
+
+    def view(self, offset: int, size: int) -> memoryview:
+        """Like `read`, but with no copy if one request brought all of it."""
+        if offset < 0 or offset + size > self._size:
+            raise EOFError
+        pages = self._pages(offset, size)
+        request = _pages_of(os.getpid()).by_object.get(self._key, {}).get(pages.start)  # no lock: each chunk comes by
         if request is None or request.pages.stop < pages.stop or request.has_failed():
-            return None
-        return request
+            data = memoryview(bytearray(size))
+            self.read_into(offset, data)
+            return data
+        self._read_ahead(pages, size)
+        start = offset - request.pages.start * PAGE
+        return request.reply.result()[start : start + size]
 
-    def request(self, file: "CachedFile", runs: Iterable[range]) -> list[_Request]:
+    def read_into(self, offset: int, target: memoryview) -> None:
+        end = offset + target.nbytes
+        if offset < 0 or end > self._size:
+            raise EOFError
+        for start in range(offset, end, WINDOW):
+            stop = min(start + WINDOW, end)
+            pages = self._pages(start, stop - start)
+            self.misses += pages.start not in _pages_of(os.getpid()).by_object.get(self._key, ())
+            requests = self._request([pages])
+            self._read_ahead(pages, stop - start)
+            for request in requests:
+                data = request.reply.result()
+                origin = request.pages.start * PAGE
+                first = max(start, origin)
+                last = min(stop, origin + len(data))
+                target[first - offset : last - offset] = data[first - origin : last - origin]
+
+    def _read_ahead(self, pages: range, size: int) -> None:
+        """After a read of these pages. If it goes on from an earlier one, keep some way ahead of it."""
+        if self.expected is not None:
+            self.expected -= size
+        if not pages or pages[-1] in self._streaks:
+            return
+        # A read may go on from the last page, or skip one, as over a node of an index.
+        for last in range(pages.start, pages.start - 3, -1):
+            if streak := self._streaks.pop(last, None):
+                break
+        else:
+            self._streaks[pages[-1]] = _Streak(pages.start, pages.stop)
+            if len(self._streaks) > _MOST_STREAKS:
+                self._streaks.pop(next(iter(self._streaks), 0), None)
+            return
+        self._streaks[pages[-1]] = streak
+        ahead = min(_GROWTH * (pages.start - streak.first) * PAGE, WINDOW)
+        if self.expected is not None:
+            ahead = min(ahead, max(self.expected, -_GROWTH * self.expected))  # it grows again if that was too little
+        start, stop = max(streak.fetched, pages.stop), pages.stop + ahead // PAGE
+        if (stop - start) * PAGE >= min(LARGEST_REQUEST, ahead // 2) > 0:
+            streak.fetched = stop
+            self.will_need(start * PAGE, (stop - start) * PAGE)
+
+    def _request(self, runs: Iterable[range]) -> list[_Request]:
         """Start fetching what is missing of these ascending runs of pages. Gives all the requests that cover them."""
-        with self._lock:
-            held = self._pages.get(file.version, {})
+        pages = _pages_of(os.getpid())
+        with pages.lock:
+            held = pages.by_object.get(self._key, {})
             covering: dict[_Request, None] = {}
             missing = []
             page = 0
@@ -97,106 +177,31 @@ class RangeCache:
                         page += 1
                     else:
                         covering[request] = None
-                        self._requests.move_to_end(request)
+                        pages.requests.move_to_end(request)
                         page = request.pages.stop
-            for run in _joined(missing):
-                covering[self._start(file, run)] = None
-            while self._page_count * PAGE > self.capacity:
-                self._forget_oldest()
+            # To fetch a page that nobody needs is cheaper than a further request.
+            for run in runs_among(missing, gap=1, longest=max(1, LARGEST_REQUEST // PAGE)) if missing else ():
+                request = _Request(self._key, run, self._start(run, pages.pool))
+                pages.add(request)
+                covering[request] = None
         return list(covering)
 
-    def _start(self, file: "CachedFile", pages: range) -> _Request:
+    def _start(self, pages: range, pool: ThreadPoolExecutor) -> Future[memoryview]:
         offset = pages.start * PAGE
-        size = min(len(pages) * PAGE, file.size() - offset)
-        request = _Request(file.version, pages, _pool(os.getpid()).submit(file.source.view, offset, size))
-        self._requests[request] = None
-        self._pages.setdefault(file.version, {}).update(dict.fromkeys(pages, request))
-        self._page_count += len(pages)
-        return request
+        size = min(len(pages) * PAGE, self._size - offset)
+        on_disk = spool.current()
+        if on_disk and (spooled := on_disk.read(self._key, offset, size)):
+            reply: Future[memoryview] = Future()
+            reply.set_result(spooled)
+            return reply
 
-    def _forget_oldest(self) -> None:
-        """A reader that already has the request still gets its bytes."""
-        request, _ = self._requests.popitem(last=False)
-        self._page_count -= len(request.pages)
-        held = self._pages.get(request.version, {})
-        for page in request.pages:
-            if held.get(page) is request:  # a later request may have spanned it as a gap
-                del held[page]
-        if not held:
-            self._pages.pop(request.version, None)
+        def fetch() -> memoryview:
+            data = self._source.view(offset, size)
+            if on_disk and self._spools:
+                on_disk.keep(self._key, offset, data)
+            return data
 
-
-def _joined(pages: list[int]) -> Iterator[range]:
-    """Ascending pages as the runs to ask for."""
-    if not pages:
-        return
-    largest_step = 1 + LARGEST_GAP // PAGE
-    longest = max(1, LARGEST_REQUEST // PAGE)
-    first = last = pages[0]
-    for page in pages:
-        if page - last > largest_step or page - first >= longest:
-            yield range(first, last + 1)
-            first = page
-        last = page
-    yield range(first, last + 1)
-
-
-class CachedFile(OpenFile):
-    """An object that is read through a `RangeCache`."""
-
-    def __init__(self, cache: RangeCache, source: OpenFile, version: Hashable) -> None:
-        self.cache = cache
-        self.source = source
-        self.version = version
-        self._size = source.size()
-
-    def size(self) -> int:
-        return self._size
-
-    def holds(self, offset: int, size: int) -> bool:
-        """Whether these bytes have been asked for."""
-        return self.cache.holds(self.version, self._pages(offset, size))
-
-    def will_need(self, offset: int, size: int) -> None:
-        self.cache.request(self, [self._pages(offset, size)])
-
-    def will_need_all(self, extents: Iterable[tuple[int, int]]) -> None:
-        """Start fetching these offsets and sizes, with neighbours joined. Whatever is outside the file is left out."""
-        self.cache.request(self, [self._pages(offset, size) for offset, size in sorted(extents)])
-
-    def read(self, offset: int, size: int) -> bytes:
-        return bytes(self.view(offset, size))
-
-    def view(self, offset: int, size: int) -> memoryview:
-        """Like `read`, but with no copy if one request brought all of it."""
-        self._check(offset, size)
-        request = self.cache.request_with(self.version, self._pages(offset, size))
-        if request:
-            start = offset - request.pages.start * PAGE
-            return request.reply.result()[start : start + size]
-        data = memoryview(bytearray(size))
-        self.read_into(offset, data)
-        return data
-
-    def read_into(self, offset: int, target: memoryview) -> None:
-        self._check(offset, target.nbytes)
-        end = offset + target.nbytes
-        window = max(PAGE, self.cache.capacity // 4)  # one is copied while the next arrives
-        for start in range(offset, end, window):
-            stop = min(start + window, end)
-            requests = self.cache.request(self, [self._pages(start, stop - start)])
-            if stop < end:
-                self.will_need(stop, min(window, end - stop))
-            for request in requests:
-                data = request.reply.result()
-                origin = request.pages.start * PAGE
-                first = max(start, origin)
-                last = min(stop, origin + len(data))
-                target[first - offset : last - offset] = data[first - origin : last - origin]
-
-    def _check(self, offset: int, size: int) -> None:
-        if offset < 0 or offset + size > self._size:
-            raise EOFError
+        return pool.submit(fetch)
 
     def _pages(self, offset: int, size: int) -> range:
         stop = min(offset + size, self._size)

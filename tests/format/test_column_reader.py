@@ -12,7 +12,7 @@ from h5convert.format.arrays import shard_writer
 from h5convert.format.columns import Encoding, Packer, objects
 from h5convert.format.files import Files
 from h5convert.format.manifest import Column
-from h5convert.format.runs import copy_runs
+from h5convert.common.runs import copy_runs
 from h5convert.format.sparse import SparseRows
 from h5convert.reader.columns import ColumnReader
 

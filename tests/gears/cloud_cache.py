@@ -13,5 +13,4 @@ TINY = {
     "h5convert.storage.cache.views.READ_AHEAD_BYTES": 32_768,
     "h5convert.storage.machine.MOST_DESCRIPTORS": 4,
     "h5convert.storage.objects.bucket.DELETED_AT_ONCE": 2,
-    "h5convert.storage.read_ahead.MOST_AHEAD_BYTES": 5000,
 }

@@ -6,6 +6,7 @@ import anndata
 import h5py
 import numpy as np
 import pandas as pd
+import pynwb
 import pytest
 import scipy.sparse
 import tables
@@ -15,7 +16,7 @@ from layout_support import converted, equal, run
 from support import write
 from writers import category_names, h5ad, intervals, naming, netcdf, nwb, set_attrs, stations, voltages, with_warnings
 
-from h5convert import H5ConvertError, ShardDataset
+from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, Windows
 
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "ignore:Observation names are not unique")
 PLACES = ("run1", "run2")  # two files, or two groups
@@ -297,6 +298,9 @@ def test_the_note_on_volts_has_the_factor_of_each_channel(conversion):
         ("gain", [None, 20.0]),
         ("colour_space", ["RGB", "BGR"]),
         ("is_normalised", [True, False]),
+        ("mean", [0.0, 50.0]),
+        ("class_ids", [[3, 7], [7, 3]]),
+        ("param_id", [130, 157]),
         ("black_level", [[0, 0, 0], [0, 16, 0]]),
     ],
     ids=str,
@@ -306,7 +310,9 @@ def test_any_attribute_of_a_field_that_differs_is_named(name, values, join):
 
 
 @pytest.mark.parametrize("join", JOINS)
-@pytest.mark.parametrize("name", ["history", "creation_date", "date_created", "id", "uuid", "comment", "actual_range"])
+@pytest.mark.parametrize(
+    "name", ["history", "creation_date", "date_created", "id", "uuid", "comment", "actual_range", "seed", "n_samples"]
+)
 def test_bookkeeping_may_differ(name, join):
     assert as_plain(join, name, [[0, 1], [0, 2]] if name == "actual_range" else ["first", "second"]) == []
 
@@ -336,6 +342,8 @@ def test_an_attribute_that_is_taken_as_a_field_may_differ(sample, join):
         ("sampling_rate", [100, 250], True),
         ("classes", [["cat", "dog"], ["dog", "cat"]], True),
         ("channel_order", ["ZNE", "ENZ"], True),
+        ("class_to_idx", ['{"cat": 0}', '{"cat": 1}'], True),
+        ("element_size_um", [0.5, 2.0], True),
         ("magnitude", [2.5, 4.0], False),
         ("operator", ["Ada", "Bo"], False),
     ],
@@ -354,6 +362,8 @@ def test_attributes_of_one_sample_or_segment_are_compared_if_they_say_how_to_rea
         ("class_names", [[b"cat", b"dog"], [b"cat", b"fox"]], True),
         ("sampling_rate", [100.0, 250.0], True),
         ("wavelengths", [[450.0, 550.0, 650.0]] * 2, False),
+        ("label_list", [[b"cat", b"dog"], [b"dog", b"cat"]], True),
+        ("init_state", [[0.5, 0.25, 1.0], [0.75, 0.5, 0.0]], False),
         ("seed", [1, 2], False),
         ("losses", [[0.5, 0.25], [0.75, 0.5]], False),
     ],
@@ -363,6 +373,78 @@ def test_a_side_array_that_differs_is_named_if_it_says_how_to_read(name, values,
     files = [write(f"{at}.h5", {"x": np.ones((10, 3)), name: value}) for at, value in zip(PLACES, values, strict=True)]
     _, warnings = with_warnings(files)
     assert naming(warnings, name, *PLACES) if is_named else warnings == []
+
+
+def test_settings_in_a_group_of_their_own_are_compared():
+    files = [set_attrs(write(f"{at}.h5", {"x": np.ones((9, 3)), "meta/n": 1}), "meta", fs=fs) for at, fs in RATES]
+    assert naming(with_warnings(files)[1], "fs", *PLACES)
+
+
+RATES = list(zip(PLACES, (100, 500), strict=True))
+
+
+@pytest.mark.parametrize("parallel", [70.0, 30.0])
+def test_a_projection_that_differs_is_named(parallel):
+    datasets = [stations(EARLIER), stations(LATER)]
+    for dataset, own in zip(datasets, (70.0, parallel), strict=True):
+        dataset["crs"] = xr.DataArray(0, attrs={"grid_mapping_name": "polar_stereographic", "standard_parallel": own})
+        dataset["rain"].attrs["grid_mapping"] = "crs"
+    _, warnings = with_warnings(as_netcdf("files", *datasets, **ONE_CLOCK))
+    assert naming(warnings, "crs", *PLACES) if parallel != 70 else warnings == []
+
+
+def test_a_constant_variable_in_another_order_is_only_a_warning():
+    heights = {EARLIER: [10.0, 30.0, 20.0], LATER: [10.0, 20.0, 30.0]}
+    datasets = [stations(start).assign(height=("station", each)) for start, each in heights.items()]
+    assert naming(with_warnings(as_netcdf("files", *datasets, **ONE_CLOCK))[1], "height", *PLACES)
+
+
+@pytest.mark.parametrize("format", ["fixed", "table"])
+@pytest.mark.parametrize("second", ["M", "D"])
+def test_periods_of_another_length_are_named(second, format):
+    frames = [pd.DataFrame({"v": 1.0}, pd.period_range("2020-01", periods=4, freq=each)) for each in ("M", second)]
+    _, warnings = with_warnings(as_pandas("files", format, *frames))
+    assert naming(warnings, "periods", "MonthEnd", "Day") if second == "D" else warnings == []
+
+
+def test_times_with_and_without_a_zone_are_named():
+    frames = [pd.DataFrame({"at": pd.date_range(EARLIER, periods=4, tz=zone)}) for zone in (None, "Asia/Tokyo")]
+    assert naming(with_warnings(as_pandas("files", "table", *frames))[1], "zones", *PLACES)
+
+
+def test_ordered_categories_that_differ_are_named():
+    grades = [pd.Categorical(["lo", "hi"], names, ordered=True) for names in (["lo", "hi"], ["lo", "mid", "hi"])]
+    files = [h5ad(f"{place}.h5ad", grade=grade) for place, grade in zip(PLACES, grades, strict=True)]
+    assert naming(with_warnings(files)[1], "ordered categories", *PLACES)
+    frames = [pd.DataFrame({"grade": grade, "x": 1.0}) for grade in grades]
+    assert naming(with_warnings(as_pandas("files", "table", *frames), "frames")[1], "ordered categories", *PLACES)
+
+
+def test_cells_of_which_only_some_are_logarithms_are_named():
+    files = [h5ad(f"{place}.h5ad", n=[1, 2]) for place in PLACES]
+    with h5py.File(files[1], "a") as file:
+        anndata.io.write_elem(file["uns"], "log1p", {"base": 2})
+    assert naming(with_warnings(files)[1], "log1p", *PLACES)
+
+
+@pytest.mark.parametrize("second", [100.2, 500])
+def test_timestamps_of_another_rate_are_named(second):
+    def series(rate):
+        made = pynwb.TimeSeries(name="speed", data=np.ones(50), unit="m/s", timestamps=np.arange(50) / rate)
+        return lambda session: session.add_acquisition(made)
+
+    _, warnings = with_warnings(
+        [nwb(f"{at}.nwb", series(rate)) for at, rate in zip(PLACES, (100, second), strict=True)]
+    )
+    assert naming(warnings, "timestamps", *PLACES) if second == 500 else warnings == []
+
+
+@pytest.mark.parametrize("format", ["fixed", "table"])
+def test_windows_name_a_gap_in_a_date_index(format):
+    frames = [stations(start, 20)["rain"].to_pandas() for start in (EARLIER, "2022-03-01")]
+    ds, _ = with_warnings(as_pandas("files", format, *frames))
+    with pytest.warns(H5ConvertWarning, match="346 days"):
+        Windows(ds, 4, cross_segments=True)
 
 
 # Inputs and targets

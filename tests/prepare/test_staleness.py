@@ -102,6 +102,18 @@ STATES = {  # what prep.py defines, an expression that gives 2, and a statement 
     "class attribute": ("class C:\n    k = 2", "C.k", "C.k = 3"),
     "inherited attribute": ("class B:\n    k = 2\nclass C(B): pass\nc = C()", "c.k", "B.k = 3"),
     "method": ("K = 2\nclass C:\n    def k(self):\n        return K", "C().k()", "K = 3"),
+    "left out of the pickle": (
+        "class C:\n    def __getstate__(self):\n        return {}\nc = C(); c.k = 2",
+        "c.k",
+        "c.k = 3",
+    ),
+    "borrowed method": ("import helper\nclass C:\n    __call__ = staticmethod(helper.k)", "C()()", "helper.K = 3"),
+    "special name": ("class C:\n    __k__ = 2", "C.__k__", "C.__k__ = 3"),
+    "metaclass": ("class M(type):\n    k = 2\nclass C(metaclass=M): pass", "C.k", "M.k = 3"),
+    "own module": ("import sys\nK = 2", "getattr(sys.modules[__name__], 'K')", "K = 3"),
+    "module as a value": ("import helper", "getattr(helper, 'K')", "helper.K = 3"),
+    "read-only mapping": ("import types\nD = {'k': 2}\nK = types.MappingProxyType(D)", "K['k']", "D['k'] = 3"),
+    "dispatched helper": ("K = 2\n@functools.singledispatch\ndef k(x):\n    return K", "k(1)", "K = 3"),
     "default": ("def k(value=2):\n    return value", "k()", "k.__defaults__ = (3,)"),
     "keyword default": ("def k(*, value=[2]):\n    return value[0]", "k()", "k.__kwdefaults__['value'][0] = 3"),
     "comprehension": ("K = 2", "sum(K for _ in range(1))", "K = 3"),
@@ -132,6 +144,14 @@ def test_state_that_the_function_can_reach_is_watched(top, factor, change):
     assert_converts_once(prep().scale, X * 2)
     exec(change, vars(prep()))
     assert_converts_once(prep().scale, X * 3)
+
+
+def test_what_the_function_never_uses_of_a_module_may_change():
+    save("helper.py", f"{HELPER}\nimport time\nSTARTED = time.time()")
+    save_prep("helper.k()", "import helper")
+    assert_converts_once(prep().scale, X * 2)
+    forget_modules()
+    assert run(prep().scale).up_to_date
 
 
 CALLABLES = """

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
-from h5convert.format.runs import offsets_of
+from h5convert.common.runs import offsets_of
 from h5convert.format.sparse import SparseRows, index_dtype
 from h5convert.hdf5.structures.sparse_lines import cut_by_entries, row_numbers, stable_order
 from h5convert.storage.scratch import Scratch

@@ -87,9 +87,15 @@ def _is_sparse(group: Item) -> bool:
 def _labels(root: Item) -> Iterator[Labels]:
     if var := root.get("var"):
         yield Labels.of("genes", ("/X", "/layers"), _index(var), _SAME_GENES)
+        if (ids := var.get("gene_ids")) and not ids.is_group:
+            yield Labels.of("values of gene_ids", ("/X", "/layers"), ids.values())
+    yield Labels.of_settings("notes of scanpy on X", ["/X"], ["uns/log1p"] if root.holds("uns/log1p") else [])
     if raw_var := root.get("raw/var") or root.get("raw.var"):
         yield Labels.of("genes of raw", ("/raw/X", "/raw.X"), _index(raw_var), _SAME_GENES)
     obs = root.get("obs")
+    for codes in obs.members() if obs else ():  # one numbering of them all need not keep their order
+        if codes.is_group and codes.number("ordered") and (categories := codes.get("categories")):
+            yield Labels.of_settings(f"ordered categories of {codes.name}", [codes.path], _values(categories))
     for column in (obs.dtype.names or ()) if obs else ():
         if categories := root.get(f"uns/{column}_categories"):
             yield Labels.of(f"categories of {column}", [f"/obs/{column}"], categories.values(), _SAME_CATEGORIES)
@@ -107,4 +113,9 @@ def _index(frame: Item) -> Array:
     if codes and categories:
         names = dict(enumerate(categories.values()))
         return np.array([names.get(code, "") for code in codes.values().tolist()], object)
-    return (index.get("values") or index).values()
+    return _values(index)
+
+
+def _values(column: Item) -> Array:
+    """Of a plain or a nullable column."""
+    return (column.get("values") or column).values()

@@ -6,6 +6,7 @@ Columns of one dtype are stored side by side, in a block. In the table format ea
 
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from h5convert.common.words import encode
 from h5convert.hdf5.declared import Item
@@ -30,6 +31,7 @@ class Frame:
     dtypes: dict[str, str] = field(default_factory=dict)  # as pandas names them
     pickled: list[str] = field(default_factory=list)  # names of columns
     levels: dict[str, Item] = field(default_factory=dict)  # of a MultiIndex, by the dataset of their codes
+    settings: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # by their plural, and a path
     nbytes: int = 0
 
     def labels(self) -> list[Labels]:
@@ -44,6 +46,8 @@ class Frame:
                 labels.append(Labels.of(f"time units of {path}", [self._absolute(path)], [dtype], _SAME_COLUMNS))
         for path, level in self.levels.items():
             labels.append(Labels.of_settings(f"values that {path} numbers", [self._absolute(path)], level.values()))
+        for (what, path), values in self.settings.items():
+            labels.append(Labels.of_settings(f"{what} of {path}", [self._absolute(path)], values))
         if texts := [self._absolute(path) for path in self.text_blocks]:
             labels.append(Labels.of_settings("texts for a missing value (nan_rep)", texts, [self.missing_text]))
         return labels
@@ -83,7 +87,35 @@ def _table_format(group: Item, table: Item) -> Frame:
         frame.blocks[path] = [member]
         if member.startswith("values_block_"):
             frame.blocks[path] = _names_in(table.text(f"{member}_kind"))
+    for member, words in _info(group, table).items():
+        path = f"table/{member}"
+        if "datetime" in frame.dtypes[path]:  # with any zone, the numbers are in UTC
+            has_zone = any(
+                key == "tz" and value not in ("freq", "index_name", "ordered") for key, value in pairwise(words)
+            )
+            frame.settings["time zones", path] = ["a zone"] if has_zone else []  # a pickled None gives no word
+        elif member == "index":
+            frame.settings["periods", path] = _period(words)
+        elif ("ordered", "True") in pairwise(words) and (names := group.get(f"meta/{member}/meta/table")):
+            frame.settings["ordered categories", path] = list(names.values("values"))
     return frame
+
+
+def _info(group: Item, table: Item) -> dict[str, list[str]]:
+    """The words that pandas has pickled about each member of a table."""
+    info: dict[str, list[str]] = {}
+    words: list[str] = []
+    for word in _names_in(group.text("info"), with_classes=True):
+        if word in table.columns and word not in info:
+            words = info[word] = []
+        else:
+            words.append(word)
+    return info
+
+
+def _period(words: list[str]) -> list[str]:
+    """What the integers of a PeriodIndex count, such as MonthEnd."""
+    return [word.split()[-1] for word in words if word.startswith("pandas") and "offsets " in word]
 
 
 def _fixed_format(group: Item) -> Frame:
@@ -108,6 +140,8 @@ def _fixed_format(group: Item) -> Frame:
                 frame.blocks[item.name] = names
             else:
                 frame.index.append((item, None))
+                if item.text("index_class") == "period":
+                    frame.settings["periods", item.name] = _period(_names_in(item.text("freq"), with_classes=True))
                 if "_label" in item.name and (level := group.get(item.name.replace("_label", "_level"))):
                     frame.levels[item.name] = level
         else:
@@ -137,7 +171,7 @@ def _in_full(dtype: str) -> str:
     return f"{dtype}[ns]" if dtype in ("datetime64", "timedelta64") else dtype
 
 
-def _names_in(pickled_list: str) -> list[str]:
+def _names_in(pickled_list: str, with_classes: bool = False) -> list[str]:
     """The names in a pickled list of names, or of tuples of them. Its opcodes are only listed, and never run."""
     import pickletools  # here, since every conversion imports this module
 
@@ -146,7 +180,7 @@ def _names_in(pickled_list: str) -> list[str]:
     remembered: dict[object, str] = {}
     try:
         for opcode, argument, _ in pickletools.genops(encode(pickled_list)):
-            if opcode.name.endswith(_LITERALS):
+            if opcode.name.endswith(_LITERALS) or (with_classes and opcode.name == "GLOBAL"):
                 names.append(str(argument))
             elif opcode.name == "PUT" and names:
                 remembered[argument] = names[-1]
@@ -154,7 +188,7 @@ def _names_in(pickled_list: str) -> list[str]:
                 names.append(remembered.get(argument, "?"))
             elif opcode.name == "MARK":
                 marks.append(len(names))
-            elif opcode.name == "TUPLE" and marks:
+            elif opcode.name == "TUPLE" and marks and not with_classes:
                 start = marks.pop()
                 names[start:] = ["/".join(names[start:])]
     except ValueError:

@@ -194,6 +194,7 @@ def _labels(variables: Sequence[Variable], record: str | None) -> Iterator[Label
     """For the variables of every group: the order of their dimensions, and what lies along those within a sample."""
     constants = [each for each in variables if each.axes and all(axis and axis.name != record for axis in each.axes)]
     described: dict[Variable, list[str]] = {}
+    coordinates = {name for each in variables for name in each.item.text("coordinates").split()}
     for variable in variables:
         item = variable.item
         if variable.is_coordinate or not item.shape:
@@ -206,13 +207,19 @@ def _labels(variables: Sequence[Variable], record: str | None) -> Iterator[Label
             is_label = len(each.axes) == 1 or each.item.name in named  # other maps are data, and may be large
             if is_label and each is not variable and set(each.axes) <= set(variable.axes):
                 described.setdefault(each, []).append(item.path)
-        for scalar in _scalar_coordinates(variable, variables):
+        for mapping in _scalars_named_by("grid_mapping", variable, variables):
+            yield Labels.of_settings(f"attributes of {mapping.name}", [item.path], mapping.settings())
+        for scalar in _scalars_named_by("coordinates", variable, variables):
             yield from _with_units(f"values of {scalar.name} for {item.name}", [item.path], scalar, scalar.values())
     for variable, paths in described.items():
         values = variable.item.values()
         if variable.axes != variable.dimensions and len(values):
             values = np.array(["".join(letters) for letters in values.reshape(-1, variable.item.shape[-1])])
-        yield from _with_units(f"coordinates of {variable.item.name}", paths, variable.item, values)
+        if variable.is_coordinate or variable.item.name in coordinates or values.dtype == object:
+            yield from _with_units(f"coordinates of {variable.item.name}", paths, variable.item, values)
+        else:  # data, whose order is no reason to refuse
+            labels = _with_units(f"values of {variable.item.name}", paths, variable.item, values)
+            yield from (each._replace(in_any_order=each.in_order) for each in labels)
 
 
 def _with_units(what: str, paths: Sequence[str], coordinate: Item, values: Array) -> Iterator[Labels]:
@@ -223,9 +230,9 @@ def _with_units(what: str, paths: Sequence[str], coordinate: Item, values: Array
     yield Labels.of_settings(f"units of {coordinate.name}", paths, list(filter(None, stated)))
 
 
-def _scalar_coordinates(variable: Variable, variables: Sequence[Variable]) -> list[Item]:
-    """The level or height at which a whole variable lies."""
-    names = variable.item.text("coordinates").split()
+def _scalars_named_by(attribute: str, variable: Variable, variables: Sequence[Variable]) -> list[Item]:
+    """The level or height at which a whole variable lies, or its projection."""
+    names = variable.item.text(attribute).replace(":", " ").split()
     scalars = [each.item for each in variables if each.item.name in names and not each.item.shape]
     # A name stands for the variable in the nearest group above.
     in_sight = (item for item in scalars if variable.item.path.startswith(item.path.removesuffix(item.name)))

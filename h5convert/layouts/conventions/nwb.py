@@ -6,6 +6,8 @@ A session has several of each, and their rows do not correspond, so one is chose
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from h5convert.common.words import some
 from h5convert.hdf5.declared import Item
 from h5convert.layouts.conventions.base import GLANCE, Field, Reading, below_root
@@ -16,6 +18,7 @@ NAME = "NWB"
 _SCHEMA = "specifications"
 _SMALL = 16 << 20  # a table or a series up to this size is kept as side arrays when another one is read
 _MOST_ALTERNATIVES = 6
+_TIMES_FOR_A_RATE = 256
 _OF_EACH_RECORDING = ("data", "timestamps", "starting_time", "control", "num_samples", "external_file")
 
 
@@ -151,6 +154,10 @@ def _labels(series: Item, items: Sequence[Item]) -> Iterator[Labels]:
     paths = [f"{series.path}/data"]
     start = series.get("starting_time")
     yield Labels.of_settings("values of rate", paths, [str(start.number("rate"))] if start else [])
+    if (timestamps := series.get("timestamps")) and timestamps.rows > 2:
+        steps = np.diff(timestamps.first_values(_TIMES_FOR_A_RATE))
+        if steps.std() < 0.1 * steps.mean():  # or else they are events, which have no rate
+            yield Labels.of_settings("values of the rate of timestamps", paths, [f"{1 / steps.mean():.2g}"])
     described = {item.name: item for item in _datasets(series) if item.name not in _OF_EACH_RECORDING}
     factors = described.pop("channel_conversion", None)
     is_scaled = factors and (factors.values() != 1).any()

@@ -4,11 +4,12 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Protocol
 
 from h5convert.common.digests import Hasher, digest
+from h5convert.common.runs import runs_among
 from h5convert.errors import Damaged
 from h5convert.storage.cache import background
 from h5convert.storage.cache.cuts import Cuts
@@ -66,25 +67,12 @@ class Blocks:
         wanted = set(numbers) if urgent else set(numbers) - self._noted
         self._noted |= wanted
         missing = [number for number in sorted(wanted) if not self.cache.has(self.block(number))]
-        requests = list(self._requests(missing))
+        most_bytes = min(REQUEST_BYTES, self.cache.size // _SHARE_PER_REQUEST)
+        most_blocks = descriptor_budget() // background.THREADS  # each block of a request takes a descriptor
+        requests = runs_among(missing, longest=max(1, min(most_bytes // self.cuts.step, most_blocks)))
         for request in reversed(requests) if urgent else requests:
             if not background.submit(partial(_download_if_alive, weakref.ref(self), request), urgent):
                 self._noted -= set(request)
-
-    def _requests(self, numbers: list[int]) -> Iterator[range]:
-        most_bytes = min(REQUEST_BYTES, self.cache.size // _SHARE_PER_REQUEST)
-        # Each block of a request takes a descriptor.
-        most = min(most_bytes // self.cuts.step, descriptor_budget() // background.THREADS)
-        request = range(0)
-        for number in numbers:
-            if request and number == request.stop and number - request.start < most:
-                request = range(request.start, number + 1)
-                continue
-            if request:
-                yield request
-            request = range(number, number + 1)
-        if request:
-            yield request
 
     def try_hold(self, number: int) -> Lockable | None:
         return self.cache.hold(self.block(number))
@@ -138,7 +126,7 @@ class Blocks:
         self.cache.eras.follow()
         if not has_room:
             return None
-        for run in _runs(list(claims)):
+        for run in runs_among(claims):
             start = self.cuts.held(run[0]).start
             data = self.origin.fetch(start, self.cuts.held(run[-1]).stop - start)
             for number in run:
@@ -173,12 +161,3 @@ class Blocks:
 def _download_if_alive(reference: weakref.ref[Blocks], numbers: range) -> None:
     if blocks := reference():
         blocks.download(numbers)
-
-
-def _runs(numbers: list[int]) -> Iterator[range]:
-    """Ascending numbers as runs of consecutive ones."""
-    start = 0
-    for end in range(1, len(numbers) + 1):
-        if end == len(numbers) or numbers[end] != numbers[end - 1] + 1:
-            yield range(numbers[start], numbers[end - 1] + 1)
-            start = end

@@ -1,6 +1,6 @@
 """Arithmetic on runs, which are stretches of consecutive rows, values or bytes; and copying many runs at once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -40,6 +40,16 @@ def merge(starts: Indices, stops: Indices, gap: int = 0) -> tuple[Indices, Indic
     reached = np.maximum.accumulate(stops[order])
     breaks = np.flatnonzero(starts[1:] > reached[:-1] + gap)
     return starts[np.append(0, breaks + 1)], reached[np.append(breaks, -1)]
+
+
+def runs_among(numbers: Iterable[int], gap: int = 0, longest: int | None = None) -> list[range]:
+    """Numbers as the runs that `merge` makes of them, with those that are too long cut."""
+    starts = np.fromiter(numbers, np.int64)
+    runs = []
+    for start, stop in zip(*(ends.tolist() for ends in merge(starts, starts + 1, gap)), strict=True):
+        step = longest or stop - start
+        runs += [range(first, min(first + step, stop)) for first in range(start, stop, step)]
+    return runs
 
 
 def groups(keys: Array) -> Iterator[tuple[int, Indices]]:
