@@ -8,14 +8,14 @@ from h5convert.events import Listener, Report
 
 if TYPE_CHECKING:
     from h5convert.commands.convert import convert
-    from h5convert.reader.collate import pad_collate
-    from h5convert.reader.concat import Concat
-    from h5convert.reader.dataset import ShardDataset
+    from h5convert.reader.datasets.concat import Concat
+    from h5convert.reader.datasets.patches import Patches
+    from h5convert.reader.datasets.shards import ShardDataset
+    from h5convert.reader.datasets.windows import Windows
     from h5convert.reader.loader import ShardLoader
-    from h5convert.reader.orders import Balanced, Bucketed, Weighted
-    from h5convert.reader.patches import Patches
+    from h5convert.reader.sampling.orders import Balanced, Bucketed, Weighted
+    from h5convert.reader.torch.pad_collate import pad_collate
     from h5convert.reader.torch.sampler import ShardSampler
-    from h5convert.reader.windows import Windows
 
 __version__ = "0.2.0"
 __all__ = [
@@ -38,17 +38,17 @@ __all__ = [
 
 # Loaded on first use: converting needs no torch, and training needs no h5py.
 _HOMES = {
-    "Balanced": "reader.orders",
-    "Bucketed": "reader.orders",
-    "Concat": "reader.concat",
-    "Patches": "reader.patches",
-    "Weighted": "reader.orders",
-    "ShardDataset": "reader.dataset",
+    "Balanced": "reader.sampling.orders",
+    "Bucketed": "reader.sampling.orders",
+    "Concat": "reader.datasets.concat",
+    "Patches": "reader.datasets.patches",
+    "Weighted": "reader.sampling.orders",
+    "ShardDataset": "reader.datasets.shards",
     "ShardLoader": "reader.loader",
-    "ShardSampler": "reader.sampler",
-    "Windows": "reader.windows",
+    "ShardSampler": "reader.sampling.sampler",
+    "Windows": "reader.datasets.windows",
     "convert": "commands.convert",
-    "pad_collate": "reader.collate",
+    "pad_collate": "reader.torch.pad_collate",
 }
 _HOMES_WITH_TORCH = {"ShardSampler": "reader.torch.sampler"}
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from gears import tiny_values
+from tuning import tiny_values
 
 pytest_plugins = ["buckets"]
 
@@ -30,17 +30,17 @@ def out(request, tmp_path):
 
 
 @pytest.fixture
-def tiny_gears(monkeypatch):
+def tiny_tuning(monkeypatch):
     """Every block, batch and cache is tiny."""
     for name, value in tiny_values().items():
         monkeypatch.setattr(name, value)
 
 
 @pytest.fixture(params=["default", "tiny"])
-def gears(request):
+def tuning(request):
     """Runs a test once as shipped, and once with tiny blocks."""
     if request.param == "tiny":
-        request.getfixturevalue("tiny_gears")
+        request.getfixturevalue("tiny_tuning")
 
 
 @pytest.fixture(scope="session", autouse=True)

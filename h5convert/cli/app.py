@@ -4,6 +4,8 @@ Typer's contexts and formatters are typed `Any` here: its releases take them fro
 """
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Annotated, Any
@@ -12,10 +14,12 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import h5convert
-from h5convert.cli.console import print_json_error
+from h5convert.cli.console import console, print_json_error
+from h5convert.cli.options import parameters_of
 from h5convert.errors import Refused
 
-# Each is a module here, with the function `run` and the text `EXAMPLES`. Only the one that is asked for is loaded.
+# Each is a module here, and only the one that is asked for is loaded. It has the text `EXAMPLES`, the names of the
+# options that it has in common with `convert()` as `SHARED`, and the function `run`, which gives the exit code.
 COMMANDS = ("inspect", "convert", "info", "show", "verify", "bench")
 
 EXAMPLES = """
@@ -100,8 +104,22 @@ def _syntax_error_as_json(ctx: Any) -> Iterator[None]:
 
 def _load_command(name: str) -> Any:
     module = import_module(f"h5convert.cli.{name}")
+
+    def command(json: bool, quiet: bool, debug: bool, **options: Any) -> None:
+        with console(json, quiet, debug) as terminal:
+            if options["storage_options"]:
+                from h5convert.commands.config import parse_storage_options
+
+                options["storage_options"] = parse_storage_options(options["storage_options"])
+            code = module.run(terminal, **options)
+        if code:
+            sys.exit(code)
+
+    parameters = parameters_of(module.run, module.SHARED)
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
     single = typer.Typer(add_completion=False, rich_markup_mode=None)
-    single.command(name, cls=Command, epilog=module.EXAMPLES)(module.run)
+    single.command(name, cls=Command, help=inspect.getdoc(module.run), epilog=module.EXAMPLES)(command)
     return typer.main.get_command(single)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from h5convert.cli import options as shared
-from h5convert.cli.console import console
+from h5convert.cli.console import Console
 from h5convert.cli.render import Data, counts, role_rows, section, skipped_lines, table
 from h5convert.common.words import count, format_size, some
 
@@ -14,20 +14,16 @@ h5convert info s3://bucket/shards --json
 """
 
 
-def run(
-    out: shared.Out,
-    storage_options: shared.StorageOptions = None,
-    json: shared.Json = False,
-    quiet: shared.Quiet = False,
-    debug: shared.Debug = False,
-) -> None:
-    """Describe an output: fields, sizes, sources and statistics."""
-    with console(json, quiet, debug) as terminal:
-        from h5convert.commands.info import describe
+SHARED = ()
 
-        shared.register_storage([out], storage_options)
-        described = describe(out, terminal)
-        terminal.result(described, _lines(described))
+
+def run(terminal: Console, out: shared.Out, **options: Any) -> None:
+    """Describe an output: fields, sizes, sources and statistics."""
+    from h5convert.commands.info import describe
+
+    shared.register_storage([out], options)
+    described = describe(out, terminal)
+    terminal.result(described, _lines(described))
 
 
 def _lines(info: Data) -> Iterator[str]:

@@ -1,15 +1,18 @@
 """`h5convert inspect`. render_inspect.py has its text."""
 
-import sys
-from typing import Annotated
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Annotated, Any
 
 from h5convert.cli import options as shared
-from h5convert.cli.console import console
-from h5convert.cli.options import MAIN, argument, option
-from h5convert.cli.render_inspect import inspection
-from h5convert.common.words import shell_command
+from h5convert.cli.console import Console
+from h5convert.cli.options import argument
+from h5convert.cli.render import MOST_ROWS, Data, roles, section, skipped_lines, table
+from h5convert.commands.options import MAIN, Kind, Option
+from h5convert.common.words import count, format_shape, format_size, printable, shell_command, some
 from h5convert.errors import Refused
-from h5convert.model.selector import Selector, several
+from h5convert.model.options import selector_from_json
+from h5convert.model.selector import Selector
 
 EXAMPLES = """
 h5convert inspect raw/
@@ -17,65 +20,78 @@ h5convert inspect demos.h5 --root 'data/*'    # check a selection
 h5convert inspect raw/ --config-out job.toml
 """
 
-Sources = Annotated[list[str], argument("SRC...", "HDF5 files, folders to search, quoted globs or URLs.")]
-ConfigOut = Annotated[
-    str | None,
-    option("--config-out", group=MAIN, metavar="FILE", help="Save the suggested command, for `convert --config`."),
-]
+SHARED = (*(each.name for each in fields(Selector)), "jobs", "memory")
 
 
 def run(
-    sources: Sources,
-    config_out: ConfigOut = None,
-    fields: shared.Fields = None,
-    keep: shared.Keep = None,
-    exclude: shared.Exclude = None,
-    root: shared.Root = None,
-    sample: shared.Sample = None,
-    segments: shared.Segments = None,
-    axis: shared.Axis = None,
-    ragged: shared.Ragged = False,
-    decode: shared.Decode = False,
-    skip_incomplete: shared.SkipIncomplete = False,
-    jobs: shared.Jobs = None,
-    memory: shared.Memory = None,
-    storage_options: shared.StorageOptions = None,
-    json: shared.Json = False,
-    quiet: shared.Quiet = False,
-    debug: shared.Debug = False,
-) -> None:
+    terminal: Console,
+    sources: Annotated[list[str], argument("SRC...", "HDF5 files, folders to search, quoted globs or URLs.")],
+    config_out: Annotated[
+        str | None, Option(Kind.TEXT, MAIN, "FILE", "Save the suggested command, for `convert --config`.")
+    ] = None,
+    **options: Any,
+) -> int:
     """Show what is in HDF5 files, and the command to run.
 
     It works out what a sample is, and says why the files load slowly.
     """
-    with console(json, quiet, debug) as terminal:
-        from h5convert.commands.config_out import check_replaceable, save_config
-        from h5convert.commands.inspect import inspect
-        from h5convert.execute.pools import start_workers
+    from h5convert.commands.config_out import check_replaceable, save_config
+    from h5convert.commands.inspect import inspect
+    from h5convert.execute.pools import start_workers
 
-        shared.register_storage(sources, storage_options)
-        selector = Selector(
-            fields=several(fields),
-            keep=several(keep),
-            exclude=several(exclude),
-            root=several(root),
-            sample=sample,
-            segments=segments,
-            axis=axis,
-            ragged=ragged,
-            decode=decode,
-            skip_incomplete=skip_incomplete,
-        )
-        if config_out is not None:
-            check_replaceable(config_out)
-        with start_workers(shared.resources_for_reading(jobs, memory)) as workers:
-            found = inspect(sources, selector, workers, terminal)
-
-        if config_out is not None and found["command"]:
-            save_config(found["command"], config_out)
-            terminal.note("saved the command for: " + shell_command(["h5convert", "convert", "--config", config_out]))
-        terminal.result(found, inspection(found))
-        if found["problem"]:
-            terminal.error(found["problem"])
+    shared.register_storage(sources, options)
+    selector = selector_from_json(options)
+    if config_out is not None:
+        check_replaceable(config_out)
+    with start_workers(shared.resources_for_reading(options)) as workers:
+        found = inspect(sources, selector, workers, terminal)
+    if config_out is not None and found["command"]:
+        save_config(found["command"], config_out)
+        terminal.note("saved the command for: " + shell_command(["h5convert", "convert", "--config", config_out]))
+    terminal.result(found, inspection(found))
     if found["problem"]:
-        sys.exit(Refused.exit_code)
+        terminal.error(found["problem"])
+    return Refused.exit_code if found["problem"] else 0
+
+
+def inspection(data: Data) -> Iterator[str]:
+    yield f"{count(data['files'], 'HDF5 file')}:"
+    yield from table([_tree_row(entry) for entry in data["tree"]], MOST_ROWS)
+    yield from section("Differences between the files:", data["differences"])
+    yield from section("Cannot be read, and left out below:", data["bad"])
+    yield from section("Skipped:", skipped_lines(data), 4)
+    yield from section("Warnings:", data["warnings"], 4)
+    if not data["command"]:
+        return
+    yield from ("", f"Layout: {printable(data['layout'])}")
+    yield from roles(data, 16)
+    yield from section("Notes:", data["notes"])
+    yield from section("Why it loads slowly:", data["diagnosis"])
+    for other in data["alternatives"]:
+        yield from ("", f"If it is rather {printable(other['layout'])}:")
+        yield f"  {printable(_samples(other))}"
+        yield f"  {other['command_line']}"
+    yield from ("", "To convert it:", data["command_line"])
+
+
+def _samples(reading: Data) -> str:
+    shapes = [f"{name} {format_shape(field['shape'])}" for name, field in reading["fields"].items()]
+    return f"{count(reading['samples'], 'sample')} of {some(shapes, 4)}"
+
+
+def _tree_row(entry: Data) -> list[str]:
+    is_group = "dtype" not in entry
+    name = "  " * entry["depth"] + entry["name"]
+    if is_group:
+        name += "/"
+    if entry["count"] > 1:
+        name += f" (x{entry['count']:,})"
+    if is_group:
+        return [name, "", "", "", ""]
+
+    shape = ", ".join(f"{size[0]}..{size[1]}" if isinstance(size, list) else str(size) for size in entry["shape"])
+    placement = f"chunks {format_shape(entry['chunks'])}" if entry["chunks"] else entry["storage"]
+    size = format_size(entry["bytes"])
+    if entry["stored_bytes"] not in (None, entry["bytes"]):
+        size += f", {format_size(entry['stored_bytes'])} stored"
+    return [name, entry["dtype"], f"({shape})", " ".join([placement, *entry["filters"]]), size]

@@ -1,12 +1,12 @@
 """`h5convert show`."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from h5convert.cli import options as shared
-from h5convert.cli.console import console
-from h5convert.cli.options import MAIN, option
+from h5convert.cli.console import Console
 from h5convert.cli.render import MOST_ROWS, Data, table
+from h5convert.commands.options import MAIN, Kind, Option, flag
 from h5convert.common.words import count, format_shape
 
 EXAMPLES = """
@@ -15,38 +15,31 @@ h5convert show shards -n 24 --spread --png sheet.png
 h5convert show shards -f image -f label
 """
 
-Samples = Annotated[
-    int | None,
-    option("-n", "--samples", group=MAIN, metavar="N", help="How many samples. Default: 4, or 12 with --png."),
-]
-Spread = Annotated[bool, option("--spread", group=MAIN, help="Take them from all over OUT, and not from its start.")]
-Fields = Annotated[
-    list[str] | None, option("-f", "--field", group=MAIN, metavar="NAME", help="Show only this field. Repeatable.")
-]
-Png = Annotated[
-    str | None,
-    option("--png", group=MAIN, metavar="FILE", help="Also draw them on a contact sheet. Needs h5convert[plot]."),
-]
+SHARED = ()
 
 
 def run(
+    terminal: Console,
     out: shared.Out,
-    samples: Samples = None,
-    spread: Spread = False,
-    fields: Fields = None,
-    png: Png = None,
-    storage_options: shared.StorageOptions = None,
-    json: shared.Json = False,
-    quiet: shared.Quiet = False,
-    debug: shared.Debug = False,
+    samples: Annotated[
+        int | None,
+        Option(Kind.NUMBER, MAIN, "N", "How many samples. Default: 4, or 12 with --png.", ["-n", "--samples"]),
+    ] = None,
+    spread: Annotated[bool, flag(MAIN, "Take them from all over OUT, and not from its start.")] = False,
+    fields: Annotated[
+        list[str] | None, Option(Kind.TEXTS, MAIN, "NAME", "Show only this field. Repeatable.", ["-f", "--field"])
+    ] = None,
+    png: Annotated[
+        str | None, Option(Kind.TEXT, MAIN, "FILE", "Also draw them on a contact sheet. Needs h5convert[plot].")
+    ] = None,
+    **options: Any,
 ) -> None:
     """Print some samples of an output, or draw them."""
-    with console(json, quiet, debug) as terminal:
-        from h5convert.commands.show import show
+    from h5convert.commands.show import show
 
-        shared.register_storage([out], storage_options)
-        shown = show(out, samples, png, terminal, fields=fields or None, spread=spread)
-        terminal.result(shown, _lines(shown))
+    shared.register_storage([out], options)
+    shown = show(out, samples, png, terminal, fields=fields or None, spread=spread)
+    terminal.result(shown, _lines(shown))
 
 
 def _lines(shown: Data) -> Iterator[str]:

@@ -1,12 +1,11 @@
 """`h5convert verify`."""
 
-import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from h5convert.cli import options as shared
-from h5convert.cli.console import console
-from h5convert.cli.options import MAIN, option
+from h5convert.cli.console import Console
+from h5convert.commands.options import MAIN, Kind, Option, flag
 from h5convert.common.words import count
 from h5convert.errors import listing
 
@@ -21,47 +20,33 @@ h5convert verify shards --source --transform prep.py:resize
 
 _MOST_PROBLEMS = 50
 
-Source = Annotated[bool, option("--source", group=MAIN, help="Also compare every value with the HDF5 files.")]
-Transform = Annotated[
-    str | None,
-    option(
-        "--transform",
-        group=MAIN,
-        metavar="FUNCTION",
-        help="With --source: the FILE.py:NAME or MODULE:NAME that OUT was made with.",
-    ),
-]
+SHARED = ("jobs", "memory", "scheduler")
 
 
 def run(
+    terminal: Console,
     out: shared.Out,
-    source: Source = False,
-    transform: Transform = None,
-    jobs: shared.Jobs = None,
-    memory: shared.Memory = None,
-    scheduler: shared.Scheduler = None,
-    storage_options: shared.StorageOptions = None,
-    json: shared.Json = False,
-    quiet: shared.Quiet = False,
-    debug: shared.Debug = False,
-) -> None:
+    source: Annotated[bool, flag(MAIN, "Also compare every value with the HDF5 files.")] = False,
+    transform: Annotated[
+        str | None,
+        Option(Kind.TEXT, MAIN, "FUNCTION", "With --source: the FILE.py:NAME or MODULE:NAME that OUT was made with."),
+    ] = None,
+    **options: Any,
+) -> int:
     """Check an output's checksums and statistics.
 
     The exit code is 1 if anything is wrong.
     """
-    with console(json, quiet, debug) as terminal:
-        from h5convert.commands.verify import verify
-        from h5convert.execute.pools import start_workers
+    from h5convert.commands.verify import verify
+    from h5convert.execute.pools import start_workers
 
-        resources = shared.resources_for_reading(jobs, memory, scheduler)
-        options = shared.storage_options_of(storage_options)
-        with start_workers(resources) as workers:
-            verdict = verify(out, source, workers, resources.memory, terminal, transform, options)
-        terminal.result(vars(verdict), _lines(verdict, transform))
-        if not verdict.ok:
-            terminal.error(_complaint(verdict))
+    resources = shared.resources_for_reading(options)
+    with start_workers(resources) as workers:
+        verdict = verify(out, source, workers, resources.memory, terminal, transform, options["storage_options"])
+    terminal.result(vars(verdict), _lines(verdict, transform))
     if not verdict.ok:
-        sys.exit(1)
+        terminal.error(_complaint(verdict))
+    return int(not verdict.ok)
 
 
 def _lines(verdict: "Verdict", transform: str | None) -> Iterator[str]:

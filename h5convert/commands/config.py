@@ -1,76 +1,20 @@
 """Config files: TOML that holds the keywords of `convert()`."""
 
-import codecs
+import json
 import os
 import posixpath
 import re
 import tomllib
-from collections.abc import Sequence
-from enum import Enum
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from h5convert import storage
+from h5convert.commands.options import Kind, Option
 from h5convert.common.words import nearest
 from h5convert.errors import InvalidArgument
 
-
-class Kind(Enum):
-    """The type of a keyword's value, as a message names it."""
-
-    FLAG = "true or false, without quotes"
-    NUMBER = "a whole number, without quotes"
-    SIZE = 'a size, such as "64MiB"'
-    TEXT = "text in quotes"
-    TEXTS = "text in quotes, or a list of texts"
-    TABLE = 'a table, such as { region = "eu-west-1" }'
-
-
-KEYWORDS = {
-    "sources": Kind.TEXTS,
-    "out": Kind.TEXT,
-    "fields": Kind.TEXTS,
-    "keep": Kind.TEXTS,
-    "exclude": Kind.TEXTS,
-    "root": Kind.TEXTS,
-    "sample": Kind.TEXT,
-    "segments": Kind.TEXT,
-    "axis": Kind.NUMBER,
-    "ragged": Kind.FLAG,
-    "decode": Kind.FLAG,
-    "skip_incomplete": Kind.FLAG,
-    "skip_bad": Kind.FLAG,
-    "transform": Kind.TEXT,
-    "depends": Kind.TEXTS,
-    "shuffle": Kind.FLAG,
-    "seed": Kind.NUMBER,
-    "stats": Kind.TEXTS,
-    "format": Kind.TEXT,
-    "codec": Kind.TEXT,
-    "shard_size": Kind.SIZE,
-    "chunk_size": Kind.SIZE,
-    "check": Kind.FLAG,
-    "dry_run": Kind.FLAG,
-    "force": Kind.FLAG,
-    "wait": Kind.FLAG,
-    "fingerprint": Kind.TEXT,
-    "depfile": Kind.TEXT,
-    "jobs": Kind.NUMBER,
-    "memory": Kind.SIZE,
-    "scheduler": Kind.TEXT,
-    "storage_options": Kind.TABLE,
-}
 _PLAIN_TYPES: dict[Kind, list[type]] = {Kind.FLAG: [bool], Kind.NUMBER: [int], Kind.SIZE: [int, str], Kind.TEXT: [str]}
-# What the command line calls a keyword, where that differs by more than dashes.
-_SPELLINGS = {
-    "src": "sources",
-    "source": "sources",
-    "o": "out",
-    "output": "out",
-    "f": "fields",
-    "field": "fields",
-    "j": "jobs",
-    "storage_option": "storage_options",
-}
+_SOURCES = Option(Kind.TEXTS, "", None, "", ["--src", "--source"])  # an argument of the command, and a key here
 _COMMAND_LINE_ONLY = ("config", "json", "quiet", "debug")
 
 # Comments and the other kinds of string are matched too, so that a quote inside them starts nothing.
@@ -87,15 +31,19 @@ _WINDOWS_ROOT = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_config(path: str | os.PathLike[str], options: Mapping[str, Option]) -> dict[str, Any]:
     """The keywords of `convert()` that a TOML file holds, checked, with its paths taken from the file's folder."""
     file = os.fspath(path)
     keywords: dict[str, Any] = {}
+    keys = {"sources": _SOURCES, **{name: each for name, each in options.items() if name not in _COMMAND_LINE_ONLY}}
     for key, value in _parse(_read(file), file).items():
-        name = _checked_name(key, value, file)
+        name = _checked_name(key, value, keys, file)
         if name in keywords:
             raise InvalidArgument(f"{file}: {name} is set twice, the second time as {key!r}. Keep one.")
-        keywords[name] = _checked_value(key, value, KEYWORDS[name], file)
+        keywords[name] = _checked_value(key, value, keys[name].kind, file)
+        for swallowed in value if isinstance(value, dict) else ():  # in TOML, every line below a heading belongs to it
+            if keyword_of(swallowed, keys) in keys:
+                raise InvalidArgument(f"{file}: {swallowed} stands below [{key}], and so belongs to it. Move it above.")
 
     for name in ("sources", "depends"):
         if name in keywords:
@@ -108,10 +56,11 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     return keywords
 
 
-def keyword_of(spelling: str) -> str:
+def keyword_of(spelling: str, options: Mapping[str, Option]) -> str:
     """The keyword that `--shard-size`, `shard-size` or `-f` stands for."""
-    name = spelling.strip().lower().lstrip("-").replace("-", "_")
-    return _SPELLINGS.get(name, name)
+    word = spelling.strip().lower().lstrip("-").replace("_", "-")
+    by_flag = {flag.lstrip("-"): name for name, option in options.items() for flag in option.flags}
+    return by_flag.get(word, word.replace("-", "_"))
 
 
 def parse_storage_options(pairs: Sequence[str]) -> dict[str, str]:
@@ -132,9 +81,8 @@ def _read(file: str) -> str:
     except OSError as error:
         cause = error.strerror or error
         raise InvalidArgument(f"{file}: the config file cannot be read: {cause}. Give --config a TOML file.") from None
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` writes
     try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))  # with a byte-order mark, as Windows' editors and shells write
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InvalidArgument(f"{file}: line {line} is not UTF-8. A config file is TOML, saved as UTF-8.") from None
@@ -160,13 +108,13 @@ def _mended(match: re.Match[str]) -> str:
     return match[0]
 
 
-def _checked_name(key: str, value: object, file: str) -> str:
-    name = keyword_of(key)
-    if name in KEYWORDS:
+def _checked_name(key: str, value: object, keys: Mapping[str, Option], file: str) -> str:
+    name = keyword_of(key, keys)
+    if name in keys:
         return name
     if name in _COMMAND_LINE_ONLY:
         raise InvalidArgument(f"{file}: {key!r} cannot be set in a config file. Give --{name} to the command.")
-    advice = nearest(name, KEYWORDS)
+    advice = nearest(name, keys)
     if isinstance(value, dict) and "storage_options" not in advice:
         advice = "Options stand at the top of the file, under no [heading]."
     raise InvalidArgument(f"{file}: {key!r} is not an option of convert. {advice}")
@@ -179,7 +127,6 @@ def _checked_value(key: str, value: Any, kind: Kind, file: str) -> Any:
     if kind is Kind.TABLE and texts is not None:
         return parse_storage_options(texts)
     if kind is Kind.TABLE and isinstance(value, dict):
-        _refuse_swallowed_options(key, value, file)
         return value
     if type(value) in _PLAIN_TYPES.get(kind, []):  # not isinstance: a bool is an int
         return value
@@ -192,13 +139,6 @@ def _as_texts(value: object) -> list[str] | None:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return value
     return None
-
-
-def _refuse_swallowed_options(heading: str, table: dict[str, Any], file: str) -> None:
-    """In TOML, every line below a heading belongs to it."""
-    for key in table:
-        if keyword_of(key) in KEYWORDS:
-            raise InvalidArgument(f"{file}: {key} stands below [{heading}], and so belongs to it. Move it above.")
 
 
 def _described(value: object) -> str:

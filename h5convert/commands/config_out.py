@@ -5,7 +5,9 @@ import re
 from collections.abc import Sequence
 
 from h5convert import storage
-from h5convert.commands.config import KEYWORDS, Kind, keyword_of, load_config
+from h5convert.commands.config import keyword_of, load_config
+from h5convert.commands.convert import OPTIONS
+from h5convert.commands.options import Kind
 from h5convert.errors import InvalidArgument, Refused
 
 Value = bool | int | str | list[str]
@@ -30,7 +32,7 @@ def check_replaceable(file: str) -> None:
 
 def _is_config(file: str) -> bool:
     try:
-        load_config(file)
+        load_config(file, OPTIONS)
     except InvalidArgument:
         return False
     return True
@@ -63,12 +65,12 @@ def _split_command(command: Sequence[str]) -> tuple[list[str], dict[str, Value]]
         if not word.startswith("-"):
             sources.append(word)
             continue
-        name = keyword_of(word)
-        if KEYWORDS[name] is Kind.FLAG:
+        name = keyword_of(word, OPTIONS)
+        if OPTIONS[name].kind is Kind.FLAG:
             options[name] = True
-        elif KEYWORDS[name] is Kind.NUMBER:
+        elif OPTIONS[name].kind is Kind.NUMBER:
             options[name] = int(next(words))
-        elif KEYWORDS[name] is Kind.TEXTS:
+        elif OPTIONS[name].kind is Kind.TEXTS:
             repeated.setdefault(name, []).append(next(words))
             options[name] = repeated[name]
         else:

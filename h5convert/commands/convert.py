@@ -3,14 +3,26 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from h5convert import storage
 from h5convert.commands.keywords import parse_request
+from h5convert.commands.options import (
+    MAIN,
+    PREPARING,
+    RERUNS,
+    RESOURCES,
+    SELECTION,
+    STORAGE,
+    Kind,
+    Option,
+    flag,
+    options_of,
+)
 from h5convert.errors import BadSource, Failed
 from h5convert.events import Listener, Report
-from h5convert.hdf5.discover import Found, discover
-from h5convert.model.request import Request
+from h5convert.hdf5.find.discover import Found, discover
+from h5convert.model.options import Request
 from h5convert.model.selector import Several
 from h5convert.output.finish import finish_unchanged
 from h5convert.output.record import RECORD_VERSION
@@ -25,41 +37,110 @@ PathOrUrl = str | os.PathLike[str]
 
 def convert(
     sources: PathOrUrl | Iterable[PathOrUrl] | None = None,
-    out: PathOrUrl | None = None,
+    out: Annotated[
+        PathOrUrl | None, Option(Kind.TEXT, MAIN, "OUT", "The folder or URL to write.", ["-o", "--out", "--output"])
+    ] = None,
     *,
-    fields: Several = None,
-    keep: Several = None,
-    exclude: Several = None,
-    root: Several = None,
-    sample: str | None = None,
-    segments: str | None = None,
-    axis: int | None = None,
-    ragged: bool = False,
-    format: str | None = None,
-    codec: str | None = None,
-    shard_size: int | str | None = None,
-    chunk_size: int | str | None = None,
-    stats: Several = None,
-    jobs: int | None = None,
-    memory: int | str | None = None,
-    check: bool = False,
-    dry_run: bool = False,
-    force: bool = False,
-    fingerprint: str | None = None,
-    depfile: PathOrUrl | None = None,
-    skip_bad: bool = False,
-    scheduler: str | None = None,
+    config: Annotated[
+        PathOrUrl | None, Option(Kind.TEXT, MAIN, "FILE", "TOML with sources, out and options. The command line wins.")
+    ] = None,
+    fields: Annotated[
+        Several,
+        Option(
+            Kind.TEXTS,
+            SELECTION,
+            "FIELD",
+            "[NAME=]PATH[CROP][:DTYPE], such as 'x=obs/image[:,8:72]:float32', y=@label or y=@@folder. "
+            "Repeatable. With any, only what is named is converted.",
+            ["-f", "--field"],
+        ),
+    ] = None,
+    keep: Annotated[Several, Option(Kind.TEXTS, SELECTION, "GLOB", "Store these datasets as side arrays.")] = None,
+    exclude: Annotated[Several, Option(Kind.TEXTS, SELECTION, "GLOB", "Leave these out.")] = None,
+    root: Annotated[Several, Option(Kind.TEXTS, SELECTION, "GLOB", "Each match is a segment. Default: /")] = None,
+    sample: Annotated[
+        str | None, Option(Kind.TEXT, SELECTION, "row|segment", "A sample is one row (default), or a whole segment.")
+    ] = None,
+    segments: Annotated[
+        str | None,
+        Option(
+            Kind.TEXT,
+            SELECTION,
+            "RULE",
+            "Episodes inside the arrays: ends:FLAGS[,FLAGS], offsets:PATH, stops:PATH, lengths:PATH or axis.",
+        ),
+    ] = None,
+    axis: Annotated[int | None, Option(Kind.NUMBER, SELECTION, "N", "The sample axis. Default: 0")] = None,
+    ragged: Annotated[bool, flag(SELECTION, "Allow a field's shape to differ between samples.")] = False,
+    decode: Annotated[bool, flag(SELECTION, "Apply CF packing: scale, offset, fill values and times.")] = False,
+    skip_incomplete: Annotated[bool, flag(SELECTION, "Leave out segments that lack a field, and record each.")] = False,
+    skip_bad: Annotated[bool, flag(SELECTION, "Leave out unreadable source files, and record each.")] = False,
+    transform: Annotated[
+        str | Callable[..., Any] | None,
+        Option(
+            Kind.TEXT,
+            PREPARING,
+            "FUNCTION",
+            "FILE.py:NAME or MODULE:NAME. It gets each sample as a dict, and what it returns is stored.",
+        ),
+    ] = None,
+    depends: Annotated[
+        PathOrUrl | Iterable[PathOrUrl] | None,
+        Option(Kind.TEXTS, PREPARING, "FILE", "A file, folder or glob that it reads. Repeatable."),
+    ] = None,
+    shuffle: Annotated[bool, flag(PREPARING, "Store the samples in a random order.")] = False,
+    seed: Annotated[int | None, Option(Kind.NUMBER, PREPARING, "N", "Of that order. Default: 0")] = None,
+    stats: Annotated[
+        Several, Option(Kind.TEXTS, PREPARING, "FIELD[:AXIS]", "Compute its count, min, max, mean and std. Repeatable.")
+    ] = None,
+    format: Annotated[
+        str | None, Option(Kind.TEXT, STORAGE, "npy|zarr", "Default: zarr if OUT ends in .zarr, else npy.")
+    ] = None,
+    codec: Annotated[
+        str | None,
+        Option(
+            Kind.TEXT,
+            STORAGE,
+            "NAME[:LEVEL]",
+            "For Zarr: zstd (default), blosc-lz4 or none.",
+            choices=["zstd", "blosc-lz4", "none"],
+        ),
+    ] = None,
+    shard_size: Annotated[int | str | None, Option(Kind.SIZE, STORAGE, "SIZE", "Uncompressed. Default: 64MiB")] = None,
+    chunk_size: Annotated[
+        int | str | None, Option(Kind.SIZE, STORAGE, "SIZE", "Of a Zarr inner chunk, uncompressed. Default: 16KiB")
+    ] = None,
+    check: Annotated[bool, flag(RERUNS, "Only report whether OUT is current; exit 1 if not.")] = False,
+    dry_run: Annotated[bool, flag(RERUNS, "Only print the plan.")] = False,
+    force: Annotated[bool, flag(RERUNS, "Rebuild everything.")] = False,
+    wait: Annotated[bool, flag(RERUNS, "Wait for another conversion of OUT to end.")] = False,
+    fingerprint: Annotated[
+        str | None,
+        Option(Kind.TEXT, RERUNS, "stat|content", "How a changed source is noticed. Default: stat. Use content in CI."),
+    ] = None,
+    depfile: Annotated[PathOrUrl | None, Option(Kind.TEXT, RERUNS, "FILE", "Write Make dependencies.")] = None,
+    jobs: Annotated[
+        int | None, Option(Kind.NUMBER, RESOURCES, "N", "Default: the CPUs this process may use.", ["-j", "--jobs"])
+    ] = None,
+    memory: Annotated[
+        int | str | None, Option(Kind.SIZE, RESOURCES, "SIZE", "For all jobs together. Default: 1GiB")
+    ] = None,
+    spool: Annotated[
+        int | str | None, Option(Kind.SIZE, RESOURCES, "SIZE", "Local disk for sources in a bucket. Default: 2GiB")
+    ] = None,
+    scheduler: Annotated[str | None, Option(Kind.TEXT, RESOURCES, "ADDRESS", "Run on this Dask cluster.")] = None,
+    storage_options: Annotated[
+        Mapping[str, Any] | None,
+        Option(
+            Kind.TABLE,
+            RESOURCES,
+            "KEY=VALUE",
+            "For buckets, by obstore's names, such as region=eu-west-1. Repeatable.",
+            ["--storage-option"],
+        ),
+    ] = None,
     executor: "Executor | None" = None,
     listener: Listener | None = None,
-    decode: bool = False,
-    skip_incomplete: bool = False,
-    transform: str | Callable[..., Any] | None = None,
-    shuffle: bool = False,
-    seed: int | None = None,
-    config: PathOrUrl | None = None,
-    wait: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
-    depends: PathOrUrl | Iterable[PathOrUrl] | None = None,
 ) -> Report:
     """Convert HDF5 files into shards. Called again, it resumes, updates, or does nothing.
 
@@ -75,13 +156,16 @@ def convert(
     keywords = dict(locals())  # first, while the parameters are all the locals there are
     try:
         with storage.forgetting_options():
-            return _run(parse_request(keywords), listener or Listener())
+            return _run(parse_request(keywords, OPTIONS), listener or Listener())
     except OSError as error:
         place = error.filename2 or error.filename or out
         remedy = "Mend that, and run the command again: it resumes where it stopped."
         raise Failed(f"{place}: {str(error.strerror or error).rstrip('.')}. {remedy}") from error
     except MemoryError as error:
         raise Failed(f"{out}: out of memory. Run the command again with a lower --memory.") from error
+
+
+OPTIONS = options_of(convert)
 
 
 def _run(request: Request, listener: Listener) -> Report:
@@ -111,8 +195,8 @@ def _run(request: Request, listener: Listener) -> Report:
                     if lock is None:  # only a dry run has none
                         return steps.dry_run(conversion, planned)
                     planned = steps.prepare(conversion, planned)
-                    stock = steps.reconcile(conversion, planned)
-                    written = steps.write(conversion, planned, stock)
+                    inventory = steps.reconcile(conversion, planned)
+                    written = steps.write(conversion, planned, inventory)
                     return steps.commit(conversion, lock, planned, written, started)
                 except BadSource as error:  # some damage shows only when the values are read
                     interpretation = steps.skip_or_raise(conversion, interpretation, error)

@@ -7,8 +7,8 @@ from h5convert import storage
 from h5convert.events import Listener
 from h5convert.format.manifest import Column, Manifest
 from h5convert.plan.summary import summarize
-from h5convert.reader.store import Store
-from h5convert.reader.tables import Tables
+from h5convert.reader.store.store import Store
+from h5convert.reader.store.tables import Tables
 
 
 def describe(out: str, listener: Listener | None = None) -> dict[str, Any]:

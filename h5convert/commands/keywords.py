@@ -1,14 +1,15 @@
 """From the keywords of `convert()` to a request. A config file, and then the output itself, supply what is left out."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from h5convert import storage
+from h5convert.commands.options import Option
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument, Refused
-from h5convert.hdf5.discover import is_source
-from h5convert.model.options import MEMORY, SPOOL, Resources, parse_options
-from h5convert.model.request import Request
+from h5convert.hdf5.find.discover import is_source
+from h5convert.model.options import MEMORY, SPOOL, Request, Resources, parse_options
 from h5convert.model.selector import one_of
 from h5convert.model.transform import parse_transform
 from h5convert.output.sources import Origin, origin_of
@@ -18,13 +19,13 @@ from h5convert.storage.local import LOCAL
 Keywords = dict[str, Any]
 
 
-def parse_request(given: Keywords) -> Request:
+def parse_request(given: Keywords, options: Mapping[str, Option]) -> Request:
     """A keyword that is None or False counts as not given."""
     keywords = {name: value for name, value in given.items() if value is not None and value is not False}
     if "config" in keywords:
         from h5convert.commands.config import load_config
 
-        keywords = load_config(os.fspath(keywords["config"])) | keywords
+        keywords = load_config(keywords["config"], options) | keywords
 
     target, out = _output(keywords)
     start = os.getcwd()

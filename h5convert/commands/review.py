@@ -7,8 +7,8 @@ such, so they are planned once more. The first conversion that may write the rec
 from h5convert.commands import steps
 from h5convert.errors import Refused
 from h5convert.events import Silent
-from h5convert.hdf5.discover import Found
-from h5convert.model.request import Request
+from h5convert.hdf5.find.discover import Found
+from h5convert.model.options import Request
 from h5convert.output.status import Status
 from h5convert.output.workspace import Workspace
 
@@ -21,9 +21,9 @@ def reviewed(request: Request, workspace: Workspace, found: Found, status: Statu
         except Refused as refusal:
             return status._replace(reasons=[f"an earlier h5convert took sources that this one refuses: {refusal}"])
 
-    blueprint, record = planned.blueprint, status.record
-    has_same_shards = all(slot.key in record.shards for slot in blueprint.slots() if slot.is_data)
-    if not has_same_shards or list(blueprint.manifest.fields) != list(record.summary["fields"]):
+    planned_output, record = planned.planned_output, status.record
+    has_same_shards = all(slot.key in record.shards for slot in planned_output.slots() if slot.is_data)
+    if not has_same_shards or list(planned_output.manifest.fields) != list(record.summary["fields"]):
         return status._replace(reasons=["an earlier h5convert read its sources differently"])
     if planned.disagreements:
         return status._replace(reasons=["an earlier h5convert did not say that its sources disagree"])

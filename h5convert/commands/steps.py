@@ -13,20 +13,20 @@ from h5convert.common.words import some
 from h5convert.errors import BadSource, Refused
 from h5convert.events import Listener, Report
 from h5convert.execute import writing
-from h5convert.execute.context import Context, InputStamps
 from h5convert.execute.pools import start_workers
 from h5convert.execute.survey import Survey, make_plan, preflight, young_gc_only
-from h5convert.hdf5.discover import Found
+from h5convert.execute.workers import Context, InputStamps
+from h5convert.hdf5.find.discover import Found
 from h5convert.layouts.interpret import Interpretation, interpret
 from h5convert.model.catalog import Scan
-from h5convert.model.request import Request
+from h5convert.model.options import Request
 from h5convert.output import reconcile as reconciling
 from h5convert.output.commit import finish_commit
 from h5convert.output.fingerprints import check_unchanged
 from h5convert.output.finish import discover_again, finish_written, update_depfile, with_inputs
 from h5convert.output.publish import Written, publish
-from h5convert.output.reconcile import Blueprint, Stock
-from h5convert.output.record import Fingerprint, Reading, Record
+from h5convert.output.reconcile import PlannedOutput, ShardInventory
+from h5convert.output.record import Fingerprint, Record, RecordedReading
 from h5convert.output.space import check_space
 from h5convert.output.status import Status, assess, dropped_sources_warning
 from h5convert.output.workspace import Workspace, locked
@@ -58,7 +58,7 @@ class Planned(NamedTuple):
     interpretation: Interpretation
     plan: Plan  # how each column is filled from the sources
     preparation: "Preparation | None"  # for the fields that pass through a transform or a shuffle
-    blueprint: Blueprint
+    planned_output: PlannedOutput
     stamps: InputStamps
     warnings: list[str]
     disagreements: list[str]  # those of the warnings that say the segments do not belong together
@@ -122,7 +122,7 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
     plan, space_warnings = _plan_sources(conversion, interpretation, survey)
     stamps = _input_stamps(conversion, interpretation.scans)
     identities = _identities(conversion, stamps)
-    blueprint = Blueprint(
+    planned_output = PlannedOutput(
         manifest=replace(plan.manifest, options=request.options.to_json()),
         keys={column.column.folder: list(column.keys(identities)) for column in plan.columns},
         stats=plan.stats,
@@ -135,20 +135,22 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
         context = conversion.context
         identity = conversion.status.fingerprints.identity
         read = [f"{os.path.basename(file)} {identity(file)}" for file in conversion.found.dependencies]
-        preparation = plan_preparation(context, request, conversion.status, plan, blueprint, identities, stamps, read)
-        blueprint = preparation.blueprint()
+        preparation = plan_preparation(
+            context, request, conversion.status, plan, planned_output, identities, stamps, read
+        )
+        planned_output = preparation.planned_output()
 
     dropped = dropped_sources_warning(conversion.status.record, conversion.found, request.target)
     warnings = [*dropped, *conversion.found.warnings, *survey.warnings, *interpretation.warnings, *space_warnings]
     disagreements = [*survey.disagreements, *interpretation.doubts]
-    planned = Planned(interpretation, plan, preparation, blueprint, stamps, warnings, disagreements)
+    planned = Planned(interpretation, plan, preparation, planned_output, stamps, warnings, disagreements)
     _announce(conversion, planned, survey.notes)
     return planned
 
 
 def dry_run(conversion: Conversion, planned: Planned) -> Report:
-    stock = reconcile(conversion, planned)
-    to_write = sum(slot.is_data and slot.key in stock.missing for slot in planned.blueprint.slots())
+    inventory = reconcile(conversion, planned)
+    to_write = sum(slot.is_data and slot.key in inventory.missing for slot in planned.planned_output.slots())
     report = _report(conversion, planned)
     return replace(report, shards_to_write=to_write, shards_reused=report.shards - to_write)
 
@@ -160,37 +162,39 @@ def prepare(conversion: Conversion, planned: Planned) -> Planned:
     from h5convert.prepare import passes
 
     preparation = passes.first_pass(conversion.context, planned.preparation)
-    return planned._replace(preparation=preparation, blueprint=preparation.blueprint())
+    return planned._replace(preparation=preparation, planned_output=preparation.planned_output())
 
 
-def reconcile(conversion: Conversion, planned: Planned) -> Stock:
+def reconcile(conversion: Conversion, planned: Planned) -> ShardInventory:
     """Find the shards that exist: published by an earlier conversion, or staged by one that was cut short."""
     workspace = conversion.context.workspace
     staged = {}
     if not (conversion.request.force and conversion.request.transform):  # what the transform imports may have changed
-        staged = writing.undamaged(conversion.context, reconciling.staged_shards(workspace, planned.blueprint))
-    stock = reconciling.reconcile(planned.blueprint, workspace, conversion.status, staged)
-    return planned.preparation.in_whole_groups(stock) if planned.preparation else stock
+        staged = writing.undamaged(conversion.context, reconciling.staged_shards(workspace, planned.planned_output))
+    inventory = reconciling.reconcile(planned.planned_output, workspace, conversion.status, staged)
+    return planned.preparation.in_whole_groups(inventory) if planned.preparation else inventory
 
 
-def write(conversion: Conversion, planned: Planned, stock: Stock) -> Written:
+def write(conversion: Conversion, planned: Planned, inventory: ShardInventory) -> Written:
     """Write the missing shards, and compute the statistics."""
     context, preparation = conversion.context, planned.preparation
     columns = preparation.untouched_columns if preparation else planned.plan.columns
-    destination = writing.make_room(context, stock, preparation.lot_keys if preparation else ())
+    destination = writing.make_room(context, inventory, preparation.sample_range_keys if preparation else ())
     prepared = {}
     if preparation:
         from h5convert.prepare import passes
 
-        prepared = passes.second_pass(context, preparation, stock, destination)
-    direct, warnings = writing.write_columns(context, columns, planned.blueprint, stock, planned.stamps, destination)
-    shards = stock.published | stock.staged | prepared | direct
+        prepared = passes.second_pass(context, preparation, inventory, destination)
+    direct, warnings = writing.write_columns(
+        context, columns, planned.planned_output, inventory, planned.stamps, destination
+    )
+    shards = inventory.published | inventory.staged | prepared | direct
     known = conversion.status.record.moments
-    moments, stats = writing.statistics(context, planned.blueprint, shards, known, stock.missing)
-    fields = planned.blueprint.manifest.fields
+    moments, stats = writing.statistics(context, planned.planned_output, shards, known, inventory.missing)
+    fields = planned.planned_output.manifest.fields
     warnings += filter(None, (fill_value_warning(name, fields[name].attrs, own) for name, own in stats.items()))
     _warn(context.listener, warnings)
-    return Written(planned.blueprint, stock, shards, moments, stats, warnings)
+    return Written(planned.planned_output, inventory, shards, moments, stats, warnings)
 
 
 def commit(conversion: Conversion, lock: Lock, planned: Planned, written: Written, started: int) -> Report:
@@ -208,7 +212,7 @@ def commit(conversion: Conversion, lock: Lock, planned: Planned, written: Writte
         to_retry=[each.file for each in scans if any(error.passing for error in each.bad)],
         moments=written.moments,
         lots=planned.preparation.recorded() if planned.preparation else {},
-        summary=_summary(planned.blueprint),
+        summary=_summary(planned.planned_output),
     )
     record = with_inputs(record, request, found, _inputs(conversion, planned))
     update_depfile(request, found, record.inputs)  # first, or Make might be left with a new output and an old list
@@ -292,11 +296,11 @@ def _inputs(conversion: Conversion, planned: Planned) -> dict[str, Fingerprint]:
     return {file: conversion.status.fingerprints[file] for file in files}
 
 
-def _reading(conversion: Conversion, interpretation: Interpretation) -> Reading | None:
+def _reading(conversion: Conversion, interpretation: Interpretation) -> RecordedReading | None:
     if interpretation.selector == conversion.request.options.selector:
         return None
     found = interpretation.found
-    return Reading(asdict(interpretation.selector), found.files, found.companions, found.partners)
+    return RecordedReading(asdict(interpretation.selector), found.files, found.companions, found.partners)
 
 
 def _check_rough_space(conversion: Conversion, rough: Plan) -> list[str]:
@@ -313,8 +317,8 @@ def _check_rough_space(conversion: Conversion, rough: Plan) -> list[str]:
     return []
 
 
-def _summary(blueprint: Blueprint) -> dict[str, Any]:
-    return summarize(blueprint.manifest) | {"bytes": blueprint.nbytes, "shards": blueprint.data_shards}
+def _summary(planned_output: PlannedOutput) -> dict[str, Any]:
+    return summarize(planned_output.manifest) | {"bytes": planned_output.nbytes, "shards": planned_output.data_shards}
 
 
 def _report(conversion: Conversion, planned: Planned) -> Report:
@@ -324,7 +328,7 @@ def _report(conversion: Conversion, planned: Planned) -> Report:
         up_to_date=conversion.status.is_current,
         reasons=conversion.status.reasons,
         warnings=planned.warnings,
-        **_summary(planned.blueprint),
+        **_summary(planned.planned_output),
     )
 
 

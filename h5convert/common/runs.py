@@ -6,7 +6,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices
 
-# The gears of `copy_runs`, as measured on runs at random places in 200 MB.
+# The thresholds of `copy_runs`, as measured on runs at random places in 200 MB.
 FEW_RUNS = 128  # below this, a loop beats the setup of numpy's calls
 LONG_RUN_BYTES = 1024  # from here on, a loop that copies each byte once beats numpy, which copies it up to four times
 UNLOCKED_RUN_BYTES = 1 << 15  # from here on, it pays to copy through numpy, which lets other threads run meanwhile

@@ -14,8 +14,8 @@ from h5convert.execute import progress
 from h5convert.format.arrays import open_array
 from h5convert.format.base import ShardFile
 from h5convert.format.columns import Encoding
-from h5convert.format.files import Files
-from h5convert.format.stored import StoredArray
+from h5convert.format.read.chunk_reader import ChunkReader
+from h5convert.format.read.files import Files
 
 ShardMoments = list[list[float]]
 """The members of `Moments` as lists, which the record of an output keeps for each shard."""
@@ -75,13 +75,13 @@ def _count_progress(job: StatsJob, block: Array) -> None:
     progress.count(file.size * block.nbytes // max(1, uncompressed))
 
 
-def _blocks(array: StoredArray, rows: int, block_values: int) -> Iterator[Array]:
+def _blocks(array: ChunkReader, rows: int, block_values: int) -> Iterator[Array]:
     step = max(1, block_values // max(1, math.prod(array.spec.shape)))
     for start in range(0, rows, step):
         yield array.read(start, min(start + step, rows))
 
 
-def _add_sparse(accumulator: Accumulator, job: StatsJob, parts: Mapping[str, StoredArray]) -> None:
+def _add_sparse(accumulator: Accumulator, job: StatsJob, parts: Mapping[str, ChunkReader]) -> None:
     columns = job.encoding.shape[0] or 0
     stored = job.files["values"].rows
     block_values = max(moments.BLOCK_VALUES, columns)  # each block costs a pass over all columns
@@ -93,7 +93,7 @@ def _add_sparse(accumulator: Accumulator, job: StatsJob, parts: Mapping[str, Sto
     accumulator.add_zeros(job.files["offsets"].rows - 1, columns)
 
 
-def _ragged_blocks(job: StatsJob, axis: int, parts: Mapping[str, StoredArray]) -> Iterator[Array]:
+def _ragged_blocks(job: StatsJob, axis: int, parts: Mapping[str, ChunkReader]) -> Iterator[Array]:
     """Blocks with `axis` in its place. Joining small samples is quicker; release 0.1 did not, so small shards don't."""
     samples = _ragged_samples(job, parts)
     if job.files["values"].rows <= moments.BLOCK_VALUES:
@@ -118,7 +118,7 @@ def _joined(by_index: list[Array], axis: int) -> Array:
     return joined.reshape((1,) * (1 + axis) + joined.shape)
 
 
-def _ragged_samples(job: StatsJob, parts: Mapping[str, StoredArray]) -> Iterator[Array]:
+def _ragged_samples(job: StatsJob, parts: Mapping[str, ChunkReader]) -> Iterator[Array]:
     """Those that are not empty. A row of the index is a sample's first value, and then its shape."""
     for index in _blocks(parts["index"], job.files["index"].rows, moments.BLOCK_VALUES):
         for first, *shape in index.tolist():

@@ -9,20 +9,20 @@ from typing import NamedTuple, TypeVar
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.events import Listener, Silent
 from h5convert.execute.workers import Workers
-from h5convert.hdf5.discover import Found
-from h5convert.hdf5.measure import HEAD_BYTES, content_digest, measured_pieces
-from h5convert.hdf5.read import Reader
-from h5convert.hdf5.remote import will_scan
-from h5convert.hdf5.scan import Request, root_batches, scan_file
+from h5convert.hdf5.file.remote import will_scan
+from h5convert.hdf5.find.discover import Found
+from h5convert.hdf5.read.measure import HEAD_BYTES, content_digest, measured_pieces
+from h5convert.hdf5.read.reader import Reader
+from h5convert.hdf5.scan.source import ScanRequest, root_batches, scan_file
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector
 from h5convert.plan.agreement import differing_side_array
-from h5convert.plan.drafts import Draft
+from h5convert.plan.column_specs import ColumnSpec
 from h5convert.plan.output import Plan, index_warning, plan_output
 from h5convert.plan.preflight import BAD_SOURCE, Survey, preflight
 from h5convert.plan.select import Selection, select
-from h5convert.plan.side_arrays import SideDraft, distinct, look_alike, side_drafts
+from h5convert.plan.side_arrays import SideArraySpec, distinct, look_alike, side_array_specs
 
 __all__ = ["BAD_SOURCE", "Survey", "make_plan", "preflight", "scan_sources", "young_gc_only"]
 
@@ -48,7 +48,7 @@ def young_gc_only() -> Iterator[None]:
 
 
 class _ScanJob(NamedTuple):
-    request: Request
+    request: ScanRequest
     file: str
     roots: Sequence[str] | None = None
 
@@ -66,7 +66,7 @@ def scan_sources(
     found: Found, selector: Selector, workers: Workers, listener: Listener, direct: bool = True
 ) -> list[Scan]:
     """A scan of each source. Without `direct`, its values will be read through HDF5 alone."""
-    shared = Request(selector, found.companions, direct)
+    shared = ScanRequest(selector, found.companions, direct)
     jobs = [_ScanJob(_request_for(shared, found, number), file) for number, file in enumerate(found.files)]
     listener.begin("scanning", len(jobs), "file")
     scans = []
@@ -89,7 +89,7 @@ def scan_sources(
     return scans
 
 
-def _request_for(shared: Request, found: Found, number: int) -> Request:
+def _request_for(shared: ScanRequest, found: Found, number: int) -> ScanRequest:
     """With the partners and the stamps of one source alone, since it travels with that."""
     if not found.partners and not found.stamps:
         return shared
@@ -124,11 +124,11 @@ def make_plan(
     survey.warnings += selection.warnings
     survey.notes += selection.notes
 
-    def plan_with(side_arrays: Mapping[str, SideDraft]) -> Plan:
+    def plan_with(side_arrays: Mapping[str, SideArraySpec]) -> Plan:
         return plan_output(survey.scans, selection, side_arrays, names, survey.skipped, options)
 
     alike = {name for name, nodes in selection.side_arrays.items() if look_alike(nodes)}
-    side_arrays = side_drafts(selection, survey.scans, alike)
+    side_arrays = side_array_specs(selection, survey.scans, alike)
     plan = plan_with(side_arrays)
     check(plan)
     if workers is not None:
@@ -138,9 +138,16 @@ def make_plan(
             survey.disagreements += filter(None, told)
         differing = alike & odd_ones.keys()
         if differing:
-            side_arrays = side_drafts(selection, survey.scans, alike - differing)
-        drafts = [*selection.fields.values(), *(column for side in side_arrays.values() for column in side.columns)]
-        variable = [draft for draft in drafts if any(piece.node.needs_measuring for piece in draft.pieces)]
+            side_arrays = side_array_specs(selection, survey.scans, alike - differing)
+        column_specs = [
+            *selection.fields.values(),
+            *(column for side in side_arrays.values() for column in side.columns),
+        ]
+        variable = [
+            column_spec
+            for column_spec in column_specs
+            if any(piece.node.needs_measuring for piece in column_spec.pieces)
+        ]
         if variable:
             _measure(variable, options.shard_size, workers, listener or Silent())
         if differing or variable:
@@ -174,17 +181,17 @@ def _with_other_values(nodes: list[Node], workers: Workers) -> Node | None:
     return None
 
 
-def _measure(drafts: Sequence[Draft], shard_size: int, workers: Workers, listener: Listener) -> None:
-    """Replace the pieces of these drafts by smaller ones that know their sizes."""
+def _measure(column_specs: Sequence[ColumnSpec], shard_size: int, workers: Workers, listener: Listener) -> None:
+    """Replace the pieces of these column specs by smaller ones that know their sizes."""
     grain = max(1, min(shard_size // _GRAINS_PER_SHARD, _LARGEST_GRAIN))
-    listener.begin("measuring", sum(draft.rows for draft in drafts), "row")
-    for draft in drafts:
-        measure = functools.partial(measured_pieces, dtype=draft.dtype, grain=grain)
+    listener.begin("measuring", sum(column_spec.rows for column_spec in column_specs), "row")
+    for column_spec in column_specs:
+        measure = functools.partial(measured_pieces, dtype=column_spec.dtype, grain=grain)
         pieces = []
-        for parts in _in_batches(workers, measure, draft.pieces):
+        for parts in _in_batches(workers, measure, column_spec.pieces):
             pieces += parts
             listener.advance(sum(part.view.rows for part in parts))
-        draft.pieces = pieces
+        column_spec.pieces = pieces
 
 
 def _in_batches(workers: Workers, function: Callable[[Reader, T], R], items: Sequence[T]) -> Iterator[R]:

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 from h5convert import storage
 from h5convert.errors import Refused
-from h5convert.execute.context import InputStamps
+from h5convert.execute.workers import InputStamps
 from h5convert.execute.writer import Destination, Shards, write_shards
 from h5convert.format.base import ParallelMap, in_turn
-from h5convert.hdf5.blocks import Block, blocks
-from h5convert.hdf5.read import Reader
+from h5convert.hdf5.read.blocks import Block, blocks
+from h5convert.hdf5.read.reader import Reader
 from h5convert.model.boxes import Piece
 from h5convert.output.fingerprints import check_unchanged
 from h5convert.output.staging import Finished
 from h5convert.plan.tasks import ShardRange, Task
 
 
-class Job(NamedTuple):
+class WriteJob(NamedTuple):
     """A task, and all that a worker needs to run it."""
 
     task: Task
@@ -29,7 +29,7 @@ class Job(NamedTuple):
     threads: int
 
 
-def run_job(job: Job) -> tuple[dict[str, Finished], set[str]]:
+def run_job(job: WriteJob) -> tuple[dict[str, Finished], set[str]]:
     """The shards that it wrote, by key; and warnings."""
     finished: dict[str, Finished] = {}
     with (
@@ -94,13 +94,13 @@ def _cut(piece: Piece, start: int, stop: int) -> Piece:
 
 
 def _write(
-    shards: ShardRange, job: Job, reader: Reader, parallel_map: ParallelMap, finished: dict[str, Finished]
+    shards: ShardRange, job: WriteJob, reader: Reader, parallel_map: ParallelMap, finished: dict[str, Finished]
 ) -> Generator[int, None, None]:
     """`write_shards`, fed from the sources."""
     read_from: list[str] = []  # since the last shard was finished
 
     def from_sources() -> Iterator[Block]:
-        for piece, block in rows_of(shards, reader, job.destination.workspace.staging.workbench):
+        for piece, block in rows_of(shards, reader, job.destination.workspace.staging.temporary_folder):
             read_from.append(piece.node.file)
             yield block
             del block

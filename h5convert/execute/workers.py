@@ -11,6 +11,8 @@ from h5convert.errors import Failed, H5ConvertError, Refused, listing
 from h5convert.events import Listener
 from h5convert.execute import progress
 from h5convert.execute.progress import Meter
+from h5convert.output.fingerprints import Stamps
+from h5convert.output.workspace import Workspace
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import Budget, fit_memory
 
@@ -21,6 +23,10 @@ Running = dict[futures.Future[list[R]], int]
 """Batches in flight, each with the number of its first item."""
 
 _to_coordinator: Callable[[int, int], None] | None = None  # set in a worker that can report progress
+
+
+InputStamps = Mapping[str, Stamps]
+"""For each file that the scan opened: its stamp, and those of the files that it leads to."""
 
 
 class Step(NamedTuple):
@@ -194,3 +200,10 @@ def lost_worker(error: BaseException) -> H5ConvertError:
         f"a worker was lost ({type(error).__name__}), perhaps for lack of memory or to a crash in a filter plugin "
         "or a --transform. Run the command again to resume, with fewer --jobs if it recurs."
     )
+
+
+class Context(NamedTuple):
+    workspace: Workspace
+    workers: Workers
+    memory: int
+    listener: Listener

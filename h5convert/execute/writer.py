@@ -12,7 +12,7 @@ from h5convert.format.arrays import shard_writer
 from h5convert.format.base import ParallelMap, ShardWriter, in_turn
 from h5convert.format.block_checksums import SUFFIX
 from h5convert.format.columns import Encoding, Packer
-from h5convert.hdf5.blocks import Block
+from h5convert.hdf5.read.blocks import Block
 from h5convert.output.staging import Finished, Receipt, files_of
 from h5convert.output.workspace import Workspace
 
@@ -62,7 +62,7 @@ def write_shards(
                     packer = Packer(encoding)
                     for part, spec in encoding.parts.items():
                         rows = stop - start if encoding.dense or part == "index" else None
-                        path = destination.workspace.staging.workbench_path()
+                        path = destination.workspace.staging.temporary_path()
                         writers[part] = shard_writer(path, spec, rows, parallel_map)
 
                 taken = min(len(block), stop - row)

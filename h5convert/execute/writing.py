@@ -6,12 +6,11 @@ from typing import Any
 
 from h5convert.common.words import format_size
 from h5convert.execute import statistics as stats
-from h5convert.execute.context import Context, InputStamps
-from h5convert.execute.task import Job, run_job
-from h5convert.execute.workers import Step
+from h5convert.execute.task import WriteJob, run_job
+from h5convert.execute.workers import Context, InputStamps, Step
 from h5convert.execute.writer import Destination
 from h5convert.format.base import ShardFile
-from h5convert.output.reconcile import Blueprint, Stock, claim_places, keys_to_keep
+from h5convert.output.reconcile import PlannedOutput, ShardInventory, claim_places, keys_to_keep
 from h5convert.output.record import Moments
 from h5convert.output.space import check_space
 from h5convert.output.staging import Finished, files_of
@@ -48,25 +47,27 @@ def _is_undamaged(shard: Finished) -> bool:
     return all(has_checksum(shard.locations[kind], file["xxh3"]) for kind, file in files_of(shard.receipt).items())
 
 
-def make_room(context: Context, stock: Stock, other_keys: Collection[str]) -> Destination:
+def make_room(context: Context, inventory: ShardInventory, other_keys: Collection[str]) -> Destination:
     """Delete what is staged and of no more use, and settle where new shards go."""
     workspace = context.workspace
-    workspace.staging.clear(keep={*keys_to_keep(stock), *other_keys})
-    in_place = claim_places(workspace, stock)
+    workspace.staging.clear(keep={*keys_to_keep(inventory), *other_keys})
+    in_place = claim_places(workspace, inventory)
     return Destination(workspace, in_place, workspace.staging.write(b"") if in_place else None)
 
 
 def write_columns(
     context: Context,
     columns: Sequence[ColumnPlan],
-    blueprint: Blueprint,
-    stock: Stock,
+    planned_output: PlannedOutput,
+    inventory: ShardInventory,
     stamps: InputStamps,
     destination: Destination,
 ) -> tuple[dict[str, Finished], list[str]]:
     """Write the missing shards of these columns straight from the sources. Returns them by key, and warnings."""
     workers = context.workers
-    wanted = [(column, stock.wanted(column.column, blueprint.keys[column.column.folder])) for column in columns]
+    wanted = [
+        (column, inventory.wanted(column.column, planned_output.keys[column.column.folder])) for column in columns
+    ]
     budget = workers.budget([column for column, keys in wanted if any(keys)], context.memory)
     warnings = []
     if budget.hungriest and budget.need > context.memory:
@@ -76,13 +77,13 @@ def write_columns(
         )
     tasks = plan_tasks(wanted, budget.jobs, max(1, descriptor_budget() // _FILES_OF_A_COLUMN))
     total = sum(task.nbytes for task in tasks)
-    warnings += check_space(context.workspace, total, largest_source(columns), blueprint.compresses)
+    warnings += check_space(context.workspace, total, largest_source(columns), planned_output.compresses)
 
     jobs = []
     for task in tasks:
         keys = [key for shards in task.runs for key in shards.keys]
         threads = workers.threads(task.nbytes / max(total, 1), budget.jobs)
-        jobs.append(Job(task, destination.only(keys), _stamps_of(task, stamps), budget.memory, threads))
+        jobs.append(WriteJob(task, destination.only(keys), _stamps_of(task, stamps), budget.memory, threads))
     largest = max((task.nbytes for task in tasks), default=0)
     batch = min(TASK_BYTES_IN_A_CALL // max(1, largest), _MOST_TASKS_IN_A_CALL)
     step = Step("converting", [task.nbytes for task in tasks])
@@ -104,7 +105,7 @@ def largest_source(columns: Sequence[ColumnPlan]) -> str:
 
 def statistics(
     context: Context,
-    blueprint: Blueprint,
+    planned_output: PlannedOutput,
     shards: Mapping[str, Finished],
     known: Mapping[str, Moments],
     rewritten: Collection[str],
@@ -113,10 +114,10 @@ def statistics(
     moments: dict[str, Moments] = {}
     labels: dict[str, list[str]] = {}
     jobs: dict[str, stats.StatsJob] = {}
-    for name, axis in blueprint.stats.items():
-        column = blueprint.manifest.fields[name]
+    for name, axis in planned_output.stats.items():
+        column = planned_output.manifest.fields[name]
         labels[name] = []
-        for key in blueprint.keys[column.folder]:
+        for key in planned_output.keys[column.folder]:
             label = f"{key} {axis}"
             labels[name].append(label)
             if label in known and key not in rewritten:
@@ -128,7 +129,7 @@ def statistics(
         results = context.workers.metered(stats.shard_moments, list(jobs.values()), step, context.listener)
         moments.update(zip(jobs, results, strict=True))
     summaries = {
-        name: stats.summarize((moments[label] for label in own), blueprint.stats[name] is not None)
+        name: stats.summarize((moments[label] for label in own), planned_output.stats[name] is not None)
         for name, own in labels.items()
         if own
     }

@@ -1,20 +1,10 @@
-"""What a format is: how shard files are named, written and read.
-
-A new one is a line in FORMATS, and a module in this folder with these two functions:
-
-    make_writer(file: NewFile, spec: ArraySpec, rows: int | None, parallel_map: ParallelMap) -> ShardWriter
-    make_reader(spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> StoredArray
-
-A format deals in plain arrays alone; columns.py turns text, ragged and sparse rows into those. Options are checked
-against this table on every start, so it imports no numpy.
-"""
+"""The formats, and how each names its shard files. Options are checked against this on every start, without numpy."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 
 class Format(NamedTuple):
-    module: str
     compresses: bool  # whether it takes a codec and a chunk size
     shard_name: Callable[[str, str, int, bool, int], str]
 
@@ -41,6 +31,6 @@ def zarr_shard_name(folder: str, part: str, number: int, dense: bool, rank: int)
 
 
 FORMATS = {
-    "npy": Format("npy", compresses=False, shard_name=npy_shard_name),
-    "zarr": Format("zarr", compresses=True, shard_name=zarr_shard_name),
+    "npy": Format(compresses=False, shard_name=npy_shard_name),
+    "zarr": Format(compresses=True, shard_name=zarr_shard_name),
 }

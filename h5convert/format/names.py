@@ -1,8 +1,7 @@
 """The fixed names inside an output folder."""
 
-# Both enter every shard's key. Raise REVISION with a fix that changes the values read from sources at large: all is
+# It enters every shard's key. Raise it with a fix that changes the values read from sources at large: all is
 # then converted again. A fix that concerns few outputs belongs in output/upgrade.py.
-FORMAT_VERSION = 1
 REVISION = 1
 
 MANIFEST = "manifest.json"

@@ -1,35 +1,16 @@
 """npy shards: one file that `np.load` opens."""
 
-import functools
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from h5convert.common.runs import ceil_divide
-from h5convert.format.base import ArraySpec, ParallelMap, ShardFile, ShardWriter
+from h5convert.format.base import ArraySpec, ShardWriter
 from h5convert.format.block_checksums import Summer
 from h5convert.storage.new_file import NewFile
-
-if TYPE_CHECKING:  # a conversion only writes, and starts sooner without the readers
-    from h5convert.format.files import Files
-    from h5convert.format.stored import StoredArray
 
 _MAGIC = b"\x93NUMPY\x01\x00"  # version 1.0
 _TEXT_SIZE = struct.Struct("<H")
 _ALIGNMENT = 64  # of the first value, as numpy has it
 _MOST_DIGITS = 20  # of a count of rows
-
-
-def make_writer(file: NewFile, spec: ArraySpec, rows: int | None, parallel_map: ParallelMap) -> ShardWriter:
-    writer = NpyWriter(file, spec, rows or 0)
-    writer.begin()
-    return writer
-
-
-def make_reader(spec: ArraySpec, shards: Sequence[ShardFile], files: "Files") -> "StoredArray":
-    from h5convert.format.mapped import open_uncompressed
-
-    return open_uncompressed(spec, shards, files, functools.partial(header, spec))
 
 
 def header(spec: ArraySpec, rows: int) -> bytes:
@@ -45,9 +26,7 @@ class NpyWriter(ShardWriter):
     def __init__(self, file: NewFile, spec: ArraySpec, expected_rows: int) -> None:
         super().__init__(file, spec)
         self._expected_rows = expected_rows
-
-    def begin(self) -> None:
-        self._write(header(self.spec, self._expected_rows))
+        self._write(header(spec, expected_rows))
 
     def _append(self, data: memoryview) -> None:
         self._write(data)

@@ -1,18 +1,20 @@
-"""Zarr v3 shards: inner chunks of whole rows, in order and without gaps, and then their index."""
+"""Zarr v3 shards: inner chunks of whole rows, in order and without gaps, and then their index.
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+The index has the offset and the size of each chunk, and then a CRC-32C. It has a slot for every chunk that the shard
+could hold, so with a large `--shard-size` it may be far larger than the data. It is therefore written and read in
+blocks, and only the slots in use are kept.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from h5convert.common.memory import Array, Indices
-from h5convert.common.runs import ceil_divide, expand, groups, merge
-from h5convert.format.base import ArraySpec, ByteRanges, ParallelMap, ShardFile, ShardWriter
-from h5convert.format.codecs import UNCOMPRESSED, Bytes, codec
-from h5convert.format.files import Files, Handle
-from h5convert.format.mapped import open_uncompressed
-from h5convert.format.stored import Extents, StoredArray
-from h5convert.format.zarr_index import index_blocks, read_index
+from h5convert.common.memory import Indices
+from h5convert.common.runs import ceil_divide, offsets_of
+from h5convert.format.base import SLOT_BYTES, ArraySpec, ParallelMap, ShardFile, ShardWriter
+from h5convert.format.codecs import Bytes, codec
+from h5convert.format.codecs.crc import CRC_BYTES, crc_bytes, extend_crc
+from h5convert.storage.base import OpenFile
 from h5convert.storage.new_file import NewFile
 
 # Chunks are encoded in batches: few enough bytes to hold, and yet enough chunks for all threads.
@@ -20,17 +22,9 @@ ENCODE_BATCH_BYTES = 4 << 20
 ENCODE_BATCH_CHUNKS = 16
 
 
-T = TypeVar("T")
+INDEX_BLOCK_SLOTS = 1 << 16  # 1 MiB
 
-
-def make_writer(file: NewFile, spec: ArraySpec, rows: int | None, parallel_map: ParallelMap) -> ShardWriter:
-    return ZarrWriter(file, spec, parallel_map)
-
-
-def make_reader(spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> StoredArray:
-    if spec.codec == UNCOMPRESSED:  # the rows lie as in an npy file that has no header
-        return open_uncompressed(spec, shards, files, lambda rows: b"")
-    return CompressedArray(spec, shards, files)
+_EMPTY_SLOT = b"\xff" * SLOT_BYTES
 
 
 class ZarrWriter(ShardWriter):
@@ -69,116 +63,41 @@ class ZarrWriter(ShardWriter):
             self._write(block)
 
 
-class CompressedArray(StoredArray):
-    """Decodes the chunks that hold the rows, and keeps the latest in the output's cache."""
+def index_blocks(chunk_sizes: Sequence[int], slots: int) -> Iterator[bytes]:
+    """The bytes of the index of these chunks, which lie in order from the start of the file."""
+    crc = 0
+    for block in _slot_blocks(np.array(chunk_sizes, np.int64), slots):
+        crc = extend_crc(crc, block)
+        yield block
+    yield crc_bytes(crc)
 
-    def __init__(self, spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> None:
-        super().__init__(spec, shards, files)
-        self._decode = codec(str(spec.codec), spec.dtype.itemsize).decode
-        self._token = object()  # tells our chunks from those of the other arrays in that cache
 
-    def _open(self, shard: ShardFile) -> Handle:
-        def with_index() -> Handle:
-            handle = self.files.open(shard)
-            used = ceil_divide(shard.rows, self.spec.chunk_rows)
-            handle.index = read_index(handle, shard.size, self.spec.chunks_per_shard(shard.rows), used)
-            return handle
+def _slot_blocks(sizes: Indices, slots: int) -> Iterator[bytes]:
+    offsets = offsets_of(sizes)[:-1]
+    for start in range(0, len(sizes), INDEX_BLOCK_SLOTS):
+        block = slice(start, start + INDEX_BLOCK_SLOTS)
+        yield np.column_stack([offsets[block], sizes[block]]).astype("<u8").tobytes()
+    for start in range(len(sizes), slots, INDEX_BLOCK_SLOTS):
+        yield _EMPTY_SLOT * min(INDEX_BLOCK_SLOTS, slots - start)
 
-        return self._checked(shard, "index", with_index)
 
-    def _checked(self, shard: ShardFile, part: str, read: Callable[..., T], *arguments: object) -> T:
-        """The result of `read`, which raises ValueError for damage. A cached copy is blamed before the shard is."""
-        try:
-            try:
-                return read(*arguments)
-            except ValueError:
-                if not self.files.drop_bad_copies(shard):
-                    raise
-            return read(*arguments)
-        except ValueError:
-            raise self.files.damaged(shard, f"has a damaged {part}") from None
-        except (EOFError, OSError) as error:
-            raise self._unreadable(shard, error) from None
-
-    def _decoded(self, shard: ShardFile, slot: int) -> bytes:
-        handle = self.files.cached(shard, self._open)
-        encoded = handle.read(handle.index.item(slot, 0), handle.index.item(slot, 1))
-        return self._decode(encoded, self.spec.chunk_bytes)
-
-    def _chunk(self, number: int, slot: int, keep: bool) -> bytes:
-        """A chunk of a shard, decoded."""
-        key = (self._token, number, slot)
-        data = self.files.decoded.get(key)
-        if data is not None:
-            return data
-        shard = self.shards[number]
-        data = self._checked(shard, "chunk", self._decoded, shard, slot)
-        if len(data) != self.spec.chunk_bytes:
-            raise self.files.damaged(shard, "has a chunk of the wrong length")
-        if keep:
-            self.files.decoded.put(key, data, len(data))
-        return data
-
-    def _copy(self, number: int, start: int, target: memoryview) -> None:
-        keep = self.spec.chunk_rows > 1  # a chunk of one row holds nothing that a later row could use
-        slot, skip = divmod(start, self.spec.chunk_bytes)
-        while target.nbytes:
-            piece = memoryview(self._chunk(number, slot, keep))[skip : skip + target.nbytes]
-            target[: piece.nbytes] = piece
-            target = target[piece.nbytes :]
-            slot += 1
-            skip = 0
-
-    def _copy_extents(self, extents: Extents, target: Array, places: Indices) -> None:
-        # In the order of the files, so that each chunk is decoded once; but from the batch's first row on and round,
-        # or threads with batches from the same blocks would decode each chunk in lockstep.
-        order = np.lexsort((extents.starts, extents.shards))
-        order = np.roll(order, -int(order.argmin()))
-        chunk_bytes = self.spec.chunk_bytes
-        slots, skips = np.divmod(extents.starts[order], chunk_bytes)
-        columns = (extents.shards[order], slots, skips, extents.sizes[order], places[order])
-        keep = self.spec.chunk_rows > 1
-        view = target.data
-        chunk, chunk_number, chunk_slot = memoryview(b""), -1, -1
-        for number, slot, skip, size, place in zip(*(column.tolist() for column in columns), strict=True):
-            if skip + size > chunk_bytes:
-                self._copy(number, slot * chunk_bytes + skip, view[place : place + size])
-                continue
-            if slot != chunk_slot or number != chunk_number:
-                chunk, chunk_number, chunk_slot = memoryview(self._chunk(number, slot, keep)), number, slot
-            view[place : place + size] = chunk[skip : skip + size]
-
-    def _bytes(self, number: int, start: int, size: int) -> memoryview:
-        slot, skip = divmod(start, self.spec.chunk_bytes)
-        if skip + size > self.spec.chunk_bytes:
-            return super()._bytes(number, start, size)
-        return memoryview(self._chunk(number, slot, keep=True))[skip : skip + size]
-
-    def _free_gap(self) -> int:
-        return self.spec.chunk_bytes  # a shorter gap holds no whole chunk, so it is decoded in any case
-
-    def _slots(self, extents: Extents) -> Iterator[tuple[int, Indices]]:
-        """The number of each shard that the extents touch, and its chunks that they touch."""
-        first_slots = extents.starts // self.spec.chunk_bytes
-        end_slots = (extents.starts + extents.sizes - 1) // self.spec.chunk_bytes + 1
-        for number, members in groups(extents.shards):
-            firsts, ends = merge(first_slots[members], end_slots[members])
-            yield number, expand(firsts, ends - firsts)
-
-    def _ranges(self, extents: Extents) -> Iterator[ByteRanges]:
-        for number, slots in self._slots(extents):
-            shard = self.shards[number]
-            offsets, sizes = self.files.cached(shard, self._open).index[slots].T
-            yield ByteRanges(shard, *merge(offsets, offsets + sizes))
-
-    def _announce(self, extents: Extents) -> None:
-        for number, slots in self._slots(extents):
-            shard = self.shards[number]
-            for slot in slots.tolist():
-                if self.files.decoded.get((self._token, number, slot)) is not None:
-                    continue
-                handle = self.files.cached(shard, self._open)
-                try:
-                    handle.will_need(handle.index.item(slot, 0), handle.index.item(slot, 1))
-                except OSError as error:
-                    raise self._unreadable(shard, error) from None
+def read_index(spec: ArraySpec, file: OpenFile, shard: ShardFile) -> Indices:
+    """A row of offset and size for each chunk that holds rows. Raises ValueError if the index is damaged."""
+    file_size = shard.size
+    slots = spec.chunks_per_shard(shard.rows)
+    used = ceil_divide(shard.rows, spec.chunk_rows)
+    origin = file_size - slots * SLOT_BYTES - CRC_BYTES
+    if origin < 0:
+        raise ValueError("the file is too short for its index")
+    crc = 0
+    kept = bytearray()
+    for start in range(0, slots, INDEX_BLOCK_SLOTS):
+        block = file.read(origin + start * SLOT_BYTES, min(INDEX_BLOCK_SLOTS, slots - start) * SLOT_BYTES)
+        crc = extend_crc(crc, block)
+        kept += block[: used * SLOT_BYTES - len(kept)]
+    if crc_bytes(crc) != file.read(file_size - CRC_BYTES, CRC_BYTES):
+        raise ValueError("wrong CRC-32C")
+    index = np.frombuffer(kept, "<u8").reshape(-1, 2)
+    if len(index) < used or (index > origin).any():
+        raise ValueError("a chunk is missing")
+    return index.astype(np.int64)

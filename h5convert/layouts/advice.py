@@ -11,7 +11,7 @@ from h5convert.layouts.layout import Confidence, Layout
 from h5convert.layouts.sources import Sources, with_data
 from h5convert.model.catalog import Scan
 from h5convert.model.options import Options
-from h5convert.model.selector import Mendable, Selector
+from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.plan.output import Plan
 from h5convert.plan.roles import dataset_bytes
 from h5convert.plan.summary import summarize
@@ -83,7 +83,7 @@ def _try(sources: Sources, layout: Layout, selector: Selector, skip_bad: bool) -
     for _ in range(_MOST_MENDS):
         try:
             return _planned(sources, layout, selector, skip_bad)
-        except Mendable as refusal:
+        except FixableRefusal as refusal:
             if _is_a_field(main, sources.scan(refusal.selector)):
                 selector = refusal.selector
             elif not selector.skip_incomplete:  # rather leave out what lacks the main data than make side arrays of it

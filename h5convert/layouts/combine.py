@@ -7,7 +7,7 @@ import numpy as np
 
 from h5convert.common.words import short_path, some
 from h5convert.errors import Refused
-from h5convert.layouts.conventions.base import Field, Reading
+from h5convert.layouts.conventions.base import FieldOption, Reading
 from h5convert.layouts.recognise import Declared
 from h5convert.layouts.variables import Series, series_of
 from h5convert.model import globs
@@ -135,7 +135,7 @@ def _leave_out(lacking: dict[str, tuple[str, str]], mains: set[str]) -> list[str
     ]
 
 
-def _widened(field: Field, readings: Iterable[Reading]) -> Field:
+def _widened(field: FieldOption, readings: Iterable[Reading]) -> FieldOption:
     """With a cast, if the files' dtypes differ and there is one that holds all their values exactly."""
     dtypes = {each.dtype for reading in readings for each in reading.fields if each.path == field.path}
     if len(dtypes) < 2 or "" in dtypes:

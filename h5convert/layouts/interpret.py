@@ -7,7 +7,7 @@ from h5convert.common.words import count, format_shape, short_path, some
 from h5convert.errors import Refused
 from h5convert.events import Listener
 from h5convert.execute.workers import Workers
-from h5convert.hdf5.discover import Found
+from h5convert.hdf5.find.discover import Found
 from h5convert.layouts.advice import Suggestion, has_bad_sources, suggest
 from h5convert.layouts.meaning import Meaning, understand
 from h5convert.layouts.sources import Sources, with_data

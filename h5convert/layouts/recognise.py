@@ -6,7 +6,7 @@ from typing import NamedTuple
 from h5convert.errors import BadSource
 from h5convert.events import Listener
 from h5convert.execute.workers import Workers
-from h5convert.hdf5.declared import look_at
+from h5convert.hdf5.file.declared import look_at
 from h5convert.layouts.conventions import CONVENTIONS
 from h5convert.layouts.conventions.base import Reading
 

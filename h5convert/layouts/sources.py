@@ -10,7 +10,7 @@ from h5convert.errors import Refused
 from h5convert.events import Listener
 from h5convert.execute.survey import scan_sources
 from h5convert.execute.workers import Workers
-from h5convert.hdf5.discover import Found, discover
+from h5convert.hdf5.find.discover import Found, discover
 from h5convert.layouts.patterns import glob_for_files
 from h5convert.layouts.recognise import Recognised, recognise
 from h5convert.model.catalog import Scan

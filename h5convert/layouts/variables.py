@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from h5convert.common.words import short_path
 from h5convert.errors import Refused
-from h5convert.hdf5.discover import Found
+from h5convert.hdf5.find.discover import Found
 from h5convert.layouts.patterns import glob_for_files
 from h5convert.layouts.recognise import Declared
 

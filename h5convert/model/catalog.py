@@ -10,8 +10,15 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.words import short_path
 from h5convert.errors import BadSource, Skipped
 from h5convert.format.columns import Element
-from h5convert.model.scales import Scale
 from h5convert.storage.base import Stamp
+
+PACKING = ("scale_factor", "add_offset", "_Unsigned")
+FILLS = ("_FillValue", "missing_value")
+CLOCK = ("units", "calendar")
+
+Scale = tuple[tuple[str, str], ...]
+"""Those of them that a dataset has, and that have not been applied: each name, with its value as JSON."""
+
 
 GUESSED_WIDTH = 16  # bytes of an element of variable length, until it is measured
 
@@ -20,6 +27,11 @@ Enum = tuple[tuple[str, int], ...]
 
 Shape = tuple[int | None, ...]
 """None stands for an axis whose length differs from row to row."""
+
+
+def single(value: object) -> object:
+    """netCDF stores one value as an array of one."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 class Leaf(NamedTuple):

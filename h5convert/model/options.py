@@ -1,7 +1,7 @@
-"""The options that decide what an output holds, checked and in one spelling; and what a conversion may use."""
+"""What a conversion is asked for: the options that decide its output, in one spelling, and what it may use."""
 
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument
@@ -9,6 +9,7 @@ from h5convert.format.codecs import CODECS, UNCOMPRESSED
 from h5convert.format.formats import FORMATS
 from h5convert.model.selector import Selector, Several, one_of, several
 from h5convert.model.syntax import parse_stats
+from h5convert.model.transform import Transform
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -151,3 +152,20 @@ class Resources:
             raise InvalidArgument(f"--jobs must be at least 1, not {self.jobs}.")
         if self.executor and self.scheduler:
             raise InvalidArgument("give a scheduler or an executor, not both.")
+
+
+class Request(NamedTuple):
+    arguments: list[str]  # the sources, as they were typed
+    start: str  # the folder that they are relative to
+    target: str  # the output, as messages and the depfile name it
+    out: str  # its location
+    options: Options
+    transform: Transform | None
+    depends: list[str]  # what the transform reads, as it was typed
+    resources: Resources
+    by_content: bool  # whether sources are compared by their content, rather than by their stamps
+    depfile: str | None
+    check: bool
+    dry_run: bool
+    force: bool
+    wait: bool

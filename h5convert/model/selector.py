@@ -81,7 +81,7 @@ class Selector:
         return words + [flag for flag, is_given in flags.items() if is_given]
 
 
-class Mendable(Refused):
+class FixableRefusal(Refused):
     """A refusal that other selection options would avoid. `inspect` follows these to a command that runs."""
 
     def __init__(self, message: str, selector: Selector) -> None:

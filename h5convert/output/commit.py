@@ -87,7 +87,7 @@ def finish_commit(workspace: Workspace, lock: Lock) -> bool:
 
     storage.delete([workspace.journal])
     workspace.staging.clear()
-    workspace.staging.clear_workbench()
+    workspace.staging.clear_temporary_folder()
     return True
 
 

@@ -45,7 +45,9 @@ def _lines(target: str, inputs: Prerequisites) -> Iterable[str]:
     # As `data/.`, so that no built-in rule can make it from a data.sh or a data.c beside it.
     folder_names = [_escaped(short_path(os.path.join(folder, "."))) for folder in dict.fromkeys(inputs.folders)]
     # A file that arrives may keep an old time, so its presence alone makes the target stale.
-    awaited = [_escaped(short_path(paths.real(file))).replace(",", "?").replace("\\#", "?") for file in inputs.absent]
+    awaited = [
+        _escaped(short_path(os.path.realpath(file))).replace(",", "?").replace("\\#", "?") for file in inputs.absent
+    ]
     phonies = [_STALE] if inputs.has_remote else [f"$(if $(wildcard {name}),{_STALE})" for name in awaited]
 
     yield " \\\n  ".join([_as_target(_escaped(os.path.normpath(target))) + ":", *file_names, *folder_names, *phonies])

@@ -10,7 +10,7 @@ from h5convert.output.record import Fingerprint
 from h5convert.storage.base import Stamp
 from h5convert.storage.checksums import digest_file
 from h5convert.storage.machine import usable_cpus
-from h5convert.storage.many import stamps_of
+from h5convert.storage.many import stamps_of, thread_pool
 
 Stamps = Mapping[str, Stamp | None]
 
@@ -46,19 +46,16 @@ class Fingerprints:
             self._hash(unhashed)
 
     def _hash(self, files: list[tuple[str, Stamp]]) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         self._listener.begin("hashing", sum(stamp.size for _, stamp in files), "B")
-        pool = ThreadPoolExecutor(usable_cpus())
         over = threading.Event()  # after Ctrl-C, nobody should wait for the hash of a large file
-        try:
-            contents = pool.map(lambda file: _content(file[0], file[1], over.is_set), files)
-            for (location, stamp), content in zip(files, contents, strict=True):
-                self._taken[location] = Fingerprint(stamp, content)
-                self._listener.advance(stamp.size)
-        finally:
-            over.set()
-            pool.shutdown(cancel_futures=True)
+        with thread_pool(usable_cpus()) as pool:
+            try:
+                contents = pool.map(lambda file: _content(file[0], file[1], over.is_set), files)
+                for (location, stamp), content in zip(files, contents, strict=True):
+                    self._taken[location] = Fingerprint(stamp, content)
+                    self._listener.advance(stamp.size)
+            finally:
+                over.set()
 
     def identity(self, location: str) -> str:
         """What stands for this file in the keys of shards. Its spelling is fixed, or all keys would change."""

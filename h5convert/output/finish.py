@@ -9,8 +9,8 @@ from dataclasses import replace
 from h5convert import storage
 from h5convert.errors import H5ConvertError, Refused
 from h5convert.format.names import MANIFEST
-from h5convert.hdf5.discover import Found, discover
-from h5convert.model.request import Request
+from h5convert.hdf5.find.discover import Found, discover
+from h5convert.model.options import Request
 from h5convert.output.depfile import Prerequisites, write_depfile
 from h5convert.output.fingerprints import changed_since
 from h5convert.output.record import RECORD_VERSION, Fingerprint, Record

@@ -12,7 +12,7 @@ from h5convert.format.block_checksums import side_file_of
 from h5convert.format.manifest import Column, Manifest, Shard, SideArray
 from h5convert.format.names import MANIFEST, WORK
 from h5convert.output.commit import commit
-from h5convert.output.reconcile import Blueprint, Stock, claimed_names
+from h5convert.output.reconcile import PlannedOutput, ShardInventory, claimed_names
 from h5convert.output.record import Moments, PublishedShard, Record, WrittenFile
 from h5convert.output.staging import Finished, files_of
 from h5convert.output.status import Status
@@ -26,9 +26,9 @@ _RECORD = f"{WORK}/build.json"
 class Written(NamedTuple):
     """All that goes into a commit."""
 
-    blueprint: Blueprint
-    stock: Stock
-    shards: dict[str, Finished]  # every one of the blueprint, by key
+    planned_output: PlannedOutput
+    inventory: ShardInventory
+    shards: dict[str, Finished]  # every one of the planned output, by key
     moments: dict[str, Moments]
     stats: dict[str, dict[str, Any]]
     warnings: list[str]
@@ -45,7 +45,7 @@ def publish(workspace: Workspace, lock: Lock, status: Status, written: Written, 
     files = {name: WrittenFile(file["bytes"], file["xxh3"]) for name, file in manifest.files()}
     files[MANIFEST] = WrittenFile(len(documents[MANIFEST]), digest(documents[MANIFEST]))
     shards = {}
-    for slot in written.blueprint.slots():
+    for slot in written.planned_output.slots():
         receipt, names = written.shards[slot.key].receipt, slot.names
         shards[slot.key] = PublishedShard(receipt, {kind: names[kind] for kind in files_of(receipt)})
         for kind, file in receipt.get("side_files", {}).items():
@@ -65,7 +65,7 @@ def _incoming_shards(workspace: Workspace, status: Status, written: Written) -> 
     """The files to move into the output, by their names there; and the number of new shards."""
     incoming = {}
     shards_written = 0
-    for slot in written.blueprint.slots():
+    for slot in written.planned_output.slots():
         receipt, locations = written.shards[slot.key]
         differs = False
         names = slot.names
@@ -78,20 +78,20 @@ def _incoming_shards(workspace: Workspace, status: Status, written: Written) -> 
             was_written_in_place = locations[kind] == workspace.location(name)
             if not was_written_in_place:
                 incoming[name] = locations[kind]
-        if differs and slot.is_data and slot.key in written.stock.missing:
+        if differs and slot.is_data and slot.key in written.inventory.missing:
             shards_written += 1
     return incoming, shards_written
 
 
 def _with_shards(written: Written) -> Manifest:
     def filled(column: Column) -> Column:
-        receipts = (written.shards[key].receipt for key in written.blueprint.keys[column.folder])
+        receipts = (written.shards[key].receipt for key in written.planned_output.keys[column.folder])
         return replace(column, shards=[Shard(rows=each["rows"], files=each["files"]) for each in receipts])
 
     def filled_array(array: SideArray) -> SideArray:
         return SideArray(list(map(filled, array.columns)), array.shape, filled(array.spans) if array.spans else None)
 
-    manifest = written.blueprint.manifest
+    manifest = written.planned_output.manifest
     return replace(
         manifest,
         fields={name: filled(column) for name, column in manifest.fields.items()},

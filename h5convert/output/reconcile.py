@@ -35,7 +35,7 @@ class Slot(NamedTuple):
         return not self.column.folder.startswith(TABLES + "/")
 
 
-class Blueprint(NamedTuple):
+class PlannedOutput(NamedTuple):
     """An output that is yet to be written."""
 
     manifest: Manifest  # without shards or statistics
@@ -57,8 +57,8 @@ class Blueprint(NamedTuple):
                 yield Slot(column, number, key)
 
 
-class Stock(NamedTuple):
-    """Which shards of a blueprint exist, and which are to be written."""
+class ShardInventory(NamedTuple):
+    """Which shards of a planned output exist, and which are to be written."""
 
     published: dict[str, Finished]  # by key
     staged: dict[str, Finished]
@@ -74,11 +74,11 @@ class Stock(NamedTuple):
         return wanted
 
 
-def staged_shards(workspace: Workspace, blueprint: Blueprint) -> dict[str, Finished]:
-    """The shards that an earlier run finished for this blueprint, by their receipts. They are not yet checked."""
+def staged_shards(workspace: Workspace, planned_output: PlannedOutput) -> dict[str, Finished]:
+    """The shards that an earlier run finished for this planned output, by their receipts. They are not yet checked."""
     receipts = workspace.staging.receipts()
     found = {}
-    for slot in blueprint.slots() if receipts else ():
+    for slot in planned_output.slots() if receipts else ():
         content = receipts.get(slot.key)
         if content is None or slot.key in found:
             continue
@@ -92,20 +92,22 @@ def staged_shards(workspace: Workspace, blueprint: Blueprint) -> dict[str, Finis
     return found
 
 
-def reconcile(blueprint: Blueprint, workspace: Workspace, status: Status, staged: dict[str, Finished]) -> Stock:
+def reconcile(
+    planned_output: PlannedOutput, workspace: Workspace, status: Status, staged: dict[str, Finished]
+) -> ShardInventory:
     """`staged` are the staged shards that have passed their checksums."""
     published = {}
     for key, (receipt, names) in status.record.shards.items() if status.reuses_shards else ():
         if status.intact.issuperset(names.values()):
             published[key] = Finished(receipt, {part: workspace.location(name) for part, name in names.items()})
     missing: dict[str, Slot] = {}
-    for slot in blueprint.slots():
+    for slot in planned_output.slots():
         if slot.key not in published and slot.key not in staged:
             missing.setdefault(slot.key, slot)
-    return Stock(published, staged, missing)
+    return ShardInventory(published, staged, missing)
 
 
-def claim_places(workspace: Workspace, stock: Stock) -> dict[str, dict[str, str]]:
+def claim_places(workspace: Workspace, inventory: ShardInventory) -> dict[str, dict[str, str]]:
     """The names of the missing shards, by key, if they may be written straight to their places.
 
     In a bucket a move is a copy, and a first conversion has no old output to protect. The names are put down
@@ -113,7 +115,7 @@ def claim_places(workspace: Workspace, stock: Stock) -> dict[str, dict[str, str]
     """
     if workspace.storage.is_local or workspace.exists(workspace.record) or workspace.exists(workspace.manifest):
         return {}
-    places = {key: slot.names for key, slot in stock.missing.items()}
+    places = {key: slot.names for key, slot in inventory.missing.items()}
     names = [name for parts in places.values() for name in parts.values()]
     claimed = claimed_names(workspace)
     refuse_to_overwrite(workspace, dict.fromkeys(names), claimed)
@@ -128,9 +130,9 @@ def claimed_names(workspace: Workspace) -> set[str]:
         return set()
 
 
-def keys_to_keep(stock: Stock) -> set[str]:
+def keys_to_keep(inventory: ShardInventory) -> set[str]:
     """What a conversion leaves in the staging folder before it writes."""
-    return {_CLAIMS, *stock.staged}
+    return {_CLAIMS, *inventory.staged}
 
 
 def _claims(workspace: Workspace) -> str:

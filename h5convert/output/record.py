@@ -34,7 +34,7 @@ class PublishedShard(NamedTuple):
     names: dict[str, str]  # of each of its files, below the output
 
 
-class Reading(NamedTuple):
+class RecordedReading(NamedTuple):
     """How a convention had the sources read, in place of the options that were given."""
 
     selector: dict[str, Any]
@@ -57,7 +57,7 @@ class Record:
     by_content: bool = False
     transform_digest: str | None = None
     depends: list[str] = field(default_factory=list)  # as they were typed
-    reading: Reading | None = None
+    reading: RecordedReading | None = None
 
     # What it read.
     out: str = ""
@@ -73,7 +73,7 @@ class Record:
     files: dict[str, WrittenFile] = field(default_factory=dict)
     shards: dict[str, PublishedShard] = field(default_factory=dict)  # by key
     moments: dict[str, Moments] = field(default_factory=dict)  # the statistics of single shards
-    lots: dict[str, dict[str, Any]] = field(default_factory=dict)  # what preparing made of each lot, by key
+    lots: dict[str, dict[str, Any]] = field(default_factory=dict)  # what a transform made of each sample range, by key
     summary: dict[str, Any] = field(default_factory=dict)  # part of the Report
 
     def dumps(self) -> bytes:
@@ -102,7 +102,7 @@ def _from_json(content: dict[str, Any]) -> Record:
     known = {name: value for name, value in content.items() if name in Record.__dataclass_fields__}
     typed = {
         "version": content.get("version", 1),
-        "reading": Reading(*content["reading"]) if content.get("reading") else None,
+        "reading": RecordedReading(*content["reading"]) if content.get("reading") else None,
         "inputs": {
             location: Fingerprint(Stamp(*stamp) if stamp else None, hashed)
             for location, (stamp, hashed) in content["inputs"].items()

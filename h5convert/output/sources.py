@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from h5convert import storage
 from h5convert.errors import Refused
-from h5convert.hdf5.discover import Found
+from h5convert.hdf5.find.discover import Found
 from h5convert.output.record import Record, load_record
 from h5convert.output.workspace import Workspace
 

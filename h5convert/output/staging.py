@@ -56,13 +56,13 @@ class Staging(NamedTuple):
         return self.location(os.urandom(12).hex(), "tmp")
 
     @property
-    def workbench(self) -> str:
+    def temporary_folder(self) -> str:
         """The local folder for files that are still being written."""
-        return self.storage.workbench(self.folder)
+        return self.storage.temporary_folder(self.folder)
 
-    def workbench_path(self) -> str:
+    def temporary_path(self) -> str:
         """A free local path. It is random, so that a task may run twice at once."""
-        return os.path.join(self.workbench, f"{os.urandom(12).hex()}.tmp")
+        return os.path.join(self.temporary_folder, f"{os.urandom(12).hex()}.tmp")
 
     def write(self, data: bytes) -> str:
         """Put these bytes at a new temporary location."""
@@ -110,9 +110,9 @@ class Staging(NamedTuple):
                 unwanted.append(os.path.join(self.folder, name))
         self.storage.delete(unwanted)
 
-    def clear_workbench(self) -> None:
-        """The workbench of a bucket is a local folder of its own, which a killed conversion leaves files in."""
+    def clear_temporary_folder(self) -> None:
+        """The temporary folder of a bucket is a local folder of its own, which a killed conversion leaves files in."""
         if not self.storage.is_local:
-            workbench = self.workbench
-            LOCAL.delete(os.path.join(workbench, name) for name in LOCAL.files_below(workbench))
-            LOCAL.remove_if_empty(workbench)
+            temporary_folder = self.temporary_folder
+            LOCAL.delete(os.path.join(temporary_folder, name) for name in LOCAL.files_below(temporary_folder))
+            LOCAL.remove_if_empty(temporary_folder)

@@ -11,8 +11,8 @@ from h5convert.errors import Damaged, Refused
 from h5convert.events import Listener
 from h5convert.format.features import refuse_if_newer
 from h5convert.format.names import MANIFEST, REVISION
-from h5convert.hdf5.discover import Found
-from h5convert.model.request import Request
+from h5convert.hdf5.find.discover import Found
+from h5convert.model.options import Request
 from h5convert.output import upgrade
 from h5convert.output.fingerprints import Fingerprints
 from h5convert.output.record import Record, WrittenFile, load_record

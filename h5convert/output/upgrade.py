@@ -1,10 +1,11 @@
 """What release 0.1 may have got wrong in an output, and no new plan would show. Its records have the version 1."""
 
+import os
+
 from h5convert import storage
 from h5convert.common.words import short_path
 from h5convert.errors import Damaged
 from h5convert.output.record import Record
-from h5convert.storage import paths
 from h5convert.storage.signature import SIGNATURE
 
 
@@ -15,7 +16,7 @@ def doubtful_values(record: Record) -> list[str]:
     present = [file for file, fingerprint in record.inputs.items() if fingerprint.stamp]
     has_links = bool(record.inputs.keys() - {*record.sources, *record.companions.values()})
     # It took `..` behind a symbolic link as text, and so may have read another file than HDF5 would.
-    if has_links and any(paths.real(file) != file for file in present):
+    if has_links and any(os.path.realpath(file) != file for file in present):
         return ["an earlier h5convert may have followed its sources' links to the wrong files"]
     # With HDF5 1.14.3 or older, it could misplace the chunks of a file that has a user block.
     for file in present:

@@ -15,12 +15,11 @@ from typing import Any, TypeVar
 
 from h5convert.common.words import short_path, some
 from h5convert.errors import Refused
-from h5convert.model.catalog import Node, Period, Root, Scan
+from h5convert.model.catalog import CLOCK, FILLS, PACKING, Node, Period, Root, Scan, single
 from h5convert.model.clocks import Undecodable, parse_clock
 from h5convert.model.labels import Declarations, Labels
-from h5convert.model.scales import CLOCK, FILLS, PACKING, single
 from h5convert.model.selector import Selector
-from h5convert.plan.drafts import Draft, still_in_force
+from h5convert.plan.column_specs import ColumnSpec, still_in_force
 
 # Both match whole names, as `_in_snake_case` spells them.
 _BOOKKEEPING = re.compile(
@@ -211,13 +210,13 @@ def _in_snake_case(name: str) -> str:
     return "_".join(_WORD.findall(name)).lower()
 
 
-def differing_side_array(name: str, one: Node, other: Node, fields: Mapping[str, Draft]) -> str | None:
+def differing_side_array(name: str, one: Node, other: Node, fields: Mapping[str, ColumnSpec]) -> str | None:
     """A warning, if this side array, which differs between two segments, seems to describe a field.
 
     This is for files that do not declare their axes, so it goes by the name and the length.
     """
     lengths = [length for length in one.shape if length > 1]
-    along = [field for field, draft in fields.items() if len(lengths) == 1 and lengths[0] in draft.shape]
+    along = [field for field, column_spec in fields.items() if len(lengths) == 1 and lengths[0] in column_spec.shape]
     own_name = _in_snake_case(posixpath.basename(name))
     if _SETTING.fullmatch(own_name):
         role = "is named like a setting of the data"

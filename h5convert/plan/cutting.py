@@ -11,7 +11,7 @@ from h5convert.errors import Refused
 from h5convert.model import globs
 from h5convert.model.boxes import Cropped, Piece, RowBox
 from h5convert.model.catalog import Episodes, Node, Root
-from h5convert.model.selector import Mendable
+from h5convert.model.selector import FixableRefusal
 from h5convert.model.structures import Runs, SparseMatrix
 from h5convert.plan.roles import Extent, Role, Roles
 
@@ -103,7 +103,7 @@ class Cutter:
             )
         rows = axes.extent(max(root.nodes.values(), key=lambda node: node.nbytes))
         odd = [globs.escape(name) for name in self._row_fields if axes.extent(root.nodes[name]) != rows]
-        return Mendable(
+        return FixableRefusal(
             f"{cause}; in the first segment they are equally long. If no rows are missing, store the odd one as "
             f"a side array: {shell_command(['--keep', odd[0]])}",
             replace(axes.selector, keep=(*axes.selector.keep, *odd)),

@@ -17,12 +17,12 @@ from h5convert.model.catalog import Scan, type_name
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector
 from h5convert.model.syntax import parse_stats
-from h5convert.plan.drafts import Draft, common_attrs
+from h5convert.plan.column_specs import ColumnSpec, common_attrs
 from h5convert.plan.folders import folders
 from h5convert.plan.select import Selection
 from h5convert.plan.shards import ColumnPlan
-from h5convert.plan.side_arrays import SideDraft
-from h5convert.plan.tables import table_drafts
+from h5convert.plan.side_arrays import SideArraySpec
+from h5convert.plan.tables import table_column_specs
 
 _TABLE_OPTIONS = Options(Selector(), chunk_size=0)  # always npy: the reader maps them
 _NOTABLE_INDEXES = 4 << 20  # a default shard's index has 64 KiB, so a small output with a few dozen fields stays below
@@ -64,15 +64,15 @@ class _Columns:
         self.data: list[ColumnPlan] = []
         self.tables: list[ColumnPlan] = []
 
-    def column(self, draft: Draft, folder: str, snug: bool = False) -> Column:
-        self.data.append(ColumnPlan(draft, folder, self._options, snug))
+    def column(self, column_spec: ColumnSpec, folder: str, snug: bool = False) -> Column:
+        self.data.append(ColumnPlan(column_spec, folder, self._options, snug))
         return self.data[-1].column
 
-    def table(self, draft: Draft, folder: str) -> Column:
-        self.tables.append(ColumnPlan(draft, f"{TABLES}/{folder}", _TABLE_OPTIONS))
+    def table(self, column_spec: ColumnSpec, folder: str) -> Column:
+        self.tables.append(ColumnPlan(column_spec, f"{TABLES}/{folder}", _TABLE_OPTIONS))
         return self.tables[-1].column
 
-    def side_array(self, side: SideDraft, folder: str) -> SideArray:
+    def side_array(self, side: SideArraySpec, folder: str) -> SideArray:
         if not side.spans:
             return SideArray([self.column(side.columns[0], f"{ARRAYS}/{folder}", snug=True)], side.shape)
         columns = [self.column(each, f"{ARRAYS}/{folder}/{n}", snug=True) for n, each in enumerate(side.columns)]
@@ -82,7 +82,7 @@ class _Columns:
 def plan_output(
     scans: Sequence[Scan],
     selection: Selection,
-    side_arrays: Mapping[str, SideDraft],
+    side_arrays: Mapping[str, SideArraySpec],
     names: Mapping[str, str],
     skipped: Sequence[Skipped],
     options: Options,
@@ -91,7 +91,10 @@ def plan_output(
     columns = _Columns(options)
     fields = {name: columns.column(selection.fields[name], to) for name, to in folders(selection.fields).items()}
     arrays = {name: columns.side_array(side_arrays[name], to) for name, to in folders(side_arrays).items()}
-    tables = {name: columns.table(draft, name) for name, draft in table_drafts(selection, scans, names).items()}
+    tables = {
+        name: columns.table(column_spec, name)
+        for name, column_spec in table_column_specs(selection, scans, names).items()
+    }
     manifest = Manifest(
         format=options.format,
         samples=selection.samples,

@@ -1,14 +1,15 @@
 """Judges the scans before any work: refuses what is wrong, and gathers what the user should know."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from h5convert.common.words import count, short_path, some
 from h5convert.errors import BadSource, Refused, Skipped, listing
-from h5convert.model.catalog import Mistake, Scan
+from h5convert.model.catalog import Mistake, Root, Scan
 from h5convert.model.labels import Declarations
 from h5convert.model.selector import Selector
-from h5convert.plan.incomplete import without_incomplete
+from h5convert.plan.roles import Axes, Role, by_length
 
 BAD_SOURCE = "bad source: "  # how the record of a source that was left out begins
 _MOST_MISTAKES = 10  # in a message
@@ -109,3 +110,40 @@ def _warnings(scans: Sequence[Scan], selector: Selector) -> list[str]:
     if twice := [short_path(scan.file) for scan in scans if scan.file in linked]:
         warnings.append(f"converted as a source, and also reached through a link in another: {some(twice)}")
     return list(dict.fromkeys(warnings))
+
+
+def without_incomplete(scans: Sequence[Scan], selector: Selector) -> tuple[list[Scan], list[Skipped]]:
+    """The scans that have a root left, and what was left out."""
+    required = _required([root for scan in scans for root in scan.roots], selector)
+    remaining = []
+    skipped = []
+    for scan in scans:
+        skipped += [_record(scan.file, root.path, root.lacks) for root in scan.incomplete]
+        roots = []
+        for root in scan.roots:
+            if lacks := [name for name in required if name not in root.nodes]:
+                skipped.append(_record(scan.file, root.path, lacks))
+            else:
+                roots.append(root)
+        if roots:
+            remaining.append(replace(scan, roots=roots))
+    return remaining, skipped
+
+
+def _required(roots: Sequence[Root], selector: Selector) -> list[str]:
+    """The fields that half of the roots have, or more. For a rarer one, most of the data would be dropped."""
+    counts = Counter(name for root in roots for name in root.nodes)
+    usual = [name for name, count in counts.items() if len(roots) <= 2 * count < 2 * len(roots)]
+    axes = Axes(selector)
+    if selector.fields or not axes.has_rows:
+        return usual
+
+    def is_field(name: str) -> bool:
+        holder = next(root for root in roots if name in root.nodes)
+        return by_length(axes, holder)[name] is not Role.SIDE
+
+    return list(filter(is_field, usual))
+
+
+def _record(file: str, path: str, lacks: Sequence[str]) -> Skipped:
+    return Skipped(file, path, f"incomplete: it lacks {some([repr(name) for name in lacks])}")

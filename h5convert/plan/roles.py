@@ -10,7 +10,7 @@ from h5convert.errors import Refused
 from h5convert.model import globs
 from h5convert.model.boxes import Cropped, crop
 from h5convert.model.catalog import Node, Root
-from h5convert.model.selector import Mendable, Selector
+from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.model.structures import categories_of
 
 _MOST_OPTIONS = 8  # in a message
@@ -106,7 +106,7 @@ def assign_roles(roots: Sequence[Root], selector: Selector) -> Roles:
     counted = [axes.cropped(first.nodes[name]) for name in roles.named(Role.ROW)]
     only_vectors = all(len(each.axes) == 1 and each.marked is None for each in counted)
     if not counted or (only_vectors and axes.axis not in (0, -1)):
-        raise Mendable(
+        raise FixableRefusal(
             f"{first.place}: nothing that is selected has an axis {axes.axis} to count samples along. "
             "Choose another --axis, or make each segment one sample with --sample segment.",
             replace(selector, sample="segment", segments=None, axis=None),
@@ -186,7 +186,7 @@ def _check_names(roots: Sequence[Root], selector: Selector) -> None:
     remedy = f"store all that some lack as side arrays with {options}, or use --exclude."
     if not selector.skip_incomplete:
         remedy += " --skip-incomplete leaves out the segments that lack a field."
-    raise Mendable(f"{message}: {remedy}", replace(selector, keep=(*selector.keep, *extra)))
+    raise FixableRefusal(f"{message}: {remedy}", replace(selector, keep=(*selector.keep, *extra)))
 
 
 def dataset_bytes(node: Node) -> int:

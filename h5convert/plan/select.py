@@ -13,12 +13,12 @@ from h5convert.model import globs
 from h5convert.model.boxes import Piece, crop
 from h5convert.model.catalog import Node, Root, Scan
 from h5convert.model.labels import Declarations
-from h5convert.model.selector import Mendable, Selector
+from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.model.structures import stored_parts
 from h5convert.model.syntax import CASTS, escape
 from h5convert.plan import agreement
+from h5convert.plan.column_specs import ColumnSpec, Misfit, column_attrs, column_spec
 from h5convert.plan.cutting import Cutter
-from h5convert.plan.drafts import Draft, Misfit, column_attrs, draft
 from h5convert.plan.numbering import with_one_numbering
 from h5convert.plan.roles import Role, Roles, assign_roles
 
@@ -33,7 +33,7 @@ class Selection:
     """What the options select from the sources."""
 
     roots: list[Root]
-    fields: dict[str, Draft]
+    fields: dict[str, ColumnSpec]
     side_arrays: SideArrays
     lengths: Indices  # the samples in each segment
     episodes: Indices  # the segments in each root
@@ -92,14 +92,14 @@ def packed_fields(roots: Iterable[Root]) -> list[str]:
     return list({name: None for name, node in nodes if dict(node.scale).keys() & {"scale_factor", "add_offset"}})
 
 
-def _field(name: str, pieces: list[Piece], roles: Roles, first: Root, documents: Sequence[str | None]) -> Draft:
+def _field(name: str, pieces: list[Piece], roles: Roles, first: Root, documents: Sequence[str | None]) -> ColumnSpec:
     selector = roles.axes.selector
     node = first.nodes[name]
     spec = selector.specs[node.spec] if node.spec >= 0 else None
     if not pieces:  # there is not even one episode, and an empty piece gives the type
         pieces = [Piece(node, crop((0,)).along(0))]
     try:
-        column = draft(name, _per(roles, name), pieces, spec.cast if spec else None, selector.ragged)
+        column = column_spec(name, _per(roles, name), pieces, spec.cast if spec else None, selector.ragged)
     except Misfit as misfit:
         raise _mend(misfit, name, node, roles) from None
     column.attrs = column_attrs(documents, node)
@@ -132,7 +132,7 @@ def _mend(misfit: Misfit, name: str, node: Node, roles: Roles) -> Refused:
     selector = roles.axes.selector
     if misfit.cast is None:
         message = f"{misfit.cause}. Allow that with --ragged, or crop it to one shape with -f."
-        return Mendable(message, replace(selector, ragged=True))
+        return FixableRefusal(message, replace(selector, ragged=True))
     cast = misfit.cast if misfit.cast in CASTS else "float64"
     if not selector.fields:
         mended = _all_named(roles, name, node, cast)
@@ -142,7 +142,7 @@ def _mend(misfit: Misfit, name: str, node: Node, roles: Roles) -> Refused:
         mended = replace(selector, fields=tuple(fields))
     else:
         return Refused(f"{misfit.cause}. Name it in a -f of its own, with the cast :{cast}.")
-    return Mendable(f"{misfit.cause}. Choose one dtype with a cast: {shell_command(mended.arguments())}", mended)
+    return FixableRefusal(f"{misfit.cause}. Choose one dtype with a cast: {shell_command(mended.arguments())}", mended)
 
 
 def _all_named(roles: Roles, name: str, node: Node, cast: str) -> Selector:

@@ -18,21 +18,24 @@ from h5convert.format.manifest import Column
 from h5convert.model.boxes import Piece
 from h5convert.model.options import Options
 from h5convert.model.structures import SparseMatrix, uneven_entries
-from h5convert.plan.drafts import Draft
+from h5convert.plan.column_specs import ColumnSpec
 from h5convert.plan.keys import Fingerprints, PieceText, encoding_text
 
 
 class ColumnPlan:
     """A column, the pieces that fill it, and where its shards begin."""
 
-    def __init__(self, draft: Draft, folder: str, options: Options, snug: bool = False) -> None:
+    def __init__(self, column_spec: ColumnSpec, folder: str, options: Options, snug: bool = False) -> None:
         """With `snug`, a column of one shard gets no room to grow in its Zarr index."""
-        self.name = draft.name
-        self.pieces = draft.pieces
-        self.starts = [0, *accumulate(piece.view.rows for piece in draft.pieces)]  # of each piece, and then the end
+        self.name = column_spec.name
+        self.pieces = column_spec.pieces
+        self.starts = [
+            0,
+            *accumulate(piece.view.rows for piece in column_spec.pieces),
+        ]  # of each piece, and then the end
         self.rows = self.starts[-1]
-        self.encoding = _encoding(draft, options, self.rows if snug else None)
-        self.column = Column(folder, draft.per, self.rows, self.encoding, draft.enum, draft.attrs)
+        self.encoding = _encoding(column_spec, options, self.rows if snug else None)
+        self.column = Column(folder, column_spec.per, self.rows, self.encoding, column_spec.enum, column_spec.attrs)
         self._shard_size = options.shard_size
 
     def piece_bytes(self, piece: Piece) -> int:
@@ -133,20 +136,30 @@ class ColumnPlan:
             yield hasher.hexdigest()
 
 
-def _encoding(draft: Draft, options: Options, most_rows: int | None) -> Encoding:
-    dtype = np.dtype(draft.dtype)
+def _encoding(column_spec: ColumnSpec, options: Options, most_rows: int | None) -> Encoding:
+    dtype = np.dtype(column_spec.dtype)
     chunk_bytes = options.chunk_size
     shard_rows = None
-    if draft.element == "number" and None not in draft.shape:
-        row_bytes = max(1, math.prod(length or 0 for length in draft.shape) * dtype.itemsize)
+    if column_spec.element == "number" and None not in column_spec.shape:
+        row_bytes = max(1, math.prod(length or 0 for length in column_spec.shape) * dtype.itemsize)
         chunk_rows = max(1, min(chunk_bytes // row_bytes, most_rows or chunk_bytes))
         chunks = max(1, options.shard_size // row_bytes // chunk_rows)
         if most_rows is not None:
             chunks = min(chunks, max(1, math.ceil(most_rows / chunk_rows)))
         shard_rows = chunks * chunk_rows
         chunk_bytes = chunk_rows * row_bytes if options.format == "zarr" else 0
-    check_storable(dtype, chunk_bytes, draft.pieces[0].node.place if draft.pieces else draft.name, options)
-    return Encoding(draft.element, draft.dtype, draft.shape, options.format, options.codec, chunk_bytes, shard_rows)
+    check_storable(
+        dtype, chunk_bytes, column_spec.pieces[0].node.place if column_spec.pieces else column_spec.name, options
+    )
+    return Encoding(
+        column_spec.element,
+        column_spec.dtype,
+        column_spec.shape,
+        options.format,
+        options.codec,
+        chunk_bytes,
+        shard_rows,
+    )
 
 
 def check_storable(dtype: np.dtype[Any], chunk_bytes: int, place: str, options: Options) -> None:

@@ -7,19 +7,19 @@ import numpy as np
 
 from h5convert.model.boxes import as_rows
 from h5convert.model.catalog import Node, Root, Scan
-from h5convert.plan.drafts import Draft, column_attrs, draft
+from h5convert.plan.column_specs import ColumnSpec, column_attrs, column_spec
 from h5convert.plan.select import Selection
 from h5convert.plan.tables import table
 
 _SPAN_HEAD = 3  # in a row of the spans: the column, the first row and the rank. The shape follows
 
 
-class SideDraft(NamedTuple):
+class SideArraySpec(NamedTuple):
     """One array for all roots, with its `shape`; or one for each, end to end, with their `spans`."""
 
-    columns: list[Draft]
+    columns: list[ColumnSpec]
     shape: list[int] | None
-    spans: Draft | None
+    spans: ColumnSpec | None
 
 
 def distinct(nodes: Sequence[Node | None]) -> list[Node]:
@@ -37,26 +37,26 @@ def _kind(node: Node) -> tuple[object, ...]:
     return node.leaf.element, node.leaf.dtype, node.leaf.enum, len(node.shape), len(node.entry_shape)
 
 
-def side_drafts(selection: Selection, scans: Sequence[Scan], same: set[str]) -> dict[str, SideDraft]:
+def side_array_specs(selection: Selection, scans: Sequence[Scan], same: set[str]) -> dict[str, SideArraySpec]:
     """`same` names the side arrays that have the same values in all roots."""
     file_attrs = {scan.file: scan.attrs for scan in scans}
 
     def document(root: Root, node: Node) -> str | None:
         return (root.attrs or {}).get(node.path) or file_attrs[root.file].get(node.path)
 
-    drafts = {}
+    column_specs = {}
     for name, nodes in selection.side_arrays.items():
         if name not in same:
-            drafts[name] = _for_each_root(name, nodes)
+            column_specs[name] = _for_each_root(name, nodes)
             continue
         present = [node for node in nodes if node]
-        column = draft(name, "row", [as_rows(present[0])])
+        column = column_spec(name, "row", [as_rows(present[0])])
         column.attrs = column_attrs(map(document, selection.roots, present), present[0])
-        drafts[name] = SideDraft([column], list(present[0].shape), None)
-    return drafts
+        column_specs[name] = SideArraySpec([column], list(present[0].shape), None)
+    return column_specs
 
 
-def _for_each_root(name: str, nodes: Sequence[Node | None]) -> SideDraft:
+def _for_each_root(name: str, nodes: Sequence[Node | None]) -> SideArraySpec:
     arrays = distinct(nodes)
     by_kind: dict[object, list[Node]] = {}
     for node in arrays:
@@ -65,7 +65,7 @@ def _for_each_root(name: str, nodes: Sequence[Node | None]) -> SideDraft:
     spans = {}
     for number, group in enumerate(by_kind.values()):
         pieces = list(map(as_rows, group))
-        columns.append(draft(name, "row", pieces, ragged=True))
+        columns.append(column_spec(name, "row", pieces, ragged=True))
         row = 0
         for node, view, _ in pieces:
             spans[node.file, node.path] = (number, row, len(node.shape), *node.shape)
@@ -75,4 +75,4 @@ def _for_each_root(name: str, nodes: Sequence[Node | None]) -> SideDraft:
     for number, each in enumerate(nodes):
         span = spans[each.file, each.path] if each else (-1,)
         values[number, : len(span)] = span
-    return SideDraft(columns, None, table(name, values))
+    return SideArraySpec(columns, None, table(name, values))

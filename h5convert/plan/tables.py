@@ -10,13 +10,13 @@ from h5convert.common.words import encode
 from h5convert.format.columns import objects
 from h5convert.model.boxes import as_rows
 from h5convert.model.catalog import Scan, in_memory
-from h5convert.plan.drafts import Draft, draft
+from h5convert.plan.column_specs import ColumnSpec, column_spec
 from h5convert.plan.select import Selection
 
 _TABLE_PIECE = 4096  # rows; a task carries its pieces, so none should be the whole of a large table
 
 
-def table_drafts(selection: Selection, scans: Sequence[Scan], names: Mapping[str, str]) -> dict[str, Draft]:
+def table_column_specs(selection: Selection, scans: Sequence[Scan], names: Mapping[str, str]) -> dict[str, ColumnSpec]:
     """`names` has each source's name below the common folder."""
     starts = np.cumsum(selection.lengths) - selection.lengths
     root_of_segment = np.repeat(np.arange(len(selection.roots)), selection.episodes)
@@ -38,11 +38,11 @@ def _names_and_attrs(rows: list[tuple[str, dict[str, str]]]) -> Array:
     return objects(cells).reshape(-1, 2)
 
 
-def table(name: str, values: Array) -> Draft:
+def table(name: str, values: Array) -> ColumnSpec:
     """A column of values that we hold."""
     pieces = []
     for start in range(0, len(values), _TABLE_PIECE):
         part = values[start : start + _TABLE_PIECE]
         measured = sum(map(len, part.flat)) if part.dtype == object else None
         pieces.append(as_rows(in_memory(name, part))._replace(measured=measured))
-    return draft(name, "row", pieces)
+    return column_spec(name, "row", pieces)

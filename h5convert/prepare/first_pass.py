@@ -1,4 +1,4 @@
-"""A task of the first pass: from the sources, through the transform, into the spills of some lots."""
+"""A task of the first pass: from the sources, through the transform, into the spills of some sample ranges."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from h5convert.errors import Refused
 from h5convert.execute import progress
-from h5convert.execute.context import InputStamps
 from h5convert.execute.task import blaming_changes, check_sources
+from h5convert.execute.workers import InputStamps
 from h5convert.model.transform import Transform
 from h5convert.output.staging import Staging
-from h5convert.prepare.lots import RECEIPT, SPILL, Lot, LotResult, Spilled, destinations
+from h5convert.prepare.sample_ranges import RECEIPT, SPILL, SampleRange, SampleRangeResult, Spilled, destinations
 from h5convert.prepare.sources import Cursor, SourceRun, cursors, side_by_side
-from h5convert.prepare.spill import Rows, SpillWriter
+from h5convert.prepare.spill import PageRows, SpillWriter
 from h5convert.prepare.transforming import Model, Stored, Transformer, samples
 from h5convert.prepare.values import EMPTY_LIST, ValueType, as_stored, emptied, joined_shape, shape_bytes, sparse_blob
 from h5convert.storage.new_file import NewFile
@@ -36,35 +36,42 @@ class Recipe(NamedTuple):
 
 class FirstPassJob(NamedTuple):
     recipe: Recipe
-    lots: Sequence[Lot]  # consecutive
+    sample_ranges: Sequence[SampleRange]  # consecutive
     run: SourceRun  # all of their samples
     staging: Staging
     stamps: InputStamps
     memory: int
 
 
-def spill_lots(job: FirstPassJob) -> tuple[dict[str, Spilled], set[str]]:
-    """By the key of each lot; and warnings."""
+def spill_sample_ranges(job: FirstPassJob) -> tuple[dict[str, Spilled], set[str]]:
+    """By the key of each sample range; and warnings."""
     recipe = job.recipe
     page_bytes = int(job.memory * PAGE_SHARE) if recipe.shuffle else min(PLAIN_PAGE_BYTES, job.memory // 2)
-    columns = {name: Rows(value_type) for name, value_type in recipe.types.items()}
+    columns = {name: PageRows(value_type) for name, value_type in recipe.types.items()}
     bytes_per_sample = sum(field.nbytes for field in job.run.fields) / (job.run.stop - job.run.start)
     spilled = {}
-    with cursors(job.run.fields, job.memory - page_bytes, job.staging.workbench) as fields, blaming_changes(job.stamps):
-        for lot in job.lots:
-            with _new_spill(job.staging, lot) as spill:
-                pages = _Pages(spill, columns, recipe, lot.start, page_bytes, bytes_per_sample)
-                changed = _transform(job, lot, fields, pages) if recipe.transform else _copy(lot, fields, pages)
+    with (
+        cursors(job.run.fields, job.memory - page_bytes, job.staging.temporary_folder) as fields,
+        blaming_changes(job.stamps),
+    ):
+        for sample_range in job.sample_ranges:
+            with _new_spill(job.staging, sample_range) as spill:
+                pages = _Pages(spill, columns, recipe, sample_range.start, page_bytes, bytes_per_sample)
+                changed = (
+                    _transform(job, sample_range, fields, pages)
+                    if recipe.transform
+                    else _copy(sample_range, fields, pages)
+                )
                 pages.flush()
                 check_sources(job.stamps, job.stamps)
-            spilled[lot.key] = Spilled(pages.result(changed), spill.pages, spill.checksum())
-            job.staging.write_receipt(lot.key, spilled[lot.key].to_json(), RECEIPT)
+            spilled[sample_range.key] = Spilled(pages.result(changed), spill.pages, spill.checksum())
+            job.staging.write_receipt(sample_range.key, spilled[sample_range.key].to_json(), RECEIPT)
     return spilled, {warning for cursor in fields for warning in cursor.reader.warnings}
 
 
 @contextlib.contextmanager
-def _new_spill(staging: Staging, lot: Lot) -> Iterator[SpillWriter]:
-    path = staging.workbench_path()
+def _new_spill(staging: Staging, sample_range: SampleRange) -> Iterator[SpillWriter]:
+    path = staging.temporary_path()
     file = NewFile.create(path)
     try:
         yield SpillWriter(file)
@@ -72,16 +79,16 @@ def _new_spill(staging: Staging, lot: Lot) -> Iterator[SpillWriter]:
     except BaseException:
         file.abandon()
         raise
-    staging.storage.move_in(path, staging.location(lot.key, SPILL))
+    staging.storage.move_in(path, staging.location(sample_range.key, SPILL))
 
 
 class _Pages:
-    """Collects the samples of one lot, and writes a page whenever memory is full."""
+    """Collects the samples of one sample range, and writes a page whenever memory is full."""
 
     def __init__(
         self,
         spill: SpillWriter,
-        columns: dict[str, Rows],
+        columns: dict[str, PageRows],
         recipe: Recipe,
         first: int,
         page_bytes: int,
@@ -124,7 +131,7 @@ class _Pages:
             rows.type = rows.type._replace(shape=self._shapes[name])
 
     @staticmethod
-    def _add_value(rows: Rows, found: ValueType, data: bytes) -> int:
+    def _add_value(rows: PageRows, found: ValueType, data: bytes) -> int:
         """Returns the bytes that it will take in a shard."""
         if rows.type.is_dense:
             rows.add_dense(data)
@@ -144,25 +151,27 @@ class _Pages:
             self._spill.add_page(self._first, self._stop, list(self.columns.values()), order)
             self._first = self._stop
 
-    def result(self, changed: set[str]) -> LotResult:
-        return LotResult(self._shapes, self._sizes, sorted(changed))
+    def result(self, changed: set[str]) -> SampleRangeResult:
+        return SampleRangeResult(self._shapes, self._sizes, sorted(changed))
 
 
-def _copy(lot: Lot, fields: list[Cursor], pages: _Pages) -> set[str]:
-    for _, stop, blocks in side_by_side(fields, lot.start, lot.stop):
+def _copy(sample_range: SampleRange, fields: list[Cursor], pages: _Pages) -> set[str]:
+    for _, stop, blocks in side_by_side(fields, sample_range.start, sample_range.stop):
         for rows, block in zip(pages.columns.values(), blocks, strict=True):
             rows.add_block(block)
         pages.reached(stop)
     return set()
 
 
-def _transform(job: FirstPassJob, lot: Lot, fields: list[Cursor], pages: _Pages) -> set[str]:
+def _transform(job: FirstPassJob, sample_range: SampleRange, fields: list[Cursor], pages: _Pages) -> set[str]:
     """Returns the watched fields that the transform has changed."""
     recipe, segments = job.recipe, job.run.segments
     assert recipe.transform is not None and recipe.model is not None
     transformer = Transformer(recipe.transform, recipe.seed)
     unchanged = set(recipe.watched)
-    for index, sample in enumerate(samples(fields, segments, lot.start, lot.stop), lot.start):
+    for index, sample in enumerate(
+        samples(fields, segments, sample_range.start, sample_range.stop), sample_range.start
+    ):
         before = {name: as_stored(sample[name]) for name in unchanged}
         stored = recipe.model.conformed(transformer(sample), segments, index)
         unchanged = {name for name in unchanged if stored[name] == before[name]}

@@ -1,4 +1,4 @@
-"""The coordinator's side of preparing: plans the lots, and hands out both passes."""
+"""The coordinator's side of preparing: plans the sample ranges, and hands out both passes."""
 
 import json
 import math
@@ -8,23 +8,30 @@ from dataclasses import replace
 import numpy as np
 
 from h5convert.common.digests import digest
-from h5convert.execute.context import Context, InputStamps
-from h5convert.execute.workers import Step
+from h5convert.execute.workers import Context, InputStamps, Step
 from h5convert.execute.writer import Destination, Shards
 from h5convert.execute.writing import largest_source
-from h5convert.model.request import Request
-from h5convert.output.reconcile import Blueprint, Stock
+from h5convert.model.options import Request
+from h5convert.output.reconcile import PlannedOutput, ShardInventory
 from h5convert.output.space import check_space
 from h5convert.output.staging import Finished
 from h5convert.output.status import Status
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
-from h5convert.prepare.first_pass import FirstPassJob, Probe, Recipe, probe, spill_lots
+from h5convert.prepare.first_pass import FirstPassJob, Probe, Recipe, probe, spill_sample_ranges
 from h5convert.prepare.function import for_workers
-from h5convert.prepare.lots import RECEIPT, SPILL, Lot, LotResult, Spilled, in_tasks, lot_bounds
 from h5convert.prepare.preparation import Preparation
+from h5convert.prepare.sample_ranges import (
+    RECEIPT,
+    SPILL,
+    SampleRange,
+    SampleRangeResult,
+    Spilled,
+    in_tasks,
+    sample_range_bounds,
+)
 from h5convert.prepare.second_pass import SecondPassJob, assemble
-from h5convert.prepare.sources import Segments, all_segments, input_columns, source_run
+from h5convert.prepare.sources import SourceSegments, all_segments, input_columns, source_run
 from h5convert.prepare.spill import INDEX_TYPE
 from h5convert.prepare.transforming import Model
 from h5convert.prepare.values import EMPTY_LIST, ValueType, joined_shape, type_of
@@ -41,7 +48,7 @@ def plan_preparation(
     request: Request,
     status: Status,
     plan: Plan,
-    plain: Blueprint,
+    plain: PlannedOutput,
     identities: Mapping[str, str],
     stamps: InputStamps,
     dependencies: Sequence[str],
@@ -52,30 +59,36 @@ def plan_preparation(
     segments = all_segments(plan)
     types = {name: type_of(column.encoding) for name, column in inputs.items()}
     recipe = Recipe(None, None, types, frozenset(), options.shuffle, options.seed, plan.manifest.samples)
-    estimate = LotResult({name: each.shape for name, each in types.items()}, {}, [])
+    estimate = SampleRangeResult({name: each.shape for name, each in types.items()}, {}, [])
     if request.transform:
         recipe = recipe._replace(transform=for_workers(request.transform, context.workers))
         recipe, estimate = _try_transform(context, request, recipe, inputs, segments)
 
-    lots = _lots(recipe, inputs, segments, identities, dependencies)
+    sample_ranges = _sample_ranges(recipe, inputs, segments, identities, dependencies)
     staged = {}
     if not request.force:  # which is how to say that something has changed that we cannot see
         receipts = context.workspace.staging.receipts(RECEIPT)
         staged = {key: Spilled.from_json(receipt) for key, receipt in receipts.items()}
     recorded = status.record.lots if status.reuses_shards else {}
-    known = {key: LotResult.from_json(result) for key, result in recorded.items()}
+    known = {key: SampleRangeResult.from_json(result) for key, result in recorded.items()}
     known |= {key: spilled.result for key, spilled in staged.items()}
-    results = {lot.key: known[lot.key] for lot in lots if lot.key in known and request.transform}
-    if recipe.model and recipe.model.may_vary and len(results) < len(lots) and not request.dry_run:
+    results = {
+        sample_range.key: known[sample_range.key]
+        for sample_range in sample_ranges
+        if sample_range.key in known and request.transform
+    }
+    if recipe.model and recipe.model.may_vary and len(results) < len(sample_ranges) and not request.dry_run:
         context.listener.note(
             "these shapes and sizes are judged from the first sample; `h5convert info` has the final ones"
         )
-    return Preparation(options, plan, plain, inputs, segments, stamps, recipe, lots, results, estimate, staged, {})
+    return Preparation(
+        options, plan, plain, inputs, segments, stamps, recipe, sample_ranges, results, estimate, staged, {}
+    )
 
 
 def _try_transform(
-    context: Context, request: Request, recipe: Recipe, inputs: dict[str, ColumnPlan], segments: Segments
-) -> tuple[Recipe, LotResult]:
+    context: Context, request: Request, recipe: Recipe, inputs: dict[str, ColumnPlan], segments: SourceSegments
+) -> tuple[Recipe, SampleRangeResult]:
     """Run it on the first sample, to learn its fields. Also returns what to expect of any one sample."""
     assert recipe.transform is not None
     indices = np.unique(np.linspace(0, recipe.samples - 1, _DRY_RUN_PROBES if request.dry_run else 1).astype(int))
@@ -95,7 +108,7 @@ def _try_transform(
     types = {name: _stored_type(name, first, inputs) for name in first.types}
     sizes = {name: _mean_size(name, probes, types[name]) for name in types}
     watched = {name for name, each in inputs.items() if name in types and (each.column.enum or each.column.attrs)}
-    return recipe._replace(model=model, types=types, watched=frozenset(watched)), LotResult(shapes, sizes, [])
+    return recipe._replace(model=model, types=types, watched=frozenset(watched)), SampleRangeResult(shapes, sizes, [])
 
 
 def _stored_type(name: str, first: Probe, inputs: dict[str, ColumnPlan]) -> ValueType:
@@ -113,13 +126,13 @@ def _mean_size(name: str, probes: Sequence[Probe], stored: ValueType) -> int:
     return sum(each.sizes[name] for each in probes) // len(probes)
 
 
-def _lots(
+def _sample_ranges(
     recipe: Recipe,
     inputs: dict[str, ColumnPlan],
-    segments: Segments,
+    segments: SourceSegments,
     identities: Mapping[str, str],
     dependencies: Sequence[str],
-) -> list[Lot]:
+) -> list[SampleRange]:
     common = [
         recipe.transform.digest if recipe.transform else None,
         recipe.types,
@@ -130,32 +143,36 @@ def _lots(
         *dependencies,
     ]
     sample_bytes = sum(column.nbytes for column in inputs.values()) / recipe.samples
-    lots = []
-    for start, stop in lot_bounds(recipe.samples, sample_bytes, recipe.shuffle):
+    sample_ranges = []
+    for start, stop in sample_range_bounds(recipe.samples, sample_bytes, recipe.shuffle):
         own = segments.around(start, stop)
         sources = {}
         for name, column in inputs.items():
             per = column.column.per
             sources[name] = column.key_of(*((start, stop) if per == "sample" else own.rows(per)), identities)
-        lots.append(Lot(start, stop, digest(json.dumps([common, start, stop, own.digest(), sources]))))
-    return lots
+        sample_ranges.append(SampleRange(start, stop, digest(json.dumps([common, start, stop, own.digest(), sources]))))
+    return sample_ranges
 
 
 def first_pass(context: Context, preparation: Preparation) -> Preparation:
-    """Transform the lots whose results are not known. A shuffle alone changes no type, so its lots can wait."""
+    """Transform the sample ranges whose results are not known. A shuffle alone changes no type, so it can wait."""
     if not preparation.recipe.transform:
         return preparation
-    context.workspace.staging.clear(keep=set(preparation.lot_keys), kinds=(SPILL, RECEIPT))
-    fresh = _spill(context, preparation, [lot for lot in preparation.lots if lot.key not in preparation.results])
+    context.workspace.staging.clear(keep=set(preparation.sample_range_keys), kinds=(SPILL, RECEIPT))
+    fresh = _spill(
+        context,
+        preparation,
+        [sample_range for sample_range in preparation.sample_ranges if sample_range.key not in preparation.results],
+    )
     results = {**preparation.results, **{key: spilled.result for key, spilled in fresh.items()}}
     return replace(preparation, results=results, fresh=fresh)
 
 
-def _spill(context: Context, preparation: Preparation, lots: list[Lot]) -> dict[str, Spilled]:
-    if not lots:
+def _spill(context: Context, preparation: Preparation, sample_ranges: list[SampleRange]) -> dict[str, Spilled]:
+    if not sample_ranges:
         return {}
     recipe, inputs = preparation.recipe, preparation.inputs
-    samples = sum(lot.stop - lot.start for lot in lots)
+    samples = sum(sample_range.stop - sample_range.start for sample_range in sample_ranges)
     nbytes = sum(preparation.sizes.values()) * samples // recipe.samples
     indices = INDEX_TYPE.row_bytes * samples if recipe.shuffle else 0
     columns = list(inputs.values())
@@ -167,30 +184,34 @@ def _spill(context: Context, preparation: Preparation, lots: list[Lot]) -> dict[
 
     budget = context.workers.budget(columns, context.memory)
     jobs = []
-    for task in in_tasks(lots, columns, budget.jobs):
+    for task in in_tasks(sample_ranges, columns, budget.jobs):
         run = source_run(inputs, preparation.segments, task[0].start, task[-1].stop)
         stamps = {file: preparation.stamps[file] for file in run.files}
         jobs.append(FirstPassJob(recipe, task, run, context.workspace.staging, stamps, budget.memory))
     sizes = [sum(field.nbytes for field in job.run.fields) for job in jobs]
     step = Step("transforming" if recipe.transform else "reading", sizes)
-    results = context.workers.metered(spill_lots, jobs, step, context.listener, jobs=budget.jobs)
+    results = context.workers.metered(spill_sample_ranges, jobs, step, context.listener, jobs=budget.jobs)
     for warning in sorted({warning for _, own in results for warning in own}):
         context.listener.warn(warning)
     return {key: spilled for each, _ in results for key, spilled in each.items()}
 
 
 def second_pass(
-    context: Context, preparation: Preparation, stock: Stock, destination: Destination
+    context: Context, preparation: Preparation, inventory: ShardInventory, destination: Destination
 ) -> dict[str, Finished]:
     """Write the missing groups of shards. Returns those by key."""
     cuts = preparation.cuts
     budget = context.workers.budget(list(preparation.inputs.values()), context.memory)
     tasks_for_a_job = _TASKS_FOR_A_JOB if context.workspace.storage.is_local else 1  # in a bucket, reads are dear
     wanted = tasks_for_a_job * budget.jobs
-    tasks = _second_pass_tasks(preparation, preparation.missing_groups(stock), wanted, budget.memory)
+    tasks = _second_pass_tasks(preparation, preparation.missing_groups(inventory), wanted, budget.memory)
     if not tasks:
         return {}
-    needed = {lot for groups in tasks for lot in preparation.lots_of(cuts[groups.start], cuts[groups.stop])}
+    needed = {
+        sample_range
+        for groups in tasks
+        for sample_range in preparation.sample_ranges_of(cuts[groups.start], cuts[groups.stop])
+    }
     spills = _spills(context, preparation, sorted(needed))
 
     samples = preparation.recipe.samples
@@ -204,9 +225,9 @@ def second_pass(
             for column, size in zip(preparation.columns, row_bytes, strict=False)
         ]
         pages = [
-            (context.workspace.staging.location(lot.key, SPILL), page)
-            for lot in preparation.lots_of(start, stop)
-            for page in spills[lot.key].pages
+            (context.workspace.staging.location(sample_range.key, SPILL), page)
+            for sample_range in preparation.sample_ranges_of(start, stop)
+            for page in spills[sample_range.key].pages
             if preparation.recipe.shuffle or (page.first < stop and start < page.first + page.rows)
         ]
         own = destination.only([key for target in targets for key in target.keys])
@@ -232,17 +253,30 @@ def _second_pass_tasks(preparation: Preparation, missing: list[int], wanted: int
     return tasks
 
 
-def _spills(context: Context, preparation: Preparation, lots: list[Lot]) -> dict[str, Spilled]:
-    """The spills of these lots: from this run, from an earlier one if they are undamaged, or made now."""
+def _spills(context: Context, preparation: Preparation, sample_ranges: list[SampleRange]) -> dict[str, Spilled]:
+    """The spills of these sample ranges: from this run, from an earlier one if they are undamaged, or made now."""
     spills = dict(preparation.fresh)
-    staged = [lot for lot in lots if lot.key in preparation.staged and lot.key not in spills]
+    staged = [
+        sample_range
+        for sample_range in sample_ranges
+        if sample_range.key in preparation.staged and sample_range.key not in spills
+    ]
     if staged:
         staging = context.workspace.staging
-        files = [(staging.location(lot.key, SPILL), preparation.staged[lot.key].checksum) for lot in staged]
+        files = [
+            (staging.location(sample_range.key, SPILL), preparation.staged[sample_range.key].checksum)
+            for sample_range in staged
+        ]
         step = Step("checking scratch files", [1] * len(files), "file")
         verdicts = context.workers.metered(_is_undamaged, files, step, context.listener)
-        spills |= {lot.key: preparation.staged[lot.key] for lot, ok in zip(staged, verdicts, strict=True) if ok}
-    return spills | _spill(context, preparation, [lot for lot in lots if lot.key not in spills])
+        spills |= {
+            sample_range.key: preparation.staged[sample_range.key]
+            for sample_range, ok in zip(staged, verdicts, strict=True)
+            if ok
+        }
+    return spills | _spill(
+        context, preparation, [sample_range for sample_range in sample_ranges if sample_range.key not in spills]
+    )
 
 
 def _is_undamaged(file: tuple[str, str]) -> bool:

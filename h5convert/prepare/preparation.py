@@ -1,4 +1,4 @@
-"""The plan of a prepared output: its lots, and the columns and shards that they come to."""
+"""The plan of a prepared output: its sample ranges, and the columns and shards that they come to."""
 
 import functools
 import json
@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.digests import digest
-from h5convert.execute.context import InputStamps
+from h5convert.execute.workers import InputStamps
 from h5convert.format.columns import Encoding
 from h5convert.format.manifest import SOURCE_INDEX, Column
 from h5convert.format.names import TABLES
 from h5convert.model.options import Options
-from h5convert.output.reconcile import Blueprint, Slot, Stock
+from h5convert.output.reconcile import PlannedOutput, ShardInventory, Slot
 from h5convert.plan.folders import folders
 from h5convert.plan.output import Plan, stats_axis
 from h5convert.plan.shards import ColumnPlan, check_storable
 from h5convert.prepare.first_pass import Recipe
-from h5convert.prepare.lots import Lot, LotResult, Spilled, power_of_two_up_to
-from h5convert.prepare.sources import Segments
+from h5convert.prepare.sample_ranges import SampleRange, SampleRangeResult, Spilled, power_of_two_up_to
+from h5convert.prepare.sources import SourceSegments
 from h5convert.prepare.spill import INDEX_TYPE
 from h5convert.prepare.values import ValueType, joined_shape
 
@@ -33,20 +33,22 @@ class Preparation:
 
     options: Options
     plan: Plan  # of the sources as they are
-    plain: Blueprint  # of the same
+    plain: PlannedOutput  # of the same
     inputs: dict[str, ColumnPlan]
-    segments: Segments
+    segments: SourceSegments
     stamps: InputStamps
     recipe: Recipe
-    lots: list[Lot]
-    results: Mapping[str, LotResult]  # by key, of the lots that have been transformed, now or in an earlier run
-    estimate: LotResult  # of one sample, for the other lots
+    sample_ranges: list[SampleRange]
+    results: Mapping[
+        str, SampleRangeResult
+    ]  # by key, of the sample ranges that have been transformed, now or in an earlier run
+    estimate: SampleRangeResult  # of one sample, for the other sample ranges
     staged: Mapping[str, Spilled]  # left by an earlier run, and not yet checked
     fresh: Mapping[str, Spilled]  # written by this one
 
     @property
-    def lot_keys(self) -> list[str]:
-        return [lot.key for lot in self.lots]
+    def sample_range_keys(self) -> list[str]:
+        return [sample_range.key for sample_range in self.sample_ranges]
 
     @property
     def untouched_columns(self) -> list[ColumnPlan]:
@@ -55,22 +57,34 @@ class Preparation:
         return [column for column in self.plan.columns if column.column.folder not in prepared]
 
     def recorded(self) -> dict[str, dict[str, Any]]:
-        return {lot.key: self.results[lot.key]._asdict() for lot in self.lots if lot.key in self.results}
+        return {
+            sample_range.key: self.results[sample_range.key]._asdict()
+            for sample_range in self.sample_ranges
+            if sample_range.key in self.results
+        }
 
-    def lots_of(self, start: int, stop: int) -> list[Lot]:
+    def sample_ranges_of(self, start: int, stop: int) -> list[SampleRange]:
         """Those that have samples for these rows of the output."""
         if self.recipe.shuffle:
-            return self.lots
-        first = bisect_right(self.lots, start, key=lambda lot: lot.stop)
-        return self.lots[first : bisect_left(self.lots, stop, key=lambda lot: lot.start)]
+            return self.sample_ranges
+        first = bisect_right(self.sample_ranges, start, key=lambda sample_range: sample_range.stop)
+        return self.sample_ranges[
+            first : bisect_left(self.sample_ranges, stop, key=lambda sample_range: sample_range.start)
+        ]
 
     @cached_property
     def sizes(self) -> dict[str, int]:
         """The bytes of each prepared field."""
         if not self.recipe.transform:
             return {name: column.nbytes for name, column in self.inputs.items()}
-        known = [self.results[lot.key] for lot in self.lots if lot.key in self.results]
-        unknown = sum(lot.stop - lot.start for lot in self.lots if lot.key not in self.results)
+        known = [
+            self.results[sample_range.key] for sample_range in self.sample_ranges if sample_range.key in self.results
+        ]
+        unknown = sum(
+            sample_range.stop - sample_range.start
+            for sample_range in self.sample_ranges
+            if sample_range.key not in self.results
+        )
         return {
             name: sum(result.sizes[name] for result in known) + unknown * self.estimate.sizes[name]
             for name in self.recipe.types
@@ -104,11 +118,15 @@ class Preparation:
     @cached_property
     def keys(self) -> dict[str, list[str]]:
         """Of each prepared column's shards, by its folder."""
-        everything = digest(" ".join(self.lot_keys))
+        everything = digest(" ".join(self.sample_range_keys))
         groups = []
         for start, stop in zip(self.cuts, self.cuts[1:], strict=False):
-            lots = everything if self.recipe.shuffle else " ".join(lot.key for lot in self.lots_of(start, stop))
-            groups.append(f"{lots} {start} {stop}")
+            sample_ranges = (
+                everything
+                if self.recipe.shuffle
+                else " ".join(sample_range.key for sample_range in self.sample_ranges_of(start, stop))
+            )
+            groups.append(f"{sample_ranges} {start} {stop}")
         keys = {}
         for column in self.columns:
             encoding = column.encoding
@@ -117,34 +135,34 @@ class Preparation:
             keys[column.folder] = [digest(f"{own} {group}") for group in groups]
         return keys
 
-    def blueprint(self) -> Blueprint:
+    def planned_output(self) -> PlannedOutput:
         manifest = self.plain.manifest
         prepared = dict(zip(self.recipe.types, self.columns, strict=False))
         fields = prepared if self.recipe.transform else manifest.fields | prepared
         tables = manifest.tables | ({SOURCE_INDEX: self.columns[-1]} if self.recipe.shuffle else {})
         replaced = sum(column.nbytes for column in self.inputs.values())
-        return Blueprint(
+        return PlannedOutput(
             manifest=replace(manifest, fields=fields, tables=tables),
             keys=self.plain.keys | self.keys,
             stats=dict(stats_axis(text, fields) for text in self.options.stats),
             nbytes=self.plain.nbytes - replaced + sum(self.sizes.values()),
         )
 
-    def missing_groups(self, stock: Stock) -> list[int]:
+    def missing_groups(self, inventory: ShardInventory) -> list[int]:
         groups = range(len(self.cuts) - 1)
-        return [group for group in groups if any(keys[group] in stock.missing for keys in self.keys.values())]
+        return [group for group in groups if any(keys[group] in inventory.missing for keys in self.keys.values())]
 
-    def in_whole_groups(self, stock: Stock) -> Stock:
+    def in_whole_groups(self, inventory: ShardInventory) -> ShardInventory:
         """A sample's fields must come from one call of a transform that may be random. So a group is written whole."""
         if not self.recipe.transform:
-            return stock
-        missing = dict(stock.missing)
-        for group in self.missing_groups(stock):
+            return inventory
+        missing = dict(inventory.missing)
+        for group in self.missing_groups(inventory):
             for column in self.columns:
                 key = self.keys[column.folder][group]
                 missing[key] = Slot(column, group, key)
-        staged = {key: shard for key, shard in stock.staged.items() if key not in missing}
-        return Stock(stock.published, staged, missing)
+        staged = {key: shard for key, shard in inventory.staged.items() if key not in missing}
+        return ShardInventory(inventory.published, staged, missing)
 
     @property
     def _folders(self) -> dict[str, str]:
@@ -153,7 +171,7 @@ class Preparation:
         return {name: column.column.folder for name, column in self.inputs.items()}
 
     def _type(self, name: str) -> ValueType:
-        results = [self.results.get(lot.key, self.estimate) for lot in self.lots]
+        results = [self.results.get(sample_range.key, self.estimate) for sample_range in self.sample_ranges]
         shape = functools.reduce(joined_shape, (result.shapes[name] for result in results))
         return self.recipe.types[name]._replace(shape=shape)
 

@@ -9,7 +9,7 @@ import numpy as np
 from h5convert.common.memory import Array, Indices, Lru
 from h5convert.errors import Failed
 from h5convert.execute.writer import Destination, Shards, write_shards
-from h5convert.hdf5.blocks import Block
+from h5convert.hdf5.read.blocks import Block
 from h5convert.output.staging import Finished
 from h5convert.prepare import spill
 from h5convert.prepare.spill import INDEX_TYPE, Page, PageColumn, in_steps, read_blobs, read_dense
@@ -71,7 +71,7 @@ def _in_order(job: SecondPassJob, spills: _Spills, number: int) -> Iterator[Bloc
 
 
 def _checked(column: PageColumn, value_type: ValueType) -> PageColumn:
-    """A lot that is transformed a second time might not come out as the record remembers it."""
+    """A sample range that is transformed a second time might not come out as the record remembers it."""
     if value_type.is_dense and (column.shape is None or tuple(column.shape) != value_type.shape):
         raise Failed("the transform gives other shapes than it did before for the same samples. Run with --force.")
     return column

@@ -13,8 +13,8 @@ from h5convert.common.memory import Indices
 from h5convert.common.words import decode
 from h5convert.execute.task import rows_of
 from h5convert.format.manifest import Per
-from h5convert.hdf5.blocks import Block
-from h5convert.hdf5.read import Reader
+from h5convert.hdf5.read.blocks import Block
+from h5convert.hdf5.read.reader import Reader
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import ShardRange
@@ -26,7 +26,7 @@ _FILES_OF_A_READER = 3
 
 
 @dataclass(frozen=True)
-class Segments:
+class SourceSegments:
     """Some consecutive segments, and where they come from."""
 
     first: int  # the number of the first
@@ -40,12 +40,12 @@ class Segments:
         """The place in these lists of a sample's segment."""
         return int(self.starts.searchsorted(sample, "right")) - 1
 
-    def around(self, start: int, stop: int) -> "Segments":
+    def around(self, start: int, stop: int) -> "SourceSegments":
         """Those that hold these samples."""
         first, end = self.of(start), self.of(stop - 1) + 1
         cut = slice(first, end)
         starts = self.starts[first : end + 1]
-        return Segments(
+        return SourceSegments(
             self.first + first, starts, self.roots[cut], self.root_starts[cut], self.files[cut], self.paths[cut]
         )
 
@@ -66,12 +66,12 @@ class Segments:
         return digest(json.dumps([self.first, self.starts[:-1].tolist(), self.files]))
 
 
-def all_segments(plan: Plan) -> Segments:
+def all_segments(plan: Plan) -> SourceSegments:
     table, roots, sources = (_table(plan, name) for name in ("segments", "roots", "sources"))
     firsts, root_numbers, source_numbers = table.T
     files = [decode(name) for name in sources[:, 0]]
     paths = [decode(name) for name in roots[:, 0]]
-    return Segments(
+    return SourceSegments(
         first=0,
         starts=np.append(firsts, plan.manifest.samples),
         roots=root_numbers,
@@ -109,14 +109,14 @@ class SourceRun(NamedTuple):
     start: int
     stop: int
     fields: list[SourceField]
-    segments: Segments
+    segments: SourceSegments
 
     @property
     def files(self) -> set[str]:
         return {piece.node.file for field in self.fields for piece in field.rows.pieces} - {""}
 
 
-def source_run(columns: Mapping[str, ColumnPlan], segments: Segments, start: int, stop: int) -> SourceRun:
+def source_run(columns: Mapping[str, ColumnPlan], segments: SourceSegments, start: int, stop: int) -> SourceRun:
     own = segments.around(start, stop)
     fields = []
     for name, column in columns.items():

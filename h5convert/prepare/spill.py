@@ -1,4 +1,4 @@
-"""The scratch file of a lot: pages of as many samples as memory held, one column after another.
+"""The scratch file of a sample range: pages of as many samples as memory held, one column after another.
 
 For a shuffle, a page's rows are sorted by their destinations. So the rows of any range of the output are one run in
 each page. A dense column is its rows end to end; any other is int64 offsets and then its blobs.
@@ -12,7 +12,7 @@ import numpy as np
 
 from h5convert.common.digests import Hasher
 from h5convert.common.memory import Array, Indices, as_bytes
-from h5convert.hdf5.blocks import Block
+from h5convert.hdf5.read.blocks import Block
 from h5convert.prepare.values import ValueType, blobs_of, shape_bytes
 from h5convert.storage.base import OpenFile
 from h5convert.storage.new_file import NewFile
@@ -33,7 +33,7 @@ class Page(NamedTuple):
     columns: Sequence[PageColumn]  # for a shuffle, the last two are the source indices and the destinations
 
 
-class Rows:
+class PageRows:
     """The rows of one column for the next page."""
 
     def __init__(self, value_type: ValueType) -> None:
@@ -94,7 +94,7 @@ class SpillWriter:
         self._file.append(data)
         self.size += len(data)
 
-    def add_page(self, first: int, stop: int, columns: Sequence[Rows], destinations: Indices | None) -> None:
+    def add_page(self, first: int, stop: int, columns: Sequence[PageRows], destinations: Indices | None) -> None:
         """The samples from `first` to `stop` are in `columns`."""
         order = None if destinations is None else np.argsort(destinations)
         placed = [rows.write(self, stop - first, order) for rows in columns]

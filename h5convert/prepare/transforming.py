@@ -9,7 +9,7 @@ from h5convert.common.words import some
 from h5convert.errors import Refused
 from h5convert.model.transform import Transform
 from h5convert.prepare.function import failure, load_function
-from h5convert.prepare.sources import Cursor, Segments, side_by_side
+from h5convert.prepare.sources import Cursor, SourceSegments, side_by_side
 from h5convert.prepare.values import (
     EMPTY_LIST,
     NotStorable,
@@ -19,7 +19,7 @@ from h5convert.prepare.values import (
     empty_as_stored,
     sample_values,
 )
-from h5convert.reader.samples import takes_rng
+from h5convert.reader.batching.samples import takes_rng
 
 POSITIONS = ("_file", "_index", "_segment", "_row")
 
@@ -27,13 +27,13 @@ Stored = dict[str, tuple[ValueType, bytes]]
 """A sample's values by name, as `as_stored` gives them."""
 
 
-class Sample(dict[str, Any]):
+class SourceSample(dict[str, Any]):
     """A transform may ask it for its position. Those keys are not listed, so a loop over it sees only the fields."""
 
     __slots__ = ("index", "segments")
 
     index: int
-    segments: Segments
+    segments: SourceSegments
 
     def __missing__(self, key: str) -> Any:
         if key not in POSITIONS:
@@ -54,7 +54,7 @@ class Sample(dict[str, Any]):
         return self[key] if key in POSITIONS else super().get(key, default)
 
 
-def samples(fields: Sequence[Cursor], segments: Segments, start: int, stop: int) -> Iterator[Sample]:
+def samples(fields: Sequence[Cursor], segments: SourceSegments, start: int, stop: int) -> Iterator[SourceSample]:
     """The samples from `start` to `stop`, as `ShardDataset` would give them."""
     per_sample = [cursor for cursor in fields if cursor.field.per == "sample"]
     for first, end, blocks in side_by_side(per_sample, start, stop):
@@ -63,7 +63,7 @@ def samples(fields: Sequence[Cursor], segments: Segments, start: int, stop: int)
             for cursor, block in zip(per_sample, blocks, strict=True)
         }
         for index in range(first, end):
-            sample = Sample()
+            sample = SourceSample()
             sample.index = index
             sample.segments = segments
             for cursor in fields:
@@ -72,7 +72,7 @@ def samples(fields: Sequence[Cursor], segments: Segments, start: int, stop: int)
             yield sample
 
 
-def _of_segment(cursor: Cursor, segments: Segments, index: int) -> Any:
+def _of_segment(cursor: Cursor, segments: SourceSegments, index: int) -> Any:
     at = segments.of(index)
     row = int(segments.roots[at]) if cursor.field.per == "root" else segments.first + at
     return next(sample_values(cursor.from_row(row)[:1], cursor.field.type))
@@ -87,7 +87,7 @@ class Transformer:
         self._function = load_function(transform)
         self._takes_rng = takes_rng(self._function)
 
-    def __call__(self, sample: Sample) -> Stored:
+    def __call__(self, sample: SourceSample) -> Stored:
         index, segments = sample.index, sample.segments
         try:
             if self._takes_rng:
@@ -134,7 +134,7 @@ class Model(NamedTuple):
     place: str
     may_vary: bool  # whether shapes may differ between samples
 
-    def conformed(self, stored: Stored, segments: Segments, index: int) -> Stored:
+    def conformed(self, stored: Stored, segments: SourceSegments, index: int) -> Stored:
         """The result for one sample, if it fits."""
         if stored.keys() != self.types.keys():
             odd = some([repr(name) for name in sorted(stored.keys() ^ self.types.keys())])

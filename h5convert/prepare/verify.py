@@ -6,19 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.errors import Refused
 from h5convert.events import Listener
 from h5convert.execute.workers import Step, Workers
 from h5convert.format.manifest import SOURCE_INDEX, Column
 from h5convert.model.options import Options
 from h5convert.model.transform import Function, Transform, parse_transform
 from h5convert.plan.output import Plan
-from h5convert.prepare.lots import Lot, destinations, in_tasks, lot_bounds
+from h5convert.prepare.sample_ranges import SampleRange, destinations, in_tasks, sample_range_bounds
 from h5convert.prepare.sources import Cursor, SourceRun, all_segments, cursors, input_columns, side_by_side, source_run
 from h5convert.prepare.spill import in_steps
 from h5convert.prepare.transforming import Stored, Transformer, samples
 from h5convert.prepare.values import EMPTY_LIST, ValueType, as_stored, sample_values
-from h5convert.reader.store import Store
+from h5convert.reader.store.store import Store
 
 COMPARED_BYTES = 4 << 20  # of stored samples in memory at a time
 _MOST_COMPARED = 1 << 16  # samples at a time
@@ -40,11 +39,6 @@ def compare_prepared(
     """
     manifest = store.manifest
     made_with = manifest.options.get("transform")
-    if made_with and transform is None:
-        raise Refused(
-            f"{store.path} was made with the transform {made_with!r}, and nothing that an output records is ever run. "
-            "Give it again, with --transform FILE.py:NAME."
-        )
     if manifest.samples != plan.manifest.samples:
         return [f"the output has {manifest.samples:,} samples, and the sources {plan.manifest.samples:,}"]
     inputs = input_columns(plan, transforms=bool(made_with))
@@ -57,8 +51,14 @@ def compare_prepared(
     columns = list(inputs.values())
     budget = workers.budget(columns, memory)
     sample_bytes = sum(column.nbytes for column in columns) / manifest.samples
-    lots = [Lot(start, stop, "") for start, stop in lot_bounds(manifest.samples, sample_bytes, shuffle=True)]
-    runs = [source_run(inputs, segments, each[0].start, each[-1].stop) for each in in_tasks(lots, columns, budget.jobs)]
+    sample_ranges = [
+        SampleRange(start, stop, "")
+        for start, stop in sample_range_bounds(manifest.samples, sample_bytes, shuffle=True)
+    ]
+    runs = [
+        source_run(inputs, segments, each[0].start, each[-1].stop)
+        for each in in_tasks(sample_ranges, columns, budget.jobs)
+    ]
     jobs = [_Job(store, run, function, budget.memory // 2) for run in runs]
     step = Step("comparing", [sum(field.nbytes for field in run.fields) for run in runs])
     return list(filter(None, workers.metered(_first_difference, jobs, step, listener, jobs=budget.jobs)))

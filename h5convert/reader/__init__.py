@@ -1,1 +1,1 @@
-"""Reads an output. Imports neither h5py, zarr nor typer, and torch only in `collate`, `sampler` and `loader`."""
+"""Reads an output. Imports neither h5py, zarr nor typer, and torch only in `torch/`."""

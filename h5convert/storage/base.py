@@ -101,7 +101,7 @@ class Storage(ABC):
 
     @abstractmethod
     def move_in(self, path: str, location: str) -> None:
-        """Put a finished, synced file from `workbench` at its location, and remove the original."""
+        """Put a finished, synced file from `temporary_folder` at its location, and remove the original."""
 
     @abstractmethod
     def move(self, origin: str, target: str) -> None:
@@ -120,7 +120,7 @@ class Storage(ABC):
         """Take the lock of this name, or give None if a living process has it."""
 
     @abstractmethod
-    def workbench(self, folder: str) -> str:
+    def temporary_folder(self, folder: str) -> str:
         """The local folder in which to write files that will be moved into `folder`."""
 
     # The rest concerns real folders and times. A store of objects has neither, and keeps these defaults.

@@ -194,7 +194,7 @@ class LocalStorage(Storage):
         os.close(fd)
         return None
 
-    def workbench(self, folder: str) -> str:
+    def temporary_folder(self, folder: str) -> str:
         return folder
 
     def is_file(self, location: str) -> bool:

@@ -1,15 +1,19 @@
 """Many small operations at once. In a bucket each waits for a reply, so they run side by side."""
 
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 from h5convert import storage as storages
 from h5convert.storage.base import Stamp
 
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
 T = TypeVar("T")
 R = TypeVar("R")
 
-REQUESTS_AT_ONCE = 16
+REQUESTS_AT_ONCE = 32
 
 
 def map_requests(function: Callable[[T], R], items: Iterable[T], is_local: bool) -> list[R]:
@@ -17,11 +21,18 @@ def map_requests(function: Callable[[T], R], items: Iterable[T], is_local: bool)
     items = list(items)
     if is_local or len(items) < 2:
         return [function(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(REQUESTS_AT_ONCE)
-    try:
+    with thread_pool(REQUESTS_AT_ONCE) as pool:
         return list(pool.map(function, items))
+
+
+@contextlib.contextmanager
+def thread_pool(threads: int) -> Iterator["Executor"]:
+    """After an error or Ctrl-C, it starts nothing more."""
+    from concurrent.futures import ThreadPoolExecutor  # a run with nothing to do starts sooner without it
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool
     finally:
         pool.shutdown(cancel_futures=True)
 

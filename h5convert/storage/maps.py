@@ -23,6 +23,7 @@ except ImportError:
     resource = None  # type: ignore[assignment]
 
 PAGE_BYTES = mmap.PAGESIZE
+ADVICE_BYTES = 1 << 17  # the kernel cuts longer advice down to the device's readahead, which may be this small
 MOST_MAPS = 24_000  # in a process. Each takes up to two of the 65,530 mappings that Linux allows
 MOST_ADDRESSES = 1 << 43  # for one region: a sixteenth of what a process has on x86-64
 

@@ -14,10 +14,6 @@ class Member(NamedTuple):
     is_link: bool
 
 
-def working_folder() -> str:
-    return os.getcwd()
-
-
 def absolute(path: str, start: str | None = None) -> str:
     """A tidy absolute path to the same file. A relative one begins at `start`, or at the working directory.
 
@@ -36,30 +32,6 @@ def absolute(path: str, start: str | None = None) -> str:
         elif name not in ("", os.curdir):
             result = os.path.join(result, name)
     return result
-
-
-def real(path: str) -> str:
-    """With every link resolved. For a dangling link, this is where its target would appear."""
-    return os.path.realpath(path)
-
-
-def exists(path: str) -> bool:
-    """False for a dangling link."""
-    return os.path.exists(path)
-
-
-def has_name(path: str) -> bool:
-    """True for a dangling link."""
-    return os.path.lexists(path)
-
-
-def is_file(path: str) -> bool:
-    """Whether it is a regular file, or a link to one."""
-    return os.path.isfile(path)
-
-
-def is_link(path: str) -> bool:
-    return os.path.islink(path)
 
 
 def nearest_folder(path: str) -> str:
@@ -81,10 +53,6 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:  # a link in a circle, or into a folder that is closed to us
         return False
-
-
-def is_pattern(text: str) -> bool:
-    return glob.has_magic(text)
 
 
 def expand(pattern: str, start: str | None = None) -> list[str]:

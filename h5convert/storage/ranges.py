@@ -27,7 +27,7 @@ _MOST_STREAKS = 16  # places in one object from which reads may go on
 
 
 @dataclass(eq=False)
-class _Request:
+class _Fetch:
     """Consecutive pages of one object, which have arrived or are on their way."""
 
     key: bytes
@@ -38,17 +38,17 @@ class _Request:
         return self.reply.done() and self.reply.exception() is not None
 
 
-class _Pages:
+class _Fetches:
     """The requests of this process. What was asked for longest ago goes first."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.pool = ThreadPoolExecutor(CONNECTIONS, "h5convert-fetch")
-        self.requests: OrderedDict[_Request, None] = OrderedDict()
-        self.by_object: dict[bytes, dict[int, _Request]] = {}  # by key, and then by page number
+        self.requests: OrderedDict[_Fetch, None] = OrderedDict()
+        self.by_object: dict[bytes, dict[int, _Fetch]] = {}  # by key, and then by page number
         self._count = 0
 
-    def add(self, request: _Request) -> None:
+    def add(self, request: _Fetch) -> None:
         """A reader that already has a request still gets its bytes after that has been forgotten."""
         self.requests[request] = None
         self.by_object.setdefault(request.key, {}).update(dict.fromkeys(request.pages, request))
@@ -65,9 +65,9 @@ class _Pages:
 
 
 @functools.cache
-def _pages_of(process: int) -> _Pages:
+def _fetches_of(process: int) -> _Fetches:
     """Threads, and requests that are under way, do not survive a fork."""
-    return _Pages()
+    return _Fetches()
 
 
 @dataclass
@@ -110,7 +110,7 @@ class RemoteFile(OpenFile):
         if offset < 0 or offset + size > self._size:
             raise EOFError
         pages = self._pages(offset, size)
-        request = _pages_of(os.getpid()).by_object.get(self._key, {}).get(pages.start)  # no lock: each chunk comes by
+        request = _fetches_of(os.getpid()).by_object.get(self._key, {}).get(pages.start)  # no lock: each chunk comes by
         if request is None or request.pages.stop < pages.stop or request.has_failed():
             data = memoryview(bytearray(size))
             self.read_into(offset, data)
@@ -126,7 +126,7 @@ class RemoteFile(OpenFile):
         for start in range(offset, end, WINDOW):
             stop = min(start + WINDOW, end)
             pages = self._pages(start, stop - start)
-            self.misses += pages.start not in _pages_of(os.getpid()).by_object.get(self._key, ())
+            self.misses += pages.start not in _fetches_of(os.getpid()).by_object.get(self._key, ())
             requests = self._request([pages])
             self._read_ahead(pages, stop - start)
             for request in requests:
@@ -160,12 +160,12 @@ class RemoteFile(OpenFile):
             streak.fetched = stop
             self.will_need(start * PAGE, (stop - start) * PAGE)
 
-    def _request(self, runs: Iterable[range]) -> list[_Request]:
+    def _request(self, runs: Iterable[range]) -> list[_Fetch]:
         """Start fetching what is missing of these ascending runs of pages. Gives all the requests that cover them."""
-        pages = _pages_of(os.getpid())
+        pages = _fetches_of(os.getpid())
         with pages.lock:
             held = pages.by_object.get(self._key, {})
-            covering: dict[_Request, None] = {}
+            covering: dict[_Fetch, None] = {}
             missing = []
             page = 0
             for run in runs:
@@ -181,7 +181,7 @@ class RemoteFile(OpenFile):
                         page = request.pages.stop
             # To fetch a page that nobody needs is cheaper than a further request.
             for run in runs_among(missing, gap=1, longest=max(1, LARGEST_REQUEST // PAGE)) if missing else ():
-                request = _Request(self._key, run, self._start(run, pages.pool))
+                request = _Fetch(self._key, run, self._start(run, pages.pool))
                 pages.add(request)
                 covering[request] = None
         return list(covering)

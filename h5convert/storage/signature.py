@@ -1,7 +1,8 @@
 """Tells HDF5 files from others by their names and first bytes, without h5py."""
 
+import os
+
 from h5convert import storage
-from h5convert.storage import paths
 from h5convert.storage.base import OpenFile, Stamp
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -40,7 +41,7 @@ def is_source(location: str, stamp: Stamp | None = None) -> bool:
         return True  # with a signature or without: then it is a bad source
     try:
         if not storage.is_url(location):
-            return paths.is_file(location) and has_signature(storage.open_file(location))
+            return os.path.isfile(location) and has_signature(storage.open_file(location))
         file = storage.open_file(location, stamp)
         size = min(file.size(), LARGEST_SNIFFED_USER_BLOCK + len(SIGNATURE))
         return size > 0 and find_signature(file.read(0, size)) is not None

@@ -15,8 +15,8 @@ from h5convert import ShardDataset, ShardLoader, ShardSampler, convert
 from h5convert.cli.app import app
 from h5convert.commands import bench
 from h5convert.commands.bench.advice import conclude
+from h5convert.commands.bench.baseline import H5Dataset
 from h5convert.commands.bench.timing import Result
-from h5convert.hdf5.baseline import H5Dataset
 
 Y = np.arange(40)
 

@@ -14,8 +14,9 @@ from typer.testing import CliRunner
 
 from h5convert import H5ConvertError, ShardDataset, convert
 from h5convert.cli.app import app
-from h5convert.commands.config import KEYWORDS, load_config
+from h5convert.commands.config import load_config
 from h5convert.commands.config_out import save_config
+from h5convert.commands.convert import OPTIONS
 
 PLAIN = 'sources = ["raw/new", "bin/*.h5"]  # "é"\nout = "out"\nfields = ["x"]\nshard_size = "1MiB"\nskip_bad = true\n'
 MEANING = {"sources": ["raw/new", "bin/*.h5"], "out": "out", "fields": ["x"], "shard_size": "1MiB", "skip_bad": True}
@@ -29,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 def load(content, file="job.toml"):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_bytes(content.encode() if isinstance(content, str) else content)
-    return load_config(file)
+    return load_config(file, OPTIONS)
 
 
 def run(*arguments, code=0):
@@ -39,7 +40,7 @@ def run(*arguments, code=0):
 
 
 def test_every_keyword_of_convert_can_be_set():
-    assert set(KEYWORDS) == set(inspect.signature(convert).parameters) - {"config", "executor", "listener"}
+    assert set(OPTIONS) == set(inspect.signature(convert).parameters) - {"sources", "executor", "listener"}
 
 
 SAVED_AS = {
@@ -154,7 +155,7 @@ def test_any_name_survives_a_saved_config():
     fields = [word for name in names for word in ("-f", name)]
     save_config(["convert", "./-a.h5", "--axis", "-1", "--sample", "row", *fields, "--skip-bad"], "job.toml")
     expected = {"sources": ["-a.h5"], "out": "shards", "axis": -1, "sample": "row", "fields": names, "skip_bad": True}
-    assert load_config("job.toml") == tomllib.loads(Path("job.toml").read_text()) == expected
+    assert load_config("job.toml", OPTIONS) == tomllib.loads(Path("job.toml").read_text()) == expected
 
 
 def test_inspect_writes_over_a_config_and_nothing_else():

@@ -21,7 +21,7 @@ FILTERS = {
 def seeds(count, tiny):
     """Run a test with this many seeds as shipped, and with the first few again with tiny blocks."""
     cases = [(seed, "default") for seed in range(count)] + [(seed, "tiny") for seed in range(tiny)]
-    return pytest.mark.parametrize(("seed", "gears"), cases, indirect=["gears"])
+    return pytest.mark.parametrize(("seed", "tuning"), cases, indirect=["tuning"])
 
 
 def random_values(rng, shape, dtype):
@@ -67,7 +67,7 @@ def assert_same_bits(actual, expected):
 
 
 @seeds(24, tiny=8)
-def test_the_output_equals_what_was_written(tmp_path, out, seed, gears):
+def test_the_output_equals_what_was_written(tmp_path, out, seed, tuning):
     rng = random.Random(f"{seed}{out.suffix}")
     counts = [rng.randint(1, 40), *(rng.choice([0, 1, 7, 33]) for _ in range(rng.randint(0, 3)))]
     rng.shuffle(counts)
@@ -93,7 +93,7 @@ def test_the_output_equals_what_was_written(tmp_path, out, seed, gears):
 
 
 @seeds(12, tiny=8)
-def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed, gears):
+def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed, tuning):
     rng = random.Random(f"{seed}{out.suffix}")
     values = random_values(rng, [rng.randint(6, 14) for _ in range(3)], np.dtype(rng.choice(DTYPES)))
     with new_file(rng, tmp_path / "a.h5") as file:
@@ -108,7 +108,7 @@ def test_any_crop_along_any_axis_equals_numpys(tmp_path, out, seed, gears):
 
 
 @seeds(4, tiny=3)
-def test_text_and_sequences_equal_what_was_written(tmp_path, out, seed, gears):
+def test_text_and_sequences_equal_what_was_written(tmp_path, out, seed, tuning):
     rng = random.Random(f"{seed}{out.suffix}")
     texts = ["".join(rng.choices("aé漢🙂 \n", k=rng.choice([0, 1, 5, 90]))) for _ in range(60)]
     sequences = [rng.choices(range(-99, 99), k=rng.choice([0, 1, 5, 90])) for _ in texts]

@@ -222,7 +222,7 @@ def write_mixed(path, rows, rng):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_a_changed_row_of_any_kind_is_found(tmp_path, out, gears, seed):
+def test_a_changed_row_of_any_kind_is_found(tmp_path, out, tuning, seed):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(5, 25, 3)
     for number, rows in enumerate(lengths):

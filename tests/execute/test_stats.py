@@ -24,8 +24,8 @@ def stats_of(sources, out, stats="x", **options):
 
 
 @pytest.fixture
-def blocks(gears, request, monkeypatch):
-    """`gears`, and with them the blocks of statistics."""
+def blocks(tuning, request, monkeypatch):
+    """`tuning`, and with them the blocks of statistics."""
     if "tiny" in request.node.callspec.params.values():
         monkeypatch.setattr(moments, "BLOCK_VALUES", 13)
         monkeypatch.setattr(moments, "MOST_EXACT_VALUES", 40)

@@ -1,4 +1,4 @@
-"""Columns of every kind come back as numpy has them: in each format, mapped or not, and in every gear."""
+"""Columns of every kind come back as numpy has them: in each format, mapped or not, and at any block size."""
 
 import math
 from itertools import pairwise
@@ -8,13 +8,13 @@ import pytest
 import scipy.sparse
 
 from h5convert.common.memory import Buffers
+from h5convert.common.runs import copy_runs
 from h5convert.format.arrays import shard_writer
 from h5convert.format.columns import Encoding, Packer, objects
-from h5convert.format.files import Files
 from h5convert.format.manifest import Column
-from h5convert.common.runs import copy_runs
+from h5convert.format.read.columns import ColumnReader
+from h5convert.format.read.files import Files
 from h5convert.format.sparse import SparseRows
-from h5convert.reader.columns import ColumnReader
 
 ROWS = 23
 DTYPES = ["|u1", "|b1", "<i2", "<f4", "<i8", "<c16", "<M8[s]"]
@@ -112,7 +112,7 @@ def store(folder, rng, element, shape, storage, dtype=None):
 
 
 @pytest.fixture(params=STORAGE)
-def storage(request, monkeypatch, gears):
+def storage(request, monkeypatch, tuning):
     monkeypatch.setattr("h5convert.storage.maps.MOST_MAPS", 0 if "not mapped" in request.param else 24_000)
     return STORAGE[request.param]
 
@@ -147,14 +147,15 @@ def test_ragged_rows_come_flat_and_padded_with_their_shapes(tmp_path, storage):
             fill = rng.choice([0, -1, 7]).astype(rows[0].dtype)
             wanted = [rows[row] for row in at]
             shapes = np.array([row.shape for row in wanted], "i8").reshape(-1, len(shape))
-            flat = np.concatenate([rows[0].reshape(-1)[:0], *wanted], axis=None)
-            assert_same(list(reader.take_flat(at)), [flat, shapes])
+            assert_same(reader.shapes(at), shapes)
             assert_same(reader.lengths(at), shapes[:, shape.index(None)])
-            room = np.maximum(shapes.max(axis=0, initial=0), [length or 0 for length in shape])
-            padded = np.full((len(at), *room), fill)
-            for target, row in zip(padded, wanted, strict=True):
-                target[tuple(map(slice, row.shape))] = row
-            assert_same(list(reader.take_padded(at, fill)), [padded, shapes])
+            size = int(rng.integers(1, len(at) + 2))
+            for first, batch in zip(range(0, len(at), size), reader.take_padded(at, size, fill), strict=True):
+                own = shapes[first : first + size]
+                padded = np.full((len(own), *own.max(axis=0)), fill)
+                for target, row in zip(padded, wanted[first:], strict=False):
+                    target[tuple(map(slice, row.shape))] = row
+                assert_same(list(batch), [padded, own])
 
 
 def test_boxes_are_the_slices_of_numpy(tmp_path, storage):
@@ -172,7 +173,7 @@ def test_boxes_are_the_slices_of_numpy(tmp_path, storage):
 
 
 def test_the_byte_ranges_of_rows_are_all_that_reading_them_needs(tmp_path, storage, monkeypatch):
-    monkeypatch.setattr("h5convert.format.stored.StoredArray.verify", lambda self, number: None)
+    monkeypatch.setattr("h5convert.format.read.chunk_reader.ChunkReader.verify", lambda self, number: None)
     for reader, rows, rng in columns(tmp_path, storage):
         at = rng.integers(ROWS, size=3)
         needed = {}
@@ -217,7 +218,7 @@ def test_sparse_indices_take_the_narrowest_type_that_holds_the_last_column(tmp_p
     )
 
 
-def test_sparse_rows_are_cut_and_made_dense_as_scipy_does(gears):
+def test_sparse_rows_are_cut_and_made_dense_as_scipy_does(tuning):
     matrix = scipy.sparse.random_array((40, 11), density=0.3, format="csr", rng=np.random.default_rng(0))
     rows = SparseRows(matrix.indptr.astype("i8"), matrix.indices, matrix.data, 11)
     for cut in (slice(None), slice(3, 17), slice(9, 2), slice(None, None, -3), slice(35, 99)):

@@ -26,7 +26,7 @@ def build(out, values=X):
 @pytest.fixture
 def built(out, monkeypatch):
     """An uncompressed output, whose files the reader looks at before every batch."""
-    monkeypatch.setattr("h5convert.format.mapped.CHECK_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("h5convert.format.read.maps.CHECK_PAUSE_SECONDS", 0)
     build(out)
     return out
 

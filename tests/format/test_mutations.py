@@ -39,7 +39,7 @@ def write_source(path, rng):
 def read_everything(out):
     ds = ShardDataset(out)
     rows = np.arange(len(ds))
-    padded = ShardDataset(out, ["tokens", "images"]).gather_padded(rows)
+    padded = ShardDataset(out, ["tokens", "images"]).gather_padded(rows, len(rows), 0, np.empty)[0]
     return [
         ds.take(rows[::-1]),
         ShardDataset(out, ["_segment", "_row"]).take(rows),
@@ -67,7 +67,7 @@ def mutate(content, rng):
 
 def survey(out, checksums):
     """For each part, how many mutations ended in which way. It runs in a process of its own, under limits."""
-    from h5convert.format import locator
+    from h5convert.format.read import locator
 
     if not checksums:  # as in a column that is too large to verify whole
         locator.VERIFIED_BYTES = 0

@@ -17,7 +17,7 @@ from support import cli, published, write
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 from h5convert.errors import BadSource
 from h5convert.events import Listener
-from h5convert.hdf5.files import open_source
+from h5convert.hdf5.file.opening import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped")
 

@@ -47,7 +47,7 @@ def test_names_are_numbered_as_they_first_appear(tmp_path, old, options, field, 
     assert report.skipped == []
 
 
-def test_codes_widen_when_the_names_outgrow_them(tmp_path, gears):
+def test_codes_widen_when_the_names_outgrow_them(tmp_path, tuning):
     write_kinds(tmp_path / "a.h5", list(range(100)), [99, -1])
     write_kinds(tmp_path / "b.h5", list(range(500, 600)), [99, -1, 0])
 
@@ -101,7 +101,7 @@ def test_the_categoricals_of_a_pandas_table_are_numbered_too(tmp_path):
 
 
 @pytest.mark.parametrize("masked", [0, 2])
-def test_masked_values_are_not_given_in_silence(tmp_path, masked, gears):
+def test_masked_values_are_not_given_in_silence(tmp_path, masked, tuning):
     source = write(tmp_path / "a.h5", {"n/values": np.arange(8), "n/mask": np.arange(8) >= 8 - masked})
     with h5py.File(source, "a") as file:
         file["n"].attrs["encoding-type"] = "nullable-integer"

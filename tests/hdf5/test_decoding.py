@@ -50,7 +50,7 @@ def write_variables(path, variables):
     return path
 
 
-def test_values_and_dtypes_are_xarrays(tmp_path, gears):
+def test_values_and_dtypes_are_xarrays(tmp_path, tuning):
     variables = {f"v{n}": (np.array(values, dtype), attrs) for n, (dtype, values, attrs) in enumerate(VARIABLES)}
     variables["time"] = (np.arange(6), {"units": "days since 2000-02-27", "bounds": "edges"})
     variables["edges"] = (np.arange(12.0).reshape(6, 2), {})

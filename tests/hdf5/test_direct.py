@@ -14,9 +14,9 @@ from support import write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 from h5convert.events import Listener
-from h5convert.hdf5 import chunk_index
-from h5convert.hdf5.read import Reader
-from h5convert.hdf5.scan import Request, scan_file
+from h5convert.hdf5.file import chunk_index
+from h5convert.hdf5.read.reader import Reader
+from h5convert.hdf5.scan.source import Request, scan_file
 from h5convert.model.selector import Selector
 
 VALUES = np.arange(1, 1 + 22 * 10, dtype="i4").reshape(22, 10) * 100_003
@@ -335,7 +335,7 @@ def test_an_hdf5_that_leaves_the_user_block_out_of_chunk_addresses(source, monke
 
 @pytest.mark.filterwarnings("ignore:.*never written")
 @pytest.mark.parametrize("seed", range(6))
-def test_any_box_of_many_small_chunks(source, gears, seed):
+def test_any_box_of_many_small_chunks(source, tuning, seed):
     generator = np.random.default_rng(seed)
     shape = [(700,), (40, 23), (11, 9, 10)][seed % 3]
     record = np.dtype([("id", ">i2"), ("pair", "f4", (2,))])

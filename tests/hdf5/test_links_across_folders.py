@@ -8,8 +8,8 @@ import pytest
 from support import write
 
 from h5convert import ShardDataset, convert
-from h5convert.hdf5.discover import discover
-from h5convert.hdf5.tree import Tree
+from h5convert.hdf5.file.tree import Tree
+from h5convert.hdf5.find.discover import discover
 from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
 from h5convert.storage import paths
@@ -143,7 +143,7 @@ def test_files_are_looked_for_in_the_order_of_hdf5(tmp_path, monkeypatch, kind, 
         np.testing.assert_array_equal(converted(source, tmp_path / "out"), VALUES + number)
 
 
-def test_a_file_in_the_middle_of_a_chain_of_links_is_an_input(tmp_path, gears):
+def test_a_file_in_the_middle_of_a_chain_of_links_is_an_input(tmp_path, tuning):
     write(tmp_path / "d.h5", {"first": VALUES, "second": -VALUES})
     link(tmp_path / "c.h5", z=("d.h5", "/first"))
     link(tmp_path / "b.h5", y=("c.h5", "/z"))

@@ -28,7 +28,7 @@ def write_units(path, stops, columns):
 
 
 @pytest.mark.parametrize("options", [{"root": "units"}, {"root": "units", "fields": ["id", "t:float32", "xy", "tags"]}])
-def test_a_column_with_its_index_is_one_ragged_field(tmp_path, out, options, gears):
+def test_a_column_with_its_index_is_one_ragged_field(tmp_path, out, options, tuning):
     stops = [3, 3, 4, 11, 12]
     columns = {"t": np.arange(12.0), "xy": np.arange(24).reshape(12, 2), "tags": np.array(list("abcdefghijkl"), "S")}
     write_units(tmp_path / "a.nwb", stops, columns)
@@ -69,7 +69,7 @@ def put(file, name, value):
     return file[name]
 
 
-def test_matlabs_text_and_cells_are_what_matlab_shows(tmp_path, out, gears):
+def test_matlabs_text_and_cells_are_what_matlab_shows(tmp_path, out, tuning):
     names = ["küche", "", "🙂 room"]
     vectors = [np.array([1.5, 2]), np.empty(0), np.array([[3.0], [4], [5]])]
     matrices = [np.ones((2, 3), "i2"), np.empty((0, 0)), np.arange(8, dtype="i2").reshape(2, 4)]
@@ -122,7 +122,7 @@ def test_matlabs_sparse_matrices_turn_as_its_dense_ones_do(tmp_path, density):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_whole_episodes_equal_their_slices(tmp_path, seed, gears):
+def test_whole_episodes_equal_their_slices(tmp_path, seed, tuning):
     rng = np.random.default_rng(seed)
     bounds = np.sort(rng.integers(0, 61, 40)).reshape(-1, 2) if seed else np.arange(0, 60, 3)[:, None] + [0, 2]
     values = rng.integers(0, 99, (3, 60))

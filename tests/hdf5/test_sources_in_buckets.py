@@ -11,8 +11,8 @@ from support import cli, published, write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 from h5convert.events import Listener
-from h5convert.hdf5.discover import discover
-from h5convert.hdf5.files import open_source
+from h5convert.hdf5.file.opening import open_source
+from h5convert.hdf5.find.discover import discover
 from h5convert.model.selector import Selector
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped")
@@ -98,7 +98,7 @@ def write_every_placement(path, libver):
 
 @pytest.mark.filterwarnings("ignore:.*never written")
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
-def test_every_placement_gives_the_bytes_that_a_local_file_gives(s3, bucket, raw, tmp_path, gears, libver):
+def test_every_placement_gives_the_bytes_that_a_local_file_gives(s3, bucket, raw, tmp_path, tuning, libver):
     write_every_placement(raw / "a.h5", libver)
     s3.upload(raw, bucket)
     crops = ["a=wide[:, 5:9]", "b=gzip[::-1, 1::2]", "c=wide[:, ::7]", "d=lzf[:, 2]"]
@@ -234,7 +234,7 @@ def test_an_object_that_is_replaced_midway_fails_the_run(s3, bucket, raw, tmp_pa
     np.testing.assert_array_equal(column(bucket, tmp_path / "out"), noise(64, 4096)[::-1])
 
 
-def test_an_outage_at_any_request_is_neither_damage_nor_a_reason_to_skip(s3, bucket, proxy, raw, tmp_path, tiny_gears):
+def test_an_outage_at_any_request_is_neither_damage_nor_a_reason_to_skip(s3, bucket, proxy, raw, tmp_path, tiny_tuning):
     write(raw / "good.h5", {"x": VALUES})
     write(raw / "a.h5", {"x": VALUES}, chunks=(1, 5), compression="lzf")
     options = {"skip_bad": True, "jobs": 1, "storage_options": {"retry_config": {"max_retries": 0}}}

@@ -8,7 +8,7 @@ import pytest
 from scipy import sparse
 
 from h5convert import H5ConvertError, ShardDataset, convert
-from h5convert.hdf5.read import Reader
+from h5convert.hdf5.read.reader import Reader
 
 
 def write_matrix(path, matrix, name="X", old=False, **storage):
@@ -34,7 +34,7 @@ def untidy(seed, shape, kind, dtype="f4"):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_any_crop_of_any_matrix_equals_scipys(tmp_path, seed, gears):
+def test_any_crop_of_any_matrix_equals_scipys(tmp_path, seed, tuning):
     rng = random.Random(seed)
     slices = {":": np.s_[:], "2:-3": np.s_[2:-3], "1::3": np.s_[1::3], "::-2": np.s_[::-2]}
     crop = rng.choices(sorted(slices), k=2) if seed > 3 else [":", ":"]
@@ -55,7 +55,7 @@ def test_any_crop_of_any_matrix_equals_scipys(tmp_path, seed, gears):
     np.testing.assert_array_equal(found, np.concatenate(expected))
 
 
-def test_columns_are_transposed_in_one_pass_however_many_shards_they_fill(tmp_path, tiny_gears, monkeypatch):
+def test_columns_are_transposed_in_one_pass_however_many_shards_they_fill(tmp_path, tiny_tuning, monkeypatch):
     matrix = sparse.random(200, 40, 0.2, "csc", rng=0)
     source = write_matrix(tmp_path / "a.h5", matrix)
     entries = []

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from h5convert import ShardDataset, ShardSampler, Windows, pad_collate
 from h5convert.cli.app import app
-from h5convert.reader.columns import ColumnReader
+from h5convert.format.read.columns import ColumnReader
 
 equal = np.testing.assert_array_equal
 

@@ -18,7 +18,7 @@ def cell(items):
 
 
 @pytest.mark.parametrize("seed", [0, 3])
-def test_samples_equal_what_hdf5storage_reads(seed, gears):
+def test_samples_equal_what_hdf5storage_reads(seed, tuning):
     rng = np.random.default_rng(seed)
     axis = [0, -1][seed % 2]  # in MATLAB's order
     files = []

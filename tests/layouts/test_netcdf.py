@@ -31,7 +31,7 @@ def save(dataset, path, **options):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_decoded_steps_equal_what_xarray_reads(seed, gears):
+def test_decoded_steps_equal_what_xarray_reads(seed, tuning):
     rng = np.random.default_rng(seed)
     size = int(rng.integers(2, 6))  # of every axis, so that lengths say nothing
     dimensions = GRID if seed % 2 else ("lat", "time", "lon")

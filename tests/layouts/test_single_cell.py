@@ -50,7 +50,7 @@ def names_of(ds, field):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_cells_equal_what_anndata_reads(seed, gears):
+def test_cells_equal_what_anndata_reads(seed, tuning):
     rng = np.random.default_rng(seed)
     form = [scipy.sparse.csr_matrix, scipy.sparse.csc_matrix, np.asarray][seed]
     files = [write_cells(f"{number}.h5ad", rng, form) for number in range(1 + (seed + 1) % 3)]

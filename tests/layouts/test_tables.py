@@ -29,7 +29,7 @@ def save(path, format="table", **frames):
 
 
 @pytest.mark.parametrize("seed", [0, 2])
-def test_rows_of_a_table_equal_what_pandas_reads(seed, gears):
+def test_rows_of_a_table_equal_what_pandas_reads(seed, tuning):
     rng = np.random.default_rng(seed)
     files = [f"{number}.h5" for number in range(1 + seed)]
     for file in files:
@@ -105,7 +105,7 @@ def test_keys_with_the_same_columns_are_segments(rng):
     equal(ds.column("table/index"), pd.concat(frames.values()).index)
 
 
-def test_keys_with_the_same_index_stand_side_by_side(rng, gears):
+def test_keys_with_the_same_index_stand_side_by_side(rng, tuning):
     frame = people(rng, 9)
     ds, _ = converted(save("a.h5", "fixed", X=frame, y=frame["height"] * 2))
     equal(ds.column("y/values"), frame["height"] * 2)

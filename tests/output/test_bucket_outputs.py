@@ -59,7 +59,7 @@ def test_it_holds_the_files_of_a_folder_and_updates_like_one(raw, bucket, s3, ob
     assert second.shards_written == (second.shards if "shuffle" in options else 0)
     assert objects(bucket) == local(raw, **options) | {"x/notes.txt": b"mine"}
     assert [name for name in s3.names(bucket) if name.startswith(".h5convert/")] == [".h5convert/build.json"]
-    assert not os.listdir(storage.of(bucket).workbench(f"{bucket}/.h5convert/staged"))
+    assert not os.listdir(storage.of(bucket).temporary_folder(f"{bucket}/.h5convert/staged"))
 
 
 def test_a_damaged_or_missing_object_is_written_again(raw, bucket, s3, objects):

@@ -8,7 +8,7 @@ from h5convert.common.digests import digest
 from h5convert.events import Silent
 from h5convert.execute.pools import LocalWorkers
 from h5convert.execute.survey import make_plan, preflight, scan_sources
-from h5convert.hdf5.discover import discover
+from h5convert.hdf5.find.discover import discover
 from h5convert.model.labels import Declarations
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector
@@ -51,5 +51,5 @@ def keys_digest(folder, selection, codec):
 
 
 @pytest.mark.parametrize(("selection", "codec", "released"), RELEASED)
-def test_keys_are_those_of_the_first_release(tmp_path, selection, codec, released, gears):
+def test_keys_are_those_of_the_first_release(tmp_path, selection, codec, released, tuning):
     assert keys_digest(tmp_path, selection, codec).startswith(released)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
         ("lr/**/x", "/hr/*/y", "lr/a/{}/x", "hr/a/{}/y"),
     ],
 )
-def test_a_star_in_a_field_takes_what_the_roots_star_matched(tmp_path, root, field, lr, hr, gears):
+def test_a_star_in_a_field_takes_what_the_roots_star_matched(tmp_path, root, field, lr, hr, tuning):
     numbers = [1, 2, 12, 21]
     datasets = {lr.format(n): [n] for n in numbers} | {hr.format(n): [-n] for n in numbers}
 
@@ -51,7 +51,7 @@ def test_a_missing_partner_is_refused_by_name_or_left_out(tmp_path):
 
 
 @pytest.mark.parametrize("fields", [None, ["x", "y"]])
-def test_incomplete_segments_are_left_out_and_recorded(tmp_path, fields, gears):
+def test_incomplete_segments_are_left_out_and_recorded(tmp_path, fields, tuning):
     whole = {f"{group}/{name}": [n, n] for n, group in enumerate("bcd") for name in "xy"}
     write(tmp_path / "1.h5", {"a/x": [9, 9], **whole})
     write(tmp_path / "2.h5", {"e/y": [9, 9]})

@@ -12,13 +12,13 @@ from prepared import SELECTION, assert_same, fields_of, reshape, write_episodes
 from support import cli_json, published, write
 
 from h5convert import H5ConvertError, Listener, ShardDataset, Windows, convert
-from h5convert.prepare.lots import destinations
+from h5convert.prepare.sample_ranges import destinations
 
 POSITIONS = ["_source_index", "_segment", "_row"]
 
 
 @pytest.mark.parametrize(("seed", "transform"), [(0, None), (1, reshape)])
-def test_the_output_is_a_permutation(tmp_path, out, gears, seed, transform):
+def test_the_output_is_a_permutation(tmp_path, out, tuning, seed, transform):
     samples = write_episodes(tmp_path / "raw", seed)
     sizes = {"shard_size": [400, 1000][seed], "chunk_size": 40, "jobs": 1 + seed}
     convert(tmp_path / "raw", out, shuffle=True, seed=seed, transform=transform, **SELECTION, **sizes)
@@ -44,7 +44,7 @@ def test_the_bytes_depend_on_the_seed_alone(tmp_path, out, request):
     write_episodes(tmp_path / "raw", 3, files=3)
     first = converted("first", jobs=1)
     assert converted("other", jobs=1, seed=1) != first
-    request.getfixturevalue("tiny_gears")
+    request.getfixturevalue("tiny_tuning")
     assert converted("again", jobs=2, memory="64M") == first
 
 
@@ -71,7 +71,7 @@ def test_each_chunk_is_decoded_about_once(tmp_path, monkeypatch):
     np.testing.assert_array_equal(ds.column("x"), x[ds.column("_source_index")])
 
 
-def test_sparse_rows_are_shuffled_as_they_are(tmp_path, gears):
+def test_sparse_rows_are_shuffled_as_they_are(tmp_path, tuning):
     import h5py
     import scipy.sparse
 

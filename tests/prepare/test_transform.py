@@ -34,7 +34,7 @@ def raw(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_the_output_equals_the_function_applied_to_each_sample(tmp_path, out, gears, seed):
+def test_the_output_equals_the_function_applied_to_each_sample(tmp_path, out, tuning, seed):
     samples = write_episodes(tmp_path / "raw", seed)
     sizes = {"shard_size": [10**6, 400][seed], "chunk_size": 40}
     convert(tmp_path / "raw", out, transform=reshape, jobs=1 + seed % 2, stats="small:0", **SELECTION, **sizes)

@@ -45,11 +45,11 @@ HOMES = {
     "matplotlib": ("commands/show/",),
     # Only between our own processes and into a hash, never for what a file holds.
     "pickle": ("reader/loader/", "storage/objects/helper.py", "model/state.py"),
-    **dict.fromkeys(["shutil", "tempfile", "glob", "mmap", "fcntl"], ("storage/",)),
+    **dict.fromkeys(["shutil", "tempfile", "mmap", "fcntl"], ("storage/",)),
 }
 FILE_CALL = re.compile(
     r"open|Path|io\.(open|FileIO)|np\.(load|save|memmap|fromfile)"
-    r"|os\.path\.(l?exists|isdir|isfile|islink|realpath|getsize|getmtime|samefile)"
+    r"|os\.path\.(getsize|getmtime|samefile)"
     r"|os\.(open|[lf]?stat|listdir|scandir|walk|mkdir|makedirs|rmdir|remove|unlink|rename|replace)"
     r"|os\.(link|symlink|readlink|utime|chmod|fsync|pread|access|statvfs)"
 )

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, StackDataset, Subset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
-from h5convert.reader import batches
-from h5convert.reader.stacking import stack
+from h5convert.reader.batching.stacking import stack
+from h5convert.reader.datasets import base
 
 Y = np.arange(8)
 TOKENS = [list(range(1, size + 1)) for size in (2, 2, 1, 3, 0, 0, 4, 2)]  # some pairs are equally long
@@ -84,7 +84,7 @@ def test_a_wrapper_is_not_bypassed_however_it_forwards(shards, wrapper):
     assert whole(Subset(wrapper(ds), [3, 1]))["y"].tolist() == [-3, -1]
     assert whole(wrapper(Subset(ds, [3, 1])))["y"].tolist() == [-3, -1]
     assert whole(StackDataset(wrapper(ds)))[0]["y"].tolist() == list(-Y)
-    assert [each["y"] for each in batches.fetch(Subset(wrapper(ds), [3, 1]), np.array([1, 0]))] == [-1, -3]
+    assert [each["y"] for each in base.fetch(Subset(wrapper(ds), [3, 1]), np.array([1, 0]))] == [-1, -3]
 
 
 def test_a_subclass_of_subset_is_not_bypassed(shards):
@@ -123,7 +123,7 @@ def test_a_collate_fn_gets_a_real_list(shards, view):
 @pytest.mark.parametrize("loader", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("collate", [None, pad_collate, functools.partial(pad_collate, value=9)])
 def test_known_collation_makes_no_samples(shards, monkeypatch, loader, collate):
-    monkeypatch.delattr(batches, "samples_of")
+    monkeypatch.delattr("h5convert.reader.datasets.base.samples_of")
     ds = Subset(Subset(ShardDataset(shards), range(1, 8)), [2, 0])
     assert next(iter(loader(ds, batch_size=2, collate_fn=collate)))["y"].tolist() == [3, 1]
 
@@ -262,7 +262,7 @@ def test_each_sample_has_its_own_generator_through_windows_sums_and_wrappers(sha
             return self.inner[index]
 
     def draws(dataset, at):
-        samples = batches.fetch(dataset, np.array(at), np.random.default_rng)
+        samples = base.fetch(dataset, np.array(at), np.random.default_rng)
         return [np.ravel(sample["draw"]).tolist() for sample in samples]
 
     ds = ShardDataset(shards, transform=draw)

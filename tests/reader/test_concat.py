@@ -53,7 +53,7 @@ PARTS = {
 
 
 @pytest.mark.parametrize("kind", PARTS)
-def test_batches_are_the_samples_of_the_parts(pair, gears, kind):
+def test_batches_are_the_samples_of_the_parts(pair, tuning, kind):
     parts = PARTS[kind](*pair)
     expected = [plain(sample) | {"_dataset": number} for number, part in enumerate(parts) for sample in part]
     both = Concat(parts)

@@ -14,7 +14,7 @@ from support import write
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, default_collate, random_split
 
 from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
-from h5convert.reader.store import Store
+from h5convert.reader.store.store import Store
 
 equal = np.testing.assert_array_equal
 X = np.arange(60, dtype="f4").reshape(20, 3)
@@ -277,7 +277,7 @@ def test_concat_and_stack(shards):
     assert (lists(batch["a"]["runs"]), batch["b"]["text"]) == (RUNS, TEXT[::-1])
 
 
-def test_a_sparse_field_is_dense_everywhere(tmp_path, out, gears):
+def test_a_sparse_field_is_dense_everywhere(tmp_path, out, tuning):
     rng = np.random.default_rng(0)
     dense = np.where(rng.random((9, 7)) < 0.3, rng.normal(size=(9, 7)), 0).astype("f4")
     matrix = scipy.sparse.csr_matrix(dense)

@@ -24,7 +24,6 @@ from h5convert import (
     pad_collate,
 )
 from h5convert.format import zarr
-from h5convert.reader import lookahead
 
 MODES = [False, True, "block", "segment"]
 Y = np.arange(101)
@@ -182,7 +181,7 @@ def test_torchs_wrappers_of_our_datasets_are_gathered_in_one_pass(shards, monkey
 def test_a_dataset_that_streams_hears_of_each_sample_once_and_ahead_of_time(shards, tmp_path, monkeypatch, kind):
     announced, prefetch = [], ShardDataset.prefetch
     monkeypatch.setattr(ShardDataset, "prefetch", lambda self, at: announced.extend(at.tolist()) or prefetch(self, at))
-    monkeypatch.setattr(lookahead, "MOST_SAMPLES_AHEAD", 12)
+    monkeypatch.setattr("h5convert.reader.sampling.schedule.MOST_SAMPLES_AHEAD", 12)
     ds = ShardDataset(shards, fields=["y"], transform=dict, cache=tmp_path, cache_size="64MiB")
     ranks = {"rank": 1, "world_size": 2}
     if kind == "sampler":

@@ -24,9 +24,9 @@ from h5convert import (
     Windows,
     convert,
 )
-from h5convert.reader.orders import bucketed
-from h5convert.reader.orders.block import MIXED_BLOCKS, BlockOrder
-from h5convert.reader.orders.groups import Groups
+from h5convert.reader.sampling.orders import bucketed
+from h5convert.reader.sampling.orders.block import MIXED_BLOCKS, BlockOrder
+from h5convert.reader.sampling.orders.groups import Groups
 
 N = 101
 LABELS = np.repeat([0, 1, 2], [80, 15, 6])
@@ -79,7 +79,7 @@ def pairs(batches):
 
 
 @pytest.mark.parametrize("name", ORDERS)
-def test_an_order_resumes_anywhere_on_any_ranks_threads_or_workers_with_the_same_draws(shards, name, gears):
+def test_an_order_resumes_anywhere_on_any_ranks_threads_or_workers_with_the_same_draws(shards, name, tuning):
     ds = ShardDataset(shards, fields=["y"], transform=draw)
     rng = np.random.default_rng(list(ORDERS).index(name))
     for epoch_size in (None, 60, 250):

@@ -57,7 +57,7 @@ def assert_patches(patches, expected, rng):
 @ignore_cost
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("extents", [[(4, 5, 6)] * 2, [(4, 5, 6), (3, 7, 4)]], ids=["dense", "ragged"])
-def test_every_patch_is_the_slice_of_numpy(tmp_path, kind, extents, gears):
+def test_every_patch_is_the_slice_of_numpy(tmp_path, kind, extents, tuning):
     ds, samples = build(tmp_path, extents, kind)
     rng = np.random.default_rng(1)
     for rank in (1, 2, 2, 3, 3, 3):
@@ -70,7 +70,7 @@ def test_every_patch_is_the_slice_of_numpy(tmp_path, kind, extents, gears):
 
 @pytest.mark.parametrize("pad", [None, "edge", "zero"])
 @pytest.mark.parametrize("extents", [[(5, 6)] * 2, [(5, 6), (4, 7)]], ids=["dense", "ragged"])
-def test_patches_of_windows_cut_each_row_and_may_cut_the_window_too(tmp_path, extents, pad, gears):
+def test_patches_of_windows_cut_each_row_and_may_cut_the_window_too(tmp_path, extents, pad, tuning):
     ds, samples = build(tmp_path, extents, rows=4)
     names = ["label", "pose"]
     windows = []
@@ -133,7 +133,7 @@ def test_little_more_than_the_box_is_read(tmp_path, monkeypatch, codec, most):
     sources = [write(tmp_path / f"{number}.h5", {"x": volume}) for number, volume in enumerate(volumes)]
     convert(sources, tmp_path / "out.zarr", ragged=True, codec=codec, chunk_size=256, jobs=1)
     monkeypatch.setattr("h5convert.storage.maps.MOST_MAPS", 0)
-    monkeypatch.setattr("h5convert.format.raw.FREE_GAP_BYTES", 64)
+    monkeypatch.setattr("h5convert.format.read.chunks.FREE_GAP_BYTES", 64)
     patches = Patches(ShardDataset(tmp_path / "out.zarr"), (4, 4, 100))
     patches[0]  # opens the files
 

@@ -121,7 +121,7 @@ def test_a_long_order_has_no_pattern():
         ("segment", [7, 40, 46, 88, 89, 70, 51, 84, 13, 31, 11, 15]),
     ],
 )
-def test_orders_never_change(ds, shuffle, expected, gears):
+def test_orders_never_change(ds, shuffle, expected, tuning):
     """Checkpoints rely on them, across releases and numpy versions."""
     assert order(ds, shuffle, seed=7, epoch=2)[::9] == expected
 

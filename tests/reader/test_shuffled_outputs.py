@@ -32,7 +32,7 @@ def members(view):
     return sorted(view.column("y").tolist())
 
 
-def test_each_sample_keeps_its_origin(outputs, gears):
+def test_each_sample_keeps_its_origin(outputs, tuning):
     plain, shuffled = outputs
     order = shuffled.column("y")
     assert order.tolist() != members(shuffled) == list(range(120))
@@ -52,7 +52,7 @@ def test_each_sample_keeps_its_origin(outputs, gears):
         lambda ds: ds.select(path="g0").split([0.7, 0.3], by="segment", stable=True),
     ],
 )
-def test_selections_and_splits_have_the_same_samples(outputs, gears, views):
+def test_selections_and_splits_have_the_same_samples(outputs, tuning, views):
     plain, shuffled = ([members(view) for view in views(ds)] for ds in outputs)
     assert all(plain)
     assert shuffled == plain

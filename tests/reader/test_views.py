@@ -84,11 +84,11 @@ RELEASED = {
 
 
 @pytest.mark.parametrize("kind", VIEWS)
-def test_views_have_the_members_and_the_identity_that_the_release_gave(episodes, gears, kind):
+def test_views_have_the_members_and_the_identity_that_the_release_gave(episodes, tuning, kind):
     assert hashed([fingerprint(view) for view in VIEWS[kind](episodes)]) == RELEASED[kind]
 
 
-def test_any_chain_of_selections_agrees_with_numpy(episodes, gears):
+def test_any_chain_of_selections_agrees_with_numpy(episodes, tuning):
     rng = np.random.default_rng(0)
     for _ in range(40):
         view, expected = episodes, ROWS
@@ -177,7 +177,7 @@ def test_a_stable_split_warns_of_a_part_that_comes_out_empty(episodes):
     assert [len(part) for part in parts] == [1000, 0]
 
 
-def test_a_stable_split_goes_by_its_seed_and_not_by_the_view(episodes, gears):
+def test_a_stable_split_goes_by_its_seed_and_not_by_the_view(episodes, tuning):
     parts = [members(part) for part in episodes.split([0.6, 0.3, 0.1], stable=True)]
     assert [len(part) for part in parts] == pytest.approx([600, 300, 100], abs=45)
     assert hashed(parts) == "d67f36c450b135e5"
@@ -255,7 +255,7 @@ def assert_stats(got, expected):
         np.testing.assert_allclose(got[key], expected[key], rtol=1e-12, atol=1e-12, err_msg=key)
 
 
-def test_the_statistics_and_lengths_of_a_view_are_numpys(tmp_path, out, gears):
+def test_the_statistics_and_lengths_of_a_view_are_numpys(tmp_path, out, tuning):
     rng = np.random.default_rng(0)
     points = [rng.normal(size=(2, size, 3)) for size in rng.integers(1, 6, 12)]
     images = rng.integers(0, 256, (12, 3, 4, 5), np.uint8)

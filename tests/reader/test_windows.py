@@ -7,7 +7,7 @@ from support import write
 from torch.utils.data import DataLoader, Subset
 
 from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
-from h5convert.format.stored import StoredArray
+from h5convert.format.read.chunk_reader import ChunkReader
 
 OFFSETS = [0, 9, 10, 10, 14, 30, 32]
 ROWS = np.arange(32)
@@ -92,8 +92,8 @@ def test_a_length_means_every_field(shards):
 
 def test_only_the_rows_asked_for_are_read_and_in_one_pass(shards, monkeypatch):
     windows = Windows(ShardDataset(shards), {"x": [0, 8]})
-    reads, take = [], StoredArray.take
-    monkeypatch.setattr(StoredArray, "take", lambda self, at, *rest: reads.append(list(at)) or take(self, at, *rest))
+    reads, take = [], ChunkReader.take
+    monkeypatch.setattr(ChunkReader, "take", lambda self, at, *rest: reads.append(list(at)) or take(self, at, *rest))
     list(DataLoader(windows, batch_sampler=[[2, 0]]))
     assert reads == [[15, 23, 0, 8]]
 

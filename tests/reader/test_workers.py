@@ -75,7 +75,7 @@ def two_epochs(loader):
     return [*loader, *loader]  # all are kept until the end
 
 
-def test_workers_give_the_batches_that_threads_give_and_kept_ones_stay_right(shards, gears):
+def test_workers_give_the_batches_that_threads_give_and_kept_ones_stay_right(shards, tuning):
     in_threads = loaders(shards, threads=2)
     in_workers = loaders(shards, workers=2)
     for threads, workers in zip(in_threads, in_workers, strict=True):
@@ -83,7 +83,7 @@ def test_workers_give_the_batches_that_threads_give_and_kept_ones_stay_right(sha
 
 
 @in_every_back_end
-def test_the_values_of_a_transformed_batch(shards, back_end, gears):
+def test_the_values_of_a_transformed_batch(shards, back_end, tuning):
     def double(sample):
         return sample | {"x": sample["x"][::-2] * 2}
 
@@ -100,7 +100,7 @@ def test_the_values_of_a_transformed_batch(shards, back_end, gears):
         batch["x"] += 1  # it may be written to
 
 
-def test_arrays_whose_shape_or_type_changes_within_a_batch(shards, gears):
+def test_arrays_whose_shape_or_type_changes_within_a_batch(shards, tuning):
     def vary(sample):
         y = int(sample["y"])
         return {"cut": sample["x"][: 8000 + y // 3], "cast": sample["x"].astype("f8" if y == 2 else "i2") + y % 2}
@@ -148,7 +148,7 @@ def test_a_new_transform_reaches_the_workers(shards):
     assert next(iter(loader))["y"][-1] == 1 - N
 
 
-def test_abandoned_passes_and_two_at_once(shards, gears):
+def test_abandoned_passes_and_two_at_once(shards, tuning):
     ds = ShardDataset(shards, transform=augment)
     expected = plain(list(ShardLoader(ds, 4, threads=0)))
     loader = ShardLoader(ds, 4, workers=2)

@@ -19,7 +19,7 @@ from support import write
 
 from h5convert import H5ConvertError, ShardDataset, ShardLoader, ShardSampler, convert
 from h5convert.errors import Damaged, H5ConvertWarning
-from h5convert.reader import streaming
+from h5convert.reader.store import streaming
 from h5convert.storage.objects import connection
 
 ROWS = 1200
@@ -83,7 +83,7 @@ def bytes_in(cache):
 
 @pytest.mark.parametrize("format", ["npy", "zarr"])
 @pytest.mark.parametrize("cache_size", ["1GB", QUARTER, 100], ids=["fits", "a quarter", "no room"])
-def test_every_kind_of_field_through_a_cache_in_front_of_a_folder(outputs, tmp_path, gears, format, cache_size):
+def test_every_kind_of_field_through_a_cache_in_front_of_a_folder(outputs, tmp_path, tuning, format, cache_size):
     dataset = ShardDataset(outputs / format, cache=tmp_path, cache_size=cache_size)
     dataset = pickle.loads(pickle.dumps(dataset))
     assert dataset.streams

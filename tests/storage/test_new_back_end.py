@@ -1,10 +1,7 @@
 """A back end needs nothing beyond the interface of storage/base.py."""
 
-from types import SimpleNamespace
-
-from h5convert import storage
 from h5convert.storage.base import OpenFile, Stamp
-from h5convert.storage.ranges import RangeCache
+from h5convert.storage.ranges import RemoteFile
 
 DATA = bytes(range(251)) * 100
 
@@ -23,8 +20,7 @@ class PlainFile(OpenFile):
         pass
 
 
-def test_sources_are_read_ahead_from_a_file_with_only_the_abstract_methods(monkeypatch):
-    monkeypatch.setattr(storage, "of", lambda location: SimpleNamespace(open=lambda *_: PlainFile()))
-    file = RangeCache(1 << 20).open("plain://bucket/a.h5", Stamp(len(DATA), 0, "1"))
+def test_sources_are_read_ahead_from_a_file_with_only_the_abstract_methods():
+    file = RemoteFile(PlainFile(), "plain://bucket/a.h5", Stamp(len(DATA), 0, "1"))
     file.will_need(0, 5000)
     assert file.read(100, 20_000) == DATA[100:20_100]

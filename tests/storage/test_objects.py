@@ -98,7 +98,7 @@ def test_reads_never_mix_two_versions(s3, bucket, replacement):
 
 def test_a_large_file_goes_up_in_parts_and_is_copied_even_if_the_server_will_not(s3, bucket, proxy):
     objects, data = storage.of(bucket), DATA * 31
-    path = os.path.join(objects.workbench(bucket), "shard")
+    path = os.path.join(objects.temporary_folder(bucket), "shard")
     with open(path, "wb") as file:
         file.write(data)
     proxy.fail_next(503, "reset", containing="partNumber")

@@ -9,16 +9,16 @@ from torch.utils.data import DataLoader, default_collate
 
 from h5convert import storage
 from h5convert.commands.bench.advice import BASELINE, OURS, STOCK, advice_for, conclude
+from h5convert.commands.bench.baseline import H5Dataset
 from h5convert.commands.bench.timing import Result, measure
 from h5convert.commands.replan import replan
 from h5convert.common.words import format_size
 from h5convert.errors import H5ConvertError, InvalidArgument
 from h5convert.events import Listener, Silent
 from h5convert.execute.pools import LocalWorkers
-from h5convert.hdf5.baseline import H5Dataset
-from h5convert.reader.dataset import ShardDataset
+from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.reader.loader import ShardLoader
-from h5convert.reader.stream_runs import power_of_two_within
+from h5convert.reader.store.streaming import power_of_two_within
 from h5convert.reader.torch.sampler import ShardSampler
 from h5convert.storage.checksums import digest_file
 from h5convert.storage.machine import fits_in_cache, usable_cpus

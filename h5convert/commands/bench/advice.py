@@ -3,7 +3,7 @@
 from typing import Any
 
 from h5convert.commands.bench.timing import Result
-from h5convert.reader.dataset import ShardDataset
+from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.storage.machine import usable_cpus
 
 BASELINE = "h5py + DataLoader"

@@ -10,8 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from h5convert.errors import H5ConvertError
-from h5convert.storage.machine import storage_reads
-from h5convert.storage.usage import private_memory
+from h5convert.storage.machine import private_memory, storage_reads
 
 _COLD_BYTES = 1 << 20  # read from storage during a measurement; less may be a library's pages
 _CAUSE_WIDTH = 60  # it has to fit a table's cell

@@ -10,7 +10,7 @@ from h5convert.errors import Refused
 from h5convert.events import Listener
 from h5convert.execute.survey import young_gc_only
 from h5convert.execute.workers import Workers
-from h5convert.hdf5.discover import discover
+from h5convert.hdf5.find.discover import discover
 from h5convert.layouts import guesses
 from h5convert.layouts.advice import Suggestion, has_bad_sources, suggest
 from h5convert.layouts.layout import Confidence, Layout

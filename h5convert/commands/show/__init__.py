@@ -10,7 +10,7 @@ from h5convert.commands.show.panels import Card, card_of
 from h5convert.commands.show.summaries import describe
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.events import Listener
-from h5convert.reader.dataset import ShardDataset
+from h5convert.reader.datasets.shards import ShardDataset
 
 _PRINTED = 4  # by default; with a few fields each, they fill a screen
 _DRAWN = 12

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from h5convert.events import Listener
-from h5convert.reader.dataset import ShardDataset
+from h5convert.reader.datasets.shards import ShardDataset
 
 Names = dict[int, str]
 

@@ -19,10 +19,10 @@ from h5convert.execute.workers import Step, Workers
 from h5convert.format.arrays import open_array
 from h5convert.format.base import ShardFile
 from h5convert.format.columns import Encoding, Packer
-from h5convert.format.files import Files
 from h5convert.format.manifest import Column, Manifest
-from h5convert.hdf5.blocks import Block
-from h5convert.hdf5.read import Reader
+from h5convert.format.read.files import Files
+from h5convert.hdf5.read.blocks import Block
+from h5convert.hdf5.read.reader import Reader
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import ShardRange, plan_tasks
 

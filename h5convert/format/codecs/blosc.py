@@ -3,7 +3,7 @@
 from numcodecs import blosc
 
 from h5convert.format.codecs import Bytes, Codec
-from h5convert.format.crc import with_crc, without_crc
+from h5convert.format.codecs.crc import with_crc, without_crc
 
 _AUTOMATIC_BLOCKS = 0
 

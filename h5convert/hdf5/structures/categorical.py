@@ -9,11 +9,11 @@ from h5convert.common.memory import Array
 from h5convert.common.words import decode
 from h5convert.errors import BadSource
 from h5convert.format.columns import objects
-from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets, Read
+from h5convert.hdf5.file.attributes import Attrs
+from h5convert.hdf5.file.datasets import Datasets, Read
+from h5convert.hdf5.file.tree import join
 from h5convert.hdf5.structures import text
 from h5convert.hdf5.structures.indexed import hdmf_type
-from h5convert.hdf5.tree import join
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Categorical

@@ -9,9 +9,9 @@ from h5py import h5d, h5r, h5s, h5t
 
 from h5convert.common.memory import Array
 from h5convert.format.columns import objects
-from h5convert.hdf5 import attributes
-from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets, Opened
+from h5convert.hdf5.file import attributes
+from h5convert.hdf5.file.attributes import Attrs
+from h5convert.hdf5.file.datasets import Datasets, Opened
 from h5convert.hdf5.structures import matlab
 from h5convert.model.boxes import Box, as_slice
 from h5convert.model.catalog import Leaf, Node, Placement, Shape

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from h5convert.hdf5 import attributes
-from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets, is_integer_vector
-from h5convert.hdf5.tree import join
+from h5convert.hdf5.file import attributes
+from h5convert.hdf5.file.attributes import Attrs
+from h5convert.hdf5.file.datasets import Datasets, is_integer_vector
+from h5convert.hdf5.file.tree import join
 from h5convert.model.boxes import crop
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Runs

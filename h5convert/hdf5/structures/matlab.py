@@ -6,8 +6,8 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.format.columns import objects
-from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets, Read, is_integer_vector
+from h5convert.hdf5.file.attributes import Attrs
+from h5convert.hdf5.file.datasets import Datasets, Read, is_integer_vector
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Leaf, Node, Placement, in_memory
 from h5convert.model.structures import Chars

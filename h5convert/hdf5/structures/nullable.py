@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from h5convert.hdf5.datasets import Datasets
+from h5convert.hdf5.file.datasets import Datasets
 from h5convert.model.catalog import Node
 
 MASK_BLOCK = 1 << 22  # rows

@@ -7,15 +7,14 @@ import numpy as np
 from h5py import h5d
 
 from h5convert.common.memory import Array
-from h5convert.hdf5 import attributes
-from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets, Read
+from h5convert.hdf5.file import attributes
+from h5convert.hdf5.file.attributes import Attrs
+from h5convert.hdf5.file.datasets import Datasets, Read
+from h5convert.hdf5.file.tree import join
 from h5convert.hdf5.structures.times import NOT_A_TIME, as_times
-from h5convert.hdf5.tree import join
 from h5convert.model.boxes import Box
-from h5convert.model.catalog import Node, number_leaf
+from h5convert.model.catalog import CLOCK, FILLS, PACKING, Node, Scale, number_leaf, single
 from h5convert.model.clocks import NANOSECONDS, Clock, Undecodable, is_real_calendar, parse_clock
-from h5convert.model.scales import CLOCK, FILLS, PACKING, Scale, single
 from h5convert.model.structures import Unpacked
 
 Number = np.number[Any]

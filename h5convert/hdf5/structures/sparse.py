@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from h5py import h5g
 
-from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets, is_integer_vector
+from h5convert.hdf5.file.attributes import Attrs
+from h5convert.hdf5.file.datasets import Datasets, is_integer_vector
+from h5convert.hdf5.file.tree import join
 from h5convert.hdf5.structures import matlab
-from h5convert.hdf5.tree import join
 from h5convert.model.catalog import Leaf, Node, Placement, in_memory
 from h5convert.model.structures import SparseMatrix
 

@@ -10,14 +10,13 @@ from h5convert.common.memory import Array
 from h5convert.common.words import encode
 from h5convert.errors import BadSource
 from h5convert.format.columns import objects
-from h5convert.hdf5 import attributes
-from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets, Read
-from h5convert.hdf5.files import HDF5_ERRORS
+from h5convert.hdf5.file import attributes
+from h5convert.hdf5.file.attributes import Attrs
+from h5convert.hdf5.file.datasets import Datasets, Read
+from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.model.boxes import Box
-from h5convert.model.catalog import Node, Placement
+from h5convert.model.catalog import Node, Placement, single
 from h5convert.model.clocks import Undecodable
-from h5convert.model.scales import single
 from h5convert.model.structures import EncodedText
 
 NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"  # how the name of such a dimension scale begins

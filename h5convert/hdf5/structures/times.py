@@ -6,11 +6,10 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.errors import BadSource, Refused
-from h5convert.hdf5.attributes import Attrs
-from h5convert.hdf5.datasets import Datasets
-from h5convert.model.catalog import Node, Period
+from h5convert.hdf5.file.attributes import Attrs
+from h5convert.hdf5.file.datasets import Datasets
+from h5convert.model.catalog import Node, Period, single
 from h5convert.model.clocks import SECOND, Clock
-from h5convert.model.scales import single
 
 NOT_A_TIME = np.iinfo(np.int64).min
 _LAST = np.iinfo(np.int64).max

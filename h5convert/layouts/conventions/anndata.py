@@ -10,8 +10,8 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.common.words import some
-from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import Field, Reading, below_root, filled, widenable
+from h5convert.hdf5.file.declared import Item
+from h5convert.layouts.conventions.base import FieldOption, Reading, below_root, filled, widenable
 from h5convert.model.labels import Labels
 
 NAME = "AnnData"
@@ -34,7 +34,7 @@ def claims(root: Item) -> bool:
 
 
 def read(root: Item) -> Reading | None:
-    fields: list[Field] = []
+    fields: list[FieldOption] = []
     side_arrays = filled(member for member in root.members() if member.name not in (*_PER_CELL, "raw"))
     if raw := root.get("raw"):
         side_arrays += filled(member for member in raw.members() if member.name != "X")
@@ -45,15 +45,15 @@ def read(root: Item) -> Reading | None:
         if element.name == "__categories":
             side_arrays.append(element.path)
         elif not element.is_group:
-            fields.append(Field(path, dtype="" if element.has("categories") else widenable(element)))
+            fields.append(FieldOption(path, dtype="" if element.has("categories") else widenable(element)))
         elif _is_sparse(element):
             values = element.get("data")
-            fields.append(Field(path, dtype=widenable(values) if values else ""))
+            fields.append(FieldOption(path, dtype=widenable(values) if values else ""))
         elif encoding == "categorical":
-            fields.append(Field(f"{path}/codes"))
+            fields.append(FieldOption(f"{path}/codes"))
             side_arrays.append(f"{element.path}/categories")
         elif encoding.startswith("nullable-"):
-            fields += [Field(f"{path}/mask"), Field(f"{path}/values")]
+            fields += [FieldOption(f"{path}/mask"), FieldOption(f"{path}/values")]
         else:
             unusual.append(f"{path} ({encoding})")
             side_arrays.append(element.path)

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from h5convert.hdf5.declared import Item
+from h5convert.hdf5.file.declared import Item
 from h5convert.model.labels import Labels
 from h5convert.model.syntax import escape
 
 GLANCE = 32  # members of a group that are opened to recognise a file. It may have millions.
 
 
-class Field(NamedTuple):
+class FieldOption(NamedTuple):
     """One `-f`."""
 
     path: str  # below the root
@@ -22,8 +22,8 @@ class Field(NamedTuple):
     cast: str = ""
 
     @staticmethod
-    def along(path: str, axis: int, dtype: str = "") -> "Field":
-        return Field(path, f"[{':, ' * axis}*]" if axis else "", dtype=dtype)
+    def along(path: str, axis: int, dtype: str = "") -> "FieldOption":
+        return FieldOption(path, f"[{':, ' * axis}*]" if axis else "", dtype=dtype)
 
     def option(self, file: str = "") -> str:
         name = f"{escape(self.name or self.path)}=" if self.name or file else ""
@@ -36,7 +36,7 @@ class Reading:
     """How one file is read. It holds no lengths, so that files of one kind have equal readings."""
 
     sample: str  # what a sample is: "a cell"
-    fields: tuple[Field, ...] = ()  # with none, the convention leaves the roles to the default rule
+    fields: tuple[FieldOption, ...] = ()  # with none, the convention leaves the roles to the default rule
     main: str = ""  # the path of the field that no file may lack
     side_arrays: tuple[str, ...] = ()  # paths of datasets or groups: absolute, or below each root
     not_data: tuple[str, ...] = ()  # globs
@@ -76,5 +76,5 @@ def filled(items: Iterable[Item]) -> list[str]:
 
 
 def widenable(item: Item) -> str:
-    """The dtype of a dataset of plain numbers, for `Field.dtype`."""
+    """The dtype of a dataset of plain numbers, for `FieldOption.dtype`."""
     return item.dtype.name if item.dtype.kind in "iuf" and not item.dtype.metadata else ""

@@ -1,7 +1,7 @@
 """Loom: a dense `matrix` of genes by cells, with `layers` like it, and attributes of its rows and of its columns."""
 
-from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import Field, Reading, below_root, filled, widenable
+from h5convert.hdf5.file.declared import Item
+from h5convert.layouts.conventions.base import FieldOption, Reading, below_root, filled, widenable
 from h5convert.model.labels import Labels
 
 NAME = "Loom"
@@ -21,10 +21,10 @@ def read(root: Item) -> Reading:
     side_arrays = []
     for member in root.members():
         if member.name == "col_attrs":
-            fields += [Field.along(below_root(each), 0, widenable(each)) for each in member.members()]
+            fields += [FieldOption.along(below_root(each), 0, widenable(each)) for each in member.members()]
         elif member.name in ("layers", "matrix"):
             matrices = member.members() if member.is_group else [member]
-            fields += [Field.along(below_root(each), 1, widenable(each)) for each in matrices]
+            fields += [FieldOption.along(below_root(each), 1, widenable(each)) for each in matrices]
         else:
             side_arrays += filled([member])
     genes = _genes(root)

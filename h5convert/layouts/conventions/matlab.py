@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from h5convert.common.words import some
-from h5convert.hdf5.declared import Item
-from h5convert.hdf5.scan import Request, scan_file
-from h5convert.layouts.conventions.base import GLANCE, Field, Reading
+from h5convert.hdf5.file.declared import Item
+from h5convert.hdf5.scan.source import ScanRequest, scan_file
+from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
 from h5convert.layouts.patterns import split_in, target_in, words_in
 from h5convert.model.selector import Selector
 from h5convert.plan.roles import dataset_bytes
@@ -40,7 +40,7 @@ def claims(root: Item) -> bool:
 
 def read(root: Item) -> Reading:
     # Only the scan can tell what a cell array holds, and so whether it is text, ragged numbers or neither.
-    scan = scan_file(Request(Selector(), {}), root.file)
+    scan = scan_file(ScanRequest(Selector(), {}), root.file)
     nodes = {node.path: node for each in scan.roots for node in each.nodes.values()}
     variables = [Variable(path[1:], node.shape, dataset_bytes(node)) for path, node in nodes.items() if all(node.shape)]
     left_out = [f"{each.path[1:]} ({each.reason})" for each in scan.skipped if "@" not in each.path]
@@ -102,7 +102,7 @@ def _largest_first(variables: Sequence[Variable]) -> list[Variable]:
 
 def _by_axis(variables: Sequence[Variable]) -> list[Reading]:
     main = next((each for each in _largest_first(variables) if max(each.shape, default=0) > 1), None)
-    whole = Reading("a whole file", tuple(Field(each.path) for each in variables), is_one_sample=True)
+    whole = Reading("a whole file", tuple(FieldOption(each.path) for each in variables), is_one_sample=True)
     if main is None:
         return [whole]
     axes = [axis for axis, size in enumerate(main.shape) if size > 1]
@@ -146,6 +146,6 @@ def _along(main: Variable, axis: int, variables: Sequence[Variable]) -> Reading:
         if own_axis is None:
             side_arrays.append(f"/{each.path}")
         else:
-            fields.append(Field.along(each.path, own_axis))
+            fields.append(FieldOption.along(each.path, own_axis))
     indices = ["i" if each == axis else ":" for each in reversed(range(len(main.shape)))]
     return Reading(f"{main.path}({', '.join(indices)})", tuple(fields), main.path, tuple(side_arrays))

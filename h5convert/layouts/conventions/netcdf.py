@@ -12,9 +12,9 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.common.words import some
-from h5convert.hdf5.declared import Item
+from h5convert.hdf5.file.declared import Item
 from h5convert.hdf5.structures.text import NO_VARIABLE
-from h5convert.layouts.conventions.base import GLANCE, Field, Reading, below_root
+from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading, below_root
 from h5convert.layouts.patterns import globs_for_paths
 from h5convert.model.labels import Labels
 
@@ -161,8 +161,8 @@ def _below_any(path: str, groups: Collection[str]) -> str | None:
     return next((path[slash.end() :] for slash in re.finditer("/", path) if path[: slash.start()] in groups), None)
 
 
-def _field(path: str, axis: int) -> Field:
-    field = Field.along(path, axis)
+def _field(path: str, axis: int) -> FieldOption:
+    field = FieldOption.along(path, axis)
     return field._replace(name=path.replace(_RENAMED, "")) if _RENAMED in path else field
 
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from h5convert.common.words import some
-from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import GLANCE, Field, Reading, below_root
+from h5convert.hdf5.file.declared import Item
+from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading, below_root
 from h5convert.model.labels import Labels
 
 NAME = "NWB"
@@ -120,7 +120,7 @@ def _rows_of(holders: Sequence[Item]) -> Reading:
                 side_arrays += [item.path, index.path, indexes[index.identity].path]
                 warnings.append(f"{item.path} is ragged twice over, so it is kept as side arrays, with its indexes")
             elif _is_table(holder) or (item.name in ("data", "timestamps", "control") and item.rows == _rows(holder)):
-                fields.append(Field(below_root(item)))
+                fields.append(FieldOption(below_root(item)))
             elif item.nbytes:
                 side_arrays.append(item.path)
         if data := holder.get("data") if _is_series(holder) else None:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from h5convert.common.words import some
-from h5convert.hdf5.declared import Item
+from h5convert.hdf5.file.declared import Item
 from h5convert.layouts.conventions import pytables
-from h5convert.layouts.conventions.base import GLANCE, Field, Reading
+from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
 from h5convert.layouts.conventions.frames import Frame, read_frame
 from h5convert.layouts.patterns import SPLIT, globs_for_paths, stem, target_in
 
@@ -86,7 +86,7 @@ def _one_after_another(frames: Sequence[Frame], paths: Sequence[str]) -> Reading
     groups = [frame.group.path for frame in frames]
     return Reading(
         f"a row of {some([group[1:] for group in groups], 3)}, each a segment",
-        tuple(map(Field, first.fields)),
+        tuple(map(FieldOption, first.fields)),
         main=_main(first),
         side_arrays=tuple(first.side_arrays),
         roots=globs_for_paths(groups, paths),
@@ -98,7 +98,7 @@ def _one_after_another(frames: Sequence[Frame], paths: Sequence[str]) -> Reading
 def _side_by_side(main: Frame, frames: Sequence[Frame]) -> Reading:
     return Reading(
         f"a row of {some([frame.group.path[1:] or '/' for frame in frames], 3)}",
-        tuple(Field(_prefix(frame) + path) for frame in frames for path in frame.fields),
+        tuple(FieldOption(_prefix(frame) + path) for frame in frames for path in frame.fields),
         main=_prefix(main) + _main(main),
         side_arrays=tuple(f"/{_prefix(frame)}{path}" for frame in frames for path in frame.side_arrays),
         notes=tuple(note for frame in frames for note in _notes(frame, _prefix(frame))),

@@ -1,8 +1,8 @@
 """PyTables. Its tables and arrays are ordinary datasets, but its indexes and pickled objects are not data."""
 
 from h5convert.common.words import some
-from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import Field, Reading, below_root
+from h5convert.hdf5.file.declared import Item
+from h5convert.layouts.conventions.base import FieldOption, Reading, below_root
 from h5convert.model import globs
 
 NAME = "PyTables"
@@ -37,14 +37,14 @@ def read(root: Item) -> Reading:
     )
 
 
-def _along_growing_axis(arrays: list[Item]) -> tuple[tuple[Field, ...], tuple[str, ...]]:
+def _along_growing_axis(arrays: list[Item]) -> tuple[tuple[FieldOption, ...], tuple[str, ...]]:
     """The fields and side arrays, if the rows of the largest array were appended along another axis than the first."""
     main = max(arrays, key=lambda item: item.nbytes, default=None)
     if main is None or not _growing_axis(main):
         return (), ()
     rows = main.shape[_growing_axis(main)]
     per_row = [item for item in arrays if item.shape and item.shape[_growing_axis(item)] == rows]
-    fields = tuple(Field.along(below_root(item), _growing_axis(item)) for item in per_row)
+    fields = tuple(FieldOption.along(below_root(item), _growing_axis(item)) for item in per_row)
     return fields, tuple(item.path for item in arrays if item not in per_row)
 
 

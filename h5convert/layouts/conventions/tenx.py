@@ -7,8 +7,8 @@ has a group `features`. In version 2 there is one for each genome, with `genes` 
 from dataclasses import replace
 
 from h5convert.common.words import some
-from h5convert.hdf5.declared import Item
-from h5convert.layouts.conventions.base import GLANCE, Field, Reading, below_root, filled, widenable
+from h5convert.hdf5.file.declared import Item
+from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading, below_root, filled, widenable
 from h5convert.model.labels import Labels
 
 NAME = "10x Genomics"
@@ -40,13 +40,13 @@ def _genome(root: Item, matrix: Item) -> Reading:
     if lacking := [part for part in _PARTS if not matrix.holds(part)]:
         return Reading("a cell", refusal=f"the sparse matrix {matrix.path} is damaged: it lacks {lacking[0]}")
     values = matrix.get("data")
-    counts = Field(path, name="" if path == "matrix" else "matrix", dtype=widenable(values) if values else "")
+    counts = FieldOption(path, name="" if path == "matrix" else "matrix", dtype=widenable(values) if values else "")
     genes = matrix.get("features/id") or matrix.get("genes")
     annotations = [member for member in matrix.members() if member.name not in _PARTS]
     annotations += [member for member in root.members() if not member.holds(*_PARTS)]
     return Reading(
         "a cell" if path == "matrix" else f"a cell of {path}",
-        (Field(f"{path}/barcodes", name="barcodes"), counts),
+        (FieldOption(f"{path}/barcodes", name="barcodes"), counts),
         main=path,
         side_arrays=tuple(filled(annotations)),
         labels=(Labels.of("genes", [matrix.path], genes.values(), _SAME_GENES),) if genes else (),

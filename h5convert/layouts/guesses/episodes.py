@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from h5convert.common.words import some
-from h5convert.hdf5.read import Reader
+from h5convert.hdf5.read.reader import Reader
 from h5convert.layouts.guesses.contents import Contents, as_field, last_name, length
 from h5convert.layouts.layout import Confidence, Layout
 from h5convert.model.boxes import crop

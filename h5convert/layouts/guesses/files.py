@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from h5convert.layouts.conventions.base import Field
+from h5convert.layouts.conventions.base import FieldOption
 from h5convert.layouts.guesses.contents import Contents, Datasets, largest, length
 from h5convert.layouts.layout import Confidence, Layout
 from h5convert.layouts.patterns import SPLIT, split_in, stem, target_in
@@ -28,10 +28,10 @@ def paired_files(contents: Contents) -> list[Layout]:
         return []
 
     own = contents.as_long_as_main()
-    fields = [Field(node.path[1:]).option() for node in own]
+    fields = [FieldOption(node.path[1:]).option() for node in own]
     for positions in list(series.values())[1:]:
         glob = partner_glob([contents.locations[position] for position in positions], contents.locations[0])
-        fields += [Field(path[1:]).option(glob) for path in contents.files[positions[0]]]
+        fields += [FieldOption(path[1:]).option(glob) for path in contents.files[positions[0]]]
     selector = Selector(tuple(fields), contents.keep_all_but(own))
     return [Layout("files that hold different fields of the same rows", selector, Confidence.CERTAIN)]
 
@@ -74,7 +74,9 @@ def targets_after_inputs(scans: Sequence[Scan], selector: Selector) -> Layout | 
     if not selector.fields:
         rows = contents.as_long_as_main()
         selector = replace(
-            selector, fields=tuple(Field(node.path[1:]).option() for node in rows), keep=contents.keep_all_but(rows)
+            selector,
+            fields=tuple(FieldOption(node.path[1:]).option() for node in rows),
+            keep=contents.keep_all_but(rows),
         )
     glob = partner_glob(targets, inputs[0])
     word = target_in(names[targets[0]])
@@ -82,6 +84,6 @@ def targets_after_inputs(scans: Sequence[Scan], selector: Selector) -> Layout | 
     for spec in map(parse_field, selector.fields):
         crop = "".join(re.findall(r"\[[:, *]+\]", spec.text))
         name = word if len(selector.fields) == 1 else f"{word}/{spec.name}"
-        fields.append(Field(spec.path, crop, name).option(glob))
+        fields.append(FieldOption(spec.path, crop, name).option(glob))
     description = "inputs in some files, and their targets in others"
     return Layout(description, replace(selector, fields=(*selector.fields, *fields)), Confidence.LIKELY)

@@ -7,16 +7,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from h5convert.common.memory import Buffers
-from h5convert.errors import InvalidArgument
-from h5convert.reader.frameworks import is_asking_to_overfit
-from h5convert.reader.loader.base import BackEnd, Job, LoaderError, Output, Promise
+from h5convert.common.memory import Allocator, Buffers
+from h5convert.errors import InvalidArgument, Refused
+from h5convert.reader.batching.output import NumpyOutput
+from h5convert.reader.loader.jobs import BackEnd, CallingThread, Job, LoaderError, Promise, Threads, default_threads
 from h5convert.reader.loader.making import BatchMaker
-from h5convert.reader.loader.outputs import output_named
 from h5convert.reader.loader.processes import Processes, context_of
-from h5convert.reader.loader.threads import CallingThread, Threads, default_threads
-from h5convert.reader.orders import Shuffle
-from h5convert.reader.schedule import Schedule
+from h5convert.reader.sampling.frameworks import is_asking_to_overfit
+from h5convert.reader.sampling.orders import Shuffle
+from h5convert.reader.sampling.schedule import Schedule
 
 _FIELDS_OF_A_BATCH = 8  # a generous guess, for the number of buffers to keep
 _BATCHES_IN_THE_LOOP = 3
@@ -91,7 +90,7 @@ class ShardLoader:
         self.workers = workers
         self.pin_memory = pin_memory
         self.epoch = 0
-        self._output = output_named(output, Buffers(_FIELDS_OF_A_BATCH * (threads + _BATCHES_IN_THE_LOOP)), pin_memory)
+        self._output = _output_named(output, Buffers(_FIELDS_OF_A_BATCH * (threads + _BATCHES_IN_THE_LOOP)), pin_memory)
         self._schedule = Schedule(dataset, shuffle, seed, rank, world_size, even, block_size, epoch_size)
         self._context = multiprocessing_context and context_of(multiprocessing_context)
         self._processes: Processes | None = None
@@ -194,6 +193,28 @@ class ShardLoader:
         return self._processes
 
 
+class TorchMissing(Refused, ImportError):
+    """Something needs torch, and it is not installed."""
+
+
+def _output_named(name: str, allocate: Allocator, pin_memory: bool) -> NumpyOutput:
+    if name == "numpy":
+        if pin_memory:
+            raise InvalidArgument('pin_memory=True needs output="torch".')
+        return NumpyOutput(allocate)
+    if name != "torch":
+        raise InvalidArgument(f'output must be "torch" or "numpy", not {name!r}.')
+    try:
+        from h5convert.reader.torch.output import TorchOutput
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("torch"):
+            raise
+        raise TorchMissing(
+            'ShardLoader gives tensors by default, and torch is not installed. Install it, or pass output="numpy".'
+        ) from None
+    return TorchOutput(allocate, pin_memory)
+
+
 def _in_order(back_end: BackEnd, jobs: Iterable[Job]) -> Iterator[deque[Any]]:
     """The batches of each job, with the back end kept busy."""
     promises: deque[Promise] = deque()
@@ -205,11 +226,11 @@ def _in_order(back_end: BackEnd, jobs: Iterable[Job]) -> Iterator[deque[Any]]:
         yield deque(promises.popleft()())
 
 
-def _make_here(maker: BatchMaker, output: Output, job: Job) -> list[Any]:
+def _make_here(maker: BatchMaker, output: NumpyOutput, job: Job) -> list[Any]:
     return [_finish(maker, output, maker.only_gathers, batch) for batch in maker.make(job, output.allocate)]
 
 
-def _finish(maker: BatchMaker, output: Output, is_placed: bool, batch: Any) -> Any:
+def _finish(maker: BatchMaker, output: NumpyOutput, is_placed: bool, batch: Any) -> Any:
     if maker.stacks:
         batch = output.convert(batch)
     return batch if is_placed else output.place(batch)

@@ -1,25 +1,35 @@
-"""From a job to its batches. This is the same in every back end, and needs no torch."""
+"""From a job to its batches, and the random draws of their transforms. This is the same in every back end."""
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numpy.random import PCG64, Generator
+from numpy.random.bit_generator import ISpawnableSeedSequence
+
 from h5convert.common.memory import Allocator
-from h5convert.reader.batches import BatchDataset, iter_fetch
-from h5convert.reader.collate import padding_of
-from h5convert.reader.draws import SampleDraws, batch_rng
-from h5convert.reader.loader.base import Job, LoaderError
-from h5convert.reader.loader.filling import stack_as_they_come
-from h5convert.reader.lookahead import Lookahead
-from h5convert.reader.samples import Columns, takes_rng
-from h5convert.reader.stacking import as_batch
-from h5convert.reader.wrappers import as_ours
+from h5convert.common.mixing import Words, key_of, subkeys
+from h5convert.reader.batching.filling import stack_as_they_come
+from h5convert.reader.batching.samples import Columns, batch_slices, takes_rng
+from h5convert.reader.batching.stacking import as_batch
+from h5convert.reader.datasets.base import BatchDataset, iter_fetch
+from h5convert.reader.datasets.wrappers import as_ours
+from h5convert.reader.loader.jobs import Job, LoaderError
+from h5convert.reader.sampling.schedule import Lookahead
+from h5convert.reader.torch.pad_collate import padding_of
 
 # Small batches are gathered several at a time, or handing them over would cost more than gathering them.
 JOB_BYTES = 8 << 20
-PADDED_JOB_BYTES = 2 << 20  # these are gathered batch by batch, and small jobs keep their buffers in the CPU's cache
 JOB_SAMPLES = 1 << 15
 JOB_BATCHES = 64
 _JOBS_IN_A_LOOKAHEAD = 8  # the jobs in flight must not span so much of the order that a small cache cannot hold it
+
+
+# These keep the draws apart from each other and from those of the orders.
+_FOR_SAMPLES = 101
+_FOR_BATCHES = 102
+_FOR_GLOBALS = 103
+_STATE_WORDS = 4  # what PCG64 starts from
 
 
 class BatchMaker:
@@ -56,8 +66,7 @@ class BatchMaker:
         """The samples in a job. It is a single batch unless this `only_gathers`."""
         if self._plain is None or not self.only_gathers:
             return self._batch_size
-        job_bytes = JOB_BYTES if self._padding is None else min(JOB_BYTES, PADDED_JOB_BYTES)
-        samples = min(JOB_SAMPLES, job_bytes // max(1, self._plain.sample_bytes()))
+        samples = min(JOB_SAMPLES, JOB_BYTES // max(1, self._plain.sample_bytes()))
         if lookahead is not None:
             samples = min(samples, lookahead.distance // _JOBS_IN_A_LOOKAHEAD)
         return self._batch_size * max(1, min(JOB_BATCHES, samples // self._batch_size))
@@ -72,10 +81,10 @@ class BatchMaker:
             raise LoaderError("a transform or collate_fn raised StopIteration. See its traceback above.") from error
 
     def _gathered(self, dataset: BatchDataset, job: Job, allocate: Allocator) -> list[Any]:
-        parts = [slice(start, start + self._batch_size) for start in range(0, len(job.indices), self._batch_size)]
         if self._padding is not None:
-            return [self._padding.gather(dataset, job.indices[part], allocate) for part in parts]
+            return self._padding.gather(dataset, job.indices, self._batch_size, allocate)
         columns = dataset.gather(job.indices, allocate)
+        parts = batch_slices(len(job.indices), self._batch_size)
         return [as_batch(_sliced(columns, part), dataset.as_tuple) for part in parts]
 
     def _from_samples(self, job: Job, allocate: Allocator) -> list[Any]:
@@ -102,3 +111,48 @@ def _sliced(columns: Columns, part: slice) -> Columns:
     return {
         name: _sliced(values, part) if isinstance(values, dict) else values[part] for name, values in columns.items()
     }
+
+
+class SampleDraws:
+    """Gives the `rng` of the k-th of these positions."""
+
+    def __init__(self, seed: int, epoch: int, positions: range, purpose: int = _FOR_SAMPLES) -> None:
+        self._numbers = (seed, epoch, purpose)
+        self._positions = positions
+        self._generators: list[Generator] = []  # many transforms never ask
+
+    def __call__(self, k: int) -> Generator:
+        if not self._generators:  # all at once: between two transforms this code would have left the CPU's cache
+            keys = subkeys(key_of(*self._numbers), np.array(self._positions))
+            states = subkeys(keys[:, None], np.arange(_STATE_WORDS))
+            self._generators = [Generator(PCG64(_ReadySeed(state))) for state in states]  # type: ignore[arg-type]
+        return self._generators[k]
+
+
+def batch_rng(seed: int, epoch: int, first_position: int) -> Generator:
+    """The `rng` of a `batch_transform`."""
+    return SampleDraws(seed, epoch, range(first_position, first_position + 1), _FOR_BATCHES)(0)
+
+
+def global_seeds(seed: int, epoch: int, first_position: int) -> list[int]:
+    """Seeds of a batch for `random`, `np.random` and torch. They differ, as the three use the same generator."""
+    seeds: list[int] = subkeys(key_of(seed, epoch, _FOR_GLOBALS, first_position), np.arange(3)).tolist()
+    return seeds
+
+
+class _ReadySeed(ISpawnableSeedSequence):
+    """A state that is well mixed already. A SeedSequence would mix it again, for as long as a crop takes."""
+
+    def __init__(self, words: Words) -> None:
+        self._words = words
+        self._parent: np.random.SeedSequence | None = None
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        if n_words == _STATE_WORDS and dtype is np.uint64:
+            return self._words
+        return np.random.SeedSequence(self._words.tolist()).generate_state(n_words, dtype)
+
+    def spawn(self, n_children: int) -> Any:
+        if self._parent is None:
+            self._parent = np.random.SeedSequence(self._words.tolist())
+        return self._parent.spawn(n_children)

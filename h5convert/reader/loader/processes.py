@@ -18,10 +18,10 @@ from typing import Any
 
 from h5convert.common.memory import Buffers
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.reader.loader.base import BackEnd, Job, LoaderError, Promise
+from h5convert.reader.loader.jobs import BackEnd, Job, LoaderError, Promise
 from h5convert.reader.loader.making import BatchMaker
 from h5convert.reader.loader.transport import Parcel, unpack_copies, unpack_in_place
-from h5convert.reader.loader.worker import Failure, Request, serve
+from h5convert.reader.loader.worker import Failure, JobTicket, serve
 from h5convert.storage.shared_memory import SharedMemory
 
 JOBS_PER_WORKER = 3  # one in hand and two waiting, so that a worker is not held up by a slower one
@@ -55,7 +55,7 @@ class _Worker:
         pickled = pickle.dumps(job)
         self._buffers[ticket.buffer].view(len(pickled))[: len(pickled)] = pickled
         try:
-            self.connection.send(Request(ticket.buffer, len(pickled)))
+            self.connection.send(JobTicket(ticket.buffer, len(pickled)))
         except ConnectionError:
             raise self._death() from None
         self._waiting.append(ticket)

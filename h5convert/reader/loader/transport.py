@@ -19,7 +19,7 @@ _ALIGNMENT = 64  # as torch and JAX align their own arrays
 Reducer = Callable[[object], Any]
 
 
-class Span(NamedTuple):
+class BufferSpan(NamedTuple):
     """Bytes of a shared buffer."""
 
     start: int
@@ -29,12 +29,12 @@ class Span(NamedTuple):
 class Parcel(NamedTuple):
     """Where a job's batches lie in a shared buffer."""
 
-    arrays: list[Span]
-    rest: Span  # a pickle of all else, which comes last
+    arrays: list[BufferSpan]
+    rest: BufferSpan  # a pickle of all else, which comes last
     warnings: tuple[str, ...] = ()  # of ours, for the loop's process to give
 
 
-class Packer:
+class ParcelPacker:
     """The worker's side. It fills one shared buffer from the front with the batches of one job."""
 
     def __init__(self, memory: SharedMemory) -> None:
@@ -53,7 +53,7 @@ class Packer:
 
     def pack(self, batches: list[Any], reduce: Reducer | None) -> Parcel:
         """`reduce` may say how to pickle an object, or give NotImplemented."""
-        arrays: list[Span] = []
+        arrays: list[BufferSpan] = []
 
         def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
@@ -68,21 +68,21 @@ class Packer:
         pickler.dump(batches)
         return Parcel(arrays, self._store(stream.getbuffer()))
 
-    def _reserve(self, size: int) -> Span:
+    def _reserve(self, size: int) -> BufferSpan:
         start = -(-self._used // _ALIGNMENT) * _ALIGNMENT
         self._used = start + size
-        return Span(start, self._used)
+        return BufferSpan(start, self._used)
 
-    def _find(self, data: memoryview) -> Span | None:
+    def _find(self, data: memoryview) -> BufferSpan | None:
         """Where these bytes are, if they lie within an array from `allocate`."""
         address = np.frombuffer(data, np.uint8).ctypes.data
         for array, start in self._allocated:
             offset = address - array.ctypes.data
             if 0 <= offset <= array.nbytes - len(data):
-                return Span(start + offset, start + offset + len(data))
+                return BufferSpan(start + offset, start + offset + len(data))
         return None
 
-    def _store(self, data: memoryview) -> Span:
+    def _store(self, data: memoryview) -> BufferSpan:
         span = self._reserve(len(data))
         self._memory.view(span.stop)[span.start : span.stop] = data
         return span

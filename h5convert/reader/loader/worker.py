@@ -19,17 +19,16 @@ import numpy as np
 
 from h5convert.common.memory import Buffers
 from h5convert.errors import H5ConvertWarning
-from h5convert.reader.draws import global_seeds
-from h5convert.reader.loader.base import Job, LoaderError
-from h5convert.reader.loader.making import BatchMaker
-from h5convert.reader.loader.transport import Packer, Parcel
+from h5convert.reader.loader.jobs import Job, LoaderError
+from h5convert.reader.loader.making import BatchMaker, global_seeds
+from h5convert.reader.loader.transport import Parcel, ParcelPacker
 from h5convert.storage.shared_memory import SharedMemory
 
 _WATCH_SECONDS = 0.5  # between two looks at whether the parent lives
 _SPARE_BUFFERS = 8
 
 
-class Request(NamedTuple):
+class JobTicket(NamedTuple):
     """The job itself lies pickled in the shared buffer. A long message could block the loop's end of the pipe."""
 
     buffer: int  # the number of the shared buffer, which the batches are to fill
@@ -60,7 +59,7 @@ class Failure(NamedTuple):
 
 
 def serve(connection: Connection, maker: BatchMaker, buffers: list[SharedMemory], parent_has_torch: bool) -> None:
-    """Answer each Request with a Parcel or a Failure, until the parent goes or stops us."""
+    """Answer each JobTicket with a Parcel or a Failure, until the parent goes or stops us."""
     gc.freeze()  # to collect what a fork inherited would copy its pages, and run the parent's destructors here
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is for the loop to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the handlers of the training framework
@@ -73,10 +72,10 @@ def serve(connection: Connection, maker: BatchMaker, buffers: list[SharedMemory]
     unsent = _collecting_our_warnings()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            request: Request = connection.recv()
+            request: JobTicket = connection.recv()
             memory = buffers[request.buffer]
             job = pickle.loads(memory.view(request.job_bytes)[: request.job_bytes])
-            answer = _answer(job, maker, Packer(memory), private, glue)
+            answer = _answer(job, maker, ParcelPacker(memory), private, glue)
             if unsent and isinstance(answer, Parcel):
                 answer = answer._replace(warnings=tuple(unsent))
                 unsent.clear()
@@ -98,7 +97,7 @@ def _collecting_our_warnings() -> list[str]:
     return collected
 
 
-def _answer(job: Job, maker: BatchMaker, packer: Packer, private: Buffers, glue: Any) -> Parcel | Failure:
+def _answer(job: Job, maker: BatchMaker, packer: ParcelPacker, private: Buffers, glue: Any) -> Parcel | Failure:
     try:
         if not maker.only_gathers:  # then a job is one batch
             _seed_globals(job, glue)

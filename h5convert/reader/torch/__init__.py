@@ -1,1 +1,1 @@
-"""The parts of the reader that need torch."""
+"""Where the reader meets torch."""

@@ -12,9 +12,9 @@ from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from h5convert.common.memory import Allocator, Array
-from h5convert.reader.padding import Padding
-from h5convert.reader.samples import Collated, Sample, TupleSample
-from h5convert.reader.stacking import stack
+from h5convert.reader.batching.padding import Padding
+from h5convert.reader.batching.samples import Collated, Sample, TupleSample
+from h5convert.reader.batching.stacking import stack
 
 Outline = list[Any]
 """Nested lists of arrays, with each array's shape in its place."""

@@ -14,10 +14,10 @@ from torch.utils.data import StackDataset, Subset, default_collate
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from h5convert.common.memory import Allocator, Indices
-from h5convert.reader.collate import padding_of
-from h5convert.reader.samples import Collated
-from h5convert.reader.stacking import as_batch
+from h5convert.reader.batching.samples import Collated
+from h5convert.reader.batching.stacking import as_batch
 from h5convert.reader.torch.collate import batch_allocator, to_tensors
+from h5convert.reader.torch.pad_collate import padding_of
 
 _FETCH = _MapDatasetFetcher.fetch.__code__  # torchdata's loader uses it too
 _SUBSET = Subset.__getitems__.__code__
@@ -76,7 +76,7 @@ def collated(dataset: Any, at: Indices, collate_fn: Any, allocate: Allocator) ->
         padding = padding_of(collate_fn)
         if padding is None:
             return None
-        batch = padding.gather(dataset, at, allocate)
+        (batch,) = padding.gather(dataset, at, len(at), allocate)
     return Collated(to_tensors(batch))
 
 

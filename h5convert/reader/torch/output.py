@@ -8,16 +8,16 @@ from torch.utils.data._utils.pin_memory import pin_memory as pin
 
 from h5convert.common.memory import Allocator
 from h5convert.errors import H5ConvertWarning
-from h5convert.reader.loader.base import Output
+from h5convert.reader.batching.output import NumpyOutput
 from h5convert.reader.torch import collate
 
 
-class TorchOutput(Output):
+class TorchOutput(NumpyOutput):
     def __init__(self, allocate: Allocator, pin_memory: bool) -> None:
         self._pins = pin_memory and torch.cuda.is_available()
         if pin_memory and not self._pins:
             warnings.warn("pin_memory=True has no effect: there is no accelerator.", H5ConvertWarning, stacklevel=5)
-        self.allocate = collate.pinned if self._pins else allocate
+        super().__init__(collate.pinned if self._pins else allocate)
 
     def convert(self, batch: Any) -> Any:
         return collate.to_tensors(batch, allocate=self.allocate)

@@ -1,4 +1,4 @@
-"""Gets the blocks of one file into the cache."""
+"""Cuts one file into blocks, and gets those into the cache."""
 
 import os
 import threading
@@ -6,16 +6,16 @@ import time
 import weakref
 from collections.abc import Iterable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from h5convert.common.digests import Hasher, digest
 from h5convert.common.runs import runs_among
 from h5convert.errors import Damaged
 from h5convert.storage.cache import background
-from h5convert.storage.cache.cuts import Cuts
 from h5convert.storage.cache.folder import Block, Cache
 from h5convert.storage.cache.locks import Lockable
 from h5convert.storage.machine import descriptor_budget
+from h5convert.storage.maps import PAGE_BYTES
 
 REQUEST_BYTES = 4 << 20  # neighbouring blocks are fetched in one request, up to this size
 PATIENCE = 60.0  # seconds to wait for another's download. It may have been suspended
@@ -24,7 +24,37 @@ _POLL_SECONDS = 0.005
 _ATTEMPTS = 3  # to get at a block before it is evicted again
 
 
-class Origin(Protocol):
+class Cuts(NamedTuple):
+    """Block k *owns* the bytes from `origin + k * step` up to the next block's; block 0 also those before.
+
+    A block *holds* its own bytes widened to whole pages, so that it can be mapped at its place in the file. Two
+    neighbours then both hold the page of their cut, and it does not matter whose map shows it.
+    """
+
+    size: int  # of the file
+    step: int
+    origin: int = 0
+
+    @property
+    def blocks(self) -> int:
+        return self.owner(self.size - 1) + 1 if self.size else 0
+
+    def owner(self, offset: int) -> int:
+        return max(0, (offset - self.origin) // self.step)
+
+    def owners(self, start: int, stop: int) -> range:
+        return range(self.owner(start), self.owner(stop - 1) + 1) if stop > start else range(0)
+
+    def owned(self, number: int) -> range:
+        start = self.origin + number * self.step
+        return range(start if number else 0, min(start + self.step, self.size))
+
+    def held(self, number: int) -> range:
+        owned = self.owned(number)
+        return range(owned.start - owned.start % PAGE_BYTES, min(owned.stop + -owned.stop % PAGE_BYTES, self.size))
+
+
+class BlockSource(Protocol):
     """Where the bytes of a file come from."""
 
     @property
@@ -42,13 +72,13 @@ class Origin(Protocol):
 class Blocks:
     """The blocks of one file. They are named by its checksum, so none is ever stale."""
 
-    def __init__(self, origin: Origin, cuts: Cuts, cache: Cache) -> None:
+    def __init__(self, origin: BlockSource, cuts: Cuts, cache: Cache) -> None:
         self.origin = origin
         self.cuts = cuts
         self.count = cuts.blocks
         self.cache = cache
         self._key = digest(f"{origin.checksum} {cuts.size}")
-        self._noted: set[int] = set()  # here or on their way, and counted as used in this era
+        self._noted: set[int] = set()  # here or on their way, and counted as used in this generation
         self._downloads: dict[tuple[int, int], threading.Event] = {}  # by process and block; set when they end
 
     def block(self, number: int) -> Block:
@@ -63,7 +93,7 @@ class Blocks:
 
     def announce(self, numbers: Iterable[int], urgent: bool = False) -> None:
         """Have these blocks downloaded in the background, or kept if they are here."""
-        self.cache.eras.enrol(self)
+        self.cache.generations.enrol(self)
         wanted = set(numbers) if urgent else set(numbers) - self._noted
         self._noted |= wanted
         missing = [number for number in sorted(wanted) if not self.cache.has(self.block(number))]
@@ -123,7 +153,7 @@ class Blocks:
 
     def _download(self, claims: dict[int, Lockable]) -> int | None:
         has_room = self.cache.reserve({self.block(number): part for number, part in claims.items()})
-        self.cache.eras.follow()
+        self.cache.generations.follow()
         if not has_room:
             return None
         for run in runs_among(claims):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from h5convert.common.digests import Hasher, digest
 from h5convert.errors import Refused
-from h5convert.storage.cache.eras import Eras
+from h5convert.storage.cache.generations import Generations
 from h5convert.storage.cache.locks import Lockable
 from h5convert.storage.cache.space import BLOCKS, PARTS, Space
 from h5convert.storage.local import LOCAL
@@ -37,7 +37,7 @@ class Cache:
         self.folder = folder
         self.size = size
         self.space = Space(folder, size)
-        self.eras = Eras(self.space)
+        self.generations = Generations(self.space)
         self.misses = 0  # how often a reader in this process has had to wait for a block
         self._boot = boot_id()
         self._seal = int(digest(self._boot)[:7], 16) * 2 * 10**9  # even seconds, which any file system can store
@@ -95,8 +95,8 @@ class Cache:
         for block in blocks:
             if file := self.hold(block):
                 self.space.remove(file)
-        self.space.begin_era()
-        self.eras.follow()
+        self.space.begin_generation()
+        self.generations.follow()
 
     def _note_use(self, file: int | str) -> None:
         os.utime(file, ns=(time.time_ns(), self._seal))

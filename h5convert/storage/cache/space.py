@@ -17,20 +17,20 @@ MOST_CANDIDATES = 200_000  # for eviction, remembered from one scan of the folde
 _OUR_NAME = re.compile(r"[0-9a-f]{32}-\d+-\d+\.block")  # no other file is ever counted or removed
 _LEDGER = struct.Struct("<qqq")
 _DISK_BLOCK = 4096
-_ERAS_PER_TURNOVER = 8  # so readers hold at most an eighth of the cache that they no longer need
+_GENERATIONS_PER_TURNOVER = 8  # so readers hold at most an eighth of the cache that they no longer need
 
 
 @dataclass
 class _Ledger:
-    """Readers keep blocks mapped, which bars their eviction. When the *era* changes, they all let go."""
+    """Readers keep blocks mapped, which bars their eviction. When the *generation* changes, they all let go."""
 
     used: int = -1  # negative until the files have been counted
-    era: int = 0
-    added_in_era: int = 0
+    generation: int = 0
+    added_in_generation: int = 0
 
-    def begin_era(self) -> None:
-        self.era += 1
-        self.added_in_era = 0
+    def begin_generation(self) -> None:
+        self.generation += 1
+        self.added_in_generation = 0
 
 
 class _Candidate(NamedTuple):
@@ -49,8 +49,8 @@ class Space:
         self.limit = limit
         self._candidates: list[_Candidate] = []  # the oldest last
 
-    def era(self) -> int:
-        return self._glance().era
+    def generation(self) -> int:
+        return self._glance().generation
 
     def used(self) -> int:
         return max(0, self._glance().used)
@@ -61,9 +61,9 @@ class Space:
         except OSError:
             return _Ledger()
 
-    def begin_era(self) -> None:
+    def begin_generation(self) -> None:
         with self._ledger() as (ledger, _):
-            ledger.begin_era()
+            ledger.begin_generation()
 
     def reserve(self, sizes: Mapping[Lockable, int]) -> bool:
         """Give these parts their sizes, if room can be made."""
@@ -71,12 +71,12 @@ class Space:
         wanted = sum(on_disk(size) - on_disk(part.size()) for part, size in sizes.items())
         with self._ledger() as (ledger, file):
             if not self._make_room(ledger, wanted):
-                ledger.begin_era()
+                ledger.begin_generation()
                 return False
             ledger.used += wanted
-            ledger.added_in_era += wanted
-            if ledger.used > self.limit // 2 and ledger.added_in_era > self.limit // _ERAS_PER_TURNOVER:
-                ledger.begin_era()
+            ledger.added_in_generation += wanted
+            if ledger.used > self.limit // 2 and ledger.added_in_generation > self.limit // _GENERATIONS_PER_TURNOVER:
+                ledger.begin_generation()
             _write(file, ledger)  # before the files grow, in case we are killed in between
             for part, size in sizes.items():
                 os.ftruncate(part.fd, size)

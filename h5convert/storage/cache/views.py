@@ -7,10 +7,10 @@ from typing import NamedTuple
 from h5convert.storage import maps
 from h5convert.storage.base import OpenFile
 from h5convert.storage.cache.blocks import Blocks
+from h5convert.storage.maps import ADVICE_BYTES
 
 MAP_BUDGETS = (16_384, 4096, 1024)  # how many blocks one view may map: the first that the process can spare
 READ_AHEAD_BYTES = 32 << 20  # of a long read, this much is downloaded at once
-ADVICE_BYTES = 1 << 17  # the kernel cuts longer advice down to the device's readahead, which may be this small
 _SHARE_AHEAD = 4  # but no more than this part of the cache
 
 
@@ -105,7 +105,7 @@ class CachedFile(OpenFile):
     def _read_within(self, number: int, offset: int, target: memoryview) -> None:
         view = self._showing(number)
         if view is None:
-            self._blocks.cache.eras.follow()
+            self._blocks.cache.generations.follow()
             file = self._blocks.hold(number)
             if file is None:
                 target[:] = self._blocks.origin.fetch(offset, target.nbytes)
@@ -122,7 +122,7 @@ class CachedFile(OpenFile):
         view = self._view
         if view is None or len(view.shown) >= view.budget:
             view = self._view = new_view(self._cuts.size, self._blocks.count)
-            self._blocks.cache.eras.enrol(self)
+            self._blocks.cache.generations.enrol(self)
         return view
 
     def will_need(self, offset: int, size: int) -> None:

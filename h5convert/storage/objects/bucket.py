@@ -148,7 +148,7 @@ class ObjectStorage(Storage):
     def try_lock(self, location: str) -> Lock | None:
         return try_lease(self._writer(location), location)
 
-    def workbench(self, folder: str) -> str:
+    def temporary_folder(self, folder: str) -> str:
         """The same folder for each run on this machine, so that a run can clear what a killed one left."""
         name = digest(f"{self._connection.settings.endpoint} {folder}")[:16]
         path = os.path.join(private_folder(temporary_folder()), f"uploads-{name}")

@@ -1,0 +1,100 @@
+"""Where the chunks of a dataset lie in its file."""
+
+import array
+from collections.abc import Callable
+
+import h5py
+import numpy as np
+from h5py import h5d, h5s
+
+from h5convert.common.memory import Array, Lru
+from h5convert.hdf5.file.opening import HDF5_ERRORS, SourceFile, damage
+from h5convert.model.catalog import Node
+from h5convert.storage import stamp
+
+ENTRY = np.dtype([("address", np.int64), ("size", np.uint32), ("skipped", np.uint32)])
+"""One chunk: its place, its stored bytes (0 if it was never written), and a bit for each filter that it skipped."""
+
+MOST_CHUNKS = 1 << 22  # the entries of more would not fit a job's memory
+LISTED_AT_ONCE = 1 << 15  # chunks; they are gathered as rows, which are several times the size of entries
+_FIELDS = 3  # in a row: address, size and skipped filters; the chunk's coordinates follow
+_FIRST_TO_COUNT_THE_USER_BLOCK = (1, 14, 4)
+
+_indexes: Lru[Array] = Lru(16 << 20)  # for the whole process, so that its tasks index a dataset once
+
+
+def grid_of(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    """The number of chunks along each axis."""
+    return tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=False))
+
+
+def can_list(dataset: h5d.DatasetID) -> bool:
+    return hasattr(dataset, "chunk_iter")
+
+
+def is_listed_rightly(dataset: h5d.DatasetID, source: SourceFile) -> bool:
+    """Whether HDF5's list of chunks can be trusted."""
+    if not can_list(dataset):
+        return False
+    # It has wrong coordinates if the only unlimited axis is not the first.
+    limits = dataset.get_space().get_simple_extent_dims(True)
+    if limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED:
+        return False
+    # Older versions leave the user block out of the addresses. No probe can tell: zeros match the zeros before them.
+    return h5py.version.hdf5_version_tuple >= _FIRST_TO_COUNT_THE_USER_BLOCK or not source.user_block
+
+
+def list_chunks(dataset: h5d.DatasetID) -> "array.array[int]":
+    """A row for each written chunk, one after the other."""
+    rows = array.array("q")
+    dataset.chunk_iter(lambda chunk: rows.extend((chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk[0])))
+    return rows
+
+
+def count_listed(rows: "array.array[int]", rank: int) -> int:
+    return len(rows) // (_FIELDS + rank)
+
+
+def index_of(node: Node, open_dataset: Callable[[Node], h5d.DatasetID]) -> Array:
+    """An `ENTRY` for each chunk of the grid."""
+    version = node.address or node.placement.stamp or stamp(node.placement.home or node.file)
+    key = (node.file, node.path, version, node.shape[: len(node.placement.chunks)])
+    index = _indexes.get(key)
+    if index is not None:
+        return index
+    index = np.zeros(grid_of(node.shape, node.placement.chunks), ENTRY)
+    if isinstance(node.address, bytes):
+        _enter(node.address, node, index)
+    else:
+        try:
+            _list_into(index, node, open_dataset(node))
+        except HDF5_ERRORS as error:
+            raise damage(node.file, node.path, error) from None
+    return _indexes.put(key, index, index.nbytes + 4096)
+
+
+def _list_into(index: Array, node: Node, dataset: h5d.DatasetID) -> None:
+    if not can_list(dataset):
+        return
+    rows: list[int] = []
+    most = LISTED_AT_ONCE * (_FIELDS + index.ndim)
+
+    def note(chunk: tuple[tuple[int, ...], int, int, int]) -> None:
+        coordinates, skipped, address, size = chunk
+        rows.extend((address, size, skipped, *coordinates))
+        if len(rows) >= most:
+            _enter(array.array("q", rows), node, index)
+            rows.clear()
+
+    dataset.chunk_iter(note)
+    _enter(array.array("q", rows), node, index)
+
+
+def _enter(listed: "bytes | array.array[int]", node: Node, index: Array) -> None:
+    rows = np.frombuffer(listed, np.int64).reshape(-1, _FIELDS + index.ndim)
+    is_inside = (rows[:, _FIELDS:] < node.shape[: index.ndim]).all(axis=1)  # a dataset may have been shrunk
+    fits_an_entry = rows[:, 1] < 1 << 32  # HDF5 reads a larger chunk, as it does an unwritten one
+    rows = rows[is_inside & fits_an_entry]
+    places = tuple((rows[:, _FIELDS:] // node.placement.chunks).T)
+    for column, name in enumerate(("address", "size", "skipped")):
+        index[name][places] = rows[:, column]

@@ -1,0 +1,247 @@
+"""Checks data that lies in other files. HDF5 reads whatever is missing there as zeros or fill, in silence."""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from h5py import h5d, h5f, h5p, h5s
+
+from h5convert import storage
+from h5convert.errors import BadSource
+from h5convert.hdf5.file.links import Absent, Dangling, Lookup, look_for, prefixes_in
+from h5convert.hdf5.file.opening import HDF5_ERRORS, SourceFile, Unreadable, not_from_a_bucket
+from h5convert.hdf5.file.tree import Tree
+from h5convert.storage import paths
+
+_LONGEST_GAP = 100  # how far past the last numbered source to look for more
+_SUBSTITUTION = re.compile(r"%[%b]")  # in the names of a virtual source: a percent sign, or the number of the block
+
+Examine = Callable[[Tree, h5d.DatasetID, str], object]
+
+
+def check_external(tree: Tree, home: str, plist: h5p.PropDCID, size: int, beside_file: bool) -> str:
+    """Check the raw files that hold a dataset of `size` bytes. Returns the folder that their names start from."""
+    slots = [plist.get_external(number) for number in range(plist.get_external_count())]
+    first_name = os.fsdecode(slots[0][0])
+    if storage.is_url(home):
+        raise not_from_a_bucket(f"its values lie in the external file {first_name}")
+    folder = _folder_of_raw_files(tree, home, first_name, beside_file)
+    for name, offset, room in slots:
+        used = min(size, room)
+        size -= used
+        if used:
+            _check_raw_file(tree, paths.absolute(os.fsdecode(name), folder), offset + used)
+    return folder
+
+
+def _folder_of_raw_files(tree: Tree, home: str, name: str, beside_file: bool) -> str:
+    """HDF5 looks in the working directory. Where we open the dataset ourselves, beside its file comes first."""
+    forced = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", os.path.dirname(home))
+    if forced:
+        folders = [forced]
+    elif beside_file:
+        folders = [os.path.dirname(home), os.getcwd()]
+    else:
+        folders = [os.getcwd()]
+    for folder in map(paths.absolute, folders):
+        file = paths.absolute(name, folder)
+        tree.depend(file)
+        if os.path.exists(file):
+            return folder
+    return paths.absolute(folders[0])
+
+
+def _check_raw_file(tree: Tree, file: str, needed: int) -> None:
+    tree.depend(file)
+    what = f"its values lie in the external file {file}"
+    if not os.path.isfile(file):
+        raise Unreadable(f"{what}, which is missing. Restore that file")
+    try:
+        size = storage.open_file(file).size()
+    except OSError as error:
+        raise Unreadable(f"{what}, which cannot be read: {error.strerror}", passing=True) from None
+    if size < needed:
+        raise Unreadable(f"{what}, which is too short: it has {size:,} of {needed:,} bytes. Restore that file")
+
+
+class _Source(NamedTuple):
+    """A dataset that a virtual one takes values from."""
+
+    lookup: Lookup
+    path: str
+
+    @property
+    def file(self) -> str:
+        """Where it is, or else where it was expected."""
+        return self.lookup.found or next(iter(self.lookup.tried))
+
+    def __str__(self) -> str:
+        return f"{self.file}::{self.path}"
+
+
+class _Mapping(NamedTuple):
+    """One rule of a virtual dataset. With `%b` in a name, it stands for a numbered series of sources."""
+
+    home: SourceFile
+    file: str
+    path: str
+
+    @property
+    def is_numbered(self) -> bool:
+        return _is_numbered(self.file) or _is_numbered(self.path)
+
+    def source(self, block: int) -> _Source:
+        file = _substituted(self.file, block)
+        path = "/" + _substituted(self.path, block).strip("/")
+        origin = self.home.location
+        if file == ".":
+            return _Source(Lookup(file, origin, {}), path)
+        if storage.is_url(origin):
+            raise not_from_a_bucket(f"it is a virtual dataset with a source in {file}")
+        prefixes = [each.replace("${ORIGIN}", os.path.dirname(origin)) for each in prefixes_in("HDF5_VDS_PREFIX")]
+        return _Source(look_for(file, origin, prefixes), path)
+
+
+def _is_numbered(name: str) -> bool:
+    return "%b" in _SUBSTITUTION.findall(name)
+
+
+def _substituted(name: str, block: int) -> str:
+    return _SUBSTITUTION.sub(lambda match: str(block) if match[0] == "%b" else "%", name)
+
+
+def check_virtual(tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.PropDCID, examine: Examine) -> None:
+    """Open and `examine` every source."""
+    home = tree.source_of(dataset)
+    shape = dataset.shape
+    unmapped = math.prod(shape)
+    for number in range(plist.get_virtual_count()):
+        mapping = _Mapping(home, plist.get_virtual_filename(number), plist.get_virtual_dsetname(number))
+        filled = plist.get_virtual_vspace(number)
+        taken = plist.get_virtual_srcspace(number)
+        needed = _points(filled, shape)
+        unmapped -= needed
+        blocks = _count_numbered(tree, mapping, filled, shape) if mapping.is_numbered else 1
+        for source in map(mapping.source, range(blocks)):
+            with _opened(tree, home, source) as (other, values):
+                if not _fits(taken, values.shape, needed // blocks):
+                    raise Unreadable(f"it is too short, or does not fit: its shape is {values.shape}. Restore it")
+                if _narrows(values, dataset):
+                    tree.warn(path, f"HDF5 clips or rounds the {values.dtype} of {source} to {dataset.dtype}")
+                examine(other, values, source.path)
+    if unmapped > 0:
+        tree.warn(path, f"{unmapped:,} values have no virtual source, and read as the fill value")
+
+
+@contextlib.contextmanager
+def _opened(tree: Tree, home: SourceFile, source: _Source) -> Iterator[tuple[Tree, h5d.DatasetID]]:
+    what = f"its virtual source {source}"
+    tree.depend_on_all(source.lookup.tried)
+    if source.lookup.found is None:
+        raise Unreadable(f"{what} is missing. Restore that file")
+    try:
+        other = Tree(source.file, tree.scan, home.stamp)
+    except BadSource as error:
+        raise Unreadable(f"{what} cannot be read: {error.cause.rstrip('.')}", error.passing) from None
+    try:
+        dataset = other.get(source.path)
+        if not isinstance(dataset, h5d.DatasetID) or dataset.shape is None:
+            raise Absent
+        for file in (other.source_of(other.get("/")), other.source_of(dataset)):
+            _check_hdf5_can_open(home, file)
+        yield other, dataset
+    except (Absent, Dangling):
+        raise Unreadable(f"{what} is missing: that file has no such dataset. Restore it") from None
+    except Unreadable as error:
+        raise Unreadable(f"{what}: {error}", error.passing) from None
+    except BadSource as error:
+        raise Unreadable(f"{what}: {error.cause.rstrip('.')}", error.passing) from None
+    finally:
+        tree.depend_on_all(dict(other.depends))
+        other.close()
+
+
+def _check_hdf5_can_open(home: SourceFile, source: SourceFile) -> None:
+    """HDF5 opens the sources itself, in the way that the virtual dataset's file was opened."""
+    if source.location == home.location:
+        return
+    if source.stream:
+        raise not_from_a_bucket(f"it links to {source.location}")
+    if source.locking == home.locking:
+        return
+    is_open_elsewhere = h5f.get_obj_count(source.handle, h5f.OBJ_FILE) > 1
+    if source.locking or is_open_elsewhere:
+        raise Unreadable("this process has that file open with another `locking`. Close it first", passing=True)
+
+
+def _count_numbered(tree: Tree, mapping: _Mapping, filled: h5s.SpaceID, shape: tuple[int, ...]) -> int:
+    """How many sources a series has. HDF5 ends the dataset at the first that is missing, so look past that."""
+    starts, strides, counts, _ = filled.get_regular_hyperslab()
+    axis = counts.index(h5s.UNLIMITED)
+    blocks = len(range(starts[axis], shape[axis], strides[axis]))
+    missing = mapping.source(blocks)
+    tree.depend_on_all(missing.lookup.tried)
+    for later in map(mapping.source, range(blocks, blocks + _LONGEST_GAP)):
+        if later.lookup.found and (_is_numbered(mapping.file) or _has_dataset(tree, mapping.home, later)):
+            raise Unreadable(
+                f"its virtual source {missing} is missing or unreadable, so the data would end there, "
+                f"though {later} exists. Restore it",
+                passing=missing.lookup.found is not None,  # it may be locked, or still being written
+            )
+    return blocks
+
+
+def _has_dataset(tree: Tree, home: SourceFile, source: _Source) -> bool:
+    try:
+        with _opened(tree, home, source):
+            return True
+    except Unreadable:
+        return False
+
+
+def _is_unlimited(space: h5s.SpaceID) -> bool:
+    if space.get_select_type() != h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return False
+    _, _, counts, blocks = space.get_regular_hyperslab()
+    return h5s.UNLIMITED in counts or h5s.UNLIMITED in blocks
+
+
+def _points(space: h5s.SpaceID, shape: tuple[int, ...]) -> int:
+    """How much of a dataset of this shape a selection takes."""
+    if not _is_unlimited(space):
+        return int(space.get_select_npoints())
+    points = 1
+    # On each axis it takes `count` blocks of `block` indices, one every `stride`, from `start` on.
+    for size, start, stride, count, block in zip(shape, *space.get_regular_hyperslab(), strict=False):
+        room = max(size - start, 0)
+        if block == h5s.UNLIMITED:
+            points *= room
+        elif count == h5s.UNLIMITED:
+            whole_strides, rest = divmod(room, stride)
+            points *= whole_strides * block + min(rest, block)
+        else:
+            points *= count * block
+    return points
+
+
+def _fits(taken: h5s.SpaceID, shape: tuple[int, ...], needed: int) -> bool:
+    """Whether a source of this shape has the `needed` values where a mapping takes them."""
+    if not needed:
+        return True
+    if _is_unlimited(taken):
+        return _points(taken, shape) >= needed
+    if taken.get_select_type() != h5s.SEL_HYPERSLABS:  # all of it
+        return math.prod(shape) == needed
+    _, last = taken.get_select_bounds()
+    return len(last) == len(shape) and all(index < size for index, size in zip(last, shape, strict=True))
+
+
+def _narrows(source: h5d.DatasetID, virtual: h5d.DatasetID) -> bool:
+    try:
+        return not np.can_cast(source.dtype, virtual.dtype)
+    except HDF5_ERRORS:  # numpy lacks one of the types
+        return False

@@ -1,0 +1,165 @@
+"""How a dataset is stored, whether all its bytes are there, and whether they can be read without HDF5."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import h5py
+from h5py import h5d, h5p, h5z
+
+from h5convert.common.words import count, decode
+from h5convert.hdf5.file import chunk_index
+from h5convert.hdf5.file.chunk_filters import can_undo
+from h5convert.hdf5.file.external_data import check_external, check_virtual
+from h5convert.hdf5.file.opening import Unreadable
+from h5convert.hdf5.file.tree import Tree
+from h5convert.model.catalog import Address, ChunkIndex, FileOffset, Filter, Placement
+
+FEW_CHUNKS = 16  # the scan lists up to this many itself, so that no task has to open the file with HDF5
+FEW_CHUNKS_OF_AN_OBJECT = 512  # in a bucket, the index of more lies scattered, and is fetched along with its chunks
+_DEEPEST_VIRTUAL = 8
+
+
+class Examined(NamedTuple):
+    placement: Placement
+    address: Address
+    stored: int  # bytes in the file
+
+
+def examine(
+    tree: Tree, dataset: h5d.DatasetID, path: str, shape: tuple[int, ...], itemsize: int, depth: int = 0
+) -> Examined:
+    """Raises Unreadable. `depth` counts the virtual datasets through which this one was reached."""
+    source = tree.source_of(dataset)
+    home = "" if source.location == tree.file else source.location
+    size = math.prod(shape) * itemsize
+    offset = dataset.get_offset()
+    if source.stamp and offset is None and _count_chunks(dataset, shape) > FEW_CHUNKS_OF_AN_OBJECT:
+        placement = Placement("chunked", itemsize, home=home, stamp=source.stamp, is_uncounted=True)
+        placement, _ = _examine_chunks(tree, dataset, path, shape, dataset.get_create_plist(), placement)
+        return Examined(_interned(placement), None, min(size, source.stamp.size))
+
+    stored = dataset.get_storage_size()
+    # Behind a user block, a dataset that was never written has an offset too. So the size must be right.
+    if offset is not None and stored and stored == size:
+        placement = Placement("contiguous", itemsize, direct=True, home=home, stamp=source.stamp)
+        return Examined(_interned(placement), FileOffset(offset), stored)
+
+    plist = dataset.get_create_plist()
+    layout = plist.get_layout()
+    placement = Placement("contiguous", itemsize, home=home, stamp=source.stamp)
+    address = None
+    if layout == h5d.CHUNKED:
+        placement, address = _examine_chunks(tree, dataset, path, shape, plist, placement)
+    elif layout == h5d.VIRTUAL:
+        check_virtual(tree, dataset, path, plist, functools.partial(_examine_source, depth=depth + 1))
+        placement = placement._replace(kind="virtual")
+    elif plist.get_external_count():
+        prefix = check_external(tree, source.location, plist, size, beside_file=depth == 0)
+        placement = placement._replace(kind="external", prefix=prefix)
+    elif layout == h5d.COMPACT:
+        placement = placement._replace(kind="compact")
+    elif not stored and all(shape):
+        tree.warn(path, "it was never written, and reads as its fill value")
+    return Examined(_interned(placement), address, stored)
+
+
+def _count_chunks(dataset: h5d.DatasetID, shape: tuple[int, ...]) -> int:
+    plist = dataset.get_create_plist()
+    return math.prod(chunk_index.grid_of(shape, plist.get_chunk())) if plist.get_layout() == h5d.CHUNKED else 0
+
+
+def _examine_source(tree: Tree, source: h5d.DatasetID, path: str, depth: int) -> None:
+    if depth > _DEEPEST_VIRTUAL:
+        raise Unreadable(f"virtual datasets nest more than {_DEEPEST_VIRTUAL} deep, or in a circle")
+    examine(tree, source, path, source.shape, source.get_type().get_size(), depth)
+
+
+@functools.lru_cache(1024)
+def _interned(placement: Placement) -> Placement:
+    """Millions of nodes may be placed alike. They share one tuple, in memory and in a pickle."""
+    return placement
+
+
+def _examine_chunks(
+    tree: Tree, dataset: h5d.DatasetID, path: str, shape: tuple[int, ...], plist: h5p.PropDCID, placement: Placement
+) -> tuple[Placement, ChunkIndex | None]:
+    source = tree.source_of(dataset)
+    chunks = plist.get_chunk()
+    filters = _filters(plist)
+    if all(shape):
+        _require(filters)
+    total = math.prod(chunk_index.grid_of(shape, chunks))
+    direct = can_undo(filters)
+    wants_index = direct or source.stamp is not None  # the chunks of an object are fetched by us, whoever decodes them
+    indexed = wants_index and total <= chunk_index.MOST_CHUNKS and chunk_index.is_listed_rightly(dataset, source)
+
+    index = None
+    if placement.is_uncounted:
+        written = total  # the reader warns if it is not so
+    elif indexed and (source.stamp or total <= FEW_CHUNKS):
+        rows = chunk_index.list_chunks(dataset)
+        written = chunk_index.count_listed(rows, len(shape))
+        index = ChunkIndex(rows.tobytes())
+    else:
+        written = dataset.get_num_chunks()
+    if written < total:
+        unwritten = f"{total - written:,} of {count(total, 'chunk')}"
+        tree.warn(path, f"{unwritten} were never written, and read as the fill value")
+
+    has_edges = any(size % chunk for size, chunk in zip(shape, chunks, strict=True))
+    raw_edges = bool(filters) and has_edges and _may_skip_edges(plist)
+    placement = placement._replace(
+        kind="chunked", chunks=chunks, filters=filters, direct=direct, indexed=indexed, raw_edges=raw_edges
+    )
+    return placement, index
+
+
+def _filters(plist: h5p.PropDCID) -> tuple[Filter, ...]:
+    filters = []
+    for number in range(plist.get_nfilters()):
+        code, _, parameters, name = plist.get_filter(number)
+        filters.append(Filter(code, decode(name), parameters[0] if parameters else 0))
+    return tuple(filters)
+
+
+def _require(filters: tuple[Filter, ...]) -> None:
+    for each in filters:
+        if not has_filter(each.id):
+            raise Unreadable(
+                f"it needs the filter {each.name or 'without a name'!r} (number {each.id}), which is not installed. "
+                "Put its plugin on HDF5_PLUGIN_PATH, or rewrite the file with `h5repack -f GZIP=4`",
+                passing=True,
+            )
+
+
+def has_filter(code: int) -> bool:
+    """Loads the plugins if that is what it takes."""
+    if not h5z.filter_avail(code):
+        load_plugins()
+    return bool(h5z.filter_avail(code))
+
+
+def load_plugins() -> None:
+    import hdf5plugin  # noqa: F401 (registers its filters)
+
+
+def _may_skip_edges(plist: h5p.PropDCID) -> bool:
+    """Whether "don't filter partial chunks" may be set. h5py has no getter, so we ask the library that it uses."""
+    getter = _chunk_options_getter()
+    if getter is None:
+        return True
+    options = ctypes.c_uint()
+    with h5py._objects.phil:
+        status = getter(ctypes.c_int64(plist.id), ctypes.byref(options))
+    return status < 0 or options.value != 0
+
+
+@functools.cache
+def _chunk_options_getter() -> Callable[..., int] | None:
+    try:
+        return ctypes.PyDLL(h5py.defs.__file__).H5Pget_chunk_opts
+    except (OSError, AttributeError):
+        return None

@@ -1,0 +1,201 @@
+"""From files, folders, globs and URLs to a list of sources. Imports no h5py: a run with nothing to do ends here."""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from h5convert import storage
+from h5convert.common.words import count, natural, short_path, some
+from h5convert.errors import Refused
+from h5convert.hdf5.find.search import Search, located, url_beside
+from h5convert.model.selector import Selector
+from h5convert.storage.base import Stamp
+from h5convert.storage.signature import is_source
+
+__all__ = ["Found", "discover", "is_source"]
+
+
+@dataclass
+class Found:
+    """The inputs of a conversion, as locations."""
+
+    files: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)  # the local ones in which another source may appear
+    companions: dict[str, str] = field(default_factory=dict)  # by their names in `-f FILE::PATH`
+    ignored: int = 0
+    warnings: list[str] = field(default_factory=list)
+    partners: dict[str, list[str]] = field(default_factory=dict)  # by their glob in `-f GLOB::PATH`; one for each file
+    stamps: dict[str, Stamp] = field(default_factory=dict)  # of objects, as their listing gave them
+    dependencies: list[str] = field(default_factory=list)  # the files of `--depends`
+
+    @cached_property
+    def base(self) -> str:
+        """The folder that the files have in common, with a trailing separator. Empty if there is none."""
+        shared = os.path.commonprefix(self.files)  # noqa: RUF071 (commonpath would spoil a URL)
+        last_separator = max(shared.rfind("/"), shared.rfind(os.sep))
+        return shared[: last_separator + 1]
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """Each file's name below `base`."""
+        return {file: file.removeprefix(self.base).replace(os.sep, "/") for file in self.files}
+
+    def without(self, files: Collection[str]) -> "Found":
+        """The same, less these sources and their partners."""
+        kept = [number for number, file in enumerate(self.files) if file not in files]
+        partners = {glob: [matches[number] for number in kept] for glob, matches in self.partners.items()}
+        return replace(self, files=[self.files[number] for number in kept], partners=partners)
+
+
+def discover(
+    arguments: Sequence[str],
+    selector: Selector,
+    out: str | None = None,
+    start: str | None = None,
+    depends: Sequence[str] = (),
+) -> Found:
+    """The sources that these arguments name, apart from anything inside `out`.
+
+    Relative paths begin at `start`, or at the working directory.
+    """
+    if not arguments:
+        raise Refused("no source was given. Name a file, a folder or a glob.")
+    search = Search(out, start)
+    for argument in arguments:
+        search.add(argument)
+    found = Found(search.files, search.folders, ignored=search.ignored, warnings=search.warnings, stamps=search.stamps)
+
+    read = Search(out, start, any_file=True)
+    for argument in depends:
+        read.add(argument)
+    found.dependencies = read.files
+    found.folders += read.folders
+
+    for name in _files_named_by_fields(selector):
+        existing = _existing(name, found.files[0], start)
+        if existing or storage.is_web(name) or not glob.has_magic(name):
+            found.companions[name] = existing or located(name, start)
+            continue
+        matches = _matches(name, found.files[0], out, start)
+        found.partners[name] = matches.files
+        found.folders += matches.folders
+        found.stamps |= matches.stamps
+    if found.companions or found.partners:
+        found.files = _sources_alone(found)
+        found.partners = {glob: _paired(found, glob) for glob in found.partners}
+    if found.companions and len(found.files) > 1:
+        raise Refused(
+            f"-f FILE::PATH pairs one file with one source, and there are {len(found.files):,} sources. "
+            "Convert each pair by itself, or give a glob before the `::`, which pairs its matches with the sources."
+        )
+    return found
+
+
+def _files_named_by_fields(selector: Selector) -> list[str]:
+    specs = list(selector.specs)
+    if selector.episodes:
+        specs += selector.episodes.specs
+    names = list(dict.fromkeys(spec.file for spec in specs if spec.file))
+    for name in names:
+        plain = storage.without_secrets(name)
+        if plain != name:
+            raise Refused(
+                f"-f {plain}::PATH: the options are recorded in the output, and with them this URL's query or password "
+                "would be. Download that file, or name it by the URL of its bucket."
+            )
+    return names
+
+
+def _existing(name: str, source: str, start: str | None) -> str | None:
+    """The file of this very name: from the working directory, or else beside a source."""
+    location = located(name, start)
+    if not storage.stamp(location):
+        location = _beside(source, name)
+    return location if storage.stamp(location) else None
+
+
+def _beside(source: str, name: str) -> str:
+    """Where `name` lies, if it is relative to a source's folder."""
+    if storage.is_url(source) and not storage.is_url(name) and not os.path.isabs(name):
+        url = url_beside(source, name)
+        if url is None:
+            raise Refused(f"-f {name}::PATH: there is no such file, and from {source} that name leaves the bucket.")
+        return url
+    return located(name, os.path.dirname(source))
+
+
+def _matches(glob: str, source: str, out: str | None, start: str | None) -> Search:
+    """From the working directory, or else beside a source."""
+    search = Search(out, start)
+    search.add_matches(glob)
+    if search.files or storage.is_url(glob) or storage.is_web(source):
+        return search
+    if storage.is_url(source):
+        search.add_matches(_beside(source, glob))
+        return search
+    search = Search(out, os.path.dirname(source))
+    search.add_matches(glob)
+    return search
+
+
+def _identity(location: str) -> str:
+    return location if storage.is_url(location) else os.path.realpath(location)
+
+
+def _without(files: Iterable[str], others: Iterable[str]) -> list[str]:
+    unwanted = set(map(_identity, others))
+    return [file for file in files if _identity(file) not in unwanted]
+
+
+def _sources_alone(found: Found) -> list[str]:
+    """Companions and partners are no sources, unless nothing else is: then the fields name all the files."""
+    partners = [file for matches in found.partners.values() for file in matches]
+    sources = _without(found.files, [*found.companions.values(), *partners])
+    if sources:
+        return sources
+    for matches in found.partners.values():
+        matched = set(map(_identity, matches))
+        sources = [file for file in found.files if _identity(file) in matched]
+        if sources:
+            return sources
+    return found.files[:1]
+
+
+def _paired(found: Found, glob: str) -> list[str]:
+    """The matches of a glob, in the order of the sources."""
+    sources = found.files
+    matches = found.partners[glob]
+    if len(matches) != len(sources):
+        raise Refused(
+            f"-f '{glob}::PATH' needs one file for each source, in the same order. It matches "
+            f"{_counted(matches, 'file')}, for {_counted(sources, 'source')}. Add what is missing, or narrow the globs."
+        )
+    in_order = sorted(sources, key=natural)
+    if in_order == sources:
+        return matches
+    # A shell puts 10 before 2, and our globs do not. Where the names show which files belong together, go by them.
+    if all(map(_named_alike, in_order, matches)):
+        partner_of = dict(zip(in_order, matches, strict=True))
+        return [partner_of[source] for source in sources]
+    first = next(number for number, source in enumerate(sources) if source != in_order[number])
+    found.warnings.append(
+        f"the matches of '{glob}' are in natural order, and the sources are not: "
+        f"{short_path(sources[first])} is paired with {short_path(matches[first])}"
+    )
+    return matches
+
+
+def _named_alike(source: str, match: str) -> bool:
+    """Whether two files have the same name, or the same numbers in their names."""
+    stems = [os.path.splitext(os.path.basename(file))[0] for file in (source, match)]
+    numbers = [re.findall(r"[0-9]+", stem) for stem in stems]
+    return stems[0] == stems[1] or (bool(numbers[0]) and numbers[0] == numbers[1])
+
+
+def _counted(files: list[str], noun: str) -> str:
+    if not files:
+        return f"no {noun}"
+    return f"{count(len(files), noun)} ({some([short_path(file) for file in files], 3)})"

@@ -1,0 +1,1 @@
+"""From the nodes that a scan found to blocks of values."""

@@ -1,0 +1,125 @@
+"""What planning has to know about values: how long variable-length ones are, and which arrays are equal."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from h5convert.common.digests import Hasher
+from h5convert.common.memory import Array, Indices, as_bytes
+from h5convert.format.columns import INDEX, flatten
+from h5convert.format.sparse import index_dtype
+from h5convert.hdf5.read.blocks import array_blocks
+from h5convert.hdf5.read.reader import Reader
+from h5convert.hdf5.read.sparse_blocks import entries_in_rows
+from h5convert.model.boxes import Piece, as_rows, crop
+from h5convert.model.catalog import Node
+from h5convert.model.structures import SparseMatrix
+
+BLOCK_BYTES = 4 << 20  # of values that are read only to be measured or hashed
+LENGTHS_PER_READ = 1 << 16
+UNSEEN_PER_READ = 32  # elements whose lengths are known only once they are in memory; any may be large
+HEAD_BYTES = 4096  # by which most arrays that differ can be told apart
+_SAMPLED_ROWS = 32
+_SAMPLED_ACROSS = 4  # on each other axis
+
+
+class _Mark(NamedTuple):
+    """A place between two indices of the sample axis."""
+
+    indices: int  # before it
+    nbytes: int  # of their values
+
+
+def typical_width(node: Node) -> int:
+    """The mean bytes of the first few elements of variable length."""
+    whole = crop(node.shape).box
+    box = tuple(indices[: _SAMPLED_ACROSS if axis else _SAMPLED_ROWS] for axis, indices in enumerate(whole))
+    with Reader() as reader:
+        return max(1, int(reader.lengths(node, box).mean() * np.dtype(node.leaf.dtype).itemsize))
+
+
+def measured_pieces(reader: Reader, piece: Piece, dtype: str, grain: int) -> list[Piece]:
+    """A piece in parts of about `grain` bytes as `dtype`, each of which knows its size."""
+    node, view, _ = piece
+    itemsize = np.dtype(dtype).itemsize
+    if not node.needs_measuring:
+        return [piece]
+    if view.axis is None:
+        return [Piece(node, view, int(reader.lengths(node, view.box).sum()) * itemsize)]
+    if isinstance(node.structure, SparseMatrix):
+        if view.axis != node.structure.compressed or view.box[view.axis].step < 0:
+            return [piece]  # counting would take a pass of its own, and each part another
+        entry_bytes = itemsize + index_dtype(view.shape[0]).itemsize
+        share = view.shape[0] / max(1, node.shape[1 - view.axis])  # of the columns
+        sizes = ((entries * share).astype(np.int64) * entry_bytes for entries in entries_in_rows(reader, piece))
+        marks = _marks(sizes, INDEX.itemsize, grain)
+    else:
+        offsets = INDEX.itemsize * math.prod(view.shape) * view.fold
+        marks = _marks((lengths * itemsize for lengths in _row_lengths(reader, piece, itemsize)), offsets, grain)
+    if len(marks) == 2:
+        return [Piece(node, view, marks[1].nbytes)]
+    return [Piece(node, view.cut(a.indices, b.indices), b.nbytes - a.nbytes) for a, b in pairwise(marks)]
+
+
+def _marks(sizes: Iterable[Indices], overhead: int, grain: int) -> list[_Mark]:
+    """The start, the end, and each place where the sizes with their overhead have passed a multiple of `grain`."""
+    marks = [_Mark(0, 0)]
+    indices = 0
+    total = 0
+    for block in sizes:
+        gross = block + overhead
+        ends = total + np.cumsum(gross)
+        for at in np.flatnonzero(ends // grain > (ends - gross) // grain).tolist():
+            before = indices + at + 1
+            marks.append(_Mark(before, int(ends[at]) - overhead * before))
+        indices += len(block)
+        total = int(ends[-1])
+    if marks[-1].indices < indices:
+        marks.append(_Mark(indices, total - overhead * indices))
+    return marks
+
+
+def _row_lengths(reader: Reader, piece: Piece, itemsize: int) -> Iterator[Indices]:
+    """For each index of the sample axis, the lengths of its elements added up."""
+    node, view, _ = piece
+    assert view.axis is not None
+    others = tuple(axis for axis in range(len(view.box)) if axis != view.axis)
+    reads_values = not reader.has_lengths(node)
+    elements = UNSEEN_PER_READ if reads_values else LENGTHS_PER_READ
+    most = max(1, elements // max(1, math.prod(view.shape) * view.fold))
+    step = 1 if reads_values else most
+    start = 0
+    while start < len(view.box[view.axis]):
+        lengths = reader.lengths(node, view.cut(start, start + step).box).sum(others, np.int64)
+        yield lengths
+        start += step
+        if reads_values:  # so feel the way to a safe block
+            fitting = BLOCK_BYTES // (int(lengths.max()) * itemsize + 1)
+            step = max(1, min(4 * step, most, fitting))
+
+
+def content_digest(reader: Reader, node: Node, head_only: bool) -> str:
+    """A hash of an array's values, or of its first rows."""
+    piece = as_rows(node)
+    if head_only and node.shape:
+        rows = max(1, HEAD_BYTES * node.shape[0] // max(1, node.nbytes))
+        piece = piece._replace(view=piece.view.cut(0, rows))
+    values = Hasher()
+    sizes = Hasher()
+    for part in measured_pieces(reader, piece, node.leaf.dtype, BLOCK_BYTES):
+        for block in array_blocks(reader, part, node.leaf.dtype):
+            if block.dtype == object:
+                block, lengths = _flat(block, node)
+                sizes.update(as_bytes(lengths))
+            values.update(as_bytes(np.ascontiguousarray(block)))
+    return values.hexdigest() + sizes.hexdigest()
+
+
+def _flat(block: Array, node: Node) -> tuple[Array, Indices]:
+    """The values of a block of objects end to end, and their lengths or shapes."""
+    if node.leaf.element != "number":
+        return flatten(block, np.dtype(node.leaf.dtype))
+    return np.concatenate([row.reshape(-1) for row in block]), np.array([row.shape for row in block], np.int64)

@@ -1,0 +1,222 @@
+"""Tells an object which of its bytes the next reads will need, so that they arrive while the present one is decoded."""
+
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from h5convert.common.memory import Array
+from h5convert.hdf5.file import chunk_index, remote
+from h5convert.hdf5.file.chunk_index import grid_of
+from h5convert.hdf5.read import geometry, read_ahead
+from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
+from h5convert.hdf5.read.h5py_reader import H5pyReader
+from h5convert.model.boxes import Box, Piece
+from h5convert.model.catalog import Node
+from h5convert.model.structures import Categorical, Unpacked
+from h5convert.storage import ranges
+from h5convert.storage.ranges import RemoteFile
+
+SMALLEST_WINDOW = 1 << 20
+MOST_PARTS_AHEAD = 256  # small ones may each take a request
+_CHUNKS_IN_A_NODE = 64  # of HDF5's index
+_FREE_MISSES = 16  # to open a file, and to find the first chunk
+
+
+Extents = list[tuple[int, int]]
+"""Offsets and sizes. There may be thousands, so they are plain tuples."""
+
+
+class _Part(NamedTuple):
+    """Some rows of a piece, and about how many bytes of its file they take."""
+
+    node: Node
+    box: Box
+    cost: int
+
+    def meets(self, node: Node, box: Box) -> bool:
+        if (node.file, node.path) != (self.node.file, self.node.path):
+            return False
+        return all(ours[0] <= theirs[-1] and theirs[0] <= ours[-1] for ours, theirs in zip(self.box, box, strict=True))
+
+
+class _Column(NamedTuple):
+    """The reads that one column has announced."""
+
+    coming: Iterator[_Part]
+    requested: deque[_Part]
+
+
+class ReadAhead:
+    """Stands between a reader and its sources in buckets.
+
+    A dataset whose chunks are uncounted is first read in the hope that they lie in order, so that the object's own
+    reading ahead brings them, and their index with them. If that misses as often as the index has nodes, it is listed.
+    """
+
+    def __init__(self, library: H5pyReader, direct: Direct, memory: int, columns: int) -> None:
+        """`columns` are read side by side, and share `memory`."""
+        self._library = library
+        self._direct = direct
+        self._window = max(SMALLEST_WINDOW, min(ranges.WINDOW, memory // 16) // columns)
+        self._columns: deque[_Column] = deque(maxlen=2 * columns)
+        self._misses: Counter[tuple[str, str]] = Counter()  # by file and path
+
+    def announce(self, pieces: Iterable[Piece]) -> None:
+        """These pieces are about to be read, whole and in this order."""
+        column = _Column(self._parts_of(pieces), deque())
+        self._columns.append(column)
+        self._top_up(column)
+
+    def read(self, node: Node, box: Box, library: Fallback) -> Array:
+        """The stored elements of an ascending box, read directly or else by `library`."""
+        remote.collect_if_due()
+        try:
+            return geometry.assemble(box, self._read_in_parts(node, box, library))
+        except OSError as error:
+            raise remote.failure(node.placement.home or node.file, error) from None
+
+    def _read_in_parts(self, node: Node, box: Box, library: Fallback) -> Iterator[tuple[Box, Array]]:
+        """Each part fits the window, and the next is on its way while it is decoded."""
+        file = self._library.object_of(node)
+        parts = list(self._cut(node, box, range(len(box))))
+        for number, part in enumerate(parts):
+            self._request(parts[number : number + 2])
+            for column in self._columns:
+                self._move_on(column, part)
+            stored = node
+            if not self._is_listed(node):
+                stored = node._replace(placement=node.placement._replace(indexed=False))
+            before = file.misses
+            read = (
+                self._direct.read(stored, part.box, library) if is_direct(node, part.box) else library(node, part.box)
+            )
+            self._misses[node.file, node.path] += file.misses - before
+            yield part.box, read
+
+    def _cut(self, node: Node, box: Box, axes: Iterable[int]) -> Iterator[_Part]:
+        most = self._window // 4
+        for part in geometry.parts(
+            box, node.placement.chunks, lambda part: read_ahead.cost(node, part) <= most, list(axes)
+        ):
+            yield _Part(node, part, read_ahead.cost(node, part))
+
+    def _is_listed(self, node: Node) -> bool:
+        """Whether we know where its chunks lie, or should find out."""
+        if not node.placement.is_uncounted:
+            return True
+        chunks = math.prod(chunk_index.grid_of(node.shape, node.placement.chunks))
+        return self._misses[node.file, node.path] > _FREE_MISSES + chunks // _CHUNKS_IN_A_NODE
+
+    def _parts_of(self, pieces: Iterable[Piece]) -> Iterator[_Part]:
+        """The pieces cut along their rows, in the order in which those are read."""
+        for piece in pieces:
+            node = piece.node
+            while isinstance(node.structure, Categorical | Unpacked):
+                node = node.structure.parts[0]
+            box = piece.view.box[: node.rank]
+            if node.structure or not all(box) or any(indices.step < 0 for indices in box):
+                continue
+            if node.leaf.width:  # or else its values lie elsewhere, and their size is not known
+                file = self._library.object_of(node)
+                file.expected = max(file.expected or 0, 0) + (
+                    read_ahead.cost(node, box) if node.placement.is_uncounted else 0
+                )
+            axis = piece.view.axis or 0
+            parts = self._cut(node, box, [axis] if axis < len(box) else [])
+            yield from (part for part in parts if part.cost <= self._window)  # a larger one is fetched as it is read
+
+    def _move_on(self, column: _Column, read: _Part) -> None:
+        met = (number for number, part in enumerate(column.requested) if part.meets(read.node, read.box))
+        for _ in range(next(met, 0)):
+            column.requested.popleft()
+        self._top_up(column)
+
+    def _top_up(self, column: _Column) -> None:
+        """A quarter of the window at a time or more, so that neighbours in the file share a request."""
+        ahead = sum(part.cost for part in column.requested)
+        if 4 * ahead > 3 * self._window or 4 * len(column.requested) > 3 * MOST_PARTS_AHEAD:
+            return
+        parts = []
+        for part in column.coming:
+            parts.append(part)
+            ahead += part.cost
+            if ahead >= self._window or len(column.requested) + len(parts) >= MOST_PARTS_AHEAD:
+                break
+        column.requested.extend(parts)
+        self._request(parts)
+
+    def _request(self, parts: Iterable[_Part]) -> None:
+        wanted: dict[RemoteFile, read_ahead.Extents] = {}
+        for node, box, cost in parts:
+            file = self._library.object_of(node)
+            is_listed = self._is_listed(node)
+            if not is_listed or not is_direct(node, box):  # HDF5 will open the file
+                remote.will_open(file)
+            if cost > ranges.WINDOW:
+                continue  # one huge chunk, which would push itself out of memory
+            if isinstance(node.address, int):
+                wanted.setdefault(file, []).extend(read_ahead.of_contiguous(node, node.address, box))
+            elif is_listed and node.placement.indexed:
+                index = chunk_index.index_of(node, self._library.dataset)
+                wanted.setdefault(file, []).extend(read_ahead.of_chunks(index, node.placement.chunks, box))
+        for file, each in wanted.items():
+            file.will_need_all(each)
+
+
+def cost(node: Node, box: Box) -> int:
+    """About how many bytes have to be fetched. Values of variable length lie elsewhere, and do not count."""
+    chunks = node.placement.chunks
+    if chunks:
+        typical = node.stored // max(1, math.prod(grid_of(node.shape, chunks)))
+        # Each chunk also takes some memory in the list of extents.
+        return geometry.count_chunks(box, chunks) * max(typical, 256)
+    split_axes, run = _runs(node, box)
+    return math.prod(map(len, box[:split_axes])) * max(run, ranges.PAGE)
+
+
+def of_chunks(index: Array, chunks: tuple[int, ...], box: Box) -> Extents:
+    entries = index[np.ix_(*map(geometry.chunk_numbers, box, chunks))].ravel()
+    return list(zip(entries["address"].tolist(), entries["size"].tolist(), strict=True))
+
+
+def of_contiguous(node: Node, address: int, box: Box) -> Extents:
+    span = geometry.span_of(node.shape[: len(box)], box)
+    itemsize = node.placement.itemsize
+    if span.is_dense:
+        return [(address + span.start * itemsize, math.prod(span.shape) * itemsize)]
+    split_axes, run = _runs(node, box)
+    strides = _strides(node, box)
+    first_of_the_rest = [indices[0] for indices in box[split_axes:]]
+    extents = []
+    for leading in itertools.product(*box[:split_axes]):
+        offset = sum(index * stride for index, stride in zip((*leading, *first_of_the_rest), strides, strict=True))
+        extents.append((address + offset, run))
+    return extents
+
+
+def _strides(node: Node, box: Box) -> list[int]:
+    """The bytes from one index to the next, on each axis of a contiguous dataset."""
+    shape = node.shape[: len(box)]
+    return [math.prod(shape[axis + 1 :]) * node.placement.itemsize for axis in range(len(shape))]
+
+
+def _runs(node: Node, box: Box) -> tuple[int, int]:
+    """A box in a contiguous dataset as runs of bytes: the number of leading axes that part them, and the size of one.
+
+    An axis parts them if its indices lie further apart than a gap that would be fetched anyway.
+    """
+    span = geometry.span_of(node.shape[: len(box)], box)
+    if span.is_dense:
+        return 0, math.prod(span.shape) * node.placement.itemsize
+    strides = _strides(node, box)
+    run = node.placement.itemsize
+    for axis in reversed(range(len(box))):
+        indices = box[axis]
+        if len(indices) > 1 and indices.step * strides[axis] - run > ranges.PAGE:
+            return axis + 1, run
+        run += (indices[-1] - indices[0]) * strides[axis]
+    return 0, run

@@ -1,0 +1,159 @@
+"""Reads any box of any node as native values."""
+
+import contextlib
+from collections.abc import Iterable
+from types import EllipsisType
+from typing import Self
+
+import numpy as np
+
+from h5convert.common.memory import Array
+from h5convert.errors import BadSource
+from h5convert.format.base import ParallelMap, in_turn
+from h5convert.hdf5.file import types
+from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
+from h5convert.hdf5.read import lengths
+from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
+from h5convert.hdf5.read.h5py_reader import H5pyReader, unreadable
+from h5convert.hdf5.read.read_ahead import ReadAhead
+from h5convert.hdf5.structures import categorical, cells, matlab, packing, text
+from h5convert.model.boxes import Box, Piece, as_slice
+from h5convert.model.catalog import Node
+from h5convert.model.structures import Categorical, Cells, Chars, EncodedText, Unpacked, held_values
+
+LARGEST_BLOCK = 16 << 30  # whatever the memory; a larger one saves no pass worth saving
+BLOCK_PER_THREAD = 1 << 20  # it should stay in the CPU's cache
+LONE_CACHE = 16 << 20  # of decoded chunks. One column only comes back for those on the edge of its last block
+
+
+class Reader:
+    """The open files and caches of one task. Files open on first use, and close with the `with` block."""
+
+    def __init__(
+        self, memory: int = 64 << 20, columns: int = 1, parallel_map: ParallelMap = in_turn, threads: int = 1
+    ) -> None:
+        """`columns` are read side by side from the same datasets, and share `memory`."""
+        # A quarter each for a block as read, as cast and as written, and one for the cache.
+        self.largest_block = min(memory // (4 * columns), LARGEST_BLOCK)
+        self.best_block = min(self.largest_block, threads * BLOCK_PER_THREAD)
+        is_shared = columns > 1
+        cache = memory // 4 if is_shared else min(memory // 4, LONE_CACHE)
+        self._memory = memory
+        self._parallel_map = parallel_map
+        self._library = H5pyReader(cache)
+        self._direct = Direct(self._library, cache, is_shared, parallel_map)
+        self._ahead = ReadAhead(self._library, self._direct, memory, columns)
+        self._others: dict[str, Reader] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._library.close()
+        for other in self._others.values():
+            other.__exit__()
+
+    @property
+    def warnings(self) -> set[str]:
+        """Of what only the values could show."""
+        return self._library.warnings.union(*(other.warnings for other in self._others.values()))
+
+    def aside(self, purpose: str) -> "Reader":
+        """A reader for a dataset that is read in turns with another, so that neither evicts the other's chunks."""
+        if purpose not in self._others:
+            self._others[purpose] = Reader(self._memory, 1, self._parallel_map)
+        return self._others[purpose]
+
+    def will_read(self, pieces: Iterable[Piece]) -> None:
+        """Announce what one column reads next, in order, so that sources in buckets are fetched ahead."""
+        in_buckets = [piece for piece in pieces if piece.node.placement.stamp]
+        if in_buckets:
+            self._ahead.announce(in_buckets)
+
+    def read(self, node: Node, box: Box) -> Array:
+        """An array with one axis for each of the box. It may be shared, so it must not be written to.
+
+        Sparse matrices and runs are not boxes of values: `blocks` reads those.
+        """
+        if not all(box):
+            return np.empty(tuple(map(len, box)), node.leaf.dtype if node.leaf.element == "number" else object)
+        if node.structure:
+            return self._structured(node, box)
+        if node.placement.kind == "memory":
+            return _boxed(held_values(node), box)
+        return types.finish(self._stored(node, box, self._library.read), node.leaf)
+
+    def _structured(self, node: Node, box: Box) -> Array:
+        match node.structure:
+            case Categorical() as structure:
+                return categorical.read(self.read, node, structure, box)
+            case Unpacked() as structure:
+                return packing.read(self.read, node, structure, box)
+            case EncodedText() as structure:
+                return text.read(self.read, node, structure, box)
+            case Chars() as structure:
+                return matlab.read_chars(self.read, structure, box)
+            case Cells() as structure:
+                try:
+                    return cells.read(self._library.dataset(structure.references), node, structure, box)
+                except (cells.Mixed, *HDF5_ERRORS) as error:
+                    raise unreadable(node, box, detail(error)) from None
+        raise TypeError(f"{node.place} can only be read in blocks")
+
+    def has_lengths(self, node: Node) -> bool:
+        """Whether `lengths` can be expected to do without reading the values."""
+        if node.structure:
+            return isinstance(node.structure, Cells)
+        return lengths.can_be_seen(node)
+
+    def lengths(self, node: Node, box: Box) -> Array:
+        """The length of each element of variable length."""
+        if isinstance(node.structure, Cells):
+            return _boxed(node.structure.counts, box)
+        if self.has_lengths(node) and all(box):
+            # Whatever is odd about the descriptors, such as a file with short addresses, the values will tell.
+            with contextlib.suppress(BadSource, *HDF5_ERRORS):
+                return self._described_lengths(node, box)
+        return _lengths(self.read(node, box))
+
+    def _described_lengths(self, node: Node, box: Box) -> Array:
+        def by_reading(_: Node, part: Box) -> Array:
+            return _lengths(self._library.read(node, part))
+
+        def through_filters(described: Node, part: Box) -> Array:
+            return lengths.through_filters(self._library.dataset(node), described, part, by_reading)
+
+        if lengths.is_plain(node):
+            return self._stored(lengths.of_plain(node), box, by_reading)
+        described = lengths.of_any(node, self._library.dataset(node))
+        if described is None:
+            return _lengths(self.read(node, box))
+        return self._stored(described, box, by_reading if described.placement.direct else through_filters)
+
+    def _stored(self, node: Node, box: Box, library: Fallback) -> Array:
+        """The elements as they are stored. HDF5 selects only upwards, and not inside an array type."""
+        outer = box[: node.rank]
+        is_backwards = any(indices.step < 0 for indices in outer)
+        rising = outer
+        if is_backwards:
+            rising = tuple(indices[::-1] if indices.step < 0 else indices for indices in outer)
+        if node.placement.stamp:
+            array = self._ahead.read(node, rising, library)
+        elif is_direct(node, rising):
+            array = self._direct.read(node, rising, library)
+        else:
+            array = library(node, rising)
+        if is_backwards or node.leaf.shape:
+            flips = (slice(None, None, -1 if indices.step < 0 else 1) for indices in outer)
+            array = array[(*flips, *map(as_slice, box[node.rank :]))]
+        return array
+
+
+def _boxed(values: Array, box: Box) -> Array:
+    """The ellipsis keeps a scalar an array."""
+    key: tuple[slice | EllipsisType, ...] = (*map(as_slice, box), ...)
+    return values[key]
+
+
+def _lengths(elements: Array) -> Array:
+    return np.fromiter(map(len, elements.flat), np.int64, elements.size).reshape(elements.shape)

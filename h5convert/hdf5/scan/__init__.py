@@ -1,0 +1,1 @@
+"""From a source and a selection to roots and nodes."""

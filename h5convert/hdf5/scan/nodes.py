@@ -1,0 +1,195 @@
+"""From the objects of one open file to named nodes: their plain leaves, or the structures that those make up."""
+
+import posixpath
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from h5py import h5d, h5g
+
+from h5convert.common.words import nearest
+from h5convert.errors import BadSource, Refused
+from h5convert.hdf5.file import attributes, types
+from h5convert.hdf5.file.attributes import Attrs
+from h5convert.hdf5.file.datasets import Datasets, Opened, opened
+from h5convert.hdf5.file.tree import Absent, Dangling, Object, join
+from h5convert.hdf5.structures import categorical, cells, indexed, matlab, nullable, packing, sparse, text, times
+from h5convert.model.catalog import Leaf, Mistake, Node
+from h5convert.model.clocks import Undecodable
+from h5convert.model.structures import Runs, SparseMatrix, categories_of
+
+
+class NodeOptions(NamedTuple):
+    """How one part of a selection takes what it finds."""
+
+    attrs: dict[str, str]  # where the attributes go, as JSON by path
+    joins_sparse: bool = False  # or else their datasets stay apart
+    joins_ragged: bool = False
+    decodes: bool = False
+    cast: str | None = None
+    spec: int = -1
+
+
+class _Attributes(NamedTuple):
+    path: str
+    attrs: Attrs
+    document: str
+
+
+class NodeFinder:
+    """Makes the nodes of one file."""
+
+    def __init__(self, datasets: Datasets) -> None:
+        self.tree = datasets.tree
+        self._datasets = datasets
+        self._last = _Attributes("", {}, "")  # a root is asked for its attributes twice
+        self._indexes: dict[str, dict[str, str]] = {}  # of ragged columns, by group
+
+    def attrs(self, obj: Object, path: str, into: dict[str, str]) -> Attrs:
+        """An object's attributes, which are also kept as a document."""
+        if path != self._last.path:
+            attrs = attributes.read_all(obj, lambda name, cause: self.tree.skip(f"{path}@{name}", cause))
+            self._last = _Attributes(path, attrs, attributes.dumps(attrs) if attrs else "")
+        if self._last.attrs:
+            into[path] = self._last.document
+        return self._last.attrs
+
+    def named(self, obj: Object, path: str, members: Sequence[str], name: str, reading: NodeOptions) -> dict[str, Node]:
+        """What a field stands for. Raises Absent, and Dangling rather than skip what was asked for."""
+        attrs = self.attrs(obj, path, reading.attrs)
+        if isinstance(obj, h5d.DatasetID):
+            nodes = self._of_dataset(opened(obj, path), attrs, name or "data", reading, members)
+            if reading.joins_ragged and (indexed.hdmf_type(attrs) or self._datasets.has(path + indexed.SUFFIX)):
+                return {key: self._with_index(node) for key, node in nodes.items()}
+            return nodes
+        if isinstance(obj, h5g.GroupID) and reading.joins_sparse:
+            if matrix := sparse.find(self._datasets, obj, path, attrs):
+                return {name or "data": matrix._replace(spec=reading.spec)}
+            codes = self._datasets.get(join(path, "codes")) if categorical.is_categorical_group(attrs) else None
+            if isinstance(codes, h5d.DatasetID):
+                return self.named(codes, join(path, "codes"), (), name, reading)
+        nodes = self.below(obj, path, name, reading)
+        if not nodes and not self.tree.scan.bad:
+            raise Dangling("it holds no dataset")
+        if reading.joins_sparse:  # then samples are rows, and the names of a categorical are none
+            names = {categories.path for categories in filter(None, map(categories_of, nodes.values()))}
+            nodes = {key: node for key, node in nodes.items() if node.path not in names}
+        return nodes
+
+    def below(self, obj: Object, path: str, name: str, reading: NodeOptions) -> dict[str, Node]:
+        """Everything at or below an object, named by its path from there, behind `name`."""
+        nodes: dict[str, Node] = {}
+        tables = set()  # the groups that hold the index of a ragged column
+        for found, child in self.tree.walk(obj, path, self._is_pruned):
+            attrs = self.attrs(child, found, reading.attrs)
+            if attrs and indexed.hdmf_type(attrs) == "VectorIndex":
+                tables.add(posixpath.dirname(found))
+            full_name = f"{name}/{found[len(path) :].lstrip('/')}".strip("/") or "data"
+            if isinstance(child, h5d.DatasetID):
+                nodes |= self._of_dataset(opened(child, found), attrs, full_name, reading)
+            elif not isinstance(child, h5g.GroupID):
+                self.tree.skip(found, "a named type holds no data")
+            elif reading.joins_sparse and found != path:
+                matrix = sparse.find(self._datasets, child, found, attrs)
+                if matrix:
+                    nodes[full_name] = matrix._replace(spec=reading.spec)
+        if reading.joins_ragged and tables:
+            nodes |= {
+                key: self._with_index(node) for key, node in nodes.items() if posixpath.dirname(node.path) in tables
+            }
+        return _without_parts(nodes)
+
+    def _with_index(self, node: Node) -> Node:
+        """The ragged column of which these are the values; or else the node."""
+        group = posixpath.dirname(node.path)
+        if group not in self._indexes:
+            self._indexes[group] = indexed.indexes_in(self._datasets, group)
+        return indexed.find(self._datasets, node, self._indexes[group]) or node
+
+    def _is_pruned(self, path: str) -> bool:
+        return self._datasets.excluded(path) or path in matlab.INTERNAL
+
+    def _of_dataset(
+        self, dataset: Opened, attrs: Attrs, name: str, reading: NodeOptions, members: Sequence[str] | None = None
+    ) -> dict[str, Node]:
+        """With `members`, even none, the user asked for this very dataset, so it is not skipped."""
+        member = "/".join(members) if members else ""
+        leaves = _leaves_below(dataset, member)
+        is_asked_for = members is not None and len(leaves) == 1
+        if leaves[0].skip and cells.is_cell_array(self._datasets, dataset, attrs):
+            nodes = self._cell_array(dataset, is_asked_for)
+        else:
+            usable = [leaf for leaf in leaves if self._is_usable(dataset, attrs, leaf, is_asked_for)]
+            nodes = [self._meaning(dataset.id, attrs, node, reading) for node in self._datasets.nodes(dataset, usable)]
+        if reading.spec >= 0:
+            nodes = [node._replace(spec=reading.spec) for node in nodes]
+        named_part = f"{dataset.path}/{member}" if member else dataset.path
+        return {name + node.full_path[len(named_part) :]: node for node in nodes}
+
+    def _is_usable(self, dataset: Opened, attrs: Attrs, leaf: Leaf, is_asked_for: bool) -> bool:
+        path = "/".join((dataset.path, *leaf.members))
+        if leaf.members and self._datasets.excluded(path):
+            return False
+        reason = leaf.skip or matlab.why_skipped(attrs)
+        if not reason and dataset.shape is None:
+            reason = "a null dataspace holds no data"
+        if reason:
+            self._skip(path, reason, is_asked_for)
+        return not reason
+
+    def _cell_array(self, dataset: Opened, is_asked_for: bool) -> list[Node]:
+        try:
+            node = cells.find(self._datasets, dataset)
+        except cells.Mixed as error:
+            reason = f"this cell array is neither all text nor all numbers of one class: {error}"
+            self._skip(dataset.path, reason, is_asked_for)
+            return []
+        return [node] if node else []
+
+    def _skip(self, path: str, reason: str, is_asked_for: bool) -> None:
+        if is_asked_for:
+            raise Dangling(reason)
+        self.tree.skip(path, reason)
+
+    def _meaning(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: NodeOptions) -> Node:
+        """The structure that a plain node is the main part of; or else that node."""
+        datasets = self._datasets
+        nullable.warn_of_masked(datasets, node)
+        if attrs:
+            node = node._replace(scale=packing.scale_of(attrs), period=times.period_of(datasets, attrs, node))
+        found = categorical.find(datasets, dataset, attrs, node) or matlab.find(datasets, attrs, node)
+        if "CLASS" in attrs and reading.cast != "bytes":  # as PyTables marks what it writes
+            found = found or text.of_pandas(datasets, node)
+        if reading.decodes and not found:
+            found = self._decoded(dataset, attrs, node, reading)
+        return found or node
+
+    def _decoded(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: NodeOptions) -> Node | None:
+        try:
+            letters = text.of_letters(dataset, attrs, node)
+            return letters or packing.find(self._datasets, dataset, attrs, node, bool(reading.cast))
+        except BadSource:
+            raise
+        except (Undecodable, Refused) as error:
+            message = f"{node.path} cannot be decoded: {error}. Or leave it out with --exclude, or leave out --decode."
+            self.tree.scan.mistakes.append(Mistake(node.file, message))
+            return None
+
+
+def _leaves_below(dataset: Opened, member: str) -> Sequence[Leaf]:
+    """The leaves at or below a member of a compound; with none, all. Raises Absent."""
+    leaves = types.leaves(dataset.type_id)
+    if not member:
+        return leaves
+    wanted = [leaf for leaf in leaves if f"{'/'.join(leaf.members)}/".startswith(f"{member}/")]
+    if not wanted:
+        raise Absent(nearest(member, ("/".join(leaf.members) for leaf in leaves if leaf.members)))
+    return wanted
+
+
+def _without_parts(nodes: dict[str, Node]) -> dict[str, Node]:
+    """Leave out the datasets that went into a sparse or ragged node."""
+    joined = [node.structure for node in nodes.values() if isinstance(node.structure, (SparseMatrix, Runs))]
+    if not joined:
+        return nodes
+    used = {part.path for structure in joined for part in structure.parts}
+    return {name: node for name, node in nodes.items() if node.structure in joined or node.path not in used}

@@ -1,0 +1,285 @@
+"""Scans one source file for a selection: its roots, their datasets and attributes, and all that is wrong."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from h5py import h5d, h5g
+
+from h5convert.common.memory import Array
+from h5convert.errors import BadSource, Refused
+from h5convert.hdf5.file.datasets import Datasets
+from h5convert.hdf5.file.opening import HDF5_ERRORS
+from h5convert.hdf5.file.tree import Dangling, Object, Tree
+from h5convert.hdf5.read.measure import typical_width
+from h5convert.hdf5.read.reader import Reader
+from h5convert.hdf5.scan.episodes import read_episodes
+from h5convert.hdf5.scan.fields import Lacking, Unfit, look_up, origin_node, with_captures
+from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions
+from h5convert.hdf5.scan.roots import is_internal, match_roots
+from h5convert.model import globs
+from h5convert.model.boxes import Box
+from h5convert.model.catalog import Episodes, Incomplete, Mistake, Node, Root, Scan
+from h5convert.model.selector import Selector
+from h5convert.model.structures import stored_parts
+from h5convert.model.syntax import FieldSpec
+from h5convert.storage.base import Stamp
+
+ROOTS_PER_SCAN = 2000  # more are shared among the workers
+_MOST_PROBLEMS = 50  # in one file
+
+
+class ScanRequest(NamedTuple):
+    """What to look for in a file."""
+
+    selector: Selector
+    companions: Mapping[str, str]  # for the FILE of each `-f FILE::PATH`, the location that goes with this source
+    direct: bool = True  # whether its values may be decoded without HDF5
+    stamps: Mapping[str, Stamp] = {}  # of objects in buckets, where a listing has told them
+
+
+def scan_file(request: ScanRequest, file: str, roots: Sequence[str] | None = None) -> Scan:
+    """Scan these roots, or else match them first. Too many for one worker come back as `pending`."""
+    scan = Scan(file)
+    try:
+        with contextlib.ExitStack() as stack:
+            scanner = _Scanner(request, scan, stack)
+            if roots is None:
+                roots = match_roots(scanner.finder(file), request.selector, scanner.excluded)
+                if len(roots) > ROOTS_PER_SCAN:
+                    scan.pending = roots
+                    return scan
+            for path in roots:
+                scanner.add_root(path)
+                if len(scan.bad) + len(scan.mistakes) > _MOST_PROBLEMS:
+                    break
+    except BadSource as error:
+        scan.bad.append(error)
+        scan.unreadable = True
+    return scan
+
+
+def root_batches(scan: Scan) -> list[list[str]]:
+    """The pending roots of a scan, as many in each batch as one worker should take."""
+    return [scan.pending[start : start + ROOTS_PER_SCAN] for start in range(0, len(scan.pending), ROOTS_PER_SCAN)]
+
+
+class _Scanner:
+    """Adds roots to a scan, one after the other."""
+
+    def __init__(self, request: ScanRequest, scan: Scan, stack: contextlib.ExitStack) -> None:
+        self._request = request
+        self._selector = selector = request.selector
+        self._scan = scan
+        self._stack = stack
+        self._finders: dict[str, NodeFinder] = {}
+        self._reader: Reader | None = None
+        self._same_for_all_roots: dict[object, dict[str, Node]] = {}
+        self._root = "/"
+        self._attrs: dict[str, str] = {}  # of the current root
+
+        # Whole segments and episodes are other ways to take the parts of a sparse or a ragged array.
+        by_rows = selector.sample != "segment"
+        self._joins_ragged = by_rows and not selector.segments
+        self._joins_sparse = by_rows and bool(selector.fields or not selector.segments)
+
+    def finder(self, file: str) -> NodeFinder:
+        """Opens the file, if it is not open yet."""
+        if file not in self._finders:
+            tree = Tree(file, self._scan, self._request.stamps.get(file))
+            self._stack.callback(tree.close)
+            self._finders[file] = NodeFinder(Datasets(tree, self._request.direct, self.excluded, self._read))
+        return self._finders[file]
+
+    def _read(self, node: Node, box: Box) -> Array:
+        if self._reader is None:
+            self._reader = self._stack.enter_context(Reader())
+        return self._reader.read(node, box)
+
+    def excluded(self, path: str) -> bool:
+        if not self._selector.exclude:
+            return False
+        hits = [glob for glob in self._selector.exclude if globs.covers(glob, path, self._root)]
+        if hits:
+            self._scan.matched.update(("--exclude", glob) for glob in hits)
+        return bool(hits)
+
+    def add_root(self, path: str) -> None:
+        self._root = path
+        self._attrs = {}
+        tree = self.finder(self._scan.file).tree
+        try:
+            root = self._scan_root(tree.get(path))
+        except Dangling as error:
+            tree.skip(path, str(error))
+        except HDF5_ERRORS as error:
+            raise tree.damaged(path, error) from None
+        else:
+            if root:
+                self._scan.roots.append(root)
+
+    def _scan_root(self, obj: Object) -> Root | None:
+        """None if it is incomplete, and may be left out."""
+        if not isinstance(obj, h5g.GroupID | h5d.DatasetID):
+            raise Dangling("a named type holds no data")
+        selector = self._selector
+        finder = self.finder(self._scan.file)
+        if selector.specs:
+            finder.attrs(obj, self._root, self._attrs)
+            named = self._named(obj)
+            if named is None:
+                return None
+            nodes = named
+        else:
+            reading = NodeOptions(self._attrs, self._joins_sparse, self._joins_ragged, selector.decode)
+            nodes = finder.below(obj, self._root, "", reading)
+        kept = self._kept(obj, nodes) if selector.keep else None
+        episodes = self._episodes(obj)
+        if not selector.specs and selector.sample != "segment":
+            _weigh(nodes)
+        if stream := finder.tree.source_of(obj).stream:
+            whole = (node for node in nodes.values() if node.spec < 0 or not selector.specs[node.spec].crop)
+            stream.found_datasets({node.path: node.stored for node in whole}.values())
+        return Root(self._scan.file, self._root, nodes, kept, self._attrs or None, episodes)
+
+    def _mistake(self, message: str, spec: FieldSpec | None = None) -> Mistake:
+        file = self._request.companions[spec.file] if spec and spec.file else self._scan.file
+        return Mistake(file, message)
+
+    def _named(self, root: Object) -> dict[str, Node] | None:
+        """The fields of `-f`. None if some are lacking, and the root may be left out."""
+        nodes: dict[str, Node] = {}
+        lacking: dict[str, Mistake] = {}
+        foreign: dict[str, dict[str, str]] = {}  # the attributes from other files
+        for number, spec in enumerate(self._selector.specs):
+            attrs = foreign.setdefault(spec.file, {}) if spec.file else self._attrs
+            reading = NodeOptions(
+                attrs, self._joins_sparse, self._joins_ragged, self._selector.decode, spec.cast, number
+            )
+            try:
+                found = self._look_up(root, spec, reading)
+            except Unfit as error:
+                if self._selector.skip_incomplete and isinstance(error, Lacking):
+                    lacking[spec.name or "data"] = self._mistake(str(error), spec)
+                else:
+                    self._scan.mistakes.append(self._mistake(str(error), spec))
+                continue
+            for name, node in found.items():
+                if not self.excluded(node.full_path) and nodes.setdefault(name, node) is not node:
+                    message = f"two fields are named {name!r}. Rename one: -f NAME=PATH"
+                    self._scan.mistakes.append(self._mistake(message))
+        if lacking:
+            self._scan.incomplete.append(Incomplete(self._root, list(lacking), next(iter(lacking.values()))))
+            return None
+        if foreign:
+            self._add_foreign_attrs(foreign, nodes)
+        return nodes
+
+    def _add_foreign_attrs(self, foreign: Mapping[str, Mapping[str, str]], nodes: Mapping[str, Node]) -> None:
+        """They go by their path too; but by `FILE::PATH` where that would mix up the datasets of two files."""
+        files_at: dict[str, set[str]] = {path: {self._scan.file} for path in self._attrs}
+        for node in nodes.values():
+            files_at.setdefault(node.path, set()).add(node.file)
+        for name, documents in foreign.items():
+            file = self._request.companions[name]
+            for path, document in documents.items():
+                is_shared = bool(files_at.get(path, set()) - {file})
+                self._attrs[f"{name}::{path}" if is_shared else path] = document
+            for path, files in files_at.items():
+                if file in files and path in self._attrs and path not in documents:
+                    self._attrs[f"{name}::{path}"] = "{}"
+
+    def _look_up(self, root: Object, spec: FieldSpec, reading: NodeOptions) -> dict[str, Node]:
+        """Raises Unfit."""
+        if spec.origin:
+            return {spec.name: origin_node(spec, reading.spec, self._scan.file, self._root)}
+        finder = self.finder(self._request.companions[spec.file] if spec.file else self._scan.file)
+        is_absolute = spec.path.startswith("/") or spec.file is not None
+        start = finder.tree.get("/") if is_absolute else root
+        origin = "/" if is_absolute else self._root
+        if spec.around_stars:
+            spec = with_captures(spec, self._selector.root, self._root, finder.tree, start)
+        if spec.around_stars or not is_absolute:
+            return look_up(finder, start, origin, spec, reading)
+        key = (reading.spec, spec)
+        if key not in self._same_for_all_roots:
+            self._same_for_all_roots[key] = look_up(finder, start, origin, spec, reading)
+        return self._same_for_all_roots[key]
+
+    def _kept(self, root: Object, fields: dict[str, Node]) -> dict[str, Node]:
+        """The side arrays that `--keep` asks for. Without `-f`, they are taken out of `fields`."""
+        tree = self.finder(self._scan.file).tree
+        kept: dict[str, Node] = {}
+        for glob in self._selector.keep:
+            if glob.startswith("/"):
+                start, origin = tree.get("/"), "/"
+                if glob not in self._same_for_all_roots:
+                    self._same_for_all_roots[glob] = self._globbed(start, origin, glob, self._scan.attrs)
+                found = self._same_for_all_roots[glob]
+            else:
+                start, origin = root, self._root
+                found = self._globbed(start, origin, glob, self._attrs)
+            if not self._selector.specs:
+                found = found | self._take_out(fields, glob, {node.full_path for node in found.values()})
+            if found:
+                self._scan.matched.add(("--keep", glob))
+            elif glob not in self._scan.hints:
+                self._scan.hints[glob] = tree.hint(glob, start, origin)
+            for name, node in found.items():
+                if kept.setdefault(name, node).path != node.path:
+                    message = f"{node.path} and {kept[name].path} would both be kept as {name!r}."
+                    self._scan.mistakes.append(self._mistake(message))
+        return kept
+
+    def _take_out(self, fields: dict[str, Node], glob: str, found: set[str]) -> dict[str, Node]:
+        """Remove the fields that a glob covers. Gives those of their datasets that are not among the paths `found`."""
+        taken: dict[str, Node] = {}
+        for name, node in list(fields.items()):
+            if globs.covers(glob, node.full_path, self._root):
+                taken |= stored_parts(name, fields.pop(name))
+        return {name: node for name, node in taken.items() if node.full_path not in found}
+
+    def _globbed(self, start: Object, origin: str, glob: str, attrs: dict[str, str]) -> dict[str, Node]:
+        finder = self.finder(self._scan.file)
+        pattern = globs.levels(glob)
+        if glob.startswith("*") and "/" not in glob:  # `*depth` means at any level
+            pattern = ["**", *pattern]
+        reading = NodeOptions(attrs, decodes=self._selector.decode)
+        nodes: dict[str, Node] = {}
+        for path in finder.tree.glob(start, origin, pattern):
+            try:
+                if not self.excluded(path) and not is_internal(path, glob):
+                    nodes |= finder.below(finder.tree.get(path), path, path[len(origin) :].lstrip("/"), reading)
+            except Dangling as error:
+                finder.tree.skip(path, str(error))
+        if attrs is not self._attrs:
+            attrs.pop(self._root, None)  # the root holds its own
+        return nodes
+
+    def _episodes(self, root: Object) -> Episodes | None:
+        rule = self._selector.episodes
+        if rule is None or not rule.specs:
+            return None
+        marks = []
+        for spec in rule.specs:
+            try:
+                marks.append((spec, list(self._look_up(root, spec, NodeOptions(self._attrs)).values())))
+            except Unfit as error:
+                self._scan.mistakes.append(self._mistake(str(error), spec))
+        if len(marks) < len(rule.specs) or not all(nodes for _, nodes in marks):
+            return None
+        try:
+            return read_episodes(rule.kind, marks, self._selector.axis or 0)
+        except BadSource:
+            raise
+        except Refused as error:
+            self._scan.mistakes.append(Mistake("", str(error)))
+            return None
+
+
+def _weigh(nodes: dict[str, Node]) -> None:
+    """The largest dataset sets the row count, so elements of variable length need a size."""
+    if len({node.shape[:1] for node in nodes.values()}) > 1:
+        for name, node in nodes.items():
+            if not node.leaf.width and not node.structure and all(node.shape):
+                nodes[name] = node._replace(width=typical_width(node))

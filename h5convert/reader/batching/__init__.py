@@ -1,0 +1,1 @@
+"""From columns to samples, and from samples to batches, in numpy alone."""

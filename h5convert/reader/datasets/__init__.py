@@ -1,0 +1,1 @@
+"""ShardDataset, and the datasets that are built on it."""

@@ -1,0 +1,197 @@
+"""Where the patches of a dataset lie, which fields they cut, and reading their boxes."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.runs import offsets_of
+from h5convert.errors import InvalidArgument
+from h5convert.format.codecs import UNCOMPRESSED
+from h5convert.format.columns import Encoding
+from h5convert.reader.datasets.shards import ShardDataset
+from h5convert.reader.datasets.windows import WindowRows, Windows
+from h5convert.reader.store.rows import in_blocks
+
+_COSTLY_FACTOR = 2  # to decode this many times the bytes of a box deserves a warning
+
+
+class Places(NamedTuple):
+    """For each of some patches: the sample that it is cut from, and its first index on each axis of the box."""
+
+    samples: Indices
+    corners: Indices
+
+
+class PatchGrid:
+    """Patches are numbered sample by sample, and within a sample by their corners in C order."""
+
+    def __init__(self, samples: int, extents: Indices, box: tuple[int, ...], stride: tuple[int, ...]) -> None:
+        """`extents` has a row with the lengths of the axes of the box: one for each sample, or one for all."""
+        self._stride = np.array(stride)
+        self._counts = np.maximum((extents - box) // stride + 1, 0)  # of the corners on each axis
+        self._is_uniform = len(extents) == 1
+        patches = self._counts.prod(axis=1, dtype=np.float64)
+        if patches.sum() * (samples if self._is_uniform else 1) >= 2**63:
+            raise InvalidArgument(f"a box of {box} has too many positions to number. Give a larger stride.")
+        self._starts = offsets_of(self._counts.prod(axis=1))
+        self.total = int(self.patches_before(np.array(samples)))
+        self.samples_without = int(np.count_nonzero(patches == 0)) * (samples if self._is_uniform else 1)
+
+    def covered_share(self, extents: Indices, box: tuple[int, ...]) -> float:
+        """The share of the values that lie in some patch, among the samples that have one."""
+        used = self._counts.all(axis=1)
+        covered = (self._counts[used] - 1) * np.minimum(self._stride, box) + box
+        whole = extents[used].prod(axis=1, dtype=np.float64).sum()
+        return float(covered.prod(axis=1, dtype=np.float64).sum() / whole) if whole else 1.0
+
+    def patches_before(self, samples: Indices) -> Indices:
+        """The number of the first patch of each of these samples."""
+        if self._is_uniform:
+            return samples * math.prod(self._counts[0].tolist())
+        return self._starts[samples]
+
+    def places(self, at: Indices) -> Places:
+        if self._is_uniform:
+            samples = at // max(1, self._starts.item(1))
+            counts = self._counts
+        else:
+            samples = self._starts.searchsorted(at, "right") - 1
+            counts = self._counts[samples]
+        # What is left is a number whose digits are the steps along each axis, with the last axis as the lowest.
+        left = at - self.patches_before(samples)
+        steps = np.empty((len(at), len(self._stride)), np.int64)
+        for axis in reversed(range(len(self._stride))):
+            left, steps[:, axis] = np.divmod(left, counts[:, axis])
+        return Places(samples, steps * self._stride)
+
+
+class CutField:
+    """A field of a ShardDataset, and the box that is cut from the last axes of its samples."""
+
+    def __init__(self, dataset: ShardDataset, name: str, box: tuple[int, ...]) -> None:
+        self.name = name
+        self._dataset = dataset
+        self._box = box
+
+    def extents(self) -> Indices:
+        """The lengths of the axes of the box: a row for each sample, or one for all."""
+        shape = self._dataset.fields[self.name].shape
+        first_axis = len(shape) - len(self._box)
+        if None not in shape[first_axis:]:
+            return np.array([shape[first_axis:]], np.int64)
+        extents = np.empty((len(self._dataset), len(self._box)), np.int64)
+        for at in in_blocks(len(self._dataset)):
+            located = self._dataset.locate(self.name, at)
+            assert located, "only a stored field varies"
+            reader, rows = located
+            extents[at] = reader.shapes(rows)[:, first_axis:]
+        return extents
+
+    def read(self, places: Places, allocate: Allocator) -> Array | list[Any]:
+        located = self._dataset.locate(self.name, places.samples)
+        if located is None or not self._box:
+            return self._dataset.values(self.name, places.samples, allocate)
+        reader, rows = located
+        return reader.take_boxes(rows, places.corners, self._box, allocate)
+
+    def cost_warning(self) -> str | None:
+        """What to tell the user, if far more than the box has to be decoded."""
+        encoding = _encoding_of(self._dataset, self.name)
+        if encoding is None or not encoding.dense or encoding.codec in (None, UNCOMPRESSED):
+            return None
+        shape = encoding.fixed_shape
+        factor = math.prod(shape[len(shape) - len(self._box) :]) / math.prod(self._box)
+        if factor < _COSTLY_FACTOR:
+            return None
+        return (
+            f"{self._dataset.store.path}: {self.name!r} is compressed in chunks of whole samples, so each patch "
+            f"decodes {factor:,.0f} times its size or more. To read only the box, convert with --format npy, "
+            "or with --codec none."
+        )
+
+
+class CutWindowField:
+    """A field of Windows. The box is cut from each row; if it has one axis more than a row, that is the window's."""
+
+    def __init__(self, windows: Windows, name: str, box: tuple[int, ...]) -> None:
+        self.name = name
+        self._windows = windows
+        self._cuts_window = len(box) == len(windows.fields[name].shape)
+        self._length = box[0] if self._cuts_window else len(windows.offsets[name])  # the rows in a patch
+        self._row_field = CutField(windows.dataset, name, box[1:] if self._cuts_window else box)
+
+    def extents(self) -> Indices:
+        extents = self._row_field.extents()
+        if len(extents) != 1:
+            extents = self._window_extents(extents)
+        if self._cuts_window:
+            return np.insert(extents, 0, len(self._windows.offsets[self.name]), axis=1)
+        return extents
+
+    def _window_extents(self, row_extents: Indices) -> Indices:
+        extents = np.empty((len(self._windows), row_extents.shape[1]), np.int64)
+        for at in in_blocks(len(self._windows)):
+            first, *others = self._windows.rows_of(self.name, at).positions.T
+            extents[at] = row_extents[first]
+            if any((row_extents[other] != extents[at]).any() for other in others):
+                raise InvalidArgument(
+                    f"the rows of {self.name!r} differ in shape within a window, so one box does not fit them all. "
+                    "Leave it out of `fields`."
+                )
+        return extents
+
+    def rows(self, places: Places) -> WindowRows:
+        """The rows of the dataset that each patch is cut from."""
+        rows = self._windows.rows_of(self.name, places.samples)
+        if not self._cuts_window:
+            return rows
+        wanted = places.corners[:, :1] + np.arange(self._length)
+        return WindowRows(np.take_along_axis(rows.positions, wanted, 1), np.take_along_axis(rows.real, wanted, 1))
+
+    def read(self, places: Places, allocate: Allocator) -> Array | list[Any]:
+        rows = self.rows(places)
+        corners = places.corners[:, 1:] if self._cuts_window else places.corners
+        boxes = self._row_field.read(Places(rows.positions.reshape(-1), corners.repeat(self._length, 0)), allocate)
+        return self._windows.folded(boxes, rows)
+
+    def cost_warning(self) -> str | None:
+        return self._row_field.cost_warning()
+
+
+def fields_to_cut(dataset: ShardDataset | Windows, names: str | Iterable[str] | None, rank: int) -> list[str]:
+    """The names given, once it is clear that each can be cut; or else every field that has `rank` axes or more."""
+    rows = dataset.dataset if isinstance(dataset, Windows) else dataset
+    shapes = {name: field.shape for name, field in dataset.fields.items()}
+    able = [name for name, shape in shapes.items() if len(shape) >= rank and _is_one_array(rows, name)]
+    if names is None:
+        # Beside a field whose rows have enough axes, a window of vectors is no image.
+        chosen = [name for name in able if len(rows.fields[name].shape) >= rank] or able
+        if not chosen:
+            raise InvalidArgument(f"no field is an array of {rank} axes or more, as the box needs. They are {shapes}.")
+        return chosen
+
+    chosen = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    if not chosen:
+        raise InvalidArgument("name at least one field to cut, or give fields=None.")
+    for name in chosen:
+        shape = dataset.field_of(name).shape
+        if name not in able:
+            raise InvalidArgument(
+                f"{name!r}, of shape {shape}, is not an array of numbers with {rank} axes or more, as the box needs. "
+                "Leave it out of `fields`, and it comes whole."
+            )
+    return chosen
+
+
+def _is_one_array(dataset: ShardDataset, name: str) -> bool:
+    encoding = _encoding_of(dataset, name)
+    return encoding is None or encoding.dense or encoding.ragged or encoding.sparse
+
+
+def _encoding_of(dataset: ShardDataset, name: str) -> Encoding | None:
+    """None for a position, such as `_row`."""
+    column = dataset.store.manifest.fields.get(name)
+    return None if column is None else column.encoding

@@ -1,0 +1,316 @@
+"""ShardDataset."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.moments import fill_value_warning
+from h5convert.common.words import some
+from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.format.read.columns import ColumnReader
+from h5convert.reader.batching.padding import Padded, PadValue, fill_value, put_column
+from h5convert.reader.batching.samples import (
+    Columns,
+    Shape,
+    Transform,
+    batch_slices,
+    default_rngs,
+    sample_of,
+    transformed,
+)
+from h5convert.reader.datasets.base import BatchDataset, require_one_value
+from h5convert.reader.datasets.getters import new_rng
+from h5convert.reader.datasets.splits import as_labels, split_rows, split_segments
+from h5convert.reader.store.fields import Field, Fields, samples_in_pass
+from h5convert.reader.store.rows import IndexLike, Rows, in_blocks
+from h5convert.reader.store.segments import Segments, rows_in_segments, segment_runs
+from h5convert.reader.store.side_arrays import LazyArray
+from h5convert.reader.store.statistics import Stats
+from h5convert.reader.store.store import Store
+from h5convert.reader.store.tables import Patterns
+
+
+class ShardDataset(BatchDataset):
+    """The samples of an output of `h5convert convert`, as dicts of numpy values.
+
+    `path` is a folder or a URL. `fields` names those to read, and may add `_index`, `_segment`, `_row`, `_file` and
+    `_source_index`. `transform` is applied to each sample, and gets a numpy Generator if it has a parameter named
+    `rng`. With `as_tuple`, samples and a DataLoader's batches are tuples in the order of `fields`.
+
+    A bucket is read through a cache in the folder `cache`, of at most `cache_size`, and so is a folder if `cache` is
+    given. `storage_options` configure the bucket's client.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        fields: str | Iterable[str] | None = None,
+        transform: Transform | None = None,
+        as_tuple: bool = False,
+        cache: str | os.PathLike[str] | bool | None = None,
+        cache_size: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.store = Store(path, cache, cache_size, storage_options)
+        self.transform = transform
+        self.as_tuple = as_tuple
+        manifest = self.store.manifest
+        self._output = Fields(self.store)
+        self._names = self._output.known(manifest.fields if fields is None else fields)
+        self._stored_shapes: dict[str, Shape | None] = {name: self._output.stored_shape(name) for name in self._names}
+        self._rows: Rows = Rows.of_runs([0], [manifest.samples])
+        self._is_view = False
+        self.segments = Segments(self._output.tables, None)
+
+        columns = [manifest.fields[name] for name in self._names if name in manifest.fields]
+        self.store.check([*columns, *manifest.tables.values()])
+
+    def __len__(self) -> int:
+        return self._rows.total
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.store.path!r}: {len(self):,} samples of {self._names}>"
+
+    def _sample_at(self, position: int) -> Any:
+        row = int(self._rows.lookup(position)) if self._is_view else position
+        sample = sample_of([self._output.value(name, row) for name in self._names], self._stored_shapes, self.as_tuple)
+        if self.transform is None:
+            return sample
+        (result,) = transformed([sample], [position], self.transform, self._origin(), default_rngs(1, new_rng))
+        return result
+
+    # What the output says about itself
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """The `dtype` and `shape` of each field of a sample, with `None` for an axis that varies."""
+        return {name: self._output.field(name) for name in self._names}
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes at the top of the sources, as far as all agree."""
+        return self.store.manifest.attrs
+
+    @property
+    def field_attrs(self) -> dict[str, dict[str, Any]]:
+        """The attributes of each field's dataset, as far as all segments agree."""
+        return {name: column.attrs for name, column in self.store.manifest.fields.items()}
+
+    @property
+    def enums(self) -> dict[str, dict[str, int]]:
+        """The names of the values of each field that was an enum or a categorical."""
+        return {name: column.enum for name, column in self.store.manifest.fields.items() if column.enum}
+
+    @property
+    def arrays(self) -> dict[str, LazyArray]:
+        """The side arrays that are the same for all segments."""
+        return {
+            name: LazyArray(self.store, array.columns[0], 0, tuple(array.shape))
+            for name, array in self.store.manifest.arrays.items()
+            if array.shape is not None
+        }
+
+    @property
+    def stats(self) -> dict[str, Stats]:
+        """What `--stats` computed, by field. It is of the whole output; `compute_stats` gives that of a view."""
+        manifest = self.store.manifest
+        if self._is_view and manifest.stats:
+            message = "stats is of the whole output, not of this view. For the view, use compute_stats(field)."
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+        wrong = [repr(name) for name in manifest.stats if not manifest.stats_are_true(name)]
+        if wrong:
+            message = (
+                f"{self.store.path}: the stored statistics of {some(wrong)} count some values several times, as "
+                "h5convert 0.1 did, so they are recomputed from the shards. Run the same `h5convert convert` again "
+                "to store the true ones; it rewrites no shard."
+            )
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+        return {name: self._output.stats(name) for name in manifest.stats}
+
+    # Whole fields. These take any field of the output, also one that is not in `fields`.
+
+    def column(self, name: str) -> Array | list[Any]:
+        """One whole field."""
+        self.known(name)
+        column = self._output.column(name)
+        if column and column.per == "sample" and column.encoding.dense and not self._is_view:
+            return self.store.reader(column).read(0, column.rows)
+        return self.values(name, np.arange(len(self)))
+
+    def lengths(self, name: str) -> Indices:
+        """For each sample, the length of a field's first axis that varies; or of its first axis, if none does.
+
+        A text has the length of its UTF-8. The values are not read.
+        """
+        dtype, shape = self.field_of(name)
+        column = self._output.column(name)
+        if column is None or not (shape or dtype.kind in "US"):
+            raise InvalidArgument(
+                f"{self.store.path}: {name!r} is a single value for each sample, so it has no length."
+            )
+        reader = self.store.reader(column)
+        lengths = np.empty(len(self), np.int64)
+        for at in in_blocks(len(self)):
+            lengths[at] = reader.lengths(self._output.column_rows(column, self._rows.lookup(at)))
+        return lengths
+
+    def compute_stats(self, name: str, axis: int | None = None) -> Stats:
+        """`count`, `nan_count`, `min`, `max`, `mean` and `std` of a field over this view, in bounded memory.
+
+        With `axis`, each is a list with a number for each index of that axis of a sample. No transform is applied.
+        """
+        self.known(name)
+        column = self._output.column(name)
+        blocks = in_blocks(len(self), samples_in_pass(column.row_bytes() if column else 0))
+        stats = self._output.compute_stats(name, axis, map(self._rows.lookup, blocks))
+        if column and (message := fill_value_warning(name, column.attrs, stats)):
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+        return stats
+
+    # Views
+
+    def select(self, rows: IndexLike | None = None, file: Patterns | None = None, path: Patterns | None = None) -> Self:
+        """A view of these rows, as far as their segments match `file` and `path`.
+
+        `rows` is a slice, indices or a mask. `file` and `path` are each a glob, or a list of globs and names.
+        """
+        view = self if rows is None else self._view(self._rows.take(rows))
+        if file is None and path is None:
+            return view
+        tables = self._output.tables
+        wanted = np.ones(len(self.segments), bool)
+        if file is not None:
+            wanted &= tables.matching("sources", file)
+        if path is not None:
+            wanted &= tables.matching("roots", path)
+        (kept,) = rows_in_segments(tables, view._rows, [wanted])
+        return self._view(kept)
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        seed: int = 0,
+        by: str = "row",
+        stable: bool = False,
+        stratify: str | None = None,
+    ) -> list[Self]:
+        """Disjoint random views, with these fractions or counts of the rows, or with `by="segment"` of the segments.
+
+        An update of the output deals the parts anew, unless the split is `stable`. That goes by a hash of file, root
+        and row, so added files move no sample, and the fractions hold only on average. `stratify` names a field, each
+        of whose values is divided as the whole is.
+        """
+        if by not in ("row", "segment"):
+            raise InvalidArgument(f'by must be "row" or "segment", not {by!r}.')
+        if stable and stratify is not None:
+            raise InvalidArgument(
+                "a split cannot be both stable and stratified, since exact shares move samples when files are added. "
+                "Use stable=True alone: it gives each value its share on average."
+            )
+        labels = None
+        if stratify is not None:
+            require_one_value(self, stratify, "stratify")
+            labels = as_labels(stratify, self.column(stratify))
+        split = split_rows if by == "row" else split_segments
+        views = [self._view(part) for part in split(self._output.tables, self._rows, fractions, seed, stable, labels)]
+        if stable and len(self):
+            _warn_of_empty_parts(views, fractions, by)
+        return views
+
+    def _view(self, rows: Rows) -> Self:
+        view = copy.copy(self)
+        view._rows = rows
+        view._is_view = True
+        view.segments = Segments(self._output.tables, rows)
+        return view
+
+    # For loaders, and for the datasets that are built on this one
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return (self.store,)
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether the output was written with `--shuffle`."""
+        return self._output.tables.is_shuffled
+
+    def known(self, fields: str | Iterable[str]) -> list[str]:
+        """These names, if each is a field of the output."""
+        return self._output.known(fields)
+
+    def field_of(self, name: str) -> Field:
+        self.known(name)
+        return self._output.field(name)
+
+    def locate(self, name: str, at: Indices) -> tuple[ColumnReader, Indices] | None:
+        """The reader of a field's column, and the rows in it of these samples. None for a position, such as `_row`."""
+        column = self._output.column(name)
+        if column is None:
+            return None
+        return self.store.reader(column), self._output.column_rows(column, self._rows.lookup(at))
+
+    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
+        return self._output.values(name, self._rows.lookup(at), allocate)
+
+    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
+        rows = self._rows.lookup(at) if self._is_view else at
+        return {name: self._output.values(name, rows, allocate) for name in self._names}
+
+    def gather_padded(self, at: Indices, batch_size: int, value: PadValue, allocate: Allocator) -> list[Padded]:
+        rows = self._rows.lookup(at)
+        parts = batch_slices(len(at), batch_size)
+        batches = [Padded({}, {}) for _ in parts]
+        for name in self._names:
+            column = self._output.column(name)
+            if column and column.encoding.ragged:
+                fill = fill_value(value, name, np.dtype(column.encoding.dtype))
+                own_rows = self._output.column_rows(column, rows)
+                padded = self.store.reader(column).take_padded(own_rows, batch_size, fill, allocate)
+                for batch, (array, shapes) in zip(batches, padded, strict=True):
+                    batch.columns[name], batch.shapes[name] = array, shapes
+                continue
+            values = self._output.values(name, rows, allocate)
+            for batch, part in zip(batches, parts, strict=True):
+                put_column(batch, name, values[part], value, allocate)
+        return batches
+
+    def prefetch(self, at: Indices, names: Iterable[str] | None = None) -> None:
+        if self.streams:
+            rows = self._rows.lookup(at)
+            for name in names or self._names:
+                self._output.prefetch(name, rows)
+
+    def segment_runs(self) -> tuple[Indices, Indices]:
+        return segment_runs(self._output.tables, self._rows)
+
+    def consecutive_runs(self) -> Indices:
+        """The lengths of the runs of samples that follow one another in the output."""
+        return self._rows.runs(np.array([0, self.store.manifest.samples])).lengths
+
+    def stored_runs(self, run_rows: Callable[[Store], int]) -> tuple[Indices, Indices]:
+        step = run_rows(self.store)
+        runs = self._rows.runs(np.arange(0, self.store.manifest.samples + step, step))
+        return runs.lengths, runs.segments
+
+    def identity(self) -> str:
+        return f"{self.store.manifest.id} {self._rows.identity()}"
+
+    def sample_bytes(self, names: Iterable[str] | None = None) -> int:
+        return sum(map(self._output.row_bytes, names or self._names))
+
+
+def _warn_of_empty_parts(views: Sequence[ShardDataset], fractions: Sequence[float], by: str) -> None:
+    for number, (view, fraction) in enumerate(zip(views, fractions, strict=True)):
+        if fraction and not len(view):
+            warnings.warn(
+                f"part {number} of this stable split has no samples: it gets {fraction} of the {by}s only on average, "
+                "and there are few. Try another seed or a larger fraction.",
+                H5ConvertWarning,
+                stacklevel=3,
+            )

@@ -1,0 +1,201 @@
+"""Splits of a view: at random, stable under updates, or stratified.
+
+Users' experiments rest on these members. They never change, and tests pin them.
+"""
+
+import math
+import posixpath
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from h5convert.common.digests import digest
+from h5convert.common.memory import Array, Indices
+from h5convert.common.mixing import Words, key_of, mix, permutation, permute, uniform
+from h5convert.common.runs import offsets_of
+from h5convert.errors import InvalidArgument
+from h5convert.reader.store.rows import Bitmap, Rows, in_blocks, run_of
+from h5convert.reader.store.segments import rows_in_segments, segment_runs, segment_sizes
+from h5convert.reader.store.tables import Tables
+
+_EPOCH = -1  # which no loader has, so that a split and an order with the same seed are unrelated
+_SLACK = 1e-9  # so that 0.29 * 100 counts as 29
+
+
+def split_rows(
+    tables: Tables, rows: Rows, fractions: Sequence[float], seed: int, stable: bool, labels: Array | None
+) -> list[Rows]:
+    """Parts of these rows. `labels` has a value for each, by which to stratify."""
+    if stable:
+        parts = _stable_parts_of_rows(tables, rows, fractions, seed)
+    elif labels is not None:
+        parts = _stratified_parts(labels, _shares(fractions, rows.total, "row"), seed)
+    else:
+        return _random_rows(rows, _shares(fractions, rows.total, "row"), seed)
+    return [Bitmap.of_mask(parts == part).pick(rows) for part in range(len(fractions))]
+
+
+def split_segments(
+    tables: Tables, rows: Rows, fractions: Sequence[float], seed: int, stable: bool, labels: Array | None
+) -> list[Rows]:
+    """The same, with all the rows of a segment in one part."""
+    sizes = segment_sizes(tables, rows)
+    present = np.flatnonzero(sizes)
+    parts = np.full(len(sizes), -1)
+    if stable:
+        parts[present] = StableDraws(tables, fractions, seed).parts(tables.starts[present])
+    elif labels is not None:
+        shares = _shares(fractions, len(present), "segment")
+        parts[present] = _stratified_parts(_segment_labels(tables, rows, labels)[present], shares, seed)
+    else:
+        shares = _shares(fractions, len(present), "segment")
+        shuffled = present[permutation(len(present), seed, _EPOCH)]
+        parts[shuffled] = np.repeat(np.arange(len(shares)), shares)
+    return list(rows_in_segments(tables, rows, (parts == part for part in range(len(fractions)))))
+
+
+def _shares(fractions: Sequence[float], total: int, unit: str) -> Indices:
+    """Counts that add up to `total`. A part that asks for something gets something, if there is enough."""
+    wanted = np.array(fractions, float)
+    are_counts = (wanted == wanted.round()).all() and wanted.sum() == total
+    if (wanted < 0).any() or not (are_counts or math.isclose(wanted.sum(), 1)):
+        raise InvalidArgument(f"give fractions that add up to 1, or counts of the {total} {unit}s, not {fractions}.")
+
+    exact = wanted if are_counts else wanted * total
+    shares: Indices = np.floor(exact + _SLACK).astype(np.int64)
+    by_remainder = np.argsort(shares - exact, kind="stable")
+    shares[by_remainder[: total - shares.sum()]] += 1
+    for empty in np.flatnonzero((shares == 0) & (wanted > 0)):
+        if shares.max() > 1:
+            shares[shares.argmax()] -= 1
+            shares[empty] = 1
+    return shares
+
+
+def _random_rows(rows: Rows, shares: Indices, seed: int) -> list[Rows]:
+    """Each part has one stretch of a permutation, which is never in memory. The largest is what the others leave."""
+    starts = offsets_of(shares)
+    largest = int(shares.argmax())
+    key = key_of(seed, _EPOCH)
+    taken = Bitmap(rows.total)
+    parts = {}
+    for part, share in enumerate(shares.tolist()):
+        if part != largest:
+            members = Bitmap(rows.total)
+            for at in in_blocks(share):
+                members.add(permute(starts[part] + at, rows.total, key))
+            parts[part] = members.pick(rows)
+            taken.update(members)
+    taken.invert()
+    parts[largest] = taken.pick(rows)
+    return [parts[part] for part in range(len(shares))]
+
+
+class StableDraws:
+    """Gives each sample a part by a hash of its file, its root and its row in that root, and of nothing else."""
+
+    def __init__(self, tables: Tables, fractions: Sequence[float], seed: int) -> None:
+        wanted = np.array(fractions, float)
+        if (wanted < 0).any() or not math.isclose(wanted.sum(), 1):
+            raise InvalidArgument(
+                f"a stable split has no exact counts. Give fractions that add up to 1, not {fractions}."
+            )
+        self._limits = np.cumsum(wanted)[:-1]
+        self._tables = tables
+        self._seed = seed
+
+    def parts(self, places: Indices) -> Indices:
+        segments = run_of(self._tables.starts, places)
+        rows_in_root = places - self._root_starts[segments]
+        return self._limits.searchsorted(uniform(self._keys[segments], rows_in_root), "right")
+
+    @cached_property
+    def _root_starts(self) -> Indices:
+        """For each segment, the place at which its root starts."""
+        roots = self._tables.owners("roots")
+        return self._tables.starts[roots.searchsorted(roots)]
+
+    @cached_property
+    def _keys(self) -> Words:
+        """For each segment, a hash of its file, its root and the seed."""
+        files = self._tables.files
+        # Without their folders if that tells them apart: a source from a new folder changes the folder in common.
+        base_names = [posixpath.basename(file) for file in files]
+        if len(set(base_names)) == len(files):
+            files = base_names
+        file_keys = _hashes(files, "file")[self._tables.owners("sources")]
+        root_keys = _hashes(self._tables.names("roots"), "root")[self._tables.owners("roots")]
+        return mix(file_keys ^ root_keys ^ key_of(self._seed, _EPOCH))
+
+
+def _hashes(names: list[str], kind: str) -> Words:
+    return np.array([int(digest(f"{kind} {name}")[:16], 16) for name in names], np.uint64)
+
+
+def _stable_parts_of_rows(tables: Tables, rows: Rows, fractions: Sequence[float], seed: int) -> Array:
+    draws = StableDraws(tables, fractions, seed)
+    parts = np.empty(rows.total, np.min_scalar_type(len(fractions)))
+    for at in in_blocks(rows.total):
+        parts[at] = draws.parts(tables.places(rows.lookup(at)))
+    return parts
+
+
+def as_labels(name: str, values: Array | list[Any]) -> Indices:
+    """A number for each distinct value of a field, for each sample."""
+    is_text = isinstance(values, list) and all(isinstance(value, str | bytes) for value in values)
+    array = np.array(values, object) if is_text else values
+    if isinstance(array, list) or array.size != len(array):
+        raise InvalidArgument(f"stratify needs one number or text for each sample, and {name!r} has several.")
+    return np.unique(array.reshape(-1), return_inverse=True)[1]
+
+
+def _segment_labels(tables: Tables, rows: Rows, labels: Array) -> Array:
+    lengths, segments = segment_runs(tables, rows)
+    segment_of_row = np.repeat(segments, lengths)
+    by_segment = np.zeros(tables.store.manifest.segments, labels.dtype)
+    by_segment[segment_of_row] = labels
+    differing = np.flatnonzero(by_segment[segment_of_row] != labels)
+    if len(differing):
+        segment = int(segment_of_row[differing[0]])
+        raise InvalidArgument(
+            f"{tables.name('sources', segment)}: {tables.name('roots', segment)}: this segment has several values of "
+            'the field to stratify by. Choose a field that has one for each segment, or split by="row".'
+        )
+    return by_segment
+
+
+def _stratified_parts(labels: Array, shares: Indices, seed: int) -> Indices:
+    """A part for each item, so that every label is divided as the whole is."""
+    if not len(labels):
+        return np.empty(0, np.int64)
+    # Labels are renumbered at random, or the seed would have no say in which of the rare ones go where.
+    classes = int(labels.max()) + 1
+    labels = permutation(classes, seed, _EPOCH - 1)[labels]
+    shuffled = permutation(len(labels), seed, _EPOCH)
+    by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
+
+    counts = np.array(list(_divided(np.bincount(labels, minlength=classes), shares)))
+    parts = np.empty(len(labels), np.int64)
+    parts[by_label] = np.repeat(np.tile(np.arange(len(shares)), classes), counts.reshape(-1))
+    return parts
+
+
+def _divided(sizes: Indices, shares: Indices) -> Iterator[Indices]:
+    """For each class, how many of its items each part gets. Over all classes, that is just `shares`."""
+    total = int(shares.sum())
+    rounded_down, remainders = np.divmod(sizes[:, None] * shares, total)
+    lacking = shares - rounded_down.sum(axis=0)
+    still_to_come = remainders.sum(axis=0)
+    for size, counts, remainder in zip(sizes.tolist(), rounded_down, remainders, strict=True):
+        # What rounding leaves over goes to a part that is not full: if possible to one that was rounded down here,
+        # and of those to the one that the later classes are least able to fill.
+        still_to_come -= remainder
+        for _ in range(size - int(counts.sum())):
+            behind = lacking * total - still_to_come
+            is_short = counts * total < size * shares
+            part = np.lexsort((behind, is_short, lacking > 0))[-1]
+            counts[part] += 1
+            lacking[part] -= 1
+        yield counts

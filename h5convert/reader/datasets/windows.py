@@ -1,0 +1,395 @@
+"""Windows: sequences of consecutive rows, and the gaps in time that those would hide."""
+
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5convert.common.digests import digest
+from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.runs import offsets_of
+from h5convert.common.words import count
+from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.model.clocks import NANOSECONDS
+from h5convert.reader.batching.samples import Columns, Key, Rngs, Transform, is_ragged, rngs_at, samples_of, takes_rng
+from h5convert.reader.datasets.base import BatchDataset
+from h5convert.reader.datasets.shards import ShardDataset
+from h5convert.reader.store.fields import Field
+from h5convert.reader.store.rows import in_blocks, run_of
+from h5convert.reader.store.store import Store
+
+MASK = "_mask"
+_NOTABLE_TAILS = 0.1  # the share of the rows that a stride may leave at the ends of segments without a word
+_COSTLY_FACTOR = 2  # to read this many times the bytes of a window deserves a warning
+Offsets = int | Iterable[int]  # a length stands for its range
+
+
+_PANDAS_UNITS = {
+    "date": "days",
+    "datetime64[s]": "seconds",
+    "datetime64[ms]": "milliseconds",
+    "datetime64[us]": "microseconds",
+    "datetime64[ns]": "nanoseconds",
+    "datetime64": "nanoseconds",
+}
+_TOLERANCE = 0.25  # of the usual step. Months differ by less, and so do the times of a sensor
+
+
+class WindowRows(NamedTuple):
+    """The rows of one field in several windows. Both have the shape (windows, offsets)."""
+
+    positions: Indices  # in the dataset; the nearest real one where a row is padding
+    real: Array
+
+
+class Windows(BatchDataset):
+    """A dataset of sequences: `window` rows of every field, or each named field at its offsets from an anchor row.
+
+    Without `pad`, anchors lie only where every offset fits. With "edge" or "zero", every row is an anchor, and
+    `sample["_mask"][field]` is true where a row is real. `stride` is the distance between anchors.
+    The dataset's own transform applies to each row, and `transform` to each window.
+
+    A window stays within one segment. With `cross_segments` it goes on into the next, for files that continue one
+    another, but never over rows that a view leaves out.
+    """
+
+    def __init__(
+        self,
+        dataset: ShardDataset,
+        window: Offsets | Mapping[str, Offsets],
+        stride: int = 1,
+        pad: str | None = None,
+        transform: Transform | None = None,
+        cross_segments: bool = False,
+    ) -> None:
+        _check_dataset(dataset)
+        if pad not in (None, "edge", "zero"):
+            raise InvalidArgument(f'pad must be None, "edge" or "zero", not {pad!r}.')
+        if operator.index(stride) < 1:
+            raise InvalidArgument(f"stride must be at least 1, not {stride}.")
+        self.dataset = dataset
+        self.store = dataset.store
+        self.as_tuple = dataset.as_tuple
+        self.stride = stride
+        self.pad = pad
+        self.transform = transform
+        self.cross_segments = cross_segments
+        self.offsets = _offsets(dataset, window)
+        self._every_field = not isinstance(window, Mapping)
+        if pad and MASK in self.offsets:
+            raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
+
+        # The dataset is cut into runs, which no window leaves.
+        lengths = _unbroken_segments(dataset)
+        if cross_segments:
+            lengths = dataset.consecutive_runs()
+        self._run_starts = offsets_of(lengths)
+
+        # The rows at the front and at the back of a run that cannot be anchors.
+        self._front = 0
+        back = 0
+        if not pad:
+            every_offset = np.concatenate([[0], *self.offsets.values()])
+            self._front = -int(every_offset.min())
+            back = int(every_offset.max())
+        self._window_starts = offsets_of(self._anchors_among(lengths - back))
+        for message in self._warnings(lengths, back):
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+
+    def _warnings(self, lengths: Indices, back: int) -> Iterator[str]:
+        """What the windows leave out, step over, or read in vain."""
+        span = self._front + back + 1
+        windows = np.diff(self._window_starts)
+        if short := int(np.count_nonzero((windows == 0) & (lengths > 0))):
+            yield (
+                f"{short:,} of {len(lengths):,} segments give no window, since they have fewer than {span} rows. "
+                'pad="edge" or pad="zero" would use them.'
+            )
+        tails = (lengths - span - (windows - 1) * self.stride)[windows > 0].sum()
+        if not self.pad and self.stride <= span and tails > _NOTABLE_TAILS * len(self.dataset):
+            yield (
+                f"with a stride of {self.stride}, {tails / len(self.dataset):.0%} of the rows lie behind the last "
+                'window of their segment. A smaller stride, or pad="edge", would use them.'
+            )
+        rows = len(np.unique(np.concatenate(list(self.offsets.values()))))
+        if rows > 1 and (message := gap_warning(self.dataset, self._run_starts)):
+            yield message
+        if not self.dataset.is_plain and rows * self.dataset.sample_bytes() >= _COSTLY_FACTOR * self.sample_bytes() > 0:
+            yield (
+                f"the dataset's transform gets all fields of {rows} rows for each window, which is "
+                f"{rows * self.dataset.sample_bytes() / self.sample_bytes():.0f} times what the window holds. Give it "
+                "as Windows(..., transform=) instead, which gets the window's own rows of each field, stacked."
+            )
+
+    def _anchors_among(self, rows: Indices) -> Indices:
+        """How many anchors lie among so many rows from the start of a run."""
+        return -(-np.maximum(rows - self._front, 0) // self.stride)
+
+    def __len__(self) -> int:
+        return int(self._window_starts[-1])
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} windows over {self.dataset!r}>"
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return self.dataset.stores
+
+    @property
+    def _parts(self) -> tuple[BatchDataset, ...]:
+        return (self.dataset,)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """The `dtype` and `shape` of each field of a window, whose first axis has its rows."""
+        fields = {}
+        for name, offsets in self.offsets.items():
+            dtype, shape = self.dataset.field_of(name)
+            fields[name] = Field(dtype, (len(offsets), *shape))
+        return fields
+
+    def rows_of(self, name: str, at: Indices) -> WindowRows:
+        """Which rows of the dataset these windows take of a field."""
+        return self._rows_of([name], at)[name]
+
+    def _rows_of(self, names: Iterable[str], at: Indices) -> dict[str, WindowRows]:
+        run = run_of(self._window_starts, at)
+        first = self._run_starts[run, None]
+        last = self._run_starts[run + 1, None] - 1
+        window_in_run = (at - self._window_starts[run])[:, None]
+        anchors = first + self._front + window_in_run * self.stride
+        rows = {}
+        for name in names:
+            wanted = anchors + self.offsets[name]
+            nearest = np.minimum(np.maximum(wanted, first), last)
+            rows[name] = WindowRows(nearest, nearest == wanted)
+        return rows
+
+    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
+        rows = self.rows_of(name, at)
+        return self.folded(self.dataset.values(name, rows.positions.reshape(-1), allocate), rows)
+
+    def lengths(self, name: str) -> Indices:
+        """As the dataset's `lengths`. Of a ragged field, it is that of each window's longest row."""
+        if None not in self.field_of(name).shape:
+            return super().lengths(name)
+        row_lengths = self.dataset.lengths(name)
+        lengths = np.empty(len(self), np.int64)
+        for at in in_blocks(len(self)):
+            lengths[at] = row_lengths[self.rows_of(name, at).positions].max(axis=1)
+        return lengths
+
+    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
+        return self._gather(at, allocate, None)
+
+    def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
+        return samples_of(self._gather(at, np.empty, rngs), self.as_tuple)
+
+    def _gather(self, at: Indices, allocate: Allocator, rngs: Rngs | None) -> Columns:
+        rows = self._rows_of(self.offsets, at)
+        if self.dataset.is_plain or not len(at):
+            flat = {name: self.dataset.values(name, rows[name].positions.reshape(-1), allocate) for name in rows}
+        else:
+            flat = self._transformed_rows(rows, rngs)
+
+        columns: Columns = {}
+        masks = {}
+        for name, values in flat.items():
+            own_rows = _rows_for(name, rows)
+            columns[name] = self.folded(values, own_rows)
+            if self.pad:
+                masks[name] = allocate(own_rows.real.shape, np.dtype(bool))
+                masks[name][...] = own_rows.real
+        if self.pad:
+            columns[MASK] = masks
+        return columns
+
+    def folded(self, values: Array | list[Any], rows: WindowRows) -> Array | list[Any]:
+        """Rows that lie end to end, as windows."""
+        windows, length = rows.real.shape
+        if isinstance(values, list):
+            if self.pad == "zero":
+                values = [value if real else _blank(value) for value, real in zip(values, rows.real.flat, strict=True)]
+            return [values[start : start + length] for start in range(0, len(values), length)]
+        stacked = values.reshape(windows, length, *values.shape[1:])
+        if self.pad == "zero":
+            stacked[~rows.real] = 0
+        return stacked
+
+    def _transformed_rows(self, rows: Mapping[str, WindowRows], rngs: Rngs | None) -> Columns:
+        """The rows of each field end to end, as the dataset's own transform or `__getitem__` gives them."""
+        # Each row is transformed once. Where that takes random draws, it is once for each window, with its generator.
+        size = len(self.dataset)
+        windows = len(next(iter(rows.values())).positions)
+        owner = np.arange(windows)[:, None] if takes_rng(self.dataset.transform) else 0
+        tickets = {name: owner * size + each.positions for name, each in rows.items()}
+        distinct = np.unique(np.concatenate(list(tickets.values()), axis=1))
+        owners, positions = np.divmod(distinct, size)
+        samples = list(self.dataset.iter_samples(positions, rngs_at(rngs, owners) if rngs else None))
+
+        flat: Columns = {}
+        for name, key in self._keys_in(samples[0]).items():
+            numbers = distinct.searchsorted(_rows_for(name, tickets).reshape(-1))
+            values = [samples[number][key] for number in numbers.tolist()]
+            is_list = is_ragged(samples[0], key) or isinstance(values[0], str | bytes)
+            flat[name] = values if is_list or len(set(map(np.shape, values))) > 1 else np.stack(values)
+        return flat
+
+    def _keys_in(self, row: Any) -> dict[str, Key]:
+        """The fields of a window, and where each is in a transformed row."""
+        keys: dict[str, Key] = {}
+        if isinstance(row, Mapping):
+            keys = {name: name for name in row}
+        elif isinstance(row, tuple) and len(row) == len(self.dataset.fields):
+            keys = {name: position for position, name in enumerate(self.dataset.fields)}
+        if keys and self._every_field:
+            return keys
+        if not keys.keys() >= self.offsets.keys():
+            raise InvalidArgument("the dataset's transform must keep its fields. Give it to Windows instead.")
+        return {name: keys[name] for name in self.offsets}
+
+    def prefetch(self, at: Indices) -> None:
+        if not self.streams:
+            return
+        for name, rows in self._rows_of(self.offsets, at).items():
+            names = [name] if self.dataset.is_plain else None  # a transform is given the whole row
+            self.dataset.prefetch(rows.positions.reshape(-1), names)
+
+    def segment_runs(self) -> tuple[Indices, Indices]:
+        lengths, segments = self.dataset.segment_runs()
+        return self._windows_anchored_in(lengths), segments
+
+    def stored_runs(self, run_rows: Callable[[Store], int]) -> tuple[Indices, Indices]:
+        lengths, labels = self.dataset.stored_runs(run_rows)
+        windows = self._windows_anchored_in(lengths)
+        return windows[windows > 0], labels[windows > 0]
+
+    def _windows_anchored_in(self, lengths: Indices) -> Indices:
+        """How many windows have their anchor in each stretch, if the dataset is cut into these lengths."""
+        cuts = offsets_of(lengths)[:-1]
+        run = run_of(self._run_starts, cuts)
+        before = self._window_starts[run] + self._anchors_among(cuts - self._run_starts[run])
+        windows: Indices = np.diff(np.minimum(before, self._window_starts[run + 1]), append=len(self))
+        return windows
+
+    def identity(self) -> str:
+        offsets = {name: each.tolist() for name, each in self.offsets.items()}
+        identity = f"{self.dataset.identity()} {digest(repr((offsets, self.stride, self.pad)))}"
+        return f"{identity} across segments" if self.cross_segments else identity
+
+    def sample_bytes(self) -> int:
+        return sum(self.dataset.sample_bytes([name]) * len(offsets) for name, offsets in self.offsets.items())
+
+
+def _check_dataset(dataset: object) -> None:
+    if not isinstance(dataset, ShardDataset):
+        raise InvalidArgument(
+            f"Windows needs a ShardDataset or a view of one, not {type(dataset).__name__}. "
+            'To split, use dataset.split(fractions, by="segment"); to join, add up the Windows of each.'
+        )
+    if dataset.is_shuffled:
+        raise InvalidArgument(
+            f"{dataset.store.path}: this output is shuffled, so its rows do not follow one another in time. "
+            "Convert it without --shuffle; the loader shuffles the windows."
+        )
+
+
+def _unbroken_segments(dataset: ShardDataset) -> Indices:
+    """The lengths of a view's segments, each of which must be one run of rows."""
+    lengths, segments = dataset.segment_runs()
+    if np.bincount(segments).max(initial=0) > 1:
+        raise InvalidArgument(
+            "this view scatters the rows of a segment, so windows would jump in time. "
+            'Split with by="segment", or select whole runs of rows.'
+        )
+    return lengths
+
+
+def _offsets(dataset: ShardDataset, window: Offsets | Mapping[str, Offsets]) -> dict[str, Indices]:
+    if isinstance(window, Mapping):
+        return {name: _listed(window[name]) for name in dataset.known(window)}
+    return dict.fromkeys(dataset.fields, _listed(window))
+
+
+def _listed(offsets: Offsets) -> Indices:
+    if not isinstance(offsets, Iterable):
+        offsets = range(operator.index(offsets))
+    listed = np.array([operator.index(offset) for offset in offsets], np.int64)
+    if not len(listed):
+        raise InvalidArgument("a window needs at least one row of each field.")
+    return listed
+
+
+def _rows_for(name: str, by_field: Mapping[str, Any]) -> Any:
+    """A field that a transform has added has the rows of all the others."""
+    return by_field[name] if name in by_field else next(iter(by_field.values()))
+
+
+def _blank(value: Any) -> Any:
+    """An empty text or array in the place of each in `value`."""
+    return [_blank(item) for item in value] if isinstance(value, list) else value[:0]
+
+
+def gap_warning(dataset: ShardDataset, run_starts: Indices) -> str | None:
+    """What to say if time does not advance evenly within these runs of rows. Only a field of times is read."""
+    for name, column in dataset.store.manifest.fields.items():
+        encoding = column.encoding
+        is_number = encoding.dense and encoding.shape == () and column.per == "sample"
+        unit, since, _ = "".join(map(str, np.ravel(column.attrs.get("units", "")))).partition(" since ")
+        if is_number and np.dtype(encoding.dtype).kind == "M":
+            unit = "nanoseconds"
+        elif is_number and (of_pandas := _unit_of_date_index(name, column.attrs)):
+            unit = of_pandas
+        elif not (is_number and since and np.dtype(encoding.dtype).kind in "iuf"):
+            continue
+        if message := _gaps_in(dataset, name, unit, run_starts):
+            return message
+    return None
+
+
+def _unit_of_date_index(name: str, attrs: Mapping[str, Any]) -> str | None:
+    """pandas stores an index of dates as integers."""
+    return _PANDAS_UNITS.get(
+        str(attrs.get("index_kind" if name.endswith("/index") and "index_kind" in attrs else "kind"))
+    )
+
+
+def _gaps_in(dataset: ShardDataset, name: str, unit: str, run_starts: Indices) -> str | None:
+    usual = 0.0
+    steps_seen = gaps = widest_at = 0
+    widest = 0.0
+    for at in in_blocks(len(dataset) - 1):
+        steps = _steps(np.asarray(dataset.values(name, np.append(at, at[-1] + 1))))
+        within = ~np.isin(at + 1, run_starts) & ~np.isnan(steps)
+        steps, at = steps[within], at[within]
+        if not usual and (steps > 0).any():
+            usual = float(np.quantile(steps[steps > 0], 0.5, method="lower"))
+        odd = np.flatnonzero(np.abs(steps - usual) > _TOLERANCE * usual)
+        steps_seen += len(steps)
+        gaps += len(odd)
+        if len(odd) and abs(steps[worst := odd[np.abs(steps[odd]).argmax()]]) >= abs(widest):
+            widest, widest_at = steps[worst], at[worst]
+    if not gaps or 2 * gaps > steps_seen:  # events have no usual step
+        return None
+    return (
+        f"windows step over {count(gaps, 'gap')} in {name!r}, which usually advances by {_duration(usual, unit)}. The "
+        f"widest is {_duration(widest, unit)}, after row {widest_at:,}. To keep windows off a gap, make Windows of a "
+        "view on each side of it, and add them up."
+    )
+
+
+def _steps(times: Array) -> Array:
+    """As floats, and for datetime64 in nanoseconds. They are NaN beside a time that is missing."""
+    steps: Array = np.diff(times) / np.timedelta64(1, "ns") if times.dtype.kind == "M" else np.diff(times.astype(float))
+    return steps
+
+
+def _duration(amount: float, unit: str) -> str:
+    """In the largest unit of which it is at least one."""
+    if unit in NANOSECONDS:
+        nanoseconds = amount * NANOSECONDS[unit]
+        unit = next((name for name, size in NANOSECONDS.items() if abs(nanoseconds) >= size), unit)
+        amount = nanoseconds / NANOSECONDS[unit]
+    return f"{amount:g} {unit.removesuffix('s') if amount == 1 else unit}"

@@ -1,0 +1,1 @@
+"""Which samples come when, and on which rank."""

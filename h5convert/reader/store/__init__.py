@@ -1,0 +1,1 @@
+"""An opened output, by stored row: its fields, tables and side arrays."""

@@ -1,0 +1,186 @@
+"""The fields of an output by stored row: those in columns, and those that say where a sample comes from."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.words import nearest
+from h5convert.errors import InvalidArgument
+from h5convert.format.manifest import SOURCE_INDEX, Column
+from h5convert.format.sparse import SparseRows
+from h5convert.model.syntax import parse_stats
+from h5convert.reader.store.rows import in_blocks, run_of
+from h5convert.reader.store.statistics import Stats, stats_of
+from h5convert.reader.store.store import Store
+from h5convert.reader.store.tables import Tables
+
+FILE = "_file"
+POSITIONS = ("_index", "_segment", "_row", "_source_index", FILE)
+"""Fields that every output has. A stored field of the same name comes first."""
+
+_POSITION_DTYPE = np.dtype(np.int64)
+
+
+# What a pass over a whole dataset reads at a time. Each sample counts a little more, for its Python objects.
+PASS_BYTES = 8 << 20
+_OBJECT_BYTES = 128
+
+
+class Field(NamedTuple):
+    """The type of one sample's value. `None` marks an axis whose length differs between samples."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+
+
+def samples_in_pass(sample_bytes: int) -> int:
+    """How many samples of this size a pass over a whole dataset reads at a time."""
+    return max(1, PASS_BYTES // (sample_bytes + _OBJECT_BYTES))
+
+
+class Fields:
+    """A dataset and all its views share one of these."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.tables = Tables(store)
+        self._recomputed: dict[str, Stats] = {}
+
+    def known(self, fields: str | Iterable[str]) -> list[str]:
+        """These names, if each is a field."""
+        names = [fields] if isinstance(fields, str) else list(fields)
+        manifest = self.store.manifest
+        for name in names:
+            if name in manifest.fields or name in POSITIONS:
+                continue
+            if name in manifest.arrays:
+                raise InvalidArgument(f"{self.store.path}: {name!r} is a side array, not a field. See `.arrays`.")
+            raise InvalidArgument(f"{self.store.path}: there is no field {name!r}. {nearest(name, manifest.fields)}")
+        if not names or len(set(names)) < len(names):
+            raise InvalidArgument(f"{self.store.path}: name at least one field, and each once, not {names}.")
+        return names
+
+    def column(self, name: str) -> Column | None:
+        """None for a position."""
+        return self.store.manifest.fields.get(name)
+
+    def field(self, name: str) -> Field:
+        column = self.column(name)
+        if column is None:
+            return Field(np.dtype("U") if name == FILE else _POSITION_DTYPE, ())
+        encoding = column.encoding
+        if encoding.element == "text":
+            return Field(np.dtype("U"), encoding.shape)
+        if encoding.element == "bytes":
+            return Field(np.dtype("S"), encoding.shape)
+        if encoding.element == "sequence":
+            return Field(np.dtype(encoding.dtype), (*encoding.shape, None))
+        return Field(np.dtype(encoding.dtype), encoding.shape)
+
+    def row_bytes(self, name: str) -> int:
+        """About what one sample's value takes in memory."""
+        column = self.column(name)
+        if column is None:
+            return _POSITION_DTYPE.itemsize
+        if column.encoding.sparse:
+            return math.prod(column.encoding.fixed_shape) * np.dtype(column.encoding.dtype).itemsize
+        return column.row_bytes()
+
+    def column_rows(self, column: Column, rows: Indices) -> Indices:
+        """Where the values of these samples lie in a column, which may have a row for each segment or each root."""
+        if column.per == "sample":
+            return rows
+        segments = self.tables.segments_of(rows)
+        return self.tables.owners("roots")[segments] if column.per == "root" else segments
+
+    def values(self, name: str, rows: Indices, allocate: Allocator) -> Array | list[Any]:
+        column = self.column(name)
+        if column is None:
+            return self._positions(name, rows, allocate)
+        return self._take(column, self.column_rows(column, rows), allocate)
+
+    def value(self, name: str, row: int) -> Any:
+        column = self.column(name)
+        if column and column.per == "sample" and column.encoding.dense:  # twice as fast as a batch of one
+            return self.store.reader(column).read(row, row + 1)[0]
+        return self.values(name, np.array([row]), np.empty)[0]
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """None for a field that a batch has as a list."""
+        dtype, shape = self.field(name)
+        sizes = tuple(size for size in shape if size is not None)
+        return None if sizes != shape or dtype.kind in "US" else sizes
+
+    def _take(self, column: Column, rows: Indices, allocate: Allocator) -> Array | list[Any]:
+        reader = self.store.reader(column)
+        encoding = column.encoding
+        if encoding.dense or encoding.sparse:
+            return reader.take(rows, allocate)
+        values = reader.take(rows)
+        if encoding.element != "number" and encoding.shape:  # several texts or sequences, in an object array
+            return [value.tolist() for value in values]
+        return values
+
+    def _positions(self, name: str, rows: Indices, allocate: Allocator) -> Array | list[Any]:
+        tables = self.tables
+        if name == FILE:
+            sources = tables.owners("sources")[tables.segments_of(rows)]
+            return [tables.files[source] for source in sources.tolist()]
+
+        out = allocate(rows.shape, _POSITION_DTYPE)
+        if name == "_index":
+            out[...] = rows
+        elif name == "_source_index":
+            out[...] = tables.places(rows)
+        elif name == "_segment":
+            out[...] = tables.segments_of(rows)
+        else:
+            places = tables.places(rows)
+            out[...] = places - tables.starts[run_of(tables.starts, places)]
+        return out
+
+    def prefetch(self, name: str, rows: Indices) -> None:
+        column = self.column(name)
+        if column is not None:
+            self.store.prefetch(column, self.column_rows(column, rows))
+        elif self.tables.is_shuffled and name != "_index":
+            self.store.prefetch(self.store.manifest.tables[SOURCE_INDEX], rows)
+
+    def compute_stats(self, name: str, axis: int | None, blocks: Iterable[Indices]) -> Stats:
+        """Of the samples in these blocks of rows."""
+        column = self.column(name)
+        if column is None:
+            return stats_of(name, *self.field(name), axis, (self._positions(name, rows, np.empty) for rows in blocks))
+        return self._column_stats(name, column, axis, (self.column_rows(column, rows) for rows in blocks))
+
+    def _column_stats(self, name: str, column: Column, axis: int | None, blocks: Iterable[Indices]) -> Stats:
+        def values() -> Iterator[Array | SparseRows | list[Any]]:
+            for rows in blocks:
+                if column.encoding.sparse:
+                    yield self.store.reader(column).take_sparse(rows)
+                else:
+                    yield self._take(column, rows, np.empty)
+
+        return stats_of(name, *self.field(name), axis, values())
+
+    def stats(self, name: str) -> Stats:
+        """What `--stats` stored for a field, or should have."""
+        manifest = self.store.manifest
+        if manifest.stats_are_true(name):
+            # JSON has no NaN or infinity, so those are stored as text.
+            stored = manifest.stats[name].items()
+            return {key: np.array(value, int if "count" in key else float).tolist() for key, value in stored}
+        if name not in self._recomputed:
+            column = manifest.fields[name]
+            blocks = in_blocks(column.rows, samples_in_pass(column.row_bytes()))
+            self._recomputed[name] = self._column_stats(name, column, self._stats_axis(name), blocks)
+        return copy.deepcopy(self._recomputed[name])
+
+    def _stats_axis(self, name: str) -> int | None:
+        manifest = self.store.manifest
+        asked = (parse_stats(text) for text in manifest.options["stats"] if text not in manifest.fields)
+        return dict(asked).get(name)

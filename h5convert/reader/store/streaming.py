@@ -1,0 +1,167 @@
+"""How an output is read from a bucket: the runs of shuffle="stream", the blocks of the cache, and fetching ahead."""
+
+import weakref
+from collections.abc import Collection
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from h5convert.common.memory import Indices
+from h5convert.common.runs import expand, groups
+from h5convert.format.base import ShardFile
+from h5convert.format.block_checksums import BLOCK_BYTES as CHECKED_BYTES
+from h5convert.format.manifest import Column, Manifest
+from h5convert.format.read.cached_files import CachedFiles
+from h5convert.format.read.columns import ColumnReader
+from h5convert.storage.cache import background
+from h5convert.storage.cache.blocks import Cuts
+
+_LONGEST_RUN_BYTES = 4 << 20  # a request of this size costs little more than its bytes
+_SHORTEST_RUN_BYTES = 256 << 10
+_ENOUGH_RUNS = 480  # for 48 substreams; smaller data gets shorter runs rather than fewer substreams
+
+
+# Data that fits the cache is fetched once, so its blocks are large: few requests, few files, few maps.
+BLOCK_BYTES = 4 << 20
+WHOLE_BYTES = 8 << 20  # a shard up to this size is one block, so that its checksum is known before it is read
+
+# Other data is fetched in each epoch, in the runs of shuffle="stream". A block is one run, where the manifest tells
+# which bytes that has. Else a run wastes about one block, at its two ends, and so blocks are much smaller.
+SMALLEST_BLOCK_BYTES = 16 << 10
+_BLOCKS_PER_RUN = 10
+_FEWEST_BLOCKS = 16  # in the cache
+_SHARE_THAT_STAYS = 64  # even then, the smallest arrays are kept as if they fitted, up to this part of the cache
+_SHARE_OF_FILES = 0.98  # of the cache. A block takes a little more than its bytes
+
+
+def run_rows(manifest: Manifest) -> int:
+    """The stored rows in a run. It is a power of two, and runs start at its multiples."""
+    sample_bytes = stored_sample_bytes(manifest)
+    longest = power_of_two_within(_LONGEST_RUN_BYTES // sample_bytes)
+    shortest = power_of_two_within(_SHORTEST_RUN_BYTES // sample_bytes)
+    wanted = power_of_two_within(manifest.samples // _ENOUGH_RUNS)
+    return max(shortest, min(longest, wanted))
+
+
+def stored_sample_bytes(manifest: Manifest) -> int:
+    """Over all fields, uncompressed, so that no order depends on the format or on the fields that are read."""
+    return max(1, sum(column.row_bytes() for column in manifest.fields.values()))
+
+
+def power_of_two_within(number: int) -> int:
+    """The largest power of two that is not above the number, and at least 1."""
+    return 1 << max(0, number.bit_length() - 1)
+
+
+class _Part(NamedTuple):
+    """The shard files of one part of a column."""
+
+    size: int
+    column: Column
+    name: str
+
+
+def stored_bytes(manifest: Manifest, wanted: Collection[str] | None) -> int:
+    """Of the columns in these folders; by default, of all."""
+    return sum(part.size for part in _parts(manifest) if wanted is None or part.column.folder in wanted)
+
+
+def fits(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> bool:
+    return stored_bytes(manifest, wanted) <= cache_size * _SHARE_OF_FILES
+
+
+def plan_cuts(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> dict[str, Cuts]:
+    """Where each shard file is cut, by its name. It is the same in every process that reads these columns."""
+    all_stay = fits(manifest, wanted, cache_size)
+    room = cache_size // _SHARE_THAT_STAYS
+    rows_in_a_run = run_rows(manifest)
+    plan: dict[str, Cuts] = {}
+    for part in sorted(_parts(manifest), key=lambda part: part.size):
+        room -= part.size
+        stays = room >= 0 or (all_stay and (wanted is None or part.column.folder in wanted))
+        block_rows, step = _block_size(part, rows_in_a_run, stays, cache_size)
+        spec = part.column.encoding.parts[part.name]
+        first_row = 0
+        for number, shard in enumerate(part.column.shards):
+            size = shard["files"][part.name]["bytes"]
+            if stays and size <= WHOLE_BYTES:
+                cuts = Cuts(size, max(size, 1))
+            elif block_rows:
+                # Runs count from the column's first row, so a shard may begin in the middle of one.
+                header_bytes = size - shard["rows"] * spec.row_bytes if spec.format == "npy" else 0
+                cuts = Cuts(size, step, header_bytes - first_row % block_rows * spec.row_bytes)
+            else:
+                cuts = Cuts(size, step)
+            plan[part.column.path(part.name, number)] = cuts
+            first_row += shard["rows"]
+    return plan
+
+
+def _block_size(part: _Part, rows_in_a_run: int, stays: bool, cache_size: int) -> tuple[int | None, int]:
+    """The rows of a block, if blocks can follow the runs; and its bytes."""
+    largest = BLOCK_BYTES if stays else min(BLOCK_BYTES, cache_size // _FEWEST_BLOCKS)
+    if _rows_lie_in_place(part.column):
+        run_bytes = rows_in_a_run * part.column.encoding.parts[part.name].row_bytes
+        if SMALLEST_BLOCK_BYTES <= run_bytes <= largest:
+            runs = round(largest / run_bytes) if stays else 1
+            return runs * rows_in_a_run, runs * run_bytes
+    if stays:
+        return None, BLOCK_BYTES
+    mean_run_bytes = part.size * rows_in_a_run // max(rows_in_a_run, part.column.rows)
+    step = min(mean_run_bytes // _BLOCKS_PER_RUN, largest)
+    return None, max(step - step % CHECKED_BYTES, SMALLEST_BLOCK_BYTES)
+
+
+def _parts(manifest: Manifest) -> list[_Part]:
+    return [
+        _Part(sum(shard["files"][name]["bytes"] for shard in column.shards), column, name)
+        for column in manifest.columns()
+        for name in column.encoding.parts
+    ]
+
+
+class Prefetcher:
+    """Fetches rows of one column in the background."""
+
+    def __init__(self, reader: ColumnReader, files: CachedFiles, shards: list[ShardFile], manifest: Manifest) -> None:
+        self._reader = reader
+        self._files = files
+        self._shards = shards
+        self._run_rows = run_rows(manifest) if reader.column.per == "sample" else 1
+        self._last_runs = np.empty(0, np.int64)
+        self._shard_stops = np.cumsum([shard["rows"] for shard in reader.column.shards])
+
+    def prefetch(self, rows: Indices) -> None:
+        self._files.raise_if_failed()
+        if all(self._files.blocks(shard).all_noted() for shard in self._shards):
+            return
+        rows = self._with_whole_runs(rows)
+        if _rows_lie_in_place(self._reader.column):
+            background.submit(partial(_fetch_if_alive, weakref.ref(self), rows))
+            return
+        # To find these rows takes a shard's index or offsets, so the shards wait for theirs side by side.
+        for _, members in groups(self._shard_stops.searchsorted(rows, "right")):
+            background.submit(partial(_fetch_if_alive, weakref.ref(self), rows[members]))
+
+    def _with_whole_runs(self, rows: Indices) -> Indices:
+        """An order that names a run twice is reading all of it, and then one request should fetch it."""
+        runs, counts = np.unique(rows // self._run_rows, return_counts=True)
+        is_whole = (counts > 1) | np.isin(runs, self._last_runs)
+        self._last_runs = runs
+        firsts = runs[is_whole] * self._run_rows
+        lengths = np.minimum(self._run_rows, self._reader.column.rows - firsts)
+        return np.concatenate([expand(firsts, lengths), rows])
+
+    def fetch(self, rows: Indices) -> None:
+        for ranges in self._reader.ranges(rows):
+            self._files.announce(ranges)
+
+
+def _rows_lie_in_place(column: Column) -> bool:
+    return column.encoding.dense and column.encoding.codec in (None, "none")
+
+
+def _fetch_if_alive(reference: weakref.ref[Prefetcher], rows: Indices) -> None:
+    if prefetcher := reference():
+        prefetcher.fetch(rows)

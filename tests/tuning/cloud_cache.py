@@ -1,0 +1,16 @@
+TINY = {
+    "h5convert.format.read.cached_files.MOST_HANDLES": 2,
+    "h5convert.format.read.files.DECODED_BYTES": 1,
+    "h5convert.reader.store.store.CHECKED_AT_ONCE": 3,
+    "h5convert.reader.store.store.MOST_BYTES_AHEAD": 30_000,
+    "h5convert.reader.store.streaming.BLOCK_BYTES": 65_536,
+    "h5convert.reader.store.streaming.SMALLEST_BLOCK_BYTES": 4096,
+    "h5convert.reader.store.streaming.WHOLE_BYTES": 4096,
+    "h5convert.storage.cache.background.MOST_WAITING": 4,
+    "h5convert.storage.cache.blocks.REQUEST_BYTES": 32_768,
+    "h5convert.storage.cache.space.MOST_CANDIDATES": 20,
+    "h5convert.storage.cache.views.MAP_BUDGETS": (6,),
+    "h5convert.storage.cache.views.READ_AHEAD_BYTES": 32_768,
+    "h5convert.storage.machine.MOST_DESCRIPTORS": 4,
+    "h5convert.storage.objects.bucket.DELETED_AT_ONCE": 2,
+}

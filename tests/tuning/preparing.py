@@ -1,0 +1,15 @@
+TINY = {
+    "h5convert.execute.writing.TASK_BYTES_IN_A_CALL": 1,
+    "h5convert.prepare.first_pass.PLAIN_PAGE_BYTES": 300,
+    "h5convert.prepare.first_pass.PAGE_SHARE": 3e-6,
+    "h5convert.prepare.sample_ranges.FIRST_SAMPLE_RANGE_SAMPLES": 2,
+    "h5convert.prepare.sample_ranges.MOST_SAMPLE_RANGE_SAMPLES": 8,
+    "h5convert.prepare.sample_ranges.SAMPLE_RANGE_BYTES": 2000,
+    "h5convert.prepare.sample_ranges.SHUFFLED_SAMPLE_RANGES": 3,
+    "h5convert.prepare.sample_ranges.SHUFFLED_SAMPLE_RANGE_BYTES": 5000,
+    "h5convert.prepare.second_pass.BUCKET_SHARE": 1e-6,
+    "h5convert.prepare.spill.COPY_BYTES": 50,
+    "h5convert.prepare.verify.COMPARED_BYTES": 500,
+    "h5convert.storage.checksums.LOCAL_BLOCK": 1000,
+    "h5convert.storage.many.REQUESTS_AT_ONCE": 2,
+}

@@ -1,0 +1,16 @@
+TINY = {
+    "h5convert.execute.survey.FILES_PER_BATCH": 2,
+    "h5convert.execute.survey.ITEMS_PER_READER": 2,
+    "h5convert.hdf5.read.measure.BLOCK_BYTES": 64,
+    "h5convert.hdf5.read.measure.HEAD_BYTES": 8,
+    "h5convert.hdf5.read.measure.LENGTHS_PER_READ": 7,
+    "h5convert.hdf5.read.measure.UNSEEN_PER_READ": 3,
+    "h5convert.hdf5.read.reader.BLOCK_PER_THREAD": 200,
+    "h5convert.hdf5.read.reader.LARGEST_BLOCK": 600,
+    "h5convert.hdf5.read.reader.LONE_CACHE": 2000,
+    "h5convert.hdf5.scan.source.ROOTS_PER_SCAN": 3,
+    "h5convert.hdf5.structures.nullable.MASK_BLOCK": 3,
+    "h5convert.hdf5.read.sparse_blocks.BACKWARD_LINES": 3,
+    "h5convert.hdf5.read.sparse_lines.POINTERS_PER_READ": 5,
+    "h5convert.model.structures.RUNS_PER_PIECE": 3,
+}
