@@ -3,16 +3,19 @@
 import argparse
 import compileall
 import importlib
+import inspect
+import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import h5convert
-from benchmarks.measure import Setup
-from benchmarks.publish import publish
+from benchmarks.measure import Row, Setup
 
-SECTIONS = [
-    path.stem for path in sorted(Path(__file__).parent.glob("[!_]*.py")) if "\nBENCHMARKS = " in path.read_text()
-]
+# Each is a module with a list BENCHMARKS. Its docstring is its heading and its method.
+SECTIONS = ["converting", "loading", "training", "buckets", "scale"]
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
 
 def main() -> None:
@@ -25,19 +28,29 @@ def main() -> None:
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--publish", action="store_true", help="write whole sections into docs/")
     arguments = parser.parse_args()
-
     compileall.compile_dir(Path(h5convert.__file__).parent, quiet=1)  # as an installed package is
+
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         setup = Setup(arguments.data.resolve(), Path(scratch), arguments.repeat)
-        only_sections = bool(arguments.only) and set(arguments.only) <= set(SECTIONS)
-        for section in arguments.only if only_sections else SECTIONS:
-            whole, rows = not arguments.only or section in arguments.only, []
-            for benchmark in importlib.import_module(f"benchmarks.{section}").BENCHMARKS:
-                for row in benchmark(setup) if whole or benchmark.__name__ in arguments.only else ():
-                    print("{:72} {:>10}  {:18} {}".format(*row.cells()), flush=True)
+        for section in SECTIONS:
+            module = importlib.import_module(f"benchmarks.{section}")
+            is_whole = not arguments.only or section in arguments.only
+            rows = []
+            for benchmark in module.BENCHMARKS:
+                for row in benchmark(setup) if is_whole or benchmark.__name__ in arguments.only else ():
+                    print("{:78} {:>8} {:>16}  {:16} {}".format(*row.cells()), flush=True)
                     rows.append(row)
-            if whole and arguments.publish:
-                publish({section: rows})
+            if is_whole and arguments.publish:
+                publish(module, rows)
+
+
+def publish(module: ModuleType, rows: Sequence[Row]) -> None:
+    heading, _, method = str(inspect.getdoc(module)).partition(".\n\n")
+    lines = [["measure", "median", "spread", "target", "from"], ["---"] * 5, *(row.cells() for row in rows)]
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    section = f"## {heading}\n\n{method}\n\n{table}\n"
+    text, found = re.subn(rf"(?ms)^## {heading}\n.*?(?=^## |\Z)", lambda _: section, PAGE.read_text() + "\n")
+    PAGE.write_text((text if found else text + section).rstrip() + "\n")
 
 
 if __name__ == "__main__":

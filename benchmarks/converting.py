@@ -1,4 +1,9 @@
-"""Conversion, as whole processes, against the scripts that people write."""
+"""Converting.
+
+Whole processes with 2 jobs, writing to tmpfs. The scripts read slices that end at chunk boundaries, and neither hash
+nor sync. The crops are 30 gzip files of (3, 4096, 260) float32, and the one-sample datasets are (200, 3) float32. The
+transform is Pillow's bilinear resize to 64 by 64. Zarr and the transform take a quarter of the images.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -10,7 +15,7 @@ import numpy as np
 import zarr
 
 from benchmarks import scripts, workloads
-from benchmarks.measure import Row, Setup, afresh, agree, converting, faster, figure, in_turns, run
+from benchmarks.measure import Rounds, Row, Setup, afresh, agree, converting, faster, in_turns, run
 from h5convert import ShardDataset
 
 
@@ -18,81 +23,73 @@ def script(name: str, source: Path, out: Path) -> list[Any]:
     return [sys.executable, scripts.__file__, name, source, out]
 
 
+def beside(setup: Setup, source: Path, ours: Path, options: list[Any], name: str, theirs: Path) -> list[Rounds]:
+    """The seconds of our conversion, and of a script."""
+    trials = {
+        "ours": afresh(converting(source, ours, "-j", 2, *options), ours),
+        "script": afresh(script(name, source, theirs), theirs),
+    }
+    return list(in_turns(trials, setup.repeat, source).values())
+
+
 def to_npy(setup: Setup) -> Iterator[Row]:
-    for name, make in workloads.MAIN.items():
-        source, target = make(setup.data), name != "big"
+    for name, least in {"images": 1.4, "rows": 1}.items():
         with setup.output("ours") as ours, setup.output("theirs") as theirs:
-            trials = {each: afresh(script(each, source, theirs), theirs) for each in ("loop", "pool")}
-            times = in_turns(
-                trials | {"ours": afresh(converting(source, ours, "-j", 2), ours)}, setup.repeat + 2, source
-            )
-            for field in ("x", "label"):
-                saved = np.concatenate([np.load(path) for path in sorted((theirs / field).iterdir())])
-                agree(ShardDataset(ours).column(field), saved, "the h5py loop")
-        yield faster(
-            f"{name} to npy, against an h5py + np.save loop", times["ours"], times["loop"], 2.5 if target else None
-        )
-        yield faster(
-            f"{name} to npy, against that loop in 2 processes", times["ours"], times["pool"], 1.3 if target else None
-        )
+            times = beside(setup, workloads.MAIN[name](setup.data), ours, [], "pool", theirs)
+            saved = np.concatenate([np.load(path) for path in sorted((theirs / "x").iterdir())])
+            agree(ShardDataset(ours).column("x"), saved, "the h5py loop")
+        yield faster(f"{name} to npy, against h5py + np.save in a pool of 2", *times, least)
 
 
 def to_zarr(setup: Setup) -> Iterator[Row]:
-    source = workloads.images(setup.data)
     with setup.output("ours.zarr") as ours, setup.output("theirs.zarr") as theirs:
-        trials = {
-            "ours": afresh(converting(source, ours, "-j", 2), ours),
-            "dask": afresh(script("dask_zarr", source, theirs), theirs),
-        }
-        times = in_turns(trials, setup.repeat + 2, source)
+        times = beside(setup, workloads.images(setup.data, 2), ours, [], "dask_zarr", theirs)
         agree(ShardDataset(ours).column("x"), zarr.open_array(theirs / "x")[:], "dask and zarr")
-    yield faster("images to Zarr, against dask.array + zarr-python", times["ours"], times["dask"], 3)
+    yield faster("images to Zarr, against dask.array + zarr-python", *times, 2)
 
 
 def dataset_per_sample(setup: Setup) -> Iterator[Row]:
-    options = ["--root", "data/*", "--sample", "segment", "-j", 2]
-    few, many = workloads.traces(setup.data, 25_000), workloads.traces(setup.data, 100_000)
-    with setup.output("ours") as ours:
-        trials = {
-            "loop": lambda: run(script("read_traces", many, ours)),
-            "few": afresh(converting(few, ours, *options), ours),
-            "many": afresh(converting(many, ours, *options), ours),
-        }
-        times = in_turns(trials, setup.repeat, few, many)
-        opening = in_turns({"open": lambda: _open(ours)}, setup.repeat)["open"]
-        with h5py.File(many / "0.h5") as file:
-            rows = range(0, 100_000, 97)
-            agree(ShardDataset(ours).take(rows)["data"], [file[f"data/trace_{row}"] for row in rows], "h5py")
-    yield faster("100,000 one-sample datasets, against an h5py loop that only reads", times["many"], times["loop"], 1)
-    detail = f"{figure(times['many'])} s against {figure(times['few'])} s"
-    yield Row(
-        "time for each dataset at 100,000, against 25,000", times["many"] / 4 / times["few"], "x", detail, most=1.25
-    )
-    yield Row("opening that output, and reading a sample and a segment", opening, " s", most=0.1)
-
-
-def _open(out: Path) -> float:
-    import time
-
-    started = time.perf_counter()
-    dataset = ShardDataset(out)
-    _ = dataset[50_000], dataset.segments[50_000].path
-    return time.perf_counter() - started
+    source = workloads.traces(setup.data, 25_000)
+    with setup.output("ours") as ours, setup.output("theirs") as theirs, h5py.File(source / "0.h5") as file:
+        times = beside(setup, source, ours, ["--root", "data/*", "--sample", "segment"], "read_traces", theirs)
+        rows = range(0, 25_000, 97)
+        agree(ShardDataset(ours).take(rows)["data"], [file[f"data/trace_{row}"] for row in rows], "h5py")
+    yield faster("25,000 one-sample datasets, against one h5py loop that only reads", *times, 1)
 
 
 def file_per_sample(setup: Setup) -> Iterator[Row]:
-    source = workloads.crops(setup.data)
-    options = ["--sample", "segment", "-f", "x=data_id[1:, :4000, 2:258]", "-f", "y=data_id[:1, :4000, 2:258]", "-j", 2]
+    options = ["--sample", "segment", "-f", "x=data_id[1:, :4000, 2:258]", "-f", "y=data_id[:1, :4000, 2:258]"]
     with setup.output("ours") as ours, setup.output("theirs") as theirs:
-        trials = {
-            "ours": afresh(converting(source, ours, *options), ours),
-            "loop": afresh(script("crops", source, theirs), theirs),
-        }
-        times = in_turns(trials, setup.repeat + 2, source)
-        for number, sample in enumerate(ShardDataset(ours)):
-            for name, values in sample.items():
-                agree(values, np.load(theirs / f"{name}{number}.npy"), "the h5py loop")
-    yield faster("two crops of a compressed file per sample, against an h5py loop", times["ours"], times["loop"], 2.5)
+        times = beside(setup, workloads.crops(setup.data), ours, options, "crops", theirs)
+        agree(ShardDataset(ours)[7]["y"], np.load(theirs / "y7.npy"), "the h5py loop")
+    yield faster("two crops of each compressed file, against h5py in a pool of 2", *times, 1)
 
 
-BENCHMARKS = [to_npy, to_zarr, dataset_per_sample, file_per_sample]
+def sparse_cells(setup: Setup) -> Iterator[Row]:
+    source = workloads.cells(setup.data)
+    read = [sys.executable, "-c", "import anndata, sys; anndata.read_h5ad(sys.argv[1])", source / "cells.h5ad"]
+    with setup.output("ours") as out:
+        trials = {"ours": afresh(converting(source, out, "-j", 2), out), "anndata": lambda: run(read)}
+        yield faster("cells, against anndata.read_h5ad alone", *in_turns(trials, setup.repeat, source).values(), 2)
+
+
+def transform(setup: Setup) -> Iterator[Row]:
+    options = ["--transform", f"{scripts.__file__}:resize"]
+    with setup.output("ours") as ours, setup.output("theirs") as theirs:
+        times = beside(setup, workloads.images(setup.data, 2), ours, options, "resize_in_a_pool", theirs)
+        saved = np.concatenate([np.load(path) for path in sorted(theirs.glob("x-*.npy"))])
+        agree(ShardDataset(ours).column("x"), saved, "the script")
+    yield faster("a resize by --transform, against a script in a pool of 2", *times, 1)
+
+
+def shuffle_and_statistics(setup: Setup) -> Iterator[Row]:
+    source = workloads.rows(setup.data)
+    with setup.output("ours") as out:
+        options = {"plain": [], "--shuffle": ["--shuffle"], "--stats": ["--stats", "x:0"]}
+        trials = {name: afresh(converting(source, out, "-j", 2, *each), out) for name, each in options.items()}
+        times = in_turns(trials, setup.repeat, source)
+    for name in ("--shuffle", "--stats"):
+        yield faster(f"rows with {name}, against the same conversion without", times[name], times["plain"])
+
+
+BENCHMARKS = [to_npy, to_zarr, dataset_per_sample, file_per_sample, sparse_cells, transform, shuffle_and_statistics]

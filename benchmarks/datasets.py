@@ -2,6 +2,7 @@
 
 import os
 from bisect import bisect_right
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,34 @@ class ZarrRows:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self.__getitems__([index])[0]
+
+
+class SlicedPatches:
+    """Batches of random cubes from the first volume of anything that can be sliced."""
+
+    def __init__(self, array: Any, side: int, batch: int) -> None:
+        self.array, self.side, self.batch = array, side, batch
+
+    def cut(self, corner: Any) -> np.ndarray:
+        return self.array[(0, *(slice(start, start + self.side) for start in corner))]
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        rng = np.random.default_rng()
+        while True:
+            corners = rng.integers(np.array(self.array.shape[1:]) - self.side + 1, size=(self.batch, 3)).tolist()
+            yield {"x": np.stack([self.cut(corner) for corner in corners])}
+
+
+class DenseCells:
+    """Shuffled dense batches from a scipy matrix."""
+
+    def __init__(self, matrix: Any, batch: int) -> None:
+        self.matrix, self.batch = matrix, batch
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        order = np.random.default_rng().permutation(self.matrix.shape[0])
+        for start in range(0, len(order), self.batch):
+            yield {"X": self.matrix[np.sort(order[start : start + self.batch])].toarray()}
 
 
 class H5pyWindows:

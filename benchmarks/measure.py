@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 H5CONVERT = [sys.executable, "-m", "h5convert"]
@@ -35,41 +35,47 @@ class Setup:
             remove(path)
 
 
+Rounds = np.ndarray
+"""A figure for each round. The sides take turns within a round, so a ratio of two is taken round by round."""
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
-    value: float
+    rounds: Rounds
     unit: str
     detail: str = ""
     least: float | None = None
     most: float | None = None
-    raw: Mapping[str, float] | None = None
-
-    @property
-    def missed(self) -> bool:
-        return (self.least is not None and self.value < self.least) or (
-            self.most is not None and self.value > self.most
-        )
 
     def cells(self) -> list[str]:
-        target = (
-            f"≥ {self.least:,g}" if self.least is not None else f"≤ {self.most:,g}" if self.most is not None else ""
-        )
-        return [self.name, figure(self.value) + self.unit, target + " (missed)" * self.missed, self.detail]
+        median = np.median(self.rounds)
+        target = ""
+        if self.least is not None:
+            target = f"≥ {self.least:,g}" + " (missed)" * int(median < self.least)
+        if self.most is not None:
+            target = f"≤ {self.most:,g}" + " (missed)" * int(median > self.most)
+        spread = f"{figure(self.rounds.min())} to {figure(self.rounds.max())}"
+        return [self.name, figure(median) + self.unit, spread, target, self.detail]
 
 
-def figure(value: float) -> str:
+def figure(rounds: Rounds | float) -> str:
+    value = float(np.median(rounds))
     return f"{float(f'{value:.3g}'):,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def faster(name: str, ours: float, theirs: float, least: float | None = None) -> Row:
+def faster(name: str, ours: Rounds, theirs: Rounds, least: float | None = None) -> Row:
     """From two times in seconds."""
     return Row(name, theirs / ours, "x", f"{figure(ours)} s against {figure(theirs)} s", least)
 
 
-def more(name: str, ours: float, theirs: float, least: float | None = None) -> Row:
+def more(name: str, ours: Rounds, theirs: Rounds, least: float | None = None) -> Row:
     """From two rates in samples a second."""
     return Row(name, ours / theirs, "x", f"{figure(ours)} against {figure(theirs)} samples/s", least)
+
+
+def best(*rates: Rounds) -> Rounds:
+    return max(rates, key=np.median)
 
 
 def remove(path: Path) -> None:
@@ -91,22 +97,22 @@ def afresh(command: Sequence[Any], out: Path) -> Callable[[], float]:
     def trial() -> float:
         remove(out)
         with tempfile.TemporaryFile(dir=out.parent) as file:  # a virtual machine's untouched pages cost double
-            for _ in range(1300):
+            for _ in range(900):
                 file.write(bytes(MIB))
         return run(command)
 
     return trial
 
 
-def in_turns(trials: Mapping[Any, Callable[[], float]], repeat: int, *warm: Path) -> dict[Any, float]:
-    """The median of each trial, with these folders in the cache. They take turns, so that noise hits them alike."""
+def in_turns(trials: Mapping[Any, Callable[[], float]], repeat: int, *warm: Path) -> dict[Any, Rounds]:
+    """The results of each trial, with these folders in the cache. They take turns, so that noise hits them alike."""
     rounds = [{name: warmed(trial, *warm)() for name, trial in trials.items()} for _ in range(repeat)]
-    return {name: statistics.median(each[name] for each in rounds) for name in trials}
+    return {name: np.array([each[name] for each in rounds]) for name in trials}
 
 
-def peak_memory(command: Sequence[Any]) -> tuple[float, float]:
-    """The seconds that a process takes, and the peak of the summed resident MiB of it and its children."""
-    started, peak = time.perf_counter(), 0
+def peak_memory(command: Sequence[Any]) -> float:
+    """The peak of the summed resident MiB of a process and its children."""
+    peak = 0
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -114,7 +120,7 @@ def peak_memory(command: Sequence[Any]) -> tuple[float, float]:
         time.sleep(0.1)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return time.perf_counter() - started, peak / MIB
+    return peak / MIB
 
 
 def endless(loader: Iterable[Any]) -> Iterator[Any]:
@@ -122,7 +128,7 @@ def endless(loader: Iterable[Any]) -> Iterator[Any]:
         yield from loader
 
 
-def rate(loader: Iterable[Any], seconds: float = 1.5, warm_up: float = 0.7, key: str = "label") -> float:
+def rate(loader: Iterable[Any], seconds: float = 0.7, warm_up: float = 0.3, key: str = "label") -> float:
     """Samples a second, over as many epochs as it takes, once the loader is running and its queue has drained."""
     batches = endless(loader)
 
@@ -160,7 +166,5 @@ def evict(folder: Path) -> None:
 
 
 def agree(ours: Any, theirs: Any, what: str) -> None:
-    import numpy as np
-
     if not np.array_equal(np.asarray(ours), np.asarray(theirs)):
         raise SystemExit(f"the values of {what} differ from ours")

@@ -1,11 +1,9 @@
-"""Other loaders, each used as its own documentation advises."""
+"""Other loaders, each used as its own documentation advises. Each gives trials of its ways to load."""
 
-import contextlib
 import functools
 import os
 import subprocess
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,15 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import datasets, workloads
 from benchmarks.loading import stock
-from benchmarks.measure import Row, Setup, agree, figure, in_turns, rate
-from h5convert import ShardDataset, ShardLoader, convert
+from benchmarks.measure import agree, rate
+from h5convert import ShardDataset
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
-MOST_SAMPLES = 200_000  # granular and litdata write sample by sample; less data only helps their caches
+MOST_SAMPLES = 200_000  # they write sample by sample; less data only helps their caches
 
 Trials = dict[str, Callable[[], float]]
+
+
+def is_installed(name: str) -> bool:
+    if not find_spec(name):
+        print(f"{name} is not installed, and is left out", file=sys.stderr)
+    return bool(find_spec(name))
 
 
 def checked_rate(loader: Any, truth: ShardDataset, name: str) -> float:
@@ -89,55 +92,4 @@ def litdata_trials(npy: Path, folder: Path, batch: int) -> Trials:
     return {f"{n} workers": functools.partial(trial, n) for n in (0, 2)}
 
 
-def tensorstore_trials(npy: Path, folder: Path, batch: int) -> Trials:
-    """On our Zarr shards, in the main process, since it does not survive a fork, with reads issued ahead."""
-    import tensorstore
-
-    convert(workloads.MAIN[npy.name](npy.parent.parent), folder, format="zarr")
-
-    def batches() -> Iterator[dict[str, Any]]:
-        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 100 << 20}})
-        specs = {name: {"driver": "zarr3", "kvstore": f"file://{folder / name}"} for name in datasets.FIELDS}
-        arrays = {
-            name: tensorstore.open(spec, context=context, recheck_cached_data=False).result()
-            for name, spec in specs.items()
-        }
-        rng, ahead = np.random.default_rng(0), deque()
-        while True:
-            indices = rng.integers(arrays["label"].shape[0], size=batch)
-            ahead.append({name: array[indices].read() for name, array in arrays.items()})
-            if len(ahead) > 2:
-                yield {name: future.result() for name, future in ahead.popleft().items()}
-
-    return {"main": lambda: checked_rate(batches(), ShardDataset(npy), "tensorstore")}
-
-
-PEERS = {"granular": granular_trials, "litdata": litdata_trials, "tensorstore": tensorstore_trials}
-
-
-def against_peers(setup: Setup) -> Iterator[Row]:
-    present = {name: make for name, make in PEERS.items() if find_spec(name)}
-    for name in PEERS.keys() - present.keys():
-        print(f"{name} is not installed, and is left out", file=sys.stderr)
-    for workload, least in {"images": 4, "rows": 30}.items() if present else ():
-        source, batch = workloads.MAIN[workload](setup.data), workloads.BATCH[workload]
-        with setup.output("peers", True) as folder, contextlib.chdir(Path(__file__).parent.parent):
-            convert(source, npy := folder / workload)
-            ours, h5 = ShardDataset(npy), datasets.H5pyRows(source)
-            trials = {
-                (peer, how): trial
-                for peer, make in present.items()
-                for how, trial in make(npy, folder / peer, batch).items()
-            }
-            trials["ShardLoader", ""] = functools.partial(rate, ShardLoader(ours, batch))
-            for workers in (0, 2):
-                for name, dataset in (("DataLoader", ours), ("h5py", h5)):
-                    trials[name, str(workers)] = lambda d=dataset, n=workers, b=batch: rate(stock(d, b, n))
-            rates = in_turns(trials, setup.repeat, source, folder)
-        best = {name: max(value for (each, _), value in rates.items() if each == name) for name, _ in rates}
-        detail = ", ".join(f"{name} {figure(best[name])}" for name in ("ShardLoader", *present)) + " samples/s"
-        ratio = best["ShardLoader"] / max(best[name] for name in present)
-        yield Row(f"{workload}: ShardLoader, against the fastest peer", ratio, "x", detail, least, raw=best)
-
-
-BENCHMARKS = [against_peers]
+PEERS = {"granular": granular_trials, "litdata": litdata_trials}

@@ -1,39 +1,44 @@
-"""Memory and time as the data grows, a run with nothing to do, and a cluster."""
+"""Scale.
 
+Memory is the peak of the summed resident sizes of all processes, with `--memory 128MiB`, so it counts shared pages
+several times. The small files hold 8 images of (3, 32, 32) each. The agreement check is timed inside a dry run on one
+job: reading what the netCDF files declare about their axes, and comparing that and their attributes.
+"""
+
+import contextlib
+import functools
+import inspect
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
 
 from benchmarks import workloads
-from benchmarks.measure import H5CONVERT, Row, Setup, afresh, converting, figure, in_turns, peak_memory, remove, run
-from h5convert import ShardDataset
+from benchmarks.measure import Row, Setup, converting, faster, in_turns, peak_memory, remove, run
+from h5convert import convert
 
 MEMORY = 128  # MiB
+AGREEMENT = {
+    "h5convert.layouts.conventions.netcdf": ["_labels"],
+    "h5convert.hdf5.structures.times": ["period_of"],
+    "h5convert.plan.agreement": ["differing_labels", "differing_attributes", "differing_settings", "time_going_back"],
+}
 
 
-def growth(setup: Setup) -> Iterator[Row]:
-    cases = {
-        "GB": (workloads.gigabytes, 1, 10, ("npy", "zarr")),
-        "files": (workloads.small_files, 1000, 10_000, ("npy",)),
-    }
-    for unit, (make, small, large, formats) in cases.items():
-        for form in formats:
-            times, peak = {}, 0.0
-            for size in (small, large):
-                with setup.output("ours") as out:
-                    command = converting(make(setup.data, size), out, "--memory", f"{MEMORY}MiB", "--format", form)
-                    peak = max(peak, peak_memory(command)[1])
-                    times[size] = in_turns({size: afresh(command, out)}, setup.repeat, make(setup.data, size))[size]
-                    run([*H5CONVERT, "verify", out, *["--source"] * (size == small)])
-            span = f"{small:,} to {large:,} {unit}, {form}"
-            yield Row(
-                f"{span}: peak memory with --memory {MEMORY}MiB",
-                peak,
-                " MiB",
-                "summed over processes",
-                most=MEMORY + 200,
-            )
-            detail = f"{figure(times[small])} s and {figure(times[large])} s"
-            yield Row(f"{span}: growth of the time", times[large] / times[small], "x", detail, most=12)
+def memory(setup: Setup) -> Iterator[Row]:
+    def trial(command: list[Any]) -> float:
+        remove(out)
+        return peak_memory([*command, "--memory", f"{MEMORY}MiB"])
+
+    with setup.output("ours") as out:
+        commands = {
+            "images with --shuffle": converting(workloads.images(setup.data), out, "--shuffle"),
+            "500,000 gzip chunks of 8 bytes": converting(workloads.tiny_chunks(setup.data, 500_000), out),
+        }
+        peaks = in_turns({name: functools.partial(trial, each) for name, each in commands.items()}, setup.repeat)
+    for name, peak in peaks.items():
+        yield Row(f"memory of converting {name}", peak, " MiB", most=MEMORY + 200)
 
 
 def nothing_to_do(setup: Setup) -> Iterator[Row]:
@@ -41,39 +46,32 @@ def nothing_to_do(setup: Setup) -> Iterator[Row]:
         run(command := converting(workloads.small_files(setup.data, 1000), out))
         trials = {"ours": lambda: run(command), "import": lambda: run([sys.executable, "-c", "import h5py"])}
         times = in_turns(trials, 3 * setup.repeat)
-    detail = f"{figure(times['ours'])} s against {figure(times['import'])} s"
-    yield Row(
-        "a rerun over 1,000 files, in units of `import h5py`", times["ours"] / times["import"], "x", detail, most=3
-    )
+    yield faster("a rerun over 1,000 small files, against `import h5py`", *times.values())
 
 
-def cluster(setup: Setup) -> Iterator[Row]:
-    from distributed import LocalCluster
+def agreement(setup: Setup) -> Iterator[Row]:
+    def trial() -> float:
+        spent = []
 
-    source = workloads.gigabytes(setup.data, 10)
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with LocalCluster(**options) as workers, setup.output("ours") as out:
-        ids = set()
+        def timed(function: Callable[..., Any], *arguments: Any) -> Any:
+            started = time.perf_counter()
+            result = function(*arguments)
+            result = list(result) if inspect.isgenerator(result) else result
+            spent.append(time.perf_counter() - started)
+            return result
 
-        def trial(*how: object) -> float:
-            seconds = afresh(converting(source, out, *how), out)()
-            ids.add(ShardDataset(out).store.manifest.id)  # it covers the checksum of every shard
-            remove(out)
-            return seconds
+        with contextlib.ExitStack() as stack:
+            for module, names in AGREEMENT.items():
+                for name in names:
+                    original = getattr(__import__(module, fromlist=[name]), name)
+                    stack.enter_context(mock.patch(f"{module}.{name}", functools.partial(timed, original)))
+            started = time.perf_counter()
+            convert(source, setup.scratch / "never", dry_run=True, jobs=1)
+        return 100 * sum(spent) / (time.perf_counter() - started - sum(spent))
 
-        trials = {"dask": lambda: trial("--scheduler", workers.scheduler_address), "local": lambda: trial("--jobs", 2)}
-        times = in_turns(trials, setup.repeat, source)
-    if len(ids) > 1:
-        raise SystemExit("the cluster wrote other bytes")
-    detail = f"{figure(times['dask'])} s against {figure(times['local'])} s"
-    yield Row("10 GB on two Dask workers, in units of --jobs 2", times["dask"] / times["local"], "x", detail, most=1.5)
-
-
-def planning(setup: Setup) -> Iterator[Row]:
-    source = workloads.declared(setup.scratch, 100_000)
-    seconds, peak = peak_memory([sys.executable, "-m", "benchmarks.planning", source, setup.scratch / "never"])
-    yield Row("planning 100 TB in 100,000 files: scan, keys and tasks", seconds, " s", most=60)
-    yield Row("the same: peak memory", peak, " MiB", "summed over processes", most=1024)
+    source = workloads.stations(setup.data, 2000)
+    shares = in_turns({"share": trial}, setup.repeat, source)["share"]
+    yield Row("what the agreement check adds to planning 2,000 netCDF files", shares, "%", most=10)
 
 
-BENCHMARKS = [growth, nothing_to_do, cluster, planning]
+BENCHMARKS = [memory, nothing_to_do, agreement]

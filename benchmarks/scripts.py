@@ -1,12 +1,16 @@
 """The conversion scripts that people write. Each runs as its own process: `scripts.py NAME SRC OUT`."""
 
+import multiprocessing
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
 SHARD_BYTES = 64 << 20
+STEP = 500  # images in a slice that is resized
 
 
 def sources(folder: Path) -> list[Path]:
@@ -32,16 +36,13 @@ def save(path: Path, name: str, rows: slice, target: Path) -> None:
         np.save(target, file[name][rows])
 
 
-def loop(source: Path, out: Path) -> None:
-    for part in parts(source, out):
-        save(*part)
+def in_a_pool(function: Callable[..., None], calls: list[Any]) -> None:
+    with multiprocessing.get_context("fork").Pool(2) as processes:
+        processes.starmap(function, calls, chunksize=1)
 
 
 def pool(source: Path, out: Path) -> None:
-    import multiprocessing
-
-    with multiprocessing.get_context("fork").Pool(2) as processes:
-        processes.starmap(save, parts(source, out), chunksize=1)
+    in_a_pool(save, parts(source, out))
 
 
 def dask_zarr(source: Path, out: Path) -> None:
@@ -71,13 +72,41 @@ def read_traces(source: Path, out: Path) -> None:
             group[name][()]
 
 
+def _save_crops(path: Path, out: Path) -> None:
+    with h5py.File(path) as file:
+        both = file["data_id"][:, :4000, 2:258]  # one read, so that no chunk is decoded twice
+    np.save(out / f"x{path.stem}.npy", both[1:])
+    np.save(out / f"y{path.stem}.npy", both[:1])
+
+
 def crops(source: Path, out: Path) -> None:
     out.mkdir()
-    for path in sources(source):
+    in_a_pool(_save_crops, [(path, out) for path in sources(source)])
+
+
+def resize(sample: dict[str, Any]) -> dict[str, Any]:
+    from PIL import Image
+
+    picture = Image.merge("RGB", [Image.fromarray(channel) for channel in sample["x"]])
+    small = picture.resize((64, 64), Image.Resampling.BILINEAR)
+    return {"x": np.asarray(small).transpose(2, 0, 1), "label": sample["label"]}
+
+
+def _save_slice(path: Path, start: int, out: Path) -> None:
+    with h5py.File(path) as file:
+        images, labels = file["x"][start : start + STEP], file["label"][start : start + STEP]
+    results = [resize({"x": image, "label": label}) for image, label in zip(images, labels, strict=True)]
+    for name in ("x", "label"):
+        np.save(out / f"{name}-{path.stem}-{start:08}.npy", np.stack([result[name] for result in results]))
+
+
+def resize_in_a_pool(source: Path, out: Path) -> None:
+    out.mkdir()
+    slices = []
+    for path in sorted(source.glob("*.h5")):
         with h5py.File(path) as file:
-            both = file["data_id"][:, :4000, 2:258]  # one read, so that no chunk is decoded twice
-        np.save(out / f"x{path.stem}.npy", both[1:])
-        np.save(out / f"y{path.stem}.npy", both[:1])
+            slices += [(path, start, out) for start in range(0, len(file["label"]), STEP)]
+    in_a_pool(_save_slice, slices)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ class RemoteFile(OpenFile):
             data = memoryview(bytearray(size))
             self.read_into(offset, data)
             return data
-        self._read_ahead(pages, size)
+        self._read_ahead(pages, size, is_miss=False)
         start = offset - request.pages.start * PAGE
         return request.reply.result()[start : start + size]
 
@@ -126,9 +126,10 @@ class RemoteFile(OpenFile):
         for start in range(offset, end, WINDOW):
             stop = min(start + WINDOW, end)
             pages = self._pages(start, stop - start)
-            self.misses += pages.start not in _fetches_of(os.getpid()).by_object.get(self._key, ())
+            is_miss = pages[-1] not in _fetches_of(os.getpid()).by_object.get(self._key, ())
+            self.misses += is_miss
             requests = self._request([pages])
-            self._read_ahead(pages, stop - start)
+            self._read_ahead(pages, stop - start, is_miss)
             for request in requests:
                 data = request.reply.result()
                 origin = request.pages.start * PAGE
@@ -136,10 +137,10 @@ class RemoteFile(OpenFile):
                 last = min(stop, origin + len(data))
                 target[first - offset : last - offset] = data[first - origin : last - origin]
 
-    def _read_ahead(self, pages: range, size: int) -> None:
+    def _read_ahead(self, pages: range, size: int, is_miss: bool) -> None:
         """After a read of these pages. If it goes on from an earlier one, keep some way ahead of it."""
         if self.expected is not None:
-            self.expected -= size
+            self.expected = max(0, self.expected - size)
         if not pages or pages[-1] in self._streaks:
             return
         # A read may go on from the last page, or skip one, as over a node of an index.
@@ -153,8 +154,8 @@ class RemoteFile(OpenFile):
             return
         self._streaks[pages[-1]] = streak
         ahead = min(_GROWTH * (pages.start - streak.first) * PAGE, WINDOW)
-        if self.expected is not None:
-            ahead = min(ahead, max(self.expected, -_GROWTH * self.expected))  # it grows again if that was too little
+        if self.expected is not None and (self.expected or not is_miss):  # or else too little was expected
+            ahead = min(ahead, self.expected)
         start, stop = max(streak.fetched, pages.stop), pages.stop + ahead // PAGE
         if (stop - start) * PAGE >= min(LARGEST_REQUEST, ahead // 2) > 0:
             streak.fetched = stop

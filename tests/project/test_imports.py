@@ -32,7 +32,7 @@ MAY_IMPORT = {
     "commands": WRITER | {"reader", "layouts", "prepare"},
 }
 HOMES = {
-    "h5py": ("hdf5/",),
+    "h5py": ("hdf5/", "commands/bench/baseline.py"),
     "hdf5plugin": ("hdf5/",),
     "zarr": ("format/zarr_metadata.py",),
     "torch": ("reader/torch/", "commands/bench/"),
@@ -102,6 +102,16 @@ def test_there_is_no_import_cycle(imports):
             graph.setdefault(file, set()).update({file_of(name)} - {file})
     order = list(graphlib.TopologicalSorter(graph).static_order())  # raises CycleError, which names the files
     assert order.index("errors.py") < order.index("commands/convert.py")
+
+
+@pytest.mark.parametrize("subject", ["hdf5", "reader"])
+def test_there_is_no_cycle_among_the_folders_of_a_subject(imports, subject):
+    graph = {}
+    for file, name in imports:
+        if name[:2] == ["h5convert", subject] and file.startswith(f"{subject}/"):
+            folder = file.split("/")[1]
+            graph.setdefault(folder, set()).update({name[2]} - {folder})
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= 5  # raises CycleError
 
 
 def test_each_library_has_its_home(imports):

@@ -23,7 +23,7 @@ from h5convert import (
     convert,
     pad_collate,
 )
-from h5convert.format import zarr
+from h5convert.format import arrays
 
 MODES = [False, True, "block", "segment"]
 Y = np.arange(101)
@@ -230,13 +230,13 @@ def test_a_break_stops_the_threads(ds):
 @pytest.mark.parametrize(("threads", "world"), [(0, 1), (1, 2), (2, 1)])
 def test_the_block_shuffle_decodes_each_chunk_about_once(tmp_path, monkeypatch, threads, world):
     convert([write(tmp_path / "a.h5", {"x": np.zeros((49_152, 1024), "u1")})], tmp_path / "out.zarr")
-    decoded, codec = [], zarr.codec
+    decoded, codec = [], arrays.codec
 
     def counting(*arguments):
         real = codec(*arguments)
         return real._replace(decode=lambda *given: decoded.append(1) or real.decode(*given))
 
-    monkeypatch.setattr(zarr, "codec", counting)
+    monkeypatch.setattr(arrays, "codec", counting)
     loader = ShardLoader(ShardDataset(tmp_path / "out.zarr"), 256, "block", threads=threads, rank=0, world_size=world)
     assert sum(len(batch["x"]) for batch in loader) == 49_152 // world
     # Two threads that want a chunk at the same moment may each decode it.

@@ -12,7 +12,6 @@ from h5py import h5t
 from h5convert.common.memory import Array, Lru
 from h5convert.common.words import decode, encode
 from h5convert.format.columns import objects
-from h5convert.hdf5.file import types
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
 from h5convert.model.catalog import Leaf
 
@@ -108,7 +107,7 @@ def _plain(type_id: h5t.TypeID, kind: int) -> Leaf:
         return _opaque(type_id)
     size = type_id.get_size()
     if kind == h5t.FLOAT:
-        small = types.BY_LAYOUT.get((size, type_id.get_fields(), type_id.get_ebias()))
+        small = BY_LAYOUT.get((size, type_id.get_fields(), type_id.get_ebias()))
         if small:
             order = ">" if type_id.get_order() == h5t.ORDER_BE else "<"
             return _number(np.dtype(small.dtype), np.dtype(f"{order}u{size}"), exact=True)._replace(widen=small.name)
@@ -224,7 +223,7 @@ def finish(array: Array, leaf: Leaf) -> Array:
 
 def _numbers(array: Array, leaf: Leaf) -> Array:
     if leaf.widen:
-        return types.widen(array, leaf.widen)
+        return widen(array, leaf.widen)
     if leaf.dtype == "|b1":  # a file may hold any byte for true, and numpy expects 1
         stored = array.view(np.uint8) if array.dtype == bool else array
         return np.asarray(stored != 0)

@@ -11,7 +11,7 @@ from h5convert.common.memory import Array
 from h5convert.hdf5.read.reader import Reader
 from h5convert.model.boxes import Box, cells, on_grid, with_axis
 from h5convert.model.catalog import Node
-from h5convert.storage.new_file import Scratch
+from h5convert.storage.scratch import Scratch
 
 Tile = tuple[slice, ...]
 """Positions in a band."""

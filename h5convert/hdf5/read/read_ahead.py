@@ -11,7 +11,7 @@ import numpy as np
 from h5convert.common.memory import Array
 from h5convert.hdf5.file import chunk_index, remote
 from h5convert.hdf5.file.chunk_index import grid_of
-from h5convert.hdf5.read import geometry, read_ahead
+from h5convert.hdf5.read import geometry
 from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.read.h5py_reader import H5pyReader
 from h5convert.model.boxes import Box, Piece
@@ -99,10 +99,8 @@ class ReadAhead:
 
     def _cut(self, node: Node, box: Box, axes: Iterable[int]) -> Iterator[_Part]:
         most = self._window // 4
-        for part in geometry.parts(
-            box, node.placement.chunks, lambda part: read_ahead.cost(node, part) <= most, list(axes)
-        ):
-            yield _Part(node, part, read_ahead.cost(node, part))
+        for part in geometry.parts(box, node.placement.chunks, lambda part: _cost(node, part) <= most, list(axes)):
+            yield _Part(node, part, _cost(node, part))
 
     def _is_listed(self, node: Node) -> bool:
         """Whether we know where its chunks lie, or should find out."""
@@ -122,9 +120,8 @@ class ReadAhead:
                 continue
             if node.leaf.width:  # or else its values lie elsewhere, and their size is not known
                 file = self._library.object_of(node)
-                file.expected = max(file.expected or 0, 0) + (
-                    read_ahead.cost(node, box) if node.placement.is_uncounted else 0
-                )
+                unlisted = _cost(node, box) if node.placement.is_uncounted else 0
+                file.expected = (file.expected or 0) + unlisted
             axis = piece.view.axis or 0
             parts = self._cut(node, box, [axis] if axis < len(box) else [])
             yield from (part for part in parts if part.cost <= self._window)  # a larger one is fetched as it is read
@@ -150,24 +147,24 @@ class ReadAhead:
         self._request(parts)
 
     def _request(self, parts: Iterable[_Part]) -> None:
-        wanted: dict[RemoteFile, read_ahead.Extents] = {}
-        for node, box, cost in parts:
+        wanted: dict[RemoteFile, Extents] = {}
+        for node, box, size in parts:
             file = self._library.object_of(node)
             is_listed = self._is_listed(node)
             if not is_listed or not is_direct(node, box):  # HDF5 will open the file
                 remote.will_open(file)
-            if cost > ranges.WINDOW:
+            if size > ranges.WINDOW:
                 continue  # one huge chunk, which would push itself out of memory
             if isinstance(node.address, int):
-                wanted.setdefault(file, []).extend(read_ahead.of_contiguous(node, node.address, box))
+                wanted.setdefault(file, []).extend(_extents_of_contiguous(node, node.address, box))
             elif is_listed and node.placement.indexed:
                 index = chunk_index.index_of(node, self._library.dataset)
-                wanted.setdefault(file, []).extend(read_ahead.of_chunks(index, node.placement.chunks, box))
+                wanted.setdefault(file, []).extend(_extents_of_chunks(index, node.placement.chunks, box))
         for file, each in wanted.items():
             file.will_need_all(each)
 
 
-def cost(node: Node, box: Box) -> int:
+def _cost(node: Node, box: Box) -> int:
     """About how many bytes have to be fetched. Values of variable length lie elsewhere, and do not count."""
     chunks = node.placement.chunks
     if chunks:
@@ -178,12 +175,12 @@ def cost(node: Node, box: Box) -> int:
     return math.prod(map(len, box[:split_axes])) * max(run, ranges.PAGE)
 
 
-def of_chunks(index: Array, chunks: tuple[int, ...], box: Box) -> Extents:
+def _extents_of_chunks(index: Array, chunks: tuple[int, ...], box: Box) -> Extents:
     entries = index[np.ix_(*map(geometry.chunk_numbers, box, chunks))].ravel()
     return list(zip(entries["address"].tolist(), entries["size"].tolist(), strict=True))
 
 
-def of_contiguous(node: Node, address: int, box: Box) -> Extents:
+def _extents_of_contiguous(node: Node, address: int, box: Box) -> Extents:
     span = geometry.span_of(node.shape[: len(box)], box)
     itemsize = node.placement.itemsize
     if span.is_dense:

@@ -13,7 +13,7 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import offsets_of
 from h5convert.format.sparse import SparseRows, index_dtype
 from h5convert.hdf5.read.sparse_lines import cut_by_entries, row_numbers, stable_order
-from h5convert.storage.new_file import Scratch
+from h5convert.storage.scratch import Scratch
 
 
 class _Slab(NamedTuple):
