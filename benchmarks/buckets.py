@@ -1,9 +1,10 @@
 """Buckets.
 
 MinIO runs on loopback, on the same cores. "30 ms away" is through a proxy that holds each request back. A conversion
-from the bucket has a `--spool` of a quarter of its sources, and is set against downloading the objects, 32 ranges of
-8 MiB at a time, and converting the copy. The images are a quarter of those above. A first epoch starts with an empty
-cache on disk, in the order "stream", and includes opening the dataset.
+from the bucket is set against downloading the objects, 32 ranges of 8 MiB at a time, and converting the copy. Both
+keep their copies on tmpfs. It has a `--spool` of half its sources, unless the row says that they fit; the rows and the
+episodes are one file each, so half a spool holds nothing of them. The images are a quarter of those above. A first
+epoch starts with an empty cache on disk, in the order "stream", and includes opening the dataset.
 """
 
 import contextlib
@@ -66,9 +67,9 @@ def download(url: str, folder: Path) -> float:
 
 
 def from_a_bucket(setup: Setup, name: str, source: Path, *options: str) -> Iterator[Row]:
-    def straight() -> float:
+    def straight(share: float) -> float:
         remove(ours)
-        spool = sum(path.stat().st_size for path in source.iterdir()) // 4
+        spool = int(share * sum(path.stat().st_size for path in source.iterdir()))
         return run(converting(url, ours, "--spool", spool, *options))
 
     def by_download() -> float:
@@ -85,10 +86,15 @@ def from_a_bucket(setup: Setup, name: str, source: Path, *options: str) -> Itera
         proxy = buckets.Proxy(server.port)
         proxy.delay = DELAY
         for distance, endpoint in {"": server.endpoint, ", 30 ms away": proxy.endpoint}.items():
-            with mock.patch.dict(os.environ, buckets.variables(endpoint)):
-                times = in_turns({"ours": straight, "theirs": by_download}, setup.repeat)
+            trials = {"half": functools.partial(straight, 0.5), "download": by_download}
+            if distance:
+                trials["all"] = functools.partial(straight, 1)
+            with mock.patch.dict(os.environ, buckets.variables(endpoint), TMPDIR=str(setup.scratch)):
+                times = in_turns(trials, setup.repeat)
             agree(ShardDataset(ours).store.manifest.id, ShardDataset(theirs).store.manifest.id, "the download")
-            yield faster(f"converting {name}{distance}, against download and convert", *times.values(), 0.95)
+            what = f"converting {name}{distance}"
+            yield faster(f"{what}, against download and convert", times["half"], times["download"], 0.95)
+        yield faster("the same, when they fit the spool", times["all"], times["download"])
         proxy.stop()
 
 

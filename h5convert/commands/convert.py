@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any
 
 from h5convert import storage
@@ -173,6 +174,7 @@ def _run(request: Request, listener: Listener) -> Report:
     started = time.time_ns()
     workspace = Workspace(request.out)
     refuse_foreign_folder(workspace)
+    _start_early(request, workspace)
     found = discover(request.arguments, request.options.selector, request.out, request.start, request.depends)
     status = assess(request, workspace, found, listener)
     if status.is_current and status.record.version < RECORD_VERSION:
@@ -200,6 +202,14 @@ def _run(request: Request, listener: Listener) -> Report:
                     return steps.commit(conversion, lock, planned, written, started)
                 except BadSource as error:  # some damage shows only when the values are read
                     interpretation = steps.skip_or_raise(conversion, interpretation, error)
+
+
+def _start_early(request: Request, workspace: Workspace) -> None:
+    """A first conversion surely has work. So it loads numpy and h5py while the client of a bucket starts."""
+    urls = list(filter(storage.is_url, request.arguments))
+    if urls and not request.check and not workspace.exists(workspace.manifest):
+        storage.of(storage.location_of(urls[0])).get_ready()
+        import_module("h5convert.commands.steps")
 
 
 def _without_work(request: Request, workspace: Workspace, found: Found, status: Status) -> Report:

@@ -1,6 +1,7 @@
 """The steps of a conversion that has work to do. Each takes what the last one returned."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -16,6 +17,7 @@ from h5convert.execute import writing
 from h5convert.execute.pools import start_workers
 from h5convert.execute.survey import Survey, make_plan, preflight, young_gc_only
 from h5convert.execute.workers import Context, InputStamps
+from h5convert.hdf5.file import remote
 from h5convert.hdf5.find.discover import Found
 from h5convert.layouts.interpret import Interpretation, interpret
 from h5convert.model.catalog import Scan
@@ -33,9 +35,8 @@ from h5convert.output.workspace import Workspace, locked
 from h5convert.plan.output import Plan
 from h5convert.plan.summary import summarize
 from h5convert.prepare.function import inherited_by_forks, leaving_no_modules
-from h5convert.storage import paths
-from h5convert.storage.base import Lock
-from h5convert.storage.spool import spooling
+from h5convert.storage import paths, spool
+from h5convert.storage.base import Lock, Stamp
 
 if TYPE_CHECKING:  # most conversions do not prepare, and need not load its code
     from h5convert.prepare.preparation import Preparation
@@ -88,13 +89,17 @@ def starting(
     """Start the workers."""
     if status.reasons and (status.record.files or workspace.exists(workspace.manifest)):
         listener.note(f"{request.target} is out of date: {some(status.reasons, 4)}")
+    to_spool = _to_spool(request, found, status)
     with (
         young_gc_only(),
         leaving_no_modules(),
         inherited_by_forks(request.transform),
-        spooling(request.resources.spool) if found.stamps else contextlib.nullcontext(),
-        start_workers(request.resources) as workers,
+        start_workers(request.resources, waits_for_requests=len(to_spool) < len(found.stamps)) as workers,
+        spool.spooling(to_spool if workers.inherits_memory else {}, request.out) as downloads,
     ):
+        if downloads:
+            download = functools.partial(spool.download, request.resources.memory // (2 * workers.jobs))
+            list(workers.map(download, [downloads[job :: workers.jobs] for job in range(workers.jobs)], 1))
         yield Conversion(request, found, status, Context(workspace, workers, request.resources.memory, listener))
 
 
@@ -238,6 +243,17 @@ def skip_or_raise(conversion: Conversion, interpretation: Interpretation, error:
         replace(each, bad=[error]) if hit else each for each, hit in zip(interpretation.scans, is_hit, strict=True)
     ]
     return interpretation._replace(scans=scans)
+
+
+def _to_spool(request: Request, found: Found, status: Status) -> dict[str, Stamp]:
+    """The objects that will be read whole, as far as there is room. Of one that is known, only the metadata is."""
+    wanted = {}
+    for file, stamp in found.stamps.items():
+        is_known = status.reuses_shards and file in status.record.inputs and status.record.inputs[file].stamp == stamp
+        is_needed = request.options.selector.takes_everything or stamp.size <= remote.SMALL_OBJECT
+        if is_needed and not is_known and not request.dry_run and file not in found.dependencies:
+            wanted[file] = stamp
+    return spool.fitting(wanted, request.resources.spool)
 
 
 def _plan_sources(conversion: Conversion, interpretation: Interpretation, survey: Survey) -> tuple[Plan, list[str]]:

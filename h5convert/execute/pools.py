@@ -26,12 +26,14 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # a fork spares e
 _PROGRESS = struct.Struct("qq")  # so small that writes of several workers to one pipe never interleave
 
 
-def start_workers(resources: Resources) -> Workers:
+def start_workers(resources: Resources, waits_for_requests: bool = False) -> Workers:
+    """By default a job for each CPU; or two, so that one decodes while the other waits for a bucket."""
     if resources.scheduler:
         from h5convert.execute.cluster import Cluster
 
         return Cluster.connect(resources.scheduler)
-    jobs = most_jobs(resources.jobs or _size_of(resources.executor) or usable_cpus(), resources.memory)
+    default = usable_cpus() * (2 if waits_for_requests else 1)
+    jobs = most_jobs(resources.jobs or _size_of(resources.executor) or default, resources.memory)
     return Workers(resources.executor, jobs) if resources.executor else LocalWorkers(jobs)
 
 

@@ -77,7 +77,13 @@ class Placement(NamedTuple):
     home: str = ""  # the file that holds it, if an external link leads there
     prefix: str = ""  # the folder that external raw files are relative to
     stamp: Stamp | None = None  # of the object that holds it, if that lies in a bucket
+    copy: str = ""  # the path of that object in the spool, if it is there
     is_uncounted: bool = False  # whether the scan has left its chunks unlisted, since each few would take a request
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether its bytes come by requests."""
+        return self.stamp is not None and not self.copy
 
 
 MEMORY = Placement("memory")

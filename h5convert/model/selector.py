@@ -52,6 +52,11 @@ class Selector:
             if all(level == "**" for level in levels(glob)):
                 raise InvalidArgument(f"--exclude {glob!r} would leave out everything. Name a dataset or a group.")
 
+    @property
+    def takes_everything(self) -> bool:
+        """Whether it is likely to need nearly all bytes of a source."""
+        return not (self.fields or self.exclude) and all(glob.endswith("*") or glob == "/" for glob in self.root)
+
     @cached_property
     def specs(self) -> tuple[FieldSpec, ...]:
         """The parsed `fields`."""

@@ -123,6 +123,9 @@ class Storage(ABC):
     def temporary_folder(self, folder: str) -> str:
         """The local folder in which to write files that will be moved into `folder`."""
 
+    def get_ready(self) -> None:
+        """A hint that requests are about to come. It returns at once."""
+
     # The rest concerns real folders and times. A store of objects has neither, and keeps these defaults.
 
     def is_file(self, location: str) -> bool:

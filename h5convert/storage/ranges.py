@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 from h5convert.common.digests import Hasher
 from h5convert.common.runs import runs_among
-from h5convert.storage import spool
 from h5convert.storage.base import OpenFile, Stamp
 
 PAGE = 16 << 10  # the unit of bookkeeping, to which every range is rounded
@@ -81,13 +80,11 @@ class _Streak:
 class RemoteFile(OpenFile):
     """One version of an object. Once that has been replaced, a read that needs a request raises ESTALE."""
 
-    def __init__(self, source: OpenFile, location: str, stamp: Stamp | None, spools: bool = False) -> None:
-        """With `spools`, what is fetched goes into the spool too."""
+    def __init__(self, source: OpenFile, location: str, stamp: Stamp | None) -> None:
         self.expected: int | None = None  # about how many more bytes will be read, which bounds reading ahead
         self.misses = 0  # reads that nothing had asked for
         self._source = source
         self._size = source.size()
-        self._spools = spools
         # Without an ETag two versions may have the same stamp, so nothing is shared with other readers.
         self._key = Hasher(f"{location!a} {stamp}".encode()).digest() if stamp and stamp.version else os.urandom(16)
         self._streaks: dict[int, _Streak] = {}  # by the last page that was read, the latest last
@@ -182,27 +179,12 @@ class RemoteFile(OpenFile):
                         page = request.pages.stop
             # To fetch a page that nobody needs is cheaper than a further request.
             for run in runs_among(missing, gap=1, longest=max(1, LARGEST_REQUEST // PAGE)) if missing else ():
-                request = _Fetch(self._key, run, self._start(run, pages.pool))
+                offset = run.start * PAGE
+                reply = pages.pool.submit(self._source.view, offset, min(len(run) * PAGE, self._size - offset))
+                request = _Fetch(self._key, run, reply)
                 pages.add(request)
                 covering[request] = None
         return list(covering)
-
-    def _start(self, pages: range, pool: ThreadPoolExecutor) -> Future[memoryview]:
-        offset = pages.start * PAGE
-        size = min(len(pages) * PAGE, self._size - offset)
-        on_disk = spool.current()
-        if on_disk and (spooled := on_disk.read(self._key, offset, size)):
-            reply: Future[memoryview] = Future()
-            reply.set_result(spooled)
-            return reply
-
-        def fetch() -> memoryview:
-            data = self._source.view(offset, size)
-            if on_disk and self._spools:
-                on_disk.keep(self._key, offset, data)
-            return data
-
-        return pool.submit(fetch)
 
     def _pages(self, offset: int, size: int) -> range:
         stop = min(offset + size, self._size)

@@ -1,104 +1,85 @@
-"""The spool: what the scan has fetched of remote sources, kept on the local disk for the workers that convert it.
+"""The spool: whole copies of remote sources on the local disk, which are then read as fast as any local file.
 
-It is one file without a name, so that nothing is left behind after a kill. Forked workers inherit it, and all append
-to it until it has its size. A record is a header, some bytes of an object, and the header again.
+It lasts for one conversion, and forked workers inherit the list of its files.
 """
 
 import contextlib
 import os
-import struct
-import tempfile
-import threading
-import weakref
-from bisect import bisect_right, insort
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import NamedTuple
 
-from h5convert.storage.local import LOCAL
+from h5convert import storage
+from h5convert.common.digests import digest
+from h5convert.storage.base import Stamp
+from h5convert.storage.machine import private_folder, temporary_folder
+from h5convert.storage.many import REQUESTS_AT_ONCE, thread_pool
 
-_HEADER = struct.Struct("<16sQQ")  # the key of an object's version, an offset in it, and a size
+PART_BYTES = 8 << 20  # of one request
+_MOST_IN_FLIGHT = 128 << 20  # bytes, in one process
 
-
-class _Record(NamedTuple):
-    offset: int  # in the object
-    size: int
-    position: int  # of those bytes in the spool
-
-
-class Spool:
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._descriptor = descriptor
-        self._size = size
-        self._lock = threading.Lock()
-        self._records: dict[bytes, list[_Record]] = {}  # in the order of their offsets
-        self._known = 0  # the position up to which this process has seen the records
-
-    def keep(self, key: bytes, offset: int, data: memoryview) -> None:
-        """Unless the spool or the disk is full."""
-        header = _HEADER.pack(key, offset, len(data))
-        with self._lock, contextlib.suppress(OSError):
-            if os.fstat(self._descriptor).st_size + len(data) + 2 * _HEADER.size <= self._size:
-                os.writev(self._descriptor, [header, data, header])  # one call, which no other process can come between
-
-    def read(self, key: bytes, offset: int, size: int) -> memoryview | None:
-        """None unless all of these bytes are here."""
-        with self._lock:
-            self._catch_up()
-            records = self._records.get(key, [])
-        parts = []
-        at = offset
-        while at < offset + size:
-            after = bisect_right(records, at, key=lambda record: record.offset)
-            if not after or (record := records[after - 1]).offset + record.size <= at:
-                return None
-            length = min(offset + size, record.offset + record.size) - at
-            parts.append((length, record.position + at - record.offset))
-            at += length
-        return memoryview(b"".join(os.pread(self._descriptor, *part) for part in parts))
-
-    def _catch_up(self) -> None:
-        """A record that is still being written, or that a full disk has cut short, lacks its second header."""
-        while len(header := os.pread(self._descriptor, _HEADER.size, self._known)) == _HEADER.size:
-            key, offset, size = _HEADER.unpack(header)
-            position = self._known + _HEADER.size
-            if os.pread(self._descriptor, _HEADER.size, position + size) != header:
-                return
-            insort(self._records.setdefault(key, []), _Record(offset, size, position))
-            self._known = position + size + _HEADER.size
+# A path for each version of an object. Conversions that overlap in threads each have their own.
+_copies: ContextVar[Mapping[tuple[str, Stamp], str]] = ContextVar("copies", default=MappingProxyType({}))
 
 
-_open: list[Spool] = []  # one for each conversion in this process
+class Download(NamedTuple):
+    """A part of an object, and the path of its copy."""
+
+    location: str
+    stamp: Stamp
+    offset: int
+    path: str
 
 
-def current() -> Spool | None:
-    """Conversions that overlap use the oldest one. A key names the same bytes in all."""
-    return next(iter(_open), None)
+def copy_of(location: str, stamp: Stamp) -> str:
+    """Its path, or nothing."""
+    return _copies.get().get((location, stamp), "")
+
+
+def fitting(stamps: Mapping[str, Stamp], size: int) -> dict[str, Stamp]:
+    """Those of these objects for which there is room: in `size`, and in half of the temporary folder's free space."""
+    room = min(size, shutil.disk_usage(temporary_folder()).free // 2) if stamps else 0
+    chosen = {}
+    for location, stamp in stamps.items():
+        if 0 < stamp.size <= room:
+            room -= stamp.size
+            chosen[location] = stamp
+    return chosen
 
 
 @contextlib.contextmanager
-def spooling(size: int) -> Iterator[None]:
-    """Around the start of the workers. It takes at most half of the room in the temporary folder."""
-    if not hasattr(os, "writev"):
-        yield
+def spooling(stamps: Mapping[str, Stamp], out: str) -> Iterator[list[Download]]:
+    """Before workers are forked. Gives the downloads, which must be done before any of these objects is read."""
+    if not stamps:
+        yield []
         return
-    import fcntl
-
-    # The file lives as long as the spool, which a late request may still be writing to.
-    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-    spool = Spool(file.fileno(), min(size, LOCAL.free_space(tempfile.gettempdir()) // 2))
-    weakref.finalize(spool, file.close)
-    _open.append(spool)
+    # The same for each conversion of this output, so that one clears what a killed one left.
+    folder = os.path.join(private_folder(temporary_folder()), f"spool-{digest(out)[:16]}")
+    shutil.rmtree(folder, ignore_errors=True)
+    os.mkdir(folder)
+    copies = {key: os.path.join(folder, str(number)) for number, key in enumerate(stamps.items())}
+    token = _copies.set(copies)
     try:
-        yield
+        yield [
+            Download(*key, offset, path) for key, path in copies.items() for offset in range(0, key[1].size, PART_BYTES)
+        ]
     finally:
-        _open.remove(spool)
+        _copies.reset(token)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _after_fork() -> None:
-    for spool in _open:
-        spool._lock = threading.Lock()  # a thread of the parent may have held it
+def download(memory: int, parts: Sequence[Download]) -> None:
+    """Side by side, as far as `memory` allows."""
 
+    def fetch(part: Download) -> None:
+        size = min(PART_BYTES, part.stamp.size - part.offset)
+        data = storage.open_file(part.location, part.stamp).view(part.offset, size)
+        with open(os.open(part.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(part.offset)
+            file.write(data)
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    largest = max((min(PART_BYTES, part.stamp.size) for part in parts), default=1)
+    with thread_pool(max(1, min(REQUESTS_AT_ONCE, min(memory, _MOST_IN_FLIGHT) // largest))) as pool:
+        list(pool.map(fetch, parts))

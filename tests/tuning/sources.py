@@ -19,4 +19,5 @@ TINY = {
     "h5convert.storage.ranges.WINDOW": 16 << 10,
     "h5convert.storage.ranges.LARGEST_REQUEST": 5 << 10,
     "h5convert.storage.ranges.PAGE": 512,
+    "h5convert.storage.spool.PART_BYTES": 3000,
 }

@@ -281,7 +281,7 @@ class Item:
     def _prepare_to_read(self) -> None:
         placement = self._id.get_create_plist()
         is_elsewhere = placement.get_layout() == h5d.VIRTUAL or placement.get_external_count()
-        if is_elsewhere and self._links.source_of(self._id).stream:
+        if is_elsewhere and self._links.source_of(self._id).stamp:
             raise BadSource(self.file, self.path, "from a bucket, HDF5 cannot reach the files of its values.")
         # The plugins take longer to load than a small conversion, so they wait until a filter is missing.
         if not all(h5z.filter_avail(placement.get_filter(step)[0]) for step in range(placement.get_nfilters())):

@@ -169,7 +169,7 @@ def _check_hdf5_can_open(home: SourceFile, source: SourceFile) -> None:
     """HDF5 opens the sources itself, in the way that the virtual dataset's file was opened."""
     if source.location == home.location:
         return
-    if source.stream:
+    if source.stamp:
         raise not_from_a_bucket(f"it links to {source.location}")
     if source.locking == home.locking:
         return

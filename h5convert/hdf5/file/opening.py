@@ -12,6 +12,7 @@ from h5py._objects import ObjectID
 from h5convert import storage
 from h5convert.errors import BadSource
 from h5convert.hdf5.file import remote
+from h5convert.storage import spool
 from h5convert.storage.base import OpenFile, Stamp
 from h5convert.storage.ranges import RemoteFile
 from h5convert.storage.signature import has_signature
@@ -58,6 +59,7 @@ class SourceFile(NamedTuple):
     locking: Locking | None = None  # None for HDF5's default
     stamp: Stamp | None = None  # of an object: every read is of this version
     stream: remote.Stream | None = None  # through which HDF5 reads an object
+    copy: str = ""  # or else the path of the object's copy in the spool
 
     @property
     def user_block(self) -> int:
@@ -126,7 +128,12 @@ def _open_with(path: str, locking: Locking) -> SourceFile:
 def _open_object(url: str, stamp: Stamp | None, opener: OpenObject | None) -> SourceFile:
     if stamp is None:
         raise BadSource(url, "", "there is no such object.")
-    file = opener(url, stamp) if opener else remote.open_object(url, stamp, is_scanned=True)
+    if copy := spool.copy_of(url, stamp):
+        try:
+            return _open_with(copy, _UNLOCKED)._replace(location=url, locking=None, stamp=stamp, copy=copy)
+        except HDF5_ERRORS as error:
+            raise _diagnose(url, error, storage.open_file(copy)) from None
+    file = (opener or remote.open_object)(url, stamp)
     stream = remote.Stream(url, file)
     access = h5p.create(h5p.FILE_ACCESS)
     try:

@@ -36,7 +36,7 @@ def examine(
     home = "" if source.location == tree.file else source.location
     size = math.prod(shape) * itemsize
     offset = dataset.get_offset()
-    if source.stamp and offset is None and _count_chunks(dataset, shape) > FEW_CHUNKS_OF_AN_OBJECT:
+    if source.stream and source.stamp and offset is None and _count_chunks(dataset, shape) > FEW_CHUNKS_OF_AN_OBJECT:
         placement = Placement("chunked", itemsize, home=home, stamp=source.stamp, is_uncounted=True)
         placement, _ = _examine_chunks(tree, dataset, path, shape, dataset.get_create_plist(), placement)
         return Examined(_interned(placement), None, min(size, source.stamp.size))
@@ -44,12 +44,12 @@ def examine(
     stored = dataset.get_storage_size()
     # Behind a user block, a dataset that was never written has an offset too. So the size must be right.
     if offset is not None and stored and stored == size:
-        placement = Placement("contiguous", itemsize, direct=True, home=home, stamp=source.stamp)
+        placement = Placement("contiguous", itemsize, direct=True, home=home, stamp=source.stamp, copy=source.copy)
         return Examined(_interned(placement), FileOffset(offset), stored)
 
     plist = dataset.get_create_plist()
     layout = plist.get_layout()
-    placement = Placement("contiguous", itemsize, home=home, stamp=source.stamp)
+    placement = Placement("contiguous", itemsize, home=home, stamp=source.stamp, copy=source.copy)
     address = None
     if layout == h5d.CHUNKED:
         placement, address = _examine_chunks(tree, dataset, path, shape, plist, placement)
@@ -93,13 +93,13 @@ def _examine_chunks(
         _require(filters)
     total = math.prod(chunk_index.grid_of(shape, chunks))
     direct = can_undo(filters)
-    wants_index = direct or source.stamp is not None  # the chunks of an object are fetched by us, whoever decodes them
+    wants_index = direct or source.stream is not None  # the chunks of an object are fetched by us, whoever decodes them
     indexed = wants_index and total <= chunk_index.MOST_CHUNKS and chunk_index.is_listed_rightly(dataset, source)
 
     index = None
     if placement.is_uncounted:
         written = total  # the reader warns if it is not so
-    elif indexed and (source.stamp or total <= FEW_CHUNKS):
+    elif indexed and (source.stream or total <= FEW_CHUNKS):
         rows = chunk_index.list_chunks(dataset)
         written = chunk_index.count_listed(rows, len(shape))
         index = ChunkIndex(rows.tobytes())

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from h5convert import storage
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.errors import Failed
-from h5convert.storage import ranges
+from h5convert.storage import ranges, spool
 from h5convert.storage.base import Stamp
 from h5convert.storage.ranges import RemoteFile
 
@@ -18,9 +18,8 @@ SMALL_OBJECT = 256 << 10  # up to this size, one request for all of it costs les
 _MOST_UNCOLLECTED = 10_000  # objects
 
 
-def open_object(location: str, stamp: Stamp, is_scanned: bool) -> RemoteFile:
-    """What a scan fetches is spooled, since the workers will want it again."""
-    return RemoteFile(storage.open_file(location, stamp), location, stamp, spools=is_scanned)
+def open_object(location: str, stamp: Stamp) -> RemoteFile:
+    return RemoteFile(storage.open_file(location, stamp), location, stamp)
 
 
 def will_open(file: RemoteFile) -> None:
@@ -30,7 +29,8 @@ def will_open(file: RemoteFile) -> None:
 def will_scan(stamps: Mapping[str, Stamp]) -> None:
     """Fetch the heads of many objects side by side, before they are scanned one by one."""
     for location, stamp in stamps.items():
-        will_open(open_object(location, stamp, is_scanned=True))
+        if not spool.copy_of(location, stamp):
+            will_open(open_object(location, stamp))
 
 
 def failure(location: str, error: OSError | EOFError) -> Failed:

@@ -138,7 +138,7 @@ class Tree:
         finally:
             for lookup in self._links.lookups:
                 self._record(lookup, join(path, name))
-        if isinstance(child, h5d.DatasetID) and self._links.source.stream:
+        if isinstance(child, h5d.DatasetID) and self._links.source.stamp:
             self._check_has_shape(child, join(path, name))
         return child
 

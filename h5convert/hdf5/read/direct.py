@@ -94,9 +94,9 @@ class Direct:
             raise unreadable(node, box, "the file ends too early") from None
 
     def _file(self, node: Node) -> OpenFile:
-        if node.placement.stamp:
+        if node.placement.is_streamed:
             return self._library.object_of(node)
-        path = node.placement.home or node.file
+        path = node.placement.copy or node.placement.home or node.file
         return self._files.get(path) or self._files.put(path, storage.open_file(path))
 
     def _make_room(self, nbytes: int) -> None:

@@ -152,7 +152,7 @@ class H5pyReader:
 
     def _object(self, url: str, stamp: Stamp) -> RemoteFile:
         key = (url, stamp)
-        return self._objects.get(key) or self._objects.put(key, remote.open_object(url, stamp, is_scanned=False))
+        return self._objects.get(key) or self._objects.put(key, remote.open_object(url, stamp))
 
     def dataset(self, node: Node) -> h5d.DatasetID:
         if self._opened != (node.file, node.path):

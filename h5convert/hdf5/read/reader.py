@@ -66,7 +66,7 @@ class Reader:
 
     def will_read(self, pieces: Iterable[Piece]) -> None:
         """Announce what one column reads next, in order, so that sources in buckets are fetched ahead."""
-        in_buckets = [piece for piece in pieces if piece.node.placement.stamp]
+        in_buckets = [piece for piece in pieces if piece.node.placement.is_streamed]
         if in_buckets:
             self._ahead.announce(in_buckets)
 
@@ -137,7 +137,7 @@ class Reader:
         rising = outer
         if is_backwards:
             rising = tuple(indices[::-1] if indices.step < 0 else indices for indices in outer)
-        if node.placement.stamp:
+        if node.placement.is_streamed:
             array = self._ahead.read(node, rising, library)
         elif is_direct(node, rising):
             array = self._direct.read(node, rising, library)

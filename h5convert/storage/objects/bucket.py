@@ -77,6 +77,9 @@ class ObjectStorage(Storage):
     def __reduce__(self) -> tuple[Any, ...]:
         return storage.of, (self._root, self._options)
 
+    def get_ready(self) -> None:
+        self._connection.runner(self._connection.settings)
+
     def stamp(self, location: str) -> Stamp | None:
         if location == self._root:
             return None

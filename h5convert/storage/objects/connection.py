@@ -51,7 +51,7 @@ class Connection:
         while True:
             settings = self.settings
             try:
-                reply = self._runner(settings).run(call)
+                reply = self.runner(settings).run(call)
             except RequestFailed as raised:
                 failure = raised
             else:
@@ -71,7 +71,7 @@ class Connection:
             time.sleep(pause * _jitter.uniform(0.5, 1))
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _runner(self, settings: Settings) -> Runner:
+    def runner(self, settings: Settings) -> Runner:
         key = (os.getpid(), id(settings))  # each runner keeps its settings alive, so no id comes twice
         return self._runners.get(key) or self._runners.setdefault(key, new_runner(settings))
 
@@ -93,7 +93,7 @@ class Connection:
             signed = unsigned.with_machine_credentials()
             trial = replace(signed, client_options={"timeout": _METADATA_TIMEOUT}, retry_config={"max_retries": 0})
             try:
-                self._runner(trial).run(Call("head", location, (), STALL))
+                self.runner(trial).run(Call("head", location, (), STALL))
                 self.settings = signed
             except RequestFailed as failure:
                 if failure.cause is not Cause.NO_CREDENTIALS:

@@ -55,7 +55,7 @@ class Helper:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._process: subprocess.Popen[bytes] | None = None
-        self._control: socket.socket | None = None
+        self._control = self._start()
         self._idle: list[socket.socket] = []
         self._starting = threading.Lock()
 
@@ -76,7 +76,7 @@ class Helper:
             return self._idle.pop()
         ours, theirs = _socket_pair()
         with theirs, self._starting:
-            if self._control is None or self._process is None or self._process.poll() is not None:
+            if self._process is None or self._process.poll() is not None:
                 self._control = self._start()
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
         return ours
