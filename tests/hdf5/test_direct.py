@@ -16,7 +16,7 @@ from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 from h5convert.events import Listener
 from h5convert.hdf5.file import chunk_index
 from h5convert.hdf5.read.reader import Reader
-from h5convert.hdf5.scan.source import Request, scan_file
+from h5convert.hdf5.scan.source import ScanRequest, scan_file
 from h5convert.model.selector import Selector
 
 VALUES = np.arange(1, 1 + 22 * 10, dtype="i4").reshape(22, 10) * 100_003
@@ -347,7 +347,7 @@ def test_any_box_of_many_small_chunks(source, tuning, seed):
             file.create_dataset(name, data=values, chunks=chunks, **layout)
             file.create_dataset(f"holed_{name}", shape, record, chunks=chunks, **layout)[:-4] = values[:-4]
         expected = {f"{name}/{member}": file[name][member] for name in file for member in record.names}
-    (root,) = scan_file(Request(Selector(), {}), str(source)).roots
+    (root,) = scan_file(ScanRequest(Selector(), {}), str(source)).roots
 
     assert root.nodes.keys() == expected.keys()
     with Reader() as reader:

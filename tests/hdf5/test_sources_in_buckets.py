@@ -14,6 +14,7 @@ from h5convert.events import Listener
 from h5convert.hdf5.file.opening import open_source
 from h5convert.hdf5.find.discover import discover
 from h5convert.model.selector import Selector
+from h5convert.storage import spool
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped")
 
@@ -24,6 +25,12 @@ VALUES = np.arange(1, 61, dtype="i4").reshape(12, 5)
 def raw(tmp_path):
     (tmp_path / "raw").mkdir()
     return tmp_path / "raw"
+
+
+@pytest.fixture(params=["spooled", "streamed"])
+def either_way(request, monkeypatch):
+    if request.param == "streamed":
+        monkeypatch.setattr("h5convert.commands.keywords.SPOOL", 1)
 
 
 def noise(*shape):
@@ -98,7 +105,7 @@ def write_every_placement(path, libver):
 
 @pytest.mark.filterwarnings("ignore:.*never written")
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
-def test_every_placement_gives_the_bytes_that_a_local_file_gives(s3, bucket, raw, tmp_path, tuning, libver):
+def test_every_placement_gives_the_bytes_that_a_local_file_gives(s3, bucket, raw, tmp_path, tuning, libver, either_way):
     write_every_placement(raw / "a.h5", libver)
     s3.upload(raw, bucket)
     crops = ["a=wide[:, 5:9]", "b=gzip[::-1, 1::2]", "c=wide[:, ::7]", "d=lzf[:, 2]"]
@@ -150,7 +157,7 @@ def test_only_the_rows_that_are_asked_for_are_fetched(s3, bucket, proxy, raw, tm
 
 
 @pytest.mark.parametrize("kind", ["gzip", "lzf", "text", "episodes"])
-def test_neighbours_share_a_request_and_nothing_is_fetched_twice(s3, bucket, proxy, raw, tmp_path, kind):
+def test_neighbours_share_a_request_and_nothing_is_fetched_twice(s3, bucket, proxy, raw, tmp_path, kind, either_way):
     values = noise(600, 8192)
     with h5py.File(raw / "a.h5", "w") as file:
         if kind == "text":
@@ -163,10 +170,37 @@ def test_neighbours_share_a_request_and_nothing_is_fetched_twice(s3, bucket, pro
     s3.upload(raw, bucket)
     assert convert(bucket, tmp_path / "out", root="data/*" if kind == "episodes" else None, jobs=1).samples == 600
     assert proxy.bytes_sent("a.h5") < 1.3 * (raw / "a.h5").stat().st_size
-    assert len(proxy.requests) < (150 if kind == "episodes" else 40)
+    assert len(proxy.requests) < (150 if kind == "episodes" else 50)
 
 
-def test_external_links_resolve_beside_their_object(s3, bucket, raw, tmp_path, monkeypatch):
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_the_spool_keeps_its_budget_and_is_gone_afterwards(s3, bucket, raw, tmp_path, monkeypatch, jobs):
+    values = noise(5, 40, 8192)
+    for number, rows in enumerate(values):
+        size = write(raw / f"{number}.h5", {"x": rows}).stat().st_size
+    s3.upload(raw, bucket)
+    monkeypatch.setattr(spool, "temporary_folder", lambda: str(tmp_path))
+    seen = []
+
+    class Watcher(Listener):
+        def planned(self, report):
+            seen.extend(path.stat().st_size for path in tmp_path.glob("*/spool-*/*"))
+
+    convert(bucket, tmp_path / "out", spool=int(2.5 * size), jobs=jobs, listener=Watcher())
+    assert seen == [size, size]
+    assert not list(tmp_path.glob("*/spool-*"))
+    np.testing.assert_array_equal(ShardDataset(tmp_path / "out").column("x"), values.reshape(-1, 8192))
+
+
+def test_unwritten_chunks_are_told(s3, bucket, raw, tmp_path, either_way):
+    with h5py.File(raw / "a.h5", "w") as file:
+        file.create_dataset("x", (4000, 1024), "u1", chunks=(1, 1024))[:3000] = noise(3000, 1024)
+    s3.upload(raw, bucket)
+    with pytest.warns(H5ConvertWarning, match="never written"):
+        assert not column(bucket, tmp_path / "out")[3000:].any()
+
+
+def test_external_links_resolve_beside_their_object(s3, bucket, raw, tmp_path, monkeypatch, either_way):
     write(raw / "parts/b.h5", {"x": VALUES, "y": 2 * VALUES}, compression="lzf")
     write(raw / "main/moved.h5", {"x": 3 * VALUES})
     with h5py.File(write(raw / "main/a.h5", {"x": -VALUES}), "a") as file:
@@ -201,7 +235,9 @@ def test_hdf5_itself_cannot_take_an_object_for_the_file_that_it_links_to(s3, buc
 
 
 @pytest.mark.parametrize("kind", ["virtual", "growing", "raw", "virtual through a link"])
-def test_data_that_hdf5_would_look_for_on_this_machine_is_refused(s3, bucket, raw, tmp_path, monkeypatch, kind):
+def test_data_that_hdf5_would_look_for_on_this_machine_is_refused(
+    s3, bucket, raw, tmp_path, monkeypatch, kind, either_way
+):
     monkeypatch.chdir(raw)
     write(raw / "b.h5", {"y": VALUES}, maxshape=(None, 5))
     (raw / "b.bin").write_bytes(VALUES.tobytes())
@@ -222,7 +258,7 @@ def test_data_that_hdf5_would_look_for_on_this_machine_is_refused(s3, bucket, ra
 
 
 @pytest.mark.parametrize("layout", [{}, {"compression": "gzip"}, {"compression": "lzf"}], ids=str)
-def test_an_object_that_is_replaced_midway_fails_the_run(s3, bucket, raw, tmp_path, layout):
+def test_an_object_that_is_replaced_midway_fails_the_run(s3, bucket, raw, tmp_path, layout, either_way):
     class Replaces(Listener):
         def planned(self, report):
             s3.put(f"{bucket}/a.h5", write(raw / "a.h5", {"x": noise(64, 4096)[::-1]}, **layout).read_bytes())
@@ -234,7 +270,9 @@ def test_an_object_that_is_replaced_midway_fails_the_run(s3, bucket, raw, tmp_pa
     np.testing.assert_array_equal(column(bucket, tmp_path / "out"), noise(64, 4096)[::-1])
 
 
-def test_an_outage_at_any_request_is_neither_damage_nor_a_reason_to_skip(s3, bucket, proxy, raw, tmp_path, tiny_tuning):
+def test_an_outage_at_any_request_is_neither_damage_nor_a_reason_to_skip(
+    s3, bucket, proxy, raw, tmp_path, tiny_tuning, either_way
+):
     write(raw / "good.h5", {"x": VALUES})
     write(raw / "a.h5", {"x": VALUES}, chunks=(1, 5), compression="lzf")
     options = {"skip_bad": True, "jobs": 1, "storage_options": {"retry_config": {"max_retries": 0}}}

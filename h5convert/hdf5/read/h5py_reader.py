@@ -177,11 +177,11 @@ class H5pyReader:
         try:
             if node.placement.kind == "virtual":
                 return self._read_virtual(node, box)
-            values = self._read(node, box)
+            # First, since a chunk that has been read counts as written while HDF5 keeps it in its cache.
             if node.placement.is_uncounted and _lacks_a_chunk(self.dataset(node), node.placement.chunks, box):
                 unwritten = "some chunks were never written, and read as the fill value"
                 self.warnings.add(f"{short_path(node.file)}: {node.path}: {unwritten}")
-            return values
+            return self._read(node, box)
         except HDF5_ERRORS as error:
             if _tried_to_write(error) and node.leaf.element == "text" and not node.leaf.members:
                 with contextlib.suppress(*HDF5_ERRORS):
