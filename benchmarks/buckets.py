@@ -136,7 +136,7 @@ def first_epoch(setup: Setup) -> Iterator[Row]:
         unchecked = server.upload(out, f"{URL}/unchecked")
         trials = {url: functools.partial(epoch, url) for url in (checked, unchecked)}
         epoch(checked)  # which warms the server
-        times = in_turns(trials | {"download": lambda: download(f"{unchecked}/x", copy)}, setup.repeat + 2)
+        times = in_turns(trials | {"download": lambda: download(f"{unchecked}/x", copy)}, 5 * setup.repeat)
     yield faster("a first epoch of all images, against only downloading them", times[checked], times["download"])
     yield faster("that epoch, against one without block checksums", times[checked], times[unchecked], 0.95)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.digests import digest
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, Lru
 from h5convert.common.words import some
 
 
@@ -23,22 +23,25 @@ class Labels(NamedTuple):
     @staticmethod
     def of(what: str, paths: Iterable[str], values: Sequence[str] | Array, remedy: str = "") -> "Labels":
         """Names for the indices of an axis."""
-        if isinstance(values, np.ndarray) and values.dtype.kind in "iuf":
-            numbers = values.astype(np.float64)
-            digests = digest(numbers.tobytes()), digest(np.sort(numbers).tobytes())
-        else:
-            names = list(map(str, values))
-            digests = digest("\0".join(names)), digest("\0".join(sorted(names)))
+        numbers = values.astype(np.float64) if isinstance(values, np.ndarray) and values.dtype.kind in "iuf" else None
+        in_order = digest("\0".join(map(str, values)) if numbers is None else numbers.tobytes())
+        key = (what, tuple(paths), remedy, in_order)
+        if known := _latest.get(key):
+            return known
+        in_any_order = digest("\0".join(sorted(map(str, values))) if numbers is None else np.sort(numbers).tobytes())
         preview = some([str(value) for value in values[:6]]) or "none"
         if len(values) > 6:
             preview += f", ... ({len(values):,} in all)"
-        return Labels(what, tuple(paths), remedy, *digests, preview)
+        return _latest.put(key, Labels(*key, in_any_order, preview))
 
     @staticmethod
     def of_settings(what: str, paths: Iterable[str], values: Sequence[str] | Array) -> "Labels":
         """Units, rates or factors. Another order of these is a difference like any other."""
         labels = Labels.of(what, paths, values)
         return labels._replace(in_any_order=labels.in_order)
+
+
+_latest: Lru[Labels] = Lru(256)  # most files declare what the one before did
 
 
 class Declarations(NamedTuple):

@@ -254,9 +254,7 @@ class Item:
     def _read(self, rows: slice | EllipsisType, member: str | None) -> Array:
         with _reading(self.file, self.path):
             self._prepare_to_read()
-            if (
-                rows is ... and self.dtype.kind in "iuf" and self._id.shape
-            ):  # coordinates, without the cost of a Dataset
+            if rows is ... and self.shape and self.dtype.kind in "iuf":  # coordinates, without the cost of a Dataset
                 numbers = np.zeros(self.shape, self.dtype)
                 self._id.read(h5s.ALL, h5s.ALL, numbers)
                 return numbers.reshape(-1)
@@ -279,6 +277,8 @@ class Item:
         return values
 
     def _prepare_to_read(self) -> None:
+        if self._id.get_offset() is not None:  # its bytes lie plainly in this file
+            return
         placement = self._id.get_create_plist()
         is_elsewhere = placement.get_layout() == h5d.VIRTUAL or placement.get_external_count()
         if is_elsewhere and self._links.source_of(self._id).stamp:
