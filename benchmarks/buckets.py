@@ -17,7 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks import workloads
-from benchmarks.measure import Row, Setup, agree, converting, faster, in_turns, remove, run
+from benchmarks.measure import Row, Setup, agree, clear, converting, faster, in_turns, remove, run
 from h5convert import ShardDataset, ShardLoader, convert
 from tests import buckets
 
@@ -68,12 +68,12 @@ def download(url: str, folder: Path) -> float:
 
 def from_a_bucket(setup: Setup, name: str, source: Path, *options: str) -> Iterator[Row]:
     def straight(share: float) -> float:
-        remove(ours)
+        clear(ours)
         spool = int(share * sum(path.stat().st_size for path in source.iterdir()))
         return run(converting(url, ours, "--spool", spool, *options))
 
     def by_download() -> float:
-        remove(theirs)
+        clear(theirs, copy)
         return download(url, copy) + run(converting(copy, theirs, *options))
 
     with (

@@ -93,12 +93,18 @@ def converting(source: Path, out: Path, *options: Any) -> list[Any]:
     return [*H5CONVERT, "convert", source, "-o", out, "--quiet", *options]
 
 
+def clear(*folders: Path) -> None:
+    """Remove these, and touch the memory that they will take: a virtual machine's untouched pages cost far more."""
+    for folder in folders:
+        remove(folder)
+    with tempfile.TemporaryFile(dir=folders[0].parent) as file:
+        for _ in range(1200):
+            file.write(bytes(MIB))
+
+
 def afresh(command: Sequence[Any], out: Path) -> Callable[[], float]:
     def trial() -> float:
-        remove(out)
-        with tempfile.TemporaryFile(dir=out.parent) as file:  # a virtual machine's untouched pages cost double
-            for _ in range(900):
-                file.write(bytes(MIB))
+        clear(out)
         return run(command)
 
     return trial
