@@ -64,16 +64,16 @@ def _litdata_samples(npy: str, start: int) -> Iterator[dict[str, Any]]:
         yield {"x": dataset[index]["x"], "label": index}
 
 
-def write_litdata(npy: str, folder: str) -> None:
+def write_litdata(npy: str, folder: str, samples: str) -> None:
     import litdata
 
     starts = list(range(0, min(len(ShardDataset(npy)), MOST_SAMPLES), 1000))
-    litdata.optimize(functools.partial(_litdata_samples, npy), starts, folder, chunk_bytes="64MB", num_workers=1)
+    litdata.optimize(functools.partial(globals()[samples], npy), starts, folder, chunk_bytes="64MB", num_workers=1)
 
 
-def make_litdata(npy: Path, folder: Path) -> None:
+def make_litdata(npy: Path, folder: Path, samples: str = "_litdata_samples") -> None:
     """In a process of its own, since it sets the start method."""
-    write = f"from benchmarks.peers import write_litdata; write_litdata({str(npy)!r}, {str(folder)!r})"
+    write = f"from benchmarks.peers import write_litdata; write_litdata({str(npy)!r}, {str(folder)!r}, {samples!r})"
     subprocess.run([sys.executable, "-c", write], check=True, capture_output=True, cwd=Path(__file__).parent.parent)
 
 
@@ -90,6 +90,53 @@ def litdata_trials(npy: Path, folder: Path, batch: int) -> Trials:
         return checked_rate(loader, ShardDataset(npy), "litdata")
 
     return {f"{n} workers": functools.partial(trial, n) for n in (0, 2)}
+
+
+def _litdata_files(npy: str, start: int) -> Iterator[dict[str, Any]]:
+    dataset = ShardDataset(npy, decode_images=False)
+    for index in range(start, min(start + 1000, len(dataset))):
+        yield {"x": dataset[index]["x"], "label": index}
+
+
+def _decoded(sample: dict[str, Any]) -> dict[str, Any]:
+    import simplejpeg
+
+    return sample | {"x": simplejpeg.decode_jpeg(sample["x"])}
+
+
+def litdata_jpegs(npy: Path, folder: Path, batch: int) -> Callable[[], float]:
+    import litdata
+
+    make_litdata(npy, folder, "_litdata_files")
+
+    def trial() -> float:
+        dataset = litdata.StreamingDataset(str(folder), shuffle=True, transform=_decoded)
+        loader = litdata.StreamingDataLoader(dataset, batch_size=batch, num_workers=2, persistent_workers=True)
+        return checked_rate(loader, ShardDataset(npy), "litdata")
+
+    return trial
+
+
+def tensorstore_patches(array: Path) -> float:
+    """In a process of its own, since tensorstore aborts the forked children of one that has used it."""
+    code = f"from benchmarks.peers import time_tensorstore; print(time_tensorstore({str(array)!r}))"
+    return float(subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent.parent))
+
+
+def time_tensorstore(array: str) -> float:
+    import tensorstore
+
+    from benchmarks.compressed import random_boxes
+
+    def batches() -> Iterator[dict[str, Any]]:
+        volumes = tensorstore.open({"driver": "zarr3", "kvstore": {"driver": "file", "path": array}}).result()
+        rng = np.random.default_rng(0)
+        while True:
+            yield {
+                "x": tensorstore.stack([volumes[box].translate_to[0] for box in random_boxes(rng, 8)]).read().result()
+            }
+
+    return rate(batches(), key="x")
 
 
 PEERS = {"granular": granular_trials, "litdata": litdata_trials}

@@ -64,6 +64,20 @@ def dask_zarr(source: Path, out: Path) -> None:
         da.store(values, target, lock=False)
 
 
+def dask_tiles(source: Path, out: Path) -> None:
+    """To the same tiles and codec as ours, with a shard for each volume."""
+    import dask.array as da
+    import zarr
+
+    volumes = h5py.File(source / "0.h5")["x"]
+    shard = (1, *volumes.shape[1:])
+    codec = zarr.codecs.BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
+    target = zarr.create_group(out).create_array(
+        "x", shape=volumes.shape, dtype=volumes.dtype, chunks=(1, 32, 32, 32), shards=shard, compressors=codec
+    )
+    da.store(da.from_array(volumes, chunks=shard), target, lock=False)
+
+
 def read_traces(source: Path, out: Path) -> None:
     """Only reads: it writes nothing."""
     with h5py.File(source / "0.h5") as file:

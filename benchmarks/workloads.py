@@ -2,7 +2,7 @@
 
 import functools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import h5py
@@ -161,3 +161,59 @@ def stations(folder: Path, rng: np.random.Generator, count: int) -> None:
         rain = (("time", "lat", "lon"), rng.random((4, 8, 16), np.float32), {"units": "mm"})
         dataset = xarray.Dataset({"rain": rain}, {"time": time, **grid}, {"history": f"part {number}"})
         dataset.to_netcdf(folder / f"{number:05}.nc")
+
+
+def photographs(rng: np.random.Generator, count: int, height: int, width: int) -> Iterator[np.ndarray]:
+    """Crops at random scales of the photograph that matplotlib ships. Noise and flat colour would both mislead."""
+    from matplotlib.cbook import get_sample_data
+    from PIL import Image
+
+    photograph = Image.open(get_sample_data("grace_hopper.jpg"))
+    for _ in range(count):
+        across = rng.uniform(0.6, 1) * photograph.width
+        down = across * height / width
+        left, top = rng.uniform(0, photograph.width - across), rng.uniform(0, photograph.height - down)
+        crop = np.asarray(photograph.resize((width, height), box=(left, top, left + across, top + down)))
+        yield (crop + rng.integers(-3, 4, crop.shape, np.int16)).clip(0, 255).astype(np.uint8)  # a sensor's noise
+
+
+def _jpegs(rng: np.random.Generator, count: int, height: int, width: int) -> list[np.ndarray]:
+    import simplejpeg
+
+    pictures = photographs(rng, count, height, width)
+    return [np.frombuffer(simplejpeg.encode_jpeg(each, 90, colorsubsampling="420"), np.uint8) for each in pictures]
+
+
+@cached
+def jpegs(folder: Path, rng: np.random.Generator, files: int) -> None:
+    """2,000 JPEGs of 224 by 224 in each file, as bytes of variable length."""
+    encoded = np.fromiter(_jpegs(rng, 2000, 224, 224), object)
+    for number in range(files):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            file.create_dataset("x", data=encoded, dtype=h5py.vlen_dtype(np.uint8))
+            file["label"] = np.arange(2000) + 2000 * number
+
+
+@cached
+def recordings(folder: Path, rng: np.random.Generator) -> None:
+    """Episodes of 100 steps with two cameras of 480 by 640, as JPEGs in rows that are padded with zeros."""
+    for number in range(4):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            for camera in ("top", "wrist"):
+                encoded = _jpegs(rng, 100, 480, 640)
+                longest = max(map(len, encoded))
+                file[camera] = [np.pad(each, (0, longest - len(each))) for each in encoded]
+            file["label"] = np.arange(100)
+
+
+@cached
+def scans(folder: Path, rng: np.random.Generator) -> None:
+    """Four int16 volumes of 256 cubed like those of CT: air around smooth, noisy tissue. In gzip chunks of 32 cubed."""
+    from scipy.ndimage import gaussian_filter, zoom
+
+    distances = np.hypot(*np.ogrid[-1:1:256j, -1.2:1.2:256j])
+    with h5py.File(folder / "0.h5", "w") as file:
+        volumes = file.create_dataset("x", (4, 256, 256, 256), "i2", chunks=(1, 32, 32, 32), compression="gzip")
+        for number in range(4):
+            tissue = zoom(gaussian_filter(rng.normal(size=(64, 64, 64)), 2), 4, order=1) * 4000
+            volumes[number] = np.where(distances < 0.95, tissue + rng.normal(0, 12, tissue.shape), -1000)

@@ -8,7 +8,7 @@ import h5convert
 from h5convert import storage
 from h5convert.cli.console import Console
 from h5convert.cli.options import argument
-from h5convert.cli.render import table
+from h5convert.cli.render import losses, table
 from h5convert.commands.convert import OPTIONS
 from h5convert.common.words import count
 from h5convert.events import Report
@@ -64,3 +64,4 @@ def _outcome(report: Report, check: bool, dry_run: bool, seconds: float) -> Iter
     else:
         written = count(report.shards_written, shard)
         yield f"{report.out}: wrote {written} and reused {report.shards_reused:,}, in {seconds:.1f} s"
+        yield from losses(report.fields)

@@ -5,7 +5,7 @@ from typing import Any
 
 from h5convert.cli import options as shared
 from h5convert.cli.console import Console
-from h5convert.cli.render import Data, counts, role_rows, section, skipped_lines, table
+from h5convert.cli.render import Data, counts, losses, role_rows, section, skipped_lines, table
 from h5convert.common.words import count, format_size, some
 
 EXAMPLES = """
@@ -36,6 +36,7 @@ def _lines(info: Data) -> Iterator[str]:
         [*row.cells, count(row.entry["shards"], "shard"), format_size(row.entry["bytes"])] for row in role_rows(info)
     ]
     yield from table(rows)
+    yield from losses(info["fields"])
     yield f"sources: {some(info['source_files'])}"
     if options.get("transform"):
         yield f"transformed by {options['transform']}"

@@ -1,4 +1,4 @@
-"""`h5convert inspect`. render_inspect.py has its text."""
+"""`h5convert inspect`."""
 
 from collections.abc import Iterator
 from dataclasses import fields
@@ -65,6 +65,7 @@ def inspection(data: Data) -> Iterator[str]:
         return
     yield from ("", f"Layout: {printable(data['layout'])}")
     yield from roles(data, 16)
+    yield f"On disk: about {format_size(data['disk']['npy'])} as npy, and {format_size(data['disk']['zarr'])} as Zarr."
     yield from section("Notes:", data["notes"])
     yield from section("Why it loads slowly:", data["diagnosis"])
     for other in data["alternatives"]:

@@ -13,7 +13,9 @@ from h5convert.common.words import parse_size
 from h5convert.model.options import Resources
 
 _MEMORY_OF_A_JOB = 32 << 20  # enough for one that reads metadata, or compares small blocks
-_TYPES = {Kind.FLAG: bool, Kind.NUMBER: int | None, Kind.TEXTS: list[str] | None, Kind.TABLE: list[str] | None}
+_TYPES = {Kind.FLAG: bool, Kind.NUMBER: int | None} | dict.fromkeys(
+    [Kind.TEXTS, Kind.BY_FIELD, Kind.TABLE], list[str] | None
+)
 _OF_EVERY_COMMAND = {
     "storage_options": OPTIONS["storage_options"],
     "json": flag(MESSAGES, "Print one JSON object on stdout.", ["--json"]),

@@ -49,6 +49,10 @@ def role_rows(data: Data) -> list[RoleRow]:
     rows = []
     for name, field in data["fields"].items():
         role = "field" if field["per"] == "sample" else "field, per segment"
+        if "image" in field:
+            role += f", images {field['image']}" if " " in field["image"] else f", as {field['image']}"
+        if "tile" in field:
+            role += f", in tiles of {format_shape(field['tile'])}"
         rows.append(RoleRow([name, field["dtype"], format_shape(field["shape"]), role], field))
     for name, array in data["arrays"].items():
         role = "side array, per segment" if array["per"] == "root" else "side array"
@@ -60,6 +64,12 @@ def roles(data: Data, most: int = MOST_ROWS) -> Iterator[str]:
     """What becomes a field, and what a side array."""
     yield f"{counts(data)}, {format_size(data['bytes'])}:"
     yield from table([row.cells for row in role_rows(data)], most)
+
+
+def losses(fields: Data) -> Iterator[str]:
+    for name, field in fields.items():
+        if "worst_psnr" in field:
+            yield f"{printable(name)} is lossy: its worst image has a PSNR of {field['worst_psnr']:.1f} dB"
 
 
 def skipped_lines(data: Data) -> list[str]:

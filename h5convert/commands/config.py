@@ -122,11 +122,11 @@ def _checked_name(key: str, value: object, keys: Mapping[str, Option], file: str
 
 def _checked_value(key: str, value: Any, kind: Kind, file: str) -> Any:
     texts = _as_texts(value)
-    if kind is Kind.TEXTS and texts is not None:
+    if kind in (Kind.TEXTS, Kind.BY_FIELD) and texts is not None:
         return texts
     if kind is Kind.TABLE and texts is not None:
         return parse_storage_options(texts)
-    if kind is Kind.TABLE and isinstance(value, dict):
+    if kind in (Kind.TABLE, Kind.BY_FIELD) and isinstance(value, dict):
         return value
     if type(value) in _PLAIN_TYPES.get(kind, []):  # not isinstance: a bool is an int
         return value

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -98,14 +98,19 @@ def convert(
         str | None, Option(Kind.TEXT, STORAGE, "npy|zarr", "Default: zarr if OUT ends in .zarr, else npy.")
     ] = None,
     codec: Annotated[
-        str | None,
+        Several | Mapping[str, str],
         Option(
-            Kind.TEXT,
+            Kind.BY_FIELD,
             STORAGE,
-            "NAME[:LEVEL]",
-            "For Zarr: zstd (default), blosc-lz4 or none.",
+            "CODEC",
+            "[FIELD=]NAME[:LEVEL]. For Zarr: zstd (default), blosc-lz4 or none. "
+            "For a field of pixels also png, or the lossy jpeg. Repeatable.",
             choices=["zstd", "blosc-lz4", "none"],
         ),
+    ] = None,
+    chunk_shape: Annotated[
+        Several | Mapping[str, Sequence[int]],
+        Option(Kind.BY_FIELD, STORAGE, "FIELD=N,N,N", "For Zarr: cut each sample into tiles, for Patches. Repeatable."),
     ] = None,
     shard_size: Annotated[int | str | None, Option(Kind.SIZE, STORAGE, "SIZE", "Uncompressed. Default: 64MiB")] = None,
     chunk_size: Annotated[

@@ -8,9 +8,11 @@ from h5convert import storage
 from h5convert.commands.options import Option
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument, Refused
+from h5convert.format.codecs import IMAGE_CODECS
 from h5convert.hdf5.find.discover import is_source
 from h5convert.model.options import MEMORY, SPOOL, Request, Resources, parse_options
-from h5convert.model.selector import one_of
+from h5convert.model.selector import one_of, several
+from h5convert.model.syntax import parse_for_field
 from h5convert.model.transform import parse_transform
 from h5convert.output.sources import Origin, origin_of
 from h5convert.storage import paths
@@ -109,9 +111,13 @@ def _as_before(origin: Origin, keywords: Keywords) -> Keywords:
     """The keywords that made an output, under those that are given now."""
     record = origin.record
     before = {name: value for name, value in record.options.items() if name != "transform" and value is not None}
+    for_fields = before.pop("field_codecs", [])
     if before["format"] != "zarr" or keywords.get("format") == "npy":
         before.pop("codec", None)
         before.pop("chunk_size", None)
+        before.pop("chunk_shape", None)
+        for_fields = [each for each in for_fields if parse_for_field(each)[1].partition(":")[0] in IMAGE_CODECS]
+    before["codec"] = [*several(before.get("codec")), *for_fields]
     before["sources"] = record.arguments or origin.found.files  # release 0.1 recorded only the files
     before["depends"] = record.depends
     before["fingerprint"] = "content" if record.by_content else "stat"

@@ -22,6 +22,7 @@ class Kind(Enum):
     SIZE = 'a size, such as "64MiB"'
     TEXT = "text in quotes"
     TEXTS = "text in quotes, or a list of texts"
+    BY_FIELD = 'text such as "x=VALUE", a list of such texts, or a table by field'
     TABLE = 'a table, such as { region = "eu-west-1" }'
 
 

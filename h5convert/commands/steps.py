@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +13,7 @@ from h5convert.common.moments import fill_value_warning
 from h5convert.common.words import some
 from h5convert.errors import BadSource, Refused
 from h5convert.events import Listener, Report
-from h5convert.execute import writing
+from h5convert.execute import images, writing
 from h5convert.execute.pools import start_workers
 from h5convert.execute.survey import Survey, make_plan, preflight, young_gc_only
 from h5convert.execute.workers import Context, InputStamps
@@ -30,9 +30,10 @@ from h5convert.output.publish import Written, publish
 from h5convert.output.reconcile import PlannedOutput, ShardInventory
 from h5convert.output.record import Fingerprint, Record, RecordedReading
 from h5convert.output.space import check_space
+from h5convert.output.staging import Finished
 from h5convert.output.status import Status, assess, dropped_sources_warning
 from h5convert.output.workspace import Workspace, locked
-from h5convert.plan.output import Plan
+from h5convert.plan.output import Plan, stats_axis
 from h5convert.plan.summary import summarize
 from h5convert.prepare.function import inherited_by_forks, leaving_no_modules
 from h5convert.storage import paths, spool
@@ -194,17 +195,19 @@ def write(conversion: Conversion, planned: Planned, inventory: ShardInventory) -
         context, columns, planned.planned_output, inventory, planned.stamps, destination
     )
     shards = inventory.published | inventory.staged | prepared | direct
+    output = _with_images_seen(conversion, planned, shards)
     known = conversion.status.record.moments
-    moments, stats = writing.statistics(context, planned.planned_output, shards, known, inventory.missing)
-    fields = planned.planned_output.manifest.fields
+    moments, stats = writing.statistics(context, output, shards, known, inventory.missing)
+    fields = output.manifest.fields
     warnings += filter(None, (fill_value_warning(name, fields[name].attrs, own) for name, own in stats.items()))
     _warn(context.listener, warnings)
-    return Written(planned.planned_output, inventory, shards, moments, stats, warnings)
+    return Written(output, inventory, shards, moments, stats, warnings)
 
 
 def commit(conversion: Conversion, lock: Lock, planned: Planned, written: Written, started: int) -> Report:
     """Put the new output in the place of the old one."""
     request, found, context = conversion.request, conversion.found, conversion.context
+    planned = planned._replace(planned_output=written.planned_output)
     scans = planned.interpretation.scans
     read = [planned.stamps[file] for each in scans if not each.bad for file in each.depends]
     listed = discover_again(request).stamps if found.stamps else {}
@@ -243,6 +246,22 @@ def skip_or_raise(conversion: Conversion, interpretation: Interpretation, error:
         replace(each, bad=[error]) if hit else each for each, hit in zip(interpretation.scans, is_hit, strict=True)
     ]
     return interpretation._replace(scans=scans)
+
+
+def _with_images_seen(conversion: Conversion, planned: Planned, shards: Mapping[str, Finished]) -> PlannedOutput:
+    """The planned output, in which image fields now have the type and shape of their pixels."""
+    output = planned.planned_output
+    fields = dict(output.manifest.fields)
+    sources = {column.column.folder: column for column in planned.plan.data}
+    for name, column in output.manifest.fields.items():
+        if column.encoding.image:
+            receipts = [shards[key].receipt for key in output.keys[column.folder]]
+            place_of = (lambda _: conversion.request.target) if planned.preparation else sources[column.folder].place_of
+            fields[name], notes = images.as_written(name, column, receipts, place_of)
+            for note in notes:
+                conversion.context.listener.note(note)
+    stats = dict(stats_axis(text, fields) for text in conversion.request.options.stats)
+    return output._replace(manifest=replace(output.manifest, fields=fields), stats=stats)
 
 
 def _to_spool(request: Request, found: Found, status: Status) -> dict[str, Stamp]:
@@ -323,7 +342,7 @@ def _check_rough_space(conversion: Conversion, rough: Plan) -> list[str]:
     """Refuses. Only a dry run, which writes nothing, gets a warning instead."""
     workspace = conversion.context.workspace
     may_exist = conversion.status.record.summary.get("bytes", 0) + workspace.staging.size()
-    compresses = conversion.request.options.codec not in (None, "none")
+    compresses = conversion.request.options.compresses
     try:
         check_space(workspace, rough.nbytes - may_exist, writing.largest_source(rough.data), compresses)
     except Refused as error:

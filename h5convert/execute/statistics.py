@@ -10,11 +10,15 @@ import numpy as np
 from h5convert.common import moments
 from h5convert.common.memory import Array
 from h5convert.common.moments import Accumulator, Moments
+from h5convert.errors import Refused
 from h5convert.execute import progress
+from h5convert.format import tiles
 from h5convert.format.arrays import open_array
 from h5convert.format.base import ShardFile
 from h5convert.format.columns import Encoding
 from h5convert.format.read.chunk_reader import ChunkReader
+from h5convert.format.read.columns import ColumnReader
+from h5convert.format.read.decoded import UnreadableRow
 from h5convert.format.read.files import Files
 
 ShardMoments = list[list[float]]
@@ -25,6 +29,7 @@ class StatsJob(NamedTuple):
     """One shard of a field."""
 
     encoding: Encoding
+    rows: int
     files: dict[str, ShardFile]  # by part
     axis: int | None  # of a sample, counted from 0
 
@@ -34,7 +39,11 @@ def shard_moments(job: StatsJob) -> ShardMoments:
     parts = {part: open_array(spec, [job.files[part]], files) for part, spec in job.encoding.parts.items()}
     width = 1 if job.axis is None else job.encoding.shape[job.axis] or 0
     accumulator = Accumulator(job.axis, width, exact=_is_like_images(job, width))
-    if job.encoding.element == "sparse":
+    if job.encoding.image or job.encoding.tile:
+        for block in _decoded_blocks(job):
+            accumulator.add(block)
+        progress.count(job.files["values"].size)
+    elif job.encoding.element == "sparse":
         _add_sparse(accumulator, job, parts)
     elif job.axis is None or job.encoding.dense:
         for block in _blocks(parts["values"], job.files["values"].rows, moments.BLOCK_VALUES):
@@ -64,6 +73,8 @@ def _strict_json(value: float | list[float]) -> Any:
 
 def _is_like_images(job: StatsJob, width: int) -> bool:
     """Whether exact sums pay. Small shards and tables are summed as floats, which gives the bits of release 0.1."""
+    if job.encoding.image or job.encoding.tile:
+        return True
     row_values = math.prod(job.encoding.parts["values"].shape)
     return row_values > width and job.files["values"].rows * row_values > moments.BLOCK_VALUES
 
@@ -79,6 +90,23 @@ def _blocks(array: ChunkReader, rows: int, block_values: int) -> Iterator[Array]
     step = max(1, block_values // max(1, math.prod(array.spec.shape)))
     for start in range(0, rows, step):
         yield array.read(start, min(start + step, rows))
+
+
+def _decoded_blocks(job: StatsJob) -> Iterator[Array]:
+    """Blocks of one sample each. A tiled one comes in slabs, each whole along the axis of the statistics."""
+    reader = ColumnReader(job.encoding, [job.rows], [job.files], Files())
+    for row, shape in enumerate(reader.shapes(np.arange(job.rows)).tolist()):
+        unit = [
+            size if axis == job.axis else length
+            for axis, (size, length) in enumerate(zip(shape, job.encoding.tile or shape, strict=True))
+        ]
+        for slab in tiles.slabs(shape, unit, moments.BLOCK_VALUES):
+            try:
+                yield reader.take_slab(row, slab)[None]
+            except UnreadableRow as error:
+                raise Refused(
+                    f"--stats met an image that {error.cause}. Reading it, as `h5convert show` does, names its source."
+                ) from None
 
 
 def _add_sparse(accumulator: Accumulator, job: StatsJob, parts: Mapping[str, ChunkReader]) -> None:

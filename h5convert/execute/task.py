@@ -11,7 +11,7 @@ from h5convert.errors import Refused
 from h5convert.execute.workers import InputStamps
 from h5convert.execute.writer import Destination, Shards, write_shards
 from h5convert.format.base import ParallelMap, in_turn
-from h5convert.hdf5.read.blocks import Block, blocks
+from h5convert.hdf5.read.blocks import Block, blocks, large_rows
 from h5convert.hdf5.read.reader import Reader
 from h5convert.model.boxes import Piece
 from h5convert.output.fingerprints import check_unchanged
@@ -68,7 +68,9 @@ def rows_of(shards: ShardRange, reader: Reader, scratch: str | None) -> Iterator
     """The rows of a range of shards, in blocks, each with the piece that it comes from."""
     reader.will_read(_cut(piece, start, stop) for piece, start, stop in _parts(shards))
     for piece, start, stop in _parts(shards):
-        for block in blocks(reader, piece, shards.encoding.dtype, start, stop, scratch):
+        dtype = shards.encoding.dtype
+        in_slabs = large_rows(reader, piece, dtype, start, stop) if shards.encoding.tile else None
+        for block in in_slabs or blocks(reader, piece, dtype, start, stop, scratch):
             yield piece, block
             del block  # so that its memory serves the next
 

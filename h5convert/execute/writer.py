@@ -11,7 +11,8 @@ from h5convert.execute import progress
 from h5convert.format.arrays import shard_writer
 from h5convert.format.base import ParallelMap, ShardWriter, in_turn
 from h5convert.format.block_checksums import SUFFIX
-from h5convert.format.columns import Encoding, Packer
+from h5convert.format.columns import Encoding
+from h5convert.format.packer import Packer
 from h5convert.hdf5.read.blocks import Block
 from h5convert.output.staging import Finished, Receipt, files_of
 from h5convert.output.workspace import Workspace
@@ -59,7 +60,7 @@ def write_shards(
             while len(block):
                 if not writers:
                     key, (start, stop) = next(coming)
-                    packer = Packer(encoding)
+                    packer = Packer(encoding, parallel_map)
                     for part, spec in encoding.parts.items():
                         rows = stop - start if encoding.dense or part == "index" else None
                         path = destination.workspace.staging.temporary_path()
@@ -74,7 +75,10 @@ def write_shards(
 
                 if row == stop:
                     vouch()
-                    finished[key] = _stage(key, stop - start, writers, destination)
+                    receipt: Receipt = {"rows": stop - start, "files": {}}
+                    if encoding.image:
+                        receipt["images"] = packer.image_facts()
+                    finished[key] = _stage(key, receipt, writers, destination)
                     writers = {}
                 progress.count(int(taken * shards.row_bytes))
             del block
@@ -85,10 +89,10 @@ def write_shards(
                 writer.abandon()
 
 
-def _stage(key: str, rows: int, writers: Mapping[str, ShardWriter], destination: Destination) -> Finished:
+def _stage(key: str, receipt: Receipt, writers: Mapping[str, ShardWriter], destination: Destination) -> Finished:
     """Leave a whole shard where the commit will find it."""
     workspace = destination.workspace
-    receipt: Receipt = {"rows": rows, "files": {part: each.finish() for part, each in writers.items()}}
+    receipt["files"] = {part: each.finish() for part, each in writers.items()}
     side_files = {part + SUFFIX: sums for part, writer in writers.items() if (sums := writer.summer.side_file())}
     receipt["side_files"] = {
         kind: {"rows": 0, "bytes": len(sums), "xxh3": digest(sums)} for kind, sums in side_files.items()

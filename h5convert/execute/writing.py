@@ -119,11 +119,13 @@ def statistics(
         labels[name] = []
         for key in planned_output.keys[column.folder]:
             label = f"{key} {axis}"
+            if image := column.encoding.image:  # other shards have a say in how its files are decoded
+                label += f" {column.encoding.shape[-1]} {image.axes} {image.bgr}"
             labels[name].append(label)
             if label in known and key not in rewritten:
                 moments[label] = known[label]
             else:
-                jobs[label] = stats.StatsJob(column.encoding, _files(shards[key]), axis)
+                jobs[label] = stats.StatsJob(column.encoding, shards[key].receipt["rows"], _files(shards[key]), axis)
     if jobs:
         step = Step("statistics", [job.files["values"].size for job in jobs.values()])
         results = context.workers.metered(stats.shard_moments, list(jobs.values()), step, context.listener)

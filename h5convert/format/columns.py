@@ -1,22 +1,49 @@
 """Dense, ragged, text and sparse values as plain arrays. docs/format.md specifies the encoding."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
-from h5convert.common.runs import offsets_of
+from h5convert.format import images
 from h5convert.format.base import ArraySpec
-from h5convert.format.sparse import SparseRows, index_dtype
+from h5convert.format.sparse import index_dtype
+from h5convert.format.tiles import grid_of
 
 Element = Literal["number", "text", "bytes", "sequence", "sparse"]
 """What one element of a row is: a number, or a run of values of any length. A sparse row is a single element."""
 
 INDEX = np.dtype("<i8")  # of the parts `offsets` and `index`
+SIZE = np.dtype("<i4")  # of the part `sizes`: each image's height and width
+
+
+class ImageCoding(NamedTuple):
+    """How a column's rows are kept as image files. A row is one image, or an array of them that are equally large."""
+
+    axes: str  # the last ones of a row: "hw", "hwc" or "chw". Empty while the rows are the files themselves
+    bgr: bool = False
+    codec: str | None = None  # by which we made the files. None if they are the sources' own
+
+    def with_channels_last(self, pixels: Array) -> Array:
+        """A view of some images as (..., height, width, channels)."""
+        if self.axes == "hw":
+            return pixels[..., None]
+        return np.moveaxis(pixels, -3, -1) if self.axes == "chw" else pixels
+
+    def as_read(self, pixels: Array) -> Array:
+        """What a reader gets of a row that we encode."""
+        if self.codec in (None, "png"):
+            return pixels
+        result = np.array(pixels)
+        pictures = self.with_channels_last(result)
+        for place in np.ndindex(pictures.shape[:-3]):
+            pictures[place] = images.decode(images.encode(pictures[place], str(self.codec))).reshape(
+                pictures.shape[-3:]
+            )
+        return result
 
 
 @dataclass(frozen=True)
@@ -29,12 +56,24 @@ class Encoding:
     format: str
     codec: str | None
     chunk_bytes: int
-    shard_rows: int | None  # of a dense column
+    shard_rows: int | None  # of a column that is one array
+    image: ImageCoding | None = None
+    tile: tuple[int, ...] | None = None  # a length for each axis of a row
+
+    @cached_property
+    def uniform(self) -> bool:
+        """Whether the rows are numbers of one shape."""
+        return self.element == "number" and None not in self.shape
 
     @cached_property
     def dense(self) -> bool:
-        """Whether the rows are numbers of one shape, stored as they are."""
-        return self.element == "number" and None not in self.shape
+        """Whether they are also stored as they are."""
+        return self.uniform and not self.image and not self.tile
+
+    @cached_property
+    def is_one_array(self) -> bool:
+        """Whether its shards have a single part, and together make an array."""
+        return self.uniform and not self.image
 
     @cached_property
     def sparse(self) -> bool:
@@ -53,9 +92,25 @@ class Encoding:
         return tuple(length for length in self.shape if length is not None)
 
     @cached_property
+    def undecoded(self) -> "Encoding":
+        """Of an image column seen as the bytes of its files. Any other is itself."""
+        if not self.image:
+            return self
+        shape = self.shape[: len(self.shape) - len(self.image.axes)]
+        return replace(self, element="bytes", dtype="|u1", shape=shape, image=None)
+
+    @cached_property
     def parts(self) -> dict[str, ArraySpec]:
         """The plain arrays that one shard consists of."""
         dtype = np.dtype(self.dtype)
+        if self.image:
+            return self.undecoded.parts | {"sizes": self._spec(SIZE, (2,))}
+        if self.tile and self.uniform:
+            tiles = (self.shard_rows or 0) * math.prod(grid_of(self.fixed_shape, self.tile))
+            return {"values": ArraySpec(self.format, self.codec, dtype, self.tile, 1, tiles)}
+        if self.tile:
+            values = ArraySpec(self.format, self.codec, dtype, self.tile, 1, None)
+            return {"values": values, "index": self._spec(INDEX, (1 + len(self.shape),))}
         if self.dense:
             return {"values": self._spec(dtype, self.fixed_shape)}
         parts = {"values": self._spec(dtype, ())}
@@ -71,67 +126,6 @@ class Encoding:
         row_bytes = math.prod(shape) * dtype.itemsize
         chunk_rows = max(1, self.chunk_bytes // max(1, row_bytes))
         return ArraySpec(self.format, self.codec, dtype, shape, chunk_rows, self.shard_rows)
-
-
-class Packer:
-    """Turns blocks of rows into what each part of one shard appends."""
-
-    def __init__(self, encoding: Encoding) -> None:
-        self._encoding = encoding
-        self._elements = 0  # so far in this shard
-        self._values = 0
-        self._has_offsets = False
-
-    def pack(self, block: Array | SparseRows) -> Iterator[tuple[str, Array]]:
-        """Pairs of a part's name and the next rows of that part.
-
-        Rows that differ in shape may come as a one-dimensional object array, which has an array for each.
-        """
-        if isinstance(block, SparseRows):
-            yield "offsets", self._offsets(np.diff(block.offsets))
-            yield "indices", block.indices
-            yield "values", block.values
-            return
-        if self._encoding.sparse:
-            raise TypeError("a sparse column is written from SparseRows")
-        if self._encoding.dense:
-            yield "values", block
-            return
-        if not len(block):
-            return
-        elements = block.reshape(-1)
-        if None in self._encoding.shape:
-            shapes, elements = _shapes_and_elements(block)
-            yield "index", self._index(shapes)
-        if self._encoding.element == "number":
-            yield "values", elements
-            return
-        values, lengths = flatten(elements, np.dtype(self._encoding.dtype))
-        yield "offsets", self._offsets(lengths)
-        yield "values", values
-
-    def _index(self, shapes: Indices) -> Indices:
-        """For each row its first element, and then its shape."""
-        bounds = self._elements + offsets_of(shapes.prod(axis=1))
-        self._elements = int(bounds[-1])
-        return np.column_stack([bounds[:-1], shapes])
-
-    def _offsets(self, lengths: Indices) -> Indices:
-        """Where each of these elements ends. The first block of a shard also gives the 0 at which it starts."""
-        ends = self._values + np.cumsum(lengths, dtype=np.int64)
-        self._values += int(lengths.sum())
-        if self._has_offsets:
-            return ends
-        self._has_offsets = True
-        return np.append(0, ends)
-
-
-def _shapes_and_elements(block: Array) -> tuple[Indices, Array]:
-    """The shape of each row of a block, and all their elements end to end."""
-    if block.ndim > 1:
-        return np.tile(np.array(block.shape[1:], np.int64), (len(block), 1)), block.reshape(-1)
-    rows = block.tolist()
-    return np.array([row.shape for row in rows], np.int64), np.concatenate(rows, axis=None)
 
 
 def flatten(block: Array, dtype: np.dtype[Any]) -> tuple[Array, Indices]:

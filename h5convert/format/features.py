@@ -9,6 +9,8 @@ PLAIN_VERSION = 1  # of an output that needs no feature, which every release rea
 FEATURES_VERSION = 2  # of one that lists features. Releases that know of no such list refuse it by this number
 
 KNOWN_FEATURES = {
+    "images": "a column's `encoding` has `image`: its rows are image files, which stand for their pixels",
+    "tiles": "a column's `encoding` has `tile`: its part `values` holds tiles",
     "shuffled": "samples lie in another order than that of the segments; see the table `source_index`",
     "sparse": "a column has the element `sparse`",
 }

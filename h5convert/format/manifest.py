@@ -4,14 +4,16 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
+
+import numpy as np
 
 from h5convert import storage as storages
 from h5convert.common.digests import digest
 from h5convert.errors import Damaged
-from h5convert.format.base import FileRecord
-from h5convert.format.columns import Encoding
+from h5convert.format.base import FileRecord, ShardFile
+from h5convert.format.columns import Encoding, ImageCoding
 from h5convert.format.features import format_version, refuse_if_newer
 from h5convert.format.formats import FORMATS, zarr_array_name
 from h5convert.format.names import MANIFEST, WORK, is_inside
@@ -43,6 +45,8 @@ class Column:
     enum: dict[str, int] | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
     shards: list[Shard] = field(default_factory=list)
+    decoded_values: int | None = None  # of all its images
+    worst_psnr: float | None = None  # in dB, of images that we encoded with a loss
 
     def stored_values(self) -> int:
         """How many single values its shards hold."""
@@ -51,22 +55,40 @@ class Column:
 
     def row_bytes(self) -> int:
         """The mean size of a row's values, uncompressed."""
-        values = sum(shard["files"]["values"]["rows"] for shard in self.shards)
-        return values * self.encoding.parts["values"].row_bytes // max(1, self.rows)
+        encoding = self.encoding
+        if encoding.uniform:
+            values = self.rows * math.prod(encoding.fixed_shape)
+        else:
+            values = self.decoded_values or self.stored_values()
+        return values * np.dtype(encoding.dtype).itemsize // max(1, self.rows)
+
+    @property
+    def undecoded(self) -> "Column":
+        """An image column as the bytes of its files. Any other is itself."""
+        return replace(self, encoding=self.encoding.undecoded, decoded_values=None) if self.encoding.image else self
+
+    def shard_files(self, location: str, number: int) -> dict[str, ShardFile]:
+        """The file of each part of one shard, in the output at this location."""
+        files = {}
+        for part in self.encoding.parts:
+            record = self.shards[number]["files"][part]
+            path = f"{location.rstrip('/')}/{self.path(part, number)}"
+            files[part] = ShardFile(path, record["rows"], record["bytes"], record["xxh3"])
+        return files
 
     def array_folder(self, part: str, number: int) -> str:
         """The Zarr array that holds this part of a shard."""
-        return zarr_array_name(self.folder, part, number, self.encoding.dense)
+        return zarr_array_name(self.folder, part, number, self.encoding.is_one_array)
 
     def path(self, part: str, number: int) -> str:
         """The file that holds this part of a shard, below the output."""
         rank = len(self.encoding.parts[part].shape)
-        return FORMATS[self.encoding.format].shard_name(self.folder, part, number, self.encoding.dense, rank)
+        return FORMATS[self.encoding.format].shard_name(self.folder, part, number, self.encoding.is_one_array, rank)
 
     def files(self) -> Iterator[tuple[str, FileRecord]]:
         for number, shard in enumerate(self.shards):
-            for part, record in shard["files"].items():
-                yield self.path(part, number), record
+            for part in self.encoding.parts:
+                yield self.path(part, number), shard["files"][part]
 
 
 @dataclass(frozen=True)
@@ -113,12 +135,14 @@ class Manifest:
     @property
     def features(self) -> list[str]:
         """What a reader must know beyond the plain format."""
-        features = []
-        if SOURCE_INDEX in self.tables:
-            features.append("shuffled")
-        if any(column.encoding.element == "sparse" for column in self.columns()):
-            features.append("sparse")
-        return features
+        encodings = [column.encoding for column in self.columns()]
+        needs = {
+            "shuffled": SOURCE_INDEX in self.tables,
+            "sparse": any(each.sparse for each in encodings),
+            "images": any(each.image for each in encodings),
+            "tiles": any(each.tile for each in encodings),
+        }
+        return [feature for feature, is_needed in needs.items() if is_needed]
 
     @property
     def format_version(self) -> int:
@@ -127,7 +151,7 @@ class Manifest:
     def stats_are_true(self, name: str) -> bool:
         """Whether a field's statistics count each value once. Release 0.1 counted some values several times."""
         column, stats = self.fields[name], self.stats[name]
-        if column.encoding.element == "sparse":  # which that release could not write
+        if column.encoding.sparse or self.features:  # which that release could not write
             return True
         counted = 0
         for key in ("count", "nan_count"):
@@ -259,11 +283,17 @@ def _column_to_json(column: Column) -> Json:
             "codec": encoding.codec,
             "chunk_bytes": encoding.chunk_bytes,
             "shard_rows": encoding.shard_rows,
+            **_given(image=encoding.image and encoding.image._asdict(), tile=encoding.tile),
         },
         "enum": column.enum,
         "attrs": column.attrs,
         "shards": column.shards,
+        **_given(decoded_values=column.decoded_values, worst_psnr=column.worst_psnr),
     }
+
+
+def _given(**keys: object) -> Json:
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 def _column_from_json(content: Json) -> Column:
@@ -275,6 +305,8 @@ def _column_from_json(content: Json) -> Column:
         enum=content.get("enum"),
         attrs=content.get("attrs", {}),
         shards=content["shards"],
+        decoded_values=content.get("decoded_values"),
+        worst_psnr=content.get("worst_psnr"),
     )
     if any(shard["files"].keys() != column.encoding.parts.keys() for shard in column.shards):
         raise ValueError(f"a shard of {column.folder!r} lacks a part")
@@ -284,6 +316,7 @@ def _column_from_json(content: Json) -> Column:
 
 
 def _encoding_from_json(content: Json) -> Encoding:
+    image = content.get("image")
     encoding = Encoding(
         element=content["element"],
         dtype=content["dtype"],
@@ -292,9 +325,11 @@ def _encoding_from_json(content: Json) -> Encoding:
         codec=content.get("codec"),
         chunk_bytes=content.get("chunk_bytes", 0),
         shard_rows=content.get("shard_rows"),
+        image=image and ImageCoding(image["axes"], image["bgr"], image["codec"]),
+        tile=tuple(content["tile"]) if "tile" in content else None,
     )
     if encoding.format not in FORMATS:
         raise ValueError(f"{encoding.format!r} is not a format")
-    if encoding.parts["values"].dtype.kind not in "biufcmM":  # an object dtype would make pointers of stored bytes
+    if np.dtype(encoding.dtype).kind not in "biufcmM":  # an object dtype would make pointers of stored bytes
         raise ValueError(f"{encoding.dtype!r} is not a plain dtype")
     return encoding

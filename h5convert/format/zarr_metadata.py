@@ -1,6 +1,8 @@
 """The `zarr.json` files of an output, made through zarr."""
 
 import json
+import math
+import operator
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ import zarr
 from h5convert.format.base import ArraySpec
 from h5convert.format.codecs import codec
 from h5convert.format.names import ZARR_METADATA
+from h5convert.format.tiles import grid_of
 
 # The calling program may have configured zarr for its own ends, which must not change the output.
 _SETTINGS = {"default_zarr_format": 3, "array.order": "C"}
@@ -24,6 +27,7 @@ class ZarrArray(NamedTuple):
     rows: int
     dimension: str  # the name of the first axis
     attrs: dict[str, Any]
+    tiled_shape: tuple[int, ...] | None = None  # of a row, if the rows of `spec` are its tiles
 
 
 def documents(arrays: Iterable[ZarrArray], attrs: dict[str, Any]) -> dict[str, bytes]:
@@ -41,8 +45,10 @@ def documents(arrays: Iterable[ZarrArray], attrs: dict[str, Any]) -> dict[str, b
 
 def _create_array(store: dict[str, Any], array: ZarrArray) -> None:
     spec = array.spec
+    row_shape = array.tiled_shape or spec.shape
     chunk_shape = tuple(max(length, 1) for length in spec.shape)  # of one row. Zarr has no empty chunks
-    shard_rows = spec.chunks_per_shard(array.rows) * spec.chunk_rows
+    grid = [max(tiles, 1) for tiles in grid_of(row_shape, chunk_shape)]
+    shard_rows = spec.chunks_per_shard(array.rows) * spec.chunk_rows // math.prod(grid)
     compressors: Any = codec(str(spec.codec), spec.dtype.itemsize).metadata
     # xarray takes axes of one name to have one length, so all but the first are named after their array.
     stem = array.path.replace("/", ".")
@@ -50,10 +56,10 @@ def _create_array(store: dict[str, Any], array: ZarrArray) -> None:
     zarr.create_array(
         store,
         name=array.path,
-        shape=(array.rows, *spec.shape),
+        shape=(array.rows, *row_shape),
         dtype=np.dtype("int64") if spec.dtype.kind in "mM" else spec.dtype,  # tensorstore has no times
         chunks=(spec.chunk_rows, *chunk_shape),
-        shards=(shard_rows, *chunk_shape),
+        shards=(shard_rows, *map(operator.mul, grid, chunk_shape)),
         compressors=compressors or None,
         dimension_names=[array.dimension, *row_axes],
         attributes=_attributes(array.attrs),

@@ -9,7 +9,7 @@ from h5convert.errors import Refused
 from h5convert.execute.survey import make_plan, preflight
 from h5convert.layouts.layout import Confidence, Layout
 from h5convert.layouts.sources import Sources, with_data
-from h5convert.model.catalog import Scan
+from h5convert.model.catalog import Root, Scan
 from h5convert.model.options import Options
 from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.plan.output import Plan
@@ -29,6 +29,7 @@ class Suggestion(NamedTuple):
     selector: Selector  # by which they read, with what a convention supplies
     plan: Plan
     warnings: Sequence[str]
+    first_root: Root
 
     @property
     def command(self) -> list[str]:
@@ -111,7 +112,9 @@ def _planned(sources: Sources, layout: Layout, selector: Selector, skip_bad: boo
     if skip_bad:
         options.append("--skip-bad")
     warnings = [*layout.warnings, *survey.warnings]
-    return Suggestion(layout.description, sources.short_arguments, options, selector, plan, warnings)
+    return Suggestion(
+        layout.description, sources.short_arguments, options, selector, plan, warnings, survey.scans[0].roots[0]
+    )
 
 
 def _typed(layout: Layout, selector: Selector) -> Selector:

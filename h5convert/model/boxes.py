@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from h5convert.model.catalog import Node, Shape
@@ -33,6 +33,11 @@ class RowBox(NamedTuple):
         assert self.axis is not None
         box = with_axis(self.box, self.axis, self.box[self.axis][start:stop])
         return RowBox(box, self.axis, self.shape, self.fold)
+
+    def part_of_row(self, part: Sequence[slice]) -> Box:
+        """Of a box that is one row. A crop adds and drops only axes of length 1, so the others pair up in order."""
+        cuts = (along for along, size in zip(part, self.shape, strict=True) if size > 1)
+        return tuple(indices[next(cuts)] if len(indices) > 1 else indices for indices in self.box)
 
 
 class Piece(NamedTuple):

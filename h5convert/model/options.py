@@ -1,14 +1,17 @@
 """What a conversion is asked for: the options that decide its output, in one spelling, and what it may use."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument
-from h5convert.format.codecs import CODECS, UNCOMPRESSED
+from h5convert.format.codecs import CODECS, IMAGE_CODECS, UNCOMPRESSED
 from h5convert.format.formats import FORMATS
 from h5convert.model.selector import Selector, Several, one_of, several
-from h5convert.model.syntax import parse_stats
+from h5convert.model.syntax import escape, parse_for_field, parse_stats
 from h5convert.model.transform import Transform
 
 if TYPE_CHECKING:
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
 
 SHARD_SIZE = 64 << 20
 CHUNK_SIZE = 16 << 10
+DEFAULT_CODEC = "zstd:1"
+TILE_CODEC = "blosc-lz4:5"  # it shuffles bytes, so on scans it is as small as zstd and decodes in half the time
 MEMORY = 1 << 30
 SPOOL = 2 << 30
 
@@ -40,6 +45,22 @@ class Options:
     transform: str | None = None  # the function's name, as a label. It is never looked up
     shuffle: bool = False
     seed: int = 0
+    field_codecs: tuple[str, ...] = ()  # each FIELD=CODEC
+    chunk_shape: tuple[str, ...] = ()  # each FIELD=N,N,...
+
+    @cached_property
+    def codecs(self) -> dict[str, str]:
+        """Of the fields that have their own."""
+        return {str(name): codec for name, codec in map(parse_for_field, self.field_codecs)}
+
+    @cached_property
+    def tiles(self) -> dict[str, tuple[int, ...]]:
+        by_field = map(parse_for_field, self.chunk_shape)
+        return {str(name): tuple(map(int, lengths.split(","))) for name, lengths in by_field}
+
+    @property
+    def compresses(self) -> bool:
+        return bool({self.codec, *self.codecs.values()} - {None, UNCOMPRESSED})
 
     @property
     def prepares(self) -> bool:
@@ -69,6 +90,8 @@ class Options:
             transform=flat.get("transform"),
             shuffle=flat.get("shuffle", False),
             seed=flat.get("seed", 0),
+            field_codecs=tuple(flat.get("field_codecs", ())),
+            chunk_shape=tuple(flat.get("chunk_shape", ())),
         )
 
 
@@ -84,15 +107,25 @@ def parse_options(keywords: dict[str, Any], out: str, transform: str | None) -> 
     one_of("--format", format, *FORMATS)
     shard_size = _size(keywords.get("shard_size"), SHARD_SIZE, "--shard-size")
     chunk_size = _size(keywords.get("chunk_size"), CHUNK_SIZE, "--chunk-size")
-    codec = keywords.get("codec")
+    codecs = {name: _parse_codec(text, name) for name, text in by_field(keywords.get("codec"), "--codec").items()}
+    tiles = {
+        name: _parse_tile(text, name) for name, text in by_field(keywords.get("chunk_shape"), "--chunk-shape").items()
+    }
     compresses = FORMATS[format].compresses
-    if not compresses and codec not in (None, "none"):
+    if not compresses and any(codec.partition(":")[0] in CODECS for codec in codecs.values()):
         raise InvalidArgument("--codec is for Zarr: npy shards are not compressed. Add --format zarr.")
+    if not compresses and tiles:
+        raise InvalidArgument("--chunk-shape is for Zarr. Add --format zarr; or leave it out, as npy needs no tiles.")
+    codec = codecs.pop(None, None)
+    if codec is None:
+        codecs = dict.fromkeys(tiles, TILE_CODEC) | codecs
     shuffle = bool(keywords.get("shuffle"))
     return Options(
         selector=selector_from_json(keywords),
         format=format,
-        codec=_parse_codec(codec or "zstd") if compresses else None,
+        codec=codec or DEFAULT_CODEC if compresses else None,
+        field_codecs=_spelled(codecs),
+        chunk_shape=_spelled(tiles),
         shard_size=shard_size,
         chunk_size=min(chunk_size, shard_size) if compresses else 0,
         stats=_parse_stats(keywords.get("stats")),
@@ -124,17 +157,44 @@ def _parse_seed(seed: Any, is_used: bool) -> int:
     return int(seed)
 
 
-def _parse_codec(text: str) -> str:
-    name, colon, level = text.lower().partition(":")
-    one_of("--codec", name, *CODECS, UNCOMPRESSED)
-    if name == UNCOMPRESSED:
+def by_field(given: Several | Mapping[str, Any], option: str) -> dict[str | None, str]:
+    """From `[FIELD=]VALUE`, several of those, or a dict. A value that names no field comes under None."""
+    if isinstance(given, Mapping):
+        return {name: each if isinstance(each, str) else str(each).strip("()[],") for name, each in given.items()}
+    values: dict[str | None, str] = {}
+    for text in several(given):
+        name, value = parse_for_field(str(text))
+        if name is not None and values.get(name, value) != value:
+            raise InvalidArgument(f"{option} names {name!r} twice. Give it once.")
+        values[name] = value
+    return values
+
+
+def _spelled(values: Mapping[str | None, str]) -> tuple[str, ...]:
+    return tuple(sorted(f"{escape(str(name))}={value}" for name, value in values.items()))
+
+
+def _parse_codec(text: str, field: str | None) -> str:
+    name, colon, level = text.lower().replace("jpg", "jpeg").partition(":")
+    if field is None and name in IMAGE_CODECS:
+        raise InvalidArgument(f"--codec {name} is for a field of pixels. Name it, as in --codec image={name}.")
+    codecs = CODECS if field is None else CODECS | IMAGE_CODECS
+    one_of("--codec", name, *codecs, UNCOMPRESSED)
+    levels = codecs[name].levels if name in codecs else range(0)
+    if not levels:
         if colon:
-            raise InvalidArgument("--codec none takes no level.")
+            raise InvalidArgument(f"--codec {name} takes no level.")
         return name
-    levels = CODECS[name].levels
     if colon and level not in map(str, levels):
         raise InvalidArgument(f"--codec {name} takes a level from {levels[0]} to {levels[-1]}, not {level!r}.")
-    return f"{name}:{level or CODECS[name].default_level}"
+    return f"{name}:{level or codecs[name].default_level}"
+
+
+def _parse_tile(text: str, field: str | None) -> str:
+    lengths = re.split(r"\s*[,x]\s*", text.lower().strip("()[] "))
+    if not field or not all(re.fullmatch("[1-9][0-9]{0,8}", length) for length in lengths):
+        raise InvalidArgument(f"--chunk-shape takes a field and lengths from 1 on, as in x=32,32,32, not {text!r}.")
+    return ",".join(lengths)
 
 
 @dataclass(frozen=True)

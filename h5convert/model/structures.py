@@ -111,6 +111,26 @@ class EncodedText(Structure):
         return f"{'letters' if self.in_letters else 'text'} in {self.encoding}"
 
 
+@dataclass(frozen=True, eq=False)
+class ImageFiles(Structure):
+    """Whole JPEG, PNG or WebP files, each perhaps with zeros behind it."""
+
+    stored: Node
+    field: str  # its name, for messages
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.stored,)
+
+    @property
+    def in_rows(self) -> bool:
+        """Whether their bytes lie along the last axis of an array of numbers."""
+        return self.stored.leaf.element == "number"
+
+    def recipe(self) -> str:
+        return "images"
+
+
 class Entries(Structure):
     """An array whose entries have sizes of their own, which the scan has noted."""
 

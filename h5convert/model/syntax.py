@@ -12,9 +12,11 @@ Slice = tuple[int | None, int | None, int | None]
 CropItem = int | Slice | Literal["*", "...", "None"]
 Crop = tuple[CropItem, ...]
 
+IMAGE_CASTS = ("image", "image-bgr")
 CASTS = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128", "bytes", "str"),
+    *IMAGE_CASTS,
 )
 _ALIASES = {
     "int": "int64",
@@ -40,7 +42,7 @@ ORIGINS = ("folder", "file", "root")
 
 _LETTER = r"(?:\\.|[^\\=:@\[\]])"  # of a name: anything behind a backslash, or what is no part of the syntax
 _NAMED = rf"(?:(?P<name>{_LETTER}+)=)?"
-_CAST = r"(?::(?P<cast>[\w.]+))?"
+_CAST = r"(?::(?P<cast>[\w.-]+))?"
 _FIELD = re.compile(
     _NAMED
     + r"(?:(?P<file>(?:\\.|[^\\=])+?)::)?"
@@ -200,3 +202,9 @@ def parse_stats(text: str) -> tuple[str, int | None]:
         raise InvalidArgument(f"--stats {text!r} is not of the form FIELD[:AXIS].")
     axis = None if match["axis"] is None else int(match["axis"])
     return _unescape(match["field"]), axis
+
+
+def parse_for_field(text: str) -> tuple[str | None, str]:
+    """The field, if one is named, and the value of `[FIELD=]VALUE`."""
+    name, equals, value = text.rpartition("=")
+    return _unescape(name.strip()) if equals else None, value.strip()

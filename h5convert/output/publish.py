@@ -117,9 +117,11 @@ def _zarr_metadata(manifest: Manifest) -> dict[str, bytes]:
     from h5convert.format.zarr_metadata import ZarrArray, documents  # zarr is slow to import
 
     def arrays(column: Column) -> Iterator[ZarrArray]:
-        if column.encoding.dense:
+        encoding = column.encoding
+        if encoding.is_one_array:
             dimension = column.per if column.per != "row" else _own_dimension(column.folder)
-            yield ZarrArray(column.folder, column.encoding.parts["values"], column.rows, dimension, column.attrs)
+            tiled_shape = encoding.fixed_shape if encoding.tile else None
+            yield ZarrArray(column.folder, encoding.parts["values"], column.rows, dimension, column.attrs, tiled_shape)
             return
         for number, shard in enumerate(column.shards):
             for part, spec in column.encoding.parts.items():

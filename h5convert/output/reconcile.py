@@ -8,6 +8,7 @@ from typing import NamedTuple
 from h5convert.format.block_checksums import SUFFIX, side_file_of
 from h5convert.format.manifest import Column, Manifest
 from h5convert.format.names import TABLES, is_inside
+from h5convert.model.options import Options
 from h5convert.output.commit import refuse_to_overwrite
 from h5convert.output.staging import Finished, files_of
 from h5convert.output.status import Status
@@ -45,7 +46,7 @@ class PlannedOutput(NamedTuple):
 
     @property
     def compresses(self) -> bool:
-        return self.manifest.options["codec"] not in (None, "none")
+        return Options.from_json(self.manifest.options).compresses
 
     @property
     def data_shards(self) -> int:

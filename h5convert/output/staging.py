@@ -15,6 +15,7 @@ from h5convert.storage.new_file import NewFile
 
 if TYPE_CHECKING:
     from h5convert.format.base import FileRecord
+    from h5convert.format.packer import ImageFacts
 
 _RECEIPT = "json"
 
@@ -25,6 +26,7 @@ class Receipt(TypedDict):
     rows: int
     files: dict[str, "FileRecord"]  # by part
     side_files: NotRequired[dict[str, "FileRecord"]]
+    images: NotRequired["ImageFacts"]
 
 
 def files_of(receipt: Receipt) -> dict[str, "FileRecord"]:

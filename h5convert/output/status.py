@@ -126,7 +126,7 @@ def _changed_options(record: Record, request: Request) -> Iterator[str]:
     implied = ("codec", "chunk_size") if before.get("format") != now["format"] else ()
     for name in now | before:
         if before.get(name) != now.get(name) and name not in implied:
-            option = "-f" if name == "fields" else "--" + name.replace("_", "-")
+            option = {"fields": "-f", "field_codecs": "--codec"}.get(name, "--" + name.replace("_", "-"))
             yield f"the option {option} changed"
     transform = request.transform
     if transform and transform.doubt:

@@ -9,12 +9,13 @@ import numpy as np
 
 from h5convert.common.words import format_shape
 from h5convert.errors import Refused
-from h5convert.format.columns import Element
+from h5convert.format.columns import Element, ImageCoding
 from h5convert.format.manifest import Per
 from h5convert.model.boxes import Piece
 from h5convert.model.catalog import CLOCK, FILLS, PACKING, Node, Shape, type_name
 from h5convert.model.clocks import MODEL_UNITS
-from h5convert.model.structures import EncodedText, Runs, Unpacked, episodes_of, values_of
+from h5convert.model.structures import EncodedText, ImageFiles, Runs, Unpacked, episodes_of, values_of
+from h5convert.model.syntax import IMAGE_CASTS
 
 
 @dataclass
@@ -29,6 +30,7 @@ class ColumnSpec:
     pieces: list[Piece]
     enum: dict[str, int] | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
+    image: ImageCoding | None = None  # if its elements are image files
 
     @property
     def rows(self) -> int:
@@ -63,7 +65,8 @@ def column_spec(name: str, per: Per, pieces: list[Piece], cast: str | None = Non
     nodes = list(one_for_each_leaf.values())
     element, dtype = _common_type(name, nodes, cast)
     shape = _common_shape(name, witnesses, ragged)
-    return ColumnSpec(name, per, element, dtype, shape, filled, _common_enum(name, nodes, cast))
+    image = ImageCoding("", bgr=cast == "image-bgr") if cast in IMAGE_CASTS else None
+    return ColumnSpec(name, per, element, dtype, shape, filled, _common_enum(name, nodes, cast), image=image)
 
 
 def _common_type(name: str, nodes: list[Node], cast: str | None) -> _Type:
@@ -86,6 +89,13 @@ def _after_cast(node: Node, cast: str | None) -> _Type:
     own = _Type(node.leaf.element, node.leaf.dtype)
     if cast is None:
         return own
+    if cast in IMAGE_CASTS:
+        if isinstance(node.structure, ImageFiles):
+            return own
+        raise Refused(
+            f"{node.place}: :{cast} is for JPEG, PNG or WebP files, as bytes or as rows of uint8, and this is "
+            f"{type_name(*own)}. To compress pixels, give --codec {node.path.rpartition('/')[2]}=png."
+        )
     if cast in ("bytes", "str"):
         if own.element in ("text", "bytes", "sequence") and own.dtype == "|u1":
             return _Type("bytes" if cast == "bytes" else "text", "|u1")

@@ -22,10 +22,13 @@ Fingerprints = Mapping[str, str]
 
 def encoding_text(encoding: Encoding) -> str:
     codec = "None" if encoding.codec is None else _quoted(encoding.codec)
+    coding = encoding.image
+    image = f" image {coding.axes} {'bgr' if coding.bgr else 'rgb'} {coding.codec or ''}" if coding else ""
+    tile = f" tile {_numbers(encoding.tile)}" if encoding.tile else ""
     return (
         f"{_KEY_VERSION} {REVISION} Encoding(element={_quoted(encoding.element)}, dtype={_quoted(encoding.dtype)}, "
         f"shape={_numbers(encoding.shape)}, format={_quoted(encoding.format)}, codec={codec}, "
-        f"chunk_bytes={_number(encoding.chunk_bytes)}, shard_rows={_number(encoding.shard_rows)})"
+        f"chunk_bytes={_number(encoding.chunk_bytes)}, shard_rows={_number(encoding.shard_rows)}){image}{tile}"
     )
 
 

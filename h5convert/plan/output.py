@@ -18,6 +18,7 @@ from h5convert.model.options import Options
 from h5convert.model.selector import Selector
 from h5convert.model.syntax import parse_stats
 from h5convert.plan.column_specs import ColumnSpec, common_attrs
+from h5convert.plan.encodings import check_names
 from h5convert.plan.folders import folders
 from h5convert.plan.select import Selection
 from h5convert.plan.shards import ColumnPlan
@@ -88,6 +89,8 @@ def plan_output(
     options: Options,
 ) -> Plan:
     """`names` has each source's name below the common folder."""
+    if not options.transform:
+        check_names(options, selection.fields)
     columns = _Columns(options)
     fields = {name: columns.column(selection.fields[name], to) for name, to in folders(selection.fields).items()}
     arrays = {name: columns.side_array(side_arrays[name], to) for name, to in folders(side_arrays).items()}
@@ -143,6 +146,8 @@ def stats_axis(text: str, fields: Mapping[str, Column]) -> tuple[str, int | None
     if name not in fields:
         raise Refused(f"--stats {text!r}: there is no such field. {nearest(name, fields)}")
     encoding = fields[name].encoding
+    if encoding.image and not encoding.image.axes:  # asked again, once the images have shown their shape
+        return name, axis
     if encoding.element in ("text", "bytes") or np.dtype(encoding.dtype).kind not in "biuf":
         kind = type_name(encoding.element, encoding.dtype)
         raise Refused(f"--stats {text!r}: statistics need real numbers, and this field is {kind}.")

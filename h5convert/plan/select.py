@@ -1,6 +1,6 @@
 """Turns every layout into segments, and columns made of pieces. Nothing after this asks which layout it was."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -101,7 +101,7 @@ def _field(name: str, pieces: list[Piece], roles: Roles, first: Root, documents:
     try:
         column = column_spec(name, _per(roles, name), pieces, spec.cast if spec else None, selector.ragged)
     except Misfit as misfit:
-        raise _mend(misfit, name, node, roles) from None
+        raise _mend(misfit, name, first, roles) from None
     column.attrs = column_attrs(documents, node)
     return column
 
@@ -127,39 +127,38 @@ def _per(roles: Roles, name: str) -> Per:
     return "sample"
 
 
-def _mend(misfit: Misfit, name: str, node: Node, roles: Roles) -> Refused:
+def _mend(misfit: Misfit, name: str, first: Root, roles: Roles) -> Refused:
     """The refusal of a field whose pieces differ, with the options that would join them."""
     selector = roles.axes.selector
     if misfit.cast is None:
         message = f"{misfit.cause}. Allow that with --ragged, or crop it to one shape with -f."
         return FixableRefusal(message, replace(selector, ragged=True))
     cast = misfit.cast if misfit.cast in CASTS else "float64"
-    if not selector.fields:
-        mended = _all_named(roles, name, node, cast)
-    elif selector.specs[node.spec].name in (name, ""):
-        fields = list(selector.fields)
-        fields[node.spec] = selector.specs[node.spec].with_cast(cast)
-        mended = replace(selector, fields=tuple(fields))
-    else:
+    fields = {each: first.nodes[each] for each, role in roles.of.items() if role is not Role.SIDE}
+    mended = with_casts(selector, fields, roles.named(Role.SIDE), {name: cast})
+    if mended is None:
         return Refused(f"{misfit.cause}. Name it in a -f of its own, with the cast :{cast}.")
     return FixableRefusal(f"{misfit.cause}. Choose one dtype with a cast: {shell_command(mended.arguments())}", mended)
 
 
-def _all_named(roles: Roles, name: str, node: Node, cast: str) -> Selector:
-    """The same selection with a cast for one field. One `-f` means that only what is named is converted."""
-    selector = roles.axes.selector
-    fields = []
-    keep = list(selector.keep)
-    for each, role in roles.of.items():
-        if role is Role.SIDE:
-            keep.append(globs.escape(each))
-        elif each != name:
-            fields.append(escape(each))
-        elif _is_the_root(name, node, selector):
-            fields.append(f".:{cast}")
-        else:
-            fields.append(f"{escape(each)}:{cast}")
-    return replace(selector, fields=tuple(fields), keep=tuple(keep))
+def with_casts(
+    selector: Selector, fields: Mapping[str, Node], side_arrays: Iterable[str], casts: Mapping[str, str]
+) -> Selector | None:
+    """The same selection with casts for some of its fields. None if one shares its `-f` with a field that has none."""
+    if selector.fields:
+        typed = list(selector.fields)
+        for name, cast in casts.items():
+            number = fields[name].spec
+            if any(node.spec == number and casts.get(other) != cast for other, node in fields.items()):
+                return None
+            typed[number] = selector.specs[number].with_cast(cast)
+        return replace(selector, fields=tuple(typed))
+    # One `-f` means that only what is named is converted, so all must be.
+    typed = []
+    for name, node in fields.items():
+        path = "." if _is_the_root(name, node, selector) else escape(name)
+        typed.append(f"{path}:{casts[name]}" if name in casts else path)
+    return replace(selector, fields=tuple(typed), keep=(*selector.keep, *map(globs.escape, side_arrays)))
 
 
 def _is_the_root(name: str, node: Node, selector: Selector) -> bool:

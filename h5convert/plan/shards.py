@@ -3,45 +3,48 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
-
-import numpy as np
 
 from h5convert.common.digests import Hasher
-from h5convert.common.words import format_size
-from h5convert.errors import Refused
-from h5convert.format.codecs import CODECS, UNCOMPRESSED
 from h5convert.format.columns import INDEX, Encoding
 from h5convert.format.manifest import Column
 from h5convert.model.boxes import Piece
 from h5convert.model.options import Options
 from h5convert.model.structures import SparseMatrix, uneven_entries
 from h5convert.plan.column_specs import ColumnSpec
+from h5convert.plan.encodings import as_asked, check_storable, with_sizes
 from h5convert.plan.keys import Fingerprints, PieceText, encoding_text
 
 
 class ColumnPlan:
     """A column, the pieces that fill it, and where its shards begin."""
 
-    def __init__(self, column_spec: ColumnSpec, folder: str, options: Options, snug: bool = False) -> None:
+    def __init__(self, spec: ColumnSpec, folder: str, options: Options, snug: bool = False) -> None:
         """With `snug`, a column of one shard gets no room to grow in its Zarr index."""
-        self.name = column_spec.name
-        self.pieces = column_spec.pieces
-        self.starts = [
-            0,
-            *accumulate(piece.view.rows for piece in column_spec.pieces),
-        ]  # of each piece, and then the end
+        self.name = spec.name
+        self.pieces = spec.pieces
+        self.starts = [0, *accumulate(piece.view.rows for piece in spec.pieces)]  # of each piece, and then the end
         self.rows = self.starts[-1]
-        self.encoding = _encoding(column_spec, options, self.rows if snug else None)
-        self.column = Column(folder, column_spec.per, self.rows, self.encoding, column_spec.enum, column_spec.attrs)
+        place = spec.pieces[0].node.place if spec.pieces else spec.name
+        # Sizes go by the values as they are, whatever is then made of them.
+        self._plain = Encoding(
+            spec.element, spec.dtype, spec.shape, options.format, options.codec, options.chunk_size, None
+        )
+        encoding = replace(self._plain, image=spec.image)
+        # What passes through a transform or a shuffle is not written from here.
+        if spec.per != "row" and not options.transform and not (options.shuffle and spec.per == "sample"):
+            encoding = as_asked(encoding, spec.name, place, options)
+        self.encoding = with_sizes(encoding, options, self.rows if snug else None)
+        check_storable(self.encoding, place)
+        self.column = Column(folder, spec.per, self.rows, self.encoding, spec.enum, spec.attrs)
         self._shard_size = options.shard_size
 
     def piece_bytes(self, piece: Piece) -> int:
         """Uncompressed, with its offsets and index."""
         node, view, measured = piece
-        parts = self.encoding.parts
+        parts = self._plain.parts
         if isinstance(node.structure, SparseMatrix):
             if measured is None:  # as if the entries were spread evenly
                 entries = node.structure.data.shape[0] * view.rows * view.shape[0] // max(1, math.prod(node.shape))
@@ -68,8 +71,8 @@ class ColumnPlan:
 
     def bytes_before(self, row: int) -> int:
         """Within a piece, rows count as equally large unless it knows better."""
-        if self.encoding.dense:
-            return row * self.encoding.parts["values"].row_bytes
+        if self._plain.dense:
+            return row * self._plain.parts["values"].row_bytes
         if row >= self.rows:
             return self._byte_starts[-1]
         at = bisect_right(self.starts, row) - 1
@@ -110,6 +113,10 @@ class ColumnPlan:
         is_last = number + 1 == len(self.firsts)
         return self.firsts[number], self.rows if is_last else self.firsts[number + 1]
 
+    def place_of(self, row: int) -> str:
+        """Where a row comes from, for a message."""
+        return self.pieces[self.overlapping(row, row + 1).start].node.place
+
     def overlapping(self, start: int, stop: int) -> range:
         """The numbers of the pieces that hold these rows."""
         return range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
@@ -134,43 +141,3 @@ class ColumnPlan:
                 end = min(stop, self.starts[at + 1])
                 hasher.update(texts[at].rows(max(start - origin, 0), end - origin).encode())
             yield hasher.hexdigest()
-
-
-def _encoding(column_spec: ColumnSpec, options: Options, most_rows: int | None) -> Encoding:
-    dtype = np.dtype(column_spec.dtype)
-    chunk_bytes = options.chunk_size
-    shard_rows = None
-    if column_spec.element == "number" and None not in column_spec.shape:
-        row_bytes = max(1, math.prod(length or 0 for length in column_spec.shape) * dtype.itemsize)
-        chunk_rows = max(1, min(chunk_bytes // row_bytes, most_rows or chunk_bytes))
-        chunks = max(1, options.shard_size // row_bytes // chunk_rows)
-        if most_rows is not None:
-            chunks = min(chunks, max(1, math.ceil(most_rows / chunk_rows)))
-        shard_rows = chunks * chunk_rows
-        chunk_bytes = chunk_rows * row_bytes if options.format == "zarr" else 0
-    check_storable(
-        dtype, chunk_bytes, column_spec.pieces[0].node.place if column_spec.pieces else column_spec.name, options
-    )
-    return Encoding(
-        column_spec.element,
-        column_spec.dtype,
-        column_spec.shape,
-        options.format,
-        options.codec,
-        chunk_bytes,
-        shard_rows,
-    )
-
-
-def check_storable(dtype: np.dtype[Any], chunk_bytes: int, place: str, options: Options) -> None:
-    """Refuse values that the chosen format or codec cannot hold."""
-    if options.format == "zarr" and dtype.char in "gG":
-        raise Refused(
-            f"{place}: Zarr has no long double. Use --format npy, leave it out with --exclude, "
-            f"or round it with a cast to :{'float64' if dtype.kind == 'f' else 'complex128'}."
-        )
-    name = (options.codec or UNCOMPRESSED).partition(":")[0]
-    if name != UNCOMPRESSED:
-        most = CODECS[name].most_chunk_bytes
-        if most is not None and chunk_bytes > most:
-            raise Refused(f"{place}: {name} cannot compress chunks of {format_size(most)} or more. Use --codec zstd.")

@@ -20,7 +20,16 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
 
 def _field(column: Column) -> dict[str, Any]:
     encoding = column.encoding
-    return {"dtype": type_name(encoding.element, encoding.dtype), "shape": list(encoding.shape), "per": column.per}
+    is_unseen = encoding.image and not encoding.image.axes
+    dtype = "image" if is_unseen else type_name(encoding.element, encoding.dtype)
+    field: dict[str, Any] = {"dtype": dtype, "shape": list(encoding.shape), "per": column.per}
+    if encoding.image:
+        field["image"] = encoding.image.codec or "as in the sources"
+    if encoding.tile:
+        field["tile"] = list(encoding.tile)
+    if column.worst_psnr is not None:
+        field["worst_psnr"] = column.worst_psnr
+    return field
 
 
 def _array(array: SideArray) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def _try_transform(
         run = source_run(inputs, segments, 0, min(recipe.samples, _MOST_EMPTY_LISTS))
         probes[0] = context.workers.apart(probe, [(recipe.transform, recipe.seed, run)])[0]
     first = probes[0]
-    varies_already = any(not column.encoding.dense and not column.encoding.sparse for column in inputs.values())
+    varies_already = any(not column.encoding.uniform and not column.encoding.sparse for column in inputs.values())
     model = Model(first.types, segments.place(0), request.options.selector.ragged or varies_already)
 
     shapes = {name: each.shape for name, each in first.types.items()}

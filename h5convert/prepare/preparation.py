@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from h5convert.common.digests import digest
 from h5convert.execute.workers import InputStamps
 from h5convert.format.columns import Encoding
@@ -17,9 +15,10 @@ from h5convert.format.manifest import SOURCE_INDEX, Column
 from h5convert.format.names import TABLES
 from h5convert.model.options import Options
 from h5convert.output.reconcile import PlannedOutput, ShardInventory, Slot
+from h5convert.plan.encodings import as_asked, check_names, check_storable
 from h5convert.plan.folders import folders
 from h5convert.plan.output import Plan, stats_axis
-from h5convert.plan.shards import ColumnPlan, check_storable
+from h5convert.plan.shards import ColumnPlan
 from h5convert.prepare.first_pass import Recipe
 from h5convert.prepare.sample_ranges import SampleRange, SampleRangeResult, Spilled, power_of_two_up_to
 from h5convert.prepare.sources import SourceSegments
@@ -104,6 +103,8 @@ class Preparation:
     def columns(self) -> list[Column]:
         """In the order of a page's columns."""
         samples = self.recipe.samples
+        if self.recipe.transform:
+            check_names(self.options, self.recipe.types)
         columns = []
         for name, folder in self._folders.items():
             column = Column(folder, "sample", samples, self._encoding(name, self._type(name), self.options))
@@ -130,7 +131,9 @@ class Preparation:
         keys = {}
         for column in self.columns:
             encoding = column.encoding
-            cut = [encoding.format, encoding.codec, encoding.chunk_bytes, encoding.shard_rows]
+            cut: list[object] = [encoding.format, encoding.codec, encoding.chunk_bytes, encoding.shard_rows]
+            if encoding.image or encoding.tile:
+                cut += [encoding.image and encoding.image.codec, encoding.tile]
             own = json.dumps([column.folder, encoding.element, encoding.dtype, encoding.shape, *cut])
             keys[column.folder] = [digest(f"{own} {group}") for group in groups]
         return keys
@@ -182,13 +185,17 @@ class Preparation:
         return name in self.recipe.watched and not any(name in result.changed for result in self.results.values())
 
     def _encoding(self, name: str, value_type: ValueType, options: Options) -> Encoding:
-        chunk_bytes = options.chunk_size
-        shard_rows = None
-        if value_type.is_dense:
+        place = f"the field {name!r}"
+        image = self.inputs[name].encoding.image if name in self.inputs and not self.recipe.transform else None
+        encoding = Encoding(*value_type, options.format, options.codec, options.chunk_size, None, image)
+        encoding = as_asked(encoding, name, place, options)
+        if encoding.is_one_array:
             is_one_group = len(self.cuts) == 2
             shard_rows = power_of_two_up_to(2 * self.cuts[1] - 1) if is_one_group else self.cuts[1]
             row_bytes = max(1, value_type.row_bytes)
-            if options.format == "zarr":
-                chunk_bytes = row_bytes * min(shard_rows, power_of_two_up_to(chunk_bytes / row_bytes))
-        check_storable(np.dtype(value_type.dtype), chunk_bytes, f"the field {name!r}", options)
-        return Encoding(*value_type, options.format, options.codec, chunk_bytes, shard_rows)
+            chunk_bytes = 0
+            if options.format == "zarr" and not encoding.tile:
+                chunk_bytes = row_bytes * min(shard_rows, power_of_two_up_to(options.chunk_size / row_bytes))
+            encoding = replace(encoding, chunk_bytes=chunk_bytes, shard_rows=shard_rows)
+        check_storable(encoding, place)
+        return encoding

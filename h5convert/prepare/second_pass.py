@@ -79,7 +79,7 @@ def _checked(column: PageColumn, value_type: ValueType) -> PageColumn:
 
 def _buckets(job: SecondPassJob, target: Shards) -> Indices:
     """The task's rows, cut into ranges that fit into memory."""
-    overhead = _ROW_OVERHEAD if target.encoding.dense else _BLOB_OVERHEAD
+    overhead = _ROW_OVERHEAD if target.encoding.uniform else _BLOB_OVERHEAD
     rows = max(1, int(job.memory * BUCKET_SHARE / (target.row_bytes + overhead)))
     return np.append(np.arange(job.cuts[0], job.cuts[-1], rows), job.cuts[-1])
 

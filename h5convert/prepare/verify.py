@@ -101,7 +101,9 @@ def _among_results(store: Store, rows: Indices, results: Iterator[Stored]) -> tu
     stored = {name: store.reader(column).take(rows) for name, column in store.manifest.fields.items()}
     for at, result in enumerate(results):
         for name in {*stored, *result}:
-            if name not in stored or name not in result or not _same(as_stored(stored[name][at]), result[name]):
+            if name not in stored or name not in result:
+                return name, at
+            if not _same(as_stored(stored[name][at]), _as_read(store.manifest.fields[name], result[name])):
                 return name, at
     return None
 
@@ -112,13 +114,25 @@ def _among_blocks(
     for first, end, blocks in side_by_side(fields, start, stop):
         for cursor, block in zip(fields, blocks, strict=True):
             name, value_type = cursor.field.name, cursor.field.type
-            stored = store.reader(store.manifest.fields[name]).take(rows[first - start : end - start])
+            column = store.manifest.fields[name]
+            if value_type.element == "bytes":
+                column = column.undecoded
+            stored = store.reader(column).take(rows[first - start : end - start])
             if value_type.is_dense and as_stored(stored) == as_stored(block):
                 continue
             for at, value in enumerate(sample_values(block, value_type)):
-                if not _same(as_stored(stored[at]), as_stored(value)):
+                if not _same(as_stored(stored[at]), _as_read(column, as_stored(value))):
                     return name, first - start + at
     return None
+
+
+def _as_read(column: Column, value: tuple[ValueType, bytes]) -> tuple[ValueType, bytes]:
+    """After what a lossy codec does to it."""
+    (element, dtype, shape), data = value
+    encoding = column.encoding
+    if not encoding.image or (element, dtype, len(shape)) != (encoding.element, encoding.dtype, len(encoding.shape)):
+        return value
+    return as_stored(encoding.image.as_read(np.frombuffer(data, dtype).reshape([size or 0 for size in shape])))
 
 
 def _same(one: tuple[ValueType, bytes], other: tuple[ValueType, bytes]) -> bool:

@@ -10,8 +10,9 @@ import scipy.sparse
 from h5convert.common.memory import Buffers
 from h5convert.common.runs import copy_runs
 from h5convert.format.arrays import shard_writer
-from h5convert.format.columns import Encoding, Packer, objects
+from h5convert.format.columns import Encoding, objects
 from h5convert.format.manifest import Column
+from h5convert.format.packer import Packer
 from h5convert.format.read.columns import ColumnReader
 from h5convert.format.read.files import Files
 from h5convert.format.sparse import SparseRows
@@ -108,7 +109,9 @@ def store(folder, rng, element, shape, storage, dtype=None):
             for part, values in packer.pack(block_of(rows[first:last], encoding)):
                 writers[part].append(values)
         column.shards.append({"rows": stop - start, "files": {part: each.finish() for part, each in writers.items()}})
-    return ColumnReader(column, str(folder), Files()), rows
+    reader = ColumnReader.of(column, str(folder), Files())
+    reader.column = column
+    return reader, rows
 
 
 @pytest.fixture(params=STORAGE)
@@ -193,7 +196,7 @@ def test_the_byte_ranges_of_rows_are_all_that_reading_them_needs(tmp_path, stora
                 else:
                     kept[-spec.index_bytes(record["rows"]) - 4 :] = True
                 np.where(kept, whole, 255).tofile(path)
-        fresh = ColumnReader(reader.column, str(folder), Files())
+        fresh = ColumnReader.of(reader.column, str(folder), Files())
         assert_same([*fresh.take(at)], [rows[row] for row in at])
 
 
@@ -210,7 +213,7 @@ def test_sparse_indices_take_the_narrowest_type_that_holds_the_last_column(tmp_p
         files[part] = writer.finish()
     column.shards.append({"rows": 2, "files": files})
     assert np.load(tmp_path / "x/indices/00000000.npy").dtype == stored_as
-    read = ColumnReader(column, str(tmp_path), Files()).take_sparse(np.array([1, 0]))
+    read = ColumnReader.of(column, str(tmp_path), Files()).take_sparse(np.array([1, 0]))
     assert (read.offsets.tolist(), read.indices.tolist(), read.values.tolist()) == (
         [0, 2, 2],
         [width - 1, 0],

@@ -3,6 +3,8 @@
 TINY = {
     "h5convert.hdf5.file.chunk_index.LISTED_AT_ONCE": 3,
     "h5convert.hdf5.file.chunk_index.MOST_CHUNKS": 300,
+    "h5convert.format.tiles.SLAB_BYTES": 200,
+    "h5convert.hdf5.read.blocks.LARGEST_ROW": 500,
     "h5convert.hdf5.read.direct.FEWEST_SMALL_CHUNKS": 3,
     "h5convert.hdf5.read.direct.LARGEST_SMALL_CHUNK": 64,
     "h5convert.hdf5.read.geometry.MOST_CHUNKS_AT_ONCE": 7,

@@ -1,10 +1,13 @@
 """What `h5convert inspect` finds: what is inside, why it loads slowly, and the command to run."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from h5convert.commands.inspect.diagnose import diagnose
+from h5convert.commands.inspect.glimpses import sizes_on_disk
+from h5convert.commands.inspect.images import with_images
 from h5convert.commands.inspect.outline import differences, outline
 from h5convert.errors import Refused
 from h5convert.events import Listener
@@ -68,13 +71,22 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
         best, *others = suggest(sources, layouts, has_bad_sources(scans))
     except Refused as refusal:
         return advice | {"problem": str(refusal)}
+    notes = list(meaning.notes)
+    if pictures := with_images(best):
+        with contextlib.suppress(Refused):
+            (best,) = suggest(sources, pictures, has_bad_sources(scans))
+            notes.append(
+                ":image gives the colours as Pillow does. For RGB frames that went to OpenCV's imencode as they were, "
+                "as ALOHA's do, :image-bgr is right. `h5convert show OUT --png FILE` shows which it is"
+            )
     return {
         **advice,
         **best.summary,
         **_reading(best, given),
         "bytes": best.plan.nbytes,
         "shards": best.plan.shards,
-        "notes": list(meaning.notes),
+        "disk": sizes_on_disk(best.plan),
+        "notes": notes,
         "warnings": [*meaning.warnings, *best.warnings],
         "diagnosis": diagnose(best.plan, len(scans)),
         "alternatives": [_reading(each, given) for each in others],

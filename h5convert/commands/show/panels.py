@@ -135,7 +135,7 @@ def _of_encoded(data: bytes) -> Panel | None:
     from PIL import Image  # matplotlib depends on it
 
     try:
-        picture = Image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
+        picture = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "WEBP"])
         picture.thumbnail((MOST_PIXELS, MOST_PIXELS))
         if picture.mode in ("L", "I", "I;16"):
             return Panel("grey", np.asarray(picture, np.float64))

@@ -8,10 +8,10 @@ from h5convert.commands.show.labels import Names
 from h5convert.common.memory import Array
 from h5convert.common.moments import Accumulator
 from h5convert.common.words import format_size, some
+from h5convert.format import images
 
 MOST_LISTED = 8  # an array of more values is summed up, and drawn
 _LONGEST_TEXT = 200
-_PICTURE_SIGNATURES = {b"\xff\xd8\xff": "JPEG", b"\x89PNG\r\n\x1a\n": "PNG"}
 
 
 class Described(TypedDict):
@@ -38,12 +38,8 @@ def describe(value: Any, names: Names | None) -> Described:
 def picture_format(value: Any) -> str | None:
     """Whether bytes, or a vector of them, are an encoded picture, and in which format."""
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1:
-        value = value[:8].tobytes()
-    if isinstance(value, bytes):
-        for signature, name in _PICTURE_SIGNATURES.items():
-            if value.startswith(signature):
-                return name
-    return None
+        value = value[: images.SIGNATURE_BYTES].tobytes()
+    return images.format_of(value) if isinstance(value, bytes) else None
 
 
 def _quoted(text: str) -> str:

@@ -7,8 +7,8 @@ from h5convert import storage
 from h5convert.events import Listener
 from h5convert.execute.workers import Workers
 from h5convert.format import block_checksums
-from h5convert.format.base import FileRecord, ShardFile
-from h5convert.format.manifest import Column, Manifest
+from h5convert.format.base import FileRecord
+from h5convert.format.manifest import Manifest
 from h5convert.output.record import load_record
 from h5convert.output.workspace import Workspace
 from h5convert.storage.checksums import digest_file
@@ -21,14 +21,6 @@ class _Expected(NamedTuple):
     record: FileRecord
     side_file: str  # its location
     needs_side_file: bool  # the shards of earlier releases have none
-
-
-def shard_files(location: str, column: Column, number: int) -> dict[str, ShardFile]:
-    """The file of each part of one shard."""
-    return {
-        part: ShardFile(_below(location, column.path(part, number)), record["rows"], record["bytes"])
-        for part, record in column.shards[number]["files"].items()
-    }
 
 
 def check_files(location: str, manifest: Manifest, workers: Workers, listener: Listener) -> list[str]:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.commands.verify.files import shard_files
 from h5convert.events import Listener
 from h5convert.execute.statistics import StatsJob, shard_moments, summarize
 from h5convert.execute.workers import Step, Workers
@@ -22,8 +21,10 @@ def check_stats(location: str, manifest: Manifest, workers: Workers, listener: L
     problems = []
     for name, stored in manifest.stats.items():
         column = manifest.fields[name]
-        numbers = range(len(column.shards))
-        jobs = [StatsJob(column.encoding, shard_files(location, column, number), axes[name]) for number in numbers]
+        jobs = [
+            StatsJob(column.encoding, shard["rows"], column.shard_files(location, number), axes[name])
+            for number, shard in enumerate(column.shards)
+        ]
         step = Step("statistics", [job.files["values"].size for job in jobs])
         shards = workers.metered(shard_moments, jobs, step, listener)
         computed = summarize(shards, per_index=axes[name] is not None)

@@ -9,17 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from h5convert.commands.verify.files import shard_files
 from h5convert.common.memory import Array
 from h5convert.common.words import format_shape
 from h5convert.events import Listener
 from h5convert.execute import progress
 from h5convert.execute.task import rows_of
 from h5convert.execute.workers import Step, Workers
+from h5convert.format import tiles
 from h5convert.format.arrays import open_array
 from h5convert.format.base import ShardFile
-from h5convert.format.columns import Encoding, Packer
+from h5convert.format.columns import Encoding
 from h5convert.format.manifest import Column, Manifest
+from h5convert.format.packer import Packer
+from h5convert.format.read.columns import ColumnReader
+from h5convert.format.read.decoded import UnreadableRow
 from h5convert.format.read.files import Files
 from h5convert.hdf5.read.blocks import Block
 from h5convert.hdf5.read.reader import Reader
@@ -63,8 +66,13 @@ def compare_structure(stored: Iterable[Column], planned: Iterable[Column]) -> li
 def _outline(column: Column | None) -> str:
     if column is None:
         return "nothing"
-    encoding = column.encoding
+    encoding = _as_in_the_sources(column.encoding)
     return f"{column.rows:,} rows of {encoding.element} {np.dtype(encoding.dtype)} {format_shape(encoding.shape)}"
+
+
+def _as_in_the_sources(encoding: Encoding) -> Encoding:
+    """Images that the sources hold as files are compared as files."""
+    return encoding.undecoded if encoding.image and not encoding.image.codec else encoding
 
 
 def compare_values(
@@ -84,7 +92,7 @@ def compare_values(
         folder = run.keys[0]
         overlapping = _overlapping(shards[folder], run.cuts[0], run.cuts[-1])
         row_bytes = task.nbytes // (run.cuts[-1] - run.cuts[0])
-        work.append(_Comparison(folder, stored[folder].encoding, run, overlapping, row_bytes))
+        work.append(_Comparison(folder, _as_in_the_sources(stored[folder].encoding), run, overlapping, row_bytes))
 
     step = Step("comparing", [task.nbytes for task in tasks])
     batch = BATCH_BYTES // max([1, *step.sizes])
@@ -96,7 +104,7 @@ def compare_values(
 def _stored_shards(location: str, column: Column) -> list[_StoredShard]:
     starts = [0, *accumulate(shard["rows"] for shard in column.shards)]
     return [
-        _StoredShard(starts[number], starts[number + 1], shard_files(location, column, number))
+        _StoredShard(starts[number], starts[number + 1], column.shard_files(location, number))
         for number in range(len(column.shards))
     ]
 
@@ -109,7 +117,9 @@ def _overlapping(shards: list[_StoredShard], start: int, stop: int) -> list[_Sto
 
 
 def _first_difference(memory: int, comparison: _Comparison) -> str | None:
-    readers = (_ShardReader(comparison.encoding, shard) for shard in comparison.shards)
+    encoding = comparison.encoding
+    kind = _DecodedShard if encoding.image or encoding.tile else _FlatShard
+    readers = (kind(encoding, shard) for shard in comparison.shards)
     stored = next(readers)
     row = comparison.source.cuts[0]
     with Reader(memory) as source:
@@ -120,14 +130,50 @@ def _first_difference(memory: int, comparison: _Comparison) -> str | None:
                 part = block[: stored.shard.stop - row]
                 if not stored.holds(row, part):
                     origin = piece.node.place if piece.node.file else "the sources' segments, names or attributes"
-                    return f"{comparison.folder}: row {stored.first_differing(row, part):,} differs from {origin}"
+                    return f"{comparison.folder}: row {_first_differing(stored, row, part):,} differs from {origin}"
                 block = block[len(part) :]
                 row += len(part)
                 progress.count(len(part) * comparison.row_bytes)
     return None
 
 
-class _ShardReader:
+def _first_differing(stored: "_FlatShard | _DecodedShard", row: int, block: Block) -> int:
+    """Of a block that the shard does not hold."""
+    while len(block) > 1:
+        half = len(block) // 2
+        if stored.holds(row, block[:half]):
+            row += half
+            block = block[half:]
+        else:
+            block = block[:half]
+    return row
+
+
+class _DecodedShard:
+    """Compares rows with what a reader makes of one shard's images or tiles."""
+
+    def __init__(self, encoding: Encoding, shard: _StoredShard) -> None:
+        self.shard = shard
+        self._encoding = encoding
+        self._reader = ColumnReader(encoding, [shard.stop - shard.start], [shard.files], Files())
+
+    def holds(self, row: int, block: Block) -> bool:
+        assert isinstance(block, np.ndarray)
+        encoding = self._encoding
+        for at, expected in enumerate(block, row - self.shard.start):
+            if tuple(self._reader.shapes(np.array([at]))[0]) != expected.shape:
+                return False
+            for slab, values in tiles.in_slabs(expected, encoding.tile or (), np.dtype(encoding.dtype).itemsize):
+                try:
+                    stored = self._reader.take_slab(at, slab)
+                except UnreadableRow:
+                    return False
+                if _bits(stored) != _bits(encoding.image.as_read(values) if encoding.image else values):
+                    return False
+        return True
+
+
+class _FlatShard:
     """Compares rows with one shard in the flat form that it stores, so that no string has to be decoded."""
 
     def __init__(self, encoding: Encoding, shard: _StoredShard) -> None:
@@ -158,17 +204,6 @@ class _ShardReader:
                 return False
             first = int(offsets[0])
         return all(self._has(part, first, expected[part]) for part in ("indices", "values") if part in expected)
-
-    def first_differing(self, row: int, block: Block) -> int:
-        """Of a block that the shard does not hold."""
-        while len(block) > 1:
-            half = len(block) // 2
-            if self.holds(row, block[:half]):
-                row += half
-                block = block[half:]
-            else:
-                block = block[:half]
-        return row
 
     def _has(self, part: str, first: int, values: Array) -> bool:
         stored = self._read(part, first, len(values))

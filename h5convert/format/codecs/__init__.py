@@ -36,6 +36,12 @@ CODECS = {
 }
 
 
+IMAGE_CODECS = {  # for a field of pixels, in any format. format/images.py has them
+    "png": CodecEntry("", levels=range(0), default_level=0),
+    "jpeg": CodecEntry("", levels=range(1, 101), default_level=90),
+}
+
+
 @functools.cache
 def codec(spelled: str, itemsize: int) -> Codec:
     """The codec for `NAME:LEVEL` or `none`, and values of `itemsize` bytes."""

@@ -1,6 +1,6 @@
 """Reads rows of one column, whichever shards they lie in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,37 +8,52 @@ import numpy as np
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.format.arrays import open_array
 from h5convert.format.base import ByteRanges, ShardFile
+from h5convert.format.columns import Encoding
 from h5convert.format.manifest import Column
+from h5convert.format.read.decoded import Decoder, same_shapes
 from h5convert.format.read.files import Files
-from h5convert.format.read.packed import PackedColumn
+from h5convert.format.read.images import ImageDecoder
+from h5convert.format.read.packed import PackedColumn, padded_batches
+from h5convert.format.read.tiles import TileDecoder
 from h5convert.format.sparse import SparseRows
 
 
 class ColumnReader:
-    """Rows of a dense or sparse column come as one array, all others as a list. Callers check that the rows exist."""
+    """Rows of one shape come as one array, sparse ones too, and others as a list. Callers check that they exist."""
 
-    def __init__(self, column: Column, location: str, files: Files) -> None:
-        self.column = column
-        self._encoding = column.encoding
+    def __init__(
+        self, encoding: Encoding, shard_rows: Sequence[int], shards: Sequence[Mapping[str, ShardFile]], files: Files
+    ) -> None:
+        """`shards` has each one's files, by part."""
+        self.encoding = encoding
         self._parts = {
-            part: open_array(spec, _shard_files(column, location, part), files)
-            for part, spec in column.encoding.parts.items()
+            part: open_array(spec, [shard[part] for shard in shards], files) for part, spec in encoding.parts.items()
         }
         self._values = self._parts["values"]
-        self._packed = PackedColumn(column.encoding, [shard["rows"] for shard in column.shards], self._parts)
+        self._packed = PackedColumn(encoding, shard_rows, self._parts)
+        self._decoder: Decoder | None = None
+        if encoding.image or encoding.tile:
+            self._decoder = (ImageDecoder if encoding.image else TileDecoder)(encoding, shard_rows, self._parts)
+
+    @staticmethod
+    def of(column: Column, location: str, files: Files) -> "ColumnReader":
+        shards = [column.shard_files(location, number) for number in range(len(column.shards))]
+        return ColumnReader(column.encoding, [shard["rows"] for shard in column.shards], shards, files)
 
     def read(self, start: int, stop: int) -> Array | list[Any]:
         """The rows from `start` to `stop`."""
-        if self._encoding.dense:
+        if self.encoding.dense:
             return self._values.read(start, stop)
         return self.take(np.arange(start, stop))
 
     def take(self, rows: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
         """These rows, in this order. Sparse rows are made dense."""
-        if self._encoding.dense:
+        if self.encoding.dense:
             return self._values.take(rows, allocate)
-        if self._encoding.sparse:
+        if self.encoding.sparse:
             return self._packed.take_sparse(rows).to_dense(allocate)
+        if self._decoder:
+            return self.take_boxes(rows, np.empty((len(rows), 0), np.int64), (), allocate)
         return self._packed.take(rows)
 
     def take_sparse(self, rows: Indices) -> SparseRows:
@@ -49,7 +64,12 @@ class ColumnReader:
         self, rows: Indices, batch_size: int, value: Any, allocate: Allocator = np.empty
     ) -> list[tuple[Array, Indices]]:
         """Batches of these rows of a ragged column, padded with `value` at the end of each axis; with their shapes."""
-        return self._packed.take_padded(rows, batch_size, value, allocate)
+        if not self._decoder:
+            return self._packed.take_padded(rows, batch_size, value, allocate)
+        shapes = self.shapes(rows)
+        padded = padded_batches(shapes, batch_size, value, np.dtype(self.encoding.dtype), allocate)
+        self._decoder.fill(rows, np.zeros_like(shapes), padded.rows())
+        return padded.batches
 
     def take_boxes(
         self, rows: Indices, corners: Indices, box: Sequence[int], allocate: Allocator = np.empty
@@ -58,60 +78,59 @@ class ColumnReader:
 
         The axes before those come whole. If one of them varies between rows, the boxes come as a list.
         """
-        if self._encoding.ragged:
+        firsts = rows
+        if self.encoding.ragged and not self._decoder:
             runs, shapes = self._packed.locate(rows)
             firsts = runs.firsts
         else:
             shapes = self.shapes(rows)
-            firsts = rows
         whole_axes = shapes.shape[1] - len(box)
         if (corners < 0).any() or (corners + box > shapes[:, whole_axes:]).any():
-            raise IndexError(f"a box of {tuple(box)} reaches outside its row of {self.column.folder!r}")
-        if self._encoding.sparse:
+            raise IndexError(f"a box of {tuple(box)} reaches outside its row")
+        if self.encoding.sparse:
             return self.take_sparse(rows).cut(corners[:, 0], box[0]).to_dense(allocate)
 
-        dtype = self._values.spec.dtype
+        dtype = np.dtype(self.encoding.dtype)
         result: Array | list[Array]
-        if None in self._encoding.shape[:whole_axes]:
+        if None in self.encoding.shape[:whole_axes]:
             result = [np.empty((*whole, *box), dtype) for whole in shapes[:, :whole_axes].tolist()]
         else:
-            result = allocate((len(rows), *self._encoding.fixed_shape[:whole_axes], *box), dtype)
+            result = allocate((len(rows), *self.encoding.fixed_shape[:whole_axes], *box), dtype)
+        if self._decoder:
+            self._decoder.fill(rows, np.hstack([np.zeros_like(shapes[:, :whole_axes]), corners]), result)
+            return result
         filled = np.flatnonzero(shapes.all(axis=1))  # an empty row lies in no shard
         outs = [result[place] for place in filled.tolist()]
         self._values.read_boxes(firsts[filled], shapes[filled], corners[filled], outs)
         return result
 
+    def take_slab(self, row: int, slab: Sequence[slice]) -> Array:
+        """One box of one row, on all its axes."""
+        corner = np.array([[along.start for along in slab]], np.int64)
+        return np.asarray(self.take_boxes(np.array([row]), corner, [along.stop - along.start for along in slab])[0])
+
     def shapes(self, rows: Indices) -> Indices:
         """A row with the shape of each of these rows, from the index alone. That of one text is its length in bytes."""
-        if self._encoding.dense or self._encoding.sparse:
-            return np.tile(np.array(self._encoding.fixed_shape, np.int64), (len(rows), 1))
-        return self._packed.shapes(rows)
+        if self.encoding.uniform or self.encoding.sparse:
+            return same_shapes(self.encoding.fixed_shape, len(rows))
+        return (self._decoder or self._packed).shapes(rows)
 
     def lengths(self, rows: Indices) -> Indices:
         """The length of each row on the first axis that varies; or on the first axis, if none does."""
         shapes = self.shapes(rows)
         if not shapes.shape[1]:
             raise ValueError("a single number has no length")
-        axis = self._encoding.shape.index(None) if None in self._encoding.shape else 0
+        axis = self.encoding.shape.index(None) if None in self.encoding.shape else 0
         return np.ascontiguousarray(shapes[:, axis])
 
     def ranges(self, rows: Indices) -> Iterator[ByteRanges]:
         """The bytes of the shard files that hold these rows. To find them may read offsets and indexes."""
-        if self._encoding.dense:
+        if self.encoding.dense:
             return self._values.ranges(rows, np.ones_like(rows))
-        return self._packed.ranges(rows)
+        return (self._decoder or self._packed).ranges(rows)
 
     def verify(self) -> None:
         """Raise unless every shard has its checksum. The first call reads them all, so this is for small columns."""
         for array in self._parts.values():
             for number in range(len(array.shards)):
                 array.verify(number)
-
-
-def _shard_files(column: Column, location: str, part: str) -> list[ShardFile]:
-    files = []
-    for number, shard in enumerate(column.shards):
-        record = shard["files"][part]
-        path = f"{location.rstrip('/')}/{column.path(part, number)}"
-        files.append(ShardFile(path, record["rows"], record["bytes"], record["xxh3"]))
-    return files

@@ -91,12 +91,14 @@ class Locator:
 
         sound = (firsts >= 0) & (firsts <= ends) & (ends <= totals) & (shapes >= 0).all(axis=1)
         with np.errstate(over="ignore", invalid="ignore"):
-            sound &= shapes.prod(axis=1, dtype=np.float64) == ends - firsts  # as floats, which do not wrap round
+            grids = -(-shapes // self._encoding.tile) if self._encoding.tile else shapes
+            sound &= grids.prod(axis=1, dtype=np.float64) == ends - firsts  # as floats, which do not wrap round
         for axis, length in enumerate(self._encoding.shape):
             if length is not None:
                 sound &= shapes[:, axis] == length
-        self._require("index", shards, sound)
-        self._verify("index", shards[firsts == ends])  # nothing bounds the other axes of an empty row
+        self.require("index", shards, sound)
+        # Nothing bounds the other axes of an empty row, or says where in its last tiles a row ends.
+        self._verify("index", shards if self._encoding.tile else shards[firsts == ends])
         return Elements(shards, firsts, ends - firsts, shapes)
 
     def _runs(self, shards: Indices, elements: Indices) -> ValueRuns:
@@ -109,13 +111,13 @@ class Locator:
         starts = bounds[: len(places)]
         stops = bounds[len(places) :]
         lengths = stops - starts
-        self._require("offsets", shards, (starts >= 0) & (starts <= stops) & (stops <= values.lengths[shards]))
+        self.require("offsets", shards, (starts >= 0) & (starts <= stops) & (stops <= values.lengths[shards]))
         if "offsets" not in self._unverified:
             mean_length = values.starts.item(-1) // offsets.starts.item(-1) + 1
             self._verify("offsets", shards[lengths > ODD_LENGTH_FACTOR * mean_length])
         return ValueRuns(values.starts[shards] + starts, lengths)
 
-    def _require(self, part: str, shards: Indices, sound: Array) -> None:
+    def require(self, part: str, shards: Indices, sound: Array) -> None:
         if np.count_nonzero(sound) < len(sound):
             array = self._parts[part]
             shard = array.shards[shards[sound.argmin()]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,26 +59,13 @@ class PackedColumn:
     ) -> list[tuple[Array, Indices]]:
         """For each batch of these rows: one array with room for its largest on each axis, and the shape of each."""
         runs, shapes = self.locate(rows)
-        if not len(rows):
-            return []
-        firsts = np.arange(0, len(rows), batch_size)
-        counts = np.diff(firsts, append=len(rows))
-        rooms = np.maximum.reduceat(shapes, firsts)
-        places = offsets_of(rooms.prod(axis=1).repeat(counts))  # of each row, in one buffer for all batches
-        flat = allocate((int(places[-1]),), self._values.spec.dtype)
-        _fill(flat, value)
-        batches = [
-            (flat[places[first] : places[first + count]].reshape(count, *room), shapes[first : first + count])
-            for first, count, room in zip(firsts.tolist(), counts.tolist(), rooms.tolist(), strict=True)
-        ]
-        if shapes.shape[1] == 1 or (shapes[:, 1:] == rooms[:, 1:].repeat(counts, axis=0)).all():
-            # Only the first axis is padded, so each row stays one run and goes straight to its place.
-            self._values.read_into(*runs, flat, places[:-1])
-            return batches
-        targets = (target for padded, _ in batches for target in padded)
-        for target, array, shape in zip(targets, self._values.read_each(*runs), shapes.tolist(), strict=True):
-            target[tuple(map(slice, shape))] = array.reshape(shape)
-        return batches
+        padded = padded_batches(shapes, batch_size, value, self._values.spec.dtype, allocate)
+        if padded.keeps_runs:
+            self._values.read_into(*runs, padded.flat, padded.places)
+        else:
+            for target, array in zip(padded.rows(), self._values.read_each(*runs), strict=True):
+                target[...] = array.reshape(target.shape)
+        return padded.batches
 
     def take_sparse(self, rows: Indices) -> SparseRows:
         """The rows of a sparse column, as they are stored."""
@@ -119,6 +106,40 @@ class PackedColumn:
         if self._encoding.element == "text":
             return [decode(data[start:stop]) for start, stop in bounds]
         return [data[start:stop] for start, stop in bounds]
+
+
+class PaddedBatches(NamedTuple):
+    """Room for some rows, in one buffer that holds the padding already."""
+
+    batches: list[tuple[Array, Indices]]  # each an array, and the shapes of its rows
+    flat: Array
+    places: Indices  # of each row in `flat`
+    keeps_runs: bool  # whether only the first axis is padded, so that each row's values stay together
+
+    def rows(self) -> list[Array]:
+        """For each row, the view that its values go into."""
+        return [
+            room[tuple(map(slice, shape))]
+            for batch, shapes in self.batches
+            for room, shape in zip(batch, shapes.tolist(), strict=True)
+        ]
+
+
+def padded_batches(
+    shapes: Indices, batch_size: int, value: Any, dtype: np.dtype[Any], allocate: Allocator
+) -> PaddedBatches:
+    firsts = np.arange(0, len(shapes), batch_size)
+    counts = np.diff(firsts, append=len(shapes))
+    rooms = np.maximum.reduceat(shapes, firsts) if len(shapes) else shapes
+    places = offsets_of(rooms.prod(axis=1).repeat(counts))
+    flat = allocate((int(places[-1]),), dtype)
+    _fill(flat, value)
+    batches = [
+        (flat[places[first] : places[first + count]].reshape(count, *room), shapes[first : first + count])
+        for first, count, room in zip(firsts.tolist(), counts.tolist(), rooms.tolist(), strict=True)
+    ]
+    keeps_runs = shapes.shape[1] == 1 or bool((shapes[:, 1:] == rooms[:, 1:].repeat(counts, axis=0)).all())
+    return PaddedBatches(batches, flat, places[:-1], keeps_runs)
 
 
 def _fill(flat: Array, value: Any) -> None:

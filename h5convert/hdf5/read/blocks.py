@@ -1,7 +1,8 @@
 """Streams a piece as blocks of rows. Whatever is converted or compared passes through here."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -9,15 +10,17 @@ from h5convert.common.memory import Array
 from h5convert.common.runs import offsets_of
 from h5convert.format.columns import objects
 from h5convert.format.sparse import SparseRows
+from h5convert.format.tiles import LargeRow, Slab
 from h5convert.hdf5.read.bands import bands
 from h5convert.hdf5.read.casts import cast
 from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.read.sparse_blocks import sparse_blocks
 from h5convert.hdf5.read.sparse_lines import cut_by_entries
-from h5convert.model.boxes import Piece, as_slice
+from h5convert.model.boxes import Piece, RowBox, as_slice
 from h5convert.model.catalog import Node
-from h5convert.model.structures import Entries, Runs, SparseMatrix, uneven_entries
+from h5convert.model.structures import Entries, Runs, SparseMatrix, episodes_of, uneven_entries
 
+LARGEST_ROW = 64 << 20  # of a tiled column, that is read whole. Fresh pages for more would cost more than they save
 _PYTHON_OBJECT = 120  # the bytes that a string or an array costs beyond its values
 
 Block = Array | SparseRows
@@ -61,6 +64,34 @@ def array_blocks(
         yield block[max(start - row, 0) : stop - row]
         row += rows
         del values, block  # so that their memory serves the next
+
+
+def large_rows(reader: Reader, piece: Piece, dtype: str, start: int, stop: int) -> Iterator[Array] | None:
+    """Blocks of one `LargeRow` each, if these rows of numbers are too large to be read whole."""
+    node, view, _ = piece
+    most_bytes = min(reader.largest_block, LARGEST_ROW)
+    views: Iterable[RowBox]
+    if runs := episodes_of(node):
+        bounds = runs.bounds[as_slice(view.box[0][start:stop])].tolist()
+        node, views = runs.values, [runs.cropped.part(runs.axis, *each).whole() for each in bounds]
+        largest = max((math.prod(each.shape) for each in views), default=0)
+    elif node.entry_shape or view.fold > 1:
+        return None
+    else:
+        views = (view if view.axis is None else view.cut(row, row + 1) for row in range(start, stop))
+        largest = math.prod(view.shape)
+    element_bytes = _element_cost(node, dtype)
+    if largest * element_bytes <= most_bytes:
+        return None
+    slab_bytes = most_bytes * np.dtype(dtype).itemsize // element_bytes
+    read = functools.partial(_read_slab, reader, node, dtype)
+    return (objects([LargeRow(each.shape, functools.partial(read, each), slab_bytes)]) for each in views)
+
+
+def _read_slab(reader: Reader, node: Node, dtype: str, row: RowBox, slab: Slab) -> Array:
+    box = row.part_of_row(slab)
+    values = cast(reader.read(node, box), dtype, node, box, row.axis or 0)
+    return values.reshape([along.stop - along.start for along in slab])
 
 
 def _cost(piece: Piece, dtype: str) -> int:

@@ -16,7 +16,7 @@ from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.read.h5py_reader import H5pyReader
 from h5convert.model.boxes import Box, Piece
 from h5convert.model.catalog import Node
-from h5convert.model.structures import Categorical, Unpacked
+from h5convert.model.structures import Categorical, ImageFiles, Unpacked
 from h5convert.storage import ranges
 from h5convert.storage.ranges import RemoteFile
 
@@ -113,9 +113,9 @@ class ReadAhead:
         """The pieces cut along their rows, in the order in which those are read."""
         for piece in pieces:
             node = piece.node
-            while isinstance(node.structure, Categorical | Unpacked):
+            while isinstance(node.structure, Categorical | Unpacked | ImageFiles):
                 node = node.structure.parts[0]
-            box = piece.view.box[: node.rank]
+            box = (*piece.view.box, *map(range, node.shape[len(piece.view.box) :]))[: node.rank]
             if node.structure or not all(box) or any(indices.step < 0 for indices in box):
                 continue
             if node.leaf.width:  # or else its values lie elsewhere, and their size is not known

@@ -16,10 +16,10 @@ from h5convert.hdf5.read import lengths
 from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.read.h5py_reader import H5pyReader, unreadable
 from h5convert.hdf5.read.read_ahead import ReadAhead
-from h5convert.hdf5.structures import categorical, cells, matlab, packing, text
+from h5convert.hdf5.structures import categorical, cells, images, matlab, packing, text
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
-from h5convert.model.structures import Categorical, Cells, Chars, EncodedText, Unpacked, held_values
+from h5convert.model.structures import Categorical, Cells, Chars, EncodedText, ImageFiles, Unpacked, held_values
 
 LARGEST_BLOCK = 16 << 30  # whatever the memory; a larger one saves no pass worth saving
 BLOCK_PER_THREAD = 1 << 20  # it should stay in the CPU's cache
@@ -91,6 +91,8 @@ class Reader:
                 return packing.read(self.read, node, structure, box)
             case EncodedText() as structure:
                 return text.read(self.read, node, structure, box)
+            case ImageFiles() as structure:
+                return images.read(self.read, node, structure, box)
             case Chars() as structure:
                 return matlab.read_chars(self.read, structure, box)
             case Cells() as structure:
@@ -102,12 +104,16 @@ class Reader:
 
     def has_lengths(self, node: Node) -> bool:
         """Whether `lengths` can be expected to do without reading the values."""
+        if isinstance(node.structure, ImageFiles):
+            return self.has_lengths(node.structure.stored)
         if node.structure:
             return isinstance(node.structure, Cells)
         return lengths.can_be_seen(node)
 
     def lengths(self, node: Node, box: Box) -> Array:
         """The length of each element of variable length."""
+        if isinstance(node.structure, ImageFiles):
+            return self.lengths(node.structure.stored, box)
         if isinstance(node.structure, Cells):
             return _boxed(node.structure.counts, box)
         if self.has_lengths(node) and all(box):

@@ -14,11 +14,12 @@ from h5convert.format.columns import objects
 from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.tree import Absent, Dangling, Object, Tree, join
 from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions
+from h5convert.hdf5.structures import images
 from h5convert.model import globs
 from h5convert.model.captures import captures, fill
 from h5convert.model.catalog import MEMORY, Node, in_memory
 from h5convert.model.structures import Categorical
-from h5convert.model.syntax import FieldSpec, escape
+from h5convert.model.syntax import IMAGE_CASTS, FieldSpec, escape
 
 _SEARCHED_FOR_ATTRIBUTES = 200  # objects
 
@@ -37,8 +38,12 @@ def look_up(finder: NodeFinder, start: Object, origin: str, spec: FieldSpec, rea
     try:
         obj, path, members = tree.descend(start, origin, globs.levels(spec.path))
         if spec.attribute:
-            return _attribute(tree, obj, path, members, spec, reading.spec)
-        return finder.named(obj, path, members, spec.name, reading)
+            nodes = _attribute(tree, obj, path, members, spec, reading.spec)
+        else:
+            nodes = finder.named(obj, path, members, spec.name, reading)
+        if spec.cast in IMAGE_CASTS:
+            return {name: images.find(node, name) or node for name, node in nodes.items()}
+        return nodes
     except Absent as error:
         hint = str(error) or tree.hint(spec.path, start, origin)
         raise Lacking(f"{_wanted(origin, spec)} does not exist. {hint}") from None

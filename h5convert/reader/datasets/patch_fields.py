@@ -8,9 +8,10 @@ import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.runs import offsets_of
+from h5convert.common.words import shell_command
 from h5convert.errors import InvalidArgument
 from h5convert.format.codecs import UNCOMPRESSED
-from h5convert.format.columns import Encoding
+from h5convert.model.syntax import escape
 from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.reader.datasets.windows import WindowRows, Windows
 from h5convert.reader.store.rows import in_blocks
@@ -84,32 +85,33 @@ class CutField:
             return np.array([shape[first_axis:]], np.int64)
         extents = np.empty((len(self._dataset), len(self._box)), np.int64)
         for at in in_blocks(len(self._dataset)):
-            located = self._dataset.locate(self.name, at)
-            assert located, "only a stored field varies"
-            reader, rows = located
-            extents[at] = reader.shapes(rows)[:, first_axis:]
+            extents[at] = self._dataset.shapes(self.name, at)[:, first_axis:]
         return extents
 
     def read(self, places: Places, allocate: Allocator) -> Array | list[Any]:
-        located = self._dataset.locate(self.name, places.samples)
-        if located is None or not self._box:
+        if not self._box:
             return self._dataset.values(self.name, places.samples, allocate)
-        reader, rows = located
-        return reader.take_boxes(rows, places.corners, self._box, allocate)
+        return self._dataset.boxes(self.name, places.samples, places.corners, self._box, allocate)
 
     def cost_warning(self) -> str | None:
         """What to tell the user, if far more than the box has to be decoded."""
-        encoding = _encoding_of(self._dataset, self.name)
-        if encoding is None or not encoding.dense or encoding.codec in (None, UNCOMPRESSED):
+        encoding = self._dataset.encoding_of(self.name)
+        if not encoding or not self._box or encoding.tile or encoding.image or encoding.codec in (None, UNCOMPRESSED):
             return None
-        shape = encoding.fixed_shape
-        factor = math.prod(shape[len(shape) - len(self._box) :]) / math.prod(self._box)
+        if encoding.sparse or not len(self._dataset) or (encoding.ragged and len(self._box) == 1):
+            return None
+        # A chunk of a dense field holds whole samples. One of a ragged field holds whole lines, or even planes.
+        extents = np.median(self.extents(), axis=0)
+        axes = slice(None) if encoding.dense else slice(-1, None)
+        factor = math.prod(extents[axes]) / math.prod(self._box[axes])
         if factor < _COSTLY_FACTOR:
             return None
+        tile = ",".join(str(max(1, length // 2)) for length in self._box)
+        option = shell_command(["--chunk-shape", f"{escape(self.name)}={tile}"])
         return (
-            f"{self._dataset.store.path}: {self.name!r} is compressed in chunks of whole samples, so each patch "
-            f"decodes {factor:,.0f} times its size or more. To read only the box, convert with --format npy, "
-            "or with --codec none."
+            f"{self._dataset.store.path}: {self.name!r} is compressed in chunks of whole "
+            f"{'samples' if encoding.dense else 'lines'}, so each patch decodes {factor:,.0f} times its size or more. "
+            f"To read little more than the box, convert with {option}, or with --format npy."
         )
 
 
@@ -187,11 +189,5 @@ def fields_to_cut(dataset: ShardDataset | Windows, names: str | Iterable[str] | 
 
 
 def _is_one_array(dataset: ShardDataset, name: str) -> bool:
-    encoding = _encoding_of(dataset, name)
-    return encoding is None or encoding.dense or encoding.ragged or encoding.sparse
-
-
-def _encoding_of(dataset: ShardDataset, name: str) -> Encoding | None:
-    """None for a position, such as `_row`."""
-    column = dataset.store.manifest.fields.get(name)
-    return None if column is None else column.encoding
+    encoding = dataset.encoding_of(name)
+    return encoding is None or encoding.uniform or encoding.ragged or encoding.sparse

@@ -12,7 +12,7 @@ from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.moments import fill_value_warning
 from h5convert.common.words import some
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.format.read.columns import ColumnReader
+from h5convert.format.columns import Encoding
 from h5convert.reader.batching.padding import Padded, PadValue, fill_value, put_column
 from h5convert.reader.batching.samples import (
     Columns,
@@ -43,7 +43,7 @@ class ShardDataset(BatchDataset):
     `rng`. With `as_tuple`, samples and a DataLoader's batches are tuples in the order of `fields`.
 
     A bucket is read through a cache in the folder `cache`, of at most `cache_size`, and so is a folder if `cache` is
-    given. `storage_options` configure the bucket's client.
+    given. `storage_options` configure the bucket's client. Without `decode_images`, an image is the bytes of its file.
     """
 
     def __init__(
@@ -55,12 +55,13 @@ class ShardDataset(BatchDataset):
         cache: str | os.PathLike[str] | bool | None = None,
         cache_size: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        decode_images: bool = True,
     ) -> None:
         self.store = Store(path, cache, cache_size, storage_options)
         self.transform = transform
         self.as_tuple = as_tuple
         manifest = self.store.manifest
-        self._output = Fields(self.store)
+        self._output = Fields(self.store, decode_images)
         self._names = self._output.known(manifest.fields if fields is None else fields)
         self._stored_shapes: dict[str, Shape | None] = {name: self._output.stored_shape(name) for name in self._names}
         self._rows: Rows = Rows.of_runs([0], [manifest.samples])
@@ -248,12 +249,22 @@ class ShardDataset(BatchDataset):
         self.known(name)
         return self._output.field(name)
 
-    def locate(self, name: str, at: Indices) -> tuple[ColumnReader, Indices] | None:
-        """The reader of a field's column, and the rows in it of these samples. None for a position, such as `_row`."""
+    def encoding_of(self, name: str) -> Encoding | None:
+        """None for a position, such as `_row`."""
         column = self._output.column(name)
-        if column is None:
-            return None
-        return self.store.reader(column), self._output.column_rows(column, self._rows.lookup(at))
+        return column.encoding if column else None
+
+    def shapes(self, name: str, at: Indices) -> Indices:
+        """A row with the shape of each of these samples' values in a stored field. Those are not read."""
+        column = self._output.column(name)
+        assert column
+        return self.store.reader(column).shapes(self._output.column_rows(column, self._rows.lookup(at)))
+
+    def boxes(
+        self, name: str, at: Indices, corners: Indices, box: Sequence[int], allocate: Allocator
+    ) -> Array | list[Any]:
+        """A box from the last axes of each of these samples' values in a stored field."""
+        return self._output.boxes(name, self._rows.lookup(at), corners, box, allocate)
 
     def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
         return self._output.values(name, self._rows.lookup(at), allocate)
@@ -270,8 +281,7 @@ class ShardDataset(BatchDataset):
             column = self._output.column(name)
             if column and column.encoding.ragged:
                 fill = fill_value(value, name, np.dtype(column.encoding.dtype))
-                own_rows = self._output.column_rows(column, rows)
-                padded = self.store.reader(column).take_padded(own_rows, batch_size, fill, allocate)
+                padded = self._output.padded(name, rows, batch_size, fill, allocate)
                 for batch, (array, shapes) in zip(batches, padded, strict=True):
                     batch.columns[name], batch.shapes[name] = array, shapes
                 continue

@@ -13,6 +13,7 @@ from h5convert.storage.machine import usable_cpus
 
 JOBS_PER_THREAD = 2  # one in hand and one waiting, so that no thread idles while the loop wakes up
 _MOST_THREADS = 4  # by default; more would only wait for memory
+_MOST_DECODING_THREADS = 8  # the same, where they would wait for the GIL
 _SHORT_VALUE_BYTES = 16 << 10
 
 
@@ -51,6 +52,8 @@ class BackEnd(ABC):
 def default_threads(dataset: Any) -> int:
     """Short ragged values are copied one by one under the GIL, and a second thread would only fight over it."""
     ours = as_ours(dataset)
+    if ours is not None and any({"images", "tiles"} & set(store.manifest.features) for store in ours.stores):
+        return min(_MOST_DECODING_THREADS, usable_cpus())
     if ours is not None and ours.is_plain and not ours.streams and ours.sample_bytes() < _SHORT_VALUE_BYTES:
         is_ragged = any(None in field.shape for field in ours.fields.values())
         if is_ragged and all(store.manifest.format == "npy" for store in ours.stores):

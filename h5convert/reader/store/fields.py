@@ -2,15 +2,16 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.words import nearest
-from h5convert.errors import InvalidArgument
+from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.manifest import SOURCE_INDEX, Column
+from h5convert.format.read.decoded import UnreadableRow
 from h5convert.format.sparse import SparseRows
 from h5convert.model.syntax import parse_stats
 from h5convert.reader.store.rows import in_blocks, run_of
@@ -45,8 +46,9 @@ def samples_in_pass(sample_bytes: int) -> int:
 class Fields:
     """A dataset and all its views share one of these."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, decode_images: bool = True) -> None:
         self.store = store
+        self._decode_images = decode_images
         self.tables = Tables(store)
         self._recomputed: dict[str, Stats] = {}
 
@@ -66,7 +68,8 @@ class Fields:
 
     def column(self, name: str) -> Column | None:
         """None for a position."""
-        return self.store.manifest.fields.get(name)
+        column = self.store.manifest.fields.get(name)
+        return column if self._decode_images or column is None else column.undecoded
 
     def field(self, name: str) -> Field:
         column = self.column(name)
@@ -109,6 +112,42 @@ class Fields:
             return self.store.reader(column).read(row, row + 1)[0]
         return self.values(name, np.array([row]), np.empty)[0]
 
+    def boxes(
+        self, name: str, rows: Indices, corners: Indices, box: Sequence[int], allocate: Allocator
+    ) -> Array | list[Any]:
+        """See `ColumnReader.take_boxes`."""
+        column = self.store.manifest.fields[name]
+        try:
+            return self.store.reader(column).take_boxes(self.column_rows(column, rows), corners, box, allocate)
+        except UnreadableRow as error:
+            raise self._unreadable(column, error) from None
+
+    def padded(
+        self, name: str, rows: Indices, batch_size: int, value: Any, allocate: Allocator
+    ) -> list[tuple[Array, Indices]]:
+        """See `ColumnReader.take_padded`."""
+        column = self.store.manifest.fields[name]
+        try:
+            return self.store.reader(column).take_padded(self.column_rows(column, rows), batch_size, value, allocate)
+        except UnreadableRow as error:
+            raise self._unreadable(column, error) from None
+
+    def _unreadable(self, column: Column, error: UnreadableRow) -> Damaged:
+        name = next(name for name, each in self.store.manifest.fields.items() if each.folder == column.folder)
+        if column.per == "sample":
+            rows = np.array([error.row])
+            segment = int(self.tables.segments_of(rows)[0])
+            row = f", row {self._positions('_row', rows, np.empty)[0]:,}"
+        else:
+            segment = int(self.tables.owners("roots").searchsorted(error.row)) if column.per == "root" else error.row
+            row = ""
+        file, path = (self.tables.name(table, segment) for table in ("sources", "roots"))
+        origin = file if path == "/" else f"{file}: {path}"
+        return Damaged(
+            f"{self.store.path}: the image of {name!r} from {origin}{row} {error.cause}. If `h5convert verify` finds "
+            "no damage, the source is at fault: mend it, or leave that sample out with ds.select."
+        )
+
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         """None for a field that a batch has as a list."""
         dtype, shape = self.field(name)
@@ -118,10 +157,13 @@ class Fields:
     def _take(self, column: Column, rows: Indices, allocate: Allocator) -> Array | list[Any]:
         reader = self.store.reader(column)
         encoding = column.encoding
-        if encoding.dense or encoding.sparse:
-            return reader.take(rows, allocate)
-        values = reader.take(rows)
-        if encoding.element != "number" and encoding.shape:  # several texts or sequences, in an object array
+        try:
+            values = reader.take(rows, allocate)
+        except UnreadableRow as error:
+            raise self._unreadable(column, error) from None
+        if (
+            encoding.element not in ("number", "sparse") and encoding.shape
+        ):  # several texts or sequences, in an object array
             return [value.tolist() for value in values]
         return values
 

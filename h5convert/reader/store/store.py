@@ -103,7 +103,7 @@ class Store:
         self._guard = Guard(self.path, self.storage, state.content_id)
         self._manifest: Manifest | None = None
         self._files: Files | None = None
-        self._readers: dict[str, ColumnReader] = {}
+        self._readers: dict[tuple[str, bool], ColumnReader] = {}  # by folder, and whether it gives images as files
         self._prefetchers: dict[str, Prefetcher] = {}
 
     @property
@@ -171,8 +171,8 @@ class Store:
             files.check([shard for column in columns for shard in self._shards(column)])
 
     def reader(self, column: Column) -> ColumnReader:
-        reader = self._readers.get(column.folder)
-        return reader or self._readers.setdefault(column.folder, ColumnReader(column, self.path, self.files))
+        key = (column.folder, column.encoding.image is None)
+        return self._readers.get(key) or self._readers.setdefault(key, ColumnReader.of(column, self.path, self.files))
 
     def prefetch(self, column: Column, rows: Indices) -> None:
         """Have these rows fetched into the cache, if it streams. This returns at once."""
@@ -180,16 +180,12 @@ class Store:
         if not isinstance(files, CachedFiles) or not len(rows):
             return
         if column.folder not in self._prefetchers:
-            self._prefetchers[column.folder] = Prefetcher(
-                self.reader(column), files, self._shards(column), self.manifest
-            )
+            prefetcher = Prefetcher(column, self.reader(column), files, self._shards(column), self.manifest)
+            self._prefetchers[column.folder] = prefetcher
         self._prefetchers[column.folder].prefetch(np.array(rows, np.int64))
 
     def _shards(self, column: Column) -> list[ShardFile]:
-        return [
-            ShardFile(self._locate(name), record["rows"], record["bytes"], record["xxh3"])
-            for name, record in column.files()
-        ]
+        return [file for number in range(len(column.shards)) for file in column.shard_files(self.path, number).values()]
 
     def _locate(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"

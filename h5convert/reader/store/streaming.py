@@ -45,8 +45,8 @@ def run_rows(manifest: Manifest) -> int:
 
 
 def stored_sample_bytes(manifest: Manifest) -> int:
-    """Over all fields, uncompressed, so that no order depends on the format or on the fields that are read."""
-    return max(1, sum(column.row_bytes() for column in manifest.fields.values()))
+    """Over all fields, so that no order depends on the format or on the fields that are read. Images count as files."""
+    return max(1, sum(column.undecoded.row_bytes() for column in manifest.fields.values()))
 
 
 def power_of_two_within(number: int) -> int:
@@ -124,20 +124,23 @@ def _parts(manifest: Manifest) -> list[_Part]:
 class Prefetcher:
     """Fetches rows of one column in the background."""
 
-    def __init__(self, reader: ColumnReader, files: CachedFiles, shards: list[ShardFile], manifest: Manifest) -> None:
+    def __init__(
+        self, column: Column, reader: ColumnReader, files: CachedFiles, shards: list[ShardFile], manifest: Manifest
+    ) -> None:
+        self._column = column
         self._reader = reader
         self._files = files
         self._shards = shards
-        self._run_rows = run_rows(manifest) if reader.column.per == "sample" else 1
+        self._run_rows = run_rows(manifest) if column.per == "sample" else 1
         self._last_runs = np.empty(0, np.int64)
-        self._shard_stops = np.cumsum([shard["rows"] for shard in reader.column.shards])
+        self._shard_stops = np.cumsum([shard["rows"] for shard in column.shards])
 
     def prefetch(self, rows: Indices) -> None:
         self._files.raise_if_failed()
         if all(self._files.blocks(shard).all_noted() for shard in self._shards):
             return
         rows = self._with_whole_runs(rows)
-        if _rows_lie_in_place(self._reader.column):
+        if _rows_lie_in_place(self._column):
             background.submit(partial(_fetch_if_alive, weakref.ref(self), rows))
             return
         # To find these rows takes a shard's index or offsets, so the shards wait for theirs side by side.
@@ -150,7 +153,7 @@ class Prefetcher:
         is_whole = (counts > 1) | np.isin(runs, self._last_runs)
         self._last_runs = runs
         firsts = runs[is_whole] * self._run_rows
-        lengths = np.minimum(self._run_rows, self._reader.column.rows - firsts)
+        lengths = np.minimum(self._run_rows, self._column.rows - firsts)
         return np.concatenate([expand(firsts, lengths), rows])
 
     def fetch(self, rows: Indices) -> None:

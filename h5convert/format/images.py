@@ -1,0 +1,172 @@
+"""JPEG, PNG and WebP files: what their headers say, and their pixels. The libraries are the extra `images`.
+
+simplejpeg takes the usual JPEGs, since it decodes into a buffer without the GIL and notices a cut file. imagecodecs
+does the same for PNG and WebP, and keeps all 16 bits. Pillow reads their headers, and the JPEGs that are unusual.
+"""
+
+import functools
+import io
+import re
+import struct
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5convert.common.memory import Array
+from h5convert.errors import Refused
+
+MOST_PIXELS = 1 << 27  # in one image. A header of a few bytes can claim gigabytes
+SIGNATURE_BYTES = 12
+_SIGNATURES = re.compile(rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<WebP>RIFF....WEBP)", re.DOTALL)
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_PADDING = bytes(8)
+_RIFF = struct.Struct("<4xI")  # the size of all that follows it
+_PNG_DEPTH_AT = 24
+_JPEG_DAMAGE = re.compile("premature|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)  # in libjpeg's words
+_PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error)
+
+
+class BadImage(ValueError):
+    """Its message follows the word "image" or a row's number, as in "row 7 is cut short"."""
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    channels: int  # grey, grey and alpha, RGB or RGBA. Palettes and CMYK count as what they show
+    itemsize: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"u{self.itemsize}")
+
+
+def format_of(data: bytes) -> str | None:
+    """JPEG, PNG or WebP, by the first bytes."""
+    match = _SIGNATURES.match(data)
+    return match.lastgroup if match else None
+
+
+def without_padding(data: bytes) -> bytes:
+    """A whole image file, less the zeros behind it. Raises BadImage."""
+    format = format_of(data)
+    if format is None:
+        start = f"begins with {data[:8]!r}" if data.strip(b"\0") else "is empty"
+        raise BadImage(f"is no JPEG, PNG or WebP file: it {start}")
+    if format == "WebP":  # which may itself end in zeros
+        size = _RIFF.size + _RIFF.unpack_from(data)[0]
+        if len(data) < size:
+            raise BadImage(f"is cut short: it has {len(data):,} of {size:,} bytes")
+        data = data[:size]
+    else:
+        data = data.rstrip(b"\0")
+    header_of(data)
+    # Cameras append notes of their own, and a WebP file has no mark at its end. So only decoding can tell.
+    if data.endswith(_PADDING) if format == "WebP" else not data.endswith(_ENDINGS[format]):
+        decode(data)
+    return data
+
+
+def header_of(data: bytes) -> Header:
+    """Raises BadImage."""
+    try:
+        height, width, colours, _ = _library("simplejpeg").decode_jpeg_header(data)
+        header = Header(height, width, 1 if colours == "Gray" else 3, 1)
+    except (ValueError, KeyError):
+        image = _opened(data)
+        has_colour = image.mode not in ("1", "L", "LA", "I", "I;16")
+        channels = (3 if has_colour else 1) + image.has_transparency_data
+        is_deep = image.format == "PNG" and data[_PNG_DEPTH_AT] == 16
+        if is_deep and data[_PNG_DEPTH_AT + 1] == 4:  # grey and alpha, which Pillow calls RGBA at this depth
+            channels = 2
+        header = Header(image.height, image.width, channels, 2 if is_deep else 1)
+    if header.height * header.width > MOST_PIXELS:
+        raise BadImage(f"claims {header.height:,} x {header.width:,} pixels, and the limit is {MOST_PIXELS:,} in all")
+    return header
+
+
+def decode(data: bytes, bgr: bool = False) -> Array:
+    """Pixels as (height, width), or with channels last. Raises BadImage."""
+    header = header_of(data)
+    pixels = np.empty(header[:3], header.dtype)
+    decode_into(data, pixels, bgr)
+    return pixels[..., 0] if header.channels == 1 else pixels
+
+
+def decode_into(data: bytes, out: Array, bgr: bool = False) -> None:
+    """`out` is contiguous, (height, width, channels), and may have colour or alpha that the image lacks."""
+    header = header_of(data)
+    if header[:2] != out.shape[:2] or header.channels > out.shape[2] or header.itemsize != out.itemsize:
+        raise BadImage(f"has {header.height} x {header.width} x {header.channels} values, and should have {out.shape}")
+    format = format_of(data)
+    if format == "JPEG" and _decode_usual_jpeg(data, out, bgr):
+        return
+    is_in_place = header.channels == out.shape[2] and format != "JPEG" and not bgr
+    pixels = out if is_in_place else np.empty(header[:3], out.dtype)
+    try:
+        if format == "JPEG":
+            image = _opened(data).convert("L" if header.channels == 1 else "RGB")
+            pixels = np.asarray(image).reshape(pixels.shape)
+        elif format == "PNG":
+            _library("imagecodecs").png_decode(data, out=pixels[..., 0] if header.channels == 1 else pixels)
+        else:
+            _library("imagecodecs").webp_decode(data, index=0, hasalpha=header.channels == 4, out=pixels)
+    except (*_PILLOW_ERRORS, RuntimeError) as error:
+        raise BadImage(f"is cut short or damaged ({error})") from None
+    if not is_in_place:
+        _widen(pixels, out, bgr)
+
+
+def _decode_usual_jpeg(data: bytes, out: Array, bgr: bool) -> bool:
+    """False for one that is left to Pillow, which also forgives the stray bytes that webcams write."""
+    simplejpeg = _library("simplejpeg")
+    colours = {1: "GRAY", 3: "BGR" if bgr else "RGB"}.get(out.shape[2])
+    try:
+        if colours is None or simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK"):
+            return False
+        simplejpeg.decode_jpeg(data, colours, buffer=out)
+    except (ValueError, KeyError) as error:
+        if _JPEG_DAMAGE.search(str(error)):
+            raise BadImage(f"is cut short or damaged ({error})") from None
+        return False
+    return True
+
+
+def _widen(pixels: Array, out: Array, bgr: bool) -> None:
+    """Grey goes into each colour, and what has no alpha is opaque."""
+    colours = pixels[..., :1] if pixels.shape[2] < 3 else pixels[..., :3]
+    out[..., : 1 if out.shape[2] < 3 else 3] = colours[..., ::-1] if bgr else colours
+    if out.shape[2] % 2 == 0:
+        out[..., -1] = pixels[..., -1] if pixels.shape[2] % 2 == 0 else np.iinfo(out.dtype).max
+
+
+def encode(pixels: Array, codec: str) -> bytes:
+    """From (height, width, channels), by `png` or `jpeg:QUALITY`."""
+    name, _, quality = codec.partition(":")
+    pixels = np.ascontiguousarray(pixels)
+    if name == "png":
+        return bytes(_library("imagecodecs").png_encode(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+    colours, sampling = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "444")
+    return bytes(_library("simplejpeg").encode_jpeg(pixels, int(quality), colours, sampling, fastdct=False))
+
+
+def _opened(data: bytes) -> Any:
+    """By its own plugin, since `Image.open` would apply a limit of Pillow's in place of ours."""
+    name = {"JPEG": "Jpeg", "PNG": "Png", "WebP": "WebP"}.get(format_of(data) or "")
+    if name is None:
+        raise BadImage("is no JPEG, PNG or WebP file")
+    opener = getattr(_library(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
+    try:
+        return opener(io.BytesIO(data))
+    except _PILLOW_ERRORS as error:
+        raise BadImage(f"is cut short or damaged ({error})") from None
+
+
+@functools.cache
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        package = "Pillow" if name.startswith("PIL") else name
+        raise Refused(f"images need {package}, which is not installed. Run: pip install 'h5convert[images]'") from None
