@@ -107,14 +107,22 @@ def two_cameras(setup: Setup) -> Iterator[Row]:
 
 def images_from_zarr(setup: Setup) -> Iterator[Row]:
     def start() -> Callable[[], int]:
-        decompress, coming = zstandard.ZstdDecompressor().decompress, itertools.cycle(chunks)
-        return lambda: bool(decompress(next(coming)))
+        decompressor = zstandard.ZstdDecompressor()
+        pairs = zip(itertools.cycle(chunks), itertools.cycle(np.empty((128, 3, 128, 128), np.uint8)))
+
+        def decode() -> int:
+            chunk, pixels = next(pairs)
+            decompressor.stream_reader(chunk, len(chunk)).readinto(pixels)
+            return 1
+
+        return decode
 
     with setup.output("out.zarr", on_disk=True) as out:
         convert(workloads.images(setup.data, 2), out)
         compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
         chunks = [compress(image.tobytes()) for image in ShardDataset(out).column("x")]
-        trials = {"ours": lambda: rate(ShardLoader(ShardDataset(out), 128)), "alone": lambda: on_two_threads(start)}
+        loader = ShardLoader(ShardDataset(out), 128)
+        trials = {"ours": lambda: rate(loader), "alone": lambda: on_two_threads(start)}
         rates = in_turns(trials, setup.repeat, out)
     yield more("images from Zarr, against the decoder alone", *rates.values(), 0.85)
 
@@ -166,6 +174,7 @@ def patches_from_tiles(setup: Setup) -> Iterator[Row]:
         agree(patch["x"], volumes[(0, *(slice(start, start + BOX) for start in patch["_corner"]))], "h5py")
         trials = {
             "ours": lambda: rate(ShardLoader(patches, 8, epoch_size=100_000), key="x"),
+            "workers": lambda: rate(ShardLoader(patches, 8, epoch_size=100_000, workers=2), key="x"),
             "h5py": lambda: rate(stock(H5pyPatches(source), 8, 2), key="x"),
             "tensorstore": lambda: peers.tensorstore_patches(out / "x"),
             "blosc2": lambda: rate(sliced(blosc2.open(str(theirs / "x.b2nd"), dparams={"nthreads": 2})), key="x"),
@@ -173,8 +182,9 @@ def patches_from_tiles(setup: Setup) -> Iterator[Row]:
         }
         found = in_turns(trials, setup.repeat, source, out, theirs)
     yield more("patches from tiles, against h5py on gzip", found["ours"], found["h5py"], 6)
-    yield more("the same, against tensorstore", found["ours"], found["tensorstore"], 1.5)
-    yield more("the same, against blosc2's own format", found["ours"], best(found["blosc2"], found["blosc2 on ours"]))
+    yield more("the same with workers=2", found["workers"], found["h5py"], 6)
+    yield more("those, against tensorstore", found["workers"], found["tensorstore"], 1.5)
+    yield more("those, against blosc2's own format", found["workers"], best(found["blosc2"], found["blosc2 on ours"]))
 
 
 def converting_compressed(setup: Setup) -> Iterator[Row]:

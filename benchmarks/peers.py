@@ -1,6 +1,7 @@
 """Other loaders, each used as its own documentation advises. Each gives trials of its ways to load."""
 
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -112,7 +113,10 @@ def litdata_jpegs(npy: Path, folder: Path, batch: int) -> Callable[[], float]:
     def trial() -> float:
         dataset = litdata.StreamingDataset(str(folder), shuffle=True, transform=_decoded)
         loader = litdata.StreamingDataLoader(dataset, batch_size=batch, num_workers=2, persistent_workers=True)
-        return checked_rate(loader, ShardDataset(npy), "litdata")
+        speed = checked_rate(loader, ShardDataset(npy), "litdata")
+        del loader
+        gc.collect()  # or the next trial would wait for its workers to end
+        return speed
 
     return trial
 

@@ -50,7 +50,7 @@ def role_rows(data: Data) -> list[RoleRow]:
     for name, field in data["fields"].items():
         role = "field" if field["per"] == "sample" else "field, per segment"
         if "image" in field:
-            role += f", images {field['image']}" if " " in field["image"] else f", as {field['image']}"
+            role += f", as {field['image']} files"
         if "tile" in field:
             role += f", in tiles of {format_shape(field['tile'])}"
         rows.append(RoleRow([name, field["dtype"], format_shape(field["shape"]), role], field))

@@ -9,6 +9,7 @@ from h5convert.format.codecs import UNCOMPRESSED, codec
 from h5convert.format.read.chunk_reader import ChunkReader
 from h5convert.format.read.chunks import EncodedChunks, PlainChunks
 from h5convert.format.read.files import Files
+from h5convert.format.read.maps import stored_bytes_in_memory
 from h5convert.storage.new_file import NewFile
 
 
@@ -26,4 +27,5 @@ def open_array(spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> Ch
     if spec.codec == UNCOMPRESSED:  # the rows lie as in an npy file that has no header
         return ChunkReader(PlainChunks(spec, shards, files, lambda rows: b""))
     decode = codec(str(spec.codec), spec.dtype.itemsize).decode
-    return ChunkReader(EncodedChunks(spec, shards, files, partial(zarr.read_index, spec), decode))
+    mapped = stored_bytes_in_memory(shards, files)
+    return ChunkReader(EncodedChunks(spec, shards, files, partial(zarr.read_index, spec), decode, mapped))

@@ -8,6 +8,7 @@ import functools
 import io
 import re
 import struct
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -19,10 +20,13 @@ from h5convert.errors import Refused
 MOST_PIXELS = 1 << 27  # in one image. A header of a few bytes can claim gigabytes
 SIGNATURE_BYTES = 12
 _SIGNATURES = re.compile(rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<WebP>RIFF....WEBP)", re.DOTALL)
-_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-_PADDING = bytes(8)
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "WebP": b""}
 _RIFF = struct.Struct("<4xI")  # the size of all that follows it
 _PNG_DEPTH_AT = 24
+# JFIF's segment, tables of quantisation, and the frame's size and channels: how libjpeg begins a file.
+_PLAIN_JPEG_START = re.compile(
+    rb"\xff\xd8\xff\xe0\0\x10.{14}(\xff\xdb\0C.{65})+\xff[\xc0\xc2]\0(\x0b.{9}|\x11.{15})", re.DOTALL
+)
 _JPEG_DAMAGE = re.compile("premature|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)  # in libjpeg's words
 _PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error)
 
@@ -40,6 +44,9 @@ class Header(NamedTuple):
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(f"u{self.itemsize}")
+
+
+_latest: tuple[bytes, Header | None] = (b"", None)  # the start of a JPEG file, and what it says
 
 
 def format_of(data: bytes) -> str | None:
@@ -62,18 +69,15 @@ def without_padding(data: bytes) -> bytes:
     else:
         data = data.rstrip(b"\0")
     header_of(data)
-    # Cameras append notes of their own, and a WebP file has no mark at its end. So only decoding can tell.
-    if data.endswith(_PADDING) if format == "WebP" else not data.endswith(_ENDINGS[format]):
+    if not data.endswith(_ENDINGS[format]):  # cameras append notes of their own, so only decoding can tell
         decode(data)
     return data
 
 
 def header_of(data: bytes) -> Header:
     """Raises BadImage."""
-    try:
-        height, width, colours, _ = _library("simplejpeg").decode_jpeg_header(data)
-        header = Header(height, width, 1 if colours == "Gray" else 3, 1)
-    except (ValueError, KeyError):
+    header = _header_of_usual_jpeg(data)
+    if header is None:
         image = _opened(data)
         has_colour = image.mode not in ("1", "L", "LA", "I", "I;16")
         channels = (3 if has_colour else 1) + image.has_transparency_data
@@ -86,12 +90,38 @@ def header_of(data: bytes) -> Header:
     return header
 
 
+def _header_of_usual_jpeg(data: bytes) -> Header | None:
+    """The frames of one camera begin alike, so that beginning is parsed once."""
+    global _latest
+    start, header = _latest
+    if header and data.startswith(start):
+        return header
+    try:
+        height, width, colours, _ = _library("simplejpeg").decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    if colours in ("CMYK", "YCCK"):
+        return None
+    header = Header(height, width, 1 if colours == "Gray" else 3, 1)
+    if plain := _PLAIN_JPEG_START.match(data):
+        _latest = (plain[0], header)
+    return header
+
+
 def decode(data: bytes, bgr: bool = False) -> Array:
     """Pixels as (height, width), or with channels last. Raises BadImage."""
     header = header_of(data)
     pixels = np.empty(header[:3], header.dtype)
     decode_into(data, pixels, bgr)
     return pixels[..., 0] if header.channels == 1 else pixels
+
+
+def decode_all(files: bytes | Sequence[Any], bgr: bool) -> Any:
+    """One file, or nested lists of them. Those are stacked if they can be."""
+    if isinstance(files, bytes):
+        return decode(files, bgr)
+    each = [decode_all(file, bgr) for file in files]
+    return np.stack(each) if len({np.shape(pixels) for pixels in each}) == 1 else each
 
 
 def decode_into(data: bytes, out: Array, bgr: bool = False) -> None:
@@ -120,13 +150,12 @@ def decode_into(data: bytes, out: Array, bgr: bool = False) -> None:
 
 def _decode_usual_jpeg(data: bytes, out: Array, bgr: bool) -> bool:
     """False for one that is left to Pillow, which also forgives the stray bytes that webcams write."""
-    simplejpeg = _library("simplejpeg")
     colours = {1: "GRAY", 3: "BGR" if bgr else "RGB"}.get(out.shape[2])
+    if colours is None or _header_of_usual_jpeg(data) is None:
+        return False
     try:
-        if colours is None or simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK"):
-            return False
-        simplejpeg.decode_jpeg(data, colours, buffer=out)
-    except (ValueError, KeyError) as error:
+        _library("simplejpeg").decode_jpeg(data, colours, buffer=out)
+    except ValueError as error:
         if _JPEG_DAMAGE.search(str(error)):
             raise BadImage(f"is cut short or damaged ({error})") from None
         return False

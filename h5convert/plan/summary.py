@@ -24,7 +24,7 @@ def _field(column: Column) -> dict[str, Any]:
     dtype = "image" if is_unseen else type_name(encoding.element, encoding.dtype)
     field: dict[str, Any] = {"dtype": dtype, "shape": list(encoding.shape), "per": column.per}
     if encoding.image:
-        field["image"] = encoding.image.codec or "as in the sources"
+        field["image"] = encoding.image.codec or "original"
     if encoding.tile:
         field["tile"] = list(encoding.tile)
     if column.worst_psnr is not None:

@@ -8,7 +8,6 @@ import numpy as np
 from h5convert.common.words import some
 from h5convert.errors import Refused
 from h5convert.format import images
-from h5convert.format.columns import ImageCoding
 from h5convert.model.transform import Transform
 from h5convert.prepare.function import failure, load_function
 from h5convert.prepare.sources import Cursor, SourceSegments, side_by_side
@@ -73,18 +72,10 @@ def samples(fields: Sequence[Cursor], segments: SourceSegments, start: int, stop
                 sample[name] = next(values[name]) if name in values else _of_segment(cursor, segments, index)
                 if image := cursor.field.rows.encoding.image:
                     try:
-                        sample[name] = _pixels(sample[name], image)
+                        sample[name] = images.decode_all(sample[name], image.bgr)
                     except images.BadImage as error:
                         raise Refused(f"{segments.place(index)}: the image of {name!r} {error}. Mend it.") from None
             yield sample
-
-
-def _pixels(files: bytes | list[Any], image: ImageCoding) -> Any:
-    """Of one file, or of nested lists of them. Those are stacked if they can be."""
-    if isinstance(files, bytes):
-        return images.decode(files, image.bgr)
-    each = [_pixels(file, image) for file in files]
-    return np.stack(each) if len({np.shape(pixels) for pixels in each}) == 1 else each
 
 
 def _of_segment(cursor: Cursor, segments: SourceSegments, index: int) -> Any:

@@ -26,7 +26,7 @@ from h5convert import (
 from h5convert.commands.verify import verify
 from h5convert.events import Listener
 from h5convert.execute.pools import LocalWorkers
-from h5convert.format.read.chunks import EncodedChunks
+from h5convert.format.codecs import blosc
 
 pytestmark = pytest.mark.filterwarnings("ignore:the indexes of the Zarr shards")
 
@@ -103,8 +103,8 @@ def test_other_libraries_read_dense_tiles(out, volumes):
 
 def test_only_the_tiles_that_a_box_touches_are_decoded(out, volumes, monkeypatch):
     decoded = []
-    decode = EncodedChunks._decoded
-    monkeypatch.setattr(EncodedChunks, "_decoded", lambda *arguments: decoded.append(1) or decode(*arguments))
+    decode = blosc.decode_frames
+    monkeypatch.setattr(blosc, "decode_frames", lambda frames, outs: decoded.extend(frames) or decode(frames, outs))
     dataset = ShardDataset(out, "x")
     np.testing.assert_array_equal(Patches(dataset, (8, 8, 8))[1]["x"], volumes[0, :, :8, :8, 1:9])
     assert len(decoded) == 2

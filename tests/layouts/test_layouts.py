@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from h5convert import ShardDataset, ShardSampler, Windows, pad_collate
 from h5convert.cli.app import app
-from h5convert.format.read.columns import ColumnReader
+from h5convert.reader.store.fields import Fields
 
 equal = np.testing.assert_array_equal
 
@@ -34,13 +34,13 @@ def run(out, monkeypatch):
 @pytest.fixture
 def rows_read(monkeypatch):
     """The rows that this process takes from each column."""
-    counts, take = {}, ColumnReader.take
+    counts, take = {}, Fields._take
 
-    def counting(self, rows, *rest):
-        counts[self.column.folder] = counts.get(self.column.folder, 0) + len(rows)
-        return take(self, rows, *rest)
+    def counting(self, column, rows, *rest):
+        counts[column.folder] = counts.get(column.folder, 0) + len(rows)
+        return take(self, column, rows, *rest)
 
-    monkeypatch.setattr(ColumnReader, "take", counting)
+    monkeypatch.setattr(Fields, "_take", counting)
     return counts
 
 

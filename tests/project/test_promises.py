@@ -150,6 +150,8 @@ def test_options_of_a_command(name):
         if option.param_type_name == "option":
             mark = "" if option.is_flag else "*" if option.multiple else "="
             present.update(spelling + mark for spelling in option.opts)
+            if option.multiple:  # it may still be given once
+                present.update(f"{spelling}=" for spelling in option.opts)
     assert set(f"{OPTIONS[name]} {EVERYWHERE}".split()) <= present
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Lru
 from h5convert.common.words import encode
+from h5convert.format import images
 from h5convert.hdf5.file.placement import has_filter
 from h5convert.hdf5.read.blocks import blocks
 from h5convert.hdf5.read.reader import Reader
@@ -61,6 +62,8 @@ class H5Dataset:
             number = bisect_right(starts, index) - 1
             encoding = column.encoding
             values = _row(self._handles[process], column.pieces[number], index - starts[number], encoding.dtype)
+            if encoding.image and not encoding.image.codec:
+                values = images.decode_all(values, encoding.image.bgr)
             sample[column.name] = np.asarray(values, encoding.dtype if encoding.element == "number" else None)
         return sample
 

@@ -4,9 +4,12 @@ Options are checked against this table on every start, so it imports neither num
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from h5convert.common.memory import Array
 
 Bytes = bytes | memoryview
 
@@ -14,10 +17,14 @@ UNCOMPRESSED = "none"
 
 
 class Codec(NamedTuple):
-    """Threads may call both functions at once. Encoded chunks carry a checksum, so damage cannot read as a value."""
+    """Threads may call both functions at once. Encoded chunks carry a checksum, so damage cannot read as a value.
+
+    `decode` fills a vector of bytes from each chunk, and raises ValueError on damage. It gets many at once so that it
+    can do each step for all: threads that take turns at the GIL several times for each chunk are no faster than one.
+    """
 
     encode: Callable[[Bytes], Bytes]
-    decode: Callable[[bytes, int], bytes]  # gets the size to expect, and raises ValueError on damage
+    decode: "Callable[[Sequence[Array], Sequence[Array]], None]"
     metadata: list[dict[str, Any]]  # the same steps in Zarr's words
 
 
@@ -46,8 +53,13 @@ IMAGE_CODECS = {  # for a field of pixels, in any format. format/images.py has t
 def codec(spelled: str, itemsize: int) -> Codec:
     """The codec for `NAME:LEVEL` or `none`, and values of `itemsize` bytes."""
     if spelled == UNCOMPRESSED:
-        return Codec(lambda data: data, lambda data, size: data, [])
+        return Codec(lambda data: data, _copy, [])
     name, _, level = spelled.partition(":")
     module = import_module(f"{__name__}.{CODECS[name].module}")
     made: Codec = module.make(int(level), itemsize)
     return made
+
+
+def _copy(chunks: "Sequence[Array]", outs: "Sequence[Array]") -> None:
+    for chunk, out in zip(chunks, outs, strict=True):
+        out.data[:] = chunk.data

@@ -1,6 +1,10 @@
 """Zarr's `crc32c` codec: the data, and then its CRC-32C in four little-endian bytes."""
 
+from collections.abc import Sequence
+
 import google_crc32c
+
+from h5convert.common.memory import Array
 
 CRC_BYTES = 4
 
@@ -18,9 +22,10 @@ def with_crc(data: bytes) -> bytes:
     return data + crc_bytes(extend_crc(0, data))
 
 
-def without_crc(data: bytes) -> bytes:
-    """Raises ValueError unless the CRC is right."""
-    body = data[:-CRC_BYTES]
-    if crc_bytes(extend_crc(0, body)) != data[-CRC_BYTES:]:
+def without_crcs(chunks: Sequence[Array]) -> list[Array]:
+    """Raises ValueError unless each has the right CRC."""
+    bodies = [chunk[:-CRC_BYTES] for chunk in chunks]
+    stated = [int.from_bytes(chunk[-CRC_BYTES:].data, "little") for chunk in chunks]
+    if list(map(google_crc32c.value, bodies)) != stated:
         raise ValueError("wrong CRC-32C")
-    return body
+    return bodies

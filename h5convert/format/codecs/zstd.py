@@ -1,9 +1,11 @@
 """Zstandard, with the checksum of its own frames."""
 
 import threading
+from collections.abc import Sequence
 
 import zstandard
 
+from h5convert.common.memory import Array
 from h5convert.format.codecs import Bytes, Codec
 
 
@@ -21,12 +23,15 @@ def make(level: int, itemsize: int) -> Codec:
     def encode(data: Bytes) -> bytes:
         return contexts.compressor.compress(data)
 
-    def decode(data: bytes, size: int) -> bytes:
+    def decode(chunks: Sequence[Array], outs: Sequence[Array]) -> None:
+        reader_of = contexts.decompressor.stream_reader
         try:
-            # The library allocates whatever the frame states, so a damaged size must not reach it.
-            if zstandard.frame_content_size(data) != size:
-                raise ValueError("the frame states a wrong size")
-            return contexts.decompressor.decompress(data)
+            for chunk, out in zip(chunks, outs, strict=True):
+                frame = chunk.data
+                if zstandard.frame_content_size(frame) != len(out):
+                    raise ValueError("the frame states a wrong size")
+                if reader_of(frame, len(frame)).readinto(out.data) != len(out):
+                    raise ValueError("the frame is cut short")
         except zstandard.ZstdError as error:
             raise ValueError(str(error)) from None
 

@@ -4,6 +4,7 @@ They lie either plainly behind a header, where any stretch can be read by itself
 and a codec decodes. The bytes come from `Files`.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -27,8 +28,11 @@ Header = Callable[[int], bytes]
 ReadIndex = Callable[[Handle, ShardFile], Indices]
 """Gives a row of offset and size for each chunk of a shard. Raises ValueError if those are damaged."""
 
-Decode = Callable[[bytes, int], bytes]
-"""Gets a chunk and the size to expect. Raises ValueError if it is damaged."""
+Decode = Callable[[Sequence[Array], Sequence[Array]], None]
+"""Fills a buffer from each chunk. Raises ValueError if one is damaged."""
+
+InMemory = Callable[[Indices], tuple[Array, Indices] | None]
+"""If the files of these numbers can be mapped: memory that shows them, and where each starts in it."""
 
 
 class Extents(NamedTuple):
@@ -166,12 +170,19 @@ class EncodedChunks(Chunks):
     """Decodes the chunks that hold the rows, and keeps the latest in the output's cache."""
 
     def __init__(
-        self, spec: ArraySpec, shards: Sequence[ShardFile], files: Files, read_index: ReadIndex, decode: Decode
+        self,
+        spec: ArraySpec,
+        shards: Sequence[ShardFile],
+        files: Files,
+        read_index: ReadIndex,
+        decode: Decode,
+        in_memory: InMemory,
     ) -> None:
         super().__init__(spec, shards, files)
         self.free_gap = spec.chunk_bytes  # a shorter gap holds no whole chunk, so it is decoded in any case
         self._read_index = read_index
         self._decode = decode
+        self._in_memory = in_memory
         self._token = object()  # tells our chunks from those of the other arrays in that cache
 
     def open(self, shard: ShardFile) -> Handle:
@@ -196,36 +207,37 @@ class EncodedChunks(Chunks):
         except (EOFError, OSError) as error:
             raise self.files.unreadable(shard, error) from None
 
-    def _decoded(self, shard: ShardFile, slot: int) -> bytes:
+    def _decode_into(self, shard: ShardFile, slot: int, out: Array) -> None:
         handle = self.files.cached(shard, self.open)
-        encoded = handle.read(handle.index.item(slot, 0), handle.index.item(slot, 1))
-        return self._decode(encoded, self.spec.chunk_bytes)
+        self._decode([_read(handle, handle.index.item(slot, 0), handle.index.item(slot, 1))], [out])
 
-    def _chunk(self, number: int, slot: int, keep: bool) -> bytes:
+    def _chunk(self, number: int, slot: int, keep: bool) -> memoryview:
         """A chunk of a shard, decoded."""
         key = (self._token, number, slot)
         data = self.files.decoded.get(key)
         if data is not None:
             return data
         shard = self.shards[number]
-        data = self._checked(shard, "chunk", self._decoded, shard, slot)
-        if len(data) != self.spec.chunk_bytes:
-            raise self.files.damaged(shard, "has a chunk of the wrong length")
-        if keep:
-            self.files.decoded.put(key, data, len(data))
-        return data
+        out = np.empty(self.spec.chunk_bytes, np.uint8)
+        self._checked(shard, "chunk", self._decode_into, shard, slot, out)
+        return self.files.decoded.put(key, out.data, len(out)) if keep else out.data
 
     def copy(self, number: int, start: int, target: memoryview) -> None:
         keep = self.spec.chunk_rows > 1  # a chunk of one row holds nothing that a later row could use
         slot, skip = divmod(start, self.spec.chunk_bytes)
         while target.nbytes:
-            piece = memoryview(self._chunk(number, slot, keep))[skip : skip + target.nbytes]
+            piece = self._chunk(number, slot, keep)[skip : skip + target.nbytes]
             target[: piece.nbytes] = piece
             target = target[piece.nbytes :]
             slot += 1
             skip = 0
 
     def copy_extents(self, extents: Extents, target: Array, places: Indices) -> None:
+        if self.spec.chunk_rows == 1 and (extents.sizes == self.spec.chunk_bytes).all():
+            with contextlib.suppress(ValueError, EOFError, OSError):  # the way below says what is wrong
+                self._decode_in_place(extents.shards, extents.starts // self.spec.chunk_bytes, target, places)
+                return
+
         # In the order of the files, so that each chunk is decoded once; but from the batch's first row on and round,
         # or threads with batches from the same blocks would decode each chunk in lockstep.
         order = np.lexsort((extents.starts, extents.shards))
@@ -241,14 +253,32 @@ class EncodedChunks(Chunks):
                 self.copy(number, slot * chunk_bytes + skip, view[place : place + size])
                 continue
             if slot != chunk_slot or number != chunk_number:
-                chunk, chunk_number, chunk_slot = memoryview(self._chunk(number, slot, keep)), number, slot
+                chunk, chunk_number, chunk_slot = self._chunk(number, slot, keep), number, slot
             view[place : place + size] = chunk[skip : skip + size]
+
+    def _decode_in_place(self, numbers: Indices, slots: Indices, target: Array, places: Indices) -> None:
+        """Whole chunks. All are found first, so that a thread holds the GIL only briefly between two of them."""
+        shards = [self.shards[number] for number in numbers.tolist()]
+        indexes = [self.files.cached(shard, self.open).index for shard in shards]
+        found = [
+            (index.item(slot, 0), index.item(slot, 1)) for index, slot in zip(indexes, slots.tolist(), strict=True)
+        ]
+        if mapped := self._in_memory(numbers):
+            memory, bases = mapped
+            chunks = [
+                memory[base + at : base + at + size] for base, (at, size) in zip(bases.tolist(), found, strict=True)
+            ]
+        else:
+            chunks = [
+                _read(self.files.cached(shard, self.open), *each) for shard, each in zip(shards, found, strict=True)
+            ]
+        self._decode(chunks, [target[place : place + self.spec.chunk_bytes] for place in places.tolist()])
 
     def view(self, number: int, start: int, size: int) -> memoryview:
         slot, skip = divmod(start, self.spec.chunk_bytes)
         if skip + size > self.spec.chunk_bytes:
             return super().view(number, start, size)
-        return memoryview(self._chunk(number, slot, keep=True))[skip : skip + size]
+        return self._chunk(number, slot, keep=True)[skip : skip + size]
 
     def _slots(self, extents: Extents) -> Iterator[tuple[int, Indices]]:
         """The number of each shard that the extents touch, and its chunks that they touch."""
@@ -270,3 +300,7 @@ class EncodedChunks(Chunks):
                 if self.files.decoded.get((self._token, number, slot)) is None:
                     index = self.files.cached(self.shards[number], self.open).index
                     yield number, index.item(slot, 0), index.item(slot, 1)
+
+
+def _read(handle: Handle, offset: int, size: int) -> Array:
+    return np.frombuffer(handle.read(offset, size), np.uint8)

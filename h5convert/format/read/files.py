@@ -40,7 +40,7 @@ class Files:
     ) -> None:
         self.guard = guard
         self.mappable = storage is None or storage.is_local
-        self.decoded: Lru[bytes] = Lru(DECODED_BYTES)
+        self.decoded: Lru[memoryview] = Lru(DECODED_BYTES)
         self._storage = storage
         self._root = root
         self._stamps: dict[str, Stamp] = {}  # of the objects that are known to belong to the output

@@ -13,15 +13,17 @@ A local shard is mapped whole. One in the cache fills its place block by block, 
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import expand, groups, offsets_of
+from h5convert.format.base import ArraySpec, ShardFile
 from h5convert.format.read.cached_files import CachedFiles, owners
-from h5convert.format.read.chunks import Chunks, Extents, PlainChunks
+from h5convert.format.read.chunks import Chunks, Extents, InMemory, PlainChunks
+from h5convert.format.read.files import Files
 from h5convert.storage import maps
 from h5convert.storage.cache.views import Place, View, new_view
 
@@ -72,6 +74,19 @@ def maps_of(chunks: Chunks) -> Maps:
     bases = _bases(chunks)
     region = maps.reserve(int(bases[-1]), len(chunks.shards)) if chunks.files.mappable else None
     return LocalMaps(chunks, region, bases) if region else Maps()
+
+
+def stored_bytes_in_memory(shards: Sequence[ShardFile], files: Files) -> InMemory:
+    """Maps whole local files, so that a decoder reads them where they lie."""
+    spec = ArraySpec("", None, np.dtype(np.uint8), (), 1, None)
+    chunks = PlainChunks(spec, [shard._replace(rows=shard.size) for shard in shards], files, lambda rows: b"")
+    shown = Maps() if files.is_cached else maps_of(chunks)
+
+    def in_memory(numbers: Indices) -> tuple[Array, Indices] | None:
+        mapped = shown.of(numbers, lambda: Extents(numbers, np.zeros_like(numbers), np.ones_like(numbers)))
+        return (mapped.values, mapped.bases[numbers]) if mapped else None
+
+    return in_memory
 
 
 def _bases(chunks: PlainChunks) -> Indices:
