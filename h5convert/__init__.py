@@ -8,6 +8,7 @@ from h5convert.events import Listener, Report
 
 if TYPE_CHECKING:
     from h5convert.commands.convert import convert
+    from h5convert.commands.open_hdf5 import open_hdf5
     from h5convert.reader.datasets.concat import Concat
     from h5convert.reader.datasets.patches import Patches
     from h5convert.reader.datasets.shards import ShardDataset
@@ -33,6 +34,7 @@ __all__ = [
     "Weighted",
     "Windows",
     "convert",
+    "open_hdf5",
     "pad_collate",
 ]
 
@@ -48,6 +50,7 @@ _HOMES = {
     "ShardSampler": "reader.sampling.sampler",
     "Windows": "reader.datasets.windows",
     "convert": "commands.convert",
+    "open_hdf5": "commands.open_hdf5",
     "pad_collate": "reader.torch.pad_collate",
 }
 _HOMES_WITH_TORCH = {"ShardSampler": "reader.torch.sampler"}

@@ -31,6 +31,8 @@ class Report:
     reasons: list[str] = field(default_factory=list)  # why not
     skipped: list[dict[str, str]] = field(default_factory=list)  # each: file, path, reason
     warnings: list[str] = field(default_factory=list)
+    linked: list[str] = field(default_factory=list)  # with `link`, the fields that stay in the sources
+    copied: dict[str, str] = field(default_factory=dict)  # and for each other field, why it does not
 
 
 class Listener:

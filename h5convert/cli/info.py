@@ -38,6 +38,8 @@ def _lines(info: Data) -> Iterator[str]:
     yield from table(rows)
     yield from losses(info["fields"])
     yield f"sources: {some(info['source_files'])}"
+    if info["depends_on"]:
+        yield f"linked, so it depends on {count(len(info['depends_on']), 'file')}: {some(info['depends_on'], 3)}"
     if options.get("transform"):
         yield f"transformed by {options['transform']}"
     if options.get("shuffle"):

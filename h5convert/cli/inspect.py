@@ -66,6 +66,9 @@ def inspection(data: Data) -> Iterator[str]:
     yield from ("", f"Layout: {printable(data['layout'])}")
     yield from roles(data, 16)
     yield f"On disk: about {format_size(data['disk']['npy'])} as npy, and {format_size(data['disk']['zarr'])} as Zarr."
+    if linked := data["link"]["linked"]:
+        saved = format_size(data["link"]["saved_bytes"])
+        yield printable(f"--link leaves {some(linked, 3)} in place and saves {saved} of npy; {data['link']['speed']}.")
     yield from section("Notes:", data["notes"])
     yield from section("Why it loads slowly:", data["diagnosis"])
     for other in data["alternatives"]:

@@ -51,6 +51,10 @@ def role_rows(data: Data) -> list[RoleRow]:
         role = "field" if field["per"] == "sample" else "field, per segment"
         if "image" in field:
             role += f", as {field['image']} files"
+        if name in data.get("linked", ()):
+            role += ", linked"
+        if name in data.get("copied", ()):
+            role += f", copied: {data['copied'][name]}"
         if "tile" in field:
             role += f", in tiles of {format_shape(field['tile'])}"
         rows.append(RoleRow([name, field["dtype"], format_shape(field["shape"]), role], field))
@@ -62,7 +66,7 @@ def role_rows(data: Data) -> list[RoleRow]:
 
 def roles(data: Data, most: int = MOST_ROWS) -> Iterator[str]:
     """What becomes a field, and what a side array."""
-    yield f"{counts(data)}, {format_size(data['bytes'])}:"
+    yield f"{counts(data)}, {format_size(data['bytes'])}{' to copy' if data.get('linked') else ''}:"
     yield from table([row.cells for row in role_rows(data)], most)
 
 

@@ -94,6 +94,7 @@ def convert(
     stats: Annotated[
         Several, Option(Kind.TEXTS, PREPARING, "FIELD[:AXIS]", "Compute its count, min, max, mean and std. Repeatable.")
     ] = None,
+    link: Annotated[bool, flag(STORAGE, "Leave in the sources each field that is fast where it lies.")] = False,
     format: Annotated[
         str | None, Option(Kind.TEXT, STORAGE, "npy|zarr", "Default: zarr if OUT ends in .zarr, else npy.")
     ] = None,

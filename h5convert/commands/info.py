@@ -16,7 +16,7 @@ def describe(out: str, listener: Listener | None = None) -> dict[str, Any]:
     store = Store(storage.location_of(out), cache=False)
     out = storage.without_secrets(out)
     manifest = store.manifest
-    store.check(list(manifest.columns()))
+    store.check([column for column in manifest.columns() if not column.link])  # it should name sources that are lost
 
     summary = summarize(manifest)
     data_columns = []
@@ -37,6 +37,7 @@ def describe(out: str, listener: Listener | None = None) -> dict[str, Any]:
         "attrs": manifest.attrs,
         "stats": _true_stats(out, manifest, listener or Listener()),
         "source_files": Tables(store).names("sources"),
+        "depends_on": [file.path for file in store.sources.files] if manifest.links else [],
     }
 
 

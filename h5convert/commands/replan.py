@@ -14,13 +14,13 @@ from h5convert.plan.output import Plan
 
 
 def replan(out: str, manifest: Manifest, workers: Workers, listener: Listener, exact: bool = True) -> Plan:
-    """The plan that an output's sources and options give now, before any transform or shuffle.
+    """The plan that an output's sources and options give now, before any transform, shuffle or link.
 
     Its pieces are read through HDF5 alone. Unless it is `exact`, no value is read to make it.
     """
     origin = required_origin(out)
     found = origin.found
-    options = replace(Options.from_json(manifest.options), stats=())
+    options = replace(Options.from_json(manifest.options), stats=(), link=False)
     if origin.record.reading:
         options = replace(options, selector=selector_from_json(origin.record.reading.selector))
     workers.check([file for file in found.files[:1] if storage.stamp(file)])

@@ -13,7 +13,7 @@ from h5convert.common.moments import fill_value_warning
 from h5convert.common.words import some
 from h5convert.errors import BadSource, Refused
 from h5convert.events import Listener, Report
-from h5convert.execute import images, writing
+from h5convert.execute import images, linking, writing
 from h5convert.execute.pools import start_workers
 from h5convert.execute.survey import Survey, make_plan, preflight, young_gc_only
 from h5convert.execute.workers import Context, InputStamps
@@ -35,6 +35,7 @@ from h5convert.output.status import Status, assess, dropped_sources_warning
 from h5convert.output.workspace import Workspace, locked
 from h5convert.plan.output import Plan, stats_axis
 from h5convert.plan.summary import summarize
+from h5convert.plan.tasks import each_shard
 from h5convert.prepare.function import inherited_by_forks, leaving_no_modules
 from h5convert.storage import paths, spool
 from h5convert.storage.base import Lock, Stamp
@@ -128,9 +129,16 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
     plan, space_warnings = _plan_sources(conversion, interpretation, survey)
     stamps = _input_stamps(conversion, interpretation.scans)
     identities = _identities(conversion, stamps)
+    manifest = replace(plan.manifest, options=request.options.to_json())
+    if manifest.links:
+        seen = {file: stamp for reached in stamps.values() for file, stamp in reached.items()}
+        manifest = replace(
+            manifest, links=linking.with_stamps(manifest.links, seen, conversion.found.base, request.out)
+        )
+    keys: dict[str, list[str]] = {column.column.folder: [] for column in plan.linked}
     planned_output = PlannedOutput(
-        manifest=replace(plan.manifest, options=request.options.to_json()),
-        keys={column.column.folder: list(column.keys(identities)) for column in plan.columns},
+        manifest=manifest,
+        keys=keys | {column.column.folder: list(column.keys(identities)) for column in plan.columns},
         stats=plan.stats,
         nbytes=plan.nbytes,
     )
@@ -197,7 +205,13 @@ def write(conversion: Conversion, planned: Planned, inventory: ShardInventory) -
     shards = inventory.published | inventory.staged | prepared | direct
     output = _with_images_seen(conversion, planned, shards)
     known = conversion.status.record.moments
-    moments, stats = writing.statistics(context, output, shards, known, inventory.missing)
+    identities = _identities(conversion, planned.stamps) if planned.plan.linked else {}
+    linked = {
+        each.name: each_shard(each, list(each.keys(identities)))
+        for each in planned.plan.linked
+        if each.name in output.stats
+    }
+    moments, stats = writing.statistics(context, output, shards, known, inventory.missing, linked)
     fields = output.manifest.fields
     warnings += filter(None, (fill_value_warning(name, fields[name].attrs, own) for name, own in stats.items()))
     _warn(context.listener, warnings)
@@ -269,7 +283,9 @@ def _to_spool(request: Request, found: Found, status: Status) -> dict[str, Stamp
     wanted = {}
     for file, stamp in found.stamps.items():
         is_known = status.reuses_shards and file in status.record.inputs and status.record.inputs[file].stamp == stamp
-        is_needed = request.options.selector.takes_everything or stamp.size <= remote.SMALL_OBJECT
+        is_needed = (
+            request.options.selector.takes_everything and not request.options.link
+        ) or stamp.size <= remote.SMALL_OBJECT
         if is_needed and not is_known and not request.dry_run and file not in found.dependencies:
             wanted[file] = stamp
     return spool.fitting(wanted, request.resources.spool)

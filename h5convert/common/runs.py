@@ -75,6 +75,19 @@ def copy_runs(source: Array, starts: Indices, sizes: Indices, target: Array, pla
         _copy_in_turn(source, starts, sizes, target, places, unlocked=longest >= UNLOCKED_RUN_BYTES)
 
 
+def take_equal_runs(source: Array, starts: Indices, out: Array) -> None:
+    """Fill each row of `out` from a flat array of bytes. One gather does it if all lie a whole number of rows apart."""
+    size = out.shape[1]
+    first = starts.item(0) % size
+    slots = starts // size
+    if ((starts - slots * size) == first).all():
+        np.ndarray(((len(source) - first) // size, size), np.uint8, source, first).take(slots, 0, out, "clip")
+    elif size < LONG_RUN_BYTES:
+        out.view(f"V{size}")[:, 0] = _blocks_at_every_byte(source, size)[starts]
+    else:
+        copy_runs(source, starts, np.full_like(starts, size), out.reshape(-1), np.arange(len(starts)) * size)
+
+
 def _copy_in_turn(
     source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices, unlocked: bool
 ) -> None:

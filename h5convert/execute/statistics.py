@@ -12,6 +12,7 @@ from h5convert.common.memory import Array
 from h5convert.common.moments import Accumulator, Moments
 from h5convert.errors import Refused
 from h5convert.execute import progress
+from h5convert.execute.task import rows_of
 from h5convert.format import tiles
 from h5convert.format.arrays import open_array
 from h5convert.format.base import ShardFile
@@ -20,6 +21,8 @@ from h5convert.format.read.chunk_reader import ChunkReader
 from h5convert.format.read.columns import ColumnReader
 from h5convert.format.read.decoded import UnreadableRow
 from h5convert.format.read.files import Files
+from h5convert.hdf5.read.reader import Reader
+from h5convert.plan.tasks import ShardRange
 
 ShardMoments = list[list[float]]
 """The members of `Moments` as lists, which the record of an output keeps for each shard."""
@@ -33,8 +36,41 @@ class StatsJob(NamedTuple):
     files: dict[str, ShardFile]  # by part
     axis: int | None  # of a sample, counted from 0
 
+    @property
+    def nbytes(self) -> int:
+        return self.files["values"].size
 
-def shard_moments(job: StatsJob) -> ShardMoments:
+
+class SourceStatsJob(NamedTuple):
+    """The same of a linked field, which has no shards."""
+
+    rows: ShardRange
+    axis: int | None
+
+    @property
+    def nbytes(self) -> int:
+        encoding = self.rows.encoding
+        return (
+            (self.rows.cuts[-1] - self.rows.cuts[0])
+            * math.prod(encoding.fixed_shape)
+            * np.dtype(encoding.dtype).itemsize
+        )
+
+
+def _source_moments(job: SourceStatsJob) -> ShardMoments:
+    accumulator = Accumulator(job.axis, 1 if job.axis is None else job.rows.encoding.shape[job.axis] or 0)
+    with Reader() as reader:
+        for _, block in rows_of(job.rows, reader, None):
+            assert isinstance(block, np.ndarray)
+            for values in (row[None] for row in block) if block.dtype == object else [block]:
+                accumulator.add(values)
+    progress.count(job.nbytes)
+    return [member.tolist() for member in accumulator.moments()]
+
+
+def shard_moments(job: StatsJob | SourceStatsJob) -> ShardMoments:
+    if isinstance(job, SourceStatsJob):
+        return _source_moments(job)
     files = Files()
     parts = {part: open_array(spec, [job.files[part]], files) for part, spec in job.encoding.parts.items()}
     width = 1 if job.axis is None else job.encoding.shape[job.axis] or 0

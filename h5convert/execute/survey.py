@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.events import Listener, Silent
+from h5convert.execute.linking import with_links
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.file.remote import will_scan
 from h5convert.hdf5.find.discover import Found
@@ -125,7 +126,8 @@ def make_plan(
     survey.notes += selection.notes
 
     def plan_with(side_arrays: Mapping[str, SideArraySpec]) -> Plan:
-        return plan_output(survey.scans, selection, side_arrays, names, survey.skipped, options)
+        plan = plan_output(survey.scans, selection, side_arrays, names, survey.skipped, options)
+        return with_links(plan, options) if options.link else plan
 
     alike = {name for name, nodes in selection.side_arrays.items() if look_alike(nodes)}
     side_arrays = side_array_specs(selection, survey.scans, alike)

@@ -15,7 +15,7 @@ from h5convert.output.record import Moments
 from h5convert.output.space import check_space
 from h5convert.output.staging import Finished, files_of
 from h5convert.plan.shards import ColumnPlan
-from h5convert.plan.tasks import Task, plan_tasks
+from h5convert.plan.tasks import ShardRange, Task, plan_tasks
 from h5convert.storage.checksums import has_checksum
 from h5convert.storage.machine import descriptor_budget
 
@@ -99,7 +99,9 @@ def _stamps_of(task: Task, stamps: InputStamps) -> InputStamps:
 
 def largest_source(columns: Sequence[ColumnPlan]) -> str:
     """Where the largest of these columns comes from, for a message."""
-    largest = max(columns, key=lambda column: column.nbytes)
+    largest = max(columns, key=lambda column: column.nbytes, default=None)
+    if largest is None:
+        return "the tables"
     return largest.pieces[0].node.place if largest.pieces else largest.name
 
 
@@ -109,25 +111,32 @@ def statistics(
     shards: Mapping[str, Finished],
     known: Mapping[str, Moments],
     rewritten: Collection[str],
+    linked: Mapping[str, Sequence[ShardRange]],
 ) -> tuple[dict[str, Moments], dict[str, dict[str, Any]]]:
-    """The moments of each shard, for the record, and the statistics of each field. `known` are those of last time."""
+    """The moments of each shard, for the record, and the statistics of each field. `known` are those of last time.
+
+    `linked` has the rows of each linked field, as the shards that it would have.
+    """
     moments: dict[str, Moments] = {}
     labels: dict[str, list[str]] = {}
-    jobs: dict[str, stats.StatsJob] = {}
+    jobs: dict[str, stats.StatsJob | stats.SourceStatsJob] = {}
     for name, axis in planned_output.stats.items():
         column = planned_output.manifest.fields[name]
         labels[name] = []
-        for key in planned_output.keys[column.folder]:
+        in_sources = {rows.keys[0]: rows for rows in linked.get(name, ())}
+        for key in [rows.keys[0] for rows in linked.get(name, ())] or planned_output.keys[column.folder]:
             label = f"{key} {axis}"
             if image := column.encoding.image:  # other shards have a say in how its files are decoded
                 label += f" {column.encoding.shape[-1]} {image.axes} {image.bgr}"
             labels[name].append(label)
             if label in known and key not in rewritten:
                 moments[label] = known[label]
+            elif key in in_sources:
+                jobs[label] = stats.SourceStatsJob(in_sources[key], axis)
             else:
                 jobs[label] = stats.StatsJob(column.encoding, shards[key].receipt["rows"], _files(shards[key]), axis)
     if jobs:
-        step = Step("statistics", [job.files["values"].size for job in jobs.values()])
+        step = Step("statistics", [job.nbytes for job in jobs.values()])
         results = context.workers.metered(stats.shard_moments, list(jobs.values()), step, context.listener)
         moments.update(zip(jobs, results, strict=True))
     summaries = {

@@ -17,7 +17,7 @@ Element = Literal["number", "text", "bytes", "sequence", "sparse"]
 """What one element of a row is: a number, or a run of values of any length. A sparse row is a single element."""
 
 INDEX = np.dtype("<i8")  # of the parts `offsets` and `index`
-SIZE = np.dtype("<i4")  # of the part `sizes`: each image's height and width
+SIZE = np.dtype("<i4")  # of the part `sizes`: each image's height and width, and if it is linked its bytes
 
 
 class ImageCoding(NamedTuple):
@@ -59,6 +59,7 @@ class Encoding:
     shard_rows: int | None  # of a column that is one array
     image: ImageCoding | None = None
     tile: tuple[int, ...] | None = None  # a length for each axis of a row
+    linked: bool = False  # whether its values stay in the sources
 
     @cached_property
     def uniform(self) -> bool:
@@ -68,12 +69,12 @@ class Encoding:
     @cached_property
     def dense(self) -> bool:
         """Whether they are also stored as they are."""
-        return self.uniform and not self.image and not self.tile
+        return self.is_one_array and not self.tile
 
     @cached_property
     def is_one_array(self) -> bool:
         """Whether its shards have a single part, and together make an array."""
-        return self.uniform and not self.image
+        return self.uniform and not self.image and not self.linked
 
     @cached_property
     def sparse(self) -> bool:
@@ -100,9 +101,18 @@ class Encoding:
         return replace(self, element="bytes", dtype="|u1", shape=shape, image=None)
 
     @cached_property
+    def as_numbers(self) -> "Encoding":
+        """Of a linked column's rows as they lie in the sources, where an image file is a padded row of bytes."""
+        if self.image or self.element == "bytes":
+            return replace(self, element="number", dtype="|u1", shape=(None,), image=None)
+        return self
+
+    @cached_property
     def parts(self) -> dict[str, ArraySpec]:
         """The plain arrays that one shard consists of."""
         dtype = np.dtype(self.dtype)
+        if self.linked:
+            return {"sizes": self._spec(SIZE, (3,))} if self.image or self.element == "bytes" else {}
         if self.image:
             return self.undecoded.parts | {"sizes": self._spec(SIZE, (2,))}
         if self.tile and self.uniform:

@@ -11,6 +11,7 @@ FEATURES_VERSION = 2  # of one that lists features. Releases that know of no suc
 KNOWN_FEATURES = {
     "images": "a column's `encoding` has `image`: its rows are image files, which stand for their pixels",
     "tiles": "a column's `encoding` has `tile`: its part `values` holds tiles",
+    "linked": "a column has `link`: its values lie in the HDF5 files that the manifest's `links` names",
     "shuffled": "samples lie in another order than that of the segments; see the table `source_index`",
     "sparse": "a column has the element `sparse`",
 }

@@ -8,7 +8,6 @@ import functools
 import io
 import re
 import struct
-from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -116,7 +115,7 @@ def decode(data: bytes, bgr: bool = False) -> Array:
     return pixels[..., 0] if header.channels == 1 else pixels
 
 
-def decode_all(files: bytes | Sequence[Any], bgr: bool) -> Any:
+def decode_all(files: Any, bgr: bool) -> Any:
     """One file, or nested lists of them. Those are stacked if they can be."""
     if isinstance(files, bytes):
         return decode(files, bgr)

@@ -15,7 +15,9 @@ from h5convert.errors import Damaged
 from h5convert.format.base import FileRecord, ShardFile
 from h5convert.format.columns import Encoding, ImageCoding
 from h5convert.format.features import format_version, refuse_if_newer
+from h5convert.format.filters import Filter
 from h5convert.format.formats import FORMATS, zarr_array_name
+from h5convert.format.links import Link, LinkedSource, Links, Storing
 from h5convert.format.names import MANIFEST, WORK, is_inside
 from h5convert.storage.base import Storage
 from h5convert.storage.signature import has_signature
@@ -47,6 +49,7 @@ class Column:
     shards: list[Shard] = field(default_factory=list)
     decoded_values: int | None = None  # of all its images
     worst_psnr: float | None = None  # in dB, of images that we encoded with a loss
+    link: Link | None = None
 
     def stored_values(self) -> int:
         """How many single values its shards hold."""
@@ -56,6 +59,8 @@ class Column:
     def row_bytes(self) -> int:
         """The mean size of a row's values, uncompressed."""
         encoding = self.encoding
+        if self.link and not encoding.image:
+            return self.link.nbytes // max(1, self.rows)
         if encoding.uniform:
             values = self.rows * math.prod(encoding.fixed_shape)
         else:
@@ -117,6 +122,7 @@ class Manifest:
     stats: dict[str, dict[str, Any]] = field(default_factory=dict)
     metadata: dict[str, FileRecord] = field(default_factory=dict)  # the zarr.json files
     id: str = ""
+    links: Links | None = None
 
     def columns(self) -> Iterator[Column]:
         yield from self.fields.values()
@@ -141,6 +147,7 @@ class Manifest:
             "sparse": any(each.sparse for each in encodings),
             "images": any(each.image for each in encodings),
             "tiles": any(each.tile for each in encodings),
+            "linked": any(each.linked for each in encodings),
         }
         return [feature for feature, is_needed in needs.items() if is_needed]
 
@@ -231,6 +238,7 @@ def _manifest_to_json(manifest: Manifest) -> Json:
         "skipped": manifest.skipped,
         "stats": manifest.stats,
         "metadata": manifest.metadata,
+        **_given(links=manifest.links and manifest.links._asdict()),
     }
 
 
@@ -249,7 +257,25 @@ def _manifest_from_json(content: Json) -> Manifest:
         stats=content.get("stats", {}),
         metadata=content.get("metadata", {}),
         id=content["id"],
+        links=_links_from_json(content["links"]) if "links" in content else None,
     )
+
+
+def _links_from_json(content: Json) -> Links:
+    sources = [LinkedSource(*source) for source in content["sources"]]
+    return Links(content["folder"], content["place"], sources, content["copied"])
+
+
+def _link_from_json(content: Json) -> Link:
+    storings = [Storing(dtype, tuple(Filter(*each) for each in filters)) for dtype, filters in content["storings"]]
+    for storing in storings:
+        _check_plain(storing.dtype)
+    return Link(storings, content["nbytes"])
+
+
+def _check_plain(dtype: str) -> None:
+    if np.dtype(dtype).kind not in "biufcmM":  # an object dtype would make pointers of stored bytes
+        raise ValueError(f"{dtype!r} is not a plain dtype")
 
 
 def _array_to_json(array: SideArray) -> Json:
@@ -289,6 +315,7 @@ def _column_to_json(column: Column) -> Json:
         "attrs": column.attrs,
         "shards": column.shards,
         **_given(decoded_values=column.decoded_values, worst_psnr=column.worst_psnr),
+        **_given(link=column.link and column.link._asdict()),
     }
 
 
@@ -301,16 +328,17 @@ def _column_from_json(content: Json) -> Column:
         folder=content["folder"],
         per=content["per"],
         rows=content["rows"],
-        encoding=_encoding_from_json(content["encoding"]),
+        encoding=replace(_encoding_from_json(content["encoding"]), linked="link" in content),
         enum=content.get("enum"),
         attrs=content.get("attrs", {}),
         shards=content["shards"],
         decoded_values=content.get("decoded_values"),
         worst_psnr=content.get("worst_psnr"),
+        link=_link_from_json(content["link"]) if "link" in content else None,
     )
     if any(shard["files"].keys() != column.encoding.parts.keys() for shard in column.shards):
         raise ValueError(f"a shard of {column.folder!r} lacks a part")
-    if sum(shard["rows"] for shard in column.shards) != column.rows:
+    if column.encoding.parts and sum(shard["rows"] for shard in column.shards) != column.rows:
         raise ValueError(f"the shards of {column.folder!r} do not add up to its rows")
     return column
 
@@ -330,6 +358,5 @@ def _encoding_from_json(content: Json) -> Encoding:
     )
     if encoding.format not in FORMATS:
         raise ValueError(f"{encoding.format!r} is not a format")
-    if np.dtype(encoding.dtype).kind not in "biufcmM":  # an object dtype would make pointers of stored bytes
-        raise ValueError(f"{encoding.dtype!r} is not a plain dtype")
+    _check_plain(encoding.dtype)
     return encoding

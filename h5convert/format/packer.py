@@ -10,7 +10,7 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import offsets_of
 from h5convert.format import images, tiles
 from h5convert.format.base import ParallelMap, in_turn
-from h5convert.format.columns import SIZE, Encoding, ImageCoding, flatten, objects
+from h5convert.format.columns import Encoding, ImageCoding, flatten, objects
 from h5convert.format.sparse import SparseRows
 
 BEST_PSNR = 100.0  # dB, for an image that lost nothing. JSON has no infinity
@@ -113,7 +113,10 @@ class Packer:
         uneven = (owners[1:] == owners[:-1]) & (headers[1:, :2] != headers[:-1, :2]).any(axis=1)
         if uneven.any():
             self._uneven_row = self._rows + int(owners[uneven.argmax()])
-        yield "sizes", headers[:, :2].astype(SIZE)
+        if self._encoding.linked:
+            yield "sizes", np.column_stack([headers[:, :2], list(map(len, files))])
+            return
+        yield "sizes", headers[:, :2]
         yield from self._pack_elements(block, undecoded)
 
     def _encoded(self, pixels: Array, image: ImageCoding) -> Array:

@@ -10,6 +10,7 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.words import short_path
 from h5convert.errors import BadSource, Skipped
 from h5convert.format.columns import Element
+from h5convert.format.filters import Filter
 from h5convert.storage.base import Stamp
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
@@ -56,14 +57,6 @@ def number_leaf(dtype: np.dtype[Any]) -> Leaf:
     return Leaf("number", dtype.str, width=dtype.itemsize)
 
 
-class Filter(NamedTuple):
-    """One step of a dataset's filter pipeline."""
-
-    id: int
-    name: str
-    width: int  # the first parameter, which is the element size of a shuffle
-
-
 class Placement(NamedTuple):
     """How HDF5 stores a dataset."""
 
@@ -73,6 +66,8 @@ class Placement(NamedTuple):
     filters: tuple[Filter, ...] = ()
     direct: bool = False  # whether we can decode its bytes ourselves
     indexed: bool = False  # whether we can also find its chunks ourselves
+    listable: bool = False  # whether we could, if there were memory for it
+    has_gaps: bool = False  # whether some chunks may never have been written
     raw_edges: bool = False  # whether chunks on the edge may have skipped the filters
     home: str = ""  # the file that holds it, if an external link leads there
     prefix: str = ""  # the folder that external raw files are relative to

@@ -45,6 +45,7 @@ class Options:
     transform: str | None = None  # the function's name, as a label. It is never looked up
     shuffle: bool = False
     seed: int = 0
+    link: bool = False
     field_codecs: tuple[str, ...] = ()  # each FIELD=CODEC
     chunk_shape: tuple[str, ...] = ()  # each FIELD=N,N,...
 
@@ -90,6 +91,7 @@ class Options:
             transform=flat.get("transform"),
             shuffle=flat.get("shuffle", False),
             seed=flat.get("seed", 0),
+            link=flat.get("link", False),
             field_codecs=tuple(flat.get("field_codecs", ())),
             chunk_shape=tuple(flat.get("chunk_shape", ())),
         )
@@ -132,6 +134,7 @@ def parse_options(keywords: dict[str, Any], out: str, transform: str | None) -> 
         skip_bad=bool(keywords.get("skip_bad")),
         transform=transform,
         shuffle=shuffle,
+        link=bool(keywords.get("link")),
         seed=_parse_seed(keywords.get("seed"), is_used=shuffle or transform is not None),
     )
 

@@ -131,6 +131,20 @@ class ImageFiles(Structure):
         return "images"
 
 
+@dataclass(frozen=True, eq=False)
+class ChunkTable(Structure):
+    """Where the chunks of a dataset lie, as the table of a linked column has it."""
+
+    dataset: Node
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.dataset,)
+
+    def recipe(self) -> str:
+        return "chunks"
+
+
 class Entries(Structure):
     """An array whose entries have sizes of their own, which the scan has noted."""
 

@@ -67,6 +67,7 @@ def assess(request: Request, workspace: Workspace, found: Found, listener: Liste
             *upgrade.other_doubts(record, workspace.out),
             *_changed_options(record, request),
             *_changed_sources(record, found, fingerprints),
+            *_broken_links(record, request, found, fingerprints),
             *(f"{os.path.join(request.target, name)} {fault}" for name, fault in faults.items()),
         ]
     elif workspace.exists(workspace.manifest):
@@ -160,6 +161,18 @@ def _changed_sources(record: Record, found: Found, fingerprints: Fingerprints) -
                 yield f"{short_path(file)} changed"
     for file in record.to_retry:
         yield f"{short_path(file)} was skipped, and may be readable now"
+
+
+def _broken_links(record: Record, request: Request, found: Found, fingerprints: Fingerprints) -> Iterator[str]:
+    """Its readers go by the sources' stamps and by the way to them, whatever the sources hold."""
+    if not record.summary.get("linked"):
+        return
+    if (record.out, record.base) != (request.out, found.base):
+        yield "it is linked, and it or its sources have moved"
+    elif fingerprints.by_content:
+        now = fingerprints.all()
+        touched = (file for file, before in record.inputs.items() if file in now and now[file].stamp != before.stamp)
+        yield from (f"{short_path(file)} has another time than when it was linked" for file in touched)
 
 
 def _present_places(record: Record, found: Found, base: str) -> dict[str, list[str]]:

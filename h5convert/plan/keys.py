@@ -29,6 +29,7 @@ def encoding_text(encoding: Encoding) -> str:
         f"{_KEY_VERSION} {REVISION} Encoding(element={_quoted(encoding.element)}, dtype={_quoted(encoding.dtype)}, "
         f"shape={_numbers(encoding.shape)}, format={_quoted(encoding.format)}, codec={codec}, "
         f"chunk_bytes={_number(encoding.chunk_bytes)}, shard_rows={_number(encoding.shard_rows)}){image}{tile}"
+        f"{' linked' if encoding.linked else ''}"
     )
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ class Plan:
     data: list[ColumnPlan]  # fields and side arrays
     tables: list[ColumnPlan]
     stats: dict[str, int | None]  # the axis, by field
+    linked: list[ColumnPlan] = field(default_factory=list)  # the fields that stay in the sources, as if they did not
 
     @property
     def columns(self) -> list[ColumnPlan]:
@@ -44,8 +45,8 @@ class Plan:
 
     @property
     def nbytes(self) -> int:
-        """Of the fields and side arrays, uncompressed."""
-        return sum(column.nbytes for column in self.data)
+        """Of the fields and side arrays that are written, uncompressed."""
+        return sum(column.nbytes for column in self.data if not column.encoding.linked)
 
     @property
     def is_estimate(self) -> bool:
@@ -70,7 +71,7 @@ class _Columns:
         return self.data[-1].column
 
     def table(self, column_spec: ColumnSpec, folder: str) -> Column:
-        self.tables.append(ColumnPlan(column_spec, f"{TABLES}/{folder}", _TABLE_OPTIONS))
+        self.tables.append(plan_table(column_spec, folder))
         return self.tables[-1].column
 
     def side_array(self, side: SideArraySpec, folder: str) -> SideArray:
@@ -78,6 +79,10 @@ class _Columns:
             return SideArray([self.column(side.columns[0], f"{ARRAYS}/{folder}", snug=True)], side.shape)
         columns = [self.column(each, f"{ARRAYS}/{folder}/{n}", snug=True) for n, each in enumerate(side.columns)]
         return SideArray(columns, None, self.table(side.spans, f"spans/{folder}"))
+
+
+def plan_table(spec: ColumnSpec, name: str) -> ColumnPlan:
+    return ColumnPlan(spec, f"{TABLES}/{name}", _TABLE_OPTIONS)
 
 
 def plan_output(

@@ -1,5 +1,6 @@
 """Cuts a column into shards, and keys each by its content."""
 
+import copy
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
@@ -40,6 +41,12 @@ class ColumnPlan:
         check_storable(self.encoding, place)
         self.column = Column(folder, spec.per, self.rows, self.encoding, spec.enum, spec.attrs)
         self._shard_size = options.shard_size
+
+    def stored_as(self, column: Column) -> "ColumnPlan":
+        """The same rows, written in another encoding."""
+        other = copy.copy(self)
+        other.column, other.encoding = column, column.encoding
+        return other
 
     def piece_bytes(self, piece: Piece) -> int:
         """Uncompressed, with its offsets and index."""

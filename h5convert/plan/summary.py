@@ -7,7 +7,9 @@ from h5convert.model.catalog import type_name
 
 
 def summarize(manifest: Manifest) -> dict[str, Any]:
+    linked = [name for name, column in manifest.fields.items() if column.link]
     return {
+        **({"linked": linked, "copied": manifest.links.copied} if manifest.links else {}),
         "format": manifest.format,
         "samples": manifest.samples,
         "segments": manifest.segments,

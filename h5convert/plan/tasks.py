@@ -116,6 +116,11 @@ def _chunk_length(node: Node, axis: int) -> int:
     return chunks[axis] if axis < len(chunks) else 1
 
 
+def each_shard(column: ColumnPlan, keys: Wanted) -> list[ShardRange]:
+    """A range for every single shard."""
+    return [rows for first in column.firsts for rows in _wanted_ranges(column, keys, first, first + 1)]
+
+
 def _wanted_ranges(column: ColumnPlan, keys: Wanted, start: int, stop: int) -> Iterator[ShardRange]:
     """The wanted shards that begin within these rows."""
     first = bisect_left(column.firsts, start)

@@ -159,6 +159,10 @@ def temporary_folder() -> str:
     return tempfile.gettempdir()
 
 
+def user_cache_folder() -> str:
+    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+
+
 def private_folder(parent: str) -> str:
     """This user's own folder within one that others may share. It is made if need be."""
     user = os.getuid() if hasattr(os, "getuid") else 0  # Windows reports 0 as every file's owner

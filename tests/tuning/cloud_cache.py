@@ -1,6 +1,8 @@
 TINY = {
     "h5convert.format.read.cached_files.MOST_HANDLES": 2,
     "h5convert.format.read.files.DECODED_BYTES": 1,
+    "h5convert.format.read.sources.ALWAYS_CHECKED": 2,
+    "h5convert.reader.store.store.SOURCES_CHECKED_AT_ONCE": {False: 3, True: 3},
     "h5convert.reader.store.store.CHECKED_AT_ONCE": 3,
     "h5convert.reader.store.store.MOST_BYTES_AHEAD": 30_000,
     "h5convert.reader.store.streaming.BLOCK_BYTES": 65_536,

@@ -8,6 +8,7 @@ from typing import Any
 from h5convert.commands.inspect.diagnose import diagnose
 from h5convert.commands.inspect.glimpses import sizes_on_disk
 from h5convert.commands.inspect.images import with_images
+from h5convert.commands.inspect.linking import if_linked
 from h5convert.commands.inspect.outline import differences, outline
 from h5convert.errors import Refused
 from h5convert.events import Listener
@@ -86,6 +87,7 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
         "bytes": best.plan.nbytes,
         "shards": best.plan.shards,
         "disk": sizes_on_disk(best.plan),
+        "link": if_linked(best),
         "notes": notes,
         "warnings": [*meaning.warnings, *best.warnings],
         "diagnosis": diagnose(best.plan, len(scans)),

@@ -8,7 +8,7 @@ from typing import Any
 
 from h5convert.common.words import count, format_shape, natural, some
 from h5convert.layouts.patterns import stem
-from h5convert.model.catalog import Filter, Node, Scan, type_name
+from h5convert.model.catalog import Node, Scan, type_name
 
 _FOLD_NUMBERED = 3  # siblings whose names differ only in numbers
 _FOLD_ANY = 24  # siblings of one kind, whatever their names
@@ -108,7 +108,7 @@ def _dataset(nodes: list[Node]) -> dict[str, Any]:
         "shape": [_span(sizes) for sizes in zip(*shapes, strict=True)],
         "storage": first.placement.kind,
         "chunks": list(first.placement.chunks) or None,
-        "filters": [_filter_name(each) for each in first.placement.filters],
+        "filters": [each.short_name for each in first.placement.filters],
         "datasets": len(nodes),
         "bytes": sum(node.nbytes for node in nodes),
         "stored_bytes": sum(node.stored for node in nodes) if knows_stored else None,
@@ -117,11 +117,6 @@ def _dataset(nodes: list[Node]) -> dict[str, Any]:
 
 def _span(sizes: Sequence[int]) -> int | list[int]:
     return sizes[0] if min(sizes) == max(sizes) else [min(sizes), max(sizes)]
-
-
-def _filter_name(step: Filter) -> str:
-    """Plugins put a sentence there."""
-    return re.split(r"[; ]", step.name)[0] or str(step.id)
 
 
 def differences(scans: Sequence[Scan], names: Mapping[str, str]) -> list[str]:

@@ -41,7 +41,7 @@ def _integer_fields(dataset: ShardDataset) -> list[str]:
     return [
         name
         for name, column in dataset.store.manifest.fields.items()
-        if column.encoding.dense
+        if column.encoding.uniform
         and column.encoding.shape in ((), (1,))
         and np.dtype(column.encoding.dtype).kind in "iu"
     ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from h5convert import storage
 from h5convert.commands.replan import replan
-from h5convert.commands.verify.files import check_files
+from h5convert.commands.verify.files import check_files, check_links
 from h5convert.commands.verify.stats import check_stats
 from h5convert.commands.verify.values import compare_structure, compare_values
 from h5convert.errors import BadSource, Damaged, InvalidArgument, Refused
@@ -15,6 +15,7 @@ from h5convert.events import Listener
 from h5convert.execute.survey import young_gc_only
 from h5convert.execute.workers import Workers
 from h5convert.format import manifest as manifests
+from h5convert.format.links import LINKS
 from h5convert.format.manifest import SOURCE_INDEX, Column, Manifest
 from h5convert.format.names import MANIFEST, WORK
 from h5convert.model.transform import parse_transform
@@ -67,6 +68,8 @@ def verify(
         verdict.samples = manifest.samples
         workers.check([location])
         verdict.problems += check_files(location, manifest, workers, listener)
+        if "linked" in manifest.features and not verdict.problems:
+            verdict.problems += check_links(Store(location, cache=False))
         if not verdict.problems:
             verdict.stats = list(manifest.stats)
             verdict.problems += check_stats(location, manifest, workers, listener)
@@ -138,6 +141,7 @@ def _against_sources(
 def _unprepared(manifest: Manifest, is_transformed: bool) -> list[Column]:
     """The columns whose types and lengths follow from the sources alone."""
     made = [manifest.tables[SOURCE_INDEX]] if SOURCE_INDEX in manifest.tables else []
+    made += (table for name, table in manifest.tables.items() if name.startswith(LINKS))
     if is_transformed:
         made += manifest.fields.values()
     folders = {column.folder for column in made}

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from h5convert import storage
+from h5convert.errors import Damaged
 from h5convert.events import Listener
 from h5convert.execute.workers import Workers
 from h5convert.format import block_checksums
@@ -11,6 +12,7 @@ from h5convert.format.base import FileRecord
 from h5convert.format.manifest import Manifest
 from h5convert.output.record import load_record
 from h5convert.output.workspace import Workspace
+from h5convert.reader.store.store import Store
 from h5convert.storage.checksums import digest_file
 
 FILES_IN_A_BATCH = 16  # a worker gets several at once, since most side arrays and labels are tiny
@@ -36,6 +38,17 @@ def check_files(location: str, manifest: Manifest, workers: Workers, listener: L
         if fault:
             problems.append(fault)
         listener.advance(file.record["bytes"])
+    return problems
+
+
+def check_links(store: Store) -> list[str]:
+    """The sources of a linked output that are no longer as they were."""
+    problems = []
+    for file in store.sources.files:
+        try:
+            store.sources.check([file])
+        except Damaged as error:
+            problems.append(str(error))
     return problems
 
 

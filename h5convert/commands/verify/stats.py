@@ -9,6 +9,7 @@ from h5convert.execute.statistics import StatsJob, shard_moments, summarize
 from h5convert.execute.workers import Step, Workers
 from h5convert.format.manifest import Manifest
 from h5convert.model.syntax import parse_stats
+from h5convert.reader.datasets.shards import ShardDataset
 
 # Another numpy or processor may round a sum otherwise. This is far above that, and far below any use of a mean.
 _TOLERANCE = 1e-9
@@ -21,13 +22,15 @@ def check_stats(location: str, manifest: Manifest, workers: Workers, listener: L
     problems = []
     for name, stored in manifest.stats.items():
         column = manifest.fields[name]
-        jobs = [
-            StatsJob(column.encoding, shard["rows"], column.shard_files(location, number), axes[name])
-            for number, shard in enumerate(column.shards)
-        ]
-        step = Step("statistics", [job.files["values"].size for job in jobs])
-        shards = workers.metered(shard_moments, jobs, step, listener)
-        computed = summarize(shards, per_index=axes[name] is not None)
+        if column.link:
+            computed = ShardDataset(location, name, cache=False).compute_stats(name, axes[name])
+        else:
+            jobs = [
+                StatsJob(column.encoding, shard["rows"], column.shard_files(location, number), axes[name])
+                for number, shard in enumerate(column.shards)
+            ]
+            shards = workers.metered(shard_moments, jobs, Step("statistics", [job.nbytes for job in jobs]), listener)
+            computed = summarize(shards, per_index=axes[name] is not None)
         difference = _first_difference(stored, computed)
         if difference:
             problems.append(f"{name}: its statistics are wrong: {difference}")

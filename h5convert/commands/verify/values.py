@@ -3,7 +3,7 @@
 import functools
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from h5convert.hdf5.read.blocks import Block
 from h5convert.hdf5.read.reader import Reader
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import ShardRange, plan_tasks
+from h5convert.reader.store.store import Store
 
 BATCH_BYTES = 4 << 20  # a worker gets small comparisons in batches of about this size
 
@@ -46,6 +47,7 @@ class _Comparison(NamedTuple):
     source: ShardRange
     shards: Sequence[_StoredShard]
     row_bytes: int  # on average, for the progress bar
+    store: Store | None  # for a linked column, in place of shards
 
 
 def compare_structure(stored: Iterable[Column], planned: Iterable[Column]) -> list[str]:
@@ -87,12 +89,14 @@ def compare_values(
     wanted = [(each, [each.column.folder] * len(each.firsts)) for each in columns]
     tasks = plan_tasks(wanted, budget.jobs, 1)
     work = []
+    store = Store(location, cache=False)
     for task in tasks:
         [run] = task.runs  # each column is read by itself, and here every shard is wanted
         folder = run.keys[0]
         overlapping = _overlapping(shards[folder], run.cuts[0], run.cuts[-1])
         row_bytes = task.nbytes // (run.cuts[-1] - run.cuts[0])
-        work.append(_Comparison(folder, _as_in_the_sources(stored[folder].encoding), run, overlapping, row_bytes))
+        encoding = _as_in_the_sources(stored[folder].encoding)
+        work.append(_Comparison(folder, encoding, run, overlapping, row_bytes, store if encoding.linked else None))
 
     step = Step("comparing", [task.nbytes for task in tasks])
     batch = BATCH_BYTES // max([1, *step.sizes])
@@ -117,9 +121,7 @@ def _overlapping(shards: list[_StoredShard], start: int, stop: int) -> list[_Sto
 
 
 def _first_difference(memory: int, comparison: _Comparison) -> str | None:
-    encoding = comparison.encoding
-    kind = _DecodedShard if encoding.image or encoding.tile else _FlatShard
-    readers = (kind(encoding, shard) for shard in comparison.shards)
+    readers = _readers(comparison)
     stored = next(readers)
     row = comparison.source.cuts[0]
     with Reader(memory) as source:
@@ -137,6 +139,18 @@ def _first_difference(memory: int, comparison: _Comparison) -> str | None:
     return None
 
 
+def _readers(comparison: _Comparison) -> Iterator["_FlatShard | _DecodedShard"]:
+    encoding, store = comparison.encoding, comparison.store
+    if store:
+        column = next(each for each in store.manifest.fields.values() if each.folder == comparison.folder)
+        yield _DecodedShard(store.reader(column.undecoded), _StoredShard(0, column.rows, {}))
+    for shard in comparison.shards:
+        if encoding.image or encoding.tile:
+            yield _DecodedShard(ColumnReader(encoding, [shard.stop - shard.start], [shard.files], Files()), shard)
+        else:
+            yield _FlatShard(encoding, shard)
+
+
 def _first_differing(stored: "_FlatShard | _DecodedShard", row: int, block: Block) -> int:
     """Of a block that the shard does not hold."""
     while len(block) > 1:
@@ -150,16 +164,20 @@ def _first_differing(stored: "_FlatShard | _DecodedShard", row: int, block: Bloc
 
 
 class _DecodedShard:
-    """Compares rows with what a reader makes of one shard's images or tiles."""
+    """Compares rows with what a reader makes of one shard's images or tiles, or of a whole linked column."""
 
-    def __init__(self, encoding: Encoding, shard: _StoredShard) -> None:
+    def __init__(self, reader: ColumnReader, shard: _StoredShard) -> None:
         self.shard = shard
-        self._encoding = encoding
-        self._reader = ColumnReader(encoding, [shard.stop - shard.start], [shard.files], Files())
+        self._reader = reader
 
     def holds(self, row: int, block: Block) -> bool:
         assert isinstance(block, np.ndarray)
-        encoding = self._encoding
+        encoding = self._reader.encoding
+        if encoding.linked and (encoding.uniform or encoding.element == "bytes"):
+            stored_rows = self._reader.read(row, row + len(block))
+            return (
+                stored_rows == block.tolist() if isinstance(stored_rows, list) else _bits(stored_rows) == _bits(block)
+            )
         for at, expected in enumerate(block, row - self.shard.start):
             if tuple(self._reader.shapes(np.array([at]))[0]) != expected.shape:
                 return False

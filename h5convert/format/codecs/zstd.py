@@ -8,6 +8,8 @@ import zstandard
 from h5convert.common.memory import Array
 from h5convert.format.codecs import Bytes, Codec
 
+_UNSTATED = -1  # a frame's size, if a streaming writer made it
+
 
 class _Contexts(threading.local):
     """A context is costly to make and must not be shared, so each thread keeps its own."""
@@ -28,7 +30,7 @@ def make(level: int, itemsize: int) -> Codec:
         try:
             for chunk, out in zip(chunks, outs, strict=True):
                 frame = chunk.data
-                if zstandard.frame_content_size(frame) != len(out):
+                if zstandard.frame_content_size(frame) not in (len(out), _UNSTATED):
                     raise ValueError("the frame states a wrong size")
                 if reader_of(frame, len(frame)).readinto(out.data) != len(out):
                     raise ValueError("the frame is cut short")

@@ -45,9 +45,12 @@ class CachedFiles(Files):
 
     def blocks(self, shard: ShardFile) -> Blocks:
         if shard.path not in self._blocks:
-            blocks = Blocks(_Shard(self, shard), self.cuts[shard.path], self.cache)
+            blocks = Blocks(self.origin_of(shard), self.cuts[shard.path], self.cache)
             self._blocks.setdefault(shard.path, blocks)
         return self._blocks[shard.path]
+
+    def origin_of(self, shard: ShardFile) -> "ShardOrigin":
+        return ShardOrigin(self, shard)
 
     def open(self, shard: ShardFile) -> Handle:
         return cast(Handle, CachedFile(self.blocks(shard)))
@@ -100,7 +103,7 @@ def owners(offsets: Indices, step: int | Indices, origin: int | Indices) -> Indi
     return np.maximum((offsets - origin) // step, 0)
 
 
-class _Shard:
+class ShardOrigin:
     """The origin of one shard's blocks."""
 
     def __init__(self, files: CachedFiles, shard: ShardFile) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from h5convert.common.digests import Hasher
 from h5convert.common.memory import Allocator, Array, Indices, as_bytes, as_uint8
-from h5convert.common.runs import copy_runs, offsets_of
+from h5convert.common.runs import copy_runs, offsets_of, take_equal_runs
 from h5convert.format.base import ByteRanges
 from h5convert.format.read.boxes import Box, c_strides, copy_strided
 from h5convert.format.read.chunks import Chunks, Extents
@@ -175,6 +175,50 @@ class ChunkReader:
         for place in np.argsort(firsts).tolist():  # boxes from one chunk follow each other, and share its decoding
             self._copy_box(boxes[place], outs[place])
         self._monitor.after_batch(before, len(boxes))
+
+    # For an array of bytes. A run is given by the number of its file, and its offset there.
+
+    def take_runs(self, numbers: Indices, offsets: Indices, out: Array) -> None:
+        """Fill each row of `out` with a run of that size."""
+        size = out.shape[1]
+
+        def extents() -> Extents:
+            return Extents(numbers, offsets, np.full_like(offsets, size))
+
+        before = self._monitor.before_batch()
+        if self._monitor.is_cold:
+            self._announce(extents())
+        if mapped := self._maps.of(numbers, extents):
+            take_equal_runs(mapped.values, mapped.bases.take(numbers) + offsets, out)
+        else:
+            self._copy_extents(extents(), out.reshape(-1), np.arange(len(out)) * size)
+        self._monitor.after_batch(before, len(out))
+
+    def views(self, numbers: Indices, offsets: Indices, sizes: Indices) -> list[Array]:
+        """These runs, to be read at once and not kept. They are copied only where the files cannot be mapped."""
+        filled = sizes > 0
+        extents = Extents(numbers[filled], offsets[filled], sizes[filled])
+        before = self._monitor.before_batch()
+        if self._monitor.is_cold and filled.any():
+            self._announce(extents)
+        views = None if self._maps_fetch else self.mapped_views(numbers, offsets, sizes)
+        if views is None:
+            places = offsets_of(sizes)
+            flat = np.empty(places[-1], np.uint8)
+            if len(flat):
+                self._copy_extents(extents, flat, places[:-1][filled])
+            views = [flat[start:stop] for start, stop in pairwise(places.tolist())]
+        self._monitor.after_batch(before, len(numbers))
+        return views
+
+    def mapped_views(self, numbers: Indices, offsets: Indices, sizes: Indices) -> list[Array] | None:
+        mapped = self._maps.of(numbers, lambda: Extents(numbers, offsets, sizes))
+        if mapped is None:
+            return None
+        starts = mapped.bases[numbers] + offsets
+        return [
+            mapped.values[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        ]
 
     def ranges(self, firsts: Indices, lengths: Indices) -> Iterator[ByteRanges]:
         """The bytes of the files that hold these runs."""

@@ -31,8 +31,8 @@ ReadIndex = Callable[[Handle, ShardFile], Indices]
 Decode = Callable[[Sequence[Array], Sequence[Array]], None]
 """Fills a buffer from each chunk. Raises ValueError if one is damaged."""
 
-InMemory = Callable[[Indices], tuple[Array, Indices] | None]
-"""If the files of these numbers can be mapped: memory that shows them, and where each starts in it."""
+MappedViews = Callable[[Indices, Indices, Indices], list[Array] | None]
+"""Gets the numbers of files, offsets and sizes. Gives those bytes without a copy, if the files can be mapped."""
 
 
 class Extents(NamedTuple):
@@ -89,8 +89,12 @@ class Chunks(ABC):
 class PlainChunks(Chunks):
     """Each shard is one chunk with no codec."""
 
-    def __init__(self, spec: ArraySpec, shards: Sequence[ShardFile], files: Files, header: Header) -> None:
+    def __init__(
+        self, spec: ArraySpec, shards: Sequence[ShardFile], files: Files, header: Header, run_bytes: int = 0
+    ) -> None:
+        """`run_bytes` is what a read mostly takes in one place; by default a row."""
         super().__init__(spec, shards, files)
+        self.run_bytes = run_bytes or spec.row_bytes
         self.free_gap = FREE_GAP_BYTES
         self.header_bytes = len(header(0))
         self._header = header
@@ -154,7 +158,7 @@ class PlainChunks(Chunks):
 
     def advice(self, extents: Extents) -> Iterator[tuple[int, int, int]]:
         # Small rows would warm the cache a page at a time. If it can hold them all, their neighbours are no waste.
-        is_generous = self.spec.row_bytes < PAGE_BYTES and fits_in_cache(self._total_bytes)
+        is_generous = self.run_bytes < PAGE_BYTES and fits_in_cache(self._total_bytes)
         grain = ADVICE_BYTES if is_generous else PAGE_BYTES
         for number, members in groups(extents.shards):
             starts = self.header_bytes + extents.starts[members]
@@ -176,13 +180,13 @@ class EncodedChunks(Chunks):
         files: Files,
         read_index: ReadIndex,
         decode: Decode,
-        in_memory: InMemory,
+        mapped_views: MappedViews | None,
     ) -> None:
         super().__init__(spec, shards, files)
         self.free_gap = spec.chunk_bytes  # a shorter gap holds no whole chunk, so it is decoded in any case
         self._read_index = read_index
         self._decode = decode
-        self._in_memory = in_memory
+        self._mapped_views = mapped_views
         self._token = object()  # tells our chunks from those of the other arrays in that cache
 
     def open(self, shard: ShardFile) -> Handle:
@@ -263,12 +267,8 @@ class EncodedChunks(Chunks):
         found = [
             (index.item(slot, 0), index.item(slot, 1)) for index, slot in zip(indexes, slots.tolist(), strict=True)
         ]
-        if mapped := self._in_memory(numbers):
-            memory, bases = mapped
-            chunks = [
-                memory[base + at : base + at + size] for base, (at, size) in zip(bases.tolist(), found, strict=True)
-            ]
-        else:
+        chunks = self._mapped_views(numbers, *np.array(found).T) if self._mapped_views else None
+        if chunks is None:
             chunks = [
                 _read(self.files.cached(shard, self.open), *each) for shard, each in zip(shards, found, strict=True)
             ]

@@ -1,4 +1,4 @@
-"""Columns whose rows are arrays of numbers that have to be decoded: what images and tiles have in common."""
+"""Columns whose rows are arrays of numbers that have to be decoded: what images, tiles and links have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -30,6 +30,10 @@ class Decoder(ABC):
     @abstractmethod
     def fill(self, rows: Indices, corners: Indices, outs: Array | Sequence[Array]) -> None:
         """Fill each of `outs` with the box of its size at a corner of a row. `corners` has an index for every axis."""
+
+    def fill_whole(self, rows: Indices, out: Array) -> None:
+        """The same for whole rows of one shape."""
+        self.fill(rows, np.zeros((len(rows), out.ndim - 1), np.int64), out)
 
     @abstractmethod
     def ranges(self, rows: Indices) -> Iterator[ByteRanges]:

@@ -1,6 +1,7 @@
 """Decodes the rows of an image column."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +15,39 @@ from h5convert.format.read.locator import Locator
 from h5convert.format.read.packed import PackedColumn
 
 
+class LinkedFiles:
+    """Image files that lie in padded rows of the sources. The part `sizes` has their lengths."""
+
+    def __init__(self, rows: Decoder, sizes: ChunkReader) -> None:
+        self._rows = rows
+        self._sizes = sizes
+
+    def shapes(self, rows: Indices) -> Indices:
+        return np.clip(self._sizes.take(rows)[:, 2:].astype(np.int64), 0, self._rows.shapes(rows))
+
+    def take(self, rows: Indices) -> list[Any]:
+        files = [np.empty(shape, np.uint8) for shape in self.shapes(rows).tolist()]
+        self._rows.fill(rows, np.zeros((len(rows), 1), np.int64), files)
+        return [file.tobytes() for file in files]
+
+    def ranges(self, rows: Indices) -> Iterator[ByteRanges]:
+        return self._rows.ranges(rows)
+
+
 class ImageDecoder(Decoder):
-    def __init__(self, encoding: Encoding, shard_rows: Sequence[int], parts: Mapping[str, ChunkReader]) -> None:
+    def __init__(
+        self,
+        encoding: Encoding,
+        shard_rows: Sequence[int],
+        parts: Mapping[str, ChunkReader],
+        files: PackedColumn | LinkedFiles,
+    ) -> None:
         assert encoding.image
         self._encoding = encoding
         self._image = encoding.image
         self._outer_axes = len(encoding.undecoded.shape)
         self._sizes = parts["sizes"]
-        self._files = PackedColumn(encoding.undecoded, shard_rows, parts)
+        self._files = files
         self._locator = Locator(encoding.undecoded, shard_rows, parts)
 
     def shapes(self, rows: Indices) -> Indices:
@@ -32,7 +58,7 @@ class ImageDecoder(Decoder):
         shapes[:, : self._outer_axes] = elements.shapes
         has_images = elements.counts > 0
         shards = elements.shards[has_images]
-        sizes = self._sizes.take(self._sizes.starts[shards] + elements.firsts[has_images]).astype(np.int64)
+        sizes = self._sizes.take(self._sizes.starts[shards] + elements.firsts[has_images])[:, :2].astype(np.int64)
         self._locator.require("sizes", shards, (sizes > 0).all(axis=1) & (sizes.prod(axis=1) <= images.MOST_PIXELS))
         height = self._outer_axes + self._image.axes.index("h")
         shapes[has_images, height : height + 2] = sizes

@@ -13,17 +13,15 @@ A local shard is mapped whole. One in the cache fills its place block by block, 
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import expand, groups, offsets_of
-from h5convert.format.base import ArraySpec, ShardFile
 from h5convert.format.read.cached_files import CachedFiles, owners
-from h5convert.format.read.chunks import Chunks, Extents, InMemory, PlainChunks
-from h5convert.format.read.files import Files
+from h5convert.format.read.chunks import Chunks, Extents, PlainChunks
 from h5convert.storage import maps
 from h5convert.storage.cache.views import Place, View, new_view
 
@@ -76,22 +74,9 @@ def maps_of(chunks: Chunks) -> Maps:
     return LocalMaps(chunks, region, bases) if region else Maps()
 
 
-def stored_bytes_in_memory(shards: Sequence[ShardFile], files: Files) -> InMemory:
-    """Maps whole local files, so that a decoder reads them where they lie."""
-    spec = ArraySpec("", None, np.dtype(np.uint8), (), 1, None)
-    chunks = PlainChunks(spec, [shard._replace(rows=shard.size) for shard in shards], files, lambda rows: b"")
-    shown = Maps() if files.is_cached else maps_of(chunks)
-
-    def in_memory(numbers: Indices) -> tuple[Array, Indices] | None:
-        mapped = shown.of(numbers, lambda: Extents(numbers, np.zeros_like(numbers), np.ones_like(numbers)))
-        return (mapped.values, mapped.bases[numbers]) if mapped else None
-
-    return in_memory
-
-
 def _bases(chunks: PlainChunks) -> Indices:
     """Of each shard, and then the size of the region."""
-    unit = maps.PAGE_BYTES if len(chunks.shards) == 1 else math.lcm(maps.PAGE_BYTES, chunks.spec.row_bytes)
+    unit = maps.PAGE_BYTES if len(chunks.shards) == 1 else math.lcm(maps.PAGE_BYTES, chunks.run_bytes)
     sizes = np.array([shard.size for shard in chunks.shards], np.int64)
     return offsets_of(-(-sizes // unit) * unit)
 

@@ -10,16 +10,17 @@ import h5py
 from h5py import h5d, h5p, h5z
 
 from h5convert.common.words import count, decode
+from h5convert.format.filters import BLOSC, Filter, can_undo
 from h5convert.hdf5.file import chunk_index
-from h5convert.hdf5.file.chunk_filters import can_undo
 from h5convert.hdf5.file.external_data import check_external, check_virtual
 from h5convert.hdf5.file.opening import Unreadable
 from h5convert.hdf5.file.tree import Tree
-from h5convert.model.catalog import Address, ChunkIndex, FileOffset, Filter, Placement
+from h5convert.model.catalog import Address, ChunkIndex, FileOffset, Placement
 
 FEW_CHUNKS = 16  # the scan lists up to this many itself, so that no task has to open the file with HDF5
 FEW_CHUNKS_OF_AN_OBJECT = 512  # in a bucket, the index of more lies scattered, and is fetched along with its chunks
 _DEEPEST_VIRTUAL = 8
+_SNAPPY = 3  # the seventh parameter of the Blosc filter
 
 
 class Examined(NamedTuple):
@@ -92,10 +93,10 @@ def _examine_chunks(
     if all(shape):
         _require(filters)
     total = math.prod(chunk_index.grid_of(shape, chunks))
-    direct = can_undo(filters)
+    direct = can_undo(filters) and not _uses_snappy(plist, filters)
     wants_index = direct or source.stream is not None  # the chunks of an object are fetched by us, whoever decodes them
-    indexed = wants_index and total <= chunk_index.MOST_CHUNKS and chunk_index.is_listed_rightly(dataset, source)
-
+    listable = wants_index and chunk_index.is_listed_rightly(dataset, source)
+    indexed = listable and total <= chunk_index.MOST_CHUNKS
     index = None
     if placement.is_uncounted:
         written = total  # the reader warns if it is not so
@@ -112,7 +113,14 @@ def _examine_chunks(
     has_edges = any(size % chunk for size, chunk in zip(shape, chunks, strict=True))
     raw_edges = bool(filters) and has_edges and _may_skip_edges(plist)
     placement = placement._replace(
-        kind="chunked", chunks=chunks, filters=filters, direct=direct, indexed=indexed, raw_edges=raw_edges
+        kind="chunked",
+        chunks=chunks,
+        filters=filters,
+        direct=direct,
+        indexed=indexed,
+        listable=listable,
+        has_gaps=written < total or placement.is_uncounted,
+        raw_edges=raw_edges,
     )
     return placement, index
 
@@ -123,6 +131,11 @@ def _filters(plist: h5p.PropDCID) -> tuple[Filter, ...]:
         code, _, parameters, name = plist.get_filter(number)
         filters.append(Filter(code, decode(name), parameters[0] if parameters else 0))
     return tuple(filters)
+
+
+def _uses_snappy(plist: h5p.PropDCID, filters: tuple[Filter, ...]) -> bool:
+    """The one compressor that HDF5's Blosc has, and ours lacks."""
+    return any(each.id == BLOSC for each in filters) and plist.get_filter_by_id(BLOSC)[1][6:7] == (_SNAPPY,)
 
 
 def _require(filters: tuple[Filter, ...]) -> None:

@@ -10,7 +10,9 @@ import numpy as np
 from h5convert.common.memory import Array
 from h5convert.errors import BadSource
 from h5convert.format.base import ParallelMap, in_turn
+from h5convert.format.links import SKIPPED_SHIFT
 from h5convert.hdf5.file import types
+from h5convert.hdf5.file.chunk_index import index_of
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
 from h5convert.hdf5.read import lengths
 from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
@@ -19,7 +21,16 @@ from h5convert.hdf5.read.read_ahead import ReadAhead
 from h5convert.hdf5.structures import categorical, cells, images, matlab, packing, text
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
-from h5convert.model.structures import Categorical, Cells, Chars, EncodedText, ImageFiles, Unpacked, held_values
+from h5convert.model.structures import (
+    Categorical,
+    Cells,
+    Chars,
+    ChunkTable,
+    EncodedText,
+    ImageFiles,
+    Unpacked,
+    held_values,
+)
 
 LARGEST_BLOCK = 16 << 30  # whatever the memory; a larger one saves no pass worth saving
 BLOCK_PER_THREAD = 1 << 20  # it should stay in the CPU's cache
@@ -93,6 +104,8 @@ class Reader:
                 return text.read(self.read, node, structure, box)
             case ImageFiles() as structure:
                 return images.read(self.read, node, structure, box)
+            case ChunkTable() as structure:
+                return self._chunk_table(structure.dataset, box[0])
             case Chars() as structure:
                 return matlab.read_chars(self.read, structure, box)
             case Cells() as structure:
@@ -101,6 +114,18 @@ class Reader:
                 except (cells.Mixed, *HDF5_ERRORS) as error:
                     raise unreadable(node, box, detail(error)) from None
         raise TypeError(f"{node.place} can only be read in blocks")
+
+    def _chunk_table(self, node: Node, rows: range) -> Array:
+        index = index_of(node, self._library.dataset)
+        entries = index.reshape(-1)[as_slice(rows)]
+        skipped = entries["skipped"].astype(np.int64) & ((1 << len(node.placement.filters)) - 1)
+        table = np.column_stack([entries["address"], entries["size"] | skipped << SKIPPED_SHIFT])
+        unwritten = np.flatnonzero(entries["size"] == 0)
+        if len(unwritten):  # what those read as is for HDF5 to say
+            corner = np.multiply(np.unravel_index(rows[unwritten[0]], index.shape), node.placement.chunks)
+            fill = self._library.read(node, tuple(range(start, start + 1) for start in corner.tolist()))
+            table[unwritten] = (int.from_bytes(fill.tobytes().ljust(8, b"\0"), "little", signed=True), 0)
+        return table
 
     def has_lengths(self, node: Node) -> bool:
         """Whether `lengths` can be expected to do without reading the values."""

@@ -44,6 +44,7 @@ class ShardDataset(BatchDataset):
 
     A bucket is read through a cache in the folder `cache`, of at most `cache_size`, and so is a folder if `cache` is
     given. `storage_options` configure the bucket's client. Without `decode_images`, an image is the bytes of its file.
+    `sources` is the folder that the sources of a linked output have moved to.
     """
 
     def __init__(
@@ -56,8 +57,9 @@ class ShardDataset(BatchDataset):
         cache_size: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         decode_images: bool = True,
+        sources: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.store = Store(path, cache, cache_size, storage_options)
+        self.store = Store(path, cache, cache_size, storage_options, sources)
         self.transform = transform
         self.as_tuple = as_tuple
         manifest = self.store.manifest

@@ -336,7 +336,7 @@ def gap_warning(dataset: ShardDataset, run_starts: Indices) -> str | None:
     """What to say if time does not advance evenly within these runs of rows. Only a field of times is read."""
     for name, column in dataset.store.manifest.fields.items():
         encoding = column.encoding
-        is_number = encoding.dense and encoding.shape == () and column.per == "sample"
+        is_number = encoding.uniform and encoding.shape == () and column.per == "sample"
         unit, since, _ = "".join(map(str, np.ravel(column.attrs.get("units", "")))).partition(" since ")
         if is_number and np.dtype(encoding.dtype).kind == "M":
             unit = "nanoseconds"

@@ -52,7 +52,7 @@ class BackEnd(ABC):
 def default_threads(dataset: Any) -> int:
     """Short ragged values are copied one by one under the GIL, and a second thread would only fight over it."""
     ours = as_ours(dataset)
-    if ours is not None and any({"images", "tiles"} & set(store.manifest.features) for store in ours.stores):
+    if ours is not None and any({"images", "tiles", "linked"} & set(store.manifest.features) for store in ours.stores):
         return min(_MOST_DECODING_THREADS, usable_cpus())
     if ours is not None and ours.is_plain and not ours.streams and ours.sample_bytes() < _SHORT_VALUE_BYTES:
         is_ragged = any(None in field.shape for field in ours.fields.values())

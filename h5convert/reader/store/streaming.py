@@ -1,7 +1,7 @@
 """How an output is read from a bucket: the runs of shuffle="stream", the blocks of the cache, and fetching ahead."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -96,6 +96,16 @@ def plan_cuts(manifest: Manifest, wanted: Collection[str] | None, cache_size: in
             plan[part.column.path(part.name, number)] = cuts
             first_row += shard["rows"]
     return plan
+
+
+def source_cuts(manifest: Manifest, sources: Sequence[ShardFile], all_stay: bool, cache_size: int) -> dict[str, Cuts]:
+    """The same for the sources of a linked output, by their locations."""
+    step = BLOCK_BYTES
+    if not all_stay:
+        mean_run_bytes = sum(each.size for each in sources) * run_rows(manifest) // max(1, manifest.samples)
+        step = min(mean_run_bytes // _BLOCKS_PER_RUN, step, cache_size // _FEWEST_BLOCKS)
+        step = max(step - step % CHECKED_BYTES, SMALLEST_BLOCK_BYTES)
+    return {each.path: Cuts(each.size, step) for each in sources}
 
 
 def _block_size(part: _Part, rows_in_a_run: int, stays: bool, cache_size: int) -> tuple[int | None, int]:

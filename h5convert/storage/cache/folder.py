@@ -20,7 +20,7 @@ from h5convert.storage.cache.generations import Generations
 from h5convert.storage.cache.locks import Lockable
 from h5convert.storage.cache.space import BLOCKS, PARTS, Space
 from h5convert.storage.local import LOCAL
-from h5convert.storage.machine import boot_id, private_folder
+from h5convert.storage.machine import boot_id, private_folder, user_cache_folder
 
 SHARE_OF_FREE_SPACE = 0.5
 _DIGEST_BYTES = 16
@@ -150,7 +150,7 @@ _opened: weakref.WeakValueDictionary[tuple[str, int | None], Cache] = weakref.We
 
 def open_cache(parent: str | None, size: int | None) -> Cache:
     """This user's cache within a folder. By default that is the user's cache folder, and the size half its room."""
-    parent = parent or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    parent = parent or user_cache_folder()
     cache = _opened.get((parent, size))
     if cache is None:
         cache = _opened[parent, size] = _new_cache(parent, size)

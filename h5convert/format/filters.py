@@ -1,16 +1,23 @@
-"""Undoes the common filters of a chunk without HDF5: deflate, shuffle and the Fletcher-32 checksum."""
+"""Undoes the common filters of an HDF5 chunk without HDF5: deflate, Blosc, LZ4, zstd, shuffle and Fletcher-32."""
 
-from collections.abc import Sequence
+import re
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import deflate
 import numpy as np
 
 from h5convert.common.memory import Array, as_bytes
-from h5convert.model.catalog import Filter
+from h5convert.format.codecs import codec
 
 DEFLATE = 1
 SHUFFLE = 2
 FLETCHER32 = 3
+BLOSC = 32001
+LZ4 = 32004
+ZSTD = 32015
+_LZ4_HEADER = struct.Struct(">QI")  # the bytes of the chunk, and of each block. A block follows its stored size
 _CHECKSUM_SIZE = 4
 # Copying plane by plane is four times as fast as one transposed copy, for narrow elements and enough of them.
 _WIDEST_BY_PLANES = 16
@@ -20,14 +27,27 @@ Data = bytes | bytearray | memoryview | Array
 """Bytes, in whatever the last step gave them."""
 
 
+class Filter(NamedTuple):
+    """One step of a dataset's filter pipeline."""
+
+    id: int
+    name: str
+    width: int  # the first parameter, which is the element size of a shuffle
+
+    @property
+    def short_name(self) -> str:
+        """Plugins put a sentence into `name`."""
+        return re.split(r"[; ]", self.name)[0] or str(self.id)
+
+
 class Doubtful(Exception):
     """A chunk about which HDF5 has to decide."""
 
 
 def can_undo(filters: Sequence[Filter]) -> bool:
     codes = [each.id for each in filters]
-    # Between two deflates, the size of the data is not known.
-    return set(codes) <= {DEFLATE, SHUFFLE, FLETCHER32} and codes.count(DEFLATE) <= 1
+    # Between two compressors, the size of the data is not known.
+    return set(codes) <= {*_DECOMPRESSORS, SHUFFLE, FLETCHER32} and sum(code in _DECOMPRESSORS for code in codes) <= 1
 
 
 def decode(data: Data, filters: Sequence[Filter], skipped: int, size: int, into: Array | None = None) -> Data:
@@ -38,9 +58,9 @@ def decode(data: Data, filters: Sequence[Filter], skipped: int, size: int, into:
     applied = [each for place, each in enumerate(filters) if not skipped >> place & 1] if skipped else list(filters)
     while applied:
         last = applied.pop()
-        if last.id == DEFLATE:
+        if last.id in _DECOMPRESSORS:
             checksums = sum(each.id == FLETCHER32 for each in applied) if applied else 0
-            data = _inflate(data, size + checksums * _CHECKSUM_SIZE)
+            data = _DECOMPRESSORS[last.id](data, size + checksums * _CHECKSUM_SIZE)
         elif last.id == FLETCHER32:
             data = _without_checksum(data)
         elif into is not None and not applied and len(data) == size:
@@ -57,6 +77,56 @@ def _inflate(data: Data, most: int) -> bytearray:
     except deflate.DeflateError:
         raise Doubtful from None
     return inflated
+
+
+def _unblosc(data: Data, size: int) -> Array:
+    from h5convert.format.codecs.blosc import decode_frames
+
+    return _by_codec(decode_frames, data, size)
+
+
+def _unzstd(data: Data, size: int) -> Array:
+    return _by_codec(codec("zstd:1", 1).decode, data, size)
+
+
+def _by_codec(decode: Callable[[Sequence[Array], Sequence[Array]], None], data: Data, size: int) -> Array:
+    out = np.empty(size, np.uint8)
+    try:
+        decode([np.frombuffer(data, np.uint8)], [out])
+    except ValueError:
+        raise Doubtful from None
+    return out
+
+
+def _unlz4(data: Data, size: int) -> Array:
+    from numcodecs import lz4
+
+    view = np.frombuffer(data, np.uint8).data
+    out = np.empty(size, np.uint8)
+    try:
+        total, block_bytes = _LZ4_HEADER.unpack_from(view)
+        if total != size:
+            raise Doubtful
+        at = _LZ4_HEADER.size
+        for start in range(0, size, block_bytes):
+            target = out[start : start + block_bytes]
+            end = at + 4 + int.from_bytes(view[at : at + 4], "big")
+            block, at = view[at + 4 : end], end
+            if len(block) == len(target):  # it did not shrink, and was stored as it is
+                target.data[:] = block
+            else:
+                lz4.decompress(len(target).to_bytes(4, "little") + block, target)
+    except (struct.error, ValueError, RuntimeError):
+        raise Doubtful from None
+    return out
+
+
+_DECOMPRESSORS: dict[int, Callable[[Data, int], Data]] = {
+    DEFLATE: _inflate,
+    BLOSC: _unblosc,
+    LZ4: _unlz4,
+    ZSTD: _unzstd,
+}
 
 
 def _unshuffle(data: Data, width: int, out: Array) -> Array:
