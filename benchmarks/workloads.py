@@ -70,8 +70,7 @@ def crops(folder: Path, rng: np.random.Generator) -> None:
     values = rng.normal(0, 50, (3, 4096, 260)).round().astype(np.float32)
     with h5py.File(folder / "0.h5", "w") as file:
         file.create_dataset("data_id", data=values, compression="gzip")
-    for number in range(1, 30):
-        shutil.copyfile(folder / "0.h5", folder / f"{number}.h5")
+    _repeat(folder, 30)
 
 
 @cached
@@ -145,6 +144,34 @@ def images(folder: Path, rng: np.random.Generator, files: int = 8) -> None:
 @cached
 def contiguous_images(folder: Path, rng: np.random.Generator) -> None:
     _images(folder, rng, 8)
+
+
+@cached
+def contiguous_rows(folder: Path, rng: np.random.Generator) -> None:
+    for number in range(4):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            file["x"] = rng.standard_normal((500_000, 64), np.float32)
+            file["label"] = np.arange(500_000) + 500_000 * number
+
+
+def _repeat(folder: Path, files: int) -> None:
+    for number in range(1, files):
+        shutil.copyfile(folder / "0.h5", folder / f"{number}.h5")
+
+
+@cached
+def many_images(folder: Path, rng: np.random.Generator) -> None:
+    """4 GB of files like those of `images`."""
+    _images(folder, rng, 1, chunks=(1, 3, 128, 128), compression="gzip")
+    _repeat(folder, 1 + 4 * 10**9 // (folder / "0.h5").stat().st_size)
+
+
+@cached
+def many_chunks(folder: Path, rng: np.random.Generator) -> None:
+    """10,000 files of 1,000 chunks each."""
+    with h5py.File(folder / "0.h5", "w", libver="latest") as file:
+        file.create_dataset("x", data=rng.random((1000, 4), np.float32), chunks=(1, 4), compression="gzip")
+    _repeat(folder, 10_000)
 
 
 MAIN = {"images": images, "contiguous images": contiguous_images, "rows": rows}

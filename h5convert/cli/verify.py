@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from h5convert.cli import options as shared
 from h5convert.cli.console import Console
 from h5convert.commands.options import MAIN, Kind, Option, flag
-from h5convert.common.words import count
+from h5convert.common.words import count, some
 from h5convert.errors import listing
 
 if TYPE_CHECKING:
@@ -57,7 +57,8 @@ def _lines(verdict: "Verdict", transform: str | None) -> Iterator[str]:
         findings.append("its statistics are right")
     if verdict.source:
         origin = "what the transform makes of its source" if transform else "its source"
-        findings.append(f"every value equals {origin} in {verdict.source_folder}")
+        loss = f", but for what JPEG loses in {some(verdict.lossy)}" if verdict.lossy else ""
+        findings.append(f"every value equals {origin} in {verdict.source_folder}{loss}")
     if len(findings) > 1:
         findings[-1] = f"and {findings[-1]}"
     yield f"{verdict.out} is intact: {', '.join(findings)}"

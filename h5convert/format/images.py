@@ -17,6 +17,7 @@ from h5convert.common.memory import Array
 from h5convert.errors import Refused
 
 MOST_PIXELS = 1 << 27  # in one image. A header of a few bytes can claim gigabytes
+_LONGEST_JPEG_SIDE = 65_500
 SIGNATURE_BYTES = 12
 _SIGNATURES = re.compile(rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<WebP>RIFF....WEBP)", re.DOTALL)
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "WebP": b""}
@@ -24,8 +25,9 @@ _RIFF = struct.Struct("<4xI")  # the size of all that follows it
 _PNG_DEPTH_AT = 24
 # JFIF's segment, tables of quantisation, and the frame's size and channels: how libjpeg begins a file.
 _PLAIN_JPEG_START = re.compile(
-    rb"\xff\xd8\xff\xe0\0\x10.{14}(\xff\xdb\0C.{65})+\xff[\xc0\xc2]\0(\x0b.{9}|\x11.{15})", re.DOTALL
+    rb"\xff\xd8\xff\xe0\0\x10.{14}(\xff\xdb\0C.{65})+\xff[\xc0\xc2]\0(\x0b\x08.{8}|\x11\x08.{14})", re.DOTALL
 )
+_UNUSUAL_JPEG_FRAME = re.compile(rb"\xff([\xc1\xc2]\0.[^\x08]|[\xc3\xc5-\xc7\xc9-\xcf])", re.DOTALL)  # as of 12 bits
 _JPEG_DAMAGE = re.compile("premature|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)  # in libjpeg's words
 _PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error)
 
@@ -68,7 +70,8 @@ def without_padding(data: bytes) -> bytes:
     else:
         data = data.rstrip(b"\0")
     header_of(data)
-    if not data.endswith(_ENDINGS[format]):  # cameras append notes of their own, so only decoding can tell
+    is_unusual = format == "JPEG" and not _PLAIN_JPEG_START.match(data) and _UNUSUAL_JPEG_FRAME.search(data)
+    if is_unusual or not data.endswith(_ENDINGS[format]):  # cameras append notes, so only decoding can tell
         decode(data)
     return data
 
@@ -133,10 +136,10 @@ def decode_into(data: bytes, out: Array, bgr: bool = False) -> None:
         return
     is_in_place = header.channels == out.shape[2] and format != "JPEG" and not bgr
     pixels = out if is_in_place else np.empty(header[:3], out.dtype)
+    jpeg = _opened(data) if format == "JPEG" else None
     try:
-        if format == "JPEG":
-            image = _opened(data).convert("L" if header.channels == 1 else "RGB")
-            pixels = np.asarray(image).reshape(pixels.shape)
+        if jpeg:
+            pixels = np.asarray(jpeg.convert("L" if header.channels == 1 else "RGB")).reshape(pixels.shape)
         elif format == "PNG":
             _library("imagecodecs").png_decode(data, out=pixels[..., 0] if header.channels == 1 else pixels)
         else:
@@ -169,9 +172,20 @@ def _widen(pixels: Array, out: Array, bgr: bool) -> None:
         out[..., -1] = pixels[..., -1] if pixels.shape[2] % 2 == 0 else np.iinfo(out.dtype).max
 
 
+def can_be(height: int, width: int) -> bool:
+    """Whether an image of this size can be written and read."""
+    return 0 < height * width <= MOST_PIXELS and max(height, width) <= _LONGEST_JPEG_SIDE
+
+
 def encode(pixels: Array, codec: str) -> bytes:
     """From (height, width, channels), by `png` or `jpeg:QUALITY`."""
     name, _, quality = codec.partition(":")
+    height, width, _ = pixels.shape
+    if not can_be(height, width):
+        raise Refused(
+            f"a field with --codec {name} has a sample of {height:,} x {width:,} pixels, which no image can be. "
+            "Use Zarr's zstd or blosc-lz4 for it."
+        )
     pixels = np.ascontiguousarray(pixels)
     if name == "png":
         return bytes(_library("imagecodecs").png_encode(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
@@ -188,7 +202,7 @@ def _opened(data: bytes) -> Any:
     try:
         return opener(io.BytesIO(data))
     except _PILLOW_ERRORS as error:
-        raise BadImage(f"is cut short or damaged ({error})") from None
+        raise BadImage(f"is cut short, damaged or of a rare kind ({error})") from None
 
 
 @functools.cache

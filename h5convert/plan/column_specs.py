@@ -94,7 +94,7 @@ def _after_cast(node: Node, cast: str | None) -> _Type:
             return own
         raise Refused(
             f"{node.place}: :{cast} is for JPEG, PNG or WebP files, as bytes or as rows of uint8, and this is "
-            f"{type_name(*own)}. To compress pixels, give --codec {node.path.rpartition('/')[2]}=png."
+            f"{type_name(*own)}. Leave :{cast} out; --codec {node.path.rpartition('/')[2]}=png compresses pixels."
         )
     if cast in ("bytes", "str"):
         if own.element in ("text", "bytes", "sequence") and own.dtype == "|u1":

@@ -8,14 +8,14 @@ import numpy as np
 
 from h5convert.common.words import format_shape, format_size, nearest
 from h5convert.errors import Refused
+from h5convert.format import images
 from h5convert.format.codecs import CODECS, IMAGE_CODECS, UNCOMPRESSED
 from h5convert.format.columns import Encoding, ImageCoding
-from h5convert.format.images import MOST_PIXELS
 from h5convert.model.catalog import type_name
 from h5convert.model.options import Options
 
 _MOST_CHANNELS = 16  # values on the axes before a tile's, if each tile is to hold them all
-_LONGEST_JPEG_SIDE = 65_500
+_MOST_COLOURS = 4
 _MOST_TILES = 1 << 22  # of a sample. Their index takes 16 bytes for each
 
 
@@ -86,8 +86,7 @@ def _image_coding(encoding: Encoding, codec: str, asked: str) -> ImageCoding:
     lengths = dict(zip(axes, shape[-len(axes) :], strict=True))
     if lengths.get("c", 1) not in channels:
         raise Refused(f"{asked}: JPEG has 1 or 3 channels, and a sample is {format_shape(shape)}. Use png.")
-    sides = [length for length in (lengths["h"], lengths["w"]) if length is not None]
-    if 0 in shape or math.prod(sides) > MOST_PIXELS or max(sides, default=0) > _LONGEST_JPEG_SIDE:
+    if 0 in shape or not images.can_be(lengths["h"] or 1, lengths["w"] or 1):
         raise Refused(f"{asked}: no image can be {format_shape(shape)}. Use Zarr, with --chunk-shape if it is large.")
     return ImageCoding(axes, codec=codec)
 
@@ -102,6 +101,12 @@ def _tile(encoding: Encoding, given: tuple[int, ...], asked: str) -> tuple[int, 
         raise Refused(
             f"{asked} has {len(given)} lengths, and a sample has the shape {format_shape(shape)}. Give one for each of "
             "its last axes. If a sample is the whole dataset, and not one row of it, add --sample segment."
+        )
+    if len(given) < len(shape) and (shape[-1] or _MOST_COLOURS + 1) <= _MOST_COLOURS < given[-1]:
+        lengths_meant = ",".join(map(str, (*given, shape[-1])))
+        raise Refused(
+            f"{asked} gives lengths for the last axes of {format_shape(shape)}, and the very last looks like channels. "
+            f"Give a length for that too: {lengths_meant}."
         )
     before = shape[: -len(given)]
     are_channels = None not in before and math.prod(filter(None, before)) <= _MOST_CHANNELS

@@ -1,8 +1,10 @@
 """Every command and snippet in the README and the docs runs as written."""
 
+import json
 import os
 import re
 import runpy
+import shlex
 import signal
 import socket
 import subprocess
@@ -14,6 +16,11 @@ import h5py
 import numpy as np
 import pytest
 from support import REPOSITORY, write
+from torch.utils.data import ConcatDataset, DataLoader
+from typer.testing import CliRunner
+
+from h5convert import ShardDataset
+from h5convert.cli.app import app
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- needs [^\n]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
@@ -66,6 +73,7 @@ def make_sources(folder):
 def run(command, folder):
     """In a process group of its own, so that what a snippet starts in the background ends with it."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment["XDG_CACHE_HOME"] = str(folder / ".cache")
     environment.pop("MAKEFLAGS", None)
     with (folder / "log").open("w+") as log:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True)
@@ -99,6 +107,24 @@ def test_a_page_runs_as_written(page, tmp_path):
     if script:
         run([sys.executable, "-c", "\n".join(script)], tmp_path)
     assert list(tmp_path.glob("*/manifest.json"))
+
+
+def test_every_layout_gives_the_same_samples_when_linked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_sources(tmp_path)
+    runpy.run_path(Path(__file__).with_name("inputs_layouts.py"))["make"](tmp_path)
+    recipes = [code for language, code in blocks(REPOSITORY / "docs/layouts.md") if language == "sh"]
+    commands = [shlex.split(line)[1:] for line in "".join(recipes).splitlines() if " convert " in line]
+    copies, links, linked_fields = [], [], 0
+    for *command, out in commands:
+        for datasets, options in ((copies, [f"copied-{out}"]), (links, [f"linked-{out}", "--link"])):
+            report = json.loads(CliRunner().invoke(app, [*command, *options, "--json"]).stdout)
+            datasets.append(ShardDataset(options[0]))
+        linked_fields += len(report["linked"])
+    assert linked_fields > len(commands)
+    for start in ("fork", "spawn"):
+        loader = DataLoader(ConcatDataset(links), None, collate_fn=dict, num_workers=1, multiprocessing_context=start)
+        np.testing.assert_equal(list(loader), [dataset[row] for dataset in copies for row in range(len(dataset))])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -345,7 +345,7 @@ def test_jpeg_reports_its_loss_and_verify_still_catches_a_wrong_image(tmp_path, 
     worst = 10 * np.log10(255**2 / np.square(decoded - values.astype(float)).mean((1, 2, 3)).max())
     again = convert(out=out)
     assert again.up_to_date and again.fields["x"]["worst_psnr"] == pytest.approx(worst, abs=0.01)
-    assert cli_json("verify", out, "--source")["ok"]
+    assert "but for what JPEG loses in x" in cli("verify", out, "--source").stdout
     with h5py.File(source, "r+") as file:
         file["x"][4, :4, :4] += 9
     assert "row 4 differs" in cli_json("verify", out, "--source", code=1)["problems"][0]
@@ -362,9 +362,35 @@ def test_jpeg_reports_its_loss_and_verify_still_catches_a_wrong_image(tmp_path, 
         ({"codec": ["x=png", "x=jpeg"]}, "twice"),
         ({"codec": "x=zstd"}, "--format zarr"),
         ({"fields": "depth:image"}, "--codec depth=png"),
+        ({"fields": "x:image"}, "--codec x=png"),
+        ({"chunk_shape": "rgba=6,6", "format": "zarr"}, "looks like channels.*6,6,4"),
     ],
 )
 def test_a_codec_that_cannot_be_is_refused(tmp_path, options, message):
     datasets = {"x": np.zeros((2, 8, 8), "u1"), "depth": np.zeros((2, 8, 8)), "rgba": np.zeros((2, 8, 8, 4), "u1")}
     with pytest.raises(H5ConvertError, match=message):
         convert(write(tmp_path / "a.h5", datasets), tmp_path / "out", **options)
+
+
+def test_a_jpeg_of_12_bits_is_refused_while_converting(tmp_path, rng):
+    deep = bytes(imagecodecs.jpeg8_encode(picture(rng, 16, 16).astype("u2") * 16, bitspersample=12))
+    with pytest.raises(H5ConvertError, match=r"row 1 .* rare kind"):
+        convert(save(tmp_path / "a.h5", [encoded(rng), deep]), tmp_path / "out", fields="x:image")
+
+
+def test_an_empty_sample_cannot_be_encoded(tmp_path):
+    source = write(tmp_path / "a.h5", {"all/0": np.ones((9, 8), "u1"), "all/1": np.ones((0, 8), "u1")})
+    with pytest.raises(H5ConvertError, match="0 x 8 pixels"):
+        convert(source, tmp_path / "out", root="all/*", sample="segment", ragged=True, codec="data=png")
+
+
+def test_joining_8_bits_to_16_warns(tmp_path, rng):
+    for kind in ("grey png", "16 bits"):
+        convert(save(tmp_path / f"{kind}.h5", [encoded(rng, kind=kind)]), tmp_path / kind, fields="x:image")
+    with pytest.warns(UserWarning, match="of 8 and of 16 bits"):
+        ShardDataset(tmp_path / "grey png") + ShardDataset(tmp_path / "16 bits")
+
+
+def test_inspect_foresees_the_size_of_values_of_any_length(tmp_path, rng):
+    source = save(tmp_path / "a.h5", [rng.bytes(rng.integers(9000, 11_000)) for _ in range(200)])
+    assert cli_json("inspect", source)["disk"] == pytest.approx({"npy": 2e6, "zarr": 2e6}, rel=0.1)

@@ -130,7 +130,8 @@ def test_what_is_copied_has_its_reason(tmp_path, out):
         file.create_dataset("unfiltered", data=values, chunks=(32, 6))
         file.create_dataset("lzf", data=values, chunks=(1, 6), compression="lzf")
         file.attrs["task"] = 3
-    fields = ["*", "narrow=plain:int16", "wide=plain:float64", "task=@task", "every=plain[:, ::2]"]
+    fields = ["plain", "text", "table", "deep", "unfiltered", "lzf"]
+    fields += ["narrow=plain:int16", "wide=plain:float64", "task=@task", "every=plain[:, ::2]"]
     report = convert(tmp_path / "a.h5", out, fields=fields, link=True)
     assert sorted(report.linked) == ["plain", "unfiltered", "wide"]
     words = {"text": "text", "table/u": "compound", "table/v": "compound", "deep": "32 times", "lzf": "undo lzf"}
@@ -197,7 +198,7 @@ def test_views_orders_and_loaders_give_what_a_copy_gives(tmp_path, episodes):
             ShardLoader(pickle.loads(pickle.dumps(dataset)), 4, seed=1),
             DataLoader(dataset, 5, num_workers=1),
             DataLoader(whole, 2, collate_fn=pad_collate),
-            ShardLoader(whole, 2, seed=1, pad=True),
+            ShardLoader(whole, 2, seed=1, collate_fn=pad_collate),
         ]
         batches = [{key: np.array(each) for key, each in batch.items()} for loader in loaders for batch in loader]
         return batches, dataset.stats, dataset.compute_stats("x"), whole.lengths("x")

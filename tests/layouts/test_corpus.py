@@ -144,11 +144,13 @@ def expectations(name):
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if name not in {*HUGE, *NOTHING_LEFT, *ONLY_FOR_MATLAB}])
-def test_every_dataset_has_the_values_that_h5py_reads(name, out, monkeypatch):
+@pytest.mark.parametrize("kind", ["npy", "zarr", "linked"])
+def test_every_dataset_has_the_values_that_h5py_reads(name, kind, tmp_path, monkeypatch):
+    out = tmp_path / f"out.{kind}"
     with monkeypatch.context() as patch:
         patch.chdir((CORPUS / name).parent)  # where h5py looks for external storage
         fields, skips = expectations(name)
-    options = {"sample": "segment", "exclude": list(REFUSED.get(name, ())), "jobs": 1}
+    options = {"sample": "segment", "exclude": list(REFUSED.get(name, ())), "jobs": 1, "link": kind == "linked"}
     if out.suffix == ".zarr" and (long := [path for path, item in fields.items() if item.dtype.char in "gG"]):
         with pytest.raises(H5ConvertError, match="Zarr"):
             convert(CORPUS / name, out, **options)
@@ -194,8 +196,9 @@ def test_the_command_that_inspect_suggests_runs(name, tmp_path):
     elif name in HUGE:
         assert run(*found["command"], "-o", tmp_path / "out", "--dry-run")["samples"]
     else:
-        assert run(*found["command"], "-o", tmp_path / "out")["samples"] == found["samples"]
-        assert run("verify", tmp_path / "out", "--source")["ok"]
+        for link in ([], ["--link"]):
+            assert run(*found["command"], "-o", tmp_path / "out", *link)["samples"] == found["samples"]
+            assert run("verify", tmp_path / "out", "--source")["ok"]
 
 
 @pytest.mark.parametrize("pattern", ["5k.hdf5", "episode_*.hdf5", "maze2d-umaze-v1.hdf5", "physical_0.hdf5"])

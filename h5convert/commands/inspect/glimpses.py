@@ -10,13 +10,14 @@ from h5convert.common.memory import Array, as_bytes
 from h5convert.errors import Refused
 from h5convert.format import images
 from h5convert.format.codecs import codec
+from h5convert.format.columns import INDEX, flatten
 from h5convert.format.sparse import SparseRows
 from h5convert.hdf5.read.blocks import blocks
 from h5convert.hdf5.read.reader import Reader
 from h5convert.model.boxes import Piece, cells, with_axis
 from h5convert.model.catalog import Node
 from h5convert.model.options import CHUNK_SIZE, DEFAULT_CODEC
-from h5convert.model.structures import ImageFiles, values_of
+from h5convert.model.structures import values_of
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
 
@@ -59,15 +60,21 @@ def sizes_on_disk(plan: Plan) -> dict[str, int]:
 def _column_sizes(column: ColumnPlan, glimpses: list[Array]) -> tuple[float, float]:
     if not glimpses:
         return column.nbytes, column.nbytes
+    count = sum(cells(piece.view.box) for piece in column.pieces)
     if column.encoding.image:  # which both formats keep as they are, less their padding
-        count = sum(cells(piece.view.box) for piece in column.pieces)
         size = count * float(np.mean([len(file) for files in glimpses for file in files.flat]))
         return size, size
+    nbytes: float = column.nbytes
+    if column.encoding.element not in ("number", "sparse"):
+        flat = [flatten(values.reshape(-1), np.dtype(column.encoding.dtype)) for values in glimpses]
+        each_element = sum(values.nbytes for values, _ in flat) / max(1, sum(len(lengths) for _, lengths in flat))
+        nbytes = count * (each_element + INDEX.itemsize) if column.is_estimate else nbytes
+        glimpses = [values for values, _ in flat]
     encode = codec(DEFAULT_CODEC, 1).encode
-    data = [as_bytes(np.ascontiguousarray(values)) for values in glimpses if values.dtype != object and values.size]
+    data = [as_bytes(np.ascontiguousarray(values)) for values in glimpses if values.size]
     step = max(CHUNK_SIZE, column.nbytes // column.rows if column.encoding.dense else 0)
     compressed = sum(len(encode(each[at : at + step])) for each in data for at in range(0, len(each), step))
-    return column.nbytes, column.nbytes * (compressed / sum(map(len, data)) if data else 1)
+    return nbytes, nbytes * (compressed / sum(map(len, data)) if data else 1)
 
 
 def _places(column: ColumnPlan) -> Iterator[Piece]:
@@ -92,7 +99,8 @@ def _glimpse(reader: Reader, column: ColumnPlan, piece: Piece) -> Iterator[Array
         return
     # Of a large sample, some slices from all along its first axes.
     boxes = [view.box]
-    element_bytes = _GLIMPSE_BYTES // 4 if isinstance(node.structure, ImageFiles) else node.element_bytes
+    may_be_large = node.leaf.element in ("bytes", "sequence")
+    element_bytes = _GLIMPSE_BYTES // 8 if may_be_large else node.element_bytes
     for axis, indices in enumerate(view.box):
         size = cells(boxes[0]) * element_bytes
         if size > 2 * _GLIMPSE_BYTES:

@@ -39,6 +39,7 @@ class Verdict:
     problems: list[str] = field(default_factory=list)
     source_folder: str | None = None  # where those sources were read
     stats: list[str] = field(default_factory=list)  # the fields whose statistics were checked
+    lossy: list[str] = field(default_factory=list)  # the fields that are compared with their sources as JPEGs
 
 
 def verify(
@@ -66,6 +67,7 @@ def verify(
             _check_transform(out, manifest, transform)
         verdict.files = sum(1 for _ in manifest.files())
         verdict.samples = manifest.samples
+        verdict.lossy = [name for name, column in manifest.fields.items() if column.worst_psnr is not None]
         workers.check([location])
         verdict.problems += check_files(location, manifest, workers, listener)
         if "linked" in manifest.features and not verdict.problems:

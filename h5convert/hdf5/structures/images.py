@@ -57,5 +57,7 @@ def read(read_part: Callable[[Node, Box], Array], node: Node, structure: ImageFi
         row = ", ".join(str(indices[at]) for indices, at in zip(box, place, strict=True))
         cause = f"{f'row {row}' if box else 'the value'} of the field {structure.field!r} {error}"
         remedy = "Mend it, crop it away, or leave this file out with --skip-bad"
+        if structure.in_rows and not files and not images.format_of(data):
+            remedy += f". If these are pixels, leave :image out; --codec {structure.field}=png compresses them"
         raise BadSource(node.file, node.full_path, f"{cause}. {remedy}.") from None
     return objects(files).reshape(tuple(map(len, box)))

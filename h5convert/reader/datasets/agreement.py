@@ -143,6 +143,9 @@ def warn_of_other_meanings(stores: Sequence[Store], names: Sequence[str]) -> Non
                     _warn(
                         f"{name!r} has the {key} {ours!r} and {theirs!r} in {both}, so its numbers differ in meaning."
                     )
+            our_bits, their_bits = (_image_bits(store, name) for store in (first, other))
+            if our_bits and their_bits and our_bits != their_bits:
+                _warn(f"{name!r} has images of {our_bits} and of {their_bits} bits in {both}, so its scale differs.")
         for name in first.manifest.arrays:
             our_names, their_names = (_names_in(store, name) for store in (first, other))
             if our_names is not None and their_names is not None and our_names != their_names:
@@ -152,6 +155,11 @@ def warn_of_other_meanings(stores: Sequence[Store], names: Sequence[str]) -> Non
 def _attribute(store: Store, name: str, key: str) -> Any:
     column = store.manifest.fields.get(name)
     return column.attrs.get(key) if column else None
+
+
+def _image_bits(store: Store, name: str) -> int | None:
+    column = store.manifest.fields.get(name)
+    return 8 * np.dtype(column.encoding.dtype).itemsize if column and column.encoding.image else None
 
 
 def _names_in(store: Store, name: str) -> list[Any] | None:

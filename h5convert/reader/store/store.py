@@ -122,6 +122,7 @@ class Store:
         self.path = state.path
         self.storage = state.storage
         self._cache_choice = state.cache
+        self._cache_given = state.cache or (False, None)
         self._sources_choice = state.sources
         self._decoded_bytes = state.decoded_bytes
         self._wanted = state.wanted
