@@ -118,7 +118,7 @@ def _as_before(origin: Origin, keywords: Keywords) -> Keywords:
         before.pop("chunk_shape", None)
         for_fields = [each for each in for_fields if parse_for_field(each)[1].partition(":")[0] in IMAGE_CODECS]
     before["codec"] = [*several(before.get("codec")), *for_fields]
-    before["sources"] = record.arguments or origin.found.files  # release 0.1 recorded only the files
+    before["sources"] = origin.arguments
     before["depends"] = record.depends
     before["fingerprint"] = "content" if record.by_content else "stat"
     return before | keywords

@@ -22,10 +22,8 @@ def open_hdf5(sources: PathOrUrl | Iterable[PathOrUrl], **options: Any) -> Shard
     It takes the keywords of both: `fields` is that of `convert`, and `transform` that of the dataset. Called again,
     it converts only what has changed. Every rank of a job may call it.
     """
-    if odd := options.keys() & {"out", "check", "dry_run"}:
-        raise InvalidArgument(
-            f"open_hdf5 takes no {min(odd)}=. Call convert(..., link=True) and ShardDataset yourself."
-        )
+    if odd := options.keys() & {"out", "link", "check", "dry_run"}:
+        raise InvalidArgument(f"open_hdf5 takes no {min(odd)}=. Call convert and ShardDataset yourself.")
     for_dataset = {name: value for name, value in options.items() if name in _OF_THE_DATASET}
     keywords = {name: value for name, value in options.items() if name not in _OF_THE_DATASET - {"storage_options"}}
     keywords = {"link": True, "wait": True, **keywords}

@@ -22,6 +22,17 @@ class Origin(NamedTuple):
         return self.record.moved(self.record.start or self.record.base, self.base)
 
     @property
+    def arguments(self) -> list[str]:
+        """The sources as they were typed, unless that spelled out a folder which has been renamed."""
+        record = self.record
+        if not record.arguments:  # release 0.1 recorded only the files
+            return self.found.files
+        if self.base == record.base:
+            return record.arguments
+        places = [record.moved(os.path.join(record.start or record.base, each), self.base) for each in record.arguments]
+        return [os.path.relpath(place, self.start) for place in places]
+
+    @property
     def found(self) -> Found:
         record, base = self
         read = record.reading or record

@@ -15,7 +15,7 @@ from h5convert.model.catalog import type_name
 from h5convert.model.options import Options
 
 _MOST_CHANNELS = 16  # values on the axes before a tile's, if each tile is to hold them all
-_MOST_COLOURS = 4
+_COLOURS = (1, 2, 3, 4)
 _MOST_TILES = 1 << 22  # of a sample. Their index takes 16 bytes for each
 
 
@@ -102,7 +102,8 @@ def _tile(encoding: Encoding, given: tuple[int, ...], asked: str) -> tuple[int, 
             f"{asked} has {len(given)} lengths, and a sample has the shape {format_shape(shape)}. Give one for each of "
             "its last axes. If a sample is the whole dataset, and not one row of it, add --sample segment."
         )
-    if len(given) < len(shape) and (shape[-1] or _MOST_COLOURS + 1) <= _MOST_COLOURS < given[-1]:
+    ends_in_colours = len(shape) > 2 and shape[-1] in _COLOURS and shape[-2] not in _COLOURS
+    if ends_in_colours and len(given) == len(shape) - 1 and given[-1] >= _MOST_CHANNELS:
         lengths_meant = ",".join(map(str, (*given, shape[-1])))
         raise Refused(
             f"{asked} gives lengths for the last axes of {format_shape(shape)}, and the very last looks like channels. "

@@ -363,7 +363,7 @@ def test_jpeg_reports_its_loss_and_verify_still_catches_a_wrong_image(tmp_path, 
         ({"codec": "x=zstd"}, "--format zarr"),
         ({"fields": "depth:image"}, "--codec depth=png"),
         ({"fields": "x:image"}, "--codec x=png"),
-        ({"chunk_shape": "rgba=6,6", "format": "zarr"}, "looks like channels.*6,6,4"),
+        ({"chunk_shape": "rgba=32,32", "format": "zarr"}, "looks like channels.*32,32,4"),
     ],
 )
 def test_a_codec_that_cannot_be_is_refused(tmp_path, options, message):

@@ -187,6 +187,10 @@ def episodes(tmp_path):
     return tmp_path / "a.h5"
 
 
+def as_arrays(batch):
+    return {key: as_arrays(each) for key, each in batch.items()} if isinstance(batch, dict) else np.array(batch)
+
+
 def test_views_orders_and_loaders_give_what_a_copy_gives(tmp_path, episodes):
     def results(name, link):
         convert(episodes, tmp_path / name, root="demo_*", link=link, stats=["x:0", "label"])
@@ -200,7 +204,7 @@ def test_views_orders_and_loaders_give_what_a_copy_gives(tmp_path, episodes):
             DataLoader(whole, 2, collate_fn=pad_collate),
             ShardLoader(whole, 2, seed=1, collate_fn=pad_collate),
         ]
-        batches = [{key: np.array(each) for key, each in batch.items()} for loader in loaders for batch in loader]
+        batches = [as_arrays(batch) for loader in loaders for batch in loader]
         return batches, dataset.stats, dataset.compute_stats("x"), whole.lengths("x")
 
     np.testing.assert_equal(results("linked", True), results("copied", False))

@@ -166,3 +166,21 @@ def test_every_rank_may_call_open_hdf5(tmp_path, raw):
         subprocess.Popen([sys.executable, "-c", code, raw], env=environment, stdout=subprocess.PIPE) for _ in range(3)
     ]
     assert [int(rank.communicate()[0]) for rank in ranks] == [ROWS.sum()] * 3
+
+
+def test_other_sources_leave_nothing_in_the_cache_for_the_true_ones(tmp_path):
+    for name, value in {"true": 1, "other": 7}.items():
+        os.utime(write(tmp_path / name / "a.h5", {"x": np.full((4, 3), value)}), (1e9, 1e9))
+    convert(tmp_path / "true", tmp_path / "out", link=True)
+    assert ShardDataset(tmp_path / "out", sources=tmp_path / "other", cache=tmp_path / "cache")[0]["x"][0] == 7
+    assert ShardDataset(tmp_path / "out", cache=tmp_path / "cache")[0]["x"][0] == 1
+
+
+def test_a_renamed_project_converts_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("old/raw/a.h5", {"x": np.arange(4)})
+    convert("old/raw", "old/out", link=True)
+    os.rename("old", "new")
+    write("new/raw/b.h5", {"x": np.arange(4, 6)})
+    convert(out="new/out")
+    np.testing.assert_array_equal(ShardDataset("new/out").column("x"), range(6))

@@ -10,7 +10,7 @@ from h5convert import storage as storages
 from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
 from h5convert.common.words import shell_command
-from h5convert.errors import Damaged
+from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.base import ShardFile
 from h5convert.format.links import Links
 from h5convert.format.read.cached_files import CachedFiles, ShardOrigin
@@ -44,13 +44,16 @@ class Sources:
         self._out = out
         self._options = options
         self.folder = folder or _location(out if storages.is_url(out) else os.path.realpath(out), links.folder)
-        self._has_moved = folder is not None or place_of(self.folder) != links.place
+        if folder and not storages.is_url(folder) and os.path.isfile(folder):
+            raise InvalidArgument(f"sources={folder!r} is a file. Give the folder in which the sources lie.")
+        place = place_of(self.folder)
+        self._has_moved = folder is not None or place != links.place
         self._stamps: dict[str, Stamp] = {}
         self.files: list[ShardFile] = []
         for name, size, modified, version in links.sources:
             location = _location(self.folder, name)
             self._stamps[location] = Stamp(size, modified, version)
-            self.files.append(ShardFile(location, size, size, f"{links.place} {name!a} {modified} {version}"))
+            self.files.append(ShardFile(location, size, size, f"{place} {name!a} {modified} {version}"))
         self.is_remote = storages.is_url(self.folder)
         self._next_check = 0.0
 
@@ -93,9 +96,13 @@ class Sources:
         if now is None:
             raise Damaged(
                 f"{file.path}: this source is missing, and {self._out} is linked to it. If the sources have moved, say "
-                f"where to with ShardDataset(..., sources=FOLDER). If it is gone, run: {command}"
+                f"where to with ShardDataset(..., sources=FOLDER), or convert them again. If it is gone, run: {command}"
             )
-        change = "has been cut short" if now.size < expected.size else "has changed, or been replaced,"
+        change = (
+            "has been cut short, or replaced by a smaller file,"
+            if now.size < expected.size
+            else "has changed, or been replaced,"
+        )
         raise Damaged(f"{file.path}: this source {change} since {self._out} was linked to it. Run: {command}")
 
     def _storage(self, file: ShardFile) -> Storage:
