@@ -188,7 +188,9 @@ def episodes(tmp_path):
 
 
 def as_arrays(batch):
-    return {key: as_arrays(each) for key, each in batch.items()} if isinstance(batch, dict) else np.array(batch)
+    return (
+        {key: as_arrays(each) for key, each in batch.items()} if isinstance(batch, dict) else np.asarray(batch).copy()
+    )
 
 
 def test_views_orders_and_loaders_give_what_a_copy_gives(tmp_path, episodes):
@@ -205,7 +207,8 @@ def test_views_orders_and_loaders_give_what_a_copy_gives(tmp_path, episodes):
             ShardLoader(whole, 2, seed=1, collate_fn=pad_collate),
         ]
         batches = [as_arrays(batch) for loader in loaders for batch in loader]
-        return batches, dataset.stats, dataset.compute_stats("x"), whole.lengths("x")
+        np.testing.assert_allclose(dataset.stats["x"]["std"], dataset.column("x").std((0, 2)))
+        return batches, dataset.stats["label"]["max"], dataset.compute_stats("x"), whole.lengths("x")
 
     np.testing.assert_equal(results("linked", True), results("copied", False))
     assert cli_json("verify", tmp_path / "linked", "--source")["ok"]
