@@ -82,9 +82,11 @@ def linked_patches(setup: Setup) -> Iterator[Row]:
     source = workloads.scans(setup.data)
     with setup.output("linked", on_disk=True) as out:
         convert(source, out, link=True)
-        loader = ShardLoader(Patches(ShardDataset(out), (BOX,) * 3), 8, epoch_size=100_000)
-        rates = rates_of([loader, stock(H5pyPatches(source), 8, 2)], setup.repeat, source, key="x")
-    yield more("patches from gzip chunks, against h5py in 2 workers", *rates, 2)
+        patches = Patches(ShardDataset(out), (BOX,) * 3)
+        loaders = [ShardLoader(patches, 8, epoch_size=100_000, workers=workers) for workers in (0, 2)]
+        *ours, theirs = rates_of([*loaders, stock(H5pyPatches(source), 8, 2)], setup.repeat, source, key="x")
+    yield more("patches from gzip chunks, against h5py in 2 workers", ours[0], theirs, 2)
+    yield more("the same with workers=2", ours[1], theirs, 2)
 
 
 def first_batch(setup: Setup) -> Iterator[Row]:

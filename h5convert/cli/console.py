@@ -49,7 +49,8 @@ class Console(Listener):
             self._print([message], sys.stderr)
 
     def warn(self, message: str) -> None:
-        self._print([f"warning: {message}"], sys.stderr)
+        said, gap, command = message.rpartition("\n  h5convert ")  # a command to run stands on a line of its own
+        self._print([f"warning: {said}", gap[1:] + command] if gap else [f"warning: {message}"], sys.stderr)
 
     def error(self, message: str) -> None:
         self._print(f"error: {message}".split("\n"), sys.stderr)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from h5convert.cli import options as shared
 from h5convert.cli.console import Console
 from h5convert.cli.options import argument
-from h5convert.cli.render import MOST_ROWS, Data, roles, section, skipped_lines, table
+from h5convert.cli.render import Data, roles, section, skipped_lines, table
 from h5convert.commands.options import MAIN, Kind, Option
 from h5convert.common.words import count, format_shape, format_size, printable, shell_command, some
 from h5convert.errors import Refused
@@ -19,6 +19,8 @@ h5convert inspect raw/
 h5convert inspect demos.h5 --root 'data/*'    # check a selection
 h5convert inspect raw/ --config-out job.toml
 """
+
+_TREE_ROWS = 20
 
 SHARED = (*(each.name for each in fields(Selector)), "jobs", "memory")
 
@@ -51,36 +53,42 @@ def run(
     terminal.result(found, inspection(found))
     if found["problem"]:
         terminal.error(found["problem"])
-    return Refused.exit_code if found["problem"] else 0
+    return Refused.exit_code if found["problem"] and selector != Selector() else 0
 
 
 def inspection(data: Data) -> Iterator[str]:
     yield f"{count(data['files'], 'HDF5 file')}:"
-    yield from table([_tree_row(entry) for entry in data["tree"]], MOST_ROWS)
-    yield from section("Differences between the files:", data["differences"])
-    yield from section("Cannot be read, and left out below:", data["bad"])
-    yield from section("Skipped:", skipped_lines(data), 4)
-    yield from section("Warnings:", data["warnings"], 4)
+    yield from table([_tree_row(entry) for entry in data["tree"]], _TREE_ROWS)
+    yield from section("Differences between the files:", data["differences"], 3)
+    yield from section("Cannot be read, and left out below:", data["bad"], 3)
+    yield from section("Skipped:", skipped_lines(data), 2)
+    yield from section("Warnings:", data["warnings"], 3)
     if not data["command"]:
         return
-    yield from ("", f"Layout: {printable(data['layout'])}")
-    yield from roles(data, 16)
+    yield from ("", "Readings, the best first:")
+    for number, reading in enumerate(data["readings"], 1):
+        share = f"{reading['coverage']:.0%}" if not 0.995 <= reading["coverage"] < 1 else "over 99%"
+        yield printable(
+            f"  {number}. {count(reading['samples'], 'sample')}, {reading['layout']}    holds {share} of the data"
+        )
+        yield printable(f"     {_fields(reading)}")
+        yield f"     {reading['command_line']}"
+    if data["is_close"]:
+        yield "The first two are close: the structure does not settle it. Choose by the shape of a sample."
+    yield from ("", "The first gives:")
+    yield from roles(data, 8)
     yield f"On disk: about {format_size(data['disk']['npy'])} as npy, and {format_size(data['disk']['zarr'])} as Zarr."
     if linked := data["link"]["linked"]:
         saved = format_size(data["link"]["saved_bytes"])
         yield printable(f"--link leaves {some(linked, 3)} in place and saves {saved} of npy; {data['link']['speed']}.")
-    yield from section("Notes:", data["notes"])
-    yield from section("Why it loads slowly:", data["diagnosis"])
-    for other in data["alternatives"]:
-        yield from ("", f"If it is rather {printable(other['layout'])}:")
-        yield f"  {printable(_samples(other))}"
-        yield f"  {other['command_line']}"
+    yield from section("Notes:", data["notes"], 3)
+    yield from section("Why it loads slowly:", data["diagnosis"], 4)
     yield from ("", "To convert it:", data["command_line"])
 
 
-def _samples(reading: Data) -> str:
-    shapes = [f"{name} {format_shape(field['shape'])}" for name, field in reading["fields"].items()]
-    return f"{count(reading['samples'], 'sample')} of {some(shapes, 4)}"
+def _fields(reading: Data) -> str:
+    fields = sorted(reading["fields"].items(), key=lambda item: -len(item[1]["shape"]))
+    return some([f"{name} {field['dtype']} {format_shape(field['shape'])}" for name, field in fields], 3)
 
 
 def _tree_row(entry: Data) -> list[str]:

@@ -74,6 +74,9 @@ def convert(
     axis: Annotated[int | None, Option(Kind.NUMBER, SELECTION, "N", "The sample axis. Default: 0")] = None,
     ragged: Annotated[bool, flag(SELECTION, "Allow a field's shape to differ between samples.")] = False,
     decode: Annotated[bool, flag(SELECTION, "Apply CF packing: scale, offset, fill values and times.")] = False,
+    genes: Annotated[
+        str | None, Option(Kind.TEXT, SELECTION, "union|intersection", "Align cell files whose genes differ.")
+    ] = None,
     skip_incomplete: Annotated[bool, flag(SELECTION, "Leave out segments that lack a field, and record each.")] = False,
     skip_bad: Annotated[bool, flag(SELECTION, "Leave out unreadable source files, and record each.")] = False,
     transform: Annotated[

@@ -7,6 +7,7 @@ from h5convert.events import Listener
 from h5convert.execute.survey import BAD_SOURCE, make_plan, preflight, scan_sources
 from h5convert.execute.workers import Workers
 from h5convert.format.manifest import Manifest
+from h5convert.layouts.sources import Sources
 from h5convert.model.labels import Declarations
 from h5convert.model.options import Options, selector_from_json
 from h5convert.output.sources import required_origin
@@ -28,5 +29,8 @@ def replan(out: str, manifest: Manifest, workers: Workers, listener: Listener, e
     left_out = {item["file"] for item in manifest.skipped if item["reason"].startswith(BAD_SOURCE)}
     wanted = found.without({file for file in found.files if found.names[file] in left_out})
     scans = scan_sources(wanted, options.selector, workers, listener, direct=False)
-    survey = preflight(scans, options.selector, False, Declarations())
+    declared = Declarations()
+    if options.selector.genes:
+        declared = Sources([], wanted, options.selector, workers, listener).declarations(scans)
+    survey = preflight(scans, options.selector, False, declared)
     return make_plan(survey, found.names, options, workers if exact else None, listener=listener)

@@ -117,7 +117,7 @@ def scan(conversion: Conversion) -> Interpretation:
         each if storage.is_url(each) else paths.from_working_folder(each, request.start) for each in request.arguments
     ]
     interpretation = interpret(arguments, found, selector, request.target, context.workers, context.listener)
-    for note in interpretation.notes:
+    for note in [*interpretation.found.notes, *interpretation.notes]:
         context.listener.note(note)
     return interpretation
 
@@ -125,8 +125,16 @@ def scan(conversion: Conversion) -> Interpretation:
 def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
     """Decide every column and shard, and tell the user."""
     request = conversion.request
-    survey = preflight(interpretation.scans, interpretation.selector, request.options.skip_bad, interpretation.declared)
-    plan, space_warnings = _plan_sources(conversion, interpretation, survey)
+    try:
+        survey = preflight(
+            interpretation.scans, interpretation.selector, request.options.skip_bad, interpretation.declared
+        )
+        survey.skipped += interpretation.found.unpaired
+        plan, space_warnings = _plan_sources(conversion, interpretation, survey)
+    except Refused as refusal:
+        if not interpretation.remedy or isinstance(refusal, BadSource):
+            raise
+        raise Refused(f"{refusal}\n{interpretation.remedy}") from None
     stamps = _input_stamps(conversion, interpretation.scans)
     identities = _identities(conversion, stamps)
     manifest = replace(plan.manifest, options=request.options.to_json())

@@ -64,16 +64,27 @@ def _run_scans(jobs: Sequence[_ScanJob]) -> list[Scan]:
 
 
 def scan_sources(
-    found: Found, selector: Selector, workers: Workers, listener: Listener, direct: bool = True
+    found: Found,
+    selector: Selector,
+    workers: Workers,
+    listener: Listener,
+    direct: bool = True,
+    only: Mapping[str, Sequence[str]] | None = None,
 ) -> list[Scan]:
-    """A scan of each source. Without `direct`, its values will be read through HDF5 alone."""
-    shared = ScanRequest(selector, found.companions, direct)
-    jobs = [_ScanJob(_request_for(shared, found, number), file) for number, file in enumerate(found.files)]
+    """A scan of each source, or `only` of some roots by file. Without `direct`, values are read through HDF5 alone."""
+    shared = ScanRequest(selector, found.companions, direct, base=found.base)
+    jobs = [
+        _ScanJob(_request_for(shared, found, number), file, only[file] if only else None)
+        for number, file in enumerate(found.files)
+        if only is None or file in only
+    ]
     listener.begin("scanning", len(jobs), "file")
     scans = []
     for batch in workers.map(_run_scans, _batches(jobs, FILES_PER_BATCH, workers), 1):
         scans += batch
         listener.advance(len(batch))
+    if only:
+        scans[0].matched.update(("--root", glob) for glob in selector.root)
 
     # The roots of a file that has many are shared among the workers.
     owners = []

@@ -1,5 +1,6 @@
 """Rows of a sparse matrix in memory: what the sources give, the shard writer takes, and the reader makes dense."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,19 @@ class SparseRows:
     indices: Array
     values: Array
     columns: int
+
+    @staticmethod
+    def of_dense(matrix: Array) -> "SparseRows":
+        rows, columns = np.nonzero(matrix)
+        return SparseRows(
+            rows.searchsorted(np.arange(len(matrix) + 1)), columns, matrix[rows, columns], matrix.shape[1]
+        )
+
+    @staticmethod
+    def end_to_end(blocks: Sequence["SparseRows"]) -> "SparseRows":
+        offsets = offsets_of(np.concatenate([np.diff(block.offsets) for block in blocks]))
+        indices = np.concatenate([block.indices for block in blocks])
+        return SparseRows(offsets, indices, np.concatenate([block.values for block in blocks]), blocks[0].columns)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

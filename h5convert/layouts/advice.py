@@ -1,13 +1,14 @@
 """Turns layouts into commands, and proves each by planning it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from h5convert.common.words import shell_command
+from h5convert.common.words import shell_command, short_path, some
 from h5convert.errors import Refused
 from h5convert.execute.survey import make_plan, preflight
-from h5convert.layouts.layout import Confidence, Layout
+from h5convert.layouts.layout import Layout
 from h5convert.layouts.sources import Sources, with_data
 from h5convert.model.catalog import Root, Scan
 from h5convert.model.options import Options
@@ -23,7 +24,7 @@ _CONFIG = "h5convert.toml"
 
 
 class Suggestion(NamedTuple):
-    description: str
+    layout: Layout
     arguments: Sequence[str]  # the sources
     options: Sequence[str]  # as they are typed
     selector: Selector  # by which they read, with what a convention supplies
@@ -42,7 +43,12 @@ class Suggestion(NamedTuple):
 
     @property
     def summary(self) -> dict[str, Any]:
-        return summarize(self.plan.manifest)
+        return summarize(self.plan.manifest) | dict(self.layout.trial.counts if self.layout.trial else {})
+
+    @property
+    def scale(self) -> float:
+        """How many times as large as the plan the output will be."""
+        return float(self.summary["samples"] / self.plan.manifest.samples)
 
     def command_line(self, given: Selector, out: str) -> str:
         """For a shell. Options that are too many for a line go through a file."""
@@ -52,24 +58,29 @@ class Suggestion(NamedTuple):
         return f"{save} && {shell_command(['h5convert', 'convert', '--config', _CONFIG, '-o', out])}"
 
 
-def suggest(sources: Sources, layouts: Sequence[Layout], skip_bad: bool) -> list[Suggestion]:
-    """The layouts that work, in their order. If none does, raises Refused with the problem of the first."""
+def suggest(sources: Sources, layouts: Iterable[Layout], skip_bad: bool) -> list[Suggestion]:
+    """The first few layouts that work. If none does, raises Refused with the problem of the first."""
     working: dict[Selector, Suggestion] = {}
-    refusals = []
+    refusals: list[tuple[Layout, Refused]] = []
     for layout in layouts:
+        if working and layout.score == -math.inf:  # a last resort
+            break
         try:
             suggestion = _try(sources, layout, layout.selector, skip_bad)
         except Refused as refusal:
-            if not working and layout.confidence is Confidence.CERTAIN:
+            if not working and not refusals and layout.score is None:
                 raise  # the next best would hide the problem behind samples that mean something else
-            refusals.append(refusal)
+            refusals.append((layout, refusal))
             continue
+        if refusals and not working:
+            warning = f"it seems to have samples, {refusals[0][0].description}, but cannot be read so: {refusals[0][1]}"
+            suggestion = suggestion._replace(warnings=[warning, *suggestion.warnings])
         if not (working and suggestion.is_long):
             working.setdefault(suggestion.selector, suggestion)
         if len(working) == _MOST_SUGGESTIONS:
             break
     if not working:
-        raise refusals[0]
+        raise refusals[0][1]
     return list(working.values())
 
 
@@ -80,12 +91,12 @@ def has_bad_sources(scans: Sequence[Scan]) -> bool:
 
 def _try(sources: Sources, layout: Layout, selector: Selector, skip_bad: bool) -> Suggestion:
     """Follow each refusal that knows its remedy, until the selection can be planned."""
-    main = _largest_field(sources.scan(selector))
+    main = _largest_field(sources.scan(selector, layout.trial))
     for _ in range(_MOST_MENDS):
         try:
             return _planned(sources, layout, selector, skip_bad)
         except FixableRefusal as refusal:
-            if _is_a_field(main, sources.scan(refusal.selector)):
+            if _is_a_field(main, sources.scan(refusal.selector, layout.trial)):
                 selector = refusal.selector
             elif not selector.skip_incomplete:  # rather leave out what lacks the main data than make side arrays of it
                 selector = replace(selector, skip_incomplete=True)
@@ -105,23 +116,23 @@ def _is_a_field(name: str, scans: Sequence[Scan]) -> bool:
 
 
 def _planned(sources: Sources, layout: Layout, selector: Selector, skip_bad: bool) -> Suggestion:
-    scans = sources.scan(selector)
+    scans, found = sources.scan(selector, layout.trial), sources.found_with(selector)
     survey = preflight(scans, selector, skip_bad, sources.declarations(scans))
-    plan = make_plan(survey, sources.found_with(selector).names, Options(selector), None)
+    plan = make_plan(survey, found.names, Options(selector), None)
     options = _typed(layout, selector).arguments()
     if skip_bad:
         options.append("--skip-bad")
     warnings = [*layout.warnings, *survey.warnings]
-    return Suggestion(
-        layout.description, sources.short_arguments, options, selector, plan, warnings, survey.scans[0].roots[0]
-    )
+    if found.unpaired:
+        warnings.insert(0, f"left out, with no partner: {some([short_path(each.file) for each in found.unpaired], 8)}")
+    return Suggestion(layout, sources.short_arguments, options, selector, plan, warnings, survey.scans[0].roots[0])
 
 
 def _typed(layout: Layout, selector: Selector) -> Selector:
     """What a convention supplies is not typed, unless a remedy had to change it."""
 
     def with_flags(other: Selector) -> Selector:
-        return replace(other, ragged=selector.ragged, skip_incomplete=selector.skip_incomplete)
+        return replace(other, ragged=selector.ragged, skip_incomplete=selector.skip_incomplete, genes=selector.genes)
 
     if layout.typed is None or with_flags(layout.selector) != selector:
         return selector

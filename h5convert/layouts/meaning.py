@@ -1,37 +1,42 @@
-"""What the sources mean: what their convention says, or else what the rules guess."""
+"""What the sources mean: what their convention says, or else what their structure suggests."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from h5convert.common.words import short_path
 from h5convert.errors import Refused
-from h5convert.layouts import guesses
-from h5convert.layouts.advice import has_bad_sources, suggest
 from h5convert.layouts.combine import combine, select
-from h5convert.layouts.conventions.base import Reading
-from h5convert.layouts.guesses import leftovers
-from h5convert.layouts.guesses.contents import Contents
-from h5convert.layouts.guesses.files import targets_after_inputs
-from h5convert.layouts.layout import Confidence, Layout
+from h5convert.layouts.conventions.base import FieldOption, Reading
+from h5convert.layouts.layout import Layout
+from h5convert.layouts.patterns import target_in
+from h5convert.layouts.readings import groupings_of, ranked
+from h5convert.layouts.readings.contents import Contents
+from h5convert.layouts.readings.pairs import inputs_and_targets
+from h5convert.layouts.readings.selectors import SPLIT_FIELD, as_layout
 from h5convert.layouts.recognise import Recognised
+from h5convert.layouts.refusals import objection_to_flat_rows, plain_units
 from h5convert.layouts.sources import Sources, with_data
-from h5convert.layouts.variables import check_pairs
+from h5convert.layouts.variables import check_pairs, partner_glob
 from h5convert.model import globs
 from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
+from h5convert.model.splits import split_of
 
 
 class Meaning(NamedTuple):
-    selector: Selector  # by which the sources are read, unless there is an objection
+    selector: Selector  # by which plain `convert` reads the sources, unless there is an objection
     scans: list[Scan]  # made with it
-    layouts: list[Layout]  # the readings that fit, the best first
+    layouts: Callable[[], Iterator[Layout]]  # the readings that fit, the best first. Each takes time to spell out
+    is_best: bool = True  # whether the first has the same samples as `selector`
     objection: str = ""  # why the user must choose one of them
     convention: str | None = None
-    contents: Contents | None = None  # if flat rows are what the rules guess, so that they may be refined
+    description: str = ""  # of what that convention reads
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
-    rival: Layout | None = None  # what is meant, if the segments are rather fields of the same samples
 
 
 def chooses_samples(given: Selector) -> bool:
@@ -42,12 +47,20 @@ def chooses_samples(given: Selector) -> bool:
 def understand(sources: Sources, given: Selector) -> Meaning:
     """Raises Refused for sources that cannot be joined."""
     if chooses_samples(given):
-        return Meaning(given, sources.scan(given), [Layout("as selected", given)])
+        return _as_selected(given, sources.scan(given), given)
     if sources.recognised:
-        meaning = _by_convention(sources, sources.recognised, given)
-    else:
-        meaning = _by_guess(sources, given, given, sources.scan(given))
-    return meaning._replace(rival=meaning.rival or targets_after_inputs(meaning.scans, meaning.selector))
+        return _by_convention(sources, sources.recognised, given)
+    return _by_structure(sources, given, given, sources.scan(given))
+
+
+def _as_selected(selector: Selector, scans: list[Scan], given: Selector) -> Meaning:
+    return Meaning(selector, scans, lambda: iter([Layout("as selected", selector, "the options say so", typed=given)]))
+
+
+def splits_of(scans: Sequence[Scan], base: str) -> dict[str | None, str]:
+    """For each split that the names of the segments carry, where the first is. None stands for no split."""
+    roots = (root for scan in reversed(scans) for root in scan.roots)
+    return {split_of(base, root.file.removeprefix(base), root.path): root.place for root in roots}
 
 
 def _by_convention(sources: Sources, recognised: Recognised, given: Selector) -> Meaning:
@@ -59,23 +72,45 @@ def _by_convention(sources: Sources, recognised: Recognised, given: Selector) ->
     check_pairs(recognised.files, sources.found_with(selector))
     selector, scans = _scan_without_idle_globs(sources, selector, given, reading)
     if not reading.fields:
-        meaning = _by_guess(sources, given, selector, scans)
+        meaning = _by_structure(sources, given, selector, scans)
         return meaning._replace(convention=name, warnings=[*reading.warnings, *meaning.warnings])
 
     warnings = list(reading.warnings)
     converted = {scan.file for scan in scans if not scan.bad}
     if foreign := [short_path(file) for file in recognised.foreign if file in converted]:
         warnings.append(f"{foreign[0]} cannot be read as {name}, so it is taken, unchecked, like {first_file}")
-    best = Layout(f"{name}, where a sample is {reading.sample}", selector, Confidence.CERTAIN)
-    if not reading.refusal:
-        best = best._replace(typed=given)
+    why = f"it is a file of {name}"
+    own = Layout(f"{name}, where a sample is {reading.sample}", selector, why, typed=None if reading.refusal else given)
 
-    def as_layout(other: Reading) -> Layout:
-        return Layout(f"{name}, where a sample is {other.sample}", select(other, given))
+    def other(reading: Reading) -> Layout:
+        return Layout(f"{name}, where a sample is {reading.sample}", select(reading, given), why, score=0)
 
-    layouts = [best, *map(as_layout, reading.alternatives)]
-    rival = as_layout(reading.rival) if reading.rival else None
-    return Meaning(selector, scans, layouts, reading.refusal, name, None, reading.notes, warnings, rival)
+    rival = other(reading.rival) if reading.rival else _with_targets(own, scans, sources.found.base)
+    layouts = [*([rival] if rival else []), own, *map(other, reading.alternatives)]
+    splits = splits_of(scans, sources.found.base)
+    if len(splits) > 1 and None not in splits and all(spec.name != "split" for spec in selector.specs):
+        first = layouts[0].selector
+        layouts[0] = layouts[0]._replace(selector=replace(first, fields=(*first.fields, SPLIT_FIELD)), typed=None)
+    return Meaning(
+        selector, scans, layouts.__iter__, not rival, reading.refusal, name, own.description, reading.notes, warnings
+    )
+
+
+def _with_targets(layout: Layout, scans: Sequence[Scan], base: str) -> Layout | None:
+    """The same fields twice, if the names of some files say that they hold the targets of the others."""
+    selector = layout.selector
+    series = inputs_and_targets([scan.file for scan in scans], base)
+    if not series or any(len(scan.roots) != 1 for scan in scans) or any(spec.file for spec in selector.specs):
+        return None
+    inputs, targets = series
+    word = target_in(targets[0].removeprefix(base))
+    fields = []
+    for spec in selector.specs:
+        crop = "".join(re.findall(r"\[[:, *]+\]", spec.text))
+        name = word if len(selector.fields) == 1 else f"{word}/{spec.name}"
+        fields.append(FieldOption(spec.path, crop, name).option(partner_glob(targets, inputs[0])))
+    paired = replace(selector, fields=(*selector.fields, *fields))
+    return Layout("with their targets from other files", paired, "the names of the files say so", score=0)
 
 
 def _scan_without_idle_globs(
@@ -102,37 +137,31 @@ def _overlap(glob: str, absolute: str) -> bool:
     return globs.covers(glob, absolute, "/") or globs.matches(globs.levels(absolute), globs.levels(glob))
 
 
-def _by_guess(sources: Sources, given: Selector, selector: Selector, scans: list[Scan]) -> Meaning:
+def _by_structure(sources: Sources, given: Selector, selector: Selector, scans: list[Scan]) -> Meaning:
     """`selector` is the given one, with what a convention excludes."""
-    flat = Layout("flat rows", selector, typed=given)
-    contents = Contents.of(with_data(scans))
-    if given.keep or given.ragged:
-        return Meaning(selector, scans, [flat._replace(description="as selected")])
-    if contents is None:
-        return Meaning(selector, scans, [flat])
+    if given.keep or given.ragged or not with_data(scans):
+        return _as_selected(selector, scans, given)
+    contents = Contents.of(with_data(scans), sources.found.base)
+    groupings = groupings_of(contents)
+    cuts = ranked(groupings)
+    plain = plain_units(groupings)
+    objection = objection_to_flat_rows(contents, plain)
+    if plain and cuts[0].is_flat:  # the names say what the structure does not, so both are shown
+        named = ranked([plain])[0]
+        cuts[1:] = [named, *(cut for cut in cuts[1:] if cut.samples != named.samples)]
 
-    layouts = [adjusted(layout, selector) for layout in guesses.guess(contents)]
-    warnings = []
-    if layouts and layouts[0].confidence is Confidence.CERTAIN:
-        try:
-            suggest(sources, layouts[:1], has_bad_sources(scans))
-        except Refused as problem:  # a guess that fails must not stand in the way of flat rows
-            warnings.append(f"this looks like {layouts[0].description}, but cannot be read so: {problem}")
-            layouts = []
-        else:
-            return Meaning(selector, scans, layouts, f"this is {layouts[0].description}, not flat rows")
-    if objection := leftovers.objection(contents):
-        choices = [adjusted(layout, selector) for layout in leftovers.choices(contents)]
-        return Meaning(selector, scans, [*layouts, *choices], objection, contents=contents, warnings=warnings)
-    return Meaning(selector, scans, [flat, *layouts], contents=contents, warnings=warnings)
+    def layouts() -> Iterator[Layout]:
+        flat = Layout("one for each row", Selector(), "no other reading works", score=-math.inf)
+        for layout in chain(map(as_layout, cuts), [flat]):
+            own = layout.selector
+            adjusted = replace(
+                own,
+                exclude=(*selector.exclude, *own.exclude),
+                decode=selector.decode,
+                skip_incomplete=selector.skip_incomplete or own.skip_incomplete,
+                genes=selector.genes,
+                root=("/",) if objection and not chooses_samples(own) else own.root,
+            )
+            yield layout._replace(selector=adjusted, typed=given if adjusted == selector else None)
 
-
-def adjusted(layout: Layout, given: Selector) -> Layout:
-    """A guess with the options that only adjust it."""
-    selector = replace(
-        layout.selector,
-        exclude=(*given.exclude, *layout.selector.exclude),
-        decode=given.decode,
-        skip_incomplete=given.skip_incomplete or layout.selector.skip_incomplete,
-    )
-    return layout._replace(selector=selector)
+    return Meaning(selector, scans, layouts, not cuts or cuts[0].is_flat, objection)

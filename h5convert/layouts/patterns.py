@@ -6,9 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from h5convert.common.words import natural
 from h5convert.model import globs
-
-SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
-SPLIT = re.compile("|".join(sorted(SPLITS, key=len, reverse=True)), re.IGNORECASE)
+from h5convert.model.splits import SPLIT, words_in
 
 _TARGET = re.compile(r"y|ys|gt|hr|(label|target|mask|seg|segmentation|truth|groundtruth|annotation|output)s?")
 _FEW = 6  # names that are clearer listed than matched
@@ -20,31 +18,17 @@ def stem(name: str) -> str:
     return re.sub(r"[0-9]+", "*", name)
 
 
-def words_in(name: str) -> list[str]:
-    """`valX_2` has val and x."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
-
-
 def target_in(path: str) -> str:
     """The word by which a path such as `y_train`, `ytest` or `masks/7` says that it holds targets, if any."""
     words = words_in(path)
     return next((word for word in (*words, *(SPLIT.sub("", each) for each in words)) if _TARGET.fullmatch(word)), "")
 
 
-def split_in(path: str) -> str:
-    """The split that a path such as `x_train`, `test/y` or `valX` names, if any."""
-    for word in words_in(path):
-        for candidate in (word, word.removeprefix("x").removeprefix("y"), re.sub(r"(x|y|data|labels?)$", "", word)):
-            if candidate in SPLITS:
-                return candidate
-    return ""
-
-
 def globs_for(names: Sequence[str], among: Collection[str]) -> list[str]:
     """Globs of one level that match these names, and no other of `among`."""
     wanted = set(names)
     prefix = re.split(r"[0-9]", os.path.commonprefix(list(names)))[0]  # noqa: RUF071 (names, not paths)
-    is_word = len(names) > 1 and len(prefix) <= _LONGEST_WORD and prefix.rstrip("_-").isalpha()
+    is_word = len(names) > 1 and 1 < len(prefix) <= _LONGEST_WORD and prefix.rstrip("_-").isalpha()
     candidates = [
         globs.escape(prefix if is_word else "") + "*",
         globs.escape(prefix) + "*",
@@ -75,14 +59,16 @@ def _by_first_letters(names: Iterable[str], others: Collection[str]) -> list[str
     return sorted(found, key=natural)
 
 
-def globs_for_paths(paths: Sequence[str], among: Iterable[str]) -> tuple[str, ...]:
+def globs_for_paths(paths: Sequence[str], among: Collection[str]) -> tuple[str, ...]:
     """`--root` globs for these absolute paths. `among` has a path at or below everything else in the file."""
     by_parent: dict[str, list[str]] = {}
     for path in paths:
         parent, _, name = path.rpartition("/")
         by_parent.setdefault(f"{parent}/", []).append(name)
+    if len(by_parent) > 1 and (glob := _one_glob(paths, among)):
+        return (glob,)
     members: dict[str, set[str]] = {parent: set(names) for parent, names in by_parent.items()}
-    for path in among:
+    for path in set(among).difference(paths):
         for slash in re.finditer("/", path):
             if (parent := path[: slash.end()]) in members:
                 members[parent].add(path[slash.end() :].partition("/")[0])
@@ -91,6 +77,17 @@ def globs_for_paths(paths: Sequence[str], among: Iterable[str]) -> tuple[str, ..
         for parent, names in by_parent.items()
         for glob in globs_for(names, members[parent])
     )
+
+
+def _one_glob(paths: Sequence[str], among: Collection[str]) -> str | None:
+    """For paths of one depth below several groups, if there is one that matches no other."""
+    depth = paths[0].count("/")
+    if any(path.count("/") != depth for path in paths):
+        return None
+    others = {"/".join(path.split("/")[: depth + 1]) for path in among if path.count("/") >= depth}.difference(paths)
+    names = [list(dict.fromkeys(level)) for level in zip(*(path[1:].split("/") for path in paths), strict=True)]
+    levels = [globs.escape(each[0]) if len(each) == 1 else globs_for(each, each)[0] for each in names]
+    return None if any(globs.matches(levels, globs.levels(path)) for path in others) else "/".join(levels)
 
 
 def globs_beside(roots: Iterable[str], datasets: Iterable[str]) -> tuple[str, ...]:

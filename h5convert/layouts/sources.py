@@ -11,6 +11,7 @@ from h5convert.events import Listener
 from h5convert.execute.survey import scan_sources
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.find.discover import Found, discover
+from h5convert.layouts.layout import Trial
 from h5convert.layouts.patterns import glob_for_files
 from h5convert.layouts.recognise import Recognised, recognise
 from h5convert.model.catalog import Scan
@@ -27,7 +28,7 @@ class Sources:
     given: Selector
     workers: Workers
     listener: Listener
-    _scans: dict[Selector, list[Scan]] = field(default_factory=dict)
+    _scans: dict[tuple[Selector, bool], list[Scan]] = field(default_factory=dict)
 
     @cached_property
     def short_arguments(self) -> list[str]:
@@ -52,7 +53,8 @@ class Sources:
         readings = {file: (len(files) > 1 and reading.in_many_files) or reading for file, reading, _ in files}
         labels = {file: reading.labels for file, reading in readings.items() if reading.labels is not None}
         # With --root the user takes the files as they are.
-        return Declarations(labels, files[0].reading.bookkeeping, may_refuse=not self.given.root)
+        genes = {file: reading.genes for file, reading in readings.items()}
+        return Declarations(labels, files[0].reading.bookkeeping, not self.given.root, genes)
 
     def found_with(self, selector: Selector) -> Found:
         """A field that names other files makes them its partners, and they are sources no longer."""
@@ -60,13 +62,14 @@ class Sources:
             return self.found
         return discover(self.arguments, selector)
 
-    def scan(self, selector: Selector) -> list[Scan]:
+    def scan(self, selector: Selector, trial: Trial | None = None) -> list[Scan]:
         """The first scan is kept, and the latest: a selection is often tried again with --ragged."""
-        key = replace(selector, ragged=False)
+        key = (replace(selector, ragged=False, genes=None), trial is None)
         if key not in self._scans:
             for stale in list(self._scans)[1:]:
                 del self._scans[stale]
-            self._scans[key] = scan_sources(self.found_with(selector), selector, self.workers, self.listener)
+            found = self.found_with(selector)
+            self._scans[key] = scan_sources(found, selector, self.workers, self.listener, only=trial and trial.only)
         return self._scans[key]
 
 

@@ -11,6 +11,7 @@ from h5convert.common.words import short_path
 from h5convert.errors import BadSource, Skipped
 from h5convert.format.columns import Element
 from h5convert.format.filters import Filter
+from h5convert.model.selector import Selector
 from h5convert.storage.base import Stamp
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
@@ -209,6 +210,7 @@ class Mistake(NamedTuple):
 
     file: str  # empty if the message names it
     message: str
+    mended: Selector | None = None  # options that would fit
 
 
 class Incomplete(NamedTuple):

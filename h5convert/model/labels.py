@@ -44,9 +44,27 @@ class Labels(NamedTuple):
 _latest: Lru[Labels] = Lru(256)  # most files declare what the one before did
 
 
+class Genes(NamedTuple):
+    """The genes of a cell file. Paths are of datasets or of groups above them, from the top of the file."""
+
+    matrices: tuple[str, ...]
+    axis: int  # of those
+    annotations: tuple[str, ...]  # with a row for each gene
+    names: str  # with NULs between them, which is small to keep and quick to compare
+
+    @staticmethod
+    def of(matrices: Iterable[str], axis: int, annotations: Iterable[str], names: Array) -> "Genes":
+        return Genes(tuple(matrices), axis, tuple(annotations), "\0".join(map(str, names)))
+
+    def labels(self, what: str = "genes") -> Labels:
+        remedy = "Align them by name with --genes union or --genes intersection, or convert them apart."
+        return Labels.of(what, self.matrices, self.names.split("\0") if self.names else [], remedy)
+
+
 class Declarations(NamedTuple):
     """What a convention says of the sources."""
 
     labels: Mapping[str, tuple[Labels, ...]] = {}  # by file. A file that is not here says nothing about its axes
     bookkeeping: str = ""  # an expression for the attributes by which the convention ties a file together
     may_refuse: bool = True  # or else every difference is a warning
+    genes: Mapping[str, tuple[Genes, ...]] = {}  # by file

@@ -38,12 +38,14 @@ class Selector:
     ragged: bool = False
     decode: bool = False
     skip_incomplete: bool = False
+    genes: str | None = None
 
     def __post_init__(self) -> None:
         """Check the syntax, so that a mistake is refused before any work."""
         for name in ("fields", "keep", "exclude", "root"):
             object.__setattr__(self, name, several(getattr(self, name)))
         one_of("--sample", self.sample, "row", "segment")
+        one_of("--genes", self.genes, "union", "intersection")
         for field in self.fields:
             parse_field(field)
         if self.segments is not None:
@@ -77,6 +79,7 @@ class Selector:
             *(("-f", field) for field in self.fields),
             *(("--keep", glob) for glob in self.keep),
             *(("--exclude", glob) for glob in self.exclude),
+            ("--genes", self.genes),
         ]
         words = []
         for option, value in pairs:

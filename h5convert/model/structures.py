@@ -1,7 +1,7 @@
 """Arrays that a file spreads over several datasets, or stores in a code. `hdf5.structures` finds and reads each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,13 +24,51 @@ class SparseMatrix(Structure):
     indices: Node
     pointers: Node
     compressed: int  # the axis
+    stored_shape: tuple[int, ...]
+    picks: tuple[Indices | None, ...] = (None, None)  # for each axis, as in `Picked`; or None if it stays as it is
 
     @property
     def parts(self) -> tuple[Node, ...]:
         return self.data, self.indices, self.pointers
 
     def recipe(self) -> str:
-        return f"sparse {self.compressed}"
+        picked = (f" {_picks_text(axis, each)}" for axis, each in enumerate(self.picks) if each is not None)
+        return f"sparse {self.compressed}{''.join(picked)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Sparsified(Structure):
+    """A dense matrix, in a field that is sparse in other sources."""
+
+    dense: Node
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.dense,)
+
+    def recipe(self) -> str:
+        return "sparsified"
+
+
+@dataclass(frozen=True, eq=False)
+class Picked(Structure):
+    """Some arrays end to end along an axis, and then these indices of that axis. -1 stands for `fill`."""
+
+    arrays: tuple[Node, ...]
+    axis: int
+    picks: Indices
+    fill: float | bytes
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return self.arrays
+
+    def recipe(self) -> str:
+        return f"{_picks_text(self.axis, self.picks)} {self.fill!r}"
+
+
+def _picks_text(axis: int, picks: Indices) -> str:
+    return f"picked {axis} {digest(picks.astype('<i8').tobytes())}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,6 +260,32 @@ class Runs(Entries):
         for start in range(0, max(1, len(bounds)), RUNS_PER_PIECE):
             part = replace(self, bounds=bounds[start : start + RUNS_PER_PIECE])
             yield as_rows(part.as_node(length))
+
+
+def picked(arrays: Sequence[Node], axis: int, picks: Indices, fill: float | bytes = 0) -> Node:
+    """The node of `Picked`. A sparse matrix and a categorical stay what they are."""
+    node = arrays[0]
+    if np.array_equal(picks, np.arange(node.shape[axis])):
+        return node
+    structure: Structure
+    if isinstance(node.structure, SparseMatrix):
+        by_axis = tuple(picks if at == axis else each for at, each in enumerate(node.structure.picks))
+        structure = replace(node.structure, picks=by_axis)
+    elif isinstance(node.structure, Categorical) and len(arrays) == 1:
+        structure = replace(node.structure, codes=picked([node.structure.codes], axis, picks, fill))
+    else:
+        structure = Picked(tuple(arrays), axis, picks, fill)
+    return _computed(node, structure)._replace(shape=(*node.shape[:axis], len(picks), *node.shape[axis + 1 :]))
+
+
+def sparsified(node: Node) -> Node:
+    return _computed(node, Sparsified(node))._replace(leaf=node.leaf._replace(element="sparse"))
+
+
+def _computed(node: Node, structure: Structure) -> Node:
+    stored = node.placement
+    placement = Placement(stored.kind, stored.itemsize, stored.chunks, stored.filters)
+    return node._replace(placement=placement, address=None, values=None, structure=structure)
 
 
 def stored_parts(name: str, node: Node) -> dict[str, Node]:

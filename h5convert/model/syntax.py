@@ -38,7 +38,7 @@ _ALIASES = {
     "c8": "complex64",
     "c16": "complex128",
 }
-ORIGINS = ("folder", "file", "root")
+ORIGINS = ("folder", "file", "root", "split")
 
 _LETTER = r"(?:\\.|[^\\=:@\[\]])"  # of a name: anything behind a backslash, or what is no part of the syntax
 _NAMED = rf"(?:(?P<name>{_LETTER}+)=)?"
@@ -113,7 +113,7 @@ def parse_field(text: str) -> FieldSpec:
 def _origin_field(match: re.Match[str], text: str) -> FieldSpec:
     origin = match["origin"]
     if origin not in ORIGINS:
-        raise InvalidArgument(f"-f {text!r}: @@{origin} is none of @@folder, @@file and @@root.")
+        raise InvalidArgument(f"-f {text!r}: @@{origin} is none of @@folder, @@file, @@root and @@split.")
     name = _unescape(match["name"]) or origin
     return FieldSpec(text, name, None, "", None, (), _parse_cast(match["cast"], text), origin)
 

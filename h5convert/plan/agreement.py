@@ -10,6 +10,7 @@ import json
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from h5convert.errors import Refused
 from h5convert.model.catalog import CLOCK, FILLS, PACKING, Node, Period, Root, Scan, single
 from h5convert.model.clocks import Undecodable, parse_clock
 from h5convert.model.labels import Declarations, Labels
-from h5convert.model.selector import Selector
+from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.plan.column_specs import ColumnSpec, still_in_force
 
 # Both match whole names, as `_in_snake_case` spells them.
@@ -55,13 +56,18 @@ Attrs = dict[str, Any]
 K = TypeVar("K")
 
 
-def differing_labels(roots: Sequence[Root], declared: Declarations) -> list[str]:
+def differing_labels(roots: Sequence[Root], declared: Declarations, selector: Selector) -> list[str]:
     """A warning for each kind of label that differs. Refuses where no sample could be used beside the others."""
     first_seen: dict[tuple[str, str], tuple[str, Labels]] = {}
     warnings: dict[str, str] = {}
+    of_genes = {genes.matrices for each in declared.genes.values() for genes in each}
     for name, place, labels in _labels_of_fields(roots, declared) if declared.labels else ():
         first_place, expected = first_seen.setdefault((name, labels.what), (place, labels))
-        if labels.in_order == expected.in_order or labels.what in warnings:
+        if (
+            labels.in_order == expected.in_order
+            or labels.what in warnings
+            or (selector.genes and labels.paths in of_genes)
+        ):
             continue
         is_reordered = labels.in_any_order == expected.in_any_order
         message = (
@@ -69,6 +75,8 @@ def differing_labels(roots: Sequence[Root], declared: Declarations) -> list[str]
             f"{first_place} has {expected.preview}, and {place} has {labels.preview}"
         )
         remedy = labels.remedy or ("Write them in one order, or convert them apart." if is_reordered else "")
+        if remedy and declared.may_refuse and labels.paths in of_genes:
+            raise FixableRefusal(f"{message}. {remedy}", replace(selector, genes="union"))
         if remedy and declared.may_refuse:
             raise Refused(f"{message}. {remedy}")
         warnings[labels.what] = f"{message}. {remedy or 'If that is not meant, convert them apart.'}"

@@ -8,7 +8,7 @@ from h5convert.common.words import count, short_path, some
 from h5convert.errors import BadSource, Refused, Skipped, listing
 from h5convert.model.catalog import Mistake, Root, Scan
 from h5convert.model.labels import Declarations
-from h5convert.model.selector import Selector
+from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.plan.roles import Axes, Role, by_length
 
 BAD_SOURCE = "bad source: "  # how the record of a source that was left out begins
@@ -39,7 +39,9 @@ def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool, declare
     if good and not any(scan.roots for scan in good):  # all are incomplete, which is rather a mistyped name
         mistakes += _folded(root.mistake for scan in good for root in scan.incomplete)
     if mistakes:
-        raise _refusal_of_options(mistakes)
+        refusal = _refusal_of_options(mistakes)
+        mended = next((mistake.mended for scan in good for mistake in scan.mistakes), None)
+        raise FixableRefusal(str(refusal), mended) if mended else refusal
 
     skipped = [Skipped(scan.file, scan.bad[0].path, BAD_SOURCE + scan.bad[0].cause) for scan in bad]
     skipped += dict.fromkeys(item for scan in good for item in scan.skipped)
@@ -66,7 +68,7 @@ def _mark_if_empty(scan: Scan) -> None:
 def _folded(mistakes: Iterable[Mistake]) -> list[str]:
     """Each mistake once, with the files that it concerns."""
     files: dict[str, dict[str, None]] = {}
-    for file, message in mistakes:
+    for file, message, _ in mistakes:
         names = files.setdefault(message, {})
         if file:
             names[short_path(file)] = None

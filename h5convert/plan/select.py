@@ -14,11 +14,12 @@ from h5convert.model.boxes import Piece, crop
 from h5convert.model.catalog import Node, Root, Scan
 from h5convert.model.labels import Declarations
 from h5convert.model.selector import FixableRefusal, Selector
-from h5convert.model.structures import stored_parts
+from h5convert.model.structures import sparsified, stored_parts
 from h5convert.model.syntax import CASTS, escape
 from h5convert.plan import agreement
 from h5convert.plan.column_specs import ColumnSpec, Misfit, column_attrs, column_spec
 from h5convert.plan.cutting import Cutter
+from h5convert.plan.genes import with_the_same_genes
 from h5convert.plan.numbering import with_one_numbering
 from h5convert.plan.roles import Role, Roles, assign_roles
 
@@ -54,7 +55,9 @@ def select(scans: Sequence[Scan], selector: Selector, declared: Declarations) ->
             f"{some([root.place for root in roots], 3) or scans[0].file}: there is no data to convert: "
             "no dataset is left to be a field. `h5convert inspect` shows what is there."
         )
-    disagreements = agreement.differing_labels(roots, declared)  # first, since other genes also mean other shapes
+    if selector.genes:
+        roots = with_the_same_genes(roots, declared, selector.genes)
+    disagreements = agreement.differing_labels(roots, declared, selector)  # first: other genes also mean other shapes
     roles = assign_roles(roots, selector)
     if len(roles.of) > MOST_COLUMNS:
         raise Refused(
@@ -98,12 +101,18 @@ def _field(name: str, pieces: list[Piece], roles: Roles, first: Root, documents:
     spec = selector.specs[node.spec] if node.spec >= 0 else None
     if not pieces:  # there is not even one episode, and an empty piece gives the type
         pieces = [Piece(node, crop((0,)).along(0))]
+    if any(piece.node.leaf.element == "sparse" for piece in pieces):
+        pieces = [Piece(sparsified(each.node), each.view) if _is_dense_matrix(each) else each for each in pieces]
     try:
         column = column_spec(name, _per(roles, name), pieces, spec.cast if spec else None, selector.ragged)
     except Misfit as misfit:
         raise _mend(misfit, name, first, roles) from None
     column.attrs = column_attrs(documents, node)
     return column
+
+
+def _is_dense_matrix(piece: Piece) -> bool:
+    return piece.node.leaf.element == "number" and piece.view.axis is not None and len(piece.row_shape) == 1
 
 
 def _documents(roots: Sequence[Root], name: str, selector: Selector) -> list[str | None]:

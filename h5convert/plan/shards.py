@@ -13,7 +13,7 @@ from h5convert.format.columns import INDEX, Encoding
 from h5convert.format.manifest import Column
 from h5convert.model.boxes import Piece
 from h5convert.model.options import Options
-from h5convert.model.structures import SparseMatrix, uneven_entries
+from h5convert.model.structures import uneven_entries
 from h5convert.plan.column_specs import ColumnSpec
 from h5convert.plan.encodings import as_asked, check_storable, with_sizes
 from h5convert.plan.keys import Fingerprints, PieceText, encoding_text
@@ -52,9 +52,10 @@ class ColumnPlan:
         """Uncompressed, with its offsets and index."""
         node, view, measured = piece
         parts = self._plain.parts
-        if isinstance(node.structure, SparseMatrix):
+        if node.structure and node.leaf.element == "sparse":
             if measured is None:  # as if the entries were spread evenly
-                entries = node.structure.data.shape[0] * view.rows * view.shape[0] // max(1, math.prod(node.shape))
+                stored = math.prod(node.structure.parts[0].shape)
+                entries = stored * view.rows * view.shape[0] // max(1, math.prod(node.shape))
                 measured = entries * (parts["values"].row_bytes + parts["indices"].row_bytes)
             return measured + view.rows * INDEX.itemsize
 

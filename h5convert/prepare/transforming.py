@@ -22,7 +22,7 @@ from h5convert.prepare.values import (
 )
 from h5convert.reader.batching.samples import takes_rng
 
-POSITIONS = ("_file", "_index", "_segment", "_row")
+POSITIONS = ("_file", "_path", "_index", "_segment", "_row")
 
 Stored = dict[str, tuple[ValueType, bytes]]
 """A sample's values by name, as `as_stored` gives them."""
@@ -42,6 +42,7 @@ class SourceSample(dict[str, Any]):
         at = self.segments.of(self.index)
         positions = {
             "_file": self.segments.files[at],
+            "_path": self.segments.paths[at],
             "_index": np.int64(self.index),
             "_segment": np.int64(self.segments.first + at),
             "_row": np.int64(self.index - self.segments.starts[at]),

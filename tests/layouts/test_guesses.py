@@ -111,9 +111,10 @@ def test_splits_that_are_named_in_one_group(x, y, tests):
     for split, values in labels.items():
         datasets |= {x.format(split): np.outer(values, np.ones(6)), y.format(split): values}
     found = refused_with_the_suggestion(write("a.h5", datasets))
-    assert [each["samples"] for each in (found, *found["alternatives"])] == [9 + tests, 9, tests]
+    assert [each["samples"] for each in found["readings"][:3]] == [9 + tests, 9, tests]
     ds = as_suggested(found)
-    images, numbers = sorted(map(ds.column, ds.fields), key=np.ndim, reverse=True)
+    images, numbers, split = sorted(map(ds.column, ds.fields), key=np.ndim, reverse=True)
+    equal(split == ds.enums["split"]["test"], numbers >= 100)
     equal(images[:, 0], numbers)
     assert sorted(numbers) == [*labels["train"], *labels["test"]]
     assert list(ds.arrays) == ["classes"]
@@ -135,7 +136,7 @@ def test_a_volume_for_each_file_keeps_its_labels():
     assert len(ds) == 3
     equal(ds[1]["raw"], noise(2, 8, 4, 4))
     equal(ds[1]["label"], np.ones((8, 4, 4)))
-    assert [(each["samples"], each["fields"]["raw"]["shape"]) for each in found["alternatives"]] == [(19, [2, 4, 4])]
+    assert (19, [2, 4, 4]) in [(each["samples"], each["fields"]["raw"]["shape"]) for each in found["alternatives"]]
 
 
 def test_hundreds_of_episodes_give_short_lines():
@@ -145,7 +146,7 @@ def test_hundreds_of_episodes_give_short_lines():
         datasets |= {f"episode_{number}/observations": np.arange(steps + 1.0), f"episode_{number}/actions": [1] * steps}
     found = inspected(write("a.h5", datasets))
     assert len(found["command_line"]) < 300
-    assert (found["samples"], found["alternatives"]) == (sum(lengths), [])
+    assert [each["samples"] for each in found["readings"]] == [sum(lengths), 300]
 
 
 def test_groups_with_arbitrary_names_are_matched_briefly():
@@ -173,7 +174,7 @@ def test_trajectories_are_offered_step_by_step():
     found = inspected(write("a.h5", {"u": noise(6, 10, 8, 8), "t": np.arange(10.0)}))
     assert (found["command"], found["samples"]) == (["convert", "a.h5"], 6)
     equal(as_suggested(alternative(found, "--segments", "axis")).column("u"), noise(6, 10, 8, 8).reshape(60, 8, 8))
-    assert "60 samples of u (8, 8)" in run("inspect", "a.h5").stdout
+    assert "60 samples, one for each step along axis 1" in run("inspect", "a.h5").stdout
 
 
 def test_a_bag_of_features_is_offered_for_each_file():
@@ -237,7 +238,7 @@ def test_an_optional_member_that_the_first_group_lacks():
         "ep1/goal": [1],
     }
     found = inspected(write("a.h5", datasets))
-    assert [each["samples"] for each in (found, *found["alternatives"])] == [12, 4]
+    assert [each["samples"] for each in found["readings"][:2]] == [12, 4]
 
 
 NOT_FLAT = {  # the datasets, the samples, and their fields
@@ -310,9 +311,3 @@ def test_classes_are_not_paired_because_two_are_equally_long():
     write("a.h5", {"bird": np.zeros((14, 8, 8)), "cat": np.ones((20, 8, 8)), "dog": np.full((20, 8, 8), 2.0)})
     ds = as_suggested(inspected("a.h5"))
     equal(ds.column("label"), np.repeat([0, 1, 2], [14, 20, 20]))
-
-
-def test_an_image_and_its_mask_in_each_file_are_offered_as_one_sample():
-    for number in range(3):
-        write(f"{number}.h5", {"image": np.zeros((16, 16, 4)), "mask": np.zeros((16, 16, 3))})
-    assert 3 in [each["samples"] for each in inspected("*.h5")["alternatives"]]

@@ -199,4 +199,4 @@ def test_a_column_that_moved_to_another_block_is_refused():
     pd.DataFrame({"a": [1, 2], "b": [1.0, 2.0]}).to_hdf("1.h5", key="df")
     pd.DataFrame({"a": [1, np.nan], "b": [1.0, 2.0]}).to_hdf("2.h5", key="df")
     assert "1.h5 has a, and 2.h5 has a, b" in refusal("1.h5", "2.h5")
-    assert inspected("1.h5", "2.h5", code=2)["command"] is None
+    assert inspected("1.h5", "2.h5")["command"] is None

@@ -14,11 +14,11 @@ _FEW_CHUNKS = 4
 _MANY = 256  # files or groups. Beyond this, descriptors run short and HDF5's cache of metadata churns.
 
 
-def diagnose(plan: Plan, files: int) -> list[str]:
+def diagnose(plan: Plan, files: int, roots: int | None) -> list[str]:
     fields = [column for column in plan.data if column.column.per == "sample" and column.pieces]
     largest = sorted(fields, key=lambda column: -column.nbytes)[:_LARGEST_FIELDS]
     lines = [f"{column.name}: {line}" for column in largest for line in _of_piece(column.pieces[0])]
-    roots = plan.manifest.tables["roots"].rows
+    roots = roots or plan.manifest.tables["roots"].rows
     if files > _MANY:
         lines.append(f"a shuffled batch opens many of the {files:,} files, or each worker keeps them all open")
     elif roots > _MANY:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from h5convert.commands.inspect.glimpses import holds_images
 from h5convert.layouts.advice import Suggestion
-from h5convert.layouts.layout import Confidence, Layout
+from h5convert.layouts.layout import Layout
 from h5convert.model.catalog import Root
 from h5convert.plan.select import with_casts
 
@@ -24,8 +24,7 @@ def with_images(suggestion: Suggestion) -> list[Layout]:
     if mended is None:
         return []
     # Padding differs from file to file, and that may be all that was ragged.
-    description = f"{suggestion.description}, with encoded images"
-    return [Layout(description, replace(mended, ragged=False), Confidence.LIKELY)]
+    return [suggestion.layout._replace(selector=replace(mended, ragged=False), typed=None)]
 
 
 def _is_from_aloha(root: Root, names: list[str]) -> bool:

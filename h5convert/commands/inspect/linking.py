@@ -20,6 +20,6 @@ def if_linked(suggestion: Suggestion) -> dict[str, Any]:
     return {
         "linked": list(links),
         "copied": plan.manifest.links.copied,
-        "saved_bytes": sum(link.nbytes for link in links.values()),
+        "saved_bytes": round(suggestion.scale * sum(link.nbytes for link in links.values())),
         "speed": speed,
     }

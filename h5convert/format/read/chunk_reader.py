@@ -194,6 +194,25 @@ class ChunkReader:
             self._copy_extents(extents(), out.reshape(-1), np.arange(len(out)) * size)
         self._monitor.after_batch(before, len(out))
 
+    def take_spaced(self, numbers: Indices, origins: Indices, series: Indices, rows: Indices, out: Array) -> bool:
+        """The same with less arithmetic, if it can be. Run r of a series lies r sizes behind its origin in its file."""
+        size = out.shape[1]
+        mapped = None if self._monitor.is_cold else self._maps.of_all()
+        if mapped is None:
+            return False
+        shifts, firsts = np.divmod(mapped.bases.take(numbers) + origins, size)
+        first = firsts.item(0)
+        if (firsts != first).any():
+            return False
+        before = self._monitor.before_batch()
+        slots = shifts.take(series)
+        slots += rows
+        np.ndarray(((len(mapped.values) - first) // size, size), np.uint8, mapped.values, first).take(
+            slots, 0, out, "clip"
+        )
+        self._monitor.after_batch(before, len(out))
+        return True
+
     def views(self, numbers: Indices, offsets: Indices, sizes: Indices) -> list[Array]:
         """These runs, to be read at once and not kept. They are copied only where the files cannot be mapped."""
         filled = sizes > 0

@@ -1,12 +1,13 @@
 """Reads the rows of a linked column from its sources, with no HDF5."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from h5convert.common.memory import Array, Buffers, Indices, as_uint8
+from h5convert.common.memory import Array, Indices, as_uint8
 from h5convert.common.runs import offsets_of
 from h5convert.format import filters, tiles
 from h5convert.format.arrays import open_bytes
@@ -18,7 +19,7 @@ from h5convert.format.read.chunk_reader import ChunkReader
 from h5convert.format.read.decoded import Decoder
 from h5convert.format.read.sources import SourceFiles
 
-_buffers = Buffers(4)
+_ROWS_FROM_EACH = 8  # source, on average. Then to find out which are not read costs more than to check them too
 
 
 class Linked(NamedTuple):
@@ -44,9 +45,9 @@ class _Runs:
         self._origin = pieces.starts[along] - firsts[:-1] * pieces.step  # the index that row 0 of the column would have
         self._first_chunk = pieces.address + (across // chunks * grid_strides).sum(axis=1)
         self._first_byte = (across % chunks * strides).sum(axis=1)
-        self._byte_origin = pieces.address + self._first_byte + self._origin * self._stride
+        self.byte_origin = pieces.address + self._first_byte + self._origin * self._stride
         self._byte_step = self._step * self._stride
-        self._same_step = self._byte_step.item(0) if len(np.unique(self._byte_step)) == 1 else None
+        self.same_step = self._byte_step.item(0) if len(np.unique(self._byte_step)) == 1 else None
 
     @staticmethod
     def can_find(pieces: Pieces, has_filters: bool) -> bool:
@@ -61,8 +62,8 @@ class _Runs:
 
     def addresses(self, rows: Indices, pieces: Indices) -> Indices:
         """Of rows in contiguous datasets."""
-        addresses: Indices = rows * (self._same_step or self._byte_step.take(pieces))
-        addresses += self._byte_origin.take(pieces)
+        addresses: Indices = rows * (self.same_step or self._byte_step.take(pieces))
+        addresses += self.byte_origin.take(pieces)
         return addresses
 
     def in_chunks(self, rows: Indices, pieces: Indices) -> tuple[Indices, Indices]:
@@ -101,8 +102,14 @@ class LinkedDecoder(Decoder):
         if self._runs is None or not len(rows):
             super().fill_whole(rows, out)
             return
-        pieces, sources = self._checked_pieces(rows)
+        pieces = self._checked_pieces(rows)
         target = as_uint8(out).reshape(len(rows), -1)
+        is_spaced = (
+            self._chunk_table is None and self._runs.same_step == self._row_bytes and len(self._source) < len(rows)
+        )
+        if is_spaced and self._bytes.take_spaced(self._source, self._runs.byte_origin, pieces, rows, target):
+            return
+        sources = self._source.take(pieces)
         if self._chunk_table is None:
             self._bytes.take_runs(sources, self._runs.addresses(rows, pieces), target)
             return
@@ -110,14 +117,15 @@ class LinkedDecoder(Decoder):
         entries = self._entries(chunks, sources)
         if self._has_filters:
             storings = [self._storings[number] for number in self._pieces.storing[pieces].tolist()]
-            self._decode(sources, entries, storings, target)
+            for row, data in zip(target, self._decoded(sources, entries, storings, self._row_bytes), strict=True):
+                row.data[:] = memoryview(data)  # type: ignore[arg-type]  # numpy's arrays are buffers
         elif entries[:, 1].all():
             self._bytes.take_runs(sources, entries[:, 0] + within, target)
         else:
             super().fill_whole(rows, out)
 
     def fill(self, rows: Indices, corners: Indices, outs: Array | Sequence[Array]) -> None:
-        pieces, _ = self._checked_pieces(rows)
+        pieces = self._checked_pieces(rows)
         plain: list[tuple[int, list[int], Array]] = []
         each_row = zip(pieces.tolist(), self._starts(rows, pieces).tolist(), corners.tolist(), strict=True)
         for place, (piece, start, corner) in enumerate(each_row):
@@ -149,13 +157,15 @@ class LinkedDecoder(Decoder):
     def _pieces_of(self, rows: Indices) -> Indices:
         return rows // self._rows_in_each if self._rows_in_each else self._firsts[1:].searchsorted(rows, "right")
 
-    def _checked_pieces(self, rows: Indices) -> tuple[Indices, Indices]:
-        """The piece and the source of each row, provided that those sources have not changed."""
+    def _checked_pieces(self, rows: Indices) -> Indices:
+        """The piece of each row, provided that their sources have not changed."""
         pieces = self._pieces_of(rows)
-        sources = self._source.take(pieces)
         if self._files.is_watched:
-            self._files.sources.check_before_reading(self._sources, sources)
-        return pieces, sources
+            sources = self._sources
+            if 1 < len(sources) > len(rows) // _ROWS_FROM_EACH:
+                sources = [sources[number] for number in np.unique(self._source.take(pieces)).tolist()]
+            self._files.sources.check_before_reading(sources)
+        return pieces
 
     def _starts(self, rows: Indices, pieces: Indices) -> Indices:
         """The first index of each row on every axis of its dataset."""
@@ -197,13 +207,15 @@ class LinkedDecoder(Decoder):
         chunk = self._pieces.chunks[piece].tolist()
         grid = tiles.grid_of(self._pieces.shapes[piece].tolist(), chunk)
         storing = self._storings[self._pieces.storing.item(piece)]
-        for touched in tiles.touched(start, out, chunk):
-            numbers = self._pieces.address.item(piece) + tiles.numbers_in(grid, touched.tiles)
-            sources = np.full(numbers.size, self._source.item(piece))
-            decoded = _buffers((*numbers.shape, *chunk), np.dtype(storing.dtype))
-            entries = self._entries(numbers.reshape(-1), sources)
-            self._decode(sources, entries, [storing] * numbers.size, as_uint8(decoded).reshape(numbers.size, -1))
-            tiles.paste(decoded, touched.corner, touched.out)
+        each_axis = [list(_overlaps(*along)) for along in zip(start, out.shape, chunk, strict=True)]
+        numbers = tiles.numbers_in(grid, [range(along[0][0], along[-1][0] + 1) for along in each_axis]).reshape(-1)
+        sources = np.full_like(numbers, self._source.item(piece))
+        size = math.prod(chunk) * np.dtype(storing.dtype).itemsize
+        entries = self._entries(self._pieces.address.item(piece) + numbers, sources)
+        decoded = self._decoded(sources, entries, [storing] * len(numbers), size)
+        for overlaps, data in zip(itertools.product(*each_axis), decoded, strict=True):
+            _, in_chunk, in_box = zip(*overlaps, strict=True)
+            out[in_box] = np.ndarray(chunk, storing.dtype, data)[in_chunk]
 
     def _extents(self, piece: int, start: Indices) -> Indices:
         """The source, the offset and the size of each stretch that holds a row."""
@@ -229,25 +241,33 @@ class LinkedDecoder(Decoder):
             raise self._files.damaged(self._sources[sources[is_outside.argmax()]], "lists a chunk beyond its end")
         return entries
 
-    def _decode(self, sources: Indices, entries: Indices, storings: Sequence[Storing], outs: Array) -> None:
-        """Fill each row of bytes with a chunk."""
-        size = outs.shape[1]
+    def _decoded(
+        self, sources: Indices, entries: Indices, storings: Sequence[Storing], size: int
+    ) -> Iterator[filters.Data]:
+        """The bytes of each chunk. They are decoded as they are drawn, and so are used while in the CPU's cache."""
         stored = self._bytes.views(sources, entries[:, 0], _stored_sizes(entries[:, 1]))
         masks = (entries[:, 1] >> SKIPPED_SHIFT).tolist()
-        for place, (data, skipped, storing, out) in enumerate(zip(stored, masks, storings, outs, strict=True)):
+        for place, (data, skipped, storing) in enumerate(zip(stored, masks, storings, strict=True)):
             if not len(data):  # it was never written, and has its fill value in place of an address
                 itemsize = np.dtype(storing.dtype).itemsize
-                out.reshape(-1, itemsize)[:] = as_uint8(entries[place, :1].astype("<i8"))[:itemsize]
+                yield entries[place, :1].astype("<i8").tobytes()[:itemsize] * (size // itemsize)
                 continue
             try:
-                decoded = filters.decode(data, storing.filters, skipped, size, out)
+                decoded = filters.decode(data, storing.filters, skipped, size)
                 if len(decoded) != size:
                     raise filters.Doubtful
             except filters.Doubtful:
                 cause = f"has a damaged chunk at byte {entries[place, 0]:,}"
                 raise self._files.damaged(self._sources[sources[place]], cause) from None
-            if decoded is not out:
-                out.data[:] = memoryview(decoded)  # type: ignore[arg-type]  # numpy's arrays are buffers
+            yield decoded
+
+
+def _overlaps(start: int, length: int, chunk: int) -> Iterator[tuple[int, slice, slice]]:
+    """Along one axis, for each chunk that a box touches: its number, and what they share, in it and in the box."""
+    for number in range(start // chunk, (start + length - 1) // chunk + 1):
+        origin = number * chunk
+        first, last = max(start, origin), min(start + length, origin + chunk)
+        yield number, slice(first - origin, last - origin), slice(first - start, last - start)
 
 
 def _chunks_or_whole(pieces: Pieces) -> Indices:

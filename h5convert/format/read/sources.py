@@ -1,14 +1,13 @@
 """The sources of a linked output, which are read only while they are as they were when it was made."""
 
+import contextlib
 import os
+import threading
 import time
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from h5convert import storage as storages
 from h5convert.common.digests import digest
-from h5convert.common.memory import Indices
 from h5convert.common.words import shell_command
 from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.base import ShardFile
@@ -16,6 +15,7 @@ from h5convert.format.links import Links
 from h5convert.format.read.cached_files import CachedFiles, ShardOrigin
 from h5convert.format.read.files import Files
 from h5convert.storage.base import OpenFile, Stamp, Storage
+from h5convert.storage.local import LOCAL
 from h5convert.storage.many import map_requests
 
 ALWAYS_CHECKED = 16  # a read from up to this many sources looks at each of them first
@@ -56,15 +56,28 @@ class Sources:
             self.files.append(ShardFile(location, size, size, f"{place} {name!a} {modified} {version}"))
         self.is_remote = storages.is_url(self.folder)
         self._next_check = 0.0
+        self._thread = threading.local()
 
     def check(self, files: Sequence[ShardFile]) -> None:
         """Raise if one of these is missing, or has changed."""
+        if not self.is_remote:  # this runs before each batch, so it is kept short
+            files = [file for file in files if LOCAL.stamp(file.path) != self._stamps[file.path]]
         map_requests(self._stamp, files, not self.is_remote)
 
-    def check_before_reading(self, files: Sequence[ShardFile], numbers: Indices) -> None:
-        """The same for those of these numbers, but not every time if they are many."""
-        if len(files) > 1:
-            files = [files[number] for number in np.flatnonzero(np.bincount(numbers)).tolist()]
+    @contextlib.contextmanager
+    def one_read(self) -> Iterator[None]:
+        """Within this, a thread looks at each source once, however many fields it takes from it."""
+        self._thread.checked = set()
+        try:
+            yield
+        finally:
+            del self._thread.checked
+
+    def check_before_reading(self, files: Sequence[ShardFile]) -> None:
+        """As `check`, but not every time if they are many."""
+        checked: set[str] = getattr(self._thread, "checked", set())
+        files = [file for file in files if file.path not in checked]
+        checked.update(file.path for file in files)
         started = time.monotonic()
         if len(files) <= ALWAYS_CHECKED:
             self.check(files)

@@ -2,20 +2,22 @@
 
 import glob
 import os
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from h5convert import storage
 from h5convert.common.words import count, natural, short_path, some
-from h5convert.errors import Refused
+from h5convert.errors import Refused, Skipped, listing
+from h5convert.hdf5.find.pairing import partners_by_key
 from h5convert.hdf5.find.search import Search, located, url_beside
-from h5convert.model.selector import Selector
+from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.storage.base import Stamp
 from h5convert.storage.signature import is_source
 
 __all__ = ["Found", "discover", "is_source"]
+
+_MOST_NAMED = 20  # files in a message
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Found:
     partners: dict[str, list[str]] = field(default_factory=dict)  # by their glob in `-f GLOB::PATH`; one for each file
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of objects, as their listing gave them
     dependencies: list[str] = field(default_factory=list)  # the files of `--depends`
+    notes: list[str] = field(default_factory=list)
+    unpaired: list[Skipped] = field(default_factory=list)  # what `--skip-incomplete` has left out
 
     @cached_property
     def base(self) -> str:
@@ -85,7 +89,7 @@ def discover(
         found.stamps |= matches.stamps
     if found.companions or found.partners:
         found.files = _sources_alone(found)
-        found.partners = {glob: _paired(found, glob) for glob in found.partners}
+        _pair(found, selector)
     if found.companions and len(found.files) > 1:
         raise Refused(
             f"-f FILE::PATH pairs one file with one source, and there are {len(found.files):,} sources. "
@@ -164,8 +168,29 @@ def _sources_alone(found: Found) -> list[str]:
     return found.files[:1]
 
 
-def _paired(found: Found, glob: str) -> list[str]:
-    """The matches of a glob, in the order of the sources."""
+def _pair(found: Found, selector: Selector) -> None:
+    """Put the matches of each glob in the order of the sources."""
+    by_glob = {}
+    for pattern, matches in found.partners.items():
+        pairs = partners_by_key(found.files, matches) if matches else {}
+        by_glob[pattern] = pairs = pairs or dict(zip(found.files, _by_position(found, pattern), strict=True))
+        lone = [(file, f"in '{pattern}'") for file in found.files if file not in pairs]
+        lone += [(file, "among the sources") for file in sorted(set(matches).difference(pairs.values()), key=natural)]
+        found.unpaired += [Skipped(file, "", f"incomplete: it has no partner {where}") for file, where in lone]
+    if found.unpaired and not selector.skip_incomplete:
+        problems = [f"{short_path(file)}: {reason.partition(': ')[2]}" for file, _, reason in found.unpaired]
+        problems[_MOST_NAMED:] = [f"... and {len(problems) - _MOST_NAMED:,} more"] * (len(problems) > _MOST_NAMED)
+        remedy = "Add what is missing, or leave these out with --skip-incomplete."
+        raise FixableRefusal(
+            listing("some files cannot be paired:", problems, remedy), replace(selector, skip_incomplete=True)
+        )
+    found.files = [file for file in found.files if all(file in pairs for pairs in by_glob.values())]
+    if not found.files:
+        raise Refused(f"no source has a partner in each of {some(list(by_glob))}. Name fewer of them with -f.")
+    found.partners = {pattern: [pairs[file] for file in found.files] for pattern, pairs in by_glob.items()}
+
+
+def _by_position(found: Found, glob: str) -> list[str]:
     sources = found.files
     matches = found.partners[glob]
     if len(matches) != len(sources):
@@ -175,24 +200,17 @@ def _paired(found: Found, glob: str) -> list[str]:
         )
     in_order = sorted(sources, key=natural)
     if in_order == sources:
+        found.notes.append(
+            f"the names that '{glob}' matches share no key with the sources, so they pair in their order: "
+            f"{short_path(sources[0])} with {short_path(matches[0])}, and so on"
+        )
         return matches
-    # A shell puts 10 before 2, and our globs do not. Where the names show which files belong together, go by them.
-    if all(map(_named_alike, in_order, matches)):
-        partner_of = dict(zip(in_order, matches, strict=True))
-        return [partner_of[source] for source in sources]
     first = next(number for number, source in enumerate(sources) if source != in_order[number])
     found.warnings.append(
         f"the matches of '{glob}' are in natural order, and the sources are not: "
         f"{short_path(sources[first])} is paired with {short_path(matches[first])}"
     )
     return matches
-
-
-def _named_alike(source: str, match: str) -> bool:
-    """Whether two files have the same name, or the same numbers in their names."""
-    stems = [os.path.splitext(os.path.basename(file))[0] for file in (source, match)]
-    numbers = [re.findall(r"[0-9]+", stem) for stem in stems]
-    return stems[0] == stems[1] or (bool(numbers[0]) and numbers[0] == numbers[1])
 
 
 def _counted(files: list[str], noun: str) -> str:

@@ -18,7 +18,7 @@ from h5convert.hdf5.read.sparse_blocks import sparse_blocks
 from h5convert.hdf5.read.sparse_lines import cut_by_entries
 from h5convert.model.boxes import Piece, RowBox, as_slice
 from h5convert.model.catalog import Node
-from h5convert.model.structures import Entries, Runs, SparseMatrix, episodes_of, uneven_entries
+from h5convert.model.structures import Entries, Runs, SparseMatrix, Sparsified, episodes_of, uneven_entries
 
 LARGEST_ROW = 64 << 20  # of a tiled column, that is read whole. Fresh pages for more would cost more than they save
 _PYTHON_OBJECT = 120  # the bytes that a string or an array costs beyond its values
@@ -31,6 +31,9 @@ def blocks(
     reader: Reader, piece: Piece, dtype: str, start: int = 0, stop: int | None = None, scratch: str | None = None
 ) -> Iterator[Block]:
     """Rows `start` to `stop` of a piece, cast to `dtype`. What memory cannot hold passes through `scratch`."""
+    if isinstance(piece.node.structure, Sparsified):
+        dense = Piece(piece.node.structure.dense, piece.view)
+        return map(SparseRows.of_dense, array_blocks(reader, dense, dtype, start, stop, scratch))
     if not isinstance(piece.node.structure, SparseMatrix):
         return array_blocks(reader, piece, dtype, start, stop, scratch)
     view = piece.view.cut(start, piece.view.rows if stop is None else stop)

@@ -18,7 +18,7 @@ from h5convert.hdf5.read import lengths
 from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.read.h5py_reader import H5pyReader, unreadable
 from h5convert.hdf5.read.read_ahead import ReadAhead
-from h5convert.hdf5.structures import categorical, cells, images, matlab, packing, text
+from h5convert.hdf5.structures import categorical, cells, images, matlab, packing, picks, text
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
 from h5convert.model.structures import (
@@ -28,6 +28,7 @@ from h5convert.model.structures import (
     ChunkTable,
     EncodedText,
     ImageFiles,
+    Picked,
     Unpacked,
     held_values,
 )
@@ -104,6 +105,8 @@ class Reader:
                 return text.read(self.read, node, structure, box)
             case ImageFiles() as structure:
                 return images.read(self.read, node, structure, box)
+            case Picked() as structure:
+                return picks.read(self.read, node, structure, box)
             case ChunkTable() as structure:
                 return self._chunk_table(structure.dataset, box[0])
             case Chars() as structure:

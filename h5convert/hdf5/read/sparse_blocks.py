@@ -8,9 +8,16 @@ from h5convert.common.memory import Indices
 from h5convert.format.sparse import SparseRows
 from h5convert.hdf5.read.casts import cast_sparse
 from h5convert.hdf5.read.reader import Reader
-from h5convert.hdf5.read.sparse_lines import canonical, crop_columns, matrix_of, pointer_blocks, read_lines
+from h5convert.hdf5.read.sparse_lines import (
+    canonical,
+    crop_columns,
+    entries_in_picked_lines,
+    matrix_of,
+    pointer_blocks,
+    read_lines,
+)
 from h5convert.hdf5.read.transposing import transposed
-from h5convert.model.boxes import Piece, RowBox
+from h5convert.model.boxes import Piece, RowBox, as_slice
 from h5convert.model.catalog import Node
 
 ENTRY_BYTES = 8  # as read: an index and a value
@@ -54,7 +61,12 @@ def _along(reader: Reader, node: Node, lines: range, across: range, most_entries
 def entries_in_rows(reader: Reader, piece: Piece) -> Iterator[Indices]:
     """For rising rows along the compressed axis: how many entries each has before its columns are cropped."""
     node, view, _ = piece
-    lines = view.box[matrix_of(node).compressed]
+    matrix = matrix_of(node)
+    lines = view.box[matrix.compressed]
+    picks = matrix.picks[matrix.compressed]
+    if picks is not None:
+        yield entries_in_picked_lines(reader, node, picks[as_slice(lines)])
+        return
     for first, pointers in pointer_blocks(reader, node, lines[0], lines[-1] + 1):
         counts = np.diff(pointers)[(lines[0] - first) % lines.step :: lines.step]
         if len(counts):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
+from h5convert.common.runs import offsets_of
 from h5convert.errors import BadSource, Refused
 from h5convert.format.sparse import SparseRows
 from h5convert.hdf5.read.reader import Reader
@@ -42,7 +43,39 @@ def pointer_blocks(reader: Reader, node: Node, start: int, stop: int) -> Iterato
 def read_lines(reader: Reader, node: Node, start: int, stop: int, most_entries: int) -> Iterator[Lines]:
     """These lines, in blocks that have one line at least."""
     matrix = matrix_of(node)
-    width = node.shape[1 - matrix.compressed]
+    read = _stored_lines if matrix.picks[matrix.compressed] is None else _picked_lines
+    blocks = read(reader, node, start, stop, most_entries)
+    across = matrix.picks[1 - matrix.compressed]
+    if across is None:
+        return blocks
+    places = np.full(matrix.stored_shape[1 - matrix.compressed], -1)
+    places[across[across >= 0]] = np.flatnonzero(across >= 0)
+    return (Lines(first, _in_other_columns(rows, places, len(across))) for first, rows in blocks)
+
+
+def entries_in_picked_lines(reader: Reader, node: Node, picks: Indices) -> Indices:
+    matrix = matrix_of(node)
+    blocks = pointer_blocks(reader, node, 0, matrix.stored_shape[matrix.compressed])
+    entries: Indices = np.concatenate([*(np.diff(pointers) for _, pointers in blocks), [0]])[picks]
+    return entries
+
+
+def _picked_lines(reader: Reader, node: Node, start: int, stop: int, most_entries: int) -> Iterator[Lines]:
+    matrix = matrix_of(node)
+    picks = np.asarray(matrix.picks[matrix.compressed])[start:stop]
+    width = matrix.stored_shape[1 - matrix.compressed]
+    empty = SparseRows(np.zeros(2, np.int64), np.empty(0, np.int32), np.empty(0, node.leaf.dtype), width)
+    for first, last in cut_by_entries(offsets_of(entries_in_picked_lines(reader, node, picks)), most_entries):
+        wanted = np.unique(picks[first:last][picks[first:last] >= 0])
+        blocks = [empty]
+        for run in np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1) if len(wanted) else ():
+            blocks += [rows for _, rows in _stored_lines(reader, node, int(run[0]), int(run[-1]) + 1, most_entries)]
+        yield Lines(start + first, SparseRows.end_to_end(blocks).take(wanted.searchsorted(picks[first:last], "right")))
+
+
+def _stored_lines(reader: Reader, node: Node, start: int, stop: int, most_entries: int) -> Iterator[Lines]:
+    matrix = matrix_of(node)
+    width = matrix.stored_shape[1 - matrix.compressed]
     for origin, pointers in pointer_blocks(reader, node, start, stop):
         for first, last in cut_by_entries(pointers, most_entries):
             entries = (range(int(pointers[first]), int(pointers[last])),)
@@ -92,6 +125,13 @@ def crop_columns(rows: SparseRows, columns: range) -> SparseRows:
     inside, positions = positions_in(columns, rows.indices)
     kept_before = np.append(0, np.cumsum(inside))
     return SparseRows(kept_before[rows.offsets], positions, rows.values[inside], len(columns))
+
+
+def _in_other_columns(rows: SparseRows, places: Indices, columns: int) -> SparseRows:
+    """`places` has the new column of each, or -1."""
+    moved = places[rows.indices]
+    inside = moved >= 0
+    return SparseRows(np.append(0, np.cumsum(inside))[rows.offsets], moved[inside], rows.values[inside], columns)
 
 
 def stable_order(keys: Array, limit: int) -> Indices:

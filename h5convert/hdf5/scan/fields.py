@@ -15,9 +15,9 @@ from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.tree import Absent, Dangling, Object, Tree, join
 from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions
 from h5convert.hdf5.structures import images
-from h5convert.model import globs
+from h5convert.model import globs, splits
 from h5convert.model.captures import captures, fill
-from h5convert.model.catalog import MEMORY, Node, in_memory
+from h5convert.model.catalog import MEMORY, Node, in_memory, number_leaf
 from h5convert.model.structures import Categorical
 from h5convert.model.syntax import IMAGE_CASTS, FieldSpec, escape
 
@@ -61,6 +61,9 @@ def _attribute(tree: Tree, obj: Object, path: str, members: list[str], spec: Fie
     if members or not h5a.exists(obj, encode(name)):
         raise Absent(_attribute_hint(tree, obj, path, name))
     leaves = attributes.read(h5a.open(obj, encode(name)), lambda lost, cause: tree.skip(f"{path}@{lost}", cause))
+    is_empty = not leaves or all(leaf.element == "text" and values.tolist() == b"" for leaf, values in leaves)
+    if is_empty and spec.cast and spec.cast.startswith("float"):  # which is how many files say that a label is missing
+        leaves = [(number_leaf(np.dtype(spec.cast)), np.array(np.nan, spec.cast))]
     if not leaves:
         raise Dangling("a null dataspace holds no data")
     nodes = {}
@@ -101,17 +104,28 @@ def _exists(tree: Tree, start: Object, path: str) -> bool:
     return not members
 
 
-def origin_node(spec: FieldSpec, number: int, file: str, root: str) -> Node:
-    """`@@folder`, `@@file` or `@@root`: a categorical with one name, which the plan numbers; or that name as text."""
+def origin_node(spec: FieldSpec, number: int, file: str, root: str, base: str) -> Node:
+    """`@@folder` and the like: a number with one name, or that name as text. `base` is the folder of all sources."""
     folder, file_name = os.path.split(file)
     if spec.origin == "folder":
         name = os.path.basename(folder)
     elif spec.origin == "file":
         name = os.path.splitext(file_name)[0]
-    else:
+    elif spec.origin == "root":
         name = posixpath.basename(root) or "/"
+    elif split := splits.split_of(base, file.removeprefix(base).replace(os.sep, "/"), root):
+        name = split
+    else:
+        subject = "its name does not say" if root == "/" else f"neither its name nor {root} says"
+        raise Unfit(
+            f"-f {spec.text!r}: {subject} whether it is train, val or test. "
+            "Rename it, move it into a folder of that name, or leave it out."
+        )
     path = f"@@{spec.origin}"
     if spec.cast in ("str", "bytes"):
         return in_memory(path, objects([encode(name)]).reshape(()))._replace(spec=number)
-    code = in_memory(path, np.zeros((), np.int64))
+    if spec.origin == "split":
+        code = in_memory(path, np.array(splits.NUMBERS[name], np.int64))
+        return code._replace(leaf=code.leaf._replace(enum=((name, splits.NUMBERS[name]),)), spec=number)
+    code = in_memory(path, np.zeros((), np.int64))  # the plan numbers these
     return code.made_by(Categorical(code, (name,)), code.leaf)._replace(spec=number)

@@ -40,7 +40,7 @@ class NodeFinder:
 
     def __init__(self, datasets: Datasets) -> None:
         self.tree = datasets.tree
-        self._datasets = datasets
+        self.datasets = datasets
         self._last = _Attributes("", {}, "")  # a root is asked for its attributes twice
         self._indexes: dict[str, dict[str, str]] = {}  # of ragged columns, by group
 
@@ -58,13 +58,13 @@ class NodeFinder:
         attrs = self.attrs(obj, path, reading.attrs)
         if isinstance(obj, h5d.DatasetID):
             nodes = self._of_dataset(opened(obj, path), attrs, name or "data", reading, members)
-            if reading.joins_ragged and (indexed.hdmf_type(attrs) or self._datasets.has(path + indexed.SUFFIX)):
+            if reading.joins_ragged and (indexed.hdmf_type(attrs) or self.datasets.has(path + indexed.SUFFIX)):
                 return {key: self._with_index(node) for key, node in nodes.items()}
             return nodes
         if isinstance(obj, h5g.GroupID) and reading.joins_sparse:
-            if matrix := sparse.find(self._datasets, obj, path, attrs):
+            if matrix := sparse.find(self.datasets, obj, path, attrs):
                 return {name or "data": matrix._replace(spec=reading.spec)}
-            codes = self._datasets.get(join(path, "codes")) if categorical.is_categorical_group(attrs) else None
+            codes = self.datasets.get(join(path, "codes")) if categorical.is_categorical_group(attrs) else None
             if isinstance(codes, h5d.DatasetID):
                 return self.named(codes, join(path, "codes"), (), name, reading)
         nodes = self.below(obj, path, name, reading)
@@ -89,7 +89,7 @@ class NodeFinder:
             elif not isinstance(child, h5g.GroupID):
                 self.tree.skip(found, "a named type holds no data")
             elif reading.joins_sparse and found != path:
-                matrix = sparse.find(self._datasets, child, found, attrs)
+                matrix = sparse.find(self.datasets, child, found, attrs)
                 if matrix:
                     nodes[full_name] = matrix._replace(spec=reading.spec)
         if reading.joins_ragged and tables:
@@ -102,11 +102,11 @@ class NodeFinder:
         """The ragged column of which these are the values; or else the node."""
         group = posixpath.dirname(node.path)
         if group not in self._indexes:
-            self._indexes[group] = indexed.indexes_in(self._datasets, group)
-        return indexed.find(self._datasets, node, self._indexes[group]) or node
+            self._indexes[group] = indexed.indexes_in(self.datasets, group)
+        return indexed.find(self.datasets, node, self._indexes[group]) or node
 
     def _is_pruned(self, path: str) -> bool:
-        return self._datasets.excluded(path) or path in matlab.INTERNAL
+        return self.datasets.excluded(path) or path in matlab.INTERNAL
 
     def _of_dataset(
         self, dataset: Opened, attrs: Attrs, name: str, reading: NodeOptions, members: Sequence[str] | None = None
@@ -115,11 +115,11 @@ class NodeFinder:
         member = "/".join(members) if members else ""
         leaves = _leaves_below(dataset, member)
         is_asked_for = members is not None and len(leaves) == 1
-        if leaves[0].skip and cells.is_cell_array(self._datasets, dataset, attrs):
+        if leaves[0].skip and cells.is_cell_array(self.datasets, dataset, attrs):
             nodes = self._cell_array(dataset, is_asked_for)
         else:
             usable = [leaf for leaf in leaves if self._is_usable(dataset, attrs, leaf, is_asked_for)]
-            nodes = [self._meaning(dataset.id, attrs, node, reading) for node in self._datasets.nodes(dataset, usable)]
+            nodes = [self._meaning(dataset.id, attrs, node, reading) for node in self.datasets.nodes(dataset, usable)]
         if reading.spec >= 0:
             nodes = [node._replace(spec=reading.spec) for node in nodes]
         named_part = f"{dataset.path}/{member}" if member else dataset.path
@@ -127,7 +127,7 @@ class NodeFinder:
 
     def _is_usable(self, dataset: Opened, attrs: Attrs, leaf: Leaf, is_asked_for: bool) -> bool:
         path = "/".join((dataset.path, *leaf.members))
-        if leaf.members and self._datasets.excluded(path):
+        if leaf.members and self.datasets.excluded(path):
             return False
         reason = leaf.skip or matlab.why_skipped(attrs)
         if not reason and dataset.shape is None:
@@ -138,7 +138,7 @@ class NodeFinder:
 
     def _cell_array(self, dataset: Opened, is_asked_for: bool) -> list[Node]:
         try:
-            node = cells.find(self._datasets, dataset)
+            node = cells.find(self.datasets, dataset)
         except cells.Mixed as error:
             reason = f"this cell array is neither all text nor all numbers of one class: {error}"
             self._skip(dataset.path, reason, is_asked_for)
@@ -152,7 +152,7 @@ class NodeFinder:
 
     def _meaning(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: NodeOptions) -> Node:
         """The structure that a plain node is the main part of; or else that node."""
-        datasets = self._datasets
+        datasets = self.datasets
         nullable.warn_of_masked(datasets, node)
         if attrs:
             node = node._replace(scale=packing.scale_of(attrs), period=times.period_of(datasets, attrs, node))
@@ -166,7 +166,7 @@ class NodeFinder:
     def _decoded(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: NodeOptions) -> Node | None:
         try:
             letters = text.of_letters(dataset, attrs, node)
-            return letters or packing.find(self._datasets, dataset, attrs, node, bool(reading.cast))
+            return letters or packing.find(self.datasets, dataset, attrs, node, bool(reading.cast))
         except BadSource:
             raise
         except (Undecodable, Refused) as error:

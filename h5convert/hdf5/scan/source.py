@@ -17,6 +17,7 @@ from h5convert.hdf5.scan.episodes import read_episodes
 from h5convert.hdf5.scan.fields import Lacking, Unfit, look_up, origin_node, with_captures
 from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions
 from h5convert.hdf5.scan.roots import is_internal, match_roots
+from h5convert.hdf5.structures import modalities
 from h5convert.model import globs
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Episodes, Incomplete, Mistake, Node, Root, Scan
@@ -36,6 +37,7 @@ class ScanRequest(NamedTuple):
     companions: Mapping[str, str]  # for the FILE of each `-f FILE::PATH`, the location that goes with this source
     direct: bool = True  # whether its values may be decoded without HDF5
     stamps: Mapping[str, Stamp] = {}  # of objects in buckets, where a listing has told them
+    base: str = ""  # the folder that all sources have in common
 
 
 def scan_file(request: ScanRequest, file: str, roots: Sequence[str] | None = None) -> Scan:
@@ -130,6 +132,8 @@ class _Scanner:
             if named is None:
                 return None
             nodes = named
+            if self._root == "/" and self._joins_ragged and modalities.is_mudata(self._attrs.get("/", "")):
+                nodes = modalities.aligned(finder.datasets, nodes, selector)
         else:
             reading = NodeOptions(self._attrs, self._joins_sparse, self._joins_ragged, selector.decode)
             nodes = finder.below(obj, self._root, "", reading)
@@ -192,7 +196,7 @@ class _Scanner:
     def _look_up(self, root: Object, spec: FieldSpec, reading: NodeOptions) -> dict[str, Node]:
         """Raises Unfit."""
         if spec.origin:
-            return {spec.name: origin_node(spec, reading.spec, self._scan.file, self._root)}
+            return {spec.name: origin_node(spec, reading.spec, self._scan.file, self._root, self._request.base)}
         finder = self.finder(self._request.companions[spec.file] if spec.file else self._scan.file)
         is_absolute = spec.path.startswith("/") or spec.file is not None
         start = finder.tree.get("/") if is_absolute else root

@@ -40,7 +40,7 @@ def find(datasets: Datasets, group: h5g.GroupID, path: str, attrs: Attrs) -> Nod
     if not isinstance(shape, list) or len(shape) != 2 or not all(type(size) is int and size >= 0 for size in shape):
         datasets.refuse(path, f"this sparse matrix gives its shape as {shape}, which is not two lengths")
         return None
-    matrix = SparseMatrix(data, indices, pointers, compressed)
+    matrix = SparseMatrix(data, indices, pointers, compressed, tuple(shape))
     if fault := _fault(matrix, shape[compressed]):
         datasets.refuse(path, f"this sparse matrix is damaged: {fault}")
         return None

@@ -12,12 +12,11 @@ from h5convert.common.memory import Array
 from h5convert.common.words import some
 from h5convert.hdf5.file.declared import Item
 from h5convert.layouts.conventions.base import FieldOption, Reading, below_root, filled, widenable
-from h5convert.model.labels import Labels
+from h5convert.model.labels import Genes, Labels
 
 NAME = "AnnData"
 
 _PER_CELL = ("X", "layers", "obs", "obsm", "raw/X", "raw.X")
-_SAME_GENES = "Give them the same genes in the same order, as anndata.concat does, or convert them apart."
 _SAME_CATEGORIES = "Read and write them with a newer anndata, whose categories are unified; or --exclude that column."
 
 
@@ -34,6 +33,8 @@ def claims(root: Item) -> bool:
 
 
 def read(root: Item) -> Reading | None:
+    """`root` may also be a modality of MuData."""
+    here = root.path.rstrip("/")
     fields: list[FieldOption] = []
     side_arrays = filled(member for member in root.members() if member.name not in (*_PER_CELL, "raw"))
     if raw := root.get("raw"):
@@ -59,12 +60,14 @@ def read(root: Item) -> Reading | None:
             side_arrays.append(element.path)
     if not fields:
         return None
+    genes = dict(_genes(root, here))
     return Reading(
         "a cell",
         tuple(fields),
-        main="X" if root.holds("X") else "",
+        main=f"{here}/X"[1:] if root.holds("X") else "",
         side_arrays=tuple(side_arrays),
-        labels=tuple(_labels(root)),
+        labels=(*(each.labels(what) for what, each in genes.items()), *_labels(root, here)),
+        genes=tuple(genes.values()),
         warnings=(f"kept as side arrays, and in no sample: {some(unusual)}",) if unusual else (),
     )
 
@@ -84,14 +87,24 @@ def _is_sparse(group: Item) -> bool:
     return group.text("encoding-type") in ("csr_matrix", "csc_matrix") or group.has("h5sparse_format")
 
 
-def _labels(root: Item) -> Iterator[Labels]:
+def _genes(root: Item, here: str) -> Iterator[tuple[str, Genes]]:
+    def below(*names: str) -> list[str]:
+        return [f"{here}/{name}" for name in names]
+
     if var := root.get("var"):
-        yield Labels.of("genes", ("/X", "/layers"), _index(var), _SAME_GENES)
-        if (ids := var.get("gene_ids")) and not ids.is_group:
-            yield Labels.of("values of gene_ids", ("/X", "/layers"), ids.values())
-    yield Labels.of_settings("notes of scanpy on X", ["/X"], ["uns/log1p"] if root.holds("uns/log1p") else [])
-    if raw_var := root.get("raw/var") or root.get("raw.var"):
-        yield Labels.of("genes of raw", ("/raw/X", "/raw.X"), _index(raw_var), _SAME_GENES)
+        yield (
+            f"genes of {root.name}" if here else "genes",
+            Genes.of(below("X", "layers"), 1, below("var", "varm"), _index(var)),
+        )
+    if var := root.get("raw/var") or root.get("raw.var"):
+        annotations = below("raw/var", "raw/varm", "raw.var")
+        yield f"genes of {here}/raw".replace(" /", " "), Genes.of(below("raw/X", "raw.X"), 1, annotations, _index(var))
+
+
+def _labels(root: Item, here: str) -> Iterator[Labels]:
+    if (ids := root.get("var/gene_ids")) and not ids.is_group:
+        yield Labels.of("values of gene_ids", (f"{here}/X", f"{here}/layers"), ids.values())
+    yield Labels.of_settings("notes of scanpy on X", [f"{here}/X"], ["uns/log1p"] if root.holds("uns/log1p") else [])
     obs = root.get("obs")
     for codes in obs.members() if obs else ():  # one numbering of them all need not keep their order
         if codes.is_group and codes.number("ordered") and (categories := codes.get("categories")):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from h5convert.hdf5.file.declared import Item
-from h5convert.model.labels import Labels
+from h5convert.model.labels import Genes, Labels
 from h5convert.model.syntax import escape
 
 GLANCE = 32  # members of a group that are opened to recognise a file. It may have millions.
@@ -27,8 +27,10 @@ class FieldOption(NamedTuple):
 
     def option(self, file: str = "") -> str:
         name = f"{escape(self.name or self.path)}=" if self.name or file else ""
-        origin = re.sub(r"[\\=]", r"\\\g<0>", file) + "::" if file else ""
-        return f"{name}{origin}{escape(self.path)}{self.crop}" + (f":{self.cast}" if self.cast else "")
+        return f"{name}{self.path_in(file)}{self.crop}" + (f":{self.cast}" if self.cast else "")
+
+    def path_in(self, file: str) -> str:
+        return (re.sub(r"[\\=]", r"\\\g<0>", file) + "::" if file else "") + escape(self.path)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Reading:
     roots: tuple[str, ...] = ()  # globs
     is_one_sample: bool = False  # whether each root is a sample, rather than a run of them
     labels: tuple[Labels, ...] | None = None  # None if the convention has no way to say what lies along an axis
+    genes: tuple[Genes, ...] = ()
     bookkeeping: str = ""  # an expression for attributes that say nothing about the values, or that `labels` cover
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -2,13 +2,12 @@
 
 from h5convert.hdf5.file.declared import Item
 from h5convert.layouts.conventions.base import FieldOption, Reading, below_root, filled, widenable
-from h5convert.model.labels import Labels
+from h5convert.model.labels import Genes
 
 NAME = "Loom"
 
 # Loom prescribes no name for the genes. These are the usual ones, the most exact first.
 _GENE_NAMES = ("Accession", "ensembl_id", "ensembl_ids", "gene_ids", "Gene", "var_names", "gene_names", "gene")
-_SAME_GENES = "Give them the same genes in the same order, as loompy.combine does with a key, or convert them apart."
 
 
 def claims(root: Item) -> bool:
@@ -27,13 +26,15 @@ def read(root: Item) -> Reading:
             fields += [FieldOption.along(below_root(each), 1, widenable(each)) for each in matrices]
         else:
             side_arrays += filled([member])
-    genes = _genes(root)
+    names = _genes(root)
+    genes = (Genes.of(("/matrix", "/layers"), 0, ["/row_attrs"], names.values()),) if names else ()
     return Reading(
         "a cell",
         tuple(fields),
         main="matrix",
         side_arrays=tuple(side_arrays),
-        labels=(Labels.of("genes", ("/matrix", "/layers"), genes.values(), _SAME_GENES),) if genes else (),
+        labels=tuple(each.labels() for each in genes),
+        genes=genes,
     )
 
 

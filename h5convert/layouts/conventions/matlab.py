@@ -12,8 +12,9 @@ from h5convert.common.words import some
 from h5convert.hdf5.file.declared import Item
 from h5convert.hdf5.scan.source import ScanRequest, scan_file
 from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
-from h5convert.layouts.patterns import split_in, target_in, words_in
+from h5convert.layouts.patterns import target_in
 from h5convert.model.selector import Selector
+from h5convert.model.splits import split_word, words_in
 from h5convert.plan.roles import dataset_bytes
 
 NAME = "MATLAB 7.3"
@@ -83,13 +84,13 @@ def _or_a_picture(reading: Reading, variables: Sequence[Variable]) -> Reading:
 
 def _readings(variables: Sequence[Variable]) -> list[Reading]:
     """The likeliest first."""
-    splits = list(dict.fromkeys(filter(None, (split_in(each.path) for each in _largest_first(variables)))))
+    splits = list(dict.fromkeys(filter(None, (split_word(each.path) for each in _largest_first(variables)))))
     if len(splits) < 2:
         return _by_axis(variables)
     readings = []
     for split in splits:
-        own = [each for each in variables if split_in(each.path) == split]
-        shared = tuple(f"/{each.path}" for each in variables if not split_in(each.path))
+        own = [each for each in variables if split_word(each.path) == split]
+        shared = tuple(f"/{each.path}" for each in variables if not split_word(each.path))
         reading = _by_axis(own)[0]
         readings.append(replace(reading, side_arrays=reading.side_arrays + shared))
     readings[0] = replace(readings[0], refusal=f"it has variables for each split ({some(splits)})")

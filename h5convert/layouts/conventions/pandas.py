@@ -8,7 +8,8 @@ from h5convert.hdf5.file.declared import Item
 from h5convert.layouts.conventions import pytables
 from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
 from h5convert.layouts.conventions.frames import Frame, read_frame
-from h5convert.layouts.patterns import SPLIT, globs_for_paths, stem, target_in
+from h5convert.layouts.patterns import globs_for_paths, stem, target_in
+from h5convert.model.splits import SPLIT
 
 NAME = "pandas"
 

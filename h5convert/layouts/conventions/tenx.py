@@ -9,12 +9,11 @@ from dataclasses import replace
 from h5convert.common.words import some
 from h5convert.hdf5.file.declared import Item
 from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading, below_root, filled, widenable
-from h5convert.model.labels import Labels
+from h5convert.model.labels import Genes
 
 NAME = "10x Genomics"
 
 _PARTS = ("barcodes", "data", "indices", "indptr", "shape")
-_SAME_GENES = "Count them against the same reference, or convert them apart."
 
 
 def claims(root: Item) -> bool:
@@ -41,7 +40,9 @@ def _genome(root: Item, matrix: Item) -> Reading:
         return Reading("a cell", refusal=f"the sparse matrix {matrix.path} is damaged: it lacks {lacking[0]}")
     values = matrix.get("data")
     counts = FieldOption(path, name="" if path == "matrix" else "matrix", dtype=widenable(values) if values else "")
-    genes = matrix.get("features/id") or matrix.get("genes")
+    names = matrix.get("features/id") or matrix.get("genes")
+    per_gene = [f"{matrix.path}/{name}" for name in ("features", "genes", "gene_names")]
+    genes = (Genes.of([matrix.path], 1, per_gene, names.values()),) if names else ()
     annotations = [member for member in matrix.members() if member.name not in _PARTS]
     annotations += [member for member in root.members() if not member.holds(*_PARTS)]
     return Reading(
@@ -49,5 +50,6 @@ def _genome(root: Item, matrix: Item) -> Reading:
         (FieldOption(f"{path}/barcodes", name="barcodes"), counts),
         main=path,
         side_arrays=tuple(filled(annotations)),
-        labels=(Labels.of("genes", [matrix.path], genes.values(), _SAME_GENES),) if genes else (),
+        labels=tuple(each.labels() for each in genes),
+        genes=genes,
     )

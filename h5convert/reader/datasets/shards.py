@@ -273,7 +273,8 @@ class ShardDataset(BatchDataset):
 
     def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
         rows = self._rows.lookup(at) if self._is_view else at
-        return {name: self._output.values(name, rows, allocate) for name in self._names}
+        with self._output.store.one_read():
+            return {name: self._output.values(name, rows, allocate) for name in self._names}
 
     def gather_padded(self, at: Indices, batch_size: int, value: PadValue, allocate: Allocator) -> list[Padded]:
         rows = self._rows.lookup(at)

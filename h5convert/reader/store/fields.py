@@ -20,7 +20,8 @@ from h5convert.reader.store.store import Store
 from h5convert.reader.store.tables import Tables
 
 FILE = "_file"
-POSITIONS = ("_index", "_segment", "_row", "_source_index", FILE)
+PATH = "_path"
+POSITIONS = ("_index", "_segment", "_row", "_source_index", FILE, PATH)
 """Fields that every output has. A stored field of the same name comes first."""
 
 _POSITION_DTYPE = np.dtype(np.int64)
@@ -74,7 +75,7 @@ class Fields:
     def field(self, name: str) -> Field:
         column = self.column(name)
         if column is None:
-            return Field(np.dtype("U") if name == FILE else _POSITION_DTYPE, ())
+            return Field(np.dtype("U") if name in (FILE, PATH) else _POSITION_DTYPE, ())
         encoding = column.encoding
         if encoding.element == "text":
             return Field(np.dtype("U"), encoding.shape)
@@ -172,6 +173,8 @@ class Fields:
         if name == FILE:
             sources = tables.owners("sources")[tables.segments_of(rows)]
             return [tables.files[source] for source in sources.tolist()]
+        if name == PATH:
+            return tables.paths(tables.owners("roots")[tables.segments_of(rows)])
 
         out = allocate(rows.shape, _POSITION_DTYPE)
         if name == "_index":

@@ -1,6 +1,7 @@
 """An opened output: its manifest, and a reader for each column."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import NamedTuple
 
@@ -188,6 +189,10 @@ class Store:
         """Of a linked output."""
         assert self.manifest.links
         return Sources(self.path, self.manifest.links, *self._sources_choice)
+
+    def one_read(self) -> AbstractContextManager[None]:
+        """Around the reads of several fields for one batch."""
+        return self.sources.one_read() if self.manifest.links else nullcontext()
 
     @property
     def _linked_bytes(self) -> int:

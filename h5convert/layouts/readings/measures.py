@@ -1,0 +1,227 @@
+"""The measures by which every reading is scored, in points. tests/layouts/known_layouts.py is what they must pass."""
+
+import math
+import posixpath
+from collections import Counter
+from collections.abc import Iterator
+
+from h5convert.layouts.patterns import target_in
+from h5convert.layouts.readings.contents import Shape
+from h5convert.layouts.readings.cuts import CHANNELS, Cut, Measure, Role
+from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping
+
+_COLOURS = 4  # at most
+_COLUMNS = 32  # vectors of one type, that are a table as plainly as a handful are
+_BATCH = 256  # rows. So many arrays are seldom the slices or frames of one sample
+
+
+def measures(cut: Cut) -> Iterator[Measure]:
+    yield from _coverage(cut)
+    yield from _handful_of_fields(cut)
+    yield from _units(cut)
+    yield from _whole(cut) if cut.axis is None or cut.is_by_runs else _axis(cut, cut.axis)
+
+
+def _coverage(cut: Cut) -> Iterator[Measure]:
+    """Most of the data lies in samples; and so do most datasets, since labels are small."""
+    grouping, coverage = cut.grouping, cut.coverage
+    if grouping.alone or (grouping.splits and grouping.is_in_files and ITSELF not in cut.takes):
+        coverage = max(coverage, 0.75)  # beside splits there may be a far larger lookup table
+    yield Measure(10 * coverage, "")
+    in_units = sum(len(unit.members) for unit in grouping.complete)
+    if grouping.alone:
+        yield Measure(3, f"it is the split {grouping.alone} alone")
+    elif in_units < grouping.contents.datasets:
+        yield Measure(3 * (in_units / grouping.contents.datasets - 1), "many datasets are in no sample")
+    if cut.needs:
+        yield Measure(-1, "")
+
+
+def _handful_of_fields(cut: Cut) -> Iterator[Measure]:
+    """A sample has a handful of fields, and never one for each of many siblings."""
+    members = map(cut.grouping.member, cut.takes)
+    (_, rank), count = Counter((each.node.leaf.dtype, len(each.shape)) for each in members).most_common(1)[0]
+    usual = _COLUMNS if rank < 2 and not _are_embeddings(cut) else MANY
+    if count > usual:
+        yield Measure(-1.5 * math.log2(count / usual), f"{count:,} of its fields are alike")
+    names = Counter(cut.grouping.member(name).name for name in cut.takes)
+    if min(names.values()) > (1 if len(names) > 1 else 2):
+        yield Measure(-1.5, "its fields repeat from group to group")
+
+
+def _are_embeddings(cut: Cut) -> bool:
+    """Tables are seldom as long as a model is wide, and in one low precision throughout."""
+    main = cut.grouping.member(cut.main)
+    is_wide = main.shape[1:] == () and main.length in range(256, 8193, 64) and main.node.leaf.dtype in ("<f2", "<f4")
+    return is_wide and all(cut.grouping.member(name).node.leaf == main.node.leaf for name in cut.takes)
+
+
+def _units(cut: Cut) -> Iterator[Measure]:
+    """Units are things of one kind, unless they share an axis or recur: then they are fields of the same samples."""
+    grouping = cut.grouping
+    units = grouping.complete
+    if grouping.splits and (grouping.is_in_files or cut.axis is None):
+        are_splits = len(units) <= 2 * len(set(grouping.splits))
+        if cut.axis is None and are_splits:
+            yield Measure(-6, "a split is no sample")
+        elif grouping.is_in_files:
+            yield Measure(2, "they are splits")
+    lengths = {(unit.file, unit.members[cut.main].length) for unit in units}
+    are_equally_long = len(lengths) == len({unit.file for unit in units})
+    if grouping.paired and not grouping.alone:
+        kinds = {(grouping.member(name).kind, shapes[0]) for name, shapes in grouping.shapes.items()}
+        if len(kinds) == 1 and len(units) == 1 and not any(map(target_in, grouping.paired.values())):
+            yield Measure(-1, "they may as well be classes")
+        elif (len(kinds) > 1 or len(grouping.paired) == 2) and not (
+            grouping.is_in_files and are_equally_long and cut.axis == 0
+        ):
+            yield Measure(2 if grouping.is_in_files else 4, "their keys match")
+    if not grouping.is_in_files:
+        return
+    length = units[0].members[cut.main].length
+    is_shared = len({length for _, length in lengths}) > 1 or any(each.length == length for each in grouping.outside)
+    if are_equally_long and is_shared and len(lengths) < len(units):
+        yield Measure(-2.5, "they share their first axis, as the fields of one recording do")
+    elif ITSELF in cut.takes and _do_recur(grouping):
+        yield Measure(-2.5 if cut.axis is None or are_equally_long else -1, "the same few names recur, as fields do")
+
+
+def _do_recur(grouping: Grouping) -> bool:
+    names = {posixpath.basename(unit.root) for unit in grouping.units}
+    return len(names) < MANY and 2 * len(names) <= len(grouping.units)
+
+
+def _whole(cut: Cut) -> Iterator[Measure]:
+    """A training set has many samples; and many like things in one file are seldom parts of a larger one."""
+    grouping, samples = cut.grouping, cut.samples
+    few = {0: -10, 1: -10, 2: -2.5 if grouping.is_in_files else -4}
+    yield Measure(few.get(samples) or -4 / samples, "there are few samples")
+    siblings = samples / len({unit.file for unit in grouping.complete})
+    if any(take.role is Role.RUNS for take in cut.takes.values()):
+        yield Measure(3, "each run has a label")
+    elif siblings > MANY / 2:
+        yield Measure(min(2, math.log2(siblings / (MANY / 2))), "there are many, and they are alike")
+
+
+def _axis(cut: Cut, axis: int) -> Iterator[Measure]:
+    """An axis counts samples if datasets share it and nothing else. It does not if it is a side of a picture."""
+    grouping = cut.grouping
+    shapes = grouping.shapes[cut.main]
+    lengths, rows = {shape[axis] for shape in shapes}, set(cut.row_shapes(cut.main))
+    are_several = len(grouping.complete) > 1 and not (cut.is_flat and lengths == {1})
+    has_labels = _has_labels(cut)
+    if has_labels:
+        yield Measure(3, "its fields share this axis, and no other")
+    elif len(shapes[0]) == 1 and len(cut.takes) > 1 and not _are_embeddings(cut):
+        yield Measure(0.5, "its fields are equally long")
+    if cut.is_flat:
+        yield Measure(0.5, "")
+    if axis or cut.is_stacked:
+        yield Measure(-1.2, "samples seldom lie along a later axis")
+    if cut.marks:
+        yield Measure(1, f"{cut.marks.names[0]} marks episodes")
+    if len(lengths) > 1 and len(rows) == 1 and (has_labels or not axis):
+        yield Measure(0.5, "only this axis differs in length")
+    if len(shapes[0]) > 2 and max(lengths) >= _BATCH and (has_labels or not _is_side(shapes, axis)):
+        yield Measure(1.5, "it counts hundreds of arrays")
+    if not has_labels:
+        yield min(_cuts_through(cut, axis), default=Measure(0, ""))
+        if are_several and len(rows) > 1:
+            yield Measure(-1.5, "the later axes differ in length")
+    others = map(grouping.member, cut.left_out)
+    if (
+        len(shapes[0]) > 2
+        and not has_labels
+        and any(each.shape == shapes[0][1:] and each.kind != "f" for each in others)
+    ):
+        yield Measure(-4.5, "it leaves out a mask")
+    elif are_several or cut.marks:
+        yield from _left_out_of_rows(cut, has_labels)
+
+
+def _has_labels(cut: Cut) -> bool:
+    """Whether a row is a record, or something has a value for each row, and shares no other axis with the main data."""
+    grouping = cut.grouping
+    main = grouping.member(cut.main)
+    per_row = (name for name, take in cut.takes.items() if take.role is not Role.WHOLE)
+    others = [
+        name for name in per_row if name != cut.main and (grouping.paired or grouping.member(name).name != main.name)
+    ]
+    if not main.is_numbers or any(take.role is Role.STEPS for take in cut.takes.values()):
+        return True
+    if len(main.shape) == 1:
+        is_table = len(others) >= 3 and not _are_embeddings(cut)
+        return is_table or any(not each.is_numbers or len(each.shape) > 1 for each in map(grouping.member, others))
+    if cut.axis not in (0, len(main.shape) - 1):
+        return False
+    beside = slice(1) if cut.axis == 0 else slice(-1, None)
+    own = [row[beside] for row in cut.row_shapes(cut.main)]
+    labels = [name for name in others if [row[beside] for row in cut.row_shapes(name)] != own]
+    lengths = {shape[cut.axis] for shape in grouping.shapes[cut.main]}
+    if len(grouping.complete) > 1 and len(lengths) == 1:
+        if max(lengths) <= CHANNELS:  # which may have names, and pictures of several sizes
+            labels = [name for name in labels if grouping.member(name).is_numbers and len(grouping.shapes[name][0]) < 3]
+        if any(each.kind == "f" and each.shape == main.shape[1:2] for each in map(grouping.member, cut.left_out)):
+            labels = [name for name in labels if grouping.member(name).kind != "f" or cut.row_shapes(name)[0]]  # a grid
+    return bool(labels)
+
+
+def _cuts_through(cut: Cut, axis: int) -> Iterator[Measure]:
+    """Signs that the axis lies within a sample."""
+    grouping = cut.grouping
+    shapes = grouping.shapes[cut.main]
+    lengths = {shape[axis] for shape in shapes}
+    if _is_side(shapes, axis):
+        is_square = all(len(set(shape[:2])) == 1 for shape in shapes)
+        yield Measure(-2.5 if is_square or len(set(shapes)) > 1 else -1.25, "it is a side of a picture")
+    if axis and len(shapes[0]) > 2:
+        yield Measure(-3, "it cuts through a volume")
+    if len(grouping.complete) < 2 or len(shapes[0]) < 2:
+        return
+    if len(cut.takes) > 1:
+        are_equal = (
+            len(shapes[0]) > 2
+            and shapes[0][-1] > _COLOURS
+            and all(grouping.shapes[name] == shapes for name in cut.takes)
+        )
+        yield Measure(-2 if are_equal else -1, "its fields agree in other axes too, as an image and its mask do")
+    if max(lengths) <= CHANNELS and all(max(shape) >= 2 * shape[axis] for shape in shapes):
+        if max(lengths) <= _COLOURS and (len(lengths) == 1 or len(shapes[0]) > 2):
+            yield Measure(-2, "it counts channels")
+        elif len(lengths) == 1:
+            yield Measure(-1.5, "it may count channels")
+
+
+def _is_side(shapes: list[Shape], axis: int) -> bool:
+    """Whether an axis is the height of a picture, or a side of a cube. A length that varies by itself is a count."""
+    if axis or len(shapes[0]) < 2 or len({shape[0] for shape in shapes}) > 1 == len({shape[1] for shape in shapes}):
+        return False
+    for height, width, *rest in shapes:
+        is_flat = not rest or (len(rest) == 1 and rest[0] <= CHANNELS and rest[0] < width)
+        if height != width and not (is_flat and CHANNELS <= min(height, width) >= max(height, width) / 3):
+            return False
+    return True
+
+
+def _left_out_of_rows(cut: Cut, has_labels: bool) -> Iterator[Measure]:
+    """What a unit has beside its rows speaks for taking it whole."""
+    grouping = cut.grouping
+    numbers = [name for name in cut.left_out if grouping.member(name).is_numbers]
+    numbers = [name for name in numbers if not cut.marks or name not in cut.marks.names]
+    if cut.marks and cut.marks.rule != "ends":
+        is_labelled = any(grouping.member(name).length == cut.marks.runs(grouping.forms[0]) for name in numbers)
+    else:
+        lengths = [shape[0] for shape in grouping.shapes[cut.main]]
+        for name in numbers:
+            shapes = grouping.shapes[name]
+            is_along = all(length in shape for shape, length in zip(shapes, lengths, strict=True))
+            if len(set(shapes)) > 1 and not is_along:
+                yield Measure(-4.5, f"it leaves out {name}, which is data too")
+                break
+        is_labelled = any(math.prod(grouping.shapes[name][0]) <= 2 * CHANNELS for name in numbers)
+    is_point = cut.is_of_points
+    if is_labelled or (not has_labels and grouping.has_own_attributes):
+        points = (-4.5 if is_point else -1) if has_labels else (-3 if is_point else -1.5)
+        yield Measure(points, "a label of the whole would be repeated over its rows")
+    elif is_point and len(cut.takes) == 1:
+        yield Measure(-1.5, "a row is only a few numbers")

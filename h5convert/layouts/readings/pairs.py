@@ -1,0 +1,155 @@
+"""Groupings of what lies apart and has a key in common: `lr/7` and `hr/7`, `x_train` and `y_train`, or two files."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from h5convert.hdf5.find.pairing import partners_by_key
+from h5convert.layouts.conventions.base import FieldOption
+from h5convert.layouts.patterns import globs_beside, stem, target_in
+from h5convert.layouts.readings.contents import Contents, Dataset
+from h5convert.layouts.readings.groupings import MANY, Grouping, Unit
+from h5convert.layouts.variables import partner_glob
+from h5convert.model import globs
+from h5convert.model.selector import Selector
+from h5convert.model.splits import SPLIT, SPLITS
+from h5convert.model.syntax import escape
+
+_MOST_STRAYS = 4  # datasets that the root's glob matches by chance, and that must be excluded
+_MOST_SERIES = 4  # of files
+_BY_SPLIT = re.compile(rf".*/[^/]*?({SPLIT.pattern})[^/]*", re.IGNORECASE)
+_KEYS = (  # where in a path they may stand
+    _BY_SPLIT,
+    re.compile(r".*/[^/0-9]*([0-9]+)[^/]*"),
+    re.compile(r".*/([^/]+)"),
+    re.compile(r"/([^/]+)/.*/([^/]+)"),
+    re.compile(r".*/[^/_]*_([^/]+)"),
+    re.compile(r".*/([^/]+)_[^/_]*"),
+)
+
+Template = tuple[str, ...]
+"""A path, cut where its keys stood."""
+
+Keyed = dict[tuple[str, ...], Dataset]
+"""By their file and their keys."""
+
+
+def paired_datasets(contents: Contents) -> Iterator[Grouping]:
+    main = contents.largest
+    for place in _KEYS:
+        match = place.fullmatch(main.node.path)
+        if not match or (place is not _BY_SPLIT and sum(match.groups()[-1] in path for path in contents.first) < 2):
+            continue
+        keyed = _by_template(contents, place)
+        own = keyed[_template(match)]
+        keys = [
+            key for key, dataset in own.items() if (dataset.kind, len(dataset.shape)) == (main.kind, len(main.shape))
+        ]
+        # The last split often has no labels.
+        fewest = 1 if place is _BY_SPLIT else max(2, len(keys) - max(1, len(keys) // 10))
+        partners = [
+            template
+            for template, found in keyed.items()
+            if found is not own and fewest <= len(found) <= 2 * len(keys) and len(found.keys() & keys) >= fewest
+        ]
+        templates = {template: keyed[template] for template in (_template(match), *sorted(partners))}
+        # Paths that differ in a number or in a split alone are those of other episodes, and not of partners.
+        are_distinct = len({stem(SPLIT.sub("*", "*".join(each))) for each in templates}) == len(templates)
+        has_enough = len({key[1:] for key in keys}) > (1 if place is _BY_SPLIT else len(templates))
+        if 0 < len(partners) <= MANY and are_distinct and has_enough:
+            yield from _groupings(contents, templates, keys, place is _BY_SPLIT)
+            return
+
+
+def _template(match: re.Match[str]) -> Template:
+    ends = [0, *(end for group in range(match.re.groups) for end in match.span(group + 1)), len(match.string)]
+    return tuple(match.string[start:stop] for start, stop in zip(ends[::2], ends[1::2], strict=True))
+
+
+def _by_template(contents: Contents, place: re.Pattern[str]) -> dict[Template, Keyed]:
+    keyed: dict[Template, Keyed] = {}
+    for file, datasets in contents.files.items():
+        for path, dataset in datasets.items():
+            if match := place.fullmatch(path):
+                keyed.setdefault(_template(match), {})[file, *match.groups()] = dataset
+    return keyed
+
+
+def _groupings(
+    contents: Contents, templates: Mapping[Template, Keyed], keys: list[tuple[str, ...]], are_splits: bool
+) -> Iterator[Grouping]:
+    names = {each: re.sub(r"([\W_])[\W_]+", r"\1", "".join(each)).strip("/_-. ") or "data" for each in templates}
+    members = {key: {names[each]: found[key] for each, found in templates.items() if key in found} for key in keys}
+    complete = [key for key in keys if len(members[key]) == len(templates)]
+    paired = {dataset.node.path for found in templates.values() for dataset in found.values()}
+    paths = {path for datasets in contents.files.values() for path in datasets}
+    noun = "set of " + " and ".join("*".join(each)[1:] for each in list(templates)[:3])
+
+    for root, found in templates.items() if len(complete) > 1 and (complete == keys or not are_splits) else ():
+        glob = "*".join(map(globs.escape, root))
+        levels = globs.levels(glob)
+        tops = {"/".join(path.split("/")[: len(levels) + 1]) for path in paths} - {
+            each.node.path for each in found.values()
+        }
+        strays = sorted(top for top in tops if globs.matches(levels, globs.levels(top)))
+        # To exclude a stray must not exclude a partner.
+        if len(strays) <= _MOST_STRAYS and not any(
+            f"{path}/".startswith(f"{top}/") for top in strays for path in paired
+        ):
+            skips = any(len(each) > len(complete) for each in templates.values())
+            keep = globs_beside([*paired, *strays], paths)
+            selector = Selector((), keep, tuple(map(globs.escape, strays)), (glob[1:],), skip_incomplete=skips)
+            fields = {names[each]: "." if each is root else "*".join(map(escape, each)) for each in templates}
+            units = [Unit(key[0], found[key].node.path, members[key]) for key in complete]
+            yield Grouping(contents, noun, units, fields, selector)
+            break
+    if are_splits and len(contents.files) == 1:
+        for key in sorted(keys, key=lambda key: list(SPLITS).index(key[1].lower())):
+            fields = {name: escape(dataset.node.path[1:]) for name, dataset in members[key].items()}
+            selector = Selector(keep=globs_beside(paired, paths))
+            yield Grouping(contents, "file", [Unit(key[0], "/", members[key])], fields, selector, alone=key[1])
+
+
+def paired_files(contents: Contents) -> Iterator[Grouping]:
+    """Files with other datasets than the sources have, or whose names say that they hold the targets."""
+    by_paths: dict[frozenset[str], list[str]] = {}
+    for file, datasets in contents.files.items():
+        by_paths.setdefault(frozenset(datasets), []).append(file)
+    blanked = [{stem(SPLIT.sub("*", path)) for path in paths} for paths in list(by_paths)[: _MOST_SERIES + 1]]
+    series = sorted(
+        by_paths.values(), key=lambda files: -sum(each.nbytes for each in contents.files[files[0]].values())
+    )
+    if not 1 < len(series) <= _MOST_SERIES or len(set().union(*blanked)) < sum(map(len, blanked)):
+        series = inputs_and_targets(list(contents.files), contents.base)
+    if not series:
+        return
+    sources, *others = series
+    members = {file: {path[1:]: each for path, each in contents.files[file].items()} for file in sources}
+    fields = {name: escape(name) for name in members[sources[0]]}
+    for files in others:
+        partners = partners_by_key(sources, files) or (
+            dict(zip(sources, files, strict=True)) if len(files) == len(sources) else {}
+        )
+        members = {file: own for file, own in members.items() if file in partners}
+        theirs = contents.files[files[0]]
+        for path in theirs:
+            word = target_in(files[0].removeprefix(contents.base)) or "partner"
+            name = path[1:] if path[1:] not in fields else word if len(theirs) == 1 else word + path
+            fields[name] = FieldOption(path[1:]).path_in(partner_glob(files, sources[0]))
+            for file, own in members.items():
+                if path in contents.files[partners[file]]:
+                    own[name] = contents.files[partners[file]][path]
+    if members:
+        selector = Selector(skip_incomplete=any(len(files) > len(members) for files in series))
+        units = [Unit(file, "/", own) for file, own in members.items()]
+        yield Grouping(contents, "set of files", units, fields, selector)
+
+
+def inputs_and_targets(files: Sequence[str], base: str) -> list[list[str]]:
+    """Two series, if the names of some files say that they hold the targets of the others."""
+    is_target = [bool(target_in(os.path.splitext(file.removeprefix(base))[0])) for file in files]
+    inputs, targets = (
+        [file for file, its in zip(files, is_target, strict=True) if its is wanted] for wanted in (False, True)
+    )
+    is_paired = inputs and targets and 3 * len(partners_by_key(inputs, targets)) >= len(files)
+    return [inputs, targets] if is_paired else []

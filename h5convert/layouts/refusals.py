@@ -1,0 +1,142 @@
+"""Where plain `convert` refuses flat rows, rather than warn of a better reading.
+
+Programs rely on its exit code, so this must not grow: the conditions are narrow, and some go by names.
+"""
+
+import posixpath
+import re
+from collections.abc import Sequence
+
+from h5convert.common.words import some
+from h5convert.layouts.patterns import stem
+from h5convert.layouts.readings.contents import Contents, Dataset
+from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping
+from h5convert.model.splits import SPLIT, SPLITS
+
+_ITEM = re.compile(
+    r"[\W_]*(demo|ep|episode|traj|trajectory|rollout|run|trial|seq|sequence|sample|example|item|trace|event"
+    r"|subject|patient|case|clip|video|frame|img|image|shot|sim|record|id|)s?[\W_]*"
+)
+_CHANNEL = re.compile(r".*(cam|camera|ch|chn|chan|channel|band|sensor|view|col|column|feat|feature|var|label)s?[\W_]*")
+_TARGET = re.compile(r"y|gt|.*(label|target|seg|truth|annotation).*", re.IGNORECASE)
+_MOST_CHANNELS = 16
+_TRIFLE = 1024  # bytes. Settings and names outweigh the data of a toy file, and that shows nothing
+
+
+def plain_units(groupings: Sequence[Grouping]) -> Grouping | None:
+    """One whose units are plainly splits, episodes or samples."""
+    return next((each for each in groupings if each.is_in_files and _are_plainly_units(each)), None)
+
+
+def objection_to_flat_rows(contents: Contents, plain: Grouping | None) -> str:
+    """Why flat rows cannot be trusted. Empty if they can."""
+    main = contents.largest
+    rows = [each for each in contents.first.values() if each.length == main.length]
+    others = [each for each in contents.first.values() if each.shape and each.length != main.length]
+    if not main.shape:
+        return ""
+    if plain:
+        return f"each {plain.noun} is a thing of its own, and flat rows would not take it so"
+    if lost := _lost_steps(contents, others) or _lost_labels(contents, rows, others):
+        return f"flat rows would leave {_names(lost)} out of the samples"
+    is_table = len(main.shape) > 1 or main.kind == "record"  # any two vectors of numbers are alike
+    large = [each for each in others if each.nbytes >= max(_TRIFLE, main.nbytes / 4)]
+    if alike := [each for each in large if is_table and _row_type(each) == _row_type(main)]:
+        return f"flat rows would leave out {_names(alike)}, with rows of the same kind"
+    left_out, taken = (sum(each.nbytes for each in datasets) for datasets in (others, rows))
+    if left_out > max(taken, _TRIFLE):
+        share = left_out / (left_out + taken)
+        return f"flat rows would leave {share:.0%} of the data out of the samples ({_names(others)})"
+    return ""
+
+
+def _names(datasets: list[Dataset]) -> str:
+    return some([each.node.path[1:] for each in sorted(datasets, key=lambda each: -each.nbytes)], 3)
+
+
+def _row_type(dataset: Dataset) -> object:
+    return dataset.kind, dataset.node.shape[1:], dataset.node.leaf.members
+
+
+def _are_plainly_units(grouping: Grouping) -> bool:
+    main = grouping.contents.largest
+    units = [unit for unit in grouping.complete if unit.file == main.node.file]
+    if len({level.lower() for unit in units for level in unit.root.split("/")[1:2]} & SPLITS.keys()) > 1:
+        return any(unit.root.split("/")[1] in ("train", "training") or main in unit.members.values() for unit in units)
+    model = next((unit for unit in units if main in unit.members.values()), None)
+    if model is None:
+        return False
+    siblings = [unit for unit in units if posixpath.dirname(unit.root) == posixpath.dirname(model.root)]
+    names = [posixpath.basename(unit.root) for unit in siblings]
+    are_datasets = ITSELF in model.members or bool(grouping.paired)
+    if len(names) < 2:
+        return False
+    if len({SPLIT.sub("*", name) for name in names}) == 1 and (are_datasets or names[0].lower() in SPLITS):
+        return True
+
+    lengths = {unit.members[grouping.main].length for unit in siblings}
+    inside = {each.node.path for unit in siblings for each in unit.members.values()}
+    first = grouping.contents.first
+    is_accompanied = len(lengths) == 1 and any(
+        each.length in lengths for path, each in first.items() if path not in inside
+    )
+    if len(set(map(stem, names))) > 1:
+        if ITSELF in model.members:
+            return len(names) >= 4 * MANY and not is_accompanied and (len(lengths) > 1 or len(main.shape) > 1)
+        return len(lengths) > 1 or (len(names) >= (4 * MANY if grouping.paired else MANY) and not is_accompanied)
+    word = (stem(names[0]).partition("*")[0] or stem(names[0])).lower()
+    if _ITEM.fullmatch(word.replace("*", "")) or (
+        grouping.paired and _ITEM.fullmatch(stem(main.name).partition("*")[0])
+    ):
+        is_picture = len(main.shape) == 2 or word == "*"  # `image_0` with more axes may be a camera
+        is_alone = not is_accompanied or len(siblings) < len(units)
+        return len(names) >= MANY or not are_datasets or (is_alone and (is_picture or not grouping.paired))
+    if len(lengths) > 1:
+        return len(names) >= (3 if ITSELF in model.members else 2)
+    return len(names) >= MANY and not is_accompanied and not _CHANNEL.fullmatch(word)
+
+
+def _lost_steps(contents: Contents, others: list[Dataset]) -> list[Dataset]:
+    """T actions beside T+1 observations, in every file."""
+    main = contents.largest
+
+    def may_be_steps(dataset: Dataset) -> bool:
+        paths = (main.node.path, dataset.node.path)
+        pairs = [[file[path].length if path in file else None for path in paths] for file in contents.files.values()]
+        if {(one or 0) - (other or 0) for one, other in pairs} not in ({1}, {-1}) or min(
+            main.shape[0], dataset.shape[0]
+        ) < 3:
+            return False
+        is_coordinate = (
+            len(dataset.shape) == 1 and dataset.shape[0] in main.shape[1:] and not dataset.name.startswith("act")
+        )
+        twin = posixpath.join(posixpath.dirname(dataset.node.path), main.name)
+        is_other_episode = twin != main.node.path and twin in contents.first
+        return not (is_coordinate or is_other_episode or dataset.name.endswith(("indptr", "offsets")))
+
+    near = (each for each in others if each.is_numbers and abs(each.shape[0] - main.shape[0]) == 1)
+    return list(filter(may_be_steps, near))
+
+
+def _lost_labels(contents: Contents, rows: list[Dataset], others: list[Dataset]) -> list[Dataset]:
+    main = contents.largest
+    beside = {f"{posixpath.dirname(main.node.path).rstrip('/')}/{name}" for name in ("data", "indices", "indptr")}
+    if main.node.path in beside <= contents.first.keys() and main.name != "indptr":  # a sparse matrix
+        return others
+    if any(len(each.shape) == 1 and _TARGET.fullmatch(each.name) for each in rows):
+        return []
+    labels = [each for each in others if _TARGET.fullmatch(each.name)]
+    if len(main.shape) > 2 and main.shape[0] <= _MOST_CHANNELS:
+        path = main.node.path
+        varies = len({datasets[path].shape[1:] for datasets in contents.files.values() if path in datasets}) > 1
+        if masks := [each for each in (others if varies else labels) if each.shape == main.shape[1:]]:
+            return masks
+    if (
+        len(rows) == 1
+        and len(main.shape) > 1
+        and main.shape[-1] > main.shape[0]
+        and all(each.name != "x" for each in others)
+    ):
+        return [each for each in labels if each.shape[-1] == main.shape[-1]]
+    has_labels = any(_TARGET.fullmatch(each.name) for each in rows)
+    return [] if has_labels else [each for each in labels if each.shape == (1, main.length)]

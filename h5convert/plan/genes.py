@@ -1,0 +1,93 @@
+"""`--genes`: gives all cell files one list of genes, in the order in which the names first appear."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from h5convert.common.memory import Indices
+from h5convert.common.words import short_path
+from h5convert.errors import Refused
+from h5convert.model.catalog import Node, Root
+from h5convert.model.labels import Declarations, Genes
+from h5convert.model.structures import categories_of, picked
+
+
+def with_the_same_genes(roots: Sequence[Root], declared: Declarations, how: str) -> list[Root]:
+    """The same roots, with their matrices and their annotations of genes rearranged."""
+    if len(roots) > 1 and (odd := next((root for root in roots if not declared.genes.get(root.file)), None)):
+        raise Refused(f"{odd.place}: --genes is for AnnData, MuData, 10x and Loom files, and this names no genes.")
+    aligned = [root._replace(nodes=dict(root.nodes), kept=root.kept and dict(root.kept)) for root in roots]
+    by_matrices: dict[tuple[str, ...], list[tuple[Root, Genes]]] = {}
+    for root in aligned:
+        for genes in declared.genes.get(root.file, ()):
+            if any(_is_below(node, genes.matrices) for node in root.nodes.values()):
+                by_matrices.setdefault(genes.matrices, []).append((root, genes))
+    for members in by_matrices.values():
+        if len({genes.names for _, genes in members}) > 1:
+            _align(members, how)
+    return aligned
+
+
+def _align(members: Sequence[tuple[Root, Genes]], how: str) -> None:
+    lists = {genes.names: _distinct_names(root, genes) for root, genes in members}
+    counts = Counter(chain.from_iterable(lists.values()))
+    names = [name for name, count in counts.items() if how == "union" or count == len(lists)]
+    if not names:
+        raise Refused(
+            f"{members[0][0].place} and the others have no gene in common. Do some use symbols, and some ids?"
+        )
+    picks = {key: np.array([own.get(name, -1) for name in names]) for key, own in lists.items()}
+
+    annotations: dict[str, list[tuple[Root, Node, Indices]]] = {}
+    for root, genes in members:
+        size = len(lists[genes.names])
+        for name, node in root.nodes.items():
+            if _is_below(node, genes.matrices):
+                if len(node.shape) != 2 or node.shape[genes.axis] != size:
+                    raise Refused(f"{node.place} does not have the {size:,} genes of its file. Leave it out.")
+                root.nodes[name] = picked([node], genes.axis, picks[genes.names])
+        kept = root.kept or {}
+        categories = {each.path for each in map(categories_of, kept.values()) if each}
+        for name, node in kept.items():
+            if _is_below(node, genes.annotations) and node.shape[:1] == (size,) and node.path not in categories:
+                annotations.setdefault(name, []).append((root, node, picks[genes.names]))
+    for name, holders in annotations.items():
+        donors = list({id(own): (node, own) for _, node, own in reversed(holders)}.values())[::-1]
+        for root, node, own in holders:
+            assert root.kept
+            root.kept[name] = _completed(node, own, donors)
+
+
+def _distinct_names(root: Root, genes: Genes) -> dict[str, int]:
+    """The place of each."""
+    names = genes.names.split("\0")
+    places = {name: place for place, name in enumerate(names)}
+    if len(places) < len(names):
+        twice = next(name for place, name in enumerate(names) if places[name] != place)
+        raise Refused(
+            f"{short_path(root.file)} has the gene {twice!r} twice, so it cannot be aligned by name. "
+            "Make the names unique, as var_names_make_unique does."
+        )
+    return places
+
+
+def _completed(node: Node, picks: Indices, donors: Sequence[tuple[Node, Indices]]) -> Node:
+    """An annotation of genes. One that its file lacks has the entry of the first file that has it."""
+    arrays = [node]
+    for other, theirs in donors:
+        borrowed = (picks < 0) & (theirs >= 0)
+        if _type(other) == _type(node) and borrowed.any():
+            picks = np.where(borrowed, theirs + sum(each.shape[0] for each in arrays), picks)
+            arrays.append(other)
+    missing = b"" if node.leaf.element != "number" else -1 if node.leaf.enum and node.structure else 0
+    return picked(arrays, 0, picks, np.nan if np.dtype(node.leaf.dtype).kind == "f" else missing)
+
+
+def _type(node: Node) -> object:
+    return node.leaf.element, node.leaf.dtype, node.shape[1:]
+
+
+def _is_below(node: Node, paths: Sequence[str]) -> bool:
+    return any(f"{node.path}/".startswith(f"{path}/") for path in paths)
