@@ -2,7 +2,8 @@
 
 Memory is the peak of the summed resident sizes of all processes, with `--memory 128MiB`, so it counts shared pages
 several times. The small files hold 8 images of (3, 32, 32) each. The agreement check is timed inside a dry run on one
-job: reading what the netCDF files declare about their axes, and comparing that and their attributes.
+job: reading what the netCDF files declare about their axes, and comparing that and their attributes. `inspect` is a
+whole process, and so is the script that visits each dataset with h5py for its shape and type.
 """
 
 import contextlib
@@ -15,10 +16,17 @@ from typing import Any
 from unittest import mock
 
 from benchmarks import workloads
-from benchmarks.measure import Row, Setup, converting, faster, in_turns, peak_memory, remove, run
+from benchmarks.measure import H5CONVERT, Row, Setup, converting, faster, in_turns, peak_memory, remove, run
 from h5convert import convert
 
 MEMORY = 128  # MiB
+VISIT = """
+import h5py, pathlib, sys
+found = []
+for path in pathlib.Path(sys.argv[1]).iterdir():
+    with h5py.File(path) as file:
+        file.visititems(lambda name, each: found.append(isinstance(each, h5py.Dataset) and (each.shape, each.dtype)))
+"""
 AGREEMENT = {
     "h5convert.layouts.conventions.netcdf": ["_labels"],
     "h5convert.hdf5.structures.times": ["period_of"],
@@ -74,4 +82,16 @@ def agreement(setup: Setup) -> Iterator[Row]:
     yield Row("what the agreement check adds to planning 2,000 netCDF files", shares, "%", most=10)
 
 
-BENCHMARKS = [memory, nothing_to_do, agreement]
+def inspecting(setup: Setup) -> Iterator[Row]:
+    sources = {
+        "100,000 datasets in one group": workloads.traces(setup.data, 100_000),
+        "10,000 small files": workloads.small_files(setup.data, 10_000),
+        "10,000 files that are a sample each": workloads.masks(setup.data, 10_000),
+    }
+    for name, source in sources.items():
+        commands = [*H5CONVERT, "inspect", source, "--quiet"], [sys.executable, "-c", VISIT, source]
+        times = in_turns({at: functools.partial(run, each) for at, each in enumerate(commands)}, setup.repeat, source)
+        yield faster(f"inspect on {name}, against visiting with h5py", *times.values(), 0.5)
+
+
+BENCHMARKS = [memory, nothing_to_do, agreement, inspecting]

@@ -56,6 +56,15 @@ def small_files(folder: Path, rng: np.random.Generator, count: int) -> None:
 
 
 @cached
+def masks(folder: Path, rng: np.random.Generator, count: int) -> None:
+    """A picture and its mask in each file, of several sizes."""
+    for number in range(count):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            file["image"] = image = rng.random(rng.integers(24, 40, 2), np.float32)
+            file["mask"] = image > 0.5
+
+
+@cached
 def traces(folder: Path, rng: np.random.Generator, count: int) -> None:
     """A dataset for each sample."""
     with h5py.File(folder / "0.h5", "w") as file:

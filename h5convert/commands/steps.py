@@ -312,8 +312,14 @@ def _plan_sources(conversion: Conversion, interpretation: Interpretation, survey
             warnings.extend(_check_rough_space(conversion, rough))
 
     compare = not request.dry_run or bool(conversion.status.record.shards)  # a first dry run reads no side array
-    names = interpretation.found.names
+    found = interpretation.found
+    names = found.names | {file: _beside(file, found.base) for file, _, _ in found.unpaired}
     return make_plan(survey, names, options, context.workers, check_space_roughly, compare, context.listener), warnings
+
+
+def _beside(file: str, folder: str) -> str:
+    """Its name from the folder that the two have in common. An output records no absolute path."""
+    return file[os.path.commonprefix([file, folder]).rfind("/") + 1 :]  # noqa: RUF071 (they may be URLs)
 
 
 def _announce(conversion: Conversion, planned: Planned, notes: Sequence[str]) -> None:

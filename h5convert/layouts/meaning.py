@@ -151,7 +151,8 @@ def _by_structure(sources: Sources, given: Selector, selector: Selector, scans: 
         cuts[1:] = [named, *(cut for cut in cuts[1:] if cut.samples != named.samples)]
 
     def layouts() -> Iterator[Layout]:
-        flat = Layout("one for each row", Selector(), "no other reading works", score=-math.inf)
+        has_marks = cuts and cuts[0].marks and cuts[0].is_flat
+        flat = Layout("one for each row", Selector(), "it is the default", 0 if has_marks else -math.inf)
         for layout in chain(map(as_layout, cuts), [flat]):
             own = layout.selector
             adjusted = replace(

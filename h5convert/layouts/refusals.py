@@ -89,7 +89,7 @@ def _are_plainly_units(grouping: Grouping) -> bool:
         grouping.paired and _ITEM.fullmatch(stem(main.name).partition("*")[0])
     ):
         is_picture = len(main.shape) == 2 or word == "*"  # `image_0` with more axes may be a camera
-        is_alone = not is_accompanied or len(siblings) < len(units)
+        is_alone = len(lengths) > 1 or not any(each.length in lengths for each in grouping.outside)
         return len(names) >= MANY or not are_datasets or (is_alone and (is_picture or not grouping.paired))
     if len(lengths) > 1:
         return len(names) >= (3 if ITSELF in model.members else 2)

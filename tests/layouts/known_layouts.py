@@ -145,7 +145,10 @@ KNOWN = {
     "a dataset for each class": one({"signal": (90, 8), "background": (70, 8)}, 160, [(8,), ()]),
     # Splits and pairs
     "splits as files": Known(
-        {f"ply_{name}": {"x": (n, 16, 3), "y": ("u1", n, 1)} for name, n in {"train0": 9, "train1": 5, "test0": 4}.items()},
+        {
+            f"ply_{name}": {"x": (n, 16, 3), "y": ("u1", n, 1)}
+            for name, n in {"train0": 9, "train1": 5, "test0": 4}.items()
+        },
         18,
         [(16, 3), (1,), ()],
         goes_by_names=True,

@@ -188,7 +188,7 @@ def test_files_that_declare_gigabytes_can_be_planned(name, out):
 
 @pytest.mark.parametrize("name", FILES)
 def test_the_command_that_inspect_suggests_runs(name, tmp_path):
-    found = run("inspect", CORPUS / name, code=2 if name in {*NOTHING_LEFT, *ONLY_FOR_MATLAB} else 0)
+    found = run("inspect", CORPUS / name)
     if name in ONLY_FOR_MATLAB:
         assert found["command"] is None and ONLY_FOR_MATLAB[name] in found["problem"]
     elif name in NOTHING_LEFT:
@@ -196,6 +196,8 @@ def test_the_command_that_inspect_suggests_runs(name, tmp_path):
     elif name in HUGE:
         assert run(*found["command"], "-o", tmp_path / "out", "--dry-run")["samples"]
     else:
+        for other in found["alternatives"]:
+            assert run(*other["command"], "-o", tmp_path / "other")["samples"] == other["samples"]
         for link in ([], ["--link"]):
             assert run(*found["command"], "-o", tmp_path / "out", *link)["samples"] == found["samples"]
             assert run("verify", tmp_path / "out", "--source")["ok"]
@@ -301,7 +303,7 @@ DATA_SETS = {
 }
 # The same for those that plain `convert` refuses, with the command to run.
 DATA_SETS_WITH_A_COMMAND = {
-    "ml-eqtransformer/guy_WHAR_aug_30s.hdf5": lambda file: (len(file["data"]), {"data"}),
+    "ml-eqtransformer/guy_WHAR_aug_30s.hdf5": lambda file: (len(file["data"]), {"data", "trace_start_time"}),
     "hdfgroup-hdfview/cadchftickdata.h5": lambda file: (sum(map(len, file.values())), words("Time Bid Ask", "data/")),
 }
 

@@ -12,5 +12,6 @@ TINY = {
     "h5convert.hdf5.structures.nullable.MASK_BLOCK": 3,
     "h5convert.hdf5.read.sparse_blocks.BACKWARD_LINES": 3,
     "h5convert.hdf5.read.sparse_lines.POINTERS_PER_READ": 5,
+    "h5convert.hdf5.structures.picks.PICKED_FROM_BYTES": 64,
     "h5convert.model.structures.RUNS_PER_PIECE": 3,
 }

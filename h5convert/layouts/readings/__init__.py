@@ -33,7 +33,7 @@ def ranked(groupings: Sequence[Grouping]) -> list[Cut]:
         """People often mean these, when the first is not theirs: flat rows, one split, or its units cut otherwise."""
         points = best.score - cut.score
         is_usual = cut.is_flat or cut.grouping.alone or (cut.grouping is best.grouping and not cut.needs)
-        is_plausible = cut.is_flat or (cut.samples > 1 and not cut.is_of_points)
+        is_plausible = cut.is_flat or cut.grouping.alone or (cut.samples > 1 and not cut.is_of_points)
         return CLOSE + (points - CLOSE) / 6 if is_usual and is_plausible and points > CLOSE else points
 
     distinct: dict[object, Cut] = {}

@@ -38,7 +38,7 @@ def paired_datasets(contents: Contents) -> Iterator[Grouping]:
     main = contents.largest
     for place in _KEYS:
         match = place.fullmatch(main.node.path)
-        if not match or (place is not _BY_SPLIT and sum(match.groups()[-1] in path for path in contents.first) < 2):
+        if not match or not (place is _BY_SPLIT or _has_partner(match, contents)):
             continue
         keyed = _by_template(contents, place)
         own = keyed[_template(match)]
@@ -59,6 +59,12 @@ def paired_datasets(contents: Contents) -> Iterator[Grouping]:
         if 0 < len(partners) <= MANY and are_distinct and has_enough:
             yield from _groupings(contents, templates, keys, place is _BY_SPLIT)
             return
+
+
+def _has_partner(match: re.Match[str], contents: Contents) -> bool:
+    keys = match.groups()
+    others = (match.re.fullmatch(path) for path in contents.first if keys[-1] in path and path != match.string)
+    return any(other and other.groups() == keys for other in others)
 
 
 def _template(match: re.Match[str]) -> Template:
@@ -112,6 +118,8 @@ def _groupings(
 
 def paired_files(contents: Contents) -> Iterator[Grouping]:
     """Files with other datasets than the sources have, or whose names say that they hold the targets."""
+    if len(contents.files) < 2:
+        return
     by_paths: dict[frozenset[str], list[str]] = {}
     for file, datasets in contents.files.items():
         by_paths.setdefault(frozenset(datasets), []).append(file)

@@ -116,7 +116,8 @@ def _labels(cut: Cut) -> tuple[list[str], list[str]]:
     fields = [SPLIT_FIELD] if grouping.splits and "split" not in grouping.shapes else []
     if ITSELF in cut.takes and cut.axis is not None and not fields and len(grouping.units) <= _MOST_CLASSES:
         are_numbered = len({stem(unit.root) for unit in grouping.units}) == 1
-        fields.append(f"{'dataset' if are_numbered else 'label'}=@@root")
+        if not are_numbered or grouping.member(ITSELF).is_numbers:
+            fields.append(f"{'dataset' if are_numbered else 'label'}=@@root")
     if (cut.axis is not None and ITSELF not in cut.takes) or len(grouping.complete) < 2:
         return fields, []
     values: dict[str, list[Any]] = {}  # by the `-f` that names them
