@@ -33,6 +33,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     linked: list[str] = field(default_factory=list)  # with `link`, the fields that stay in the sources
     copied: dict[str, str] = field(default_factory=dict)  # and for each other field, why it does not
+    filtered: int = 0  # the segments that `where` has left out
 
 
 class Listener:

@@ -42,6 +42,8 @@ def counts(data: Data) -> str:
     text += f" from {count(data['sources'], 'file')}"
     if data.get("ignored_files"):
         text += f" ({count(data['ignored_files'], 'other file')} ignored)"
+    if data.get("filtered"):
+        text += f" ({data['filtered']:,} more left out by --where)"
     return text
 
 

@@ -72,6 +72,15 @@ def convert(
         ),
     ] = None,
     axis: Annotated[int | None, Option(Kind.NUMBER, SELECTION, "N", "The sample axis. Default: 0")] = None,
+    where: Annotated[
+        Several,
+        Option(
+            Kind.TEXTS,
+            SELECTION,
+            "CONDITION",
+            "Only the segments that pass, as in @success, '@snr >= 10' or 'kind in quake,blast'. Repeatable.",
+        ),
+    ] = None,
     ragged: Annotated[bool, flag(SELECTION, "Allow a field's shape to differ between samples.")] = False,
     decode: Annotated[bool, flag(SELECTION, "Apply CF packing: scale, offset, fill values and times.")] = False,
     genes: Annotated[

@@ -137,7 +137,7 @@ def make_plan(
     survey.notes += selection.notes
 
     def plan_with(side_arrays: Mapping[str, SideArraySpec]) -> Plan:
-        plan = plan_output(survey.scans, selection, side_arrays, names, survey.skipped, options)
+        plan = plan_output(survey, selection, side_arrays, names, options)
         return with_links(plan, options) if options.link else plan
 
     alike = {name for name, nodes in selection.side_arrays.items() if look_alike(nodes)}

@@ -123,6 +123,7 @@ class Manifest:
     metadata: dict[str, FileRecord] = field(default_factory=dict)  # the zarr.json files
     id: str = ""
     links: Links | None = None
+    filtered: int = 0  # the segments that --where has left out
 
     def columns(self) -> Iterator[Column]:
         yield from self.fields.values()
@@ -238,7 +239,7 @@ def _manifest_to_json(manifest: Manifest) -> Json:
         "skipped": manifest.skipped,
         "stats": manifest.stats,
         "metadata": manifest.metadata,
-        **_given(links=manifest.links and manifest.links._asdict()),
+        **_given(links=manifest.links and manifest.links._asdict(), filtered=manifest.filtered or None),
     }
 
 
@@ -257,6 +258,7 @@ def _manifest_from_json(content: Json) -> Manifest:
         stats=content.get("stats", {}),
         metadata=content.get("metadata", {}),
         id=content["id"],
+        filtered=content.get("filtered", 0),
         links=_links_from_json(content["links"]) if "links" in content else None,
     )
 

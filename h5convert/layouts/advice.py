@@ -86,7 +86,8 @@ def suggest(sources: Sources, layouts: Iterable[Layout], skip_bad: bool) -> list
 
 def has_bad_sources(scans: Sequence[Scan]) -> bool:
     """Whether a command needs --skip-bad."""
-    return 0 < len(with_data(scans)) < len(scans)
+    passing = [scan for scan in scans if scan.roots or not scan.filtered]
+    return 0 < len(with_data(passing)) < len(passing)
 
 
 def _try(sources: Sources, layout: Layout, selector: Selector, skip_bad: bool) -> Suggestion:

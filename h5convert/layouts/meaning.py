@@ -139,9 +139,12 @@ def _overlap(glob: str, absolute: str) -> bool:
 
 def _by_structure(sources: Sources, given: Selector, selector: Selector, scans: list[Scan]) -> Meaning:
     """`selector` is the given one, with what a convention excludes."""
-    if given.keep or given.ragged or not with_data(scans):
+    seen = with_data(scans)
+    if given.where and not seen:  # it may be meant for the segments of another reading
+        seen = with_data(sources.scan(replace(selector, where=())))
+    if given.keep or given.ragged or not seen:
         return _as_selected(selector, scans, given)
-    contents = Contents.of(with_data(scans), sources.found.base)
+    contents = Contents.of(seen, sources.found.base)
     groupings = groupings_of(contents)
     cuts = ranked(groupings)
     plain = plain_units(groupings)
@@ -161,8 +164,10 @@ def _by_structure(sources: Sources, given: Selector, selector: Selector, scans: 
                 decode=selector.decode,
                 skip_incomplete=selector.skip_incomplete or own.skip_incomplete,
                 genes=selector.genes,
+                where=selector.where,
                 root=("/",) if objection and not chooses_samples(own) else own.root,
             )
-            yield layout._replace(selector=adjusted, typed=given if adjusted == selector else None)
+            trial = None if selector.where else layout.trial  # a few segments do not tell how many pass
+            yield layout._replace(selector=adjusted, typed=given if adjusted == selector else None, trial=trial)
 
     return Meaning(selector, scans, layouts, not cuts or cuts[0].is_flat, objection)

@@ -187,6 +187,13 @@ class Episodes(NamedTuple):
     place: str
 
 
+class Verdicts(NamedTuple):
+    """What a `--where` says of each episode of a root."""
+
+    condition: str
+    passes: Array
+
+
 class Root(NamedTuple):
     """One match of `--root`."""
 
@@ -196,6 +203,7 @@ class Root(NamedTuple):
     kept: dict[str, Node] | None = None
     attrs: dict[str, str] | None = None  # JSON, by the path of the object
     episodes: Episodes | None = None
+    verdicts: tuple[Verdicts, ...] = ()
 
     @property
     def place(self) -> str:
@@ -239,6 +247,7 @@ class Scan:
     unreadable: bool = False  # the file as a whole, rather than some datasets
     mistakes: list[Mistake] = field(default_factory=list)
     incomplete: list[Incomplete] = field(default_factory=list)
+    filtered: list[str] = field(default_factory=list)  # for each root that fails a --where, the value that does
 
     def absorb(self, part: "Scan") -> None:
         """Add the scan of more roots of the same file."""
@@ -248,6 +257,7 @@ class Scan:
         self.bad += part.bad
         self.mistakes += part.mistakes
         self.incomplete += part.incomplete
+        self.filtered += part.filtered
         self.attrs |= part.attrs
         self.hints |= part.hints
         self.matched |= part.matched

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from h5convert.errors import InvalidArgument, Refused
+from h5convert.model.conditions import Condition, parse_condition
 from h5convert.model.globs import levels
 from h5convert.model.syntax import EpisodeRule, FieldSpec, parse_field, parse_segments
 
@@ -39,15 +40,18 @@ class Selector:
     decode: bool = False
     skip_incomplete: bool = False
     genes: str | None = None
+    where: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         """Check the syntax, so that a mistake is refused before any work."""
-        for name in ("fields", "keep", "exclude", "root"):
+        for name in ("fields", "keep", "exclude", "root", "where"):
             object.__setattr__(self, name, several(getattr(self, name)))
         one_of("--sample", self.sample, "row", "segment")
         one_of("--genes", self.genes, "union", "intersection")
         for field in self.fields:
             parse_field(field)
+        for condition in self.where:
+            parse_condition(condition)
         if self.segments is not None:
             parse_segments(self.segments)
         for glob in self.exclude:
@@ -57,7 +61,9 @@ class Selector:
     @property
     def takes_everything(self) -> bool:
         """Whether it is likely to need nearly all bytes of a source."""
-        return not (self.fields or self.exclude) and all(glob.endswith("*") or glob == "/" for glob in self.root)
+        if self.fields or self.exclude or self.where:
+            return False
+        return all(glob.endswith("*") or glob == "/" for glob in self.root)
 
     @cached_property
     def specs(self) -> tuple[FieldSpec, ...]:
@@ -69,6 +75,11 @@ class Selector:
         """The parsed `segments`."""
         return None if self.segments is None else parse_segments(self.segments)
 
+    @cached_property
+    def conditions(self) -> tuple[Condition, ...]:
+        """The parsed `where`."""
+        return tuple(map(parse_condition, self.where))
+
     def arguments(self) -> list[str]:
         """These options as they are typed."""
         pairs = [
@@ -79,6 +90,7 @@ class Selector:
             *(("-f", field) for field in self.fields),
             *(("--keep", glob) for glob in self.keep),
             *(("--exclude", glob) for glob in self.exclude),
+            *(("--where", condition) for condition in self.where),
             ("--genes", self.genes),
         ]
         words = []

@@ -10,7 +10,7 @@ from h5convert.common.words import count, format_shape, shell_command
 from h5convert.errors import Refused
 from h5convert.model import globs
 from h5convert.model.boxes import Cropped, Piece, RowBox
-from h5convert.model.catalog import Episodes, Node, Root
+from h5convert.model.catalog import Node, Root
 from h5convert.model.selector import FixableRefusal
 from h5convert.model.structures import Runs, SparseMatrix
 from h5convert.plan.roles import Extent, Role, Roles
@@ -29,12 +29,18 @@ class Cutter:
         self.pieces: dict[str, list[Piece]] = {name: [] for name, role in roles.of.items() if role is not Role.SIDE}
         self.lengths: list[int] = []  # the samples in each segment
         self.episodes: list[int] = []  # the segments in each root
+        self.filtered = 0  # episodes that fail a --where
         self.warnings: list[str] = []
 
     def add(self, root: Root) -> None:
-        lengths = self._segment_rows(root)
+        all_lengths = self._segment_rows(root)
+        kept = _passing(root, len(all_lengths))
+        lengths = [all_lengths[episode] for episode in kept.tolist()] if root.verdicts else all_lengths
+        self.filtered += len(all_lengths) - len(lengths)
         self.episodes.append(len(lengths))
         self.lengths += [1] * len(lengths) if self._whole_segments else lengths
+        runs = _joined(np.stack([kept, kept + 1], axis=1)) if root.verdicts else [[0, len(lengths)]]
+        bounds = root.episodes.bounds[kept] if root.episodes else None
         for name, pieces in self.pieces.items():
             node = root.nodes[name]
             cropped = self._axes.cropped(node)
@@ -42,9 +48,9 @@ class Cutter:
             if role is Role.WHOLE:
                 found = [Piece(node, cropped.whole())]
             elif role is Role.EPISODE:
-                found = [Piece(node, self._episode_view(node, cropped, len(lengths)))]
+                found = [Piece(node, view) for view in _cut(self._episode_view(node, cropped, len(all_lengths)), runs)]
             else:
-                found = self._row_pieces(node, cropped, root.episodes)
+                found = self._row_pieces(node, cropped, bounds, runs)
             if node.structure:
                 found = [part for piece in found for part in _fitted(piece)]
             pieces += found
@@ -118,28 +124,47 @@ class Cutter:
             )
         return cropped.along(axis)
 
-    def _row_pieces(self, node: Node, cropped: Cropped, episodes: Episodes | None) -> list[Piece]:
+    def _row_pieces(self, node: Node, cropped: Cropped, bounds: Indices | None, runs: list[list[int]]) -> list[Piece]:
+        """The episodes that are kept: `bounds` has their rows, or else they are stacked, and `runs` their numbers."""
         axis = self._axes.row_axis(cropped)
         assert axis is not None
         if self._axes.stacked:
-            return [Piece(node, view) for view in self._stacked_views(node, cropped, axis)]
+            stacks = _cut(cropped.along(0), runs)
+            return [Piece(node, view) for stack in stacks for view in self._stacked_views(node, cropped, axis, stack)]
         rows = cropped.along(axis)
-        if not episodes:
+        if bounds is None:
             return [Piece(node, rows.cut(0, rows.rows))]  # the cut also gives the range the spelling that keys have
         if self._whole_segments:
-            return _whole_episodes(node, cropped, axis, episodes.bounds)
-        return [Piece(node, rows.cut(start, stop)) for start, stop in _joined(episodes.bounds)]
+            return _whole_episodes(node, cropped, axis, bounds)
+        return [Piece(node, rows.cut(start, stop)) for start, stop in _joined(bounds)]
 
-    def _stacked_views(self, node: Node, cropped: Cropped, axis: int) -> list[RowBox]:
-        episodes = cropped.along(0)
+    def _stacked_views(self, node: Node, cropped: Cropped, axis: int, episodes: RowBox) -> list[RowBox]:
         if self._whole_segments:
             return [episodes]
         rows = cropped.along(axis)
         row_shape = rows.shape[1:]
-        if axis == 1 and node.nbytes <= _SMALL_EPISODE * episodes.rows:
+        if axis == 1 and node.nbytes <= _SMALL_EPISODE * cropped.shape[0]:
             return [episodes._replace(shape=row_shape, fold=rows.rows)]
         boxes = (episodes.cut(episode, episode + 1).box for episode in range(episodes.rows))
         return [RowBox(box, rows.axis, row_shape) for box in boxes]
+
+
+def _passing(root: Root, episodes: int) -> Indices:
+    """The numbers of the episodes that pass every `--where`."""
+    kept = np.arange(episodes)
+    for condition, passes in root.verdicts:
+        if len(passes) != episodes:
+            raise Refused(
+                f"{root.place}: --where {condition!r} has {len(passes):,} values for {count(episodes, 'episode')}, and "
+                "needs one for each. To choose among rows, convert them all, and use ds.select with a mask."
+            )
+        kept = kept[passes[kept]]
+    return kept
+
+
+def _cut(view: RowBox, runs: list[list[int]]) -> list[RowBox]:
+    """A view that stays whole is not cut, which would change its spelling in keys."""
+    return [view] if runs == [[0, view.rows]] else [view.cut(start, stop) for start, stop in runs]
 
 
 def _whole_episodes(node: Node, cropped: Cropped, axis: int, bounds: Indices) -> list[Piece]:

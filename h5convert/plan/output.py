@@ -3,14 +3,14 @@
 import json
 import os
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from h5convert.common.words import format_shape, format_size, nearest
-from h5convert.errors import Refused, Skipped
+from h5convert.errors import Refused
 from h5convert.format.manifest import Column, Manifest, SideArray
 from h5convert.format.names import ARRAYS, TABLES
 from h5convert.model.catalog import Scan, type_name
@@ -20,6 +20,7 @@ from h5convert.model.syntax import parse_stats
 from h5convert.plan.column_specs import ColumnSpec, common_attrs
 from h5convert.plan.encodings import check_names
 from h5convert.plan.folders import folders
+from h5convert.plan.preflight import Survey
 from h5convert.plan.select import Selection
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.side_arrays import SideArraySpec
@@ -86,14 +87,14 @@ def plan_table(spec: ColumnSpec, name: str) -> ColumnPlan:
 
 
 def plan_output(
-    scans: Sequence[Scan],
+    survey: Survey,
     selection: Selection,
     side_arrays: Mapping[str, SideArraySpec],
     names: Mapping[str, str],
-    skipped: Sequence[Skipped],
     options: Options,
 ) -> Plan:
     """`names` has each source's name below the common folder."""
+    scans = survey.scans
     if not options.transform:
         check_names(options, selection.fields)
     columns = _Columns(options)
@@ -115,8 +116,9 @@ def plan_output(
         tables=tables,
         skipped=[
             {"file": names.get(file, os.path.basename(file)), "path": path, "reason": reason}
-            for file, path, reason in skipped
+            for file, path, reason in survey.skipped
         ],
+        filtered=survey.filtered + selection.filtered,
     )
     stats = dict(stats_axis(text, fields) for text in options.stats)
     return Plan(manifest, columns.data, columns.tables, stats)

@@ -23,6 +23,7 @@ class Survey:
     skipped: list[Skipped]
     warnings: list[str]
     declared: Declarations
+    filtered: int  # the roots that fail a --where
     disagreements: list[str] = field(default_factory=list)  # those of the warnings that say the sources disagree
     notes: list[str] = field(default_factory=list)
 
@@ -36,7 +37,8 @@ def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool, declare
     mistakes = _folded(mistake for scan in good for mistake in scan.mistakes)
     if bad and not (skip_bad and good):
         raise _refusal_of_bad(bad, good, mistakes)
-    if good and not any(scan.roots for scan in good):  # all are incomplete, which is rather a mistyped name
+    failing = [value for scan in good for value in scan.filtered]
+    if not failing and not any(scan.roots for scan in good):  # all are incomplete, which is rather a mistyped name
         mistakes += _folded(root.mistake for scan in good for root in scan.incomplete)
     if mistakes:
         refusal = _refusal_of_options(mistakes)
@@ -45,19 +47,28 @@ def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool, declare
 
     skipped = [Skipped(scan.file, scan.bad[0].path, BAD_SOURCE + scan.bad[0].cause) for scan in bad]
     skipped += dict.fromkeys(item for scan in good for item in scan.skipped)
+    if failing and not any(scan.roots for scan in good):
+        raise Refused(
+            f"{some([short_path(scan.file) for scan in good], 2)}: no segment passes "
+            f"{' and '.join(map(repr, selector.where))}: {some(list(dict.fromkeys(failing)))}. "
+            "Mend --where, or leave it out."
+        )
     _check_globs(good, selector)
     warnings = _warnings(good, selector)
+    good = [scan for scan in good if scan.roots or scan.incomplete]
     if selector.skip_incomplete:
         good, incomplete = without_incomplete(good, selector)
         skipped += incomplete
         if not good:
             problems = [f"{short_path(item.file)}: {item.path}: {item.reason}" for item in incomplete[:_MOST_MISTAKES]]
             raise Refused(listing("no segment has all the fields:", problems, "Name fewer of them with -f."))
-    return Survey(good, skipped, warnings, declared)
+    return Survey(good, skipped, warnings, declared, len(failing))
 
 
 def _mark_if_empty(scan: Scan) -> None:
-    if scan.bad or scan.mistakes or scan.incomplete or any(root.nodes or root.kept for root in scan.roots):
+    if scan.bad or scan.mistakes or scan.incomplete or scan.filtered:
+        return
+    if any(root.nodes or root.kept for root in scan.roots):
         return
     cause = "it holds no data to convert"
     if scan.skipped:

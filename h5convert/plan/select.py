@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.common.words import shell_command, some
+from h5convert.common.words import count, shell_command, some
 from h5convert.errors import Refused
 from h5convert.format.manifest import Per
 from h5convert.model import globs
@@ -38,6 +38,7 @@ class Selection:
     side_arrays: SideArrays
     lengths: Indices  # the samples in each segment
     episodes: Indices  # the segments in each root
+    filtered: int  # the episodes that fail a --where
     disagreements: list[str]  # warnings that the numbers of a field do not mean the same in all segments
     warnings: list[str]
     notes: list[str]
@@ -67,6 +68,11 @@ def select(scans: Sequence[Scan], selector: Selector, declared: Declarations) ->
     cutter = Cutter(roles)
     for root in roots:
         cutter.add(root)
+    if cutter.filtered and not cutter.lengths:
+        raise Refused(
+            f"{roots[0].place}: none of the {count(cutter.filtered, 'episode')} passes "
+            f"{' and '.join(map(repr, selector.where))}. Mend --where, or leave it out."
+        )
     documents = {name: _documents(roots, name, selector) for name in cutter.pieces}
     fields = {name: _field(name, pieces, roles, roots[0], documents[name]) for name, pieces in cutter.pieces.items()}
     disagreements += agreement.differing_attributes(roots, documents, selector, declared)
@@ -80,6 +86,7 @@ def select(scans: Sequence[Scan], selector: Selector, declared: Declarations) ->
         side_arrays=_side_arrays(roots, roles),
         lengths=np.array(cutter.lengths, np.int64),
         episodes=np.array(cutter.episodes, np.int64),
+        filtered=cutter.filtered,
         disagreements=disagreements,
         warnings=[*roles.doubts(roots[0]), *cutter.warnings],
         notes=[note] if packed else [],

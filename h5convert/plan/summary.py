@@ -10,6 +10,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     linked = [name for name, column in manifest.fields.items() if column.link]
     return {
         **({"linked": linked, "copied": manifest.links.copied} if manifest.links else {}),
+        **({"filtered": manifest.filtered} if manifest.filtered else {}),
         "format": manifest.format,
         "samples": manifest.samples,
         "segments": manifest.segments,

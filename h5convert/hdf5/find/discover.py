@@ -99,7 +99,7 @@ def discover(
 
 
 def _files_named_by_fields(selector: Selector) -> list[str]:
-    specs = list(selector.specs)
+    specs = [*selector.specs, *(condition.subject for condition in selector.conditions)]
     if selector.episodes:
         specs += selector.episodes.specs
     names = list(dict.fromkeys(spec.file for spec in specs if spec.file))

@@ -13,6 +13,7 @@ from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.hdf5.file.tree import Dangling, Object, Tree
 from h5convert.hdf5.read.measure import typical_width
 from h5convert.hdf5.read.reader import Reader
+from h5convert.hdf5.scan import where
 from h5convert.hdf5.scan.episodes import read_episodes
 from h5convert.hdf5.scan.fields import Lacking, Unfit, look_up, origin_node, with_captures
 from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions
@@ -20,7 +21,8 @@ from h5convert.hdf5.scan.roots import is_internal, match_roots
 from h5convert.hdf5.structures import modalities
 from h5convert.model import globs
 from h5convert.model.boxes import Box
-from h5convert.model.catalog import Episodes, Incomplete, Mistake, Node, Root, Scan
+from h5convert.model.catalog import Episodes, Incomplete, Mistake, Node, Root, Scan, Verdicts
+from h5convert.model.conditions import Condition
 from h5convert.model.selector import Selector
 from h5convert.model.structures import stored_parts
 from h5convert.model.syntax import FieldSpec
@@ -121,11 +123,14 @@ class _Scanner:
                 self._scan.roots.append(root)
 
     def _scan_root(self, obj: Object) -> Root | None:
-        """None if it is incomplete, and may be left out."""
+        """None if it fails a condition; or if it is incomplete, and may be left out."""
         if not isinstance(obj, h5g.GroupID | h5d.DatasetID):
             raise Dangling("a named type holds no data")
         selector = self._selector
         finder = self.finder(self._scan.file)
+        verdicts = self._verdicts(obj)
+        if verdicts is None:
+            return None
         if selector.specs:
             finder.attrs(obj, self._root, self._attrs)
             named = self._named(obj)
@@ -144,7 +149,40 @@ class _Scanner:
         if stream := finder.tree.source_of(obj).stream:
             whole = (node for node in nodes.values() if node.spec < 0 or not selector.specs[node.spec].crop)
             stream.found_datasets({node.path: node.stored for node in whole}.values())
-        return Root(self._scan.file, self._root, nodes, kept, self._attrs or None, episodes)
+        return Root(self._scan.file, self._root, nodes, kept, self._attrs or None, episodes, verdicts)
+
+    def _verdicts(self, root: Object) -> tuple[Verdicts, ...] | None:
+        """The verdicts of the conditions that have a value for each episode. None if the whole root is left out."""
+        by_episode = []
+        unfit: list[tuple[Condition, Unfit]] = []
+        for condition in self._selector.conditions:
+            try:
+                values, passes = self._judged(root, condition)
+            except Unfit as error:
+                unfit.append((condition, error))
+                continue
+            if len(passes) > 1:
+                by_episode.append(Verdicts(condition.text, passes))
+            elif not passes.any():  # so the others do not matter: noise has no magnitude
+                self._scan.filtered.append(where.spelled(condition, values))
+                return None
+        for condition, problem in unfit[:1]:
+            message = f"--where {condition.text!r}: {problem}"
+            if not isinstance(problem, Lacking):
+                self._scan.mistakes.append(self._mistake(message))
+                continue
+            message += f" {where.names_in(self.finder(self._scan.file).tree, root, self._root)}"
+            if self._selector.skip_incomplete:
+                self._scan.incomplete.append(Incomplete(self._root, [condition.subject.text], self._mistake(message)))
+            else:
+                self._scan.mistakes.append(self._mistake(f"{message} --skip-incomplete leaves out those that lack it."))
+        return None if unfit else tuple(by_episode)
+
+    def _judged(self, root: Object, condition: Condition) -> tuple[Array, Array]:
+        """The values that it names, and whether each passes. Raises Unfit."""
+        nodes = list(self._look_up(root, condition.subject, NodeOptions({}, decodes=self._selector.decode)).values())
+        values = where.subject_values(condition, nodes, bool(self._selector.segments), self._read)
+        return values, where.passing(condition, nodes[0], values, self._scan.warnings.append)
 
     def _mistake(self, message: str, spec: FieldSpec | None = None) -> Mistake:
         file = self._request.companions[spec.file] if spec and spec.file else self._scan.file

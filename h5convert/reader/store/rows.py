@@ -62,7 +62,7 @@ def run_of(starts: Indices, at: Any) -> Any:
 
 
 class SegmentRuns(NamedTuple):
-    """RowRuns of consecutive rows, each within one segment."""
+    """Runs of consecutive rows, each within one segment."""
 
     firsts: Indices
     lengths: Indices
@@ -128,7 +128,7 @@ class Rows(ABC):
 
 
 class RowRuns(Rows):
-    """RowRuns of consecutive rows: the first row of each, and the positions at which they start, and then the total."""
+    """Runs of consecutive rows: the first row of each, and the positions at which they start, and then the total."""
 
     def __init__(self, firsts: Indices, starts: Indices) -> None:
         self.firsts = firsts
