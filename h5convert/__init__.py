@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from h5convert.reader.datasets.shards import ShardDataset
     from h5convert.reader.datasets.windows import Windows
     from h5convert.reader.loader import ShardLoader
-    from h5convert.reader.sampling.orders import Balanced, Bucketed, Weighted
+    from h5convert.reader.sampling.orders import Balanced, Bucketed, Foreground, Weighted
     from h5convert.reader.torch.pad_collate import pad_collate
     from h5convert.reader.torch.sampler import ShardSampler
 
@@ -23,6 +23,7 @@ __all__ = [
     "Balanced",
     "Bucketed",
     "Concat",
+    "Foreground",
     "H5ConvertError",
     "H5ConvertWarning",
     "Listener",
@@ -43,6 +44,7 @@ _HOMES = {
     "Balanced": "reader.sampling.orders",
     "Bucketed": "reader.sampling.orders",
     "Concat": "reader.datasets.concat",
+    "Foreground": "reader.sampling.orders",
     "Patches": "reader.datasets.patches",
     "Weighted": "reader.sampling.orders",
     "ShardDataset": "reader.datasets.shards",

@@ -44,6 +44,13 @@ def tuning(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def quick_conversions():
     """Forks of this large process, and waits for the disk, cost more than most tests. The real command has both."""
     with pytest.MonkeyPatch.context() as patch:

@@ -41,15 +41,18 @@ def test_sources_in_the_order_of_a_shell_get_the_right_partners(find):
 
 
 def test_a_pairing_that_the_names_do_not_confirm_is_told(find, tmp_path):
-    (tmp_path / "z/z_10.h5").rename(tmp_path / "z/z_last.h5")
+    for day, name in {1: "a", 2: "b", 10: "c"}.items():
+        (tmp_path / f"z/z_{day}.h5").rename(tmp_path / f"z/z_{name}.h5")
     found = find(["t/t_2.h5", "t/t_1.h5", "t/t_10.h5"], "z=z/*.h5::z")
-    assert stems(found.partners["z/*.h5"]) == ["z_1", "z_2", "z_last"]
+    assert stems(found.partners["z/*.h5"]) == ["z_a", "z_b", "z_c"]
     assert "t_2.h5 is paired with" in found.warnings[0]
 
 
-@pytest.mark.parametrize(("glob", "matches"), [("z/z_?.h5", "2 files"), ("y/*.h5", "no file")])
-def test_too_few_partners_are_refused(find, glob, matches):
-    with pytest.raises(H5ConvertError, match=f"matches {matches}.* for 3 sources"):
+@pytest.mark.parametrize(
+    ("glob", "message"), [("z/z_?.h5", "t_10.h5: it has no partner"), ("y/*.h5", "matches no file, for 3 sources")]
+)
+def test_too_few_partners_are_refused(find, glob, message):
+    with pytest.raises(H5ConvertError, match=message):
         find(["t"], f"z={glob}::z")
 
 

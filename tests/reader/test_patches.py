@@ -93,6 +93,79 @@ def test_patches_of_windows_cut_each_row_and_may_cut_the_window_too(tmp_path, ex
     assert_patches(Patches(source, (2, 4, 4)), expected, rng)
 
 
+def covering(sample, box, stride, fills):
+    """Every patch of a sample with `cover`, padded by numpy. `fills` has the fields to cut, and None for "edge"."""
+    extent = np.shape(sample[next(iter(fills))])[-len(box) :]
+    room = np.maximum(np.subtract(extent, box), 0)
+    lack = [(0, max(side - length, 0)) for side, length in zip(box, extent, strict=True)]
+    for corner in itertools.product(
+        *(sorted({*range(0, end, step), end}) for end, step in zip(room, stride, strict=True))
+    ):
+        window = (..., *map(slice, corner, np.add(corner, box)))
+        patch = {
+            "_corner": np.array(corner),
+            "_mask": dict.fromkeys(fills, np.pad(np.ones(extent, bool), lack)[window]),
+        }
+        for name, fill in fills.items():
+            widths = [(0, 0)] * (sample[name].ndim - len(box)) + lack
+            patch[name] = np.pad(
+                sample[name], widths, **({"mode": "edge"} if fill is None else {"constant_values": fill})
+            )
+            patch[name] = patch[name][window]
+        yield sample | patch
+
+
+@pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("extents", [[(4, 5, 6)], [(4, 5, 6), (2, 7, 1), (7, 2, 9)]], ids=["dense", "ragged"])
+def test_cover_and_pad_are_numpys(tmp_path, kind, extents, tuning):
+    ds, samples = build(tmp_path, extents, kind, rows=2)
+    rng = np.random.default_rng(2)
+    pads = [
+        ("zero", 0, 0),
+        ("edge", None, None),
+        ({"raw": -1000}, -1000, 0),
+        ({"raw": "edge", "label": 255}, None, 255),
+    ]
+    for rank, (pad, *fills) in itertools.product((2, 3), pads):
+        box, stride = rng.integers(2, 7, (2, rank)).tolist()
+        by_name = dict(zip(["raw", "label"], fills, strict=True))
+        expected = [patch for sample in samples for patch in covering(sample, box, stride, by_name)]
+        patches = Patches(ds, box, stride=stride, cover=True, pad=pad)
+        assert_patches(patches, expected, rng)
+        np.testing.assert_equal(list(patches.take(slice(None))["_mask"]["raw"]), [p["_mask"]["raw"] for p in expected])
+
+
+@pytest.mark.parametrize("box", [(6, 3), (4, 6, 3)])
+def test_padded_patches_of_padded_windows_have_one_mask(tmp_path, box):
+    ds, _ = build(tmp_path, [(4, 5)])
+    windows = Windows(ds, {"label": 3, "pose": 2}, pad="edge")
+
+    patch = Patches(windows, box, "label", stride=3, cover=True, pad={"label": 99})[-1]
+
+    rows = len(patch["label"])
+    widths = [(0, rows - 3), (0, 2), (0, 0)]
+    np.testing.assert_equal(patch["label"], np.pad(windows[-1]["label"][:, :, 2:], widths, constant_values=99))
+    np.testing.assert_equal(patch["_mask"]["label"], np.pad(np.ones((1, 4, 3), bool), [(0, rows - 1), *widths[1:]]))
+    assert patch["_mask"]["pose"].tolist() == [True, False]
+
+
+@pytest.mark.filterwarnings("error")
+def test_cover_is_quiet_unless_the_stride_leaves_holes(tmp_path):
+    ds, _ = build(tmp_path, [(10, 7)])
+    assert len(Patches(ds, (4, 4), stride=4, cover=True)) == 3 * 3 * 2
+    with pytest.warns(H5ConvertWarning, match="cover 70%"):
+        Patches(ds, (3, 7), stride=6, cover=True)
+
+
+@pytest.mark.parametrize(
+    ("pad", "message"), [("reflect", "pad must be"), ({"pose": 0}, "no field that is cut"), ({"label": -1}, "uint8")]
+)
+def test_a_pad_that_does_not_fit_is_refused(tmp_path, pad, message):
+    with pytest.raises(H5ConvertError, match=message):
+        Patches(build(tmp_path, [(4, 5)])[0], (6, 6), pad=pad)
+
+
 def test_by_default_each_field_with_enough_axes_is_cut(tmp_path):
     ds, _ = build(tmp_path, [(4, 5)])
     patches = Patches(ds, (2, 3))

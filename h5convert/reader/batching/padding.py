@@ -124,7 +124,7 @@ def fill_value(value: PadValue, key: Key, dtype: np.dtype[Any]) -> Any:
     if fill is None:
         raise InvalidArgument(
             f"{key!r} is {dtype}, so it cannot be padded with {number!r}. "
-            f"Give each field its own, as in value={{{key!r}: 0}}, or convert it to a wider type."
+            f"Give each field a number of its own, as in {{{key!r}: 0}}, or convert it to a wider type."
         )
     return fill
 

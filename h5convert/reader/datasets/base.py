@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.words import format_shape, nearest
@@ -169,13 +170,14 @@ class BatchDataset(ABC):
         found = (value.shape[axis] for block in self._blocks(name) for value in block)
         return np.fromiter(found, np.int64, len(self))
 
-    def compute_stats(self, name: str, axis: int | None = None) -> Stats:
+    def compute_stats(self, name: str, axis: int | None = None, quantiles: ArrayLike | None = None) -> Stats:
         """`count`, `nan_count`, `min`, `max`, `mean` and `std` of a field over these samples, in bounded memory.
 
-        With `axis`, each is a list with a number for each index of that axis of a sample. No transform is applied.
+        With `axis`, each is a list with a number for each index of that axis of a sample. With `quantiles`, that key
+        has an entry for each, as from `np.nanquantile`. No transform is applied.
         """
         dtype, shape = self.field_of(name)
-        return stats_of(name, dtype, shape, axis, self._blocks(name))
+        return stats_of(name, dtype, shape, axis, lambda: self._blocks(name), quantiles)
 
     def _blocks(self, name: str) -> Iterator[Array | list[Any]]:
         """One whole field, a block at a time."""

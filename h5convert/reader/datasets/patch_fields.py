@@ -29,10 +29,17 @@ class Places(NamedTuple):
 class PatchGrid:
     """Patches are numbered sample by sample, and within a sample by their corners in C order."""
 
-    def __init__(self, samples: int, extents: Indices, box: tuple[int, ...], stride: tuple[int, ...]) -> None:
+    def __init__(
+        self, samples: int, extents: Indices, box: tuple[int, ...], stride: tuple[int, ...], cover: bool, pads: bool
+    ) -> None:
         """`extents` has a row with the lengths of the axes of the box: one for each sample, or one for all."""
+        self._extents = extents
+        self._box = np.array(box)
         self._stride = np.array(stride)
-        self._counts = np.maximum((extents - box) // stride + 1, 0)  # of the corners on each axis
+        self._cover = cover
+        self._room = np.maximum(extents - box, 0)  # the last corner that is possible
+        steps = -(-self._room // stride) if cover else self._room // stride
+        self._counts = np.where(extents >= (1 if pads else self._box), steps + 1, 0)  # of the corners on each axis
         self._is_uniform = len(extents) == 1
         patches = self._counts.prod(axis=1, dtype=np.float64)
         if patches.sum() * (samples if self._is_uniform else 1) >= 2**63:
@@ -41,11 +48,21 @@ class PatchGrid:
         self.total = int(self.patches_before(np.array(samples)))
         self.samples_without = int(np.count_nonzero(patches == 0)) * (samples if self._is_uniform else 1)
 
-    def covered_share(self, extents: Indices, box: tuple[int, ...]) -> float:
+    def extents_of(self, samples: Indices) -> Indices:
+        return self._of(self._extents, samples)
+
+    def _of(self, table: Indices, samples: Indices) -> Indices:
+        return np.broadcast_to(table, (len(samples), table.shape[1])) if self._is_uniform else table[samples]
+
+    def covered_share(self) -> float:
         """The share of the values that lie in some patch, among the samples that have one."""
         used = self._counts.all(axis=1)
-        covered = (self._counts[used] - 1) * np.minimum(self._stride, box) + box
-        whole = extents[used].prod(axis=1, dtype=np.float64).sum()
+        extents = self._extents[used]
+        steps, rest = np.divmod(self._room[used], self._stride)
+        covered = np.minimum(extents, self._box) + steps * np.minimum(self._stride, self._box)
+        if self._cover:
+            covered += np.minimum(rest, self._box)
+        whole = extents.prod(axis=1, dtype=np.float64).sum()
         return float(covered.prod(axis=1, dtype=np.float64).sum() / whole) if whole else 1.0
 
     def patches_before(self, samples: Indices) -> Indices:
@@ -61,12 +78,26 @@ class PatchGrid:
         else:
             samples = self._starts.searchsorted(at, "right") - 1
             counts = self._counts[samples]
-        # What is left is a number whose digits are the steps along each axis, with the last axis as the lowest.
-        left = at - self.patches_before(samples)
-        steps = np.empty((len(at), len(self._stride)), np.int64)
-        for axis in reversed(range(len(self._stride))):
-            left, steps[:, axis] = np.divmod(left, counts[:, axis])
-        return Places(samples, steps * self._stride)
+        corners = _unravelled(at - self.patches_before(samples), counts) * self._stride
+        return Places(samples, np.minimum(corners, self._of(self._room, samples)) if self._cover else corners)
+
+    def patches_around(self, samples: Indices, places: Indices) -> Indices:
+        """The numbers of the patches whose centres lie nearest to these places, in C order, of these samples."""
+        voxels = _unravelled(places, self.extents_of(samples))
+        counts = self._of(self._counts, samples)
+        steps = np.clip((voxels - self._box // 2 + self._stride // 2) // self._stride, 0, counts - 1)
+        numbers = np.zeros(len(samples), np.int64)
+        for axis in range(len(self._stride)):
+            numbers = numbers * counts[:, axis] + steps[:, axis]
+        return self.patches_before(samples) + numbers
+
+
+def _unravelled(numbers: Indices, shapes: Indices) -> Indices:
+    """As `np.unravel_index`, but `shapes` may have a row for each number."""
+    indices = np.empty((len(numbers), shapes.shape[1]), np.int64)
+    for axis in reversed(range(shapes.shape[1])):
+        numbers, indices[:, axis] = np.divmod(numbers, shapes[:, axis])
+    return indices
 
 
 class CutField:
@@ -88,10 +119,11 @@ class CutField:
             extents[at] = self._dataset.shapes(self.name, at)[:, first_axis:]
         return extents
 
-    def read(self, places: Places, allocate: Allocator) -> Array | list[Any]:
-        if not self._box:
+    def read(self, places: Places, box: tuple[int, ...], allocate: Allocator) -> Array | list[Any]:
+        """A box of any size that fits."""
+        if not box:
             return self._dataset.values(self.name, places.samples, allocate)
-        return self._dataset.boxes(self.name, places.samples, places.corners, self._box, allocate)
+        return self._dataset.boxes(self.name, places.samples, places.corners, box, allocate)
 
     def cost_warning(self) -> str | None:
         """What to tell the user, if far more than the box has to be decoded."""
@@ -122,7 +154,6 @@ class CutWindowField:
         self.name = name
         self._windows = windows
         self._cuts_window = len(box) == len(windows.fields[name].shape)
-        self._length = box[0] if self._cuts_window else len(windows.offsets[name])  # the rows in a patch
         self._row_field = CutField(windows.dataset, name, box[1:] if self._cuts_window else box)
 
     def extents(self) -> Indices:
@@ -145,19 +176,26 @@ class CutWindowField:
                 )
         return extents
 
-    def rows(self, places: Places) -> WindowRows:
-        """The rows of the dataset that each patch is cut from."""
+    def rows(self, places: Places, box: tuple[int, ...]) -> WindowRows:
+        """The rows of the dataset that each patch is cut from. Beyond its window, that is the last again."""
         rows = self._windows.rows_of(self.name, places.samples)
         if not self._cuts_window:
             return rows
-        wanted = places.corners[:, :1] + np.arange(self._length)
+        wanted = np.minimum(places.corners[:, :1] + np.arange(box[0]), rows.real.shape[1] - 1)
         return WindowRows(np.take_along_axis(rows.positions, wanted, 1), np.take_along_axis(rows.real, wanted, 1))
 
-    def read(self, places: Places, allocate: Allocator) -> Array | list[Any]:
-        rows = self.rows(places)
-        corners = places.corners[:, 1:] if self._cuts_window else places.corners
-        boxes = self._row_field.read(Places(rows.positions.reshape(-1), corners.repeat(self._length, 0)), allocate)
+    def read(self, places: Places, box: tuple[int, ...], allocate: Allocator) -> Array | list[Any]:
+        rows = self.rows(places, box)
+        of_a_row = slice(1 if self._cuts_window else 0, None)
+        corners = places.corners[:, of_a_row].repeat(rows.real.shape[1], 0)
+        boxes = self._row_field.read(Places(rows.positions.reshape(-1), corners), box[of_a_row], allocate)
         return self._windows.folded(boxes, rows)
+
+    def with_real_rows(self, mask: Array, places: Places) -> Array:
+        """A mask of the box for each patch, that is also false in the rows that pad its window."""
+        real = self.rows(places, mask.shape[1:]).real
+        mask = mask if self._cuts_window else mask[:, None]
+        return np.logical_and(mask, real.reshape(*real.shape, *[1] * (mask.ndim - 2)))
 
     def cost_warning(self) -> str | None:
         return self._row_field.cost_warning()
@@ -190,4 +228,7 @@ def fields_to_cut(dataset: ShardDataset | Windows, names: str | Iterable[str] | 
 
 def _is_one_array(dataset: ShardDataset, name: str) -> bool:
     encoding = dataset.encoding_of(name)
-    return encoding is None or encoding.uniform or encoding.ragged or encoding.sparse
+    if encoding is None:  # no box can be read of it, but its windows can be cut
+        dtype, shape = dataset.field_of(name)
+        return not shape and dtype.kind != "U"
+    return encoding.uniform or encoding.ragged or encoding.sparse

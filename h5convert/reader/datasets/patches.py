@@ -15,6 +15,7 @@ from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.batching.samples import Columns, Rngs, Transform
 from h5convert.reader.datasets.base import BatchDataset, SharedValues
 from h5convert.reader.datasets.patch_fields import CutField, CutWindowField, PatchGrid, Places, fields_to_cut
+from h5convert.reader.datasets.patch_padding import Pad, fills_of, masks_of, read_padded
 from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.reader.datasets.windows import MASK, Windows
 from h5convert.reader.store.fields import Field
@@ -32,7 +33,9 @@ class Patches(BatchDataset):
     distance between corners, for all axes or for each. `transform` is applied to each patch.
 
     `sample["_corner"]` is the first index of the box on each of its axes. Patches are numbered sample by sample, and
-    within a sample by their corners, in C order. A box never reaches beyond its sample.
+    within a sample by their corners, in C order. `cover` adds the last position on each axis, where the stride misses
+    it. A sample that is smaller than the box gives no patch, unless `pad` fills it up at the far end: with "zero",
+    "edge", or a number for each field. Then `sample["_mask"][field]` is true where the box is real.
 
         patches = Patches(ShardDataset("volumes"), (64, 64, 64), fields=["raw", "label"])
         loader = ShardLoader(patches, 8, shuffle=True, epoch_size=10_000)
@@ -45,54 +48,62 @@ class Patches(BatchDataset):
         fields: str | Iterable[str] | None = None,
         stride: int | Sequence[int] = 1,
         transform: Transform | None = None,
+        cover: bool = False,
+        pad: Pad | None = None,
     ) -> None:
         _check_dataset(dataset)
         self.dataset = dataset
         self.as_tuple = dataset.as_tuple
         self.transform = transform
+        self.cover = cover
+        self.pad = pad
         self.box = _lengths("box", box, 1)
         self.stride = _lengths("stride", stride, len(self.box))
         if len(self.stride) != len(self.box):
             raise InvalidArgument(f"give one stride, or one for each axis of the box {self.box}, not {stride}.")
 
         self._names = list(dataset.fields)
-        self._cut: dict[str, CutField | CutWindowField] = {}
+        self.cut: dict[str, CutField | CutWindowField] = {}
         for name in fields_to_cut(dataset, fields, len(self.box)):
             if isinstance(dataset, Windows):
-                self._cut[name] = CutWindowField(dataset, name, self.box)
+                self.cut[name] = CutWindowField(dataset, name, self.box)
             else:
-                self._cut[name] = CutField(dataset, name, self.box)
-        extents = _common_extents(self._cut.values())
-        self._grid = PatchGrid(len(dataset), extents, self.box, self.stride)
+                self.cut[name] = CutField(dataset, name, self.box)
+        self._fills = {} if pad is None else fills_of(pad, {name: dataset.fields[name] for name in self.cut})
+        if self._fills and MASK in dataset.fields:
+            raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
+        extents = _common_extents(self.cut.values())
+        self.grid = PatchGrid(len(dataset), extents, self.box, self.stride, cover, pad is not None)
         self._report_small_samples(extents)
-        if (share := self._grid.covered_share(extents, self.box)) < 1:
+        if (share := self.grid.covered_share()) < 1:
             warnings.warn(
                 f"patches of {self.box} at a stride of {self.stride} cover {min(round(100 * share), 99)}% of the "
                 "samples, and the rest is never shown. For all of it, give a stride that is no longer than the box, "
-                "and divides what the box leaves of each axis; 1 always does.",
+                "and cover=True.",
                 H5ConvertWarning,
                 stacklevel=2,
             )
-        for field in self._cut.values():
+        for field in self.cut.values():
             if message := field.cost_warning():
                 warnings.warn(message, H5ConvertWarning, stacklevel=2)
 
     def _report_small_samples(self, extents: Indices) -> None:
-        small = self._grid.samples_without
+        small = self.grid.samples_without
         if not small:
             return
-        example = tuple(extents[(extents < self.box).any(axis=1).argmax()].tolist())
-        if not self._grid.total:
-            raise InvalidArgument(f"a box of {self.box} fits no sample: the first has {example}. Give a smaller one.")
+        example = tuple(extents[(extents < (1 if self._fills else self.box)).any(axis=1).argmax()].tolist())
+        remedy = "" if self._fills else ' A smaller box, or pad="zero", would use them.'
+        if not self.grid.total:
+            raise InvalidArgument(f"a box of {self.box} fits no sample: the first has {example}.{remedy}")
         warnings.warn(
             f"{small:,} of {len(self.dataset):,} samples give no patch, since a box of {self.box} does not fit them: "
-            f"the first has {example}. A smaller box would use them.",
+            f"the first has {example}.{remedy}",
             H5ConvertWarning,
             stacklevel=3,
         )
 
     def __len__(self) -> int:
-        return self._grid.total
+        return self.grid.total
 
     def __repr__(self) -> str:
         return f"<{len(self):,} patches of {self.box} from {self.dataset!r}>"
@@ -109,44 +120,58 @@ class Patches(BatchDataset):
     def fields(self) -> dict[str, Field]:
         """The `dtype` and `shape` of each field of a patch, and of `_corner`."""
         fields = dict(self.dataset.fields)
-        for name in self._cut:
+        for name in self.cut:
             dtype, shape = fields[name]
             fields[name] = Field(dtype, (*shape[: -len(self.box)], *self.box))
         fields[CORNER] = Field(np.dtype(np.int64), (len(self.box),))
         return fields
 
     def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
-        places = self._grid.places(at)
+        places = self.grid.places(at)
         columns: Columns = {name: self._values(name, places, allocate) for name in [*self._names, CORNER]}
-        if isinstance(self.dataset, Windows) and self.dataset.pad:
-            columns[MASK] = {
-                name: _copied(self._real_rows(self.dataset, name, places), allocate) for name in self._names
-            }
+        if masks := self._masks(places, allocate):
+            columns[MASK] = masks
         return columns
 
+    def _masks(self, places: Places, allocate: Allocator) -> dict[str, Array]:
+        """Of the box for the fields that are padded here, and of the rows for those that their windows pad."""
+        windows = self.dataset if isinstance(self.dataset, Windows) and self.dataset.pad else None
+        masks = {}
+        for name in self._names:
+            field = self.cut.get(name)
+            if name in self._fills:
+                masks[name] = masks_of(self._real_lengths(places), self.box, allocate)
+                if windows and isinstance(field, CutWindowField):
+                    masks[name] = _copied(field.with_real_rows(masks[name], places), allocate)
+            elif windows and isinstance(field, CutWindowField):
+                masks[name] = _copied(field.rows(places, self.box).real, allocate)
+            elif windows:
+                masks[name] = _copied(windows.rows_of(name, places.samples).real, allocate)
+        return masks
+
+    def _real_lengths(self, places: Places) -> Indices:
+        """Of the part of each box that lies in its sample."""
+        return np.minimum(self.grid.extents_of(places.samples), self.box)
+
     def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
-        return self._values(name, self._grid.places(at), allocate)
+        return self._values(name, self.grid.places(at), allocate)
 
     def _values(self, name: str, places: Places, allocate: Allocator) -> Array | list[Any]:
         if name == CORNER:
             return _copied(places.corners, allocate)
-        if name in self._cut:
-            return self._cut[name].read(places, allocate)
+        if name in self._fills and ((real := self._real_lengths(places)) < self.box).any():
+            return read_padded(self.cut[name], places, real, self.box, self._fills[name], allocate)
+        if name in self.cut:
+            return self.cut[name].read(places, self.box, allocate)
         return self.dataset.values(name, places.samples, allocate)
 
     def value_runs(self, name: str) -> SharedValues | None:
-        if name == CORNER or name in self._cut:
+        if name == CORNER or name in self.cut:
             return None
         self.dataset.field_of(name)
-        patches = np.diff(self._grid.patches_before(np.arange(len(self.dataset) + 1)))
+        patches = np.diff(self.grid.patches_before(np.arange(len(self.dataset) + 1)))
         samples = np.flatnonzero(patches)
         return SharedValues(self.dataset.values(name, samples), patches[samples])
-
-    def _real_rows(self, windows: Windows, name: str, places: Places) -> Array:
-        field = self._cut.get(name)
-        if isinstance(field, CutWindowField):
-            return field.rows(places).real
-        return windows.rows_of(name, places.samples).real
 
     def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
         _check_plain(self.dataset)  # it may have been given a transform since
@@ -154,7 +179,7 @@ class Patches(BatchDataset):
 
     def prefetch(self, at: Indices) -> None:
         if self.streams and self.dataset.sample_bytes() <= PREFETCHED_SAMPLE_BYTES:
-            self.dataset.prefetch(np.unique(self._grid.places(at).samples))
+            self.dataset.prefetch(np.unique(self.grid.places(at).samples))
 
     def segment_runs(self) -> tuple[Indices, Indices]:
         return self._runs_of_patches(*self.dataset.segment_runs())
@@ -164,17 +189,18 @@ class Patches(BatchDataset):
 
     def _runs_of_patches(self, lengths: Indices, labels: Indices) -> tuple[Indices, Indices]:
         """Labelled runs of samples, as the runs of their patches."""
-        patches = np.diff(self._grid.patches_before(offsets_of(lengths)))
+        patches = np.diff(self.grid.patches_before(offsets_of(lengths)))
         return patches[patches > 0], labels[patches > 0]
 
     def identity(self) -> str:
-        return f"{self.dataset.identity()} patches {digest(repr((sorted(self._cut), self.box, self.stride)))}"
+        identity = f"{self.dataset.identity()} patches {digest(repr((sorted(self.cut), self.box, self.stride)))}"
+        return identity + " covering" * self.cover + " padded" * bool(self._fills)
 
     def sample_bytes(self) -> int:
         rows = self.dataset.dataset if isinstance(self.dataset, Windows) else self.dataset
-        total = 0
+        total = len(self._fills) * math.prod(self.box)  # the masks
         for name, (dtype, shape) in self.fields.items():
-            if name == CORNER or name in self._cut:
+            if name == CORNER or name in self.cut:
                 total += dtype.itemsize * math.prod(length or 1 for length in shape)
             elif isinstance(self.dataset, Windows):
                 total += rows.sample_bytes([name]) * len(self.dataset.offsets[name])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.moments import fill_value_warning
@@ -26,7 +27,8 @@ from h5convert.reader.batching.samples import (
 from h5convert.reader.datasets.base import BatchDataset, require_one_value
 from h5convert.reader.datasets.getters import new_rng
 from h5convert.reader.datasets.splits import as_labels, split_rows, split_segments
-from h5convert.reader.store.fields import Field, Fields, samples_in_pass
+from h5convert.reader.store.fields import Field, Fields
+from h5convert.reader.store.joins import JoinedFields, On
 from h5convert.reader.store.rows import IndexLike, Rows, in_blocks
 from h5convert.reader.store.segments import Segments, rows_in_segments, segment_runs
 from h5convert.reader.store.side_arrays import LazyArray
@@ -38,9 +40,9 @@ from h5convert.reader.store.tables import Patterns
 class ShardDataset(BatchDataset):
     """The samples of an output of `h5convert convert`, as dicts of numpy values.
 
-    `path` is a folder or a URL. `fields` names those to read, and may add `_index`, `_segment`, `_row`, `_file` and
-    `_source_index`. `transform` is applied to each sample, and gets a numpy Generator if it has a parameter named
-    `rng`. With `as_tuple`, samples and a DataLoader's batches are tuples in the order of `fields`.
+    `path` is a folder or a URL. `fields` names those to read, and may add `_index`, `_segment`, `_row`, `_file`,
+    `_path` and `_source_index`. `transform` is applied to each sample, and gets a numpy Generator if it has a parameter
+    named `rng`. With `as_tuple`, samples and a DataLoader's batches are tuples in the order of `fields`.
 
     A bucket is read through a cache in the folder `cache`, of at most `cache_size`, and so is a folder if `cache` is
     given. `storage_options` configure the bucket's client. Without `decode_images`, an image is the bytes of its file.
@@ -68,6 +70,7 @@ class ShardDataset(BatchDataset):
         self._stored_shapes: dict[str, Shape | None] = {name: self._output.stored_shape(name) for name in self._names}
         self._rows: Rows = Rows.of_runs([0], [manifest.samples])
         self._is_view = False
+        self.is_split_by_row = False
         self.segments = Segments(self._output.tables, None)
 
         columns = [manifest.fields[name] for name in self._names if name in manifest.fields]
@@ -152,6 +155,8 @@ class ShardDataset(BatchDataset):
         """
         dtype, shape = self.field_of(name)
         column = self._output.column(name)
+        if column is None and shape:
+            return super().lengths(name)
         if column is None or not (shape or dtype.kind in "US"):
             raise InvalidArgument(
                 f"{self.store.path}: {name!r} is a single value for each sample, so it has no length."
@@ -162,15 +167,10 @@ class ShardDataset(BatchDataset):
             lengths[at] = reader.lengths(self._output.column_rows(column, self._rows.lookup(at)))
         return lengths
 
-    def compute_stats(self, name: str, axis: int | None = None) -> Stats:
-        """`count`, `nan_count`, `min`, `max`, `mean` and `std` of a field over this view, in bounded memory.
-
-        With `axis`, each is a list with a number for each index of that axis of a sample. No transform is applied.
-        """
+    def compute_stats(self, name: str, axis: int | None = None, quantiles: ArrayLike | None = None) -> Stats:
         self.known(name)
         column = self._output.column(name)
-        blocks = in_blocks(len(self), samples_in_pass(column.row_bytes() if column else 0))
-        stats = self._output.compute_stats(name, axis, map(self._rows.lookup, blocks))
+        stats = self._output.compute_stats(name, axis, self._rows, quantiles)
         if column and (message := fill_value_warning(name, column.attrs, stats)):
             warnings.warn(message, H5ConvertWarning, stacklevel=2)
         return stats
@@ -221,9 +221,28 @@ class ShardDataset(BatchDataset):
             labels = as_labels(stratify, self.column(stratify))
         split = split_rows if by == "row" else split_segments
         views = [self._view(part) for part in split(self._output.tables, self._rows, fractions, seed, stable, labels)]
+        for view in views:
+            view.is_split_by_row |= by == "row"
         if stable and len(self):
             _warn_of_empty_parts(views, fractions, by)
         return views
+
+    def join(self, table: Any, on: On, missing: str = "error") -> Self:
+        """A view with a field for each further column of a table: a DataFrame, or a dict of columns.
+
+        `on` names the fields whose values pick a sample's row, or maps each to its column. On `_file` a key may be the
+        path, the name, or the name without its suffix, and on `_path` the path or its last part. A sample with no row
+        is refused, or with `missing="drop"` left out. One with two rows is refused.
+        """
+        if missing not in ("error", "drop"):
+            raise InvalidArgument(f'missing must be "error" or "drop", not {missing!r}.')
+        output = JoinedFields(self._output, self._rows, table, on)
+        rows = output.match(self._rows, may_drop=missing == "drop")
+        view = copy.copy(self) if rows is self._rows else self._view(rows)
+        view._output = output
+        view._names = [*self._names, *output.columns]
+        view._stored_shapes = {name: output.stored_shape(name) for name in view._names}
+        return view
 
     def _view(self, rows: Rows) -> Self:
         view = copy.copy(self)
@@ -252,7 +271,7 @@ class ShardDataset(BatchDataset):
         return self._output.field(name)
 
     def encoding_of(self, name: str) -> Encoding | None:
-        """None for a position, such as `_row`."""
+        """None for a field that is not stored: a position, such as `_row`, or one that was joined."""
         column = self._output.column(name)
         return column.encoding if column else None
 

@@ -1,4 +1,4 @@
-"""Windows: sequences of consecutive rows, and the gaps in time that those would hide."""
+"""Windows: sequences of consecutive rows."""
 
 import operator
 import warnings
@@ -12,29 +12,19 @@ from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.runs import offsets_of
 from h5convert.common.words import count
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.model.clocks import NANOSECONDS
 from h5convert.reader.batching.samples import Columns, Key, Rngs, Transform, is_ragged, rngs_at, samples_of, takes_rng
 from h5convert.reader.datasets.base import BatchDataset
+from h5convert.reader.datasets.gaps import Spacing, gap_warning, rows_after_gaps
 from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.reader.store.fields import Field
-from h5convert.reader.store.rows import in_blocks, run_of
+from h5convert.reader.store.rows import Bitmap, IndexLike, Rows, in_blocks, positions, run_of
 from h5convert.reader.store.store import Store
 
 MASK = "_mask"
-_NOTABLE_TAILS = 0.1  # the share of the rows that a stride may leave at the ends of segments without a word
+_NOTABLE_SHARE = 0.1  # of the rows, or of a mask's anchors, that may be left at the ends of segments without a word
+_SCATTERED_SHARE = 0.9  # with more of its rows alone than this, a view is not made of runs
 _COSTLY_FACTOR = 2  # to read this many times the bytes of a window deserves a warning
 Offsets = int | Iterable[int]  # a length stands for its range
-
-
-_PANDAS_UNITS = {
-    "date": "days",
-    "datetime64[s]": "seconds",
-    "datetime64[ms]": "milliseconds",
-    "datetime64[us]": "microseconds",
-    "datetime64[ns]": "nanoseconds",
-    "datetime64": "nanoseconds",
-}
-_TOLERANCE = 0.25  # of the usual step. Months differ by less, and so do the times of a sensor
 
 
 class WindowRows(NamedTuple):
@@ -48,11 +38,13 @@ class Windows(BatchDataset):
     """A dataset of sequences: `window` rows of every field, or each named field at its offsets from an anchor row.
 
     Without `pad`, anchors lie only where every offset fits. With "edge" or "zero", every row is an anchor, and
-    `sample["_mask"][field]` is true where a row is real. `stride` is the distance between anchors.
+    `sample["_mask"][field]` is true where a row is real. `stride` is the distance between anchors. `anchors`, a mask
+    or indices, keeps only the windows of those rows, in the dataset's order; they may cover other rows.
     The dataset's own transform applies to each row, and `transform` to each window.
 
     A window stays within one segment. With `cross_segments` it goes on into the next, for files that continue one
-    another, but never over rows that a view leaves out.
+    another, but never over rows that a view leaves out. With `spacing={field: step}` it ends wherever that field does
+    not advance by the step, or by something between a pair of steps.
     """
 
     def __init__(
@@ -63,6 +55,8 @@ class Windows(BatchDataset):
         pad: str | None = None,
         transform: Transform | None = None,
         cross_segments: bool = False,
+        anchors: IndexLike | None = None,
+        spacing: Spacing | None = None,
     ) -> None:
         _check_dataset(dataset)
         if pad not in (None, "edge", "zero"):
@@ -76,16 +70,20 @@ class Windows(BatchDataset):
         self.pad = pad
         self.transform = transform
         self.cross_segments = cross_segments
+        self.spacing = spacing
         self.offsets = _offsets(dataset, window)
         self._every_field = not isinstance(window, Mapping)
         if pad and MASK in self.offsets:
             raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
 
         # The dataset is cut into runs, which no window leaves.
-        lengths = _unbroken_segments(dataset)
+        lengths = _runs_in_segments(dataset)
         if cross_segments:
             lengths = dataset.consecutive_runs()
         self._run_starts = offsets_of(lengths)
+        if spacing is not None:
+            self._run_starts = np.union1d(self._run_starts, rows_after_gaps(dataset, spacing, self._run_starts))
+            lengths = np.diff(self._run_starts)
 
         # The rows at the front and at the back of a run that cannot be anchors.
         self._front = 0
@@ -95,26 +93,59 @@ class Windows(BatchDataset):
             self._front = -int(every_offset.min())
             back = int(every_offset.max())
         self._window_starts = offsets_of(self._anchors_among(lengths - back))
-        for message in self._warnings(lengths, back):
+
+        # The numbers of the windows that are kept, among all that the runs have.
+        self._kept: Rows | None = None
+        if anchors is None:
+            left_out = list(self._rows_left_out(lengths, back))
+        else:
+            self._kept, left_out = self._windows_at(anchors, back)
+        for message in [*left_out, *self._warnings()]:
             warnings.warn(message, H5ConvertWarning, stacklevel=2)
 
-    def _warnings(self, lengths: Indices, back: int) -> Iterator[str]:
-        """What the windows leave out, step over, or read in vain."""
+    def _windows_at(self, anchors: IndexLike, back: int) -> tuple[Rows, list[str]]:
+        """The numbers of the windows of these rows, and a warning if some rows have none."""
+        try:
+            rows = positions(anchors, len(self.dataset))
+        except IndexError as error:
+            raise InvalidArgument(f"anchors are rows of the dataset that is given: {error}.") from None
+        total = int(self._window_starts[-1])
+        kept = Bitmap(total)
+        unfit = 0
+        for block in in_blocks(len(rows)):
+            at = rows[block]
+            run = run_of(self._run_starts, at)
+            windows_before, off_stride = np.divmod(at - self._run_starts[run] - self._front, self.stride)
+            fits = (windows_before >= 0) & (at + back < self._run_starts[run + 1])
+            kept.add((self._window_starts[run] + windows_before)[fits & (off_stride == 0)])
+            unfit += int(np.count_nonzero(~fits))
+        is_mask = isinstance(anchors, slice) or np.asarray(anchors).dtype == bool
+        message = (
+            f"{unfit:,} of {count(len(rows), 'anchor')} give no window, since they lie too near a gap or the end of a "
+            'segment. pad="edge" or pad="zero" would use them.'
+        )
+        is_notable = unfit > (_NOTABLE_SHARE * len(rows) if is_mask else 0)
+        return kept.pick(Rows.of_runs([0], [total])).compact(), [message] if is_notable else []
+
+    def _rows_left_out(self, lengths: Indices, back: int) -> Iterator[str]:
         span = self._front + back + 1
         windows = np.diff(self._window_starts)
         if short := int(np.count_nonzero((windows == 0) & (lengths > 0))):
             yield (
-                f"{short:,} of {len(lengths):,} segments give no window, since they have fewer than {span} rows. "
-                'pad="edge" or pad="zero" would use them.'
+                f"{short:,} of {len(lengths):,} {'runs between gaps' if self.spacing else 'segments'} give no window, "
+                f'since they have fewer than {span} rows. pad="edge" or pad="zero" would use them.'
             )
         tails = (lengths - span - (windows - 1) * self.stride)[windows > 0].sum()
-        if not self.pad and self.stride <= span and tails > _NOTABLE_TAILS * len(self.dataset):
+        if not self.pad and self.stride <= span and tails > _NOTABLE_SHARE * len(self.dataset):
             yield (
                 f"with a stride of {self.stride}, {tails / len(self.dataset):.0%} of the rows lie behind the last "
                 'window of their segment. A smaller stride, or pad="edge", would use them.'
             )
+
+    def _warnings(self) -> Iterator[str]:
+        """What the windows step over, or read in vain."""
         rows = len(np.unique(np.concatenate(list(self.offsets.values()))))
-        if rows > 1 and (message := gap_warning(self.dataset, self._run_starts)):
+        if rows > 1 and not self.spacing and (message := gap_warning(self.dataset, self._run_starts)):
             yield message
         if not self.dataset.is_plain and rows * self.dataset.sample_bytes() >= _COSTLY_FACTOR * self.sample_bytes() > 0:
             yield (
@@ -128,7 +159,7 @@ class Windows(BatchDataset):
         return -(-np.maximum(rows - self._front, 0) // self.stride)
 
     def __len__(self) -> int:
-        return int(self._window_starts[-1])
+        return self._kept.total if self._kept else int(self._window_starts[-1])
 
     def __repr__(self) -> str:
         return f"<{len(self):,} windows over {self.dataset!r}>"
@@ -155,6 +186,8 @@ class Windows(BatchDataset):
         return self._rows_of([name], at)[name]
 
     def _rows_of(self, names: Iterable[str], at: Indices) -> dict[str, WindowRows]:
+        if self._kept:
+            at = self._kept.lookup(at)
         run = run_of(self._window_starts, at)
         first = self._run_starts[run, None]
         last = self._run_starts[run + 1, None] - 1
@@ -226,8 +259,8 @@ class Windows(BatchDataset):
         owner = np.arange(windows)[:, None] if takes_rng(self.dataset.transform) else 0
         tickets = {name: owner * size + each.positions for name, each in rows.items()}
         distinct = np.unique(np.concatenate(list(tickets.values()), axis=1))
-        owners, positions = np.divmod(distinct, size)
-        samples = list(self.dataset.iter_samples(positions, rngs_at(rngs, owners) if rngs else None))
+        owners, at = np.divmod(distinct, size)
+        samples = list(self.dataset.iter_samples(at, rngs_at(rngs, owners) if rngs else None))
 
         flat: Columns = {}
         for name, key in self._keys_in(samples[0]).items():
@@ -271,13 +304,22 @@ class Windows(BatchDataset):
         cuts = offsets_of(lengths)[:-1]
         run = run_of(self._run_starts, cuts)
         before = self._window_starts[run] + self._anchors_among(cuts - self._run_starts[run])
-        windows: Indices = np.diff(np.minimum(before, self._window_starts[run + 1]), append=len(self))
+        before = np.minimum(before, self._window_starts[run + 1])
+        if self._kept is None:
+            return np.diff(np.append(before, len(self)))
+        windows = np.zeros(len(lengths), np.int64)
+        for numbers in self._kept.blocks():
+            np.add.at(windows, run_of(before, numbers), 1)
         return windows
 
     def identity(self) -> str:
         offsets = {name: each.tolist() for name, each in self.offsets.items()}
         identity = f"{self.dataset.identity()} {digest(repr((offsets, self.stride, self.pad)))}"
-        return f"{identity} across segments" if self.cross_segments else identity
+        if self.cross_segments:
+            identity += " across segments"
+        if self.spacing:
+            identity += f" between gaps {digest(self._run_starts.tobytes())}"
+        return f"{identity} at {self._kept.identity()}" if self._kept else identity
 
     def sample_bytes(self) -> int:
         return sum(self.dataset.sample_bytes([name]) * len(offsets) for name, offsets in self.offsets.items())
@@ -296,13 +338,14 @@ def _check_dataset(dataset: object) -> None:
         )
 
 
-def _unbroken_segments(dataset: ShardDataset) -> Indices:
-    """The lengths of a view's segments, each of which must be one run of rows."""
+def _runs_in_segments(dataset: ShardDataset) -> Indices:
+    """The lengths of a view's runs of consecutive rows. Those that chance has left of a row split mean nothing."""
     lengths, segments = dataset.segment_runs()
-    if np.bincount(segments).max(initial=0) > 1:
+    is_scattered = dataset.is_split_by_row or np.count_nonzero(lengths == 1) > _SCATTERED_SHARE * len(dataset)
+    if is_scattered and np.bincount(segments).max(initial=0) > 1:
         raise InvalidArgument(
             "this view scatters the rows of a segment, so windows would jump in time. "
-            'Split with by="segment", or select whole runs of rows.'
+            'Split with by="segment", select whole runs of rows, or give the rows as Windows(..., anchors=).'
         )
     return lengths
 
@@ -330,66 +373,3 @@ def _rows_for(name: str, by_field: Mapping[str, Any]) -> Any:
 def _blank(value: Any) -> Any:
     """An empty text or array in the place of each in `value`."""
     return [_blank(item) for item in value] if isinstance(value, list) else value[:0]
-
-
-def gap_warning(dataset: ShardDataset, run_starts: Indices) -> str | None:
-    """What to say if time does not advance evenly within these runs of rows. Only a field of times is read."""
-    for name, column in dataset.store.manifest.fields.items():
-        encoding = column.encoding
-        is_number = encoding.uniform and encoding.shape == () and column.per == "sample"
-        unit, since, _ = "".join(map(str, np.ravel(column.attrs.get("units", "")))).partition(" since ")
-        if is_number and np.dtype(encoding.dtype).kind == "M":
-            unit = "nanoseconds"
-        elif is_number and (of_pandas := _unit_of_date_index(name, column.attrs)):
-            unit = of_pandas
-        elif not (is_number and since and np.dtype(encoding.dtype).kind in "iuf"):
-            continue
-        if message := _gaps_in(dataset, name, unit, run_starts):
-            return message
-    return None
-
-
-def _unit_of_date_index(name: str, attrs: Mapping[str, Any]) -> str | None:
-    """pandas stores an index of dates as integers."""
-    return _PANDAS_UNITS.get(
-        str(attrs.get("index_kind" if name.endswith("/index") and "index_kind" in attrs else "kind"))
-    )
-
-
-def _gaps_in(dataset: ShardDataset, name: str, unit: str, run_starts: Indices) -> str | None:
-    usual = 0.0
-    steps_seen = gaps = widest_at = 0
-    widest = 0.0
-    for at in in_blocks(len(dataset) - 1):
-        steps = _steps(np.asarray(dataset.values(name, np.append(at, at[-1] + 1))))
-        within = ~np.isin(at + 1, run_starts) & ~np.isnan(steps)
-        steps, at = steps[within], at[within]
-        if not usual and (steps > 0).any():
-            usual = float(np.quantile(steps[steps > 0], 0.5, method="lower"))
-        odd = np.flatnonzero(np.abs(steps - usual) > _TOLERANCE * usual)
-        steps_seen += len(steps)
-        gaps += len(odd)
-        if len(odd) and abs(steps[worst := odd[np.abs(steps[odd]).argmax()]]) >= abs(widest):
-            widest, widest_at = steps[worst], at[worst]
-    if not gaps or 2 * gaps > steps_seen:  # events have no usual step
-        return None
-    return (
-        f"windows step over {count(gaps, 'gap')} in {name!r}, which usually advances by {_duration(usual, unit)}. The "
-        f"widest is {_duration(widest, unit)}, after row {widest_at:,}. To keep windows off a gap, make Windows of a "
-        "view on each side of it, and add them up."
-    )
-
-
-def _steps(times: Array) -> Array:
-    """As floats, and for datetime64 in nanoseconds. They are NaN beside a time that is missing."""
-    steps: Array = np.diff(times) / np.timedelta64(1, "ns") if times.dtype.kind == "M" else np.diff(times.astype(float))
-    return steps
-
-
-def _duration(amount: float, unit: str) -> str:
-    """In the largest unit of which it is at least one."""
-    if unit in NANOSECONDS:
-        nanoseconds = amount * NANOSECONDS[unit]
-        unit = next((name for name, size in NANOSECONDS.items() if abs(nanoseconds) >= size), unit)
-        amount = nanoseconds / NANOSECONDS[unit]
-    return f"{amount:g} {unit.removesuffix('s') if amount == 1 else unit}"

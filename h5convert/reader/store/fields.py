@@ -2,20 +2,20 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.words import nearest
 from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.manifest import SOURCE_INDEX, Column
 from h5convert.format.read.decoded import UnreadableRow
-from h5convert.format.sparse import SparseRows
 from h5convert.model.syntax import parse_stats
-from h5convert.reader.store.rows import in_blocks, run_of
-from h5convert.reader.store.statistics import Stats, stats_of
+from h5convert.reader.store.rows import Rows, in_blocks, run_of
+from h5convert.reader.store.statistics import Block, Stats, stats_of
 from h5convert.reader.store.store import Store
 from h5convert.reader.store.tables import Tables
 
@@ -49,28 +49,33 @@ class Fields:
 
     def __init__(self, store: Store, decode_images: bool = True) -> None:
         self.store = store
-        self._decode_images = decode_images
+        self.decode_images = decode_images
         self.tables = Tables(store)
         self._recomputed: dict[str, Stats] = {}
+
+    @property
+    def names(self) -> Collection[str]:
+        """Of all fields but the positions."""
+        return self.store.manifest.fields
 
     def known(self, fields: str | Iterable[str]) -> list[str]:
         """These names, if each is a field."""
         names = [fields] if isinstance(fields, str) else list(fields)
         manifest = self.store.manifest
         for name in names:
-            if name in manifest.fields or name in POSITIONS:
+            if name in self.names or name in POSITIONS:
                 continue
             if name in manifest.arrays:
                 raise InvalidArgument(f"{self.store.path}: {name!r} is a side array, not a field. See `.arrays`.")
-            raise InvalidArgument(f"{self.store.path}: there is no field {name!r}. {nearest(name, manifest.fields)}")
+            raise InvalidArgument(f"{self.store.path}: there is no field {name!r}. {nearest(name, self.names)}")
         if not names or len(set(names)) < len(names):
             raise InvalidArgument(f"{self.store.path}: name at least one field, and each once, not {names}.")
         return names
 
     def column(self, name: str) -> Column | None:
-        """None for a position."""
+        """None for a field that is not stored, such as a position."""
         column = self.store.manifest.fields.get(name)
-        return column if self._decode_images or column is None else column.undecoded
+        return column if self.decode_images or column is None else column.undecoded
 
     def field(self, name: str) -> Field:
         column = self.column(name)
@@ -162,9 +167,7 @@ class Fields:
             values = reader.take(rows, allocate)
         except UnreadableRow as error:
             raise self._unreadable(column, error) from None
-        if (
-            encoding.element not in ("number", "sparse") and encoding.shape
-        ):  # several texts or sequences, in an object array
+        if encoding.element not in ("number", "sparse") and encoding.shape:  # several texts or sequences
             return [value.tolist() for value in values]
         return values
 
@@ -174,7 +177,7 @@ class Fields:
             sources = tables.owners("sources")[tables.segments_of(rows)]
             return [tables.files[source] for source in sources.tolist()]
         if name == PATH:
-            return tables.paths(tables.owners("roots")[tables.segments_of(rows)])
+            return tables.paths.take(tables.owners("roots")[tables.segments_of(rows)])
 
         out = allocate(rows.shape, _POSITION_DTYPE)
         if name == "_index":
@@ -195,22 +198,23 @@ class Fields:
         elif self.tables.is_shuffled and name != "_index":
             self.store.prefetch(self.store.manifest.tables[SOURCE_INDEX], rows)
 
-    def compute_stats(self, name: str, axis: int | None, blocks: Iterable[Indices]) -> Stats:
-        """Of the samples in these blocks of rows."""
+    def compute_stats(self, name: str, axis: int | None, rows: Rows, quantiles: ArrayLike | None) -> Stats:
+        """Of the samples in these rows."""
         column = self.column(name)
-        if column is None:
-            return stats_of(name, *self.field(name), axis, (self._positions(name, rows, np.empty) for rows in blocks))
-        return self._column_stats(name, column, axis, (self.column_rows(column, rows) for rows in blocks))
 
-    def _column_stats(self, name: str, column: Column, axis: int | None, blocks: Iterable[Indices]) -> Stats:
-        def values() -> Iterator[Array | SparseRows | list[Any]]:
-            for rows in blocks:
-                if column.encoding.sparse:
-                    yield self.store.reader(column).take_sparse(rows)
+        def blocks() -> Iterator[Block]:
+            for at in in_blocks(rows.total, samples_in_pass(column.row_bytes() if column else self.row_bytes(name))):
+                if column is None:
+                    yield self.values(name, rows.lookup(at), np.empty)
                 else:
-                    yield self._take(column, rows, np.empty)
+                    yield self._block(column, self.column_rows(column, rows.lookup(at)))
 
-        return stats_of(name, *self.field(name), axis, values())
+        return stats_of(name, *self.field(name), axis, blocks, quantiles)
+
+    def _block(self, column: Column, rows: Indices) -> Block:
+        if column.encoding.sparse:
+            return self.store.reader(column).take_sparse(rows)
+        return self._take(column, rows, np.empty)
 
     def stats(self, name: str) -> Stats:
         """What `--stats` stored for a field, or should have."""
@@ -221,8 +225,8 @@ class Fields:
             return {key: np.array(value, int if "count" in key else float).tolist() for key, value in stored}
         if name not in self._recomputed:
             column = manifest.fields[name]
-            blocks = in_blocks(column.rows, samples_in_pass(column.row_bytes()))
-            self._recomputed[name] = self._column_stats(name, column, self._stats_axis(name), blocks)
+            blocks = (self._block(column, at) for at in in_blocks(column.rows, samples_in_pass(column.row_bytes())))
+            self._recomputed[name] = stats_of(name, *self.field(name), self._stats_axis(name), lambda: blocks)
         return copy.deepcopy(self._recomputed[name])
 
     def _stats_axis(self, name: str) -> int | None:

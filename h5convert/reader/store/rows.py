@@ -18,6 +18,7 @@ IndexLike = slice | Sequence[Any] | np.ndarray[Any, Any]
 BLOCK_ROWS = 1 << 16
 # Listed rows share a base in groups of 2**6. The base costs a bit a row, and a group of a split spans under 2**16.
 GROUP_BITS = 6
+_RUN_BYTES = 16
 
 
 def positions(indices: IndexLike, length: int) -> Indices:
@@ -118,6 +119,14 @@ class Rows(ABC):
         """The longest runs that stay within a segment."""
         single_rows = (SegmentRuns(rows, np.ones_like(rows), run_of(segment_starts, rows)) for rows in self.blocks())
         return SegmentRuns.end_to_end(block.joined() for block in single_rows).joined()
+
+    def compact(self) -> "Rows":
+        """The same rows as runs, if that takes less memory than a list."""
+        most = self.total // _RUN_BYTES
+        if sum(np.count_nonzero(np.diff(rows) != 1) for rows in self.blocks()) > most:
+            return self
+        runs = self.runs(np.array([0, np.iinfo(np.int64).max]))
+        return Rows.of_runs(runs.firsts, runs.lengths)
 
     def identity(self) -> str:
         """Saved loader states hold this, so it never changes: the hash of the rows as int64."""

@@ -1,13 +1,15 @@
 """Statistics of a field's values as the reader gives them."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Array
 from h5convert.common.moments import Accumulator
+from h5convert.common.quantiles import Quantiles
 from h5convert.common.words import format_shape
 from h5convert.errors import InvalidArgument
 from h5convert.format.sparse import SparseRows
@@ -16,14 +18,18 @@ Stats = dict[str, Any]
 """`count`, `nan_count`, `min`, `max`, `mean` and `std`: each a number, or a list with one for each index of an axis."""
 
 
+Block = Array | SparseRows | list[Any]
+
+
 def stats_of(
     name: str,
     dtype: np.dtype[Any],
     shape: tuple[int | None, ...],
     axis: int | None,
-    blocks: Iterable[Array | SparseRows | list[Any]],
+    blocks: Callable[[], Iterable[Block]],
+    quantiles: ArrayLike | None = None,
 ) -> Stats:
-    """Of the samples in `blocks`, which have this type and shape."""
+    """Of the samples that `blocks` gives, which have this type and shape. For quantiles it is called several times."""
     if dtype.kind not in "biuf":
         kind = {"U": "text", "S": "bytes"}.get(dtype.kind, dtype.name)
         raise InvalidArgument(f"statistics need real numbers, and {name!r} is {kind}.")
@@ -31,19 +37,38 @@ def stats_of(
     if axis is not None:
         axis, width = _axis_and_width(name, shape, axis)
 
-    accumulator = Accumulator(axis, width)
-    sparse_rows = 0
-    for block in blocks:
-        if isinstance(block, SparseRows):
-            accumulator.add_sparse(block.values, block.indices)
-            sparse_rows += len(block)
-        elif isinstance(block, list):
-            _add_ragged(accumulator, name, block, axis)
-        else:
-            accumulator.add(block)
-    if sparse_rows:
-        accumulator.add_zeros(sparse_rows, shape[0] or 0)
-    return accumulator.stats()
+    def one_pass(takers: Sequence[Accumulator | Quantiles]) -> None:
+        sparse_rows = 0
+        for block in blocks():
+            if isinstance(block, SparseRows):
+                sparse_rows += len(block)
+                for taker in takers:
+                    taker.add_sparse(block.values, block.indices)
+                continue
+            for array in _arrays_of_ragged(name, block, axis) if isinstance(block, list) else [block]:
+                for taker in takers:
+                    taker.add(array)
+        for taker in takers if sparse_rows else ():
+            taker.add_zeros(sparse_rows, shape[0] or 0)
+
+    moments = Accumulator(axis, width)
+    if quantiles is None:
+        one_pass([moments])
+        return moments.stats()
+    search = Quantiles(_checked(quantiles), dtype, axis, width)
+    one_pass([moments, search])
+    search.end_pass()
+    while not search.is_done:
+        one_pass([search])
+        search.end_pass()
+    return moments.stats() | {"quantiles": search.result()}
+
+
+def _checked(quantiles: ArrayLike) -> Array:
+    shares = np.ravel(quantiles)
+    if not len(shares) or shares.dtype.kind not in "iuf" or not ((shares >= 0) & (shares <= 1)).all():
+        raise InvalidArgument(f"quantiles must be numbers from 0 to 1, such as [0.01, 0.99], not {quantiles!r}.")
+    return shares.astype(np.float64)
 
 
 def _axis_and_width(name: str, shape: tuple[int | None, ...], axis: int) -> tuple[int, int]:
@@ -56,14 +81,14 @@ def _axis_and_width(name: str, shape: tuple[int | None, ...], axis: int) -> tupl
     return axis % len(shape), width
 
 
-def _add_ragged(accumulator: Accumulator, name: str, samples: list[Any], axis: int | None) -> None:
+def _arrays_of_ragged(name: str, samples: list[Any], axis: int | None) -> Iterator[Array]:
     if axis is None:
         while samples and isinstance(samples[0], list):
             samples = [item for sample in samples for item in sample]
         if samples:
-            accumulator.add(np.concatenate(samples, axis=None))
+            yield np.concatenate(samples, axis=None)
         return
     for sample in samples:
         if isinstance(sample, list):
             raise InvalidArgument(f"a sample of {name!r} is a list of arrays, so its statistics take no axis.")
-        accumulator.add(sample[None])
+        yield sample[None]

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
-from h5convert.common.runs import offsets_of
+from h5convert.common.texts import Texts
 from h5convert.common.words import decode, nearest
 from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.manifest import SOURCE_INDEX, Column
@@ -119,15 +119,10 @@ class Tables:
     def files(self) -> list[str]:
         return self.names("sources")
 
-    def paths(self, roots: Indices) -> list[str]:
-        """There may be millions of roots, so their paths are not kept as objects, which workers would copy."""
-        text, ends = self._paths
-        return [text[start:end] for start, end in zip(ends[roots].tolist(), ends[roots + 1].tolist(), strict=True)]
-
     @cached_property
-    def _paths(self) -> tuple[str, Indices]:
-        names = self.names("roots")
-        return "".join(names), offsets_of(np.fromiter(map(len, names), np.int64, len(names)))
+    def paths(self) -> Texts:
+        """Of the roots, of which there may be millions."""
+        return Texts(self.names("roots"))
 
     def matching(self, table: Owner, patterns: Patterns) -> Array:
         """For each segment, whether its path or file is one of these names or matches one of these globs."""

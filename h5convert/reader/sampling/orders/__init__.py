@@ -8,11 +8,12 @@ from h5convert.reader.sampling.orders.balanced import Balanced
 from h5convert.reader.sampling.orders.base import Lookup, Order, Sampling, shuffled_order, stored_order
 from h5convert.reader.sampling.orders.block import block_order
 from h5convert.reader.sampling.orders.bucketed import Bucketed
+from h5convert.reader.sampling.orders.foreground import Foreground
 from h5convert.reader.sampling.orders.groups import segment_order
 from h5convert.reader.sampling.orders.stream import stream_order
 from h5convert.reader.sampling.orders.weighted import Weighted
 
-__all__ = ["Balanced", "Bucketed", "Lookup", "Order", "Sampling", "Shuffle", "Weighted", "order_of"]
+__all__ = ["Balanced", "Bucketed", "Foreground", "Lookup", "Order", "Sampling", "Shuffle", "Weighted", "order_of"]
 
 Shuffle = bool | str | Sampling
 
@@ -39,6 +40,6 @@ def order_of(dataset: Sized, shuffle: Shuffle, block_size: int | None) -> Order:
     except (KeyError, TypeError):
         names = ", ".join(f'"{name}"' if isinstance(name, str) else str(name) for name in NAMED)
         raise InvalidArgument(
-            f"shuffle must be {names}, Weighted(...), Balanced(...) or Bucketed(...), not {shuffle!r}."
+            f"shuffle must be {names}, Weighted(...), Balanced(...), Bucketed(...) or Foreground(...), not {shuffle!r}."
         ) from None
     return make(dataset, block_size)

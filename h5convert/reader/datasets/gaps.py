@@ -1,0 +1,148 @@
+"""Gaps in time between rows: those that `spacing` keeps windows off, and those that deserve a warning."""
+
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from h5convert.common.memory import Array, Indices
+from h5convert.common.words import count
+from h5convert.errors import InvalidArgument
+from h5convert.model.clocks import NANOSECONDS
+from h5convert.reader.datasets.base import require_one_value
+from h5convert.reader.datasets.shards import ShardDataset
+from h5convert.reader.store.rows import in_blocks
+
+Step = float | np.timedelta64 | timedelta
+Spacing = Mapping[str, Step | tuple[Step, Step]]
+"""By field: the step from one row to the next, or the least and the most."""
+
+_PANDAS_UNITS = {
+    "date": "days",
+    "datetime64[s]": "seconds",
+    "datetime64[ms]": "milliseconds",
+    "datetime64[us]": "microseconds",
+    "datetime64[ns]": "nanoseconds",
+    "datetime64": "nanoseconds",
+}
+_TOLERANCE = 0.25  # of the usual step. Months differ by less, and so do the times of a sensor
+_ROUNDING = 1e-6  # of a step. Times that were stored as floats are off by less
+
+
+def rows_after_gaps(dataset: ShardDataset, spacing: Spacing, run_starts: Indices) -> Indices:
+    """The positions that do not follow the one before by the step of every field."""
+    if not isinstance(spacing, Mapping):
+        raise InvalidArgument(f'spacing must be like {{"time": np.timedelta64(6, "h")}}, not {spacing!r}.')
+    found = [np.empty(0, np.int64)]
+    for name, step in spacing.items():
+        require_one_value(dataset, name, "spacing")
+        ends = step if isinstance(step, tuple | list) and len(step) == 2 else (step, step)
+        in_months = all(isinstance(end, np.timedelta64) and np.datetime_data(end.dtype)[0] in "YM" for end in ends)
+        least, most = sorted(_amount(dataset, name, end, in_months) for end in ends)
+        fits_somewhere = False
+        example = None
+        for at, times in _times_in_blocks(dataset, name):
+            steps = _steps(times.astype("M8[M]").view(np.int64) if in_months else times)
+            slack = _ROUNDING * abs(most)
+            if times.dtype.kind == "f":  # the later the time, the coarser
+                slack = np.clip(2 * np.spacing(np.abs(times[1:])), slack, _TOLERANCE * abs(most))
+            fits = (least - slack <= steps) & (steps <= most + slack)
+            within = ~np.isin(at + 1, run_starts)
+            found.append(at[~fits] + 1)
+            fits_somewhere |= bool(fits[within].any())
+            if within.any():
+                example = np.quantile(_steps(times)[within], 0.5, method="lower")
+        if example is not None and not fits_somewhere:
+            raise InvalidArgument(
+                f"{dataset.store.path}: no two rows are {step} apart in {name!r}, which advances by about "
+                f"{_duration(example, _unit_of(dataset, name) or '')}. Give the step from one row to the next, or a "
+                "pair of the least and the most. To skip rows, give the window as offsets, such as [0, 6, 12]."
+            )
+    return np.concatenate(found)
+
+
+def _amount(dataset: ShardDataset, name: str, step: Any, in_months: bool) -> float:
+    """A step in the terms of `_steps`."""
+    kind = dataset.field_of(name).dtype.kind
+    unit = _unit_of(dataset, name)
+    is_duration = isinstance(step, np.timedelta64 | timedelta)
+    if in_months and kind == "M":
+        return float(step / np.timedelta64(1, "M"))
+    if is_duration and not in_months and unit in NANOSECONDS:
+        return float(np.timedelta64(step) / np.timedelta64(NANOSECONDS[unit], "ns"))
+    if not is_duration and kind in "iuf" and isinstance(step, int | float | np.number):
+        return float(step)
+    raise InvalidArgument(
+        f"{dataset.store.path}: spacing has the step {step!r} for {name!r}, which is "
+        f'{dataset.field_of(name).dtype.name}. Give a duration for times, as in np.timedelta64(6, "h"), and a number '
+        "for numbers."
+    )
+
+
+def _times_in_blocks(dataset: ShardDataset, name: str) -> Iterator[tuple[Indices, Array]]:
+    """All positions but the last, with their values and that of the position after them."""
+    for at in in_blocks(len(dataset) - 1):
+        yield at, np.asarray(dataset.values(name, np.append(at, at[-1] + 1))).reshape(-1)
+
+
+def _unit_of(dataset: ShardDataset, name: str) -> str | None:
+    """Of the steps of a field of times."""
+    if dataset.field_of(name).dtype.kind in "Mm":
+        return "nanoseconds"
+    attrs = dataset.field_attrs.get(name, {})
+    # pandas stores an index of dates as integers.
+    kind = attrs.get("index_kind" if name.endswith("/index") and "index_kind" in attrs else "kind")
+    unit, since, _ = "".join(map(str, np.ravel(attrs.get("units", "")))).partition(" since ")
+    return _PANDAS_UNITS.get(str(kind)) or (unit.lower().removesuffix("s") + "s" if since else None)
+
+
+def gap_warning(dataset: ShardDataset, run_starts: Indices) -> str | None:
+    """What to say if time does not advance evenly within these runs of rows. Only a field of times is read."""
+    for name, column in dataset.store.manifest.fields.items():
+        encoding = column.encoding
+        is_number = encoding.uniform and encoding.shape == () and column.per == "sample"
+        unit = _unit_of(dataset, name) if is_number and np.dtype(encoding.dtype).kind in "iufM" else None
+        if unit and (message := _gaps_in(dataset, name, unit, run_starts)):
+            return message
+    return None
+
+
+def _gaps_in(dataset: ShardDataset, name: str, unit: str, run_starts: Indices) -> str | None:
+    usual = 0.0
+    steps_seen = gaps = widest_at = 0
+    widest = 0.0
+    for at, times in _times_in_blocks(dataset, name):
+        steps = _steps(times)
+        within = ~np.isin(at + 1, run_starts) & ~np.isnan(steps)
+        steps, at = steps[within], at[within]
+        if not usual and (steps > 0).any():
+            usual = float(np.quantile(steps[steps > 0], 0.5, method="lower"))
+        odd = np.flatnonzero(np.abs(steps - usual) > _TOLERANCE * usual)
+        steps_seen += len(steps)
+        gaps += len(odd)
+        if len(odd) and abs(steps[worst := odd[np.abs(steps[odd]).argmax()]]) >= abs(widest):
+            widest, widest_at = steps[worst], at[worst]
+    if not gaps or 2 * gaps > steps_seen:  # events have no usual step
+        return None
+    return (
+        f"windows step over {count(gaps, 'gap')} in {name!r}, which usually advances by {_duration(usual, unit)}. The "
+        f"widest is {_duration(widest, unit)}, after row {widest_at:,}. To keep windows off them, give "
+        f"spacing={{{name!r}: STEP}}."
+    )
+
+
+def _steps(times: Array) -> Array:
+    """As floats, and for datetime64 in nanoseconds. They are NaN beside a time that is missing."""
+    if times.dtype.kind in "Mm":
+        return np.asarray(np.diff(times) / np.timedelta64(1, "ns"))
+    return np.diff(times.astype(np.float64 if times.dtype.kind == "f" else np.int64)).astype(np.float64)
+
+
+def _duration(amount: float, unit: str) -> str:
+    """In the largest unit of which it is at least one."""
+    if unit in NANOSECONDS:
+        nanoseconds = amount * NANOSECONDS[unit]
+        unit = next((name for name, size in NANOSECONDS.items() if abs(nanoseconds) >= size), unit)
+        amount = nanoseconds / NANOSECONDS[unit]
+    return f"{amount:g} {unit.removesuffix('s') if amount == 1 else unit}".rstrip()
