@@ -243,6 +243,30 @@ def recordings(folder: Path, rng: np.random.Generator) -> None:
 
 
 @cached
+def visits(folder: Path, rng: np.random.Generator) -> None:
+    """Ten million rows of 64 bytes, each of one of 100,000 patients, in no order."""
+    with h5py.File(folder / "0.h5", "w") as file:
+        file["x"] = rng.random((10_000_000, 16), np.float32)
+        file["patient"] = rng.choice(10**9, 100_000, replace=False)[rng.integers(100_000, size=10_000_000)]
+
+
+@cached
+def organs(folder: Path, rng: np.random.Generator) -> None:
+    """Eight noisy int16 volumes of about 200 cubed, whose labels mark three small balls."""
+    for number in range(8):
+        shape = tuple(rng.integers(160, 240, 3))
+        label = np.zeros(shape, np.uint8)
+        for kind, radius in enumerate((24, 12, 4), 1):
+            centre = rng.integers(shape)
+            label[
+                sum((axis - at) ** 2 for axis, at in zip(np.indices(shape, sparse=True), centre, strict=True))
+                < radius**2
+            ] = kind
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            file.update(x=rng.normal(100.0 * label, 12).astype(np.int16), label=label)
+
+
+@cached
 def scans(folder: Path, rng: np.random.Generator) -> None:
     """Four int16 volumes of 256 cubed like those of CT: air around smooth, noisy tissue. In gzip chunks of 32 cubed."""
     from scipy.ndimage import gaussian_filter, zoom
