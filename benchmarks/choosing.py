@@ -42,17 +42,18 @@ def foreground(setup: Setup) -> Iterator[Row]:
 
 def joining(setup: Setup) -> Iterator[Row]:
     with setup.output("out", on_disk=True) as out:
-        convert(workloads.visits(setup.data), out)
-        plain = ShardDataset(out)
+        convert(workloads.visits(setup.data), out, fields=["x", "patient", "third=patient"])
+        plain, stored = ShardDataset(out, fields=["x", "patient"]), ShardDataset(out)
         samples = pd.DataFrame({"patient": plain.column("patient")})
         table = samples.drop_duplicates().assign(label=lambda frame: frame["patient"] % 10)
         sides = partial(plain.join, table, "patient"), partial(pd.merge, samples, table, "left", "patient")
         joined = sides[0]()
         agree(joined.column("label"), sides[1]()["label"], "pandas")
         times = in_turns({side: partial(seconds, side) for side in sides}, setup.repeat, out)
-        rates = rates_of([ShardLoader(view, 1024) for view in (joined, plain)], 2 * setup.repeat, out, key="x")
+        rates = rates_of([ShardLoader(view, 1024) for view in (joined, plain, stored)], 2 * setup.repeat, out, key="x")
     yield faster("a join, against pandas.merge", *times.values(), 0.5)
-    yield more("the joined view, against the plain one", *rates, 0.9)
+    yield more("the joined view, against the plain one", rates[0], rates[1], 0.9)
+    yield more("the same, against a view with such a third field stored", rates[0], rates[2])
 
 
 def quantiles(setup: Setup) -> Iterator[Row]:

@@ -107,7 +107,7 @@ def first_batch(setup: Setup) -> Iterator[Row]:
 
 def many_sources(setup: Setup) -> Iterator[Row]:
     with setup.output("linked", on_disk=True) as out:
-        convert(workloads.many_chunks(setup.data), out, link=True)
+        convert(workloads.many_chunks(setup.data), out, root="/", link=True)
         trials = {
             "open": lambda: float(subprocess.check_output([sys.executable, "-c", OPEN_WITH_FEW_FILES, out])),
             "memory": lambda: memory_growth(ShardLoader(ShardDataset(out), 256, workers=2, epoch_size=100_000)),
