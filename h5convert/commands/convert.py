@@ -22,6 +22,7 @@ from h5convert.commands.options import (
 )
 from h5convert.errors import BadSource, Failed
 from h5convert.events import Listener, Report
+from h5convert.format.codecs import CODECS, UNCOMPRESSED
 from h5convert.hdf5.find.discover import Found, discover
 from h5convert.model.options import Request
 from h5convert.model.selector import Several
@@ -116,9 +117,9 @@ def convert(
             Kind.BY_FIELD,
             STORAGE,
             "CODEC",
-            "[FIELD=]NAME[:LEVEL]. For Zarr: zstd (default), blosc-lz4 or none. "
+            f"[FIELD=]NAME[:LEVEL]. For Zarr: {', '.join(CODECS)} or {UNCOMPRESSED}; zstd is the default. "
             "For a field of pixels also png, or the lossy jpeg. Repeatable.",
-            choices=["zstd", "blosc-lz4", "none"],
+            choices=[*CODECS, UNCOMPRESSED],
         ),
     ] = None,
     chunk_shape: Annotated[
