@@ -13,9 +13,11 @@ from h5convert.model.catalog import Node, Root
 from h5convert.model.labels import Declarations, Genes
 from h5convert.model.structures import categories_of, picked
 
+_NONE_IN_COMMON = "{} and the others have no gene in common. Do some use symbols, and some ids?"
 
-def with_the_same_genes(roots: Sequence[Root], declared: Declarations, how: str) -> list[Root]:
-    """The same roots, with their matrices and their annotations of genes rearranged."""
+
+def with_the_same_genes(roots: Sequence[Root], declared: Declarations, how: str) -> tuple[list[Root], list[str]]:
+    """The same roots, with their matrices and their annotations of genes rearranged; and warnings."""
     if len(roots) > 1 and (odd := next((root for root in roots if not declared.genes.get(root.file)), None)):
         raise Refused(f"{odd.place}: --genes is for AnnData, MuData, 10x and Loom files, and this names no genes.")
     aligned = [root._replace(nodes=dict(root.nodes), kept=root.kept and dict(root.kept)) for root in roots]
@@ -24,20 +26,20 @@ def with_the_same_genes(roots: Sequence[Root], declared: Declarations, how: str)
         for genes in declared.genes.get(root.file, ()):
             if any(_is_below(node, genes.matrices) for node in root.nodes.values()):
                 by_matrices.setdefault(genes.matrices, []).append((root, genes))
+    warnings = []
     for members in by_matrices.values():
-        if len({genes.names for _, genes in members}) > 1:
-            _align(members, how)
-    return aligned
+        if len({genes.names for _, genes in members}) > 1 and (apart := _align(members, how)):
+            warnings.append(_NONE_IN_COMMON.format(apart.place))
+    return aligned, list(dict.fromkeys(warnings))
 
 
-def _align(members: Sequence[tuple[Root, Genes]], how: str) -> None:
+def _align(members: Sequence[tuple[Root, Genes]], how: str) -> Root | None:
+    """Gives the first root, if any, whose genes are in no other list."""
     lists = {genes.names: _distinct_names(root, genes) for root, genes in members}
     counts = Counter(chain.from_iterable(lists.values()))
     names = [name for name, count in counts.items() if how == "union" or count == len(lists)]
     if not names:
-        raise Refused(
-            f"{members[0][0].place} and the others have no gene in common. Do some use symbols, and some ids?"
-        )
+        raise Refused(_NONE_IN_COMMON.format(members[0][0].place))
     picks = {key: np.array([own.get(name, -1) for name in names]) for key, own in lists.items()}
 
     annotations: dict[str, list[tuple[Root, Node, Indices]]] = {}
@@ -58,6 +60,8 @@ def _align(members: Sequence[tuple[Root, Genes]], how: str) -> None:
         for root, node, own in holders:
             assert root.kept
             root.kept[name] = _completed(node, own, donors)
+    apart = {key for key, own in lists.items() if all(counts[name] == 1 for name in own)}
+    return next((root for root, genes in members if genes.names in apart), None)
 
 
 def _distinct_names(root: Root, genes: Genes) -> dict[str, int]:

@@ -56,9 +56,10 @@ def select(scans: Sequence[Scan], selector: Selector, declared: Declarations) ->
             f"{some([root.place for root in roots], 3) or scans[0].file}: there is no data to convert: "
             "no dataset is left to be a field. `h5convert inspect` shows what is there."
         )
+    disagreements: list[str] = []
     if selector.genes:
-        roots = with_the_same_genes(roots, declared, selector.genes)
-    disagreements = agreement.differing_labels(roots, declared, selector)  # first: other genes also mean other shapes
+        roots, disagreements = with_the_same_genes(roots, declared, selector.genes)
+    disagreements += agreement.differing_labels(roots, declared, selector)  # first: other genes mean other shapes too
     roles = assign_roles(roots, selector)
     if len(roles.of) > MOST_COLUMNS:
         raise Refused(

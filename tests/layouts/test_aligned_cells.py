@@ -121,3 +121,12 @@ def test_modalities_are_aligned_by_obsmap(tuning, store, lacking):
         assert ds.column(f"mod/{key}/obs/_index") == ds.column("obs/_index") == list(joined.obs_names)
         kinds = {code: name for name, code in ds.enums[f"mod/{key}/obs/kind/codes"].items()}
         assert [kinds[code] for code in ds.column(f"mod/{key}/obs/kind/codes")] == list(joined.obs["kind"])
+
+
+def test_a_union_of_files_with_no_gene_in_common_is_questioned():
+    for number, genes in enumerate([["g1", "g2"], ["g2", "g3"], ["E8", "E9"]]):
+        cells(np.random.default_rng(0), [f"a{number}"], genes).write_h5ad(f"{number}.h5ad")
+    ds, printed = converted("*.h5ad", "--genes", "union")
+    assert ds.fields["X"].shape == (5,)
+    assert "2.h5ad and the others have no gene in common" in printed
+    assert "no gene in common" in str(inspected("*.h5ad"))

@@ -183,3 +183,12 @@ def test_names_that_share_no_key_pair_by_position_with_a_note():
         write(f"y/{number}.h5", {"y": [number]})
     ds, printed = converted("x", "-f", "x", "-f", "y=y/*.h5::y")
     assert "share no key" in printed and ds.column("y").tolist() == [0, 1]
+
+
+def test_the_folder_of_a_file_that_is_a_sample_becomes_a_field():
+    for number in range(12):
+        path = f"raw/{('train', 'test')[number % 2]}/{('cat', 'dog')[number // 6]}/{number}.h5"
+        write(path, {"image": np.full((32, 32, 3), number // 6, "u1")})
+    ds = as_suggested(inspected("raw"))
+    kinds = [ds.enums["folder"][name] for name in ("cat", "dog")]
+    equal(ds.column("folder"), np.take(kinds, ds.column("image")[:, 0, 0, 0]))

@@ -187,3 +187,26 @@ def test_inspect_keeps_the_condition_in_its_command(tmp_path):
     assert "--where @v" in text
     assert "2 more left out by --where" in text
     assert "--skip-bad" not in text
+
+
+@pytest.mark.parametrize(
+    ("segments", "shape", "crop"), [("ends:done", (9,), "[-1]"), ("ends:done", (9,), "[-1:]"), ("axis", (3, 3), "[-1]")]
+)
+def test_a_crop_is_not_taken_for_one_in_each_episode(tmp_path, segments, shape, crop):
+    arrays = {"rewards": np.arange(9).reshape(shape), "done": (np.arange(9) % 3 == 2).reshape(shape)}
+    source = write(tmp_path / "a.h5", arrays)
+    with pytest.raises(H5ConvertError, match="not in each episode"):
+        convert(source, tmp_path / "out", segments=segments, where=[f"rewards{crop} > 4"])
+
+
+def test_stacked_episodes_are_chosen_by_their_last_step(tmp_path):
+    source = write(tmp_path / "a.h5", {"rewards": np.arange(9).reshape(3, 3)})
+    convert(source, tmp_path / "out", segments="axis", where=["rewards[:, -1] > 4"])
+    assert ShardDataset(tmp_path / "out").column("rewards").tolist() == [3, 4, 5, 6, 7, 8]
+
+
+def test_another_spelling_of_a_time_is_named(tmp_path):
+    source = episodes(tmp_path / "a.h5", ["2021-01-01T00:00:00Z", "2021-01-01"])
+    with pytest.warns(H5ConvertWarning, match="tells '2021-01-01T00:00:00Z' from '2021-01-01'"):
+        convert(source, tmp_path / "out", root="ep*", where=["@v == 2021-01-01"])
+    assert kept(tmp_path / "out") == [1]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import write
 
-from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, ShardLoader, Windows, convert
+from h5convert import Balanced, H5ConvertError, H5ConvertWarning, ShardDataset, ShardLoader, Windows, convert
 
 quiet = pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
 
@@ -121,3 +121,39 @@ def test_a_state_tells_other_anchors_and_gaps_apart(tmp_path):
     options = [{"anchors": [0, 1]}, {"anchors": [0, 2]}, {"spacing": {"t": 1}}, {"spacing": {"t": 2}}]
 
     assert len({Windows(ds, 2, **each).identity() for each in options}) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message", "windows"),
+    [
+        ({"anchors": [1, 2, 3], "stride": 2}, "2 of 3 anchors give no window.*stride", 1),
+        ({"anchors": np.zeros(10, bool)}, "names no row", 0),
+        ({"spacing": {"t": 4}, "pad": "edge"}, "only 1 of 9 pairs of rows are 4 apart", 10),
+    ],
+)
+def test_a_choice_that_leaves_little_is_named(tmp_path, options, message, windows):
+    ds = dataset(tmp_path, np.delete(np.arange(0, 22, 2), 5))
+    with pytest.warns(H5ConvertWarning, match=message):
+        assert len(Windows(ds, 2, **options)) == windows
+
+
+def test_flags_that_are_no_booleans_are_not_taken_for_indices_in_silence(tmp_path):
+    ds = dataset(tmp_path, np.arange(6))
+    flags = np.array([0, 1, 1, 0, 1, 1], "u1")
+    with pytest.raises(H5ConvertError, match=r"astype\(bool\)"):
+        Windows(ds, 2, anchors=flags)
+    with pytest.warns(H5ConvertWarning, match=r"astype\(bool\)"):
+        assert ds.select(flags).column("t").tolist() == np.arange(6)[flags].tolist()
+
+
+def test_habits_from_other_libraries_get_their_remedy(tmp_path):
+    ds = dataset(tmp_path, np.arange(6))
+    with pytest.raises(IndexError, match=r"not False.*np\.array"):
+        ds.select(ds.column("_file") == "0.h5")
+    with pytest.raises(H5ConvertError, match=r"ds\.join"):
+        ds.split([0.5, 0.5], stratify=np.arange(6) % 2)
+    with pytest.raises(TypeError, match="ShardSampler"):
+        iter(Balanced("t"))
+    for window in (2, {"_index": 2}):
+        with pytest.raises(H5ConvertError, match=r": \[0\]}"):
+            ShardLoader(Windows(ds, window), 2, shuffle=Balanced("t"))

@@ -253,3 +253,9 @@ def test_what_cannot_be_cut_is_refused_with_a_remedy(tmp_path):
     ds.transform = dict
     with pytest.raises(H5ConvertError, match="transform"):
         patches[0]
+
+
+def test_a_box_that_forgets_the_colours_is_told_of_them(tmp_path):
+    convert(write(tmp_path / "a.h5", {"image": np.zeros((2, 20, 30, 3), "u1")}), tmp_path / "out")
+    with pytest.raises(H5ConvertError, match=r"colours a length too: \(8, 8, 3\)"):
+        Patches(ShardDataset(tmp_path / "out"), (8, 8))

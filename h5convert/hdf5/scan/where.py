@@ -35,10 +35,16 @@ def subject_values(
     except IndexError as error:
         raise Unfit(f"it does not fit the shape {format_shape(node.shape)} of {node.full_path}: {error}.") from None
     size = math.prod(cropped.shape)
+    takes_one_row = bool(node.shape) and (size == 1 < math.prod(node.shape) or len(cropped.box[0]) == 1 < node.shape[0])
+    if has_episodes and takes_one_row and condition.subject.attribute is None:
+        raise Unfit(
+            f"a crop counts in all of {node.full_path}, and not in each episode of --segments. Name a dataset with one "
+            "value for each episode; or convert them all, and use ds.select with a mask."
+        )
     if size > 1 and not (has_episodes and size in cropped.shape):
         raise Unfit(
             f"{node.full_path} has the shape {format_shape(cropped.shape)}, and --where needs one value for a whole "
-            f"segment, such as '{condition.subject.name}[-1]'. To choose among rows, convert them all, and use "
+            f"segment, such as '{condition.subject.text}[-1]'. To choose among rows, convert them all, and use "
             "ds.select with a mask."
         )
     return read(node, cropped.box).reshape(-1)
@@ -96,7 +102,7 @@ def _text_passes(condition: Condition, text: str, warn: Callable[[str], None]) -
     if condition.operator in ("==", "!="):
         is_equal = text in condition.values
         for wanted in () if is_equal else condition.values:
-            if wanted.casefold() == text.casefold() or (number is not None and number == number_in(wanted)):
+            if _meaning(wanted) == _meaning(text):
                 warn(f"--where {condition.text!r} tells {text!r} from {wanted!r}. If both are meant, use `in A,B`")
         return is_equal == (condition.operator == "==")
     if not text:  # which is how many files say that a value is missing
@@ -111,6 +117,12 @@ def _text_passes(condition: Condition, text: str, warn: Callable[[str], None]) -
         f"{text!r} and {wanted!r} are not both numbers, nor both dates like 2020-12-31, so neither comes first. "
         "Name the values that are wanted, with `in A,B`."
     )
+
+
+def _meaning(text: str) -> object:
+    """The same for two spellings of a number, a time or a word."""
+    number, time = number_in(text), time_in(text)
+    return number if number is not None else _in_utc(time) if time else text.casefold()
 
 
 def spelled(condition: Condition, values: Array) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from h5convert.common.words import some
@@ -118,6 +119,8 @@ def _labels(cut: Cut) -> tuple[list[str], list[str]]:
         are_numbered = len({stem(unit.root) for unit in grouping.units}) == 1
         if not are_numbered or grouping.member(ITSELF).is_numbers:
             fields.append(f"{'dataset' if are_numbered else 'label'}=@@root")
+    if cut.axis is None and _lie_in_classes(grouping):
+        fields.append("folder=@@folder")
     if (cut.axis is not None and ITSELF not in cut.takes) or len(grouping.complete) < 2:
         return fields, []
     values: dict[str, list[Any]] = {}  # by the `-f` that names them
@@ -136,6 +139,15 @@ def _labels(cut: Cut) -> tuple[list[str], list[str]]:
     left_out = [name for name in own if not any(each in (name, f"{name}:float64") for each in taken)]
     warning = f"these attributes are in no sample: {some(left_out)}. Add those that are labels with -f"
     return fields + taken, [warning] if left_out else []
+
+
+def _lie_in_classes(grouping: Grouping) -> bool:
+    """Whether the units are files in a few folders, as in `cat/7.h5` and `dog/8.h5`."""
+    if grouping.is_in_files or grouping.paired or "folder" in grouping.shapes:
+        return False
+    folders = {PurePath(unit.file).parent.name for unit in grouping.complete}
+    are_few = 1 < len(folders) <= len(grouping.complete) / 2
+    return are_few and not all(split_of("", "", folder) for folder in folders)
 
 
 def _cast(values: list[Any]) -> str | None:

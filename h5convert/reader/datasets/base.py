@@ -58,6 +58,7 @@ class BatchDataset(ABC):
 
     transform: Transform | None
     as_tuple: bool
+    one_value_remedy = "Choose a field with one number or text for each sample."
     _last_origin: TransformName | None = None
 
     @abstractmethod
@@ -256,8 +257,7 @@ def require_one_value(dataset: BatchDataset, name: str, purpose: str) -> None:
     if any(length != 1 for length in shape):
         what = "is ragged" if None in shape else f"has the shape {format_shape(shape)}"
         raise InvalidArgument(
-            f"{purpose} needs one value for each sample, but the field {name!r} {what}. "
-            "Choose a field with one number or text for each sample."
+            f"{purpose} needs one value for each sample, but the field {name!r} {what}. {dataset.one_value_remedy}"
         )
 
 

@@ -1,5 +1,6 @@
 """Gaps in time between rows: those that `spacing` keeps windows off, and those that deserve a warning."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices
 from h5convert.common.words import count
-from h5convert.errors import InvalidArgument
+from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.model.clocks import NANOSECONDS
 from h5convert.reader.datasets.base import require_one_value
 from h5convert.reader.datasets.shards import ShardDataset
@@ -27,6 +28,7 @@ _PANDAS_UNITS = {
     "datetime64": "nanoseconds",
 }
 _TOLERANCE = 0.25  # of the usual step. Months differ by less, and so do the times of a sensor
+_FEW = 0.25  # of the steps. If fewer fit the spacing, it is likely a mistake
 _ROUNDING = 1e-6  # of a step. Times that were stored as floats are off by less
 
 
@@ -40,7 +42,7 @@ def rows_after_gaps(dataset: ShardDataset, spacing: Spacing, run_starts: Indices
         ends = step if isinstance(step, tuple | list) and len(step) == 2 else (step, step)
         in_months = all(isinstance(end, np.timedelta64) and np.datetime_data(end.dtype)[0] in "YM" for end in ends)
         least, most = sorted(_amount(dataset, name, end, in_months) for end in ends)
-        fits_somewhere = False
+        fitting = total = 0
         example = None
         for at, times in _times_in_blocks(dataset, name):
             steps = _steps(times.astype("M8[M]").view(np.int64) if in_months else times)
@@ -50,15 +52,20 @@ def rows_after_gaps(dataset: ShardDataset, spacing: Spacing, run_starts: Indices
             fits = (least - slack <= steps) & (steps <= most + slack)
             within = ~np.isin(at + 1, run_starts)
             found.append(at[~fits] + 1)
-            fits_somewhere |= bool(fits[within].any())
+            fitting += int(fits[within].sum())
+            total += int(within.sum())
             if within.any():
                 example = np.quantile(_steps(times)[within], 0.5, method="lower")
-        if example is not None and not fits_somewhere:
-            raise InvalidArgument(
-                f"{dataset.store.path}: no two rows are {step} apart in {name!r}, which advances by about "
+        if example is not None and fitting < _FEW * total:
+            rows = f"only {fitting:,} of {total:,} pairs of rows" if fitting else "no two rows"
+            message = (
+                f"{dataset.store.path}: {rows} are {step} apart in {name!r}, which advances by about "
                 f"{_duration(example, _unit_of(dataset, name) or '')}. Give the step from one row to the next, or a "
                 "pair of the least and the most. To skip rows, give the window as offsets, such as [0, 6, 12]."
             )
+            if not fitting:
+                raise InvalidArgument(message)
+            warnings.warn(message, H5ConvertWarning, stacklevel=3)
     return np.concatenate(found)
 
 
@@ -76,7 +83,7 @@ def _amount(dataset: ShardDataset, name: str, step: Any, in_months: bool) -> flo
     raise InvalidArgument(
         f"{dataset.store.path}: spacing has the step {step!r} for {name!r}, which is "
         f'{dataset.field_of(name).dtype.name}. Give a duration for times, as in np.timedelta64(6, "h"), and a number '
-        "for numbers."
+        "for numbers. Times whose `units` differ between the files need --decode."
     )
 
 

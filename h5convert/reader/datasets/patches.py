@@ -22,6 +22,7 @@ from h5convert.reader.store.fields import Field
 from h5convert.reader.store.store import Store
 
 CORNER = "_corner"
+_COLOURS = 4  # at most
 PREFETCHED_SAMPLE_BYTES = 4 << 20  # from a bucket, larger samples are not fetched whole for the sake of one box
 
 
@@ -94,6 +95,8 @@ class Patches(BatchDataset):
         example = tuple(extents[(extents < (1 if self._fills else self.box)).any(axis=1).argmax()].tolist())
         remedy = "" if self._fills else ' A smaller box, or pad="zero", would use them.'
         if not self.grid.total:
+            if example[-1] <= _COLOURS < self.box[-1]:
+                remedy = f" A box lies on the last axes, so give colours a length too: {(*self.box, example[-1])}."
             raise InvalidArgument(f"a box of {self.box} fits no sample: the first has {example}.{remedy}")
         warnings.warn(
             f"{small:,} of {len(self.dataset):,} samples give no patch, since a box of {self.box} does not fit them: "

@@ -29,7 +29,7 @@ from h5convert.reader.datasets.getters import new_rng
 from h5convert.reader.datasets.splits import as_labels, split_rows, split_segments
 from h5convert.reader.store.fields import Field, Fields
 from h5convert.reader.store.joins import JoinedFields, On
-from h5convert.reader.store.rows import IndexLike, Rows, in_blocks
+from h5convert.reader.store.rows import IndexLike, Rows, in_blocks, mistaken_mask
 from h5convert.reader.store.segments import Segments, rows_in_segments, segment_runs
 from h5convert.reader.store.side_arrays import LazyArray
 from h5convert.reader.store.statistics import Stats
@@ -182,6 +182,8 @@ class ShardDataset(BatchDataset):
 
         `rows` is a slice, indices or a mask. `file` and `path` are each a glob, or a list of globs and names.
         """
+        if rows is not None and (message := mistaken_mask(rows, len(self))):
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
         view = self if rows is None else self._view(self._rows.take(rows))
         if file is None and path is None:
             return view
@@ -217,6 +219,8 @@ class ShardDataset(BatchDataset):
             )
         labels = None
         if stratify is not None:
+            if not isinstance(stratify, str):
+                raise InvalidArgument("stratify is the name of a field. Make your values one with ds.join.")
             require_one_value(self, stratify, "stratify")
             labels = as_labels(stratify, self.column(stratify))
         split = split_rows if by == "row" else split_segments

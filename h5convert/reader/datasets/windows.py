@@ -17,7 +17,7 @@ from h5convert.reader.datasets.base import BatchDataset
 from h5convert.reader.datasets.gaps import Spacing, gap_warning, rows_after_gaps
 from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.reader.store.fields import Field
-from h5convert.reader.store.rows import Bitmap, IndexLike, Rows, in_blocks, positions, run_of
+from h5convert.reader.store.rows import Bitmap, IndexLike, Rows, in_blocks, mistaken_mask, positions, run_of
 from h5convert.reader.store.store import Store
 
 MASK = "_mask"
@@ -46,6 +46,8 @@ class Windows(BatchDataset):
     another, but never over rows that a view leaves out. With `spacing={field: step}` it ends wherever that field does
     not advance by the step, or by something between a pair of steps.
     """
+
+    one_value_remedy = "Give it one offset in the window, as in {FIELD: [0]}."
 
     def __init__(
         self,
@@ -104,14 +106,16 @@ class Windows(BatchDataset):
             warnings.warn(message, H5ConvertWarning, stacklevel=2)
 
     def _windows_at(self, anchors: IndexLike, back: int) -> tuple[Rows, list[str]]:
-        """The numbers of the windows of these rows, and a warning if some rows have none."""
+        """The numbers of the windows of these rows, and warnings if some rows have none."""
+        if problem := mistaken_mask(anchors, len(self.dataset)):
+            raise InvalidArgument(f"anchors: {problem}")
         try:
             rows = positions(anchors, len(self.dataset))
         except IndexError as error:
             raise InvalidArgument(f"anchors are rows of the dataset that is given: {error}.") from None
         total = int(self._window_starts[-1])
         kept = Bitmap(total)
-        unfit = 0
+        unfit = skipped = 0
         for block in in_blocks(len(rows)):
             at = rows[block]
             run = run_of(self._run_starts, at)
@@ -119,13 +123,16 @@ class Windows(BatchDataset):
             fits = (windows_before >= 0) & (at + back < self._run_starts[run + 1])
             kept.add((self._window_starts[run] + windows_before)[fits & (off_stride == 0)])
             unfit += int(np.count_nonzero(~fits))
+            skipped += int(np.count_nonzero(fits & (off_stride > 0)))
         is_mask = isinstance(anchors, slice) or np.asarray(anchors).dtype == bool
-        message = (
-            f"{unfit:,} of {count(len(rows), 'anchor')} give no window, since they lie too near a gap or the end of a "
-            'segment. pad="edge" or pad="zero" would use them.'
-        )
-        is_notable = unfit > (_NOTABLE_SHARE * len(rows) if is_mask else 0)
-        return kept.pick(Rows.of_runs([0], [total])).compact(), [message] if is_notable else []
+        of_all = f"of {count(len(rows), 'anchor')} give no window, since they lie"
+        messages = [] if len(rows) else ["anchors names no row, so there is no window."]
+        if unfit > (_NOTABLE_SHARE * len(rows) if is_mask else 0):
+            remedy = 'pad="edge" or pad="zero" would use them.'
+            messages.append(f"{unfit:,} {of_all} too near a gap or the end of a segment. {remedy}")
+        if skipped and not is_mask:
+            messages.append(f"{skipped:,} {of_all} between the steps of the stride. stride=1 would use them.")
+        return kept.pick(Rows.of_runs([0], [total])).compact(), messages
 
     def _rows_left_out(self, lengths: Indices, back: int) -> Iterator[str]:
         span = self._front + back + 1
@@ -180,6 +187,11 @@ class Windows(BatchDataset):
             dtype, shape = self.dataset.field_of(name)
             fields[name] = Field(dtype, (len(offsets), *shape))
         return fields
+
+    def field_of(self, name: str) -> Field:
+        if name not in self.offsets and name in self.dataset.fields:
+            raise InvalidArgument(f"there is no field {name!r} in the window. Add it, as in {{{name!r}: [0]}}.")
+        return super().field_of(name)
 
     def rows_of(self, name: str, at: Indices) -> WindowRows:
         """Which rows of the dataset these windows take of a field."""

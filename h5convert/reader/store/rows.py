@@ -29,7 +29,8 @@ def positions(indices: IndexLike, length: int) -> Indices:
     if array.dtype == bool and array.shape == (length,):
         return np.flatnonzero(array)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise IndexError(f"indices must be a slice, a list of integers, or a mask of {length} booleans")
+        hint = "" if array.ndim else f", not {indices!r}. To compare a column of text, make it an np.array first"
+        raise IndexError(f"indices must be a slice, a list of integers, or a mask of {length} booleans{hint}")
     if not array.size:
         return np.empty(0, np.int64)
 
@@ -39,6 +40,16 @@ def positions(indices: IndexLike, length: int) -> Indices:
         raise IndexError(f"index {high if high >= length else low} is out of range for {length} samples")
     array = array.astype(np.int64, copy=False)
     return array % length if low < 0 else array
+
+
+def mistaken_mask(indices: IndexLike, length: int) -> str | None:
+    """What to say of a flag for each row that is no boolean. As in numpy, it stands for the rows 0 and 1."""
+    if isinstance(indices, slice) or length < 3:
+        return None
+    array = _as_array(indices)
+    if array.shape != (length,) or array.dtype.kind not in "iu" or array.min() < 0 or array.max() > 1:
+        return None
+    return f"{length:,} integers that are 0 or 1 are indices of the first two rows. For a mask, use .astype(bool)."
 
 
 def _as_array(indices: Sequence[Any] | Array) -> Array:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -41,6 +41,10 @@ class Sampling(ABC):
     @abstractmethod
     def order_of(self, dataset: Sized) -> Order:
         """Read and check whatever the order needs to know of the dataset."""
+
+    def __iter__(self) -> NoReturn:
+        name = type(self).__name__
+        raise TypeError(f"{name} is an order, not a sampler. Use sampler=ShardSampler(ds, shuffle={name}(...)).")
 
 
 class StoredOrder(Order):
