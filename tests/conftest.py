@@ -8,8 +8,12 @@ from tuning import tiny_values
 
 pytest_plugins = ["buckets"]
 
-# A test file that runs as a script finds `support` too.
+# A test file that runs as a script finds `support` too, and every new process finds `sitecustomize`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+
+# The tests take every core, so the idle threads of numpy and torch would only spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+gc.set_threshold(50_000)  # the libraries of the tests have millions of objects, and each full collection walks them
 
 
 def pytest_configure(config):

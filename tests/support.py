@@ -34,8 +34,21 @@ def cli(*arguments, code=0, **options):
     return done
 
 
-def cli_json(*arguments, **options):
-    return json.loads(cli(*arguments, "--json", **options).stdout)
+def invoke(*arguments, code=0):
+    """The same in this process, which saves its start."""
+    from typer.testing import CliRunner
+
+    from h5convert.cli.app import app
+
+    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert "error: unexpected" not in done.stderr, done.stderr
+    assert done.exit_code == code, done.output
+    return done
+
+
+def cli_json(*arguments, code=0, **options):
+    """With `options` for its process, it is the real command."""
+    return json.loads((cli if options else invoke)(*arguments, "--json", code=code, **options).stdout)
 
 
 def published(out):

@@ -12,7 +12,7 @@ import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
-from support import cli, cli_json, write
+from support import cli_json, invoke, write
 from torch.utils.data import DataLoader
 
 from h5convert import H5ConvertError, Patches, ShardDataset, ShardLoader, Windows, convert, pad_collate
@@ -127,7 +127,7 @@ def test_bgr_swaps_red_and_blue(tmp_path, rng, kind):
 )
 def test_mixed_kinds_read_as_the_widest(tmp_path, rng, kinds, mode):
     files = [encoded(rng, kind=kind) for kind in kinds]
-    done = cli("convert", save(tmp_path / "a.h5", files), "-o", tmp_path / "out", "-f", "x:image", "--shard-size", 1)
+    done = invoke("convert", save(tmp_path / "a.h5", files), "-o", tmp_path / "out", "-f", "x:image", "--shard-size", 1)
     assert f"all read as {mode}" in done.stderr
     assert_all_equal(ShardDataset(tmp_path / "out").column("x"), [pillow(file, mode) for file in files])
 
@@ -196,7 +196,7 @@ def test_an_episode_of_images_is_one_sample(tmp_path, out, rng, shuffle):
 def test_a_dataset_for_each_image(tmp_path, rng):
     files = [encoded(rng) for _ in range(30)]
     source = write(tmp_path / "a.h5", {f"train/{at}.jpg": np.frombuffer(file, "u1") for at, file in enumerate(files)})
-    cli(*cli_json("inspect", source)["command"], "-o", tmp_path / "out")
+    invoke(*cli_json("inspect", source)["command"], "-o", tmp_path / "out")
     assert_all_equal(ShardDataset(tmp_path / "out").column("data"), list(map(pillow, files)))
 
 
@@ -339,13 +339,13 @@ def test_ragged_pixels_are_encoded(tmp_path, out, rng, codec):
 def test_jpeg_reports_its_loss_and_verify_still_catches_a_wrong_image(tmp_path, out, rng):
     values = np.array([picture(rng, 32, 32) for _ in range(6)])
     source = write(tmp_path / "a.h5", {"x": values})
-    assert "PSNR" in cli("convert", source, "-o", out, "--codec", "x=JPG:80", "--shard-size", "8k").stdout
+    assert "PSNR" in invoke("convert", source, "-o", out, "--codec", "x=JPG:80", "--shard-size", "8k").stdout
     decoded = np.array(list(map(pillow, ShardDataset(out, decode_images=False).column("x"))))
     np.testing.assert_array_equal(ShardDataset(out).column("x"), decoded)
     worst = 10 * np.log10(255**2 / np.square(decoded - values.astype(float)).mean((1, 2, 3)).max())
     again = convert(out=out)
     assert again.up_to_date and again.fields["x"]["worst_psnr"] == pytest.approx(worst, abs=0.01)
-    assert "but for what JPEG loses in x" in cli("verify", out, "--source").stdout
+    assert "but for what JPEG loses in x" in invoke("verify", out, "--source").stdout
     with h5py.File(source, "r+") as file:
         file["x"][4, :4, :4] += 9
     assert "row 4 differs" in cli_json("verify", out, "--source", code=1)["problems"][0]

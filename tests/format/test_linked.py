@@ -11,7 +11,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 from PIL import Image
-from support import cli, cli_json, write
+from support import cli_json, invoke, write
 from torch.utils.data import DataLoader
 
 from h5convert import H5ConvertError, Patches, ShardDataset, ShardLoader, Windows, convert, pad_collate
@@ -279,7 +279,7 @@ def test_the_commands_say_what_is_linked(tmp_path):
     source = write(tmp_path / "a.h5", {"x": np.zeros((100, 50), "f4"), "name": ["a"] * 100})
     found = cli_json("inspect", source)["link"]
     assert (found["linked"], list(found["copied"]), found["saved_bytes"]) == (["x"], ["name"], 20_000)
-    assert "about as fast as npy" in cli("inspect", source).stdout
-    printed = cli("convert", source, "-o", tmp_path / "out", "--link").stdout
+    assert "about as fast as npy" in invoke("inspect", source).stdout
+    printed = invoke("convert", source, "-o", tmp_path / "out", "--link").stdout
     assert "linked" in printed and "copied: its values are text" in printed
-    assert f"depends on 1 file: {source}" in cli("info", tmp_path / "out").stdout
+    assert f"depends on 1 file: {source}" in invoke("info", tmp_path / "out").stdout

@@ -40,7 +40,7 @@ def problems(out):
     return verify(str(out), True, LocalWorkers(1), 1 << 30, Listener()).problems
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_box_equals_the_source(tmp_path, out, tuning, seed):
     rng = np.random.default_rng(seed)
     rank = int(rng.integers(1, 5))

@@ -4,18 +4,15 @@ import json
 import shlex
 
 import numpy as np
-from typer.testing import CliRunner
+from support import invoke
 
 from h5convert import ShardDataset
-from h5convert.cli.app import app
 
 equal = np.testing.assert_array_equal
 
 
 def run(*arguments, code=0):
-    done = CliRunner().invoke(app, [*map(str, arguments), "--jobs", "1"], catch_exceptions=False)
-    assert done.exit_code == code, done.output
-    return done
+    return invoke(*arguments, "--jobs", "1", code=code)
 
 
 def inspected(*arguments, code=0):

@@ -5,7 +5,7 @@ import operator
 import h5py
 import numpy as np
 import pytest
-from support import cli, cli_json, write
+from support import cli_json, invoke, write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 
@@ -153,7 +153,7 @@ def test_episodes_inside_arrays(tmp_path, rule, sample, link, tuning):
     np.testing.assert_array_equal(ds.column("first"), xs[goods][:, 0, 0].repeat(4 if sample == "row" else 1))
     assert (report.segments, report.filtered) == (goods.sum(), (~goods).sum())
     assert [segment.file for segment in ds.segments] == [f"{number}.h5" for number in np.nonzero(goods)[0]]
-    cli("verify", tmp_path / "out", "--source")
+    invoke("verify", tmp_path / "out", "--source")
 
 
 def test_a_value_for_each_row_of_episodes_is_refused(tmp_path):
@@ -168,13 +168,13 @@ def test_it_is_a_build_step(tmp_path):
         write(tmp_path / f"in/{number}.h5", {"x": np.full((4, 2), number)}, {"success": number != 1})
     command = ["convert", tmp_path / "in", "-o", tmp_path / "out", "--where", "@success"]
 
-    assert "1 more left out by --where" in (done := cli(*command)).stdout + done.stderr
+    assert "1 more left out by --where" in (done := invoke(*command)).stdout + done.stderr
     again = cli_json(*command)
     assert (again["up_to_date"], again["filtered"], again["sources"]) == (True, 1, 2)
     assert cli_json("info", tmp_path / "out")["filtered"] == 1
 
     write(tmp_path / "in/1.h5", {"x": np.full((4, 2), 1)}, {"success": True})
-    cli(*command, "--check", code=1)
+    invoke(*command, "--check", code=1)
     assert cli_json(*command)["filtered"] == 0
     assert kept(tmp_path / "out") == [0, 1, 2]
 
@@ -182,7 +182,7 @@ def test_it_is_a_build_step(tmp_path):
 def test_inspect_keeps_the_condition_in_its_command(tmp_path):
     source = episodes(tmp_path / "a.h5", [1, 0, 1, 1, 0, 1])
 
-    text = cli("inspect", source, "--where", "@v").stdout
+    text = invoke("inspect", source, "--where", "@v").stdout
 
     assert "--where @v" in text
     assert "2 more left out by --where" in text
