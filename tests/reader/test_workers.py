@@ -11,6 +11,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 
 import h5py
@@ -186,11 +187,12 @@ def test_an_rng_can_spawn_and_be_kept(shards):
 
 
 class Unpicklable(Exception):
-    def __init__(self, first, second):
-        super().__init__(f"{first} and {second}")
+    def __init__(self, message):
+        super().__init__(message)
+        self.lock = threading.Lock()
 
 
-@pytest.mark.parametrize(("error", "arrives"), [(KeyError("lost"), KeyError), (Unpicklable("lost", 2), H5ConvertError)])
+@pytest.mark.parametrize(("error", "arrives"), [(KeyError("lost"), KeyError), (Unpicklable("lost"), H5ConvertError)])
 def test_an_exception_reaches_the_loop_in_its_turn_with_its_traceback(shards, error, arrives):
     def the_transform_that_fails(sample):
         if sample["y"] == 25:
