@@ -8,7 +8,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/demo.py .demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

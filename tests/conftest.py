@@ -22,8 +22,10 @@ def pytest_configure(config):
         compileall.compile_dir(Path(__file__).parent.parent / "h5convert", quiet=2)
 
 
-def pytest_collection_finish():
-    """By now torch and the rest are imported. A collection that walks them after a fork copies every page."""
+@pytest.fixture(scope="module", autouse=True)
+def frozen_libraries():
+    """Keeps what is imported by now from later collections, which after a fork would copy every page of it."""
+    gc.collect()
     gc.freeze()
 
 

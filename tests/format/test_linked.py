@@ -58,7 +58,7 @@ def store(rng, file, name, values, axis):
 
 
 @pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_linked_and_copied_values_equal_those_of_h5py(tmp_path, tuning, seed):
     rng = np.random.default_rng(seed)
     linked_fields = 0

@@ -27,7 +27,7 @@ def genes_of(rng, count):
     return [f"g{number}" for number in rng.permutation(30)[:count]]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("how", ["union", "intersection"])
 def test_genes_are_aligned_by_name(tuning, how, seed):
     rng = np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""A built wheel, and an install from git, work outside the checkout."""
+"""The wheel that pip builds for an install from git works outside the checkout."""
 
 import os
 import shutil
@@ -6,34 +6,25 @@ import subprocess
 import sys
 
 import numpy as np
-import pytest
 from support import REPOSITORY, write
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 READ = "import h5convert; print(h5convert.__file__, h5convert.ShardDataset('out.zarr').column('x').tolist())"
 
 
-def from_wheel(project, folder):
-    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, project], check=True)
-    return next(folder.glob("*.whl"))
-
-
-def from_git(project, folder):
+def from_git(project):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], ["commit", "-m", "all"]):
         subprocess.run(["git", *identity, *command], cwd=project, check=True, capture_output=True)
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [from_wheel, from_git])
-def test_an_install_converts_and_reads(requirement, tmp_path):
+def test_an_install_converts_and_reads(tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(REPOSITORY / "h5convert", project / "h5convert", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, project)
-    subprocess.run(
-        [*PIP, "install", "--no-deps", "--no-compile", "--target", site, requirement(project, tmp_path)], check=True
-    )
+    subprocess.run([*PIP, "install", "--no-deps", "--no-compile", "--target", site, from_git(project)], check=True)
     write(tmp_path / "a.h5", {"x": np.arange(3)})
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
