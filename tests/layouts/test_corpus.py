@@ -256,6 +256,12 @@ def steps_of(dimension):
     return lambda file: (len(file[dimension]), on_dimension(file, dimension))
 
 
+def own_attributes(group):
+    """Those in which the members of the group differ."""
+    every = [member.attrs for member in group.values()]
+    return {name for name in every[0] if len({attrs[name] for attrs in every}) > 1}
+
+
 def loom(file):
     return file["matrix"].shape[1], {"matrix"} | members(file, "col_attrs")
 
@@ -303,7 +309,7 @@ DATA_SETS = {
 }
 # The same for those that plain `convert` refuses, with the command to run.
 DATA_SETS_WITH_A_COMMAND = {
-    "ml-eqtransformer/guy_WHAR_aug_30s.hdf5": lambda file: (len(file["data"]), {"data", "trace_start_time"}),
+    "ml-eqtransformer/guy_WHAR_aug_30s.hdf5": lambda file: (len(file["data"]), {"data"} | own_attributes(file["data"])),
     "hdfgroup-hdfview/cadchftickdata.h5": lambda file: (sum(map(len, file.values())), words("Time Bid Ask", "data/")),
 }
 
