@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import pytest
 import scipy.sparse
-from support import cli, cli_json, published, write
+from support import cli, cli_json, invoke, published, write
 from typer.testing import CliRunner
 
 from h5convert import convert
@@ -193,11 +193,11 @@ def test_the_command(raw, tmp_path):
     build(raw, out := tmp_path / "out")
     assert "every value equals its source" in cli("verify", out, "--source").stdout
     flip(shard := out / "x/00000001.npy")
-    done = cli("verify", out, code=1)
+    done = invoke("verify", out, code=1)
     assert (done.stdout, str(shard) in done.stderr) == ("", True)
     verdict = cli_json("verify", out, code=1)
     assert (verdict["ok"], len(verdict["problems"])) == (False, 1)
-    assert "no output here" in cli("verify", tmp_path / "absent", code=2).stderr
+    assert "no output here" in invoke("verify", tmp_path / "absent", code=2).stderr
 
 
 def run_json(*arguments):

@@ -1,6 +1,5 @@
 """Every command and snippet in the README and the docs runs as written."""
 
-import json
 import os
 import re
 import runpy
@@ -15,15 +14,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from support import REPOSITORY, write
+from support import REPOSITORY, cli_json, invoke, write
 from torch.utils.data import ConcatDataset, DataLoader
-from typer.testing import CliRunner
 
 from h5convert import ShardDataset
-from h5convert.cli.app import app
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- needs [^\n]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
+PLAIN_COMMAND = re.compile(r"h5convert( +([\w@%+=:,./-]+|'[^']*'))+( +# .*)?")  # a shell would only split it
 
 
 def blocks(page):
@@ -88,7 +86,8 @@ def run(command, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_a_page_runs_as_written(page, tmp_path):
+def test_a_page_runs_as_written(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     make_sources(tmp_path)
     own_inputs = Path(__file__).with_name(f"inputs_{page.stem.lower().replace('-', '_')}.py")
     if own_inputs.exists():
@@ -100,6 +99,9 @@ def test_a_page_runs_as_written(page, tmp_path):
     for language, code in blocks(page):
         if language == "make":
             (tmp_path / "Makefile").write_text(code)
+        elif page.parent.name == "docs" and all(map(PLAIN_COMMAND.fullmatch, code.splitlines())):
+            for line in code.splitlines():
+                invoke(*shlex.split(line, comments=True)[1:])
         elif language == "sh":
             run(["bash", "-euc", code.replace("8786", port)], tmp_path)
         else:
@@ -118,7 +120,7 @@ def test_every_layout_gives_the_same_samples_when_linked(tmp_path, monkeypatch):
     copies, links, linked_fields = [], [], 0
     for *command, out in commands:
         for datasets, options in ((copies, [f"copied-{out}"]), (links, [f"linked-{out}", "--link"])):
-            report = json.loads(CliRunner().invoke(app, [*command, *options, "--json"]).stdout)
+            report = cli_json(*command, *options)
             datasets.append(ShardDataset(options[0]))
         linked_fields += len(report["linked"])
     assert linked_fields > len(commands)

@@ -12,7 +12,7 @@ import sys
 import h5py
 import numpy as np
 import pytest
-from support import cli, published, write
+from support import cli, invoke, published, write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 from h5convert.errors import BadSource
@@ -170,7 +170,7 @@ def test_skip_bad_leaves_out_damaged_text_and_the_output_verifies(tmp_path):
     write(tmp_path / "raw/good.h5", {"x": words})
     write_damaged(tmp_path / "raw/bad.h5", words)
     assert convert(tmp_path / "raw", tmp_path / "out", skip_bad=True).samples == 300
-    cli("verify", tmp_path / "out", "--source")
+    invoke("verify", tmp_path / "out", "--source")
 
 
 @pytest.mark.parametrize("compression", ["gzip", "lzf"])

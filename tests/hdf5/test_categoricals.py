@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 import pytest
-from support import cli, write
+from support import invoke, write
 
 from h5convert import H5ConvertError, ShardDataset, convert
 
@@ -70,7 +70,7 @@ def test_shards_follow_the_numbering_when_sources_are_added(tmp_path):
     assert update() == (1, [0, 1, 2, 0])
     write_kinds(tmp_path / "a.h5", ["z", "y"], [0, 0])
     assert update() == (0, [0, 0, 2, 1, 0, 2])
-    cli("verify", tmp_path / "out", "--source")
+    invoke("verify", tmp_path / "out", "--source")
 
 
 def test_a_code_without_a_name_is_refused(tmp_path):

@@ -8,7 +8,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 from h5py import h5d, h5p, h5s, h5t
-from support import cli, write
+from support import cli, invoke, write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 
@@ -236,7 +236,7 @@ def test_verify_is_not_fooled_by_a_loss_that_reads_as_the_same_values(request, k
     (tmp_path / "2.bin").write_bytes(bytes(138))
     convert(source, tmp_path / "out")
     (tmp_path / part).write_bytes(b"")
-    assert part in cli("verify", tmp_path / "out", "--source", code=1).stderr
+    assert part in invoke("verify", tmp_path / "out", "--source", code=1).stderr
 
 
 def test_compact_storage(source):

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from h5py import h5d, h5p, h5s, h5t
-from support import cli, meaning, write
+from support import invoke, meaning, write
 
 from h5convert import H5ConvertError, ShardDataset, convert
 
@@ -69,9 +69,9 @@ def test_sequences_of_either_byte_order(source, compression, dtype):
 def test_verify_is_not_fooled_by_big_endian_sequences(source):
     out = source.with_name("out")
     converted(write_sequences(source, ">i4", [[1, 2, 3], [4]]), out)
-    cli("verify", out, "--source")
+    invoke("verify", out, "--source")
     write_sequences(source, ">i4", [[1 << 24, 2 << 24, 3 << 24], [4 << 24]])  # h5py reads these as 1, 2, 3 and 4
-    assert "row 0" in cli("verify", out, "--source", code=1).stderr
+    assert "row 0" in invoke("verify", out, "--source", code=1).stderr
 
 
 def test_text_comes_back_as_str(source, out, compression):

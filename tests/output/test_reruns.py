@@ -14,7 +14,7 @@ import h5py
 import killing
 import numpy as np
 import pytest
-from support import cli, cli_json, published, write
+from support import cli_json, invoke, published, write
 
 from h5convert import H5ConvertError, H5ConvertWarning, Listener, ShardDataset, convert
 
@@ -156,7 +156,7 @@ def test_with_no_source_it_is_made_as_before(monkeypatch):
     os.utime("project/raw/0.h5")
     assert convert(out="project/out").up_to_date
     assert convert(out="project/out", format="npy").format == "npy"
-    assert "no record" in cli("convert", "-o", "nowhere", code=2).stderr
+    assert "no record" in invoke("convert", "-o", "nowhere", code=2).stderr
 
 
 def test_a_config_file_lies_under_the_keywords(monkeypatch):
@@ -194,7 +194,7 @@ def test_an_unknown_feature_is_refused_by_name_and_an_unknown_key_is_not():
     for attempt in (values, lambda: convert("raw", "out")):
         with pytest.raises(H5ConvertError, match=r"needs 'holograms'\. Upgrade"):
             attempt()
-    assert "damaged" not in cli("verify", "out", code=2).stderr
+    assert "damaged" not in invoke("verify", "out", code=2).stderr
 
 
 def test_an_output_is_stale_when_a_folder_that_it_names_is_renamed():

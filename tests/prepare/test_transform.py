@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 from prepared import SELECTION, assert_same, reshape, write_episodes
-from support import COMMAND, cli, cli_json, published, write
+from support import COMMAND, cli, cli_json, invoke, published, write
 
 from h5convert import H5ConvertError, Listener, ShardDataset, convert
 
@@ -318,7 +318,7 @@ def test_an_empty_list_takes_the_type_of_the_other_values(raw, tmp_path, out, fi
         assert sample["ids"].tolist() == [7] * n
         assert sample["words"] == ["a"] * n
         assert sample["boxes"].tolist() == [[1, 2, 3, 4]] * n
-    cli("verify", out, "--source", "--transform", "lists.py:lists", "-j", 1)
+    invoke("verify", out, "--source", "--transform", "lists.py:lists", "-j", 1)
 
 
 def test_a_mistyped_field_is_told_the_real_ones(raw):

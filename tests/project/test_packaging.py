@@ -24,7 +24,10 @@ def test_an_install_converts_and_reads(tmp_path):
     shutil.copytree(REPOSITORY / "h5convert", project / "h5convert", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, project)
-    subprocess.run([*PIP, "install", "--no-deps", "--no-compile", "--target", site, from_git(project)], check=True)
+    subprocess.run(
+        [*PIP, "install", "--no-deps", "--no-compile", "--no-build-isolation", "--target", site, from_git(project)],
+        check=True,
+    )
     write(tmp_path / "a.h5", {"x": np.arange(3)})
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}

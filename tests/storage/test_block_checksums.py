@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import cli, published, write
+from support import invoke, published, write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, ShardLoader, convert
 
@@ -107,7 +107,7 @@ def test_verify_reports_a_damaged_file_of_checksums(tmp_path):
     convert_small(tmp_path, tmp_path / "out")
     side_file = largest((tmp_path / "out" / CHECKSUMS).rglob("*"))
     flip(side_file)
-    done = cli("verify", tmp_path / "out", "-j", 1, code=1)
+    done = invoke("verify", tmp_path / "out", "-j", 1, code=1)
     assert side_file.relative_to(tmp_path / "out").as_posix() in done.stdout + done.stderr
 
 
