@@ -41,14 +41,14 @@ def invoke(*arguments, code=0):
     from h5convert.cli.app import app
 
     done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert "Traceback" not in done.stderr, done.stderr
     assert "error: unexpected" not in done.stderr, done.stderr
     assert done.exit_code == code, done.output
     return done
 
 
-def cli_json(*arguments, code=0, **options):
-    """With `options` for its process, it is the real command."""
-    return json.loads((cli if options else invoke)(*arguments, "--json", code=code, **options).stdout)
+def cli_json(*arguments, code=0):
+    return json.loads(invoke(*arguments, "--json", code=code).stdout)
 
 
 def published(out):

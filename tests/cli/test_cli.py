@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import COMMAND, cli, write
+from support import COMMAND, cli, cli_json, invoke, write
 from typer.testing import CliRunner
 
 import h5convert
@@ -28,91 +28,78 @@ def project(tmp_path, monkeypatch):
     Path("raw/README").write_text("hello")
 
 
-def run(*arguments, code=0):
-    """The command, without the start-up time of a process."""
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    assert "Traceback" not in result.stderr
-    assert "error: unexpected" not in result.stderr
-    return result
-
-
-def run_json(*arguments, code=0):
-    return json.loads(run(*arguments, "--json", code=code).stdout)
-
-
 def test_version():
     assert cli("--version").stdout == f"h5convert {h5convert.__version__}\n"
 
 
 @pytest.mark.parametrize("command", ["convert", "inspect", "info", "verify", "bench"])
 def test_help(command):
-    assert command in run("--help").stdout
-    assert {"--json", "--quiet", "--debug"} <= set(run(command, "-h").stdout.split())
+    assert command in invoke("--help").stdout
+    assert {"--json", "--quiet", "--debug"} <= set(invoke(command, "-h").stdout.split())
 
 
 def test_a_conversion_tells_the_roles_and_the_result():
-    done = run(*CONVERT)
+    done = invoke(*CONVERT)
     assert done.stderr == ""
     assert "60 samples in 2 segments from 2 files (1 other file ignored)" in done.stdout
     assert re.search(r"obs/image +uint8 +\(1000\) +field", done.stdout)
     assert re.search(r"classes .* side array", done.stdout)
     assert "out: wrote 3 npy shards and reused 0" in done.stdout
-    assert run(*CONVERT).stdout == "out is up to date: 60 samples in 3 shards\n"
+    assert invoke(*CONVERT).stdout == "out is up to date: 60 samples in 3 shards\n"
 
 
 def test_check_and_the_reason_for_a_rebuild():
-    assert "there is no output yet" in run(*CONVERT, "--check", code=1).stdout
-    run(*CONVERT)
-    assert "up to date" in run(*CONVERT, "--check").stdout
+    assert "there is no output yet" in invoke(*CONVERT, "--check", code=1).stdout
+    invoke(*CONVERT)
+    assert "up to date" in invoke(*CONVERT, "--check").stdout
     Path("raw/1.h5").touch()
-    assert "raw/1.h5 changed" in run(*CONVERT, "--check", code=1).stdout
-    assert run_json(*CONVERT, "--check", code=1)["reasons"] == ["raw/1.h5 changed"]
-    assert "out is out of date: raw/1.h5 changed" in run(*CONVERT).stderr
+    assert "raw/1.h5 changed" in invoke(*CONVERT, "--check", code=1).stdout
+    assert cli_json(*CONVERT, "--check", code=1)["reasons"] == ["raw/1.h5 changed"]
+    assert "out is out of date: raw/1.h5 changed" in invoke(*CONVERT).stderr
 
 
 def test_a_dry_run_prints_the_plan():
     for ending in ("would write 3 npy shards and reuse 0\n", "would write 0 npy shards and reuse 3\n"):
-        plan = run(*CONVERT, "--dry-run").stdout
+        plan = invoke(*CONVERT, "--dry-run").stdout
         assert "obs/image" in plan
         assert plan.endswith(ending)
-        run(*CONVERT)
+        invoke(*CONVERT)
 
 
 def test_json_is_one_object_alone():
     Path("raw/2.h5").touch()
     for written, reused in ((3, 0), (0, 3)):
-        report = run_json(*CONVERT, "--skip-bad")
+        report = cli_json(*CONVERT, "--skip-bad")
         assert (report["samples"], report["shards_written"], report["shards_reused"]) == (60, written, reused)
         [skipped] = report["skipped"]
         assert (skipped["file"], skipped["path"], "empty" in skipped["reason"]) == ("2.h5", "", True)
-    failure = run_json(*CONVERT, code=2)
+    failure = cli_json(*CONVERT, code=2)
     assert (failure["exit_code"], "2.h5" in failure["error"]) == (2, True)
 
 
 def test_quiet_leaves_only_warnings_and_errors():
     for arguments in (CONVERT, CONVERT, (*CONVERT, "--force"), ("info", "out"), ("verify", "out", "-j1")):
-        assert run(*arguments, "--quiet").output == ""
+        assert invoke(*arguments, "--quiet").output == ""
     Path("raw/2.h5").touch()
     for flags, code, start in (((), 2, "error: "), (("--skip-bad",), 0, "warning: ")):
-        done = run(*CONVERT, "-q", *flags, code=code)
+        done = invoke(*CONVERT, "-q", *flags, code=code)
         assert (done.stdout, done.stderr.startswith(start)) == ("", True)
 
 
 def test_info(out):
-    run("convert", "raw", "-o", out.name, "--shard-size", "20kb", "--stats", "label", "-j1")
-    info = run_json("info", out.name)
+    invoke("convert", "raw", "-o", out.name, "--shard-size", "20kb", "--stats", "label", "-j1")
+    info = cli_json("info", out.name)
     image = info["fields"]["obs/image"]
     files = [path for path in (out / "obs/image").rglob("*") if path.is_file() and path.name != "zarr.json"]
     assert (info["samples"], info["source_files"], info["attrs"]) == (60, ["0.h5", "1.h5"], {"license": "CC0"})
     assert (image["dtype"], image["shape"], image["bytes"], image["shards"]) == ("uint8", [1000], 60000, len(files))
     assert image["stored_bytes"] == sum(path.stat().st_size for path in files)
     assert info["stats"]["label"]["mean"] == 14.5
-    text = run("info", out.name).stdout
+    text = invoke("info", out.name).stdout
     for fact in ("60 samples", "obs/image", f"{len(files)} shards", "58.6 KiB", "0.h5, 1.h5", "license", "14.5"):
         assert fact in text
     files[0].unlink()
-    assert f"{files[0]}: this shard is missing" in run("info", out.name, code=2).stderr
+    assert f"{files[0]}: this shard is missing" in invoke("info", out.name, code=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -128,8 +115,8 @@ def test_info(out):
     ],
 )
 def test_sizes_as_people_type_them(text, size):
-    run(*CONVERT, "--shard-size", text)
-    assert run_json("info", "out")["options"]["shard_size"] == size
+    invoke(*CONVERT, "--shard-size", text)
+    assert cli_json("info", "out")["options"]["shard_size"] == size
 
 
 @pytest.mark.parametrize(
@@ -156,7 +143,7 @@ def test_sizes_as_people_type_them(text, size):
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
 def test_mistakes_are_refused(arguments, message):
-    done = run(*CONVERT, *arguments, code=2)
+    done = invoke(*CONVERT, *arguments, code=2)
     assert re.search(message, done.stderr), done.stderr
     assert done.stdout == ""
     assert not os.path.exists("out")
@@ -164,7 +151,7 @@ def test_mistakes_are_refused(arguments, message):
 
 @pytest.mark.parametrize("arguments", ["convert raw", "convert -o out", "info raw", "info absent", "verify raw"])
 def test_incomplete_commands_are_refused(arguments):
-    assert run(*arguments.split(), code=2).stdout == ""
+    assert invoke(*arguments.split(), code=2).stdout == ""
 
 
 def test_only_debug_shows_a_traceback():
@@ -173,7 +160,7 @@ def test_only_debug_shows_a_traceback():
 
 
 def test_a_reader_of_stdout_that_has_gone_is_not_taken_for_a_stale_output():
-    run(*CONVERT)
+    invoke(*CONVERT)
     reading, writing = os.pipe()
     os.close(reading)
     done = subprocess.run([*COMMAND, *CONVERT, "--check"], stdout=writing, stderr=subprocess.PIPE)
@@ -184,7 +171,7 @@ def test_a_reader_of_stdout_that_has_gone_is_not_taken_for_a_stale_output():
 
 def test_progress_without_a_terminal_is_plain_lines(monkeypatch):
     monkeypatch.setattr(progress, "LINE_EVERY", 0)
-    done = run(*CONVERT, "--shard-size", "20kb")
+    done = invoke(*CONVERT, "--shard-size", "20kb")
     assert re.search(r"^converting: \d+% of [\d.]+ KiB$", done.stderr, re.MULTILINE)
     assert not {"\r", "\x1b"} & set(done.stderr_bytes.decode())
     assert "%" not in done.stdout

@@ -7,12 +7,10 @@ import time
 import h5py
 import numpy as np
 import pytest
-from support import write
+from support import invoke, write
 from torch.utils.data import DataLoader
-from typer.testing import CliRunner
 
 from h5convert import ShardDataset, ShardLoader, ShardSampler, convert
-from h5convert.cli.app import app
 from h5convert.commands import bench
 from h5convert.commands.bench.advice import conclude
 from h5convert.commands.bench.baseline import H5Dataset
@@ -28,9 +26,7 @@ def shards(tmp_path):
 
 
 def run(out, *options, code=0):
-    done = CliRunner().invoke(app, ["bench", str(out), "--seconds", "0.05", *options])
-    assert done.exit_code == code, done.output
-    return done
+    return invoke("bench", out, "--seconds", "0.05", *options, code=code)
 
 
 def measured(out, *options):

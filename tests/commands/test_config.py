@@ -9,11 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import published, write
-from typer.testing import CliRunner
+from support import invoke, published, write
 
 from h5convert import H5ConvertError, ShardDataset, convert
-from h5convert.cli.app import app
 from h5convert.commands.config import load_config
 from h5convert.commands.config_out import save_config
 from h5convert.commands.convert import OPTIONS
@@ -31,12 +29,6 @@ def load(content, file="job.toml"):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_bytes(content.encode() if isinstance(content, str) else content)
     return load_config(file, OPTIONS)
-
-
-def run(*arguments, code=0):
-    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert done.exit_code == code, done.output
-    return done
 
 
 def test_every_keyword_of_convert_can_be_set():
@@ -121,32 +113,34 @@ def test_mistakes_in_a_config_are_named(content, message):
 
 
 def test_a_missing_config():
-    assert "absent.toml: the config file cannot be read" in run("convert", "--config", "absent.toml", code=2).stderr
+    assert "absent.toml: the config file cannot be read" in invoke("convert", "--config", "absent.toml", code=2).stderr
 
 
 def test_converting_by_a_config_in_a_folder_with_brackets():
     write("job [1]/raw/a.h5", {"x": np.arange(6), "y": np.ones(6)})
     load('sources = "raw/*.h5"\nout = "out"\nfields = "x"\njobs = 1', "job [1]/job.toml")
-    run("convert", "--config", "job [1]/job.toml")
+    invoke("convert", "--config", "job [1]/job.toml")
     assert ShardDataset("job [1]/out")[4] == {"x": 4}
-    run("convert", "--config", "job [1]/job.toml", "-f", "y", "-o", "other")
+    invoke("convert", "--config", "job [1]/job.toml", "-f", "y", "-o", "other")
     assert ShardDataset("other")[4] == {"y": 1}
 
 
 def test_check_in_a_config_decides_the_exit_code():
     write("a.h5", {"x": np.arange(6)})
     load('sources = "a.h5"\nout = "out"\ncheck = true')
-    assert "out of date" in run("convert", "--config", "job.toml", code=1).stdout
+    assert "out of date" in invoke("convert", "--config", "job.toml", code=1).stdout
 
 
 def test_the_config_of_inspect_does_what_its_command_does_wherever_the_project_moves():
     episodes = {f"data/demo_{n}/{name}": np.full((5 + n, 2), n) for n in range(3) for name in ("obs", "actions")}
     write("project/raw/demos.h5", episodes)
-    found = json.loads(run("inspect", "project/raw", "-j1", "--config-out", "project/conf/job.toml", "--json").stdout)
+    found = json.loads(
+        invoke("inspect", "project/raw", "-j1", "--config-out", "project/conf/job.toml", "--json").stdout
+    )
     assert tomllib.loads(Path("project/conf/job.toml").read_text())["sources"] == ["../raw"]
-    run(*found["command"], "-o", "expected", "-j1")
+    invoke(*found["command"], "-o", "expected", "-j1")
     shutil.move("project", "moved")
-    run("convert", "--config", "moved/conf/job.toml", "-j1")
+    invoke("convert", "--config", "moved/conf/job.toml", "-j1")
     assert published("moved/conf/shards") == published("expected") != {}
 
 
@@ -161,6 +155,6 @@ def test_any_name_survives_a_saved_config():
 def test_inspect_writes_over_a_config_and_nothing_else():
     before = Path(write("a.h5", {"x": np.arange(6)})).read_bytes()
     for _ in range(2):
-        run("inspect", "a.h5", "-j1", "--config-out", "job.toml")
-    assert "is no config file" in run("inspect", "--config-out", "a.h5", "a.h5", code=2).stderr
+        invoke("inspect", "a.h5", "-j1", "--config-out", "job.toml")
+    assert "is no config file" in invoke("inspect", "--config-out", "a.h5", "a.h5", code=2).stderr
     assert Path("a.h5").read_bytes() == before

@@ -8,11 +8,9 @@ import h5py
 import numpy as np
 import pytest
 from PIL import Image
-from support import write
-from typer.testing import CliRunner
+from support import invoke, write
 
 from h5convert import convert
-from h5convert.cli.app import app
 from h5convert.commands.show.panels import panel_of
 from h5convert.events import Silent
 
@@ -26,9 +24,7 @@ def folder(tmp_path, monkeypatch):
 
 def show(datasets, *arguments, code=0, **options):
     convert(write("a.h5", datasets), "out", jobs=1, listener=Silent(), **options)
-    done = CliRunner().invoke(app, ["show", "out", *arguments], catch_exceptions=False)
-    assert done.exit_code == code, done.output
-    return done
+    return invoke("show", "out", *arguments, code=code)
 
 
 def summaries(done, field):

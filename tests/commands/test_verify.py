@@ -1,6 +1,5 @@
 """verify: the checksums, and every value against its source."""
 
-import json
 import os
 import pickle
 import shutil
@@ -13,10 +12,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 from support import cli, cli_json, invoke, published, write
-from typer.testing import CliRunner
 
 from h5convert import convert
-from h5convert.cli.app import app
 from h5convert.commands.verify import verify
 from h5convert.events import Silent
 from h5convert.execute import pools
@@ -200,10 +197,6 @@ def test_the_command(raw, tmp_path):
     assert "no output here" in invoke("verify", tmp_path / "absent", code=2).stderr
 
 
-def run_json(*arguments):
-    return json.loads(CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False).stdout)
-
-
 def write_mixed(path, rows, rng):
     """A file with every kind of field."""
     dense = rng.integers(1, 100, (rows, 3, 2))
@@ -300,19 +293,19 @@ def test_statistics_that_were_rounded_otherwise_pass(raw, out):
 def test_info_leaves_out_statistics_that_counted_values_twice(raw, out):
     build(raw, out, stats=["x", "spikes"])
     store_stats(out, "x", count=11_735_040, mean=66.66)
-    done = CliRunner().invoke(app, ["info", str(out)], catch_exceptions=False)
+    done = invoke("info", out)
     assert ("66.66" in done.stdout, "statistics of spikes" in done.stdout) == (False, True)
     assert "the statistics of 'x' are left out" in done.stderr
-    assert list(run_json("info", out)["stats"]) == ["spikes"]
+    assert list(cli_json("info", out)["stats"]) == ["spikes"]
 
 
 def test_a_copied_project_is_compared_with_its_own_sources_and_says_so(tmp_path):
     build(write(tmp_path / "first/raw/a.h5", {"x": np.arange(9)}).parent, tmp_path / "first/out")
     shutil.copytree(tmp_path / "first", tmp_path / "copy")
-    done = CliRunner().invoke(app, ["verify", str(tmp_path / "copy/out"), "--source", "-j1"])
+    done = invoke("verify", tmp_path / "copy/out", "--source", "-j1")
     assert done.stdout.endswith(f"every value equals its source in {tmp_path}/copy/raw\n")
     write(tmp_path / "copy/raw/a.h5", {"x": np.arange(9) % 8})
-    verdict = run_json("verify", tmp_path / "copy/out", "--source", "-j1")
+    verdict = cli_json("verify", tmp_path / "copy/out", "--source", "-j1", code=1)
     assert (verdict["ok"], verdict["source_folder"]) == (False, str(tmp_path / "copy/raw"))
 
 
@@ -333,7 +326,7 @@ def test_the_jobs_are_those_asked_for_as_far_as_memory_allows(
 
     monkeypatch.setattr(pools, "usable_cpus", lambda: 64)
     monkeypatch.setattr(pools, "start_workers", start_one)
-    assert "error" not in run_json(command, raw if command == "inspect" else tmp_path / "out", *options.split())
+    assert "error" not in cli_json(command, raw if command == "inspect" else tmp_path / "out", *options.split())
     assert fewest <= planned[0] <= most
 
 
@@ -369,16 +362,16 @@ def test_an_output_in_a_bucket_is_read_from_the_bucket(raw, tmp_path, s3, bucket
     secret = os.environ["AWS_SECRET_ACCESS_KEY"]
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     option = ["--storage-option", f"secret_access_key={secret}"]
-    assert run_json("info", bucket, *option)["samples"] == 40
-    assert run_json("show", bucket, *option)["shown"][3]["fields"]["word"]["summary"] == '"é3"'
-    verdict = run_json("verify", bucket, "--source", "-j2", *option)
+    assert cli_json("info", bucket, *option)["samples"] == 40
+    assert cli_json("show", bucket, *option)["shown"][3]["fields"]["word"]["summary"] == '"é3"'
+    verdict = cli_json("verify", bucket, "--source", "-j2", *option)
     assert (verdict["problems"], verdict["source"], verdict["stats"]) == ([], True, ["x"])
     assert os.listdir(os.environ["XDG_CACHE_HOME"]) == []
 
     name = manifests.load(str(out)).fields["x"].path("values", 1)
     flip(out / name)
     s3.put(f"{bucket}/{name}", (out / name).read_bytes())
-    verdict = run_json("verify", bucket, "-j1", *option)
+    verdict = cli_json("verify", bucket, "-j1", *option, code=1)
     assert verdict["problems"] == [f"{bucket}/{name}: it is damaged: its checksum is wrong"]
 
 
@@ -392,11 +385,11 @@ def test_a_prepared_output_is_compared_with_its_sources(raw, out, tmp_path, prep
     options = {"fields": ["x", "word", "label=@label"], "keep": "own", "stats": "twice:0" if transform else "x:0"}
     build(raw, out, shuffle="shuffle" in preparation, transform=transform, **options)
     command = ["verify", out, "--source", "-j1", *(["--transform", transform] if transform else [])]
-    assert run_json(*command)["problems"] == []
+    assert cli_json(*command)["problems"] == []
     for path, index in (("x", (3, 3)), ("own", 0)):
         with h5py.File(raw / "1.h5", "r+") as file:
             file[path][index] = -1
-        [problem] = run_json(*command)["problems"]
+        [problem] = cli_json(*command, code=1)["problems"]
         assert "1.h5" in problem
         assert ("own" in problem) == (path == "own")
 
@@ -406,12 +399,12 @@ def test_a_transform_must_be_given_again_and_only_where_there_was_one(raw, tmp_p
     transform = f"{tmp_path}/prep.py:double"
     build(raw, tmp_path / "made", fields=["x", "label=@label"], transform=transform)
     build(raw, tmp_path / "plain")
-    assert run_json("verify", tmp_path / "made", "-j1")["ok"]
+    assert cli_json("verify", tmp_path / "made", "-j1")["ok"]
     for name, options, message in [
         ("made", ["--source"], "Give it again"),
         ("made", ["--source", "--transform", f"{transform}s"], "doubles"),
         ("made", ["--transform", transform], "Add --source"),
         ("plain", ["--source", "--transform", transform], "without a transform"),
     ]:
-        refusal = run_json("verify", tmp_path / name, "-j1", *options)
+        refusal = cli_json("verify", tmp_path / name, "-j1", *options, code=2)
         assert (refusal["exit_code"], message in refusal["error"]) == (2, True), refusal

@@ -99,7 +99,7 @@ def test_a_page_runs_as_written(page, tmp_path, monkeypatch):
     for language, code in blocks(page):
         if language == "make":
             (tmp_path / "Makefile").write_text(code)
-        elif page.parent.name == "docs" and all(map(PLAIN_COMMAND.fullmatch, code.splitlines())):
+        elif language == "sh" and page.name != "README.md" and all(map(PLAIN_COMMAND.fullmatch, code.splitlines())):
             for line in code.splitlines():
                 invoke(*shlex.split(line, comments=True)[1:])
         elif language == "sh":

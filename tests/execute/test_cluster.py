@@ -1,6 +1,7 @@
 """The same bytes from a Dask cluster on this machine, and from any executor."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import signal
@@ -13,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import h5py
 import numpy as np
 import pytest
-from support import cli_json, published, write
+from support import cli, published, write
 
 import h5convert
 from h5convert import H5ConvertError, convert
@@ -107,10 +108,10 @@ def test_a_cluster_gives_the_same_bytes(dask, raw, out, monkeypatch):
 
 def test_the_commands_on_a_cluster(dask, raw, tmp_path):
     on_cluster = ("--scheduler", dask.address)
-    assert cli_json("convert", "raw", "-o", "out", *on_cluster, cwd=tmp_path)["samples"] == 100
+    assert json.loads(cli("convert", "raw", "-o", "out", *on_cluster, "--json", cwd=tmp_path).stdout)["samples"] == 100
     with h5py.File(raw / "2.h5", "r+") as file:
         file["x"][3, 3] = 2
-    verdict = cli_json("verify", "out", "--source", *on_cluster, cwd=tmp_path, code=1)
+    verdict = json.loads(cli("verify", "out", "--source", *on_cluster, "--json", cwd=tmp_path, code=1).stdout)
     assert verdict["problems"] == [f"x: row 53 differs from {raw / '2.h5'}: /x"]
 
 

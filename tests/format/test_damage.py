@@ -10,12 +10,10 @@ import sys
 
 import numpy as np
 import pytest
-from support import cli, write
+from support import cli, invoke, write
 from torch.utils.data import DataLoader
-from typer.testing import CliRunner
 
 from h5convert import H5ConvertError, ShardDataset, convert
-from h5convert.cli.app import app
 
 X = np.arange(4000).reshape(40, 100)
 
@@ -55,8 +53,7 @@ def test_a_damaged_shard_is_named(out, shard, state):
     for read in (lambda: ShardDataset(out), lambda: opened[25], lambda: opened.column("x")):
         with pytest.raises(H5ConvertError, match=message):
             read()
-    verdict = CliRunner().invoke(app, ["verify", str(out)])
-    assert verdict.exit_code == 1
+    verdict = invoke("verify", out, code=1)
     assert str(shard.relative_to(out)) in verdict.stderr
 
 

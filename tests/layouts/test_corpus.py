@@ -1,6 +1,5 @@
 """Real files, written by other people and programs. H5CONVERT_CORPUS names their folder."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -10,11 +9,9 @@ import hdf5plugin  # noqa: F401 (registers its filters)
 import numpy as np
 import pytest
 from h5py import h5s, h5t
-from support import meaning
-from typer.testing import CliRunner
+from support import cli_json, meaning
 
 from h5convert import H5ConvertError, ShardDataset, convert
-from h5convert.cli.app import app
 
 if not os.environ.get("H5CONVERT_CORPUS"):
     pytest.skip("H5CONVERT_CORPUS is not set", allow_module_level=True)
@@ -39,11 +36,8 @@ ONLY_FOR_MATLAB = {
 }
 
 
-def run(*arguments, code=0):
-    """The command line, without the cost of a new process."""
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json", "--jobs", "1"], catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return json.loads(result.stdout)
+def run(*arguments):
+    return cli_json(*arguments, "--jobs", 1)
 
 
 def contents(group, path="", above=()):

@@ -1,6 +1,5 @@
 """`inspect` works out the command, and `convert` refuses what its defaults would plainly get wrong."""
 
-import json
 import os
 import shlex
 import subprocess
@@ -8,27 +7,19 @@ import subprocess
 import h5py
 import numpy as np
 import pytest
-from support import COMMAND, write
-from typer.testing import CliRunner
+from support import COMMAND, cli_json, invoke, write
 
 from h5convert import ShardDataset
-from h5convert.cli.app import app
-
-
-def run(*arguments, code=0):
-    done = CliRunner().invoke(app, arguments)
-    assert done.exit_code == code, done.output
-    return done
 
 
 def inspected(*arguments):
-    return json.loads(run("inspect", *arguments, "--json").stdout)
+    return cli_json("inspect", *arguments)
 
 
 def in_a_shell(line):
     """Runs a line as it was printed. The shell splits it; the words then go to the command in this process."""
     words = subprocess.check_output(["sh", "-c", f"h5convert() {{ printf '%s\\0' \"$@\"; }}; {line}"], text=True)
-    run(*words.split("\0")[:-1])
+    invoke(*words.split("\0")[:-1])
     return ShardDataset("shards")
 
 
@@ -115,27 +106,27 @@ LAYOUTS = MISSED_BY_DEFAULTS | WITH_MARKS
 
 @pytest.mark.parametrize(("datasets", "field", "segments"), LAYOUTS.values(), ids=LAYOUTS)
 def test_the_last_line_converts_the_layout(datasets, field, segments):
-    ds = in_a_shell(run("inspect", write("my data.h5", datasets)).stdout.splitlines()[-1])
+    ds = in_a_shell(invoke("inspect", write("my data.h5", datasets)).stdout.splitlines()[-1])
     assert numbers(ds, field) == list(range(sum(segments)))
     assert lengths(ds) == segments
 
 
 def test_the_last_line_runs_with_the_real_command():
     write("-it's.h5", MISSED_BY_DEFAULTS["names a shell would mangle"][0])
-    line = run("inspect", "--", "-it's.h5").stdout.splitlines()[-1]
+    line = invoke("inspect", "--", "-it's.h5").stdout.splitlines()[-1]
     subprocess.run(["sh", "-c", f'h5convert() {{ {shlex.join(COMMAND)} "$@"; }}; {line}'], check=True)
     assert numbers(ShardDataset("shards"), "x") == list(range(12))
 
 
 @pytest.mark.parametrize(("datasets", "field", "segments"), MISSED_BY_DEFAULTS.values(), ids=MISSED_BY_DEFAULTS)
 def test_the_defaults_refuse_a_plain_miss_with_the_same_command(datasets, field, segments):
-    refusal = run("convert", write("a.h5", datasets), "-o", "shards", code=2).stderr
+    refusal = invoke("convert", write("a.h5", datasets), "-o", "shards", code=2).stderr
     assert not os.path.exists("shards/manifest.json")
-    assert run("inspect", "a.h5").stdout.splitlines()[-1] in map(str.strip, refusal.splitlines())
+    assert invoke("inspect", "a.h5").stdout.splitlines()[-1] in map(str.strip, refusal.splitlines())
 
 
 def test_any_selection_option_overrides_that_refusal():
-    run("convert", write("a.h5", groups({"train": 8, "test": 3}, x=(4,))), "--root", "/", "-o", "shards")
+    invoke("convert", write("a.h5", groups({"train": 8, "test": 3}, x=(4,))), "--root", "/", "-o", "shards")
     ds = ShardDataset("shards")
     assert (list(ds.fields), list(ds.arrays)) == (["train/x"], ["test/x"])
 
@@ -143,7 +134,7 @@ def test_any_selection_option_overrides_that_refusal():
 @pytest.mark.parametrize("datasets", FLAT.values(), ids=FLAT)
 def test_flat_rows_that_look_like_something_else(datasets):
     assert inspected(write("a.h5", datasets))["command"] == ["convert", "a.h5"]
-    run("convert", "a.h5", "-o", "shards")
+    invoke("convert", "a.h5", "-o", "shards")
     assert numbers(ShardDataset("shards"), "x") == list(range(9))
 
 
@@ -158,7 +149,7 @@ def test_attributes_of_samples_become_labels():
     with h5py.File("a.h5", "w") as file:
         for number in range(9):
             file.create_dataset(f"item{number}", data=rows(3, 2)).attrs["label"] = number
-    assert numbers(in_a_shell(run("inspect", "a.h5").stdout.splitlines()[-1]), "label") == list(range(9))
+    assert numbers(in_a_shell(invoke("inspect", "a.h5").stdout.splitlines()[-1]), "label") == list(range(9))
 
 
 def test_differences_between_files_are_shown_and_mended():
@@ -166,7 +157,7 @@ def test_differences_between_files_are_shown_and_mended():
     write("raw/2.h5", {"x": rows(3, 8, first=2), "y": np.arange(2, 5, dtype="f4")})
     with open("raw/3.h5", "w") as file:
         file.write("not HDF5")
-    text = run("inspect", "raw").stdout
+    text = invoke("inspect", "raw").stdout
     assert all(part in text for part in ("/y is uint8", "float32", "/extra is missing", "3.h5"))
     ds = in_a_shell(text.splitlines()[-1])
     assert numbers(ds, "x") == numbers(ds, "y") == list(range(5))
@@ -178,21 +169,21 @@ def test_in_doubt_it_shows_the_alternatives():
     found = inspected("raw")
     commands = [found["command"], *(each["command"] for each in found["alternatives"])]
     assert sorted(commands) == [["convert", "raw"], ["convert", "raw", "--sample", "segment"]]
-    assert "h5convert convert raw --sample segment -o shards" in run("inspect", "raw").stdout
+    assert "h5convert convert raw --sample segment -o shards" in invoke("inspect", "raw").stdout
 
 
 def test_selection_options_are_checked_and_repeated():
     write("a.h5", {"x": rows(9, 4), "y": rows(9)})
     found = inspected("a.h5", "-f", "x[::2]:float32")
     assert (found["command"], found["samples"], found["bytes"]) == (["convert", "a.h5", "-f", "x[::2]:float32"], 5, 80)
-    assert "/z does not exist" in run("inspect", "a.h5", "-f", "z", code=2).stderr
+    assert "/z does not exist" in invoke("inspect", "a.h5", "-f", "z", code=2).stderr
 
 
 @pytest.mark.parametrize("name", ["data/trace_{n}", "data/{word}.NC_{n}_EV", "{word}/x"])
 def test_thousands_of_datasets_stay_on_one_screen(name):
     words = ["".join(chr(97 + int(digit)) for digit in str(n)) for n in range(1200)]
     write("a.h5", {name.format(n=n, word=word): rows(4, 3) for n, word in enumerate(words)})
-    lines = run("inspect", "a.h5").stdout.splitlines()
+    lines = invoke("inspect", "a.h5").stdout.splitlines()
     assert len(lines) <= 30
     assert max(map(len, lines)) <= 120
     assert "1,200" in "".join(lines)
@@ -209,10 +200,10 @@ def test_thousands_of_datasets_stay_on_one_screen(name):
     ],
 )
 def test_the_diagnosis(storage, options, diagnosis):
-    assert diagnosis in run("inspect", write("a.h5", {"x": rows(500, 16)}, **storage), *options).stdout
+    assert diagnosis in invoke("inspect", write("a.h5", {"x": rows(500, 16)}, **storage), *options).stdout
 
 
 def test_the_tree_has_shapes_types_chunks_and_filters():
     write("a.h5", groups({"ep0": 3, "ep1": 9, "ep2": 4}, x=(4,)), chunks=(2, 4), compression="gzip", shuffle=True)
-    tree = " ".join(run("inspect", "a.h5").stdout.split())
+    tree = " ".join(invoke("inspect", "a.h5").stdout.split())
     assert "ep*/ (x3) x float64 (3..9, 4) chunks (2, 4) shuffle deflate 512 B" in tree

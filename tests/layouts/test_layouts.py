@@ -7,12 +7,10 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from support import write
+from support import invoke, write
 from torch.utils.data import DataLoader, random_split
-from typer.testing import CliRunner
 
 from h5convert import ShardDataset, ShardSampler, Windows, pad_collate
-from h5convert.cli.app import app
 from h5convert.reader.store.fields import Fields
 
 equal = np.testing.assert_array_equal
@@ -24,8 +22,7 @@ def run(out, monkeypatch):
     monkeypatch.chdir(out.parent)
 
     def run(line, **options):
-        done = CliRunner().invoke(app, [*shlex.split(line), "-o", out.name])
-        assert done.exit_code == 0, done.output
+        invoke(*shlex.split(line), "-o", out.name)
         return ShardDataset(out, **options)
 
     return run
