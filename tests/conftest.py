@@ -11,8 +11,8 @@ pytest_plugins = ["buckets"]
 # A test file that runs as a script finds `support` too, and every new process finds `sitecustomize`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
-# The tests take every core, so the idle threads of numpy and torch would only spin.
-os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# The tests take every core, so numpy's idle threads would only spin. torch keeps its own: a fork must survive them.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 gc.set_threshold(50_000)  # the libraries of the tests have millions of objects, and each full collection walks them
 
 

@@ -1,7 +1,5 @@
-"""Runs in each process that a test starts. Garbage collections are a third of importing torch and of exiting."""
+"""Runs in each process that a test starts. Garbage collections slow the import of torch."""
 
-import atexit
 import gc
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)

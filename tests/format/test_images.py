@@ -89,7 +89,7 @@ def rng():
 @pytest.mark.parametrize("seed, kind", list(enumerate(KINDS)))
 def test_pixels_equal_those_of_pillow(tmp_path, out, seed, kind):
     rng = np.random.default_rng(seed)
-    for layout in ("variable", "gzip") if out.suffix else ("padded", "text", "opaque"):
+    for layout in ("variable", "padded", "gzip", "text", "opaque"):
         sizes = rng.integers(1, 40, (9, 2))
         sizes[:, rng.random(2) < 0.5] = rng.integers(1, 40)
         files = [encoded(rng, *size, kind) for size in sizes.tolist()]

@@ -186,13 +186,19 @@ def test_an_rng_can_spawn_and_be_kept(shards):
     assert len({*first, *(rng.random() for rng in kept[:N])}) == 4 * N
 
 
-class Unpicklable(Exception):
-    def __init__(self, message):
-        super().__init__(message)
-        self.lock = threading.Lock()
+class Unloadable:
+    def __reduce__(self):
+        return int, ("no number",)
 
 
-@pytest.mark.parametrize(("error", "arrives"), [(KeyError("lost"), KeyError), (Unpicklable("lost"), H5ConvertError)])
+@pytest.mark.parametrize(
+    ("error", "arrives"),
+    [
+        (KeyError("lost"), KeyError),
+        (KeyError("lost", threading.Lock()), H5ConvertError),  # it cannot be pickled
+        (KeyError("lost", Unloadable()), H5ConvertError),
+    ],
+)
 def test_an_exception_reaches_the_loop_in_its_turn_with_its_traceback(shards, error, arrives):
     def the_transform_that_fails(sample):
         if sample["y"] == 25:
