@@ -21,17 +21,20 @@ bench: $(VENV)/.dev
 # A real S3 server for the tests and the streaming benchmark. Without it the tests use moto's.
 minio: $(VENV)/minio/bin/minio
 
-$(VENV)/minio/bin/minio: | $(BIN)/python
+$(VENV)/minio/bin/minio: | $(BIN)/pip
 	micromamba create --yes --quiet --prefix $(abspath $(VENV))/minio --channel conda-forge minio-server
 
-$(BIN)/python:
+# pip comes last, so an environment without it is half made.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11. Name one with PYTHON=.")'
+	rm -f $(BIN)/python*
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo: pyproject.toml | $(BIN)/python
+$(VENV)/.demo: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable . torch==2.13.0
 	$(BIN)/python -m compileall -q h5convert
 	touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@

@@ -4,10 +4,13 @@ import itertools
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from h5convert.errors import H5ConvertWarning
+
+_MOST_WARNINGS = 20  # told one by one; the report has them all
 
 
 @dataclass
@@ -34,6 +37,10 @@ class Report:
     linked: list[str] = field(default_factory=list)  # with `link`, the fields that stay in the sources
     copied: dict[str, str] = field(default_factory=dict)  # and for each other field, why it does not
     filtered: int = 0  # the segments that `where` has left out
+    splits: dict[str, int] = field(default_factory=dict)  # the samples in each, if the sources' names give several
+
+    def skipped_as_warnings(self) -> list[str]:
+        return [f"skipped {': '.join(filter(None, item.values()))}" for item in self.skipped]
 
 
 class Listener:
@@ -60,3 +67,10 @@ class Listener:
 class Silent(Listener):
     def warn(self, message: str) -> None:
         pass
+
+
+def warn_of_all(listener: Listener, messages: Sequence[str]) -> None:
+    for message in messages[:_MOST_WARNINGS]:
+        listener.warn(message)
+    if len(messages) > _MOST_WARNINGS:
+        listener.warn(f"... and {len(messages) - _MOST_WARNINGS:,} more like these; --json lists them all")

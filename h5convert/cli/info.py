@@ -22,7 +22,7 @@ def run(terminal: Console, out: shared.Out, **options: Any) -> None:
     from h5convert.commands.info import describe
 
     shared.register_storage([out], options)
-    described = describe(out, terminal)
+    described = describe(out)
     terminal.result(described, _lines(described))
 
 

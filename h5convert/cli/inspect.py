@@ -22,7 +22,7 @@ h5convert inspect raw/ --config-out job.toml
 
 _TREE_ROWS = 20
 
-SHARED = (*(each.name for each in fields(Selector)), "jobs", "memory")
+SHARED = (*(each.name for each in fields(Selector)), "no_decode", "jobs", "memory")
 
 
 def run(
@@ -42,7 +42,7 @@ def run(
     from h5convert.execute.pools import start_workers
 
     shared.register_storage(sources, options)
-    selector = selector_from_json(options)
+    selector = selector_from_json({name: value for name, value in options.items() if value is not False})
     if config_out is not None:
         check_replaceable(config_out)
     with start_workers(shared.resources_for_reading(options)) as workers:
@@ -75,6 +75,8 @@ def inspection(data: Data) -> Iterator[str]:
         yield f"     {reading['command_line']}"
     if data["is_close"]:
         yield "The first two are close: the structure does not settle it. Choose by the shape of a sample."
+    elif data["doubt"]:
+        yield printable(f"Without these options `convert` refuses: {data['doubt']}.")
     yield from ("", "The first gives:")
     yield from roles(data, 8)
     yield f"On disk: about {format_size(data['disk']['npy'])} as npy, and {format_size(data['disk']['zarr'])} as Zarr."

@@ -44,6 +44,8 @@ def counts(data: Data) -> str:
         text += f" ({count(data['ignored_files'], 'other file')} ignored)"
     if data.get("filtered"):
         text += f" ({data['filtered']:,} more left out by --where)"
+    if data.get("splits"):
+        text += f" ({', '.join(f'{samples:,} {split}' for split, samples in data['splits'].items())})"
     return text
 
 

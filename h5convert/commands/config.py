@@ -12,6 +12,7 @@ from h5convert import storage
 from h5convert.commands.options import Kind, Option
 from h5convert.common.words import nearest
 from h5convert.errors import InvalidArgument
+from h5convert.model.options import parse_options
 
 _PLAIN_TYPES: dict[Kind, list[type]] = {Kind.FLAG: [bool], Kind.NUMBER: [int], Kind.SIZE: [int, str], Kind.TEXT: [str]}
 _SOURCES = Option(Kind.TEXTS, "", None, "", ["--src", "--source"])  # an argument of the command, and a key here
@@ -42,7 +43,7 @@ def load_config(path: str | os.PathLike[str], options: Mapping[str, Option]) -> 
             raise InvalidArgument(f"{file}: {name} is set twice, the second time as {key!r}. Keep one.")
         keywords[name] = _checked_value(key, value, keys[name].kind, file)
         for swallowed in value if isinstance(value, dict) else ():  # in TOML, every line below a heading belongs to it
-            if keyword_of(swallowed, keys) in keys:
+            if keyword_of(swallowed, keys) in keys and not _suits_a_field(name, keys[name], value[swallowed]):
                 raise InvalidArgument(f"{file}: {swallowed} stands below [{key}], and so belongs to it. Move it above.")
 
     for name in ("sources", "depends"):
@@ -54,6 +55,15 @@ def load_config(path: str | os.PathLike[str], options: Mapping[str, Option]) -> 
     if "transform" in keywords:
         keywords["transform"] = _resolve_transform(keywords["transform"], file)
     return keywords
+
+
+def _suits_a_field(name: str, option: Option, value: object) -> bool:
+    """Whether a table by field can hold this value. A field may be called like an option."""
+    try:
+        parse_options({name: {"field": value}, "format": "zarr"}, "", None)
+    except InvalidArgument:
+        return False
+    return option.kind is Kind.BY_FIELD
 
 
 def keyword_of(spelling: str, options: Mapping[str, Option]) -> str:

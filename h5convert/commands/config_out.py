@@ -9,6 +9,7 @@ from h5convert.commands.config import keyword_of, load_config
 from h5convert.commands.convert import OPTIONS
 from h5convert.commands.options import Kind
 from h5convert.errors import InvalidArgument, Refused
+from h5convert.storage import paths
 
 Value = bool | int | str | list[str]
 
@@ -85,10 +86,7 @@ def _seen_from(folder: str, source: str) -> str:
     location = storage.location_of(source)
     if storage.is_url(folder):
         return location
-    try:
-        return os.path.relpath(location, folder).replace(os.sep, "/")
-    except ValueError:  # on another drive
-        return location
+    return paths.relative(location, folder).replace(os.sep, "/")
 
 
 def _assignment(name: str, value: Value) -> str:

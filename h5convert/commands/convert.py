@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,13 +22,12 @@ from h5convert.commands.options import (
     options_of,
 )
 from h5convert.errors import BadSource, Failed
-from h5convert.events import Listener, Report
+from h5convert.events import Listener, Report, warn_of_all
 from h5convert.format.codecs import CODECS, UNCOMPRESSED
 from h5convert.hdf5.find.discover import Found, discover
 from h5convert.model.options import Request
 from h5convert.model.selector import Several
 from h5convert.output.finish import finish_unchanged
-from h5convert.output.record import RECORD_VERSION
 from h5convert.output.status import Status, assess
 from h5convert.output.workspace import Workspace, refuse_foreign_folder
 
@@ -57,8 +57,18 @@ def convert(
             ["-f", "--field"],
         ),
     ] = None,
-    keep: Annotated[Several, Option(Kind.TEXTS, SELECTION, "GLOB", "Store these datasets as side arrays.")] = None,
-    exclude: Annotated[Several, Option(Kind.TEXTS, SELECTION, "GLOB", "Leave these out.")] = None,
+    keep: Annotated[
+        Several,
+        Option(
+            Kind.TEXTS,
+            SELECTION,
+            "GLOB",
+            "Store these datasets as side arrays. @NAME keeps an attribute of files and groups.",
+        ),
+    ] = None,
+    exclude: Annotated[
+        Several, Option(Kind.TEXTS, SELECTION, "GLOB", "Leave these out. @NAME is an attribute.")
+    ] = None,
     root: Annotated[Several, Option(Kind.TEXTS, SELECTION, "GLOB", "Each match is a segment. Default: /")] = None,
     sample: Annotated[
         str | None, Option(Kind.TEXT, SELECTION, "row|segment", "A sample is one row (default), or a whole segment.")
@@ -83,7 +93,13 @@ def convert(
         ),
     ] = None,
     ragged: Annotated[bool, flag(SELECTION, "Allow a field's shape to differ between samples.")] = False,
-    decode: Annotated[bool, flag(SELECTION, "Apply CF packing: scale, offset, fill values and times.")] = False,
+    decode: Annotated[
+        bool | None, flag(SELECTION, "Apply CF's scale_factor, fill values and times in a file that is not netCDF.")
+    ] = None,
+    no_decode: Annotated[bool, flag(SELECTION, "Store the raw values, whatever the file declares about them.")] = False,
+    accept: Annotated[
+        Several, Option(Kind.TEXTS, SELECTION, "NAME", "Go on despite what a refusal says of this field. Repeatable.")
+    ] = None,
     genes: Annotated[
         str | None, Option(Kind.TEXT, SELECTION, "union|intersection", "Align cell files whose genes differ.")
     ] = None,
@@ -196,18 +212,14 @@ def _run(request: Request, listener: Listener) -> Report:
     _start_early(request, workspace)
     found = discover(request.arguments, request.options.selector, request.out, request.start, request.depends)
     status = assess(request, workspace, found, listener)
-    if status.is_current and status.record.version < RECORD_VERSION:
-        from h5convert.commands.review import reviewed
-
-        status = reviewed(request, workspace, found, status)
     if request.check or (status.is_current and not request.dry_run):
-        return _without_work(request, workspace, found, status)
+        return _without_work(request, workspace, found, status, listener)
 
     from h5convert.commands import steps  # numpy and h5py load only now that there is work
 
     with steps.taking_turn(request, workspace, found, status, listener) as (lock, status_now):
         if status_now.is_current and not request.dry_run:  # another conversion has just done it
-            return _without_work(request, workspace, found, status_now)
+            return _without_work(request, workspace, found, status_now, listener)
         with steps.starting(request, workspace, found, status_now, listener) as conversion:
             interpretation = steps.scan(conversion)
             while True:
@@ -231,12 +243,13 @@ def _start_early(request: Request, workspace: Workspace) -> None:
         import_module("h5convert.commands.steps")
 
 
-def _without_work(request: Request, workspace: Workspace, found: Found, status: Status) -> Report:
+def _without_work(request: Request, workspace: Workspace, found: Found, status: Status, listener: Listener) -> Report:
     if not status.is_current:
         return Report(request.target, ignored_files=found.ignored, reasons=status.reasons)
     if not request.check:
         finish_unchanged(request, workspace, found, status)
-    summary = status.record.summary
-    return Report(
-        request.target, ignored_files=found.ignored, up_to_date=True, shards_reused=summary["shards"], **summary
-    )
+    summary, warnings = status.record.summary, status.record.warnings
+    report = Report(request.target, ignored_files=found.ignored, up_to_date=True, warnings=warnings, **summary)
+    warn_of_all(listener, warnings)
+    warn_of_all(listener, report.skipped_as_warnings())
+    return replace(report, shards_reused=report.shards)

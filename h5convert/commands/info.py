@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from h5convert import storage
-from h5convert.events import Listener
-from h5convert.format.manifest import Column, Manifest
+from h5convert.format.manifest import Column
 from h5convert.plan.summary import summarize
 from h5convert.reader.store.store import Store
 from h5convert.reader.store.tables import Tables
 
 
-def describe(out: str, listener: Listener | None = None) -> dict[str, Any]:
+def describe(out: str) -> dict[str, Any]:
     """An output as `info --json` prints it. A missing or short shard is an error."""
     store = Store(storage.location_of(out), cache=False)
     out = storage.without_secrets(out)
@@ -35,7 +34,7 @@ def describe(out: str, listener: Listener | None = None) -> dict[str, Any]:
         **_sizes(data_columns),
         "options": manifest.options,
         "attrs": manifest.attrs,
-        "stats": _true_stats(out, manifest, listener or Listener()),
+        "stats": manifest.stats,
         "source_files": Tables(store).names("sources"),
         "depends_on": [file.path for file in store.sources.files] if manifest.links else [],
     }
@@ -50,16 +49,3 @@ def _sizes(columns: Sequence[Column]) -> dict[str, int]:
                 sizes["bytes"] += record["rows"] * column.encoding.parts[part].row_bytes
                 sizes["stored_bytes"] += record["bytes"]
     return sizes
-
-
-def _true_stats(out: str, manifest: Manifest, listener: Listener) -> dict[str, dict[str, Any]]:
-    true_stats = {}
-    for name, stats in manifest.stats.items():
-        if manifest.stats_are_true(name):
-            true_stats[name] = stats
-        else:
-            listener.warn(
-                f"{out}: the statistics of {name!r} are left out, because h5convert 0.1 computed them wrongly. "
-                "Run `h5convert convert` again: it mends them, and rewrites no shard."
-            )
-    return true_stats

@@ -11,7 +11,7 @@ from h5convert.errors import InvalidArgument, Refused
 from h5convert.format.codecs import IMAGE_CODECS
 from h5convert.hdf5.find.discover import is_source
 from h5convert.model.options import MEMORY, SPOOL, Request, Resources, parse_options
-from h5convert.model.selector import one_of, several
+from h5convert.model.selector import decoding_of, one_of, several
 from h5convert.model.syntax import parse_for_field
 from h5convert.model.transform import parse_transform
 from h5convert.output.sources import Origin, origin_of
@@ -22,12 +22,14 @@ Keywords = dict[str, Any]
 
 
 def parse_request(given: Keywords, options: Mapping[str, Option]) -> Request:
-    """A keyword that is None or False counts as not given."""
-    keywords = {name: value for name, value in given.items() if value is not None and value is not False}
+    """A keyword that is None or False counts as not given, but for `decode=False`."""
+    keywords = _with_decode_settled(
+        {name: value for name, value in given.items() if value is not None and (value is not False or name == "decode")}
+    )
     if "config" in keywords:
         from h5convert.commands.config import load_config
 
-        keywords = load_config(keywords["config"], options) | keywords
+        keywords = _with_decode_settled(load_config(keywords["config"], options)) | keywords
 
     target, out = _output(keywords)
     start = os.getcwd()
@@ -65,6 +67,13 @@ def parse_request(given: Keywords, options: Mapping[str, Option]) -> Request:
         force=bool(keywords.get("force")),
         wait=bool(keywords.get("wait")),
     )
+
+
+def _with_decode_settled(keywords: Keywords) -> Keywords:
+    """`--no-decode` is another spelling of `decode=False`."""
+    decode = decoding_of(keywords)
+    others = {name: value for name, value in keywords.items() if name not in ("decode", "no_decode")}
+    return others if decode is None else others | {"decode": decode}
 
 
 def _output(keywords: Keywords) -> tuple[str, str]:
@@ -110,7 +119,7 @@ def _origin_to_repeat(target: str, out: str, keywords: Keywords) -> Origin:
 def _as_before(origin: Origin, keywords: Keywords) -> Keywords:
     """The keywords that made an output, under those that are given now."""
     record = origin.record
-    before = {name: value for name, value in record.options.items() if name != "transform" and value is not None}
+    before = {name: value for name, value in origin.options.items() if name != "transform" and value is not None}
     for_fields = before.pop("field_codecs", [])
     if before["format"] != "zarr" or keywords.get("format") == "npy":
         before.pop("codec", None)
@@ -121,7 +130,8 @@ def _as_before(origin: Origin, keywords: Keywords) -> Keywords:
     before["sources"] = origin.arguments
     before["depends"] = record.depends
     before["fingerprint"] = "content" if record.by_content else "stat"
-    return before | keywords
+    accepted = [*before.get("accept", ()), *several(keywords.get("accept"))]
+    return before | keywords | {"accept": list(dict.fromkeys(accepted))}
 
 
 def _depfile(keywords: Keywords, out: str) -> str | None:

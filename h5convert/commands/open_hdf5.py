@@ -8,7 +8,7 @@ from typing import Any
 from h5convert.commands.convert import OPTIONS, PathOrUrl, convert
 from h5convert.commands.keywords import parse_request
 from h5convert.common.digests import digest
-from h5convert.errors import InvalidArgument
+from h5convert.errors import InvalidArgument, Refused
 from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.storage import is_url, paths, without_secrets
 from h5convert.storage.machine import private_folder, user_cache_folder
@@ -29,7 +29,12 @@ def open_hdf5(sources: PathOrUrl | Iterable[PathOrUrl], **options: Any) -> Shard
     keywords = {"link": True, "wait": True, **keywords}
     keywords["sources"] = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
 
-    parent = os.path.join(private_folder(user_cache_folder()), "linked")
+    try:
+        parent = os.path.join(private_folder(user_cache_folder()), "linked")
+    except OSError as error:
+        raise Refused(
+            f"{user_cache_folder()}: this cannot hold the cache: {error.strerror}. Name another as XDG_CACHE_HOME."
+        ) from None
     request = parse_request(keywords | {"out": parent}, OPTIONS)
     locations = [without_secrets(each) if is_url(each) else paths.absolute(each) for each in request.arguments]
     out = os.path.join(parent, digest(ascii([locations, request.options.to_json()])))

@@ -9,8 +9,9 @@ from h5convert.execute.workers import Workers
 from h5convert.format.manifest import Manifest
 from h5convert.layouts.sources import Sources
 from h5convert.model.labels import Declarations
-from h5convert.model.options import Options, selector_from_json
+from h5convert.model.options import Options
 from h5convert.output.sources import required_origin
+from h5convert.plan.borrowing import BORROWED
 from h5convert.plan.output import Plan
 
 
@@ -21,16 +22,15 @@ def replan(out: str, manifest: Manifest, workers: Workers, listener: Listener, e
     """
     origin = required_origin(out)
     found = origin.found
-    options = replace(Options.from_json(manifest.options), stats=(), link=False)
-    if origin.record.reading:
-        options = replace(options, selector=selector_from_json(origin.record.reading.selector))
+    options = replace(Options.from_json(origin.options_as_read), stats=(), link=False)
     workers.check([file for file in found.files[:1] if storage.stamp(file)])
 
-    left_out = {item["file"] for item in manifest.skipped if item["reason"].startswith(BAD_SOURCE)}
-    wanted = found.without({file for file in found.files if found.names[file] in left_out})
+    left_out = {item["file"] for item in manifest.skipped if item["reason"].startswith((BAD_SOURCE, BORROWED))}
+    wanted = found.only([file for file in found.files if found.names[file] not in left_out])
     scans = scan_sources(wanted, options.selector, workers, listener, direct=False)
     declared = Declarations()
     if options.selector.genes:
         declared = Sources([], wanted, options.selector, workers, listener).declarations(scans)
     survey = preflight(scans, options.selector, False, declared)
+    survey.acceptance.refuses = False
     return make_plan(survey, found.names, options, workers if exact else None, listener=listener)

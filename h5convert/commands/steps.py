@@ -3,37 +3,43 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from h5convert import storage
+from h5convert.commands.only_copy import dropped_sources_warning, refuse_to_lose_the_only_copy
 from h5convert.common.digests import digest
 from h5convert.common.moments import fill_value_warning
 from h5convert.common.words import some
 from h5convert.errors import BadSource, Refused
-from h5convert.events import Listener, Report
+from h5convert.events import Listener, Report, warn_of_all
 from h5convert.execute import images, linking, writing
-from h5convert.execute.pools import start_workers
+from h5convert.execute.pools import is_importing_main, start_workers
 from h5convert.execute.survey import Survey, make_plan, preflight, young_gc_only
 from h5convert.execute.workers import Context, InputStamps
 from h5convert.hdf5.file import remote
 from h5convert.hdf5.find.discover import Found
-from h5convert.layouts.meaning import Interpretation, interpret
+from h5convert.layouts.decision import Interpretation, interpret
 from h5convert.layouts.sources import Sources
 from h5convert.model.catalog import Scan
-from h5convert.model.options import Request
+from h5convert.model.options import Options, Request, selector_from_json
+from h5convert.model.selector import WHAT_DISAGREES
+from h5convert.model.splits import split_keys
 from h5convert.output import reconcile as reconciling
 from h5convert.output.commit import finish_commit
 from h5convert.output.fingerprints import check_unchanged
 from h5convert.output.finish import discover_again, finish_written, update_depfile, with_inputs
+from h5convert.output.permissions import restrict_files, restrict_folders
 from h5convert.output.publish import Written, publish
 from h5convert.output.reconcile import PlannedOutput, ShardInventory
 from h5convert.output.record import Fingerprint, Record, RecordedReading
 from h5convert.output.space import check_space
 from h5convert.output.staging import Finished
-from h5convert.output.status import Status, assess, dropped_sources_warning
+from h5convert.output.status import Status, assess
 from h5convert.output.workspace import Workspace, locked
+from h5convert.plan.chronology import sort_by_time
 from h5convert.plan.output import Plan, stats_axis
 from h5convert.plan.summary import summarize
 from h5convert.plan.tasks import each_shard
@@ -43,8 +49,6 @@ from h5convert.storage.base import Lock, Stamp
 
 if TYPE_CHECKING:  # most conversions do not prepare, and need not load its code
     from h5convert.prepare.preparation import Preparation
-
-_MOST_WARNINGS = 20  # told one by one; the report has them all
 
 
 class Conversion(NamedTuple):
@@ -65,7 +69,9 @@ class Planned(NamedTuple):
     planned_output: PlannedOutput
     stamps: InputStamps
     warnings: list[str]
-    disagreements: list[str]  # those of the warnings that say the segments do not belong together
+    options: Options  # as the output records them
+    sources: list[str]  # those that have samples, in their order
+    split_keys: dict[str, str]  # of each of those
 
 
 @contextlib.contextmanager
@@ -76,7 +82,8 @@ def taking_turn(
     if request.dry_run:
         yield None, status
         return
-    with locked(workspace, request.wait, listener) as lock:
+    wait = request.wait and not is_importing_main()  # or it would wait for its parent, which waits for it
+    with locked(workspace, wait, listener) as lock:
         finished_another = finish_commit(workspace, lock)
         if finished_another:
             listener.note("finished a commit that had been cut short")
@@ -117,7 +124,8 @@ def scan(conversion: Conversion) -> Interpretation:
     arguments = [
         each if storage.is_url(each) else paths.from_working_folder(each, request.start) for each in request.arguments
     ]
-    interpretation = interpret(Sources(arguments, found, selector, context.workers, context.listener), request.target)
+    sources = Sources(arguments, found, selector, context.workers, context.listener)
+    interpretation = interpret(sources, request.target, _kind_before(conversion))
     for note in [*interpretation.found.notes, *interpretation.notes]:
         context.listener.note(note)
     return interpretation
@@ -126,19 +134,19 @@ def scan(conversion: Conversion) -> Interpretation:
 def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
     """Decide every column and shard, and tell the user."""
     request = conversion.request
-    try:
-        survey = preflight(
-            interpretation.scans, interpretation.selector, request.options.skip_bad, interpretation.declared
-        )
-        survey.skipped += interpretation.found.unpaired
-        plan, space_warnings = _plan_sources(conversion, interpretation, survey)
-    except Refused as refusal:
-        if not interpretation.remedy or isinstance(refusal, BadSource):
-            raise
-        raise Refused(f"{refusal}\n{interpretation.remedy}") from None
+    survey = preflight(interpretation.scans, interpretation.selector, request.options.skip_bad, interpretation.declared)
+    survey.skipped += interpretation.skipped
+    if not request.force:
+        refuse_to_lose_the_only_copy(request, conversion.found, conversion.status, survey.skipped)
+    sort_by_time(survey, interpretation.found.arguments)
+    plan, space_warnings = _plan_sources(conversion, interpretation, survey)
+    options = _with_accepted(request.options, survey)
+    sources = [each.file for each in survey.scans]
+    split_keys, unusual_keys = _split_keys(conversion.status.record, interpretation.found, sources)
+
     stamps = _input_stamps(conversion, interpretation.scans)
     identities = _identities(conversion, stamps)
-    manifest = replace(plan.manifest, options=request.options.to_json())
+    manifest = replace(plan.manifest, options=options.to_public_json(), split_keys=unusual_keys)
     if manifest.links:
         seen = {file: stamp for reached in stamps.values() for file, stamp in reached.items()}
         manifest = replace(
@@ -163,11 +171,11 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
         )
         planned_output = preparation.planned_output()
 
-    dropped = dropped_sources_warning(conversion.status.record, conversion.found, request.target)
-    warnings = [*dropped, *conversion.found.warnings, *survey.warnings, *interpretation.warnings, *space_warnings]
-    disagreements = [*survey.disagreements, *interpretation.doubts]
-    planned = Planned(interpretation, plan, preparation, planned_output, stamps, warnings, disagreements)
+    warnings = [*conversion.found.warnings, *survey.warnings, *interpretation.warnings, *space_warnings]
+    planned = Planned(interpretation, plan, preparation, planned_output, stamps, warnings, options, sources, split_keys)
     _announce(conversion, planned, survey.notes)
+    if not request.dry_run:  # before anything is written
+        restrict_folders(conversion.context.workspace, [*_named_files(conversion.found), *chain(*stamps.values())])
     return planned
 
 
@@ -223,7 +231,7 @@ def write(conversion: Conversion, planned: Planned, inventory: ShardInventory) -
     moments, stats = writing.statistics(context, output, shards, known, inventory.missing, linked)
     fields = output.manifest.fields
     warnings += filter(None, (fill_value_warning(name, fields[name].attrs, own) for name, own in stats.items()))
-    _warn(context.listener, warnings)
+    warn_of_all(context.listener, warnings)
     return Written(output, inventory, shards, moments, stats, warnings)
 
 
@@ -234,22 +242,28 @@ def commit(conversion: Conversion, lock: Lock, planned: Planned, written: Writte
     scans = planned.interpretation.scans
     read = [planned.stamps[file] for each in scans if not each.bad for file in each.depends]
     listed = discover_again(request).stamps if found.stamps else {}
-    check_unchanged({file: stamp for stamps in read for file, stamp in stamps.items()}, listed)
+    opened = planned.preparation.opened if planned.preparation else {}
+    check_unchanged({file: stamp for stamps in (*read, opened) for file, stamp in stamps.items()}, listed)
+    conversion.status.fingerprints.take(opened, opened)
 
     record = Record(
-        options=request.options.to_json(),
+        options=planned.options.to_json(),
         transform_digest=request.transform.digest if request.transform else None,
-        reading=_reading(conversion, planned.interpretation),
+        reading=_reading(planned),
+        opened=list(opened),
+        split_keys=planned.split_keys,
+        warnings=[*planned.warnings, *written.warnings],
         to_retry=[each.file for each in scans if any(error.passing for error in each.bad)],
         moments=written.moments,
         lots=planned.preparation.recorded() if planned.preparation else {},
         summary=_summary(planned.planned_output),
     )
-    record = with_inputs(record, request, found, _inputs(conversion, planned))
+    record = with_inputs(record, request, found, _inputs(conversion, planned, opened))
     update_depfile(request, found, record.inputs)  # first, or Make might be left with a new output and an old list
     shards_written = publish(context.workspace, lock, conversion.status, written, record)
+    restrict_files(context.workspace, record.inputs)
     late_warnings = finish_written(request, context.workspace, found, record, started)
-    _warn(context.listener, late_warnings)
+    warn_of_all(context.listener, late_warnings)
 
     report = _report(conversion, planned)
     return replace(
@@ -325,11 +339,12 @@ def _beside(file: str, folder: str) -> str:
 
 def _announce(conversion: Conversion, planned: Planned, notes: Sequence[str]) -> None:
     listener = conversion.context.listener
-    listener.planned(_report(conversion, planned))
+    report = _report(conversion, planned)
+    listener.planned(report)
     for note in notes:
         listener.note(note)
-    _warn(listener, planned.warnings)
-    _warn(listener, [f"skipped {': '.join(filter(None, item.values()))}" for item in planned.plan.manifest.skipped])
+    warn_of_all(listener, report.warnings)
+    warn_of_all(listener, report.skipped_as_warnings())
 
 
 def _named_files(found: Found) -> list[str]:
@@ -357,16 +372,47 @@ def _identities(conversion: Conversion, stamps: InputStamps) -> dict[str, str]:
     }
 
 
-def _inputs(conversion: Conversion, planned: Planned) -> dict[str, Fingerprint]:
-    files = [*_named_files(conversion.found), *(file for reached in planned.stamps.values() for file in reached)]
+def _inputs(conversion: Conversion, planned: Planned, opened: Iterable[str]) -> dict[str, Fingerprint]:
+    files = [*_named_files(conversion.found), *chain(*planned.stamps.values()), *opened]
     return {file: conversion.status.fingerprints[file] for file in files}
 
 
-def _reading(conversion: Conversion, interpretation: Interpretation) -> RecordedReading | None:
-    if interpretation.selector == conversion.request.options.selector:
-        return None
-    found = interpretation.found
-    return RecordedReading(asdict(interpretation.selector), found.files, found.companions, found.partners)
+def _reading(planned: Planned) -> RecordedReading:
+    interpretation = planned.interpretation
+    in_order = dict.fromkeys([*planned.sources, *interpretation.found.files])  # those that were left out come last
+    found = interpretation.found.only(list(in_order))
+    selector = replace(interpretation.selector, accept=planned.options.selector.accept)
+    return RecordedReading(asdict(selector), found.files, found.companions, found.partners, interpretation.kind)
+
+
+def _kind_before(conversion: Conversion) -> str:
+    """The reading that the output has, if this is an update with the same selection and some of the same files."""
+    request, record = conversion.request, conversion.status.record
+    if request.force or not record.reading or selector_from_json(record.options) != request.options.selector:
+        return ""
+    names = {os.path.basename(file) for file in record.sources}
+    return "" if names.isdisjoint(map(os.path.basename, conversion.found.files)) else record.reading.kind
+
+
+def _with_accepted(options: Options, survey: Survey) -> Options:
+    """An output of an earlier release is made again as it was. From then on, only what that needed is accepted."""
+    if WHAT_DISAGREES not in options.selector.accept:
+        return options
+    overruled = survey.acceptance.overruled
+    survey.notes += dict.fromkeys(f"accepted, as when the output was made: {each.message}" for each in overruled)
+    names = dict.fromkeys([*options.selector.accept, *(each.names[0] for each in overruled)])
+    del names[WHAT_DISAGREES]
+    return replace(options, selector=replace(options.selector, accept=tuple(names)))
+
+
+def _split_keys(record: Record, found: Found, sources: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The key of each source in a stable split; and by name, those that an update has kept against the usual rule."""
+    has_moved = record.split_keys.keys().isdisjoint(sources)
+    before = {record.moved(file, found.base) if has_moved else file: key for file, key in record.split_keys.items()}
+    names = [found.names[file] for file in sources]
+    keys = split_keys(names, {found.names[file]: before[file] for file in sources if file in before})
+    unusual = {} if keys == split_keys(names, {}) else {name: key for name, key in keys.items() if "/" in name + key}
+    return {file: keys[found.names[file]] for file in sources}, unusual
 
 
 def _check_rough_space(conversion: Conversion, rough: Plan) -> list[str]:
@@ -393,13 +439,6 @@ def _report(conversion: Conversion, planned: Planned) -> Report:
         ignored_files=conversion.found.ignored,
         up_to_date=conversion.status.is_current,
         reasons=conversion.status.reasons,
-        warnings=planned.warnings,
+        warnings=[*dropped_sources_warning(conversion.request, conversion.found, conversion.status), *planned.warnings],
         **_summary(planned.planned_output),
     )
-
-
-def _warn(listener: Listener, messages: Sequence[str]) -> None:
-    for message in messages[:_MOST_WARNINGS]:
-        listener.warn(message)
-    if len(messages) > _MOST_WARNINGS:
-        listener.warn(f"... and {len(messages) - _MOST_WARNINGS:,} more like these; --json lists them all")

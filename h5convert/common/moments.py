@@ -208,6 +208,6 @@ def fill_value_warning(name: str, attrs: Mapping[str, Any], stats: Mapping[str, 
             ).any():
                 return (
                     f"the statistics of {name!r} count its {attribute} {fill:g} as a value. "
-                    "Convert with --decode, which makes it NaN and so leaves it out"
+                    "If it stands for a missing one, make it NaN in a --transform"
                 )
     return None

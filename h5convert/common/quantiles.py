@@ -10,7 +10,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices
 
-MOST_BINS = 1 << 22  # in one pass
+MOST_BINS = 1 << 21  # in one pass
 BLOCK_VALUES = 1 << 16
 _FEWEST_BITS, _MOST_BITS = 4, 16  # that a pass learns
 
@@ -22,10 +22,18 @@ class Pass(NamedTuple):
     next_groups: Array  # for each group and each value of these bits; -1 where no wanted value lies
 
 
+def bands_of(width: int, quantiles: int) -> list[range]:
+    """The indices of an axis, in as many parts as keep a search within its bins. Each part takes its own passes."""
+    step = max(1, (MOST_BINS >> _FEWEST_BITS) // (2 * quantiles))
+    return [range(width)[start : start + step] for start in range(0, max(width, 1), step)]
+
+
 class Quantiles:
     """Takes blocks as an `Accumulator` does. Give it all of them, and call `end_pass`, until it `is_done`."""
 
-    def __init__(self, quantiles: Array, dtype: np.dtype[Any], axis: int | None, width: int) -> None:
+    def __init__(self, quantiles: Array, dtype: np.dtype[Any], axis: int | None, band: range) -> None:
+        width = len(band)
+        self._band = band
         self._quantiles = quantiles[:, None]
         self._dtype = dtype if dtype.itemsize <= 8 else np.dtype(np.float64)
         self._axis = axis
@@ -53,7 +61,8 @@ class Quantiles:
     def add(self, block: Array) -> None:
         if not block.size:
             return
-        values = block if self._axis is None else np.moveaxis(block, self._axis + 1, -1)
+        band = slice(self._band.start, self._band.stop)
+        values = block if self._axis is None else np.moveaxis(block, self._axis + 1, -1)[..., band]
         lines = values.reshape(-1, self._width)
         step = max(1, BLOCK_VALUES // self._width)
         indices = np.tile(np.arange(self._width), min(step, len(lines)))
@@ -63,6 +72,8 @@ class Quantiles:
 
     def add_sparse(self, values: Array, indices: Array) -> None:
         indices = np.zeros(len(values), np.int64) if self._axis is None else indices.astype(np.int64)
+        within = (indices >= self._band.start) & (indices < self._band.stop)
+        values, indices = values[within], indices[within] - self._band.start
         self._stored += np.bincount(indices, minlength=self._width)
         self._count(values, indices)
 
@@ -112,13 +123,13 @@ class Quantiles:
         return places
 
     @np.errstate(invalid="ignore")
-    def result(self) -> list[Any]:
-        """As `np.nanquantile` gives them."""
+    def result(self) -> Array:
+        """As `np.nanquantile` gives them, with a column for each index of the band."""
         below, above = _values_of(self._keys, self._dtype).astype(np.float64)
         share = self._places() % 1
-        values = np.where(below == above, below, below * (1 - share) + above * share)
+        values: Array = np.where(below == above, below, below * (1 - share) + above * share)
         values[:, self._totals == 0] = np.nan
-        return list((values[:, 0] if self._axis is None else values).tolist())
+        return values
 
 
 def _bins(groups: Array, keys: Array, shift: int, bits: int) -> Indices:

@@ -2,8 +2,15 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+
+_NEEDLESS_WARNINGS = (
+    "Consolidated metadata",  # zarr's. The specification allows it
+    ".*multi-threaded.*fork",  # Python's. h5py guards its lock across a fork
+    "Unable to decode time axis|Ambiguous reference date|this date/calendar/year zero",  # xarray's and cftime's
+)
 
 
 def while_any_is_inside(
@@ -31,3 +38,12 @@ def while_any_is_inside(
 
     shared.__doc__ = change.__doc__
     return shared
+
+
+@while_any_is_inside
+@contextlib.contextmanager
+def without_needless_warnings() -> Iterator[None]:
+    """The only `catch_warnings` of a conversion: two that overlap in threads leave their filters behind."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "|".join(_NEEDLESS_WARNINGS))
+        yield

@@ -23,6 +23,7 @@ from h5convert.plan.column_specs import column_spec
 from h5convert.plan.output import Plan, plan_table
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tables import table
+from h5convert.storage import paths
 from h5convert.storage.base import Stamp
 
 MOST_DECODED = 2.5  # times its own bytes, for a sample. Twice, and some room for chunks that jut out over an edge
@@ -68,7 +69,7 @@ def with_stamps(links: Links, stamps: Mapping[str, Stamp | None], folder: str, o
     def relative(location: str, start: str) -> str:
         if storage.is_url(location) or storage.is_url(start):
             return location.removeprefix(start) if start.endswith("/") else location
-        return os.path.relpath(location, start).replace(os.sep, "/") if start else location
+        return paths.relative(location, start).replace(os.sep, "/") if start else location
 
     # The reader takes `..` as text, so the way from the output must have no symbolic link in it.
     real_folder, real_out = (

@@ -1,6 +1,5 @@
 """Worker processes on this machine, and the choice between those, a cluster and someone else's executor."""
 
-import contextlib
 import functools
 import gc
 import multiprocessing
@@ -9,13 +8,13 @@ import signal
 import struct
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from multiprocessing.connection import Connection
 from typing import Any
 
-from h5convert.common.shared_state import while_any_is_inside
+from h5convert.common.shared_state import without_needless_warnings
+from h5convert.errors import Refused
 from h5convert.execute import progress
 from h5convert.execute.workers import R, T, Workers, send_progress_through
 from h5convert.model.options import Resources
@@ -66,8 +65,14 @@ class LocalWorkers(Workers):
         context = multiprocessing.get_context(START_METHOD)
         self._progress, sender = context.Pipe(duplex=False)
         pool = futures.ProcessPoolExecutor(self.jobs, context, _become_worker, (sender,))
-        with _forking_beside_threads():
-            pool.submit(int)  # the first call forks them all
+        with without_needless_warnings():
+            first = pool.submit(int)  # the first call forks them all
+        if START_METHOD == "spawn" and first.exception():
+            pool.shutdown()
+            raise Refused(
+                "the workers could not start. On this system each runs the main script again, "
+                'so make the call under `if __name__ == "__main__":`, or give jobs=1.'
+            )
         return pool
 
     def threads(self, share: float, jobs: int) -> int:
@@ -109,13 +114,9 @@ class LocalWorkers(Workers):
             self._executor = None
 
 
-@while_any_is_inside
-@contextlib.contextmanager
-def _forking_beside_threads() -> Iterator[None]:
-    """Python warns of that, but h5py guards its lock across a fork."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
-        yield
+def is_importing_main() -> bool:
+    """Whether this is a spawned process that still runs the top level of its parent's script."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 def _kill(pool: futures.ProcessPoolExecutor) -> None:

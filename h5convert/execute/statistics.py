@@ -108,11 +108,10 @@ def _strict_json(value: float | list[float]) -> Any:
 
 
 def _is_like_images(job: StatsJob, width: int) -> bool:
-    """Whether exact sums pay. Small shards and tables are summed as floats, which gives the bits of release 0.1."""
+    """Whether exact sums pay. Tables are summed faster as floats."""
     if job.encoding.image or job.encoding.tile:
         return True
-    row_values = math.prod(job.encoding.parts["values"].shape)
-    return row_values > width and job.files["values"].rows * row_values > moments.BLOCK_VALUES
+    return math.prod(job.encoding.parts["values"].shape) > width
 
 
 def _count_progress(job: StatsJob, block: Array) -> None:
@@ -158,14 +157,10 @@ def _add_sparse(accumulator: Accumulator, job: StatsJob, parts: Mapping[str, Chu
 
 
 def _ragged_blocks(job: StatsJob, axis: int, parts: Mapping[str, ChunkReader]) -> Iterator[Array]:
-    """Blocks with `axis` in its place. Joining small samples is quicker; release 0.1 did not, so small shards don't."""
-    samples = _ragged_samples(job, parts)
-    if job.files["values"].rows <= moments.BLOCK_VALUES:
-        yield from (sample[None] for sample in samples)
-        return
+    """Blocks with `axis` in its place. Small samples are joined, which is quicker."""
     waiting: list[Array] = []
     waiting_values = 0
-    for sample in samples:
+    for sample in _ragged_samples(job, parts):
         waiting.append(sample.swapaxes(0, axis).reshape(sample.shape[axis], -1))
         waiting_values += sample.size
         if waiting_values >= moments.BLOCK_VALUES:

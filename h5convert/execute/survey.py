@@ -6,21 +6,24 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from h5convert.common.memory import Array
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.events import Listener, Silent
 from h5convert.execute.linking import with_links
+from h5convert.execute.unwritten import never_written
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.file.remote import will_scan
 from h5convert.hdf5.find.discover import Found
 from h5convert.hdf5.read.measure import HEAD_BYTES, content_digest, measured_pieces
 from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.scan.source import ScanRequest, root_batches, scan_file
+from h5convert.model.boxes import crop
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector
 from h5convert.plan.agreement import differing_side_array
 from h5convert.plan.column_specs import ColumnSpec
-from h5convert.plan.output import Plan, index_warning, plan_output
+from h5convert.plan.output import Plan, plan_output
 from h5convert.plan.preflight import BAD_SOURCE, Survey, preflight
 from h5convert.plan.select import Selection, select
 from h5convert.plan.side_arrays import SideArraySpec, distinct, look_alike, side_array_specs
@@ -131,10 +134,7 @@ def make_plan(
     `check` sees a plan made from metadata alone, before any value is read. Without workers, that is the result.
     Without `compare`, side arrays of one shape and type are taken to be equal in all roots.
     """
-    selection = select(survey.scans, options.selector, survey.declared)
-    survey.disagreements += selection.disagreements
-    survey.warnings += selection.warnings
-    survey.notes += selection.notes
+    selection = select(survey, options.selector)
 
     def plan_with(side_arrays: Mapping[str, SideArraySpec]) -> Plan:
         plan = plan_output(survey, selection, side_arrays, names, options)
@@ -144,11 +144,12 @@ def make_plan(
     side_arrays = side_array_specs(selection, survey.scans, alike)
     plan = plan_with(side_arrays)
     check(plan)
+    survey.weigh(never_written(selection.fields))
     if workers is not None:
         odd_ones = _odd_side_arrays(selection, alike, workers) if compare else {}
         if not survey.declared.labels:
-            told = (differing_side_array(name, *pair, selection.fields) for name, pair in odd_ones.items())
-            survey.disagreements += filter(None, told)
+            findings = (differing_side_array(*each, selection.fields, _values) for each in odd_ones.items())
+            survey.weigh(filter(None, findings))
         differing = alike & odd_ones.keys()
         if differing:
             side_arrays = side_array_specs(selection, survey.scans, alike - differing)
@@ -165,9 +166,6 @@ def make_plan(
             _measure(variable, options.shard_size, workers, listener or Silent())
         if differing or variable:
             plan = plan_with(side_arrays)
-    survey.warnings += survey.disagreements
-    if warning := index_warning(plan):
-        survey.warnings.append(warning)
     return plan
 
 
@@ -183,6 +181,11 @@ def _odd_side_arrays(selection: Selection, alike: set[str], workers: Workers) ->
         if odd:
             pairs[name] = first, odd
     return pairs
+
+
+def _values(node: Node) -> Array:
+    with Reader() as reader:
+        return reader.read(node, crop(node.shape).box)
 
 
 def _with_other_values(nodes: list[Node], workers: Workers) -> Node | None:

@@ -14,6 +14,7 @@ KNOWN_FEATURES = {
     "linked": "a column has `link`: its values lie in the HDF5 files that the manifest's `links` names",
     "shuffled": "samples lie in another order than that of the segments; see the table `source_index`",
     "sparse": "a column has the element `sparse`",
+    "splits": "the samples belong to several splits, which must not be mixed unasked; see the table `splits`",
 }
 
 

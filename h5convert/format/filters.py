@@ -18,6 +18,7 @@ BLOSC = 32001
 LZ4 = 32004
 ZSTD = 32015
 _LZ4_HEADER = struct.Struct(">QI")  # the bytes of the chunk, and of each block. A block follows its stored size
+_BLOSC_SIZE = slice(12, 16)  # where a frame states its own
 _CHECKSUM_SIZE = 4
 # Copying plane by plane is four times as fast as one transposed copy, for narrow elements and enough of them.
 _WIDEST_BY_PLANES = 16
@@ -82,7 +83,8 @@ def _inflate(data: Data, most: int) -> bytearray:
 def _unblosc(data: Data, size: int) -> Array:
     from h5convert.format.codecs.blosc import decode_frames
 
-    return _by_codec(decode_frames, data, size)
+    frame = np.frombuffer(data, np.uint8)  # which may be followed by anything
+    return _by_codec(decode_frames, frame[: int.from_bytes(frame[_BLOSC_SIZE].tobytes(), "little")], size)
 
 
 def _unzstd(data: Data, size: int) -> Array:
@@ -162,5 +164,9 @@ def _without_checksum(data: Data) -> Array:
         raise Doubtful
     try:
         return np.frombuffer(Fletcher32().decode(data), np.uint8)
-    except RuntimeError:  # HDF5 also accepts the checksum that its early versions wrote
-        raise Doubtful from None
+    except RuntimeError:  # HDF5 also accepts the checksum of its early versions, with the bytes of each half swapped
+        stored = np.frombuffer(data, np.uint8)
+        values, checksum = stored[:-_CHECKSUM_SIZE], stored[-_CHECKSUM_SIZE:]
+        if Fletcher32().encode(values)[-_CHECKSUM_SIZE:] != checksum[[1, 0, 3, 2]].tobytes():
+            raise Doubtful from None
+        return values

@@ -6,6 +6,7 @@ does the same for PNG and WebP, and keeps all 16 bits. Pillow reads their header
 
 import functools
 import io
+import logging
 import re
 import struct
 from importlib import import_module
@@ -22,6 +23,8 @@ SIGNATURE_BYTES = 12
 _SIGNATURES = re.compile(rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<WebP>RIFF....WEBP)", re.DOTALL)
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "WebP": b""}
 _RIFF = struct.Struct("<4xI")  # the size of all that follows it
+_CHUNK = struct.Struct("<4sI")  # of a WebP file: its kind and its size
+_WEBP_END = bytes(8)  # longer than what an encoder writes behind the last pixel
 _PNG_DEPTH_AT = 24
 # JFIF's segment, tables of quantisation, and the frame's size and channels: how libjpeg begins a file.
 _PLAIN_JPEG_START = re.compile(
@@ -30,6 +33,9 @@ _PLAIN_JPEG_START = re.compile(
 _UNUSUAL_JPEG_FRAME = re.compile(rb"\xff([\xc1\xc2]\0.[^\x08]|[\xc3\xc5-\xc7\xc9-\xcf])", re.DOTALL)  # as of 12 bits
 _JPEG_DAMAGE = re.compile("premature|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)  # in libjpeg's words
 _PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error)
+
+# libpng remarks on each interlaced file and odd profile. What imagecodecs logs for other callers stays.
+logging.getLogger("imagecodecs").addFilter(lambda record: record.pathname != __file__)
 
 
 class BadImage(ValueError):
@@ -67,6 +73,8 @@ def without_padding(data: bytes) -> bytes:
         if len(data) < size:
             raise BadImage(f"is cut short: it has {len(data):,} of {size:,} bytes")
         data = data[:size]
+        if data.endswith(_WEBP_END) and _is_filled_up(data):
+            raise BadImage("is cut short: it ends in zeros that are no part of it")
     else:
         data = data.rstrip(b"\0")
     header_of(data)
@@ -74,6 +82,21 @@ def without_padding(data: bytes) -> bytes:
     if is_unusual or not data.endswith(_ENDINGS[format]):  # cameras append notes, so only decoding can tell
         decode(data)
     return data
+
+
+def _is_filled_up(webp: bytes) -> bool:
+    """Zeros decode as pixels too, and a whole file may end in any number of them. But it needs them all."""
+    at, kind = SIGNATURE_BYTES, b""
+    while at + _CHUNK.size <= len(webp):
+        kind, size = _CHUNK.unpack_from(webp, at)
+        at += _CHUNK.size + size + size % 2
+    if kind not in (b"VP8 ", b"VP8L"):
+        return not kind.strip(b"\0")
+    pixels = decode(webp)
+    try:
+        return np.array_equal(pixels, decode(webp.removesuffix(_WEBP_END) + b"\x5a" * len(_WEBP_END)))
+    except BadImage:
+        return False
 
 
 def header_of(data: bytes) -> Header:

@@ -25,6 +25,7 @@ from h5convert.storage.signature import has_signature
 Json = dict[str, Any]
 
 SOURCE_INDEX = "source_index"  # the table of a shuffled output: each sample's place before the shuffle
+SPLITS = "splits"  # the table with the split of each root, as its position in `Manifest.splits`
 _REMEDY = "Run `h5convert convert` again to rewrite it."
 
 Per = Literal["sample", "segment", "root", "row"]
@@ -124,6 +125,8 @@ class Manifest:
     id: str = ""
     links: Links | None = None
     filtered: int = 0  # the segments that --where has left out
+    splits: dict[str, int] = field(default_factory=dict)  # the samples in each, if the sources' names give several
+    split_keys: dict[str, str] = field(default_factory=dict)  # by source, where an update has kept an earlier key
 
     def columns(self) -> Iterator[Column]:
         yield from self.fields.values()
@@ -149,22 +152,13 @@ class Manifest:
             "images": any(each.image for each in encodings),
             "tiles": any(each.tile for each in encodings),
             "linked": any(each.linked for each in encodings),
+            "splits": bool(self.splits),
         }
         return [feature for feature, is_needed in needs.items() if is_needed]
 
     @property
     def format_version(self) -> int:
         return format_version(self.features)
-
-    def stats_are_true(self, name: str) -> bool:
-        """Whether a field's statistics count each value once. Release 0.1 counted some values several times."""
-        column, stats = self.fields[name], self.stats[name]
-        if column.encoding.sparse or self.features:  # which that release could not write
-            return True
-        counted = 0
-        for key in ("count", "nan_count"):
-            counted += sum(stats[key]) if isinstance(stats[key], list) else stats[key]
-        return counted == column.stored_values()
 
     def dumps(self) -> str:
         """The text of manifest.json. Its last key is the hash of all before it."""
@@ -197,7 +191,14 @@ def _checked(content: Json, location: str) -> Manifest:
             raise Damaged(f"{location}: {name!r} points outside the output. {_REMEDY}")
     if content.pop("id") != digest(_compact(content)):
         raise ValueError("its content does not match its id")
-    return manifest
+    return replace(manifest, stats={name: each for name, each in manifest.stats.items() if _add_up(manifest, name)})
+
+
+def _add_up(manifest: Manifest, name: str) -> bool:
+    """Whether a field's statistics count each value once. Release 0.1, which had no features, could miscount."""
+    stats = manifest.stats[name]
+    counted = np.sum(stats["count"]) + np.sum(stats["nan_count"])
+    return bool(manifest.features or counted == manifest.fields[name].stored_values())
 
 
 def _why_absent(out: str, storage: Storage) -> str:
@@ -218,7 +219,6 @@ def _compact(content: Json) -> str:
     return json.dumps(content, separators=(",", ":"), allow_nan=False)
 
 
-# The keys below, and their order, are the format: the same output must have the same bytes in every release.
 # A key that is added later needs a default when it is read, and is written only where it differs from that.
 
 
@@ -240,6 +240,7 @@ def _manifest_to_json(manifest: Manifest) -> Json:
         "stats": manifest.stats,
         "metadata": manifest.metadata,
         **_given(links=manifest.links and manifest.links._asdict(), filtered=manifest.filtered or None),
+        **_given(splits=manifest.splits or None, split_keys=manifest.split_keys or None),
     }
 
 
@@ -259,6 +260,8 @@ def _manifest_from_json(content: Json) -> Manifest:
         metadata=content.get("metadata", {}),
         id=content["id"],
         filtered=content.get("filtered", 0),
+        splits=content.get("splits", {}),
+        split_keys=content.get("split_keys", {}),
         links=_links_from_json(content["links"]) if "links" in content else None,
     )
 

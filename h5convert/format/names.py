@@ -1,14 +1,15 @@
 """The fixed names inside an output folder."""
 
-# It enters every shard's key. Raise it with a fix that changes the values read from sources at large: all is
-# then converted again. A fix that concerns few outputs belongs in output/upgrade.py.
-REVISION = 1
+# It enters every shard's key. Raise it with a change to the values that are read from sources: every older output is
+# then converted again.
+REVISION = 2
 
 MANIFEST = "manifest.json"
 ZARR_METADATA = "zarr.json"
 ARRAYS = "_arrays"
 TABLES = "_segments"
-WORK = ".h5convert"  # the writer's own: its presence marks the folder as ours, and readers ignore it
+WORK = ".h5convert"  # the writer's own: its presence marks the folder as ours, and readers need none of it
+RECORD = f"{WORK}/build.json"  # what the output was built from
 
 
 def is_inside(path: str) -> bool:

@@ -3,13 +3,13 @@
 import json
 import math
 import operator
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
 
+from h5convert.common.shared_state import without_needless_warnings
 from h5convert.format.base import ArraySpec
 from h5convert.format.codecs import codec
 from h5convert.format.names import ZARR_METADATA
@@ -33,8 +33,7 @@ class ZarrArray(NamedTuple):
 def documents(arrays: Iterable[ZarrArray], attrs: dict[str, Any]) -> dict[str, bytes]:
     """Each metadata file by its path, that of the root group last."""
     store: dict[str, Any] = {}  # zarr takes a dict for a store in memory
-    with zarr.config.set(_SETTINGS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Consolidated metadata")  # the specification allows it
+    with zarr.config.set(_SETTINGS), without_needless_warnings():
         zarr.create_group(store, attributes=_attributes(attrs), zarr_format=3)
         for array in arrays:
             _create_array(store, array)

@@ -38,6 +38,9 @@ class Layout(NamedTuple):
     warnings: tuple[str, ...] = ()  # what it leaves out of the samples
     typed: Selector | None = None  # the options to type, if a convention supplies the others
     trial: Trial | None = None
+    doubt: str = ""  # why plain `convert` must not take it unasked
+    kind: str = ""  # of a reading by structure: what stays the same when more files of the same layout are added
+    is_flat: bool = False  # whether its samples are those of the default rule
 
 
 class Suggestion(NamedTuple):
@@ -48,11 +51,20 @@ class Suggestion(NamedTuple):
     plan: Plan
     warnings: Sequence[str]
     first_root: Root
+    doubt: str  # that of the layout; or why a remedy that it needed must not be applied unasked
 
     @property
     def command(self) -> list[str]:
         """Without the program and the output."""
         return ["convert", *self.arguments, *self.options]
+
+    def spelled_out(self) -> "Suggestion":
+        """With options that choose these samples, for when plain `convert` would not."""
+        if self.layout.typed and self.layout.typed.chooses_samples:
+            return self
+        selector = self.selector if self.selector.chooses_samples else replace(self.selector, root=("/",))
+        skip_bad = [word for word in self.options[-1:] if word == "--skip-bad"]
+        return self._replace(options=[*selector.arguments(), *skip_bad], selector=selector)
 
     @property
     def is_long(self) -> bool:
@@ -89,10 +101,12 @@ def suggest(sources: Sources, layouts: Iterable[Layout], skip_bad: bool) -> list
                 if layout.score is None:
                     raise  # the next best would hide the problem behind samples that mean something else
                 problem = refusal
-                warning = f"it seems to have samples, {layout.description}, but cannot be read so: {refusal}"
+                warning = f"it seems to have samples, {layout.description}, but cannot be read so: {refusal}".rstrip(
+                    "."
+                )
             continue
         if problem and not working:
-            suggestion = suggestion._replace(warnings=[warning, *suggestion.warnings])
+            suggestion = suggestion._replace(warnings=[warning, *suggestion.warnings], doubt=warning)
         if not (working and suggestion.is_long):
             working.setdefault(suggestion.selector, suggestion)
         if len(working) == _MOST_SUGGESTIONS:
@@ -114,22 +128,28 @@ def _try(sources: Sources, layout: Layout, skip_bad: bool) -> Suggestion:
     roots = (root for scan in with_data(sources.scan(selector, only)) for root in scan.roots)
     first = next((root.nodes for root in roots if root.nodes), {})
     main = max(first, key=lambda name: (bool(first[name].shape), dataset_bytes(first[name])), default="")
+    doubt = layout.doubt
     for _ in range(_MOST_MENDS):
         try:
-            return _planned(sources, layout, selector, sources.scan(selector, only), skip_bad)
+            return _planned(sources, layout, selector, sources.scan(selector, only), skip_bad)._replace(doubt=doubt)
         except FixableRefusal as refusal:
+            # Files whose flat rows differ in shape or type may as well not belong together.
+            if not doubt and (layout.is_flat or not refusal.is_harmless):
+                doubt = str(refusal).rstrip(".")
             if any(main in root.nodes for scan in sources.scan(refusal.selector, only) for root in scan.roots):
                 selector = refusal.selector
             elif not selector.skip_incomplete:  # rather leave out what lacks the main data than make side arrays of it
                 selector = replace(selector, skip_incomplete=True)
+                doubt = str(refusal).rstrip(".")
             else:
                 raise
-    return _planned(sources, layout, selector, sources.scan(selector, only), skip_bad)
+    return _planned(sources, layout, selector, sources.scan(selector, only), skip_bad)._replace(doubt=doubt)
 
 
 def _planned(sources: Sources, layout: Layout, selector: Selector, scans: list[Scan], skip_bad: bool) -> Suggestion:
     found = sources.found_with(selector)
     survey = preflight(scans, selector, skip_bad, sources.declarations(scans))
+    survey.acceptance.refuses = False
     plan = make_plan(survey, found.names, Options(selector), None)
     # What a convention supplies is not typed, unless a remedy had to change more than a flag.
     flags = {name: getattr(selector, name) for name in ("ragged", "skip_incomplete", "genes")}
@@ -137,6 +157,10 @@ def _planned(sources: Sources, layout: Layout, selector: Selector, scans: list[S
     typed = replace(layout.typed, **flags) if layout.typed and is_supplied else selector
     options = typed.arguments() + (["--skip-bad"] if skip_bad else [])
     warnings = [*layout.warnings, *survey.warnings]
+    if survey.acceptance.standing:
+        warnings.insert(0, f"`convert` refuses this: {survey.acceptance.refusal()}")
     if found.unpaired:
         warnings.insert(0, f"left out, with no partner: {some([short_path(each.file) for each in found.unpaired], 8)}")
-    return Suggestion(layout, sources.short_arguments, options, selector, plan, warnings, survey.scans[0].roots[0])
+    return Suggestion(
+        layout, sources.short_arguments, options, selector, plan, warnings, survey.scans[0].roots[0], layout.doubt
+    )

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from h5convert.common.words import short_path, some
+from h5convert.common.words import shell_command, short_path, some
 from h5convert.errors import Refused
 from h5convert.hdf5.find.discover import Found
 from h5convert.layouts.conventions.base import FieldOption, Reading
 from h5convert.layouts.patterns import partner_glob
 from h5convert.model import globs
-from h5convert.model.selector import Selector
+from h5convert.model.selector import FixableRefusal, Selector
 
 ByFile = Mapping[str, Reading]
 
@@ -20,7 +20,7 @@ ByFile = Mapping[str, Reading]
 def combine(readings: ByFile, given: Selector) -> tuple[Reading, Selector]:
     """The reading of them all, whose warnings name their files, and its selection."""
     if len(readings) > 1 and all(each.in_many_files for each in readings.values()):
-        readings = {file: replace(each.in_many_files or each, steps=each.steps) for file, each in readings.items()}
+        readings = {file: each.like(each.in_many_files or each) for file, each in readings.items()}
     first, *partners = _by_variable(readings)
     reading = _shared(first, given)
     selector = select(reading, given)
@@ -87,11 +87,16 @@ def _shared(readings: ByFile, given: Selector) -> Reading:
         if reading.refusal and not reading.fields:
             raise Refused(f"{short_path(file)}: {reading.refusal}.")
         first_files.setdefault(reading, file)
+        for path, cause in reading.unreadable:
+            if not _is_named(path, given.exclude, "/" + "".join(reading.roots[:1])):
+                option = shell_command(["--exclude", globs.escape(path)])
+                refusal = f"{short_path(file)}: {path}: {cause}; or go without, by {option}"
+                raise FixableRefusal(refusal, replace(given, exclude=(*given.exclude, globs.escape(path))))
     readings = _in_common_terms({short_path(file): reading for reading, file in first_files.items()})
     model_file = next((file for file, each in readings.items() if not each.doubt), next(iter(readings)))
     model = readings[model_file]
 
-    warnings = {model.doubt: model_file} if model.doubt else {}
+    warnings: dict[str, str] = {}
     lacking: dict[str, tuple[str, str]] = {}  # for a path, a file that has it and one that does not
     for file, reading in readings.items():
         for warning in reading.warnings:
@@ -103,6 +108,8 @@ def _shared(readings: ByFile, given: Selector) -> Reading:
     messages = [f"{file}: {warning}" for warning, file in warnings.items()]
 
     fields = [_widened(field, readings.values()) for field in model.fields]
+    unfinished = [path for each in readings.values() for path in each.unfinished if not given.decodes_declared]
+    demoted = dict.fromkeys(unfinished)  # fields that become side arrays
     if given.skip_incomplete:
         known = {field.path for field in fields}
         # A file without the main field, such as one of constants, is left out, and so has no fields to add.
@@ -110,16 +117,19 @@ def _shared(readings: ByFile, given: Selector) -> Reading:
         extra = {field.path: field for each in with_main for field in each.fields if field.path in lacking}
         fields += [field for path, field in extra.items() if path not in known]
     elif lacking:
-        messages += _leave_out(lacking, {each.main for each in readings.values()})
-        fields = [field for field in fields if field.path not in lacking]
+        messages += _told_as_side_arrays(lacking, {each.main for each in readings.values()})
+        demoted |= dict.fromkeys(lacking)
+    fields = [field for field in fields if field.path not in demoted]
     paths = {f"/{field.path}" for field in fields}
     side_arrays = dict.fromkeys(path for each in readings.values() for path in each.side_arrays if path not in paths)
+    side_arrays |= dict.fromkeys(path if model.roots else f"/{path}" for path in demoted)
     return replace(
         model,
         fields=tuple(fields),
         side_arrays=tuple(side_arrays),
         not_data=tuple(dict.fromkeys(glob for each in readings.values() for glob in each.not_data)),
         roots=tuple(dict.fromkeys(glob for each in readings.values() for glob in each.roots)),
+        unreadable=tuple(dict.fromkeys(pair for each in readings.values() for pair in each.unreadable)),
         warnings=tuple(messages),
     )
 
@@ -130,7 +140,7 @@ def _only_in(one: Reading, other: Reading) -> list[str]:
     return [field.path for field in one.fields if field.path not in held]
 
 
-def _leave_out(lacking: dict[str, tuple[str, str]], mains: set[str]) -> list[str]:
+def _told_as_side_arrays(lacking: dict[str, tuple[str, str]], mains: set[str]) -> list[str]:
     """A warning for each pair of files. Refuses if a main field is among what they lack."""
     by_files: dict[tuple[str, str], list[str]] = {}
     for path, (has, lacks) in lacking.items():
@@ -141,7 +151,7 @@ def _leave_out(lacking: dict[str, tuple[str, str]], mains: set[str]) -> list[str
             )
         by_files.setdefault((has, lacks), []).append(path)
     return [
-        f"left out, because {has} has it and {lacks} does not: {some(paths)}. "
+        f"kept as side arrays, and in no sample, because {has} has it and {lacks} does not: {some(paths)}. "
         "To leave out such files instead, add --skip-incomplete"
         for (has, lacks), paths in by_files.items()
     ]

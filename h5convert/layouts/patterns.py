@@ -123,6 +123,9 @@ def partner_glob(files: Sequence[str], source: str) -> str:
     """From the working directory, or else from beside the first source: an output records no absolute path."""
     if not os.path.isabs(short_path(files[0])):
         return glob_for_files(list(map(short_path, files)))
-    base = os.path.commonpath([source, *files])
+    try:
+        base = os.path.commonpath([source, *files])
+    except ValueError:  # on another drive
+        return glob_for_files([file.replace(os.sep, "/") for file in files])
     below = glob_for_files([os.path.relpath(file, base) for file in files])
     return f"{os.path.relpath(base, os.path.dirname(source))}/{below}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from h5convert import storage
-from h5convert.errors import BadSource, Refused
+from h5convert.errors import BadSource, Refused, Skipped
 from h5convert.events import Listener
 from h5convert.execute.survey import scan_sources
 from h5convert.execute.workers import Workers
@@ -17,7 +17,8 @@ from h5convert.layouts.conventions.base import Reading
 from h5convert.layouts.patterns import glob_for_files
 from h5convert.model.catalog import Scan
 from h5convert.model.labels import Declarations
-from h5convert.model.selector import Selector
+from h5convert.model.selector import ALL_ATTRIBUTES, Selector
+from h5convert.plan.borrowing import without_borrowed
 
 _LONGEST_ARGUMENTS = 300  # characters
 
@@ -29,7 +30,7 @@ class Sources:
     given: Selector
     workers: Workers
     listener: Listener
-    _scans: dict[tuple[Selector, bool], list[Scan]] = field(default_factory=dict)
+    _scans: dict[tuple[Selector, bool], tuple[list[Scan], list[Skipped]]] = field(default_factory=dict)
 
     @cached_property
     def short_arguments(self) -> list[str]:
@@ -63,7 +64,7 @@ class Sources:
         distinct = {each: each for each in readings.values()}
         for file, reading in zip(files, self.workers.map(partial(_read_as, convention), files), strict=True):
             if reading:  # equal ones share their parts, which may list every gene
-                readings[file] = replace(distinct.setdefault(reading, reading), steps=reading.steps)
+                readings[file] = reading.like(distinct.setdefault(reading, reading))
             self.listener.advance(1)
         return readings
 
@@ -75,8 +76,8 @@ class Sources:
         meant = {file: (len(readings) > 1 and each.in_many_files) or each for file, each in readings.items()}
         labels = {file: reading.labels for file, reading in meant.items() if reading.labels is not None}
         genes = {file: reading.genes for file, reading in readings.items()}
-        may_refuse = not self.given.root  # with --root the user takes the files as they are
-        return Declarations(labels, next(iter(readings.values())).bookkeeping, may_refuse, genes)
+        periods = {file: reading.period for file, reading in readings.items()}
+        return Declarations(labels, next(iter(readings.values())).bookkeeping, genes, periods)
 
     def found_with(self, selector: Selector) -> Found:
         """A field that names other files makes them its partners, and they are sources no longer."""
@@ -85,13 +86,24 @@ class Sources:
         return discover(self.arguments, selector)
 
     def scan(self, selector: Selector, only: Mapping[str, Sequence[str]] | None = None) -> list[Scan]:
+        """Of each source, but for those whose data another one holds as well."""
+        return self._scanned(selector, only)[0]
+
+    def borrowed(self, selector: Selector) -> list[Skipped]:
+        """The sources that `scan` leaves out."""
+        return self._scanned(selector, None)[1]
+
+    def _scanned(
+        self, selector: Selector, only: Mapping[str, Sequence[str]] | None
+    ) -> tuple[list[Scan], list[Skipped]]:
         """The first scan is kept, and the latest: a selection is often tried again with --ragged."""
-        key = (replace(selector, ragged=False, genes=None), only is None)
+        keep = tuple(glob for glob in selector.keep if glob != ALL_ATTRIBUTES)
+        key = (replace(selector, keep=keep, ragged=False, genes=None), only is None)
         if key not in self._scans:
             for stale in list(self._scans)[1:]:
                 del self._scans[stale]
             found = self.found_with(selector)
-            self._scans[key] = scan_sources(found, selector, self.workers, self.listener, only=only)
+            self._scans[key] = without_borrowed(scan_sources(found, selector, self.workers, self.listener, only=only))
         return self._scans[key]
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from h5convert.model import globs
+from h5convert.model.syntax import escape
 
 # Adjoining wildcards count as one, so that `[0-9]*` stands for the whole number and not for its tail.
 _TOKEN = re.compile(r"(?P<wild>(?:\*|\?|\[!?\]?[^\]]*\])+)|\\(?P<escaped>.)|(?P<plain>.)", re.DOTALL)
@@ -53,3 +54,17 @@ def fill(around_stars: Sequence[str], captured: Sequence[str]) -> str:
     """A path with the k-th capture in place of its k-th `*`."""
     first, *rest = around_stars
     return first + "".join(capture + text for capture, text in zip(captured, rest, strict=False))
+
+
+def path_above(patterns: Sequence[str], depth: int) -> str | None:
+    """The path for `-f` of the group at this depth above each root, such as `/event_*`. None if there is no such path."""
+
+    def as_in_a_field(token: re.Match[str]) -> str:
+        if not token["wild"]:
+            return escape(token["escaped"] or token["plain"])
+        return "*" if "*" in _WILDCARD.findall(token["wild"]) else "\0"
+
+    paths = {
+        "/" + "/".join(_TOKEN.sub(as_in_a_field, level) for level in globs.levels(each)[:depth]) for each in patterns
+    }
+    return paths.pop() if len(paths) == 1 and "\0" not in min(paths) else None

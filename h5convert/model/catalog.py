@@ -1,6 +1,7 @@
 """What a scan finds, as plain picklable records. There may be millions, so they are tuples and share their parts."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NewType
 
@@ -18,10 +19,7 @@ PACKING = ("scale_factor", "add_offset", "_Unsigned")
 FILLS = ("_FillValue", "missing_value")
 CLOCK = ("units", "calendar")
 
-Scale = tuple[tuple[str, str], ...]
-"""Those of them that a dataset has, and that have not been applied: each name, with its value as JSON."""
-
-
+_LARGEST_GLIMPSED_CHUNK = 64 << 20
 GUESSED_WIDTH = 16  # bytes of an element of variable length, until it is measured
 
 Enum = tuple[tuple[str, int], ...]
@@ -69,12 +67,18 @@ class Placement(NamedTuple):
     indexed: bool = False  # whether we can also find its chunks ourselves
     listable: bool = False  # whether we could, if there were memory for it
     has_gaps: bool = False  # whether some chunks may never have been written
+    unwritten: tuple[tuple[range, ...], ...] = ()  # if so, on each axis the indices at which nothing was written
     raw_edges: bool = False  # whether chunks on the edge may have skipped the filters
     home: str = ""  # the file that holds it, if an external link leads there
     prefix: str = ""  # the folder that external raw files are relative to
     stamp: Stamp | None = None  # of the object that holds it, if that lies in a bucket
     copy: str = ""  # the path of that object in the spool, if it is there
     is_uncounted: bool = False  # whether the scan has left its chunks unlisted, since each few would take a request
+
+    @property
+    def allows_a_glimpse(self) -> bool:
+        """Whether its chunks are small enough to decode one only to look at a few values."""
+        return math.prod(self.chunks) * self.itemsize <= _LARGEST_GLIMPSED_CHUNK
 
     @property
     def is_streamed(self) -> bool:
@@ -134,7 +138,6 @@ class Node(NamedTuple):
     values: Array | None = None  # if its placement is MEMORY
     structure: Structure | None = None
     entry_shape: Shape = ()  # if each entry of `shape` is itself an array
-    scale: Scale = ()
     period: Period | None = None  # if it holds times
 
     @property
@@ -204,6 +207,7 @@ class Root(NamedTuple):
     attrs: dict[str, str] | None = None  # JSON, by the path of the object
     episodes: Episodes | None = None
     verdicts: tuple[Verdicts, ...] = ()
+    legends: dict[str, str] | None = None  # JSON, by name: datasets of settings that are not converted
 
     @property
     def place(self) -> str:
@@ -243,6 +247,7 @@ class Scan:
     outside: list[str] = field(default_factory=list)  # what lies beside the roots
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    borrowed: Counter[str] = field(default_factory=Counter)  # the bytes that virtual datasets take from each file
     bad: list[BadSource] = field(default_factory=list)
     unreadable: bool = False  # the file as a whole, rather than some datasets
     mistakes: list[Mistake] = field(default_factory=list)
@@ -254,6 +259,7 @@ class Scan:
         self.roots += part.roots
         self.skipped += part.skipped
         self.warnings += part.warnings
+        self.borrowed += part.borrowed
         self.bad += part.bad
         self.mistakes += part.mistakes
         self.incomplete += part.incomplete

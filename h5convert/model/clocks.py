@@ -2,12 +2,12 @@
 
 import functools
 import re
-import warnings
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5convert.common.shared_state import without_needless_warnings
 from h5convert.errors import Refused
 
 SECOND = 10**9
@@ -26,8 +26,8 @@ _PROLEPTIC = "proleptic_gregorian"
 _REAL_CALENDARS = ("standard", "gregorian", _PROLEPTIC)
 _REFORM = "1582-10-15"  # before it, the standard calendar is the Julian one
 _ISO = re.compile(
-    r"(?P<unit>\w+) since (?P<time>\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d)?)?)"
-    r"((?<=:\d\d:\d\d)\.(?P<fraction>\d{1,9}))?(Z| UTC|(?<=:\d\d)\+00:00)?"
+    r"(?P<unit>\w+) since (\d{4})-(\d\d?)-(\d\d?)"
+    r"(?:[ T](\d\d?):(\d\d?)(?::(\d\d?)(?:\.(?P<fraction>\d{1,9}))?)?(?: ?\+00?:00)?)?(?:Z| UTC)?"
 )
 
 
@@ -53,11 +53,12 @@ def parse_clock(units: str, calendar: str) -> Clock:
     calendar = calendar.lower()
     iso = _ISO.fullmatch(units.strip())
     unit = NANOSECONDS.get(iso["unit"].lower().removesuffix("s") + "s") if iso else None
-    if iso and unit and is_real_calendar(calendar) and (calendar == _PROLEPTIC or iso["time"] >= _REFORM):
+    time = "{}-{:0>2}-{:0>2}T{:0>2}:{:0>2}:{:0>2}".format(*iso.groups("")[1:7]) if iso else ""
+    if iso and unit and is_real_calendar(calendar) and (calendar == _PROLEPTIC or time >= _REFORM):
         try:
-            seconds = int(np.datetime64(iso["time"], "s").astype(np.int64))
+            seconds = int(np.datetime64(time, "s").astype(np.int64))
         except ValueError:
-            raise Undecodable(f"there is no date {iso['time']}") from None
+            raise Undecodable(f"there is no date {time}") from None
         return Clock(unit, seconds * SECOND + int((iso["fraction"] or "").ljust(9, "0")))
 
     origin, one_later = _decoded_by_xarray([0, 1], units, calendar)
@@ -76,7 +77,7 @@ def _decoded_by_xarray(numbers: list[int], units: str, calendar: str) -> Any:
         ) from None
     stored = xarray.Dataset({"time": ("step", numbers, {"units": units, "calendar": calendar})})
     try:
-        with warnings.catch_warnings(action="ignore"):  # that it falls back on cftime
+        with without_needless_warnings():
             times = xarray.decode_cf(stored)["time"].values
     except (ValueError, OverflowError):
         times = None

@@ -11,7 +11,7 @@ _ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
 def escape(name: str) -> str:
     """A pattern that matches `name` alone."""
-    return re.sub(r"[\\*?\[]", r"\\\g<0>", name)
+    return re.sub(r"[\\*?\[]|^@", r"\\\g<0>", name)
 
 
 def levels(path: str) -> list[str]:

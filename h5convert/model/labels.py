@@ -1,6 +1,7 @@
 """What a file declares about the meaning of its numbers, beyond the attributes of each dataset."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,15 @@ import numpy as np
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Lru
 from h5convert.common.words import some
+from h5convert.model.catalog import Period
+
+
+class Weight(Enum):
+    """What follows if segments differ in some labels."""
+
+    BINDING = auto()  # a refusal
+    UNTIL_DECODED = auto()  # a refusal, unless the declared values are applied, which brings them to one scale
+    ODD = auto()  # a warning
 
 
 class Labels(NamedTuple):
@@ -15,10 +25,12 @@ class Labels(NamedTuple):
 
     what: str  # a plural, for messages. It is the same in all segments
     paths: tuple[str, ...]  # of those datasets, or of groups above them, from the top of the file
-    remedy: str  # if it is empty, a difference is only worth a warning, unless it is one of order
+    remedy: str  # if there is a better one than to convert them apart
     in_order: str  # a digest
     in_any_order: str
     preview: str
+    weight: Weight = Weight.BINDING
+    holders: tuple[str, ...] = ()  # the side arrays in which they stand, which `--accept` may name as well
 
     @staticmethod
     def of(what: str, paths: Iterable[str], values: Sequence[str] | Array, remedy: str = "") -> "Labels":
@@ -35,10 +47,12 @@ class Labels(NamedTuple):
         return _latest.put(key, Labels(*key, in_any_order, preview))
 
     @staticmethod
-    def of_settings(what: str, paths: Iterable[str], values: Sequence[str] | Array) -> "Labels":
+    def of_settings(
+        what: str, paths: Iterable[str], values: Sequence[str] | Array, weight: Weight = Weight.BINDING
+    ) -> "Labels":
         """Units, rates or factors. Another order of these is a difference like any other."""
         labels = Labels.of(what, paths, values)
-        return labels._replace(in_any_order=labels.in_order)
+        return labels._replace(in_any_order=labels.in_order, weight=weight)
 
 
 _latest: Lru[Labels] = Lru(256)  # most files declare what the one before did
@@ -60,7 +74,7 @@ class Genes(NamedTuple):
         return Genes(tuple(matrices), axis, tuple(annotations), "\0".join(map(str, names)), what)
 
     def labels(self) -> Labels:
-        remedy = "Align them by name with --genes union or --genes intersection, or convert them apart."
+        remedy = "Align them by name with --genes union or --genes intersection, or convert them apart"
         return Labels.of(self.what, self.matrices, self.names.split("\0") if self.names else [], remedy)
 
 
@@ -69,5 +83,5 @@ class Declarations(NamedTuple):
 
     labels: Mapping[str, tuple[Labels, ...]] = {}  # by file. A file that is not here says nothing about its axes
     bookkeeping: str = ""  # an expression for the attributes by which the convention ties a file together
-    may_refuse: bool = True  # or else every difference is a warning
     genes: Mapping[str, tuple[Genes, ...]] = {}  # by file
+    periods: Mapping[str, tuple[str, Period] | None] = {}  # by file: the name of its times, and what they span

@@ -88,7 +88,7 @@ def with_local_imports(modules: Iterable[Module], folder: str) -> list[Module]:
     found = list(modules)
     tried = {module.name for module in found}
     for module in found:  # which grows meanwhile
-        for name in _imported_names(module):
+        for name in imported_names(module):
             if name in tried:
                 continue
             tried.add(name)
@@ -99,7 +99,7 @@ def with_local_imports(modules: Iterable[Module], folder: str) -> list[Module]:
     return found
 
 
-def _imported_names(module: Module) -> Iterator[str]:
+def imported_names(module: Module) -> Iterator[str]:
     """Each with the packages above it. Some may rather be the names of functions."""
     names = [module.package]
     for node in module.syntax():

@@ -1,5 +1,7 @@
 """What a conversion is asked for: the options that decide its output, in one spelling, and what it may use."""
 
+import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -10,8 +12,8 @@ from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument
 from h5convert.format.codecs import CODECS, IMAGE_CODECS, UNCOMPRESSED
 from h5convert.format.formats import FORMATS
-from h5convert.model.selector import Selector, Several, one_of, several
-from h5convert.model.syntax import escape, parse_for_field, parse_stats
+from h5convert.model.selector import Selector, Several, decoding_of, one_of, several
+from h5convert.model.syntax import escape, escape_file, parse_for_field, parse_stats, public_name
 from h5convert.model.transform import Transform
 
 if TYPE_CHECKING:
@@ -75,8 +77,16 @@ class Options:
         return {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in flat.items()
-            if name in _ALWAYS_LISTED or value
+            if name in _ALWAYS_LISTED or value or (name == "decode" and value is False)
         }
+
+    def to_public_json(self) -> dict[str, Any]:
+        """The same for the manifest, which holds no absolute path: `-f /data/y.h5::y` becomes `y.h5::y`."""
+        text = json.dumps(self.to_json())
+        for file in filter(os.path.isabs, self.selector.other_files):
+            for spelling in (escape_file(file), file):
+                text = text.replace(json.dumps(f"{spelling}::")[1:-1], json.dumps(f"{public_name(file)}::")[1:-1])
+        return dict(json.loads(text))
 
     @staticmethod
     def from_json(flat: dict[str, Any]) -> "Options":
@@ -100,7 +110,7 @@ class Options:
 def selector_from_json(flat: dict[str, Any]) -> Selector:
     """The selection options among these keywords."""
     given = {name: flat[name] for name in asdict(Selector()) if flat.get(name) is not None}
-    return Selector(**given)
+    return Selector(**given | {"decode": decoding_of(flat)})
 
 
 def parse_options(keywords: dict[str, Any], out: str, transform: str | None) -> Options:

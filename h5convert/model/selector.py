@@ -1,16 +1,22 @@
 """The selection options: which data of the sources becomes which fields."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.model.conditions import Condition, parse_condition
-from h5convert.model.globs import levels
+from h5convert.model.globs import levels, matcher
 from h5convert.model.syntax import EpisodeRule, FieldSpec, parse_field, parse_segments
 
 Several = str | Iterable[str] | None
 """The value of an option that may be repeated."""
+
+ALL_ATTRIBUTES = "@*"  # for --keep
+# These two give an output of release 0.3 or earlier the meaning that it was made with.
+CF_ALONE = "cf"  # for `decode`: CF's attributes are applied, and nothing that another convention declares
+WHAT_DISAGREES = "@@all"  # for `accept`. The new output lists the names that this came to
 
 
 def several(values: Several) -> tuple[str, ...]:
@@ -25,6 +31,13 @@ def one_of(option: str, value: str | None, *choices: str) -> None:
         raise InvalidArgument(f"{option} takes {' or '.join(choices)}, not {value!r}.")
 
 
+def decoding_of(keywords: Mapping[str, Any]) -> Any:
+    """The value of `Selector.decode` that the keywords `decode` and `no_decode` come to."""
+    if keywords.get("no_decode") and keywords.get("decode"):
+        raise InvalidArgument("--decode and --no-decode contradict each other. Give one of them.")
+    return False if keywords.get("no_decode") else keywords.get("decode")
+
+
 @dataclass(frozen=True)
 class Selector:
     """The selection options. `Selector()` is the defaults."""
@@ -37,14 +50,15 @@ class Selector:
     segments: str | None = None
     axis: int | None = None
     ragged: bool = False
-    decode: bool = False
+    decode: bool | str | None = None  # None applies what each file declares, and True CF's attributes in any file
     skip_incomplete: bool = False
     genes: str | None = None
     where: tuple[str, ...] = ()
+    accept: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         """Check the syntax, so that a mistake is refused before any work."""
-        for name in ("fields", "keep", "exclude", "root", "where"):
+        for name in ("fields", "keep", "exclude", "root", "where", "accept"):
             object.__setattr__(self, name, several(getattr(self, name)))
         one_of("--sample", self.sample, "row", "segment")
         one_of("--genes", self.genes, "union", "intersection")
@@ -61,9 +75,45 @@ class Selector:
     @property
     def takes_everything(self) -> bool:
         """Whether it is likely to need nearly all bytes of a source."""
-        if self.fields or self.exclude or self.where:
+        if self.fields or self.excluded_data or self.where:
             return False
         return all(glob.endswith("*") or glob == "/" for glob in self.root)
+
+    @property
+    def chooses_samples(self) -> bool:
+        """Whether the options say what a sample is. The others only adjust the reading that is worked out."""
+        return bool(self.fields or self.root or self.sample or self.segments) or self.axis is not None
+
+    @property
+    def decodes_declared(self) -> bool:
+        """Whether the values are to be those that the library of a file's convention gives."""
+        return self.decode in (None, True)
+
+    @cached_property
+    def kept_data(self) -> tuple[str, ...]:
+        """The globs of `--keep` that name datasets and groups. The others begin with @, and name attributes."""
+        return tuple(glob for glob in self.keep if not glob.startswith("@"))
+
+    @cached_property
+    def excluded_data(self) -> tuple[str, ...]:
+        return tuple(glob for glob in self.exclude if not glob.startswith("@"))
+
+    @cached_property
+    def attribute_globs(self) -> tuple[tuple[str, str], ...]:
+        """Each `--keep @NAME` and `--exclude @NAME`, as the option and its glob."""
+        given = [*(("--keep", glob) for glob in self.keep), *(("--exclude", glob) for glob in self.exclude)]
+        return tuple((option, glob) for option, glob in given if glob.startswith("@"))
+
+    def naming_attribute(self, name: str) -> list[tuple[str, str]]:
+        """Those of `attribute_globs` that match an attribute."""
+        return [(option, glob) for option, glob in self.attribute_globs if matcher(glob[1:])(name)]
+
+    @property
+    def other_files(self) -> list[str]:
+        """Each FILE that an option names as `FILE::PATH`."""
+        specs = [*self.specs, *(condition.subject for condition in self.conditions)]
+        specs += self.episodes.specs if self.episodes else ()
+        return list(dict.fromkeys(spec.file for spec in specs if spec.file))
 
     @cached_property
     def specs(self) -> tuple[FieldSpec, ...]:
@@ -92,21 +142,29 @@ class Selector:
             *(("--exclude", glob) for glob in self.exclude),
             *(("--where", condition) for condition in self.where),
             ("--genes", self.genes),
+            *(("--accept", name) for name in self.accept),
         ]
         words = []
         for option, value in pairs:
             if value is not None:
                 words += [option, str(value)]
-        flags = {"--ragged": self.ragged, "--decode": self.decode, "--skip-incomplete": self.skip_incomplete}
+        flags = {
+            "--ragged": self.ragged,
+            "--decode": self.decode,
+            "--no-decode": self.decode is False,
+            "--skip-incomplete": self.skip_incomplete,
+        }
         return words + [flag for flag, is_given in flags.items() if is_given]
 
 
 class FixableRefusal(Refused):
     """A refusal that other selection options would avoid. `inspect` follows these to a command that runs."""
 
-    def __init__(self, message: str, selector: Selector) -> None:
-        super().__init__(message, selector)
+    def __init__(self, message: str, selector: Selector, is_harmless: bool = False) -> None:
+        """`is_harmless` says that `selector` loses and mixes nothing, so that plain `convert` may take it unasked."""
+        super().__init__(message, selector, is_harmless)
         self.selector = selector
+        self.is_harmless = is_harmless
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -1,11 +1,15 @@
-"""The split, if any, that a name says its data belongs to."""
+"""What the names of sources mean for splits: the split that they belong to, and their keys in `ds.split`."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+
+from h5convert.common.words import natural
 
 NUMBERS = {"train": 0, "val": 1, "test": 2}  # the same in every output
+OTHER = "other"  # the split of a source whose names have no such word
 SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training", "trainval", "trainvalid"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
@@ -35,6 +39,7 @@ def split_of(folder: str, file: str, root: str) -> str | None:
     names = [*([own] if own.lower() in SPLITS else []), *file.split("/"), *root.split("/")]
     for name in filter(SPLIT.search, reversed(names)):
         if splits := set(_splits_in(name)):
+            splits -= {"val"} if splits == {"train", "val"} else set()  # `train_val` is what is trained on
             return splits.pop() if len(splits) == 1 else None
     return None
 
@@ -42,3 +47,20 @@ def split_of(folder: str, file: str, root: str) -> str | None:
 def _splits_in(name: str) -> Iterable[str]:
     words = (split_word(word.removesuffix("set")) for word in words_in(name))
     return (SPLITS[word] for word in words if word)
+
+
+def split_keys(names: Sequence[str], settled: Mapping[str, str]) -> dict[str, str]:
+    """The name by which a stable split knows each source, given their paths below the folder that they share.
+
+    That is its file name, which stays the same wherever files are added. Of namesakes the topmost has it, and each
+    other gets as many of its folders as make it unique: `a.h5`, and then `2021/a.h5`. Those in `settled` keep theirs.
+    """
+    keys = {name: settled[name] for name in names if name in settled}
+    taken = set(keys.values())
+    for name in sorted(set(names) - keys.keys(), key=lambda name: (name.count("/"), natural(name))):
+        levels = name.split("/")
+        tails = ("/".join(levels[-depth:]) for depth in range(1, len(levels) + 1))
+        padded = ("./" * count + name for count in itertools.count(1))
+        keys[name] = next(key for key in itertools.chain(tails, padded) if key not in taken)
+        taken.add(keys[name])
+    return {name: keys[name] for name in names}

@@ -57,7 +57,7 @@ class Picked(Structure):
     arrays: tuple[Node, ...]
     axis: int
     picks: Indices
-    fill: float | bytes
+    fill: float | bytes | np.generic
 
     @property
     def parts(self) -> tuple[Node, ...]:
@@ -92,15 +92,16 @@ class Categorical(Structure):
 
 @dataclass(frozen=True, eq=False)
 class Unpacked(Structure):
-    """Numbers with CF's conventions undone, in the order of these members."""
+    """Numbers with what their file declares applied, in the order of these members: CF's packing, or NWB's factors."""
 
     packed: Node
     reinterpreted: str  # the stored dtype, or its twin of the other signedness
     dtype: str  # in which the rest is computed
-    fills: tuple[np.number[Any], ...]
-    factor: np.number[Any] | None
-    offset: np.number[Any] | None
-    clock: Clock | None
+    fills: tuple[np.number[Any], ...] = ()
+    factor: np.number[Any] | Array | None = None  # an array has one for each index of axis 1
+    offset: np.number[Any] | None = None
+    clock: Clock | None = None
+    applied: tuple[str, ...] = ()  # the attributes that this makes obsolete
 
     @property
     def parts(self) -> tuple[Node, ...]:
@@ -108,11 +109,25 @@ class Unpacked(Structure):
 
     def recipe(self) -> str:
         numbers = [_bits(number) for number in (self.factor, self.offset, *self.fills)]
-        clock = [str(part) for part in self.clock or () if part != ""]
-        return " ".join(["unpacked", self.reinterpreted, self.dtype, *numbers, "clock", *clock])
+        return " ".join(["unpacked", self.reinterpreted, self.dtype, *numbers, "clock", *map(str, self.clock or ())])
 
 
-def _bits(number: np.number[Any] | None) -> str:
+@dataclass(frozen=True, eq=False)
+class Masked(Structure):
+    """A nullable column of AnnData. Where the mask is true, a number is NaN and a text is empty."""
+
+    values: Node
+    mask: Node
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return self.values, self.mask
+
+    def recipe(self) -> str:
+        return "masked"
+
+
+def _bits(number: np.number[Any] | Array | None) -> str:
     if number is None:
         return "none"
     array = np.asarray(number)
@@ -135,18 +150,19 @@ class Chars(Structure):
 
 @dataclass(frozen=True, eq=False)
 class EncodedText(Structure):
-    """Text in an encoding that its file names."""
+    """Text in an encoding that its file names, or with a marker for missing values."""
 
     stored: Node
     encoding: str
     in_letters: bool  # whether its bytes lie along the last axis, as in netCDF
+    missing: str | None = None  # the text that stands for none, and becomes the empty one
 
     @property
     def parts(self) -> tuple[Node, ...]:
         return (self.stored,)
 
     def recipe(self) -> str:
-        return f"{'letters' if self.in_letters else 'text'} in {self.encoding}"
+        return f"{'letters' if self.in_letters else 'text'} in {self.encoding} without {self.missing!a}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -262,7 +278,7 @@ class Runs(Entries):
             yield as_rows(part.as_node(length))
 
 
-def picked(arrays: Sequence[Node], axis: int, picks: Indices, fill: float | bytes = 0) -> Node:
+def picked(arrays: Sequence[Node], axis: int, picks: Indices, fill: float | bytes | np.generic = 0) -> Node:
     """The node of `Picked`. A sparse matrix and a categorical stay what they are."""
     node = arrays[0]
     if np.array_equal(picks, np.arange(node.shape[axis])):
@@ -317,6 +333,19 @@ def held_values(node: Node) -> Array:
     """The values of a node that is in memory."""
     assert node.values is not None
     return node.values
+
+
+def unpacking_of(node: Node) -> Unpacked | None:
+    """How a node's numbers are unpacked, if they are, also where it has been padded or cut into runs since."""
+    node = values_of(node)
+    if isinstance(node.structure, Picked):
+        node = node.structure.arrays[0]
+    return node.structure if isinstance(node.structure, Unpacked) else None
+
+
+def is_decoded(node: Node) -> bool:
+    """Whether its dtype is one that decoding chose, and not the one that its file has."""
+    return bool(unpacking_of(node)) or isinstance(values_of(node).structure, Masked)
 
 
 def episodes_of(node: Node) -> Runs | None:

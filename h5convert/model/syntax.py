@@ -1,6 +1,7 @@
 """The small languages of the options: fields, episode rules and statistics."""
 
 import functools
+import os
 import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -78,6 +79,16 @@ class FieldSpec:
 def escape(name: str) -> str:
     """`name` as it is written in a field."""
     return re.sub(r"[\\=:@\[\],*]", r"\\\g<0>", name)
+
+
+def escape_file(name: str) -> str:
+    """`name` as it is written before the `::` of a field."""
+    return re.sub(r"[\\=]", r"\\\g<0>", name)
+
+
+def public_name(file: str) -> str:
+    """The FILE of `FILE::PATH` as an output shows it to its readers: without its folder, if that is absolute."""
+    return os.path.basename(file) if os.path.isabs(file) else file
 
 
 def _unescape(text: str | None) -> str:

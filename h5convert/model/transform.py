@@ -76,10 +76,9 @@ def parse_transform(given: str | Function) -> Transform:
     except OSError as error:
         return transform._replace(doubt=f"imports {error.filename}, which cannot be read")
 
-    # For one file and nothing else, the text is as release 0.2 had it, so that its outputs stay up to date.
     sources = sorted(digest(module.source) for module in transform.modules)
-    others = filter(None, [live_digest, variables_named_in(transform.modules)])
-    return transform._replace(digest=digest(" ".join([*sources, transform.name, *map(json.dumps, others)])))
+    variables = variables_named_in(transform.modules)
+    return transform._replace(digest=digest(json.dumps([sources, transform.name, live_digest, variables])))
 
 
 def _named(given: str, token: str, folder: str) -> Transform:

@@ -58,7 +58,7 @@ class Fingerprints:
                 over.set()
 
     def identity(self, location: str) -> str:
-        """What stands for this file in the keys of shards. Its spelling is fixed, or all keys would change."""
+        """What stands for this file in the keys of shards."""
         stamp, content = self._taken[location]
         if self.by_content:
             return str(content)

@@ -13,7 +13,8 @@ from h5convert.hdf5.find.discover import Found, discover
 from h5convert.model.options import Request
 from h5convert.output.depfile import Prerequisites, write_depfile
 from h5convert.output.fingerprints import changed_since
-from h5convert.output.record import RECORD_VERSION, Fingerprint, Record
+from h5convert.output.permissions import restrict_files
+from h5convert.output.record import Fingerprint, Record
 from h5convert.output.status import Status
 from h5convert.output.workspace import Workspace
 from h5convert.storage.local import LOCAL
@@ -25,7 +26,6 @@ def with_inputs(record: Record, request: Request, found: Found, inputs: Mapping[
     """`record`, with the inputs where and as they are now."""
     return replace(
         record,
-        version=RECORD_VERSION,
         arguments=list(map(_without_secrets, request.arguments)),
         depends=list(map(_without_secrets, request.depends)),
         dependencies=found.dependencies,
@@ -59,19 +59,34 @@ def finish_unchanged(request: Request, workspace: Workspace, found: Found, statu
     """After a run with nothing to do. All of it is optional for the output, which may be read-only or in use."""
     inputs = status.fingerprints.all()
     update_depfile(request, found, inputs)
-    record = with_inputs(status.record, request, found, inputs)
+    record = replace(_moved_along(status.record, found), opened=list(status.opened))
+    record = with_inputs(record, request, found, inputs)
     with contextlib.suppress(OSError, H5ConvertError):
         # A bucket has no times to set, so there a new record is the only way to say that the files were checked.
         must_say_checked = status.was_rehashed and not workspace.storage.is_local
         if _matters(record, status.record) or must_say_checked or workspace.staging.names():
             _tidy(workspace, record, status)
+        if record.inputs != status.record.inputs:  # their content is the same, but perhaps not who may read it
+            restrict_files(workspace, inputs)
         _touch(workspace, _after_inputs(request, found, inputs))
+
+
+def _moved_along(record: Record, found: Found) -> Record:
+    """The same record, with the files that only it names where they are now, if the sources have moved."""
+
+    def moved(file: str) -> str:
+        return record.moved(file, found.base)
+
+    reading = record.reading and record.reading._replace(
+        sources=list(map(moved, record.reading.sources)),
+        companions={name: found.companions.get(name, moved(file)) for name, file in record.reading.companions.items()},
+        partners={name: list(map(moved, files)) for name, files in record.reading.partners.items()},
+    )
+    return replace(record, reading=reading, split_keys={moved(file): key for file, key in record.split_keys.items()})
 
 
 def _matters(now: Record, before: Record) -> bool:
     """Whether the new record would spare a later run some work, or lead it elsewhere. Another spelling does not."""
-    if not before.arguments:
-        return True
     return replace(now, start=before.start, arguments=before.arguments, depends=before.depends) != before
 
 

@@ -10,7 +10,7 @@ from h5convert.format import manifest as manifests
 from h5convert.format.base import FileRecord
 from h5convert.format.block_checksums import side_file_of
 from h5convert.format.manifest import Column, Manifest, Shard, SideArray
-from h5convert.format.names import MANIFEST, WORK
+from h5convert.format.names import MANIFEST, RECORD
 from h5convert.output.commit import commit
 from h5convert.output.reconcile import PlannedOutput, ShardInventory, claimed_names
 from h5convert.output.record import Moments, PublishedShard, Record, WrittenFile
@@ -19,8 +19,6 @@ from h5convert.output.status import Status
 from h5convert.output.workspace import Workspace
 from h5convert.storage.base import Lock
 from h5convert.storage.many import map_requests
-
-_RECORD = f"{WORK}/build.json"
 
 
 class Written(NamedTuple):
@@ -53,7 +51,7 @@ def publish(workspace: Workspace, lock: Lock, status: Status, written: Written, 
     owned = {*(status.record.files or _files_of_manifest(workspace.out)), *claimed_names(workspace)}
     if not incoming and files == status.record.files and status.intact == owned:
         documents = {}  # readers need not notice a thing
-    documents[_RECORD] = replace(record, files=files, shards=shards).dumps()
+    documents[RECORD] = replace(record, files=files, shards=shards).dumps()
 
     staged = map_requests(workspace.staging.write, documents.values(), workspace.storage.is_local)
     incoming.update(zip(documents, staged, strict=True))

@@ -9,9 +9,8 @@ from h5convert.common.digests import digest
 from h5convert.format.names import REVISION, is_inside
 from h5convert.output.staging import Receipt
 from h5convert.output.workspace import Workspace
+from h5convert.storage import paths
 from h5convert.storage.base import Stamp
-
-RECORD_VERSION = 3  # 1 is of release 0.1, and 2 of release 0.2. commands/review.py looks at their outputs
 
 Moments = list[list[float]]
 """What statistics need to know of one shard."""
@@ -35,19 +34,19 @@ class PublishedShard(NamedTuple):
 
 
 class RecordedReading(NamedTuple):
-    """How a convention had the sources read, in place of the options that were given."""
+    """How the sources were read: the options that were given or worked out, and the files in their order."""
 
     selector: dict[str, Any]
     sources: list[str]
     companions: dict[str, str]
     partners: dict[str, list[str]]
+    kind: str = ""  # which of the readings by structure it is, so that an update takes the same
 
 
 @dataclass(frozen=True)
 class Record:
     """Unlike the manifest, this knows paths and times. Losing it costs a rebuild, and nothing else."""
 
-    version: int = RECORD_VERSION
     revision: int = REVISION
 
     # How the conversion was asked for.
@@ -67,6 +66,8 @@ class Record:
     partners: dict[str, list[str]] = field(default_factory=dict)
     dependencies: list[str] = field(default_factory=list)  # the files that `depends` named
     inputs: dict[str, Fingerprint] = field(default_factory=dict)  # the sources, and all that they lead to
+    opened: list[str] = field(default_factory=list)  # the files that the transform read
+    split_keys: dict[str, str] = field(default_factory=dict)  # by source: the name by which `ds.split` knows it
     to_retry: list[str] = field(default_factory=list)  # sources that were skipped for a passing cause
 
     # What it wrote.
@@ -75,6 +76,7 @@ class Record:
     moments: dict[str, Moments] = field(default_factory=dict)  # the statistics of single shards
     lots: dict[str, dict[str, Any]] = field(default_factory=dict)  # what a transform made of each sample range, by key
     summary: dict[str, Any] = field(default_factory=dict)  # part of the Report
+    warnings: list[str] = field(default_factory=list)  # which a run with nothing to do repeats
 
     def dumps(self) -> bytes:
         body = json.dumps(vars(self))
@@ -84,7 +86,7 @@ class Record:
         """Where a file would be if it had moved along with the sources, to `base`."""
         if base == self.base or "://" in location or "://" in base:
             return location
-        return os.path.normpath(os.path.join(base, os.path.relpath(location, self.base)))
+        return os.path.normpath(os.path.join(base, paths.relative(location, self.base)))
 
 
 def load_record(workspace: Workspace) -> Record | None:
@@ -100,8 +102,7 @@ def load_record(workspace: Workspace) -> Record | None:
 
 def _from_json(content: dict[str, Any]) -> Record:
     known = {name: value for name, value in content.items() if name in Record.__dataclass_fields__}
-    typed = {
-        "version": content.get("version", 1),
+    typed: dict[str, Any] = {
         "reading": RecordedReading(*content["reading"]) if content.get("reading") else None,
         "inputs": {
             location: Fingerprint(Stamp(*stamp) if stamp else None, hashed)

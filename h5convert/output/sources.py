@@ -1,13 +1,15 @@
 """Finds the sources of an existing output, which may have been moved or copied along with them."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from h5convert import storage
 from h5convert.errors import Refused
 from h5convert.hdf5.find.discover import Found
+from h5convert.model.selector import ALL_ATTRIBUTES, CF_ALONE, WHAT_DISAGREES
 from h5convert.output.record import Record, load_record
 from h5convert.output.workspace import Workspace
+from h5convert.storage import paths
 
 
 class Origin(NamedTuple):
@@ -30,7 +32,31 @@ class Origin(NamedTuple):
         if self.base == record.base:
             return record.arguments
         places = [record.moved(os.path.join(record.start or record.base, each), self.base) for each in record.arguments]
-        return [os.path.relpath(place, self.start) for place in places]
+        return [paths.relative(place, self.start) for place in places]
+
+    @property
+    def predates_checked_defaults(self) -> bool:
+        """Whether release 0.3 or an earlier one wrote the output. The same options meant something else then."""
+        return self.record.revision == 1
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `convert()` that make this output again."""
+        return self.options_as_read if self.predates_checked_defaults else self.record.options
+
+    @property
+    def options_as_read(self) -> dict[str, Any]:
+        """The same, with the selection spelled out as it was worked out then."""
+        record = self.record
+        options = record.options | (record.reading.selector if record.reading else {})
+        if not self.predates_checked_defaults:
+            return options
+        return options | {
+            "root": options["root"] or ["/"],
+            "keep": [*options["keep"], ALL_ATTRIBUTES],
+            "decode": CF_ALONE if options.get("decode") else False,
+            "accept": [WHAT_DISAGREES],
+        }
 
     @property
     def found(self) -> Found:
@@ -51,7 +77,7 @@ def origin_of(out: str) -> Origin | None:
         return None
     is_local = not any(map(storage.is_url, (workspace.out, record.out, record.base)))
     if is_local and workspace.out != record.out and record.base:
-        beside = os.path.join(os.path.normpath(workspace.location(os.path.relpath(record.base, record.out))), "")
+        beside = os.path.join(os.path.normpath(workspace.location(paths.relative(record.base, record.out))), "")
         if any(storage.stamp(record.moved(file, beside)) for file in record.sources):
             return Origin(record, beside)
     return Origin(record, record.base)

@@ -2,20 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from h5convert import storage
-from h5convert.common.words import count, short_path
+from h5convert.common.words import short_path
 from h5convert.errors import Damaged, Refused
 from h5convert.events import Listener
 from h5convert.format.features import refuse_if_newer
 from h5convert.format.names import MANIFEST, REVISION
 from h5convert.hdf5.find.discover import Found
 from h5convert.model.options import Request
-from h5convert.output import upgrade
+from h5convert.model.splits import split_of
 from h5convert.output.fingerprints import Fingerprints
-from h5convert.output.record import Record, WrittenFile, load_record
+from h5convert.output.record import Fingerprint, Record, WrittenFile, load_record
 from h5convert.output.workspace import Workspace
 from h5convert.storage.base import Stamp
 from h5convert.storage.checksums import digest_file
@@ -31,6 +31,7 @@ class Status(NamedTuple):
     intact: frozenset[str]  # the files of the output that are still as they were written
     reuses_shards: bool  # whether a shard with a known key may stand without its sources being read
     was_rehashed: bool = False  # whether some files were newer than the record, and had to be read
+    opened: Sequence[str] = ()  # where the files that the transform read are now
 
     @property
     def is_current(self) -> bool:
@@ -58,13 +59,12 @@ def assess(request: Request, workspace: Workspace, found: Found, listener: Liste
 
     if request.force:
         return Status(["--force was given"], record, record_stamp, fingerprints, frozenset(), False)
-    doubts = upgrade.doubtful_values(record)
     if workspace.exists(workspace.journal):
         reasons = ["a commit was cut short"]
+    elif record.revision != REVISION:
+        reasons = ["it was written by another release of h5convert, which read the sources differently"]
     elif record.files:
         reasons = [
-            *doubts,
-            *upgrade.other_doubts(record, workspace.out),
             *_changed_options(record, request),
             *_changed_sources(record, found, fingerprints),
             *_broken_links(record, request, found, fingerprints),
@@ -75,20 +75,19 @@ def assess(request: Request, workspace: Workspace, found: Found, listener: Liste
     else:
         reasons = ["there is no output yet"]
     intact = frozenset(record.files.keys() - faults.keys())
-    return Status(reasons, record, record_stamp, fingerprints, intact, not doubts, bool(touched - {MANIFEST}))
+    opened = _opened_now(record, found, fingerprints)
+    # No shard's key covers the files that a transform has read.
+    reuses_shards = all(fingerprints.matches(file, before) for file, before in opened.items())
+    was_rehashed = bool(touched - {MANIFEST})
+    return Status(reasons, record, record_stamp, fingerprints, intact, reuses_shards, was_rehashed, list(opened))
 
 
-def dropped_sources_warning(record: Record, found: Found, target: str) -> list[str]:
-    """People expect `convert new.h5 -o OUT` to add a file, and it replaces them all."""
-    names = {os.path.basename(file) for file in found.files}  # a project that has moved drops nothing
-    dropped = [file for file in record.sources if os.path.basename(file) not in names]
-    if 2 * len(dropped) <= len(record.sources):
-        return []
-    return [
-        f"this drops {len(dropped):,} of the {count(len(record.sources), 'source')} that {target} was made from, such "
-        f"as {short_path(dropped[0])}: an output holds only the sources that are named. To add a file, name the old "
-        "sources and then the new one; or put it into their folder, and run `h5convert convert -o OUT`"
-    ]
+def _opened_now(record: Record, found: Found, fingerprints: Fingerprints) -> dict[str, Fingerprint]:
+    """How each file that the transform read was then, by the place where it is now."""
+    places = _present_places(record, found, _present_base(record, found, fingerprints)) if record.opened else {}
+    opened = {file: record.inputs[old] for old in record.opened for file in places[old]}
+    fingerprints.take(opened, found.stamps)
+    return opened
 
 
 def _touched_since(record: Stamp | None, stamps: dict[str, Stamp | None]) -> set[str]:
@@ -120,8 +119,6 @@ def _refuse_newer_output(workspace: Workspace) -> None:
 
 
 def _changed_options(record: Record, request: Request) -> Iterator[str]:
-    if record.revision != REVISION:
-        yield "it was written by a version of h5convert that read the sources differently"
     before: dict[str, Any] = record.options
     now = request.options.to_json()
     implied = ("codec", "chunk_size") if before.get("format") != now["format"] else ()
@@ -136,16 +133,22 @@ def _changed_options(record: Record, request: Request) -> Iterator[str]:
         yield f"the transform {transform.name} changed"
 
 
-def _changed_sources(record: Record, found: Found, fingerprints: Fingerprints) -> Iterator[str]:
-    names_folders = any("@@folder" in field for field in record.options["fields"])
+def _present_base(record: Record, found: Found, fingerprints: Fingerprints) -> str:
+    """Where the folder of the recorded sources is now. Only their contents can show that they have moved."""
     has_moved = fingerprints.by_content and found.names.keys().isdisjoint(record.sources)
-    base = found.base if has_moved else record.base
+    return found.base if has_moved else record.base
+
+
+def _changed_sources(record: Record, found: Found, fingerprints: Fingerprints) -> Iterator[str]:
+    base = _present_base(record, found, fingerprints)
     expected = [record.moved(file, base) for file in record.sources]
     added = found.names.keys() - set(expected)
     removed = set(expected) - found.names.keys()
     yield from (f"{short_path(file)} was added" for file in found.files if file in added)
     yield from (f"{short_path(file)} was removed" for file in expected if file in removed)
-    if names_folders and os.path.basename(found.base[:-1]) != os.path.basename(record.base[:-1]):
+    names_folders = record.reading and any("@@folder" in field for field in record.reading.selector["fields"])
+    is_renamed = os.path.basename(found.base[:-1]) != os.path.basename(record.base[:-1])
+    if (is_renamed and names_folders) or split_of(found.base, "", "") != split_of(record.base, "", ""):
         yield "the folder of the sources has another name"
     if not added and not removed and expected != found.files:
         yield "the order of the sources changed"

@@ -10,7 +10,7 @@ from h5convert import storage as storages
 from h5convert.common.words import some
 from h5convert.errors import Damaged, Refused
 from h5convert.events import Listener
-from h5convert.format.names import MANIFEST, WORK
+from h5convert.format.names import MANIFEST, RECORD, WORK
 from h5convert.output.staging import Staging
 from h5convert.storage.base import Lock, Stamp, Storage
 
@@ -38,7 +38,7 @@ class Workspace(NamedTuple):
 
     @property
     def record(self) -> str:
-        return os.path.join(self.work, "build.json")
+        return self.location(RECORD)
 
     @property
     def journal(self) -> str:

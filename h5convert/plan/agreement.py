@@ -1,8 +1,8 @@
 """Whether the numbers of a field mean the same in all segments, be those files or groups of one file.
 
-What can be reconciled has been by now: categories have one numbering, and `--decode` gives one scale. Whatever else
-says how to read a field must be equal, or it is named: the labels of its axes, its attributes, the side arrays that
-describe it, and the order of time.
+What can be reconciled has been by now: categories have one numbering, and packed values one scale. Whatever else says
+how to read a field must be equal: the labels of its axes, its attributes, and the side arrays that describe it. Each
+function here yields an `Objection` for a difference that changes the meaning, and a warning for one that is only odd.
 """
 
 import functools
@@ -11,77 +11,56 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from h5convert.common.words import short_path, some
-from h5convert.errors import Refused
-from h5convert.model.catalog import CLOCK, FILLS, PACKING, Node, Period, Root, Scan, single
-from h5convert.model.clocks import Undecodable, parse_clock
+from h5convert.common.memory import Array
+from h5convert.common.words import short_path
+from h5convert.model.catalog import Node, Root, Scan
 from h5convert.model.globs import groups_above
-from h5convert.model.labels import Declarations, Labels
+from h5convert.model.labels import Declarations, Labels, Weight
 from h5convert.model.selector import FixableRefusal, Selector
+from h5convert.model.settings import Topic, differences, in_snake_case, labels_an_axis, must_agree, topic_of
+from h5convert.plan.acceptance import Acceptance, Objection
 from h5convert.plan.column_specs import ColumnSpec, still_in_force
 
-# Both match whole names, as `_in_snake_case` spells them.
-_BOOKKEEPING = re.compile(
-    # When, how and by whom it was written.
-    r"(.*_)?(history|comments?|notes?|dates?|datetime|timestamp|created|creation|modified|updated|ids?|uuid|guid|uid"
-    r"|checksum|(md5|sha\d*)(sum)?|hash|author|creator|contact|software|host(name)?|user(name)?|files?|file(name|path)"
-    r"|path|seed)|source|episode|grib_(data|validity)_time"
-    r"|(date|creation|created|modified|modification|processing|production|history)(_.*)?"
-    r"|(start|end|stop|begin)(_?time)?|time_coverage_(start|end)"
-    # What can be computed from the values, and how they are stored. A mean may rather be how they were normalised.
-    r"|actual_(range|min|max)|(data_)?(min|max)(imum)?|n(um)?_?(rows|samples|frames|steps)|length|count|shape"
-    r"|chunk_?sizes|coordinates|flavor|class|version|title|extdim|field_\d+_(name|fill)"
-    r"|encoding_(type|version)|h5sparse_.*|matlab_.*|python_.*|h5_?path|namespace"
-)
-# What says how to read the numbers, wherever it stands.
-_SETTING = re.compile(
-    r"(.*_)?(units?|scale(_factor)?|gain|conversion|calibration|sensitivity|calendar|crs|projection|orientation"
-    r"|fs|sr|sfreq|srate|fps|hz|freq(uency)?|dt|spacing|resolution|(pixel|voxel|element)_size(_.m)?|wavelengths?"
-    r"|(sampl(e|ing)|frame|control)_?(rate|interval|period)|classes|categories|channels|columns|bands|genes|param_id"
-    r"|(class|label|category|feature|column|ch|channel|band|joint|axis|dim(ension)?|component|gene)"
-    r"_(names|labels|map|order|list|ids|to_(id|idx|index)))"
-    r"|rate|(add_)?offset|id2label|label2id"
-)
 _GROUPS_OF_SETTINGS = ("meta", "metadata", "info", "header", "config", "settings", "params", "parameters")
-_LISTS_OF_NAMES = ("labels", "features")  # settings of many samples, but the data of one
 # What an episode or a scan has of its own, though it has the shape of a sample.
 _OF_ONE_SEGMENT = re.compile(r"(.*_)?(init(ial)?|start|final|goal|target|state|pose|mask)(_.*)?")
-_WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+(?![a-z])")
-_MOST_TOLD = 4  # attributes in one message
-_LONGEST_VALUE = 60  # characters
+_APART = "Convert them apart"
+_OWN_VALUE = f"{_APART}, or give each sample its own value with -f NAME=PATH@ATTRIBUTE"
 
-Attrs = dict[str, Any]
+Finding = Objection | str
 K = TypeVar("K")
 
 
-def differing_labels(roots: Sequence[Root], declared: Declarations, selector: Selector) -> list[str]:
-    """A warning for each kind of label that differs. Refuses where no sample could be used beside the others."""
+def differing_labels(
+    roots: Sequence[Root], declared: Declarations, selector: Selector, acceptance: Acceptance
+) -> Iterator[Finding]:
+    """One finding for each kind of label that differs. Other genes are refused at once, with the option that aligns."""
     first_seen: dict[tuple[str, str], tuple[str, Labels]] = {}
-    warnings: dict[str, str] = {}
+    differing: dict[str, tuple[Labels, str, list[str]]] = {}  # by kind: some of them, a message, and the fields
     of_genes = {genes.matrices for each in declared.genes.values() for genes in each}
     for name, place, labels in _labels_of_fields(roots, declared) if declared.labels else ():
         first_place, expected = first_seen.setdefault((name, labels.what), (place, labels))
-        if (
-            labels.in_order == expected.in_order
-            or labels.what in warnings
-            or (selector.genes and labels.paths in of_genes)
-        ):
+        is_reconciled = labels.weight is Weight.UNTIL_DECODED and selector.decodes_declared
+        if labels.in_order == expected.in_order or is_reconciled or (selector.genes and labels.paths in of_genes):
             continue
         is_reordered = labels.in_any_order == expected.in_any_order
         message = (
             f"the {labels.what} {'are in another order' if is_reordered else 'differ'}: "
             f"{first_place} has {expected.preview}, and {place} has {labels.preview}"
         )
-        remedy = labels.remedy or ("Write them in one order, or convert them apart." if is_reordered else "")
-        if remedy and declared.may_refuse and labels.paths in of_genes:
-            raise FixableRefusal(f"{message}. {remedy}", replace(selector, genes="union"))
-        if remedy and declared.may_refuse:
-            raise Refused(f"{message}. {remedy}")
-        warnings[labels.what] = f"{message}. {remedy or 'If that is not meant, convert them apart.'}"
-    return list(warnings.values())
+        differing.setdefault(labels.what, (labels, message, []))[2].append(name)
+    for labels, message, fields in differing.values():
+        objection = Objection([*fields, *labels.holders], f"{message}. {labels.remedy or _APART}")
+        if labels.paths in of_genes and not acceptance.overrules(objection):
+            raise FixableRefusal(f"{objection.message}.", replace(selector, genes="union"))
+        yield message if labels.weight is Weight.ODD else objection
+    if first_seen and (silent := next((root for root in roots if root.file not in declared.labels), None)):
+        (name, what), (place, _) = next(iter(first_seen.items()))
+        yield Objection(
+            [name], f"{place} declares the {what}, and {silent.place} does not follow its convention. {_APART}"
+        )
 
 
 def _labels_of_fields(roots: Sequence[Root], declared: Declarations) -> Iterator[tuple[str, str, Labels]]:
@@ -110,43 +89,53 @@ def _from_the_top(path: str) -> list[str]:
 
 def differing_attributes(
     roots: Sequence[Root], documents: Mapping[str, Sequence[str | None]], selector: Selector, declared: Declarations
-) -> Iterator[str]:
-    """A warning for each field whose attributes differ. `documents` has those of each field in each root.
+) -> Iterator[Finding]:
+    """Findings for each field whose attributes differ. `documents` has those of each field in each root.
 
     Where a segment is one sample, its attributes describe that sample, so only the settings among them count.
     """
-    in_samples = {spec.attribute for spec in selector.specs}
-
-    def matters(key: str) -> bool:
-        if key in in_samples or (declared.bookkeeping and re.fullmatch(declared.bookkeeping, key)):
-            return False
-        if key in (*PACKING, *FILLS) or _SETTING.fullmatch(_in_snake_case(key)):
-            return True
-        return selector.sample != "segment" and not _BOOKKEEPING.fullmatch(_in_snake_case(key))
-
-    told = set()  # the members of a compound share their attributes
-    for name, of_each_root in documents.items():
-        first = roots[0].nodes[name]
-        variants = _first_of_each(of_each_root, roots)
-        if len(variants) < 2 or (first.file, first.path) in told:
-            continue
-        told.add((first.file, first.path))
-        nodes = ((root.nodes[name], json.loads(document or "{}")) for document, root in variants.items())
-        stated = ((node.place, still_in_force(attrs, node)) for node, attrs in nodes)
-        if difference := _difference(stated, functools.cache(matters)):
-            yield f"the numbers of {name!r} do not mean the same in all sources: {difference}"
-
-
-def differing_settings(scans: Sequence[Scan], fields: Iterable[str], selector: Selector) -> Iterator[str]:
-    """A warning if the files or their groups state other units, rates or the like."""
+    is_setting = _setting_test(selector, declared.bookkeeping)
     in_samples = {spec.attribute for spec in selector.specs}
 
     @functools.cache
+    def is_other(key: str) -> bool:
+        is_covered = key in in_samples or re.fullmatch(declared.bookkeeping, key) or is_setting(key)
+        return not is_covered and topic_of(key) is Topic.UNKNOWN and selector.sample != "segment"
+
+    by_dataset: dict[tuple[str, str], list[str]] = {}  # the members of a compound share their attributes
+    for name in documents:
+        by_dataset.setdefault((roots[0].nodes[name].file, roots[0].nodes[name].path), []).append(name)
+    for names in by_dataset.values():
+        variants = _first_of_each(documents[names[0]], roots)
+        if len(variants) < 2:
+            continue
+        nodes = ((root.nodes[names[0]], json.loads(document or "{}")) for document, root in variants.items())
+        stated = [(node.place, still_in_force(attrs, node)) for node, attrs in nodes]
+        contradiction, omission = differences(stated, is_setting)
+        if contradiction:
+            yield Objection(names, f"the numbers of {names[0]!r} do not mean the same: {contradiction}. {_OWN_VALUE}")
+        elif odd := omission or "; ".join(filter(None, differences(stated, is_other))):
+            yield f"the attributes of {names[0]!r} differ: {odd}"
+
+
+def _setting_test(selector: Selector, bookkeeping: str = "") -> Callable[[str], bool]:
+    """Whether an attribute must agree. One that is a field need not, since each sample then has its own."""
+    in_samples = {spec.attribute for spec in selector.specs}
+
+    @functools.cache
+    def is_setting(key: str) -> bool:
+        is_covered = key in in_samples or re.fullmatch(bookkeeping, key)
+        return not is_covered and must_agree(key, of_one_sample=selector.sample == "segment")
+
+    return is_setting
+
+
+def differing_settings(scans: Sequence[Scan], fields: Iterable[str], selector: Selector) -> Iterator[Finding]:
+    """Findings if the files or their groups state other units, rates or the like."""
+    is_setting = _setting_test(selector)
+
     def matters(key: str) -> bool:
-        if key in in_samples or key == "column-order":
-            return False
-        name = _in_snake_case(key)
-        return bool(_SETTING.fullmatch(name)) or (name in _LISTS_OF_NAMES and selector.sample != "segment")
+        return is_setting(key) and key != "offset"  # of a group, that is mostly its place in a longer series
 
     def documents(scan: Scan, root: Root, name: str) -> tuple[str, ...]:
         own = root.attrs or {}
@@ -157,17 +146,33 @@ def differing_settings(scans: Sequence[Scan], fields: Iterable[str], selector: S
         return tuple(filter(None, (own.get(path) or scan.attrs.get(path) for path in groups)))
 
     roots = [root for scan in scans for root in scan.roots]
-    one_for_each_group = {posixpath.dirname(roots[0].nodes[name].path): name for name in fields}
-    differences = []
-    for name in one_for_each_group.values():
-        variants = _first_of_each((documents(scan, root, name) for scan in scans for root in scan.roots), roots)
+    by_group: dict[str, list[str]] = {}
+    for name in fields:
+        by_group.setdefault(posixpath.dirname(roots[0].nodes[name].path), []).append(name)
+    contradictions: dict[str, list[str]] = {}
+    for names in by_group.values():
+        variants = _first_of_each((documents(scan, root, names[0]) for scan in scans for root in scan.roots), roots)
         stated = (
             (root.place, {key: value for each in chain for key, value in json.loads(each).items()})
             for chain, root in variants.items()
         )
-        if len(variants) > 1:
-            differences.append(_difference(stated, matters))
-    return (f"the settings of the sources differ: {each}" for each in dict.fromkeys(differences) if each)
+        contradiction, omission = differences(stated, matters)
+        if contradiction:
+            contradictions.setdefault(contradiction, []).extend(names)
+        elif omission:
+            yield f"only some sources state a setting: {omission}"
+    for contradiction, names in contradictions.items():
+        yield Objection(names, f"the settings of the sources differ: {contradiction}. {_OWN_VALUE}")
+
+
+def differing_legends(roots: Sequence[Root]) -> Iterator[Objection]:
+    """Objections if datasets such as `class_names` differ, where `-f` has not selected them."""
+    for name in dict.fromkeys(name for root in roots for name in root.legends or ()):
+        holders = [root for root in roots if name in (root.legends or ())]
+        variants = _first_of_each((root.legends[name] for root in holders if root.legends), holders)
+        stated = ((root.place, {name: json.loads(document)}) for document, root in variants.items())
+        if contradiction := differences(stated, bool)[0]:
+            yield Objection([name, *roots[0].nodes], f"the settings of the sources differ: {contradiction}. {_APART}")
 
 
 def _first_of_each(keys: Iterable[K], roots: Sequence[Root]) -> dict[K, Root]:
@@ -177,104 +182,22 @@ def _first_of_each(keys: Iterable[K], roots: Sequence[Root]) -> dict[K, Root]:
     return first
 
 
-def _difference(stated: Iterable[tuple[str, Attrs]], matters: Callable[[str], bool]) -> str:
-    """In words and with a remedy, each attribute that matters and is somewhere not as in the first of these places."""
+def differing_side_array(
+    name: str, pair: tuple[Node, Node], fields: Mapping[str, ColumnSpec], read: Callable[[Node], Array]
+) -> Finding | None:
+    """A finding if a side array, which differs between these two segments, seems to describe a field.
 
-    def relevant(attrs: Attrs) -> Attrs:
-        values = {key: single(value) for key, value in attrs.items() if matters(key)}
-        return {key: value for key, value in values.items() if not (key in FILLS and value == "NaN")}
-
-    def spelled(attrs: Attrs, keys: Sequence[str]) -> str:
-        pairs = [f"{key} {_shortened(attrs[key])}" if key in attrs else f"no {key}" for key in keys]
-        return some(pairs, _MOST_TOLD)
-
-    variants = ((place, relevant(attrs)) for place, attrs in stated)
-    first_place, first = next(variants)
-    odd: list[str] = []
-    contrasts = []
-    are_times = " since " in str(first.get("units"))
-    for place, attrs in variants:
-        if keys := [key for key in first | attrs if first.get(key) != attrs.get(key) and key not in odd]:
-            odd += keys
-            contrasts.append(f"{first_place} has {spelled(first, keys)}, but {place} has {spelled(attrs, keys)}")
-            are_times = are_times and " since " in str(attrs.get("units"))
-    if not odd:
-        return ""
-    if set(odd) <= {*PACKING, *FILLS, *(["units"] if are_times else [])}:
-        remedy = "--decode brings them to one scale"
-    elif not set(odd).isdisjoint(CLOCK):
-        remedy = "Convert them apart, or bring them to one unit in a transform"
-    else:
-        remedy = "Convert them apart; or give each sample its own value, with -f NAME=PATH@ATTRIBUTE"
-    return f"{'; '.join(contrasts[:_MOST_TOLD])}. {remedy}"
-
-
-def _shortened(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
-
-
-def _in_snake_case(name: str) -> str:
-    return "_".join(_WORD.findall(name)).lower()
-
-
-def differing_side_array(name: str, one: Node, other: Node, fields: Mapping[str, ColumnSpec]) -> str | None:
-    """A warning, if this side array, which differs between two segments, seems to describe a field.
-
-    This is for files that do not declare their axes, so it goes by the name and the length.
+    This is for files that do not declare their axes, so it goes by the array's name, its length and its values.
     """
+    one, other = pair
     lengths = [length for length in one.shape if length > 1]
     along = [field for field, column_spec in fields.items() if len(lengths) == 1 and lengths[0] in column_spec.shape]
-    own_name = _in_snake_case(posixpath.basename(name))
-    if _SETTING.fullmatch(own_name):
-        role = "is named like a setting of the data"
-    elif along and (one.leaf.element == "text" or not _OF_ONE_SEGMENT.fullmatch(own_name)):
-        role = f"is as long as an axis of {along[0]!r}"
-    else:
+    own_name = posixpath.basename(name)
+    differs = f"and differs between {one.place} and {other.place}"
+    if must_agree(own_name, of_one_sample=False):
+        return Objection([name, *fields], f"{name!r} is named like a setting of the data, {differs}. {_APART}")
+    if not along or (one.leaf.element != "text" and _OF_ONE_SEGMENT.fullmatch(in_snake_case(own_name))):
         return None
-    return (
-        f"{name!r} {role}, and differs between {one.place} and {other.place}. If it says what the numbers mean, "
-        "convert them apart. Each segment keeps its own, in `segment.arrays`"
-    )
-
-
-def time_going_back(roots: Sequence[Root], fields: Iterable[str]) -> Iterator[str]:
-    """A warning if a segment does not go on in time from the one before."""
-    for name in fields:
-        if not roots[0].nodes[name].period:
-            continue
-        timed = [(root, period) for root in roots if (period := root.nodes[name].period)]
-        spans = _on_one_clock([period for _, period in timed])
-        directions = {last > first for first, last in spans if last != first}
-        is_table = " since " not in timed[0][1].units
-        if len(directions) > 1 and is_table:
-            continue  # the rows of a table need not be in order
-        if directions == {False}:
-            spans = [(-first, -last) for first, last in spans]
-        starts = set()
-        for number, ((before, end), (start, last)) in enumerate(pairwise(spans)):
-            starts.add(before)
-            if is_table and last >= before:
-                continue  # tables of several stations or stocks overlap
-            # One that starts when another did runs beside it, as the members of an ensemble do.
-            if last < start or end < before or (start <= end and start not in starts):
-                yield (
-                    f"time goes back in {name!r}, from {timed[number][0].place} to {timed[number + 1][0].place}. If "
-                    "they continue one another, give the sources in the order of time, or name them so that they "
-                    "sort in it, as 2020-01 and 2020-02 do"
-                )
-                return
-
-
-def _on_one_clock(periods: Sequence[Period]) -> list[tuple[float, float]]:
-    """The first and the last time of each. None if their units differ and cannot be read, which is told anyway."""
-    if len({(each.units, each.calendar) for each in periods}) == 1:
-        return [(each.first, each.last) for each in periods]
-    spans = []
-    for first, last, units, calendar in periods:
-        try:
-            unit, origin, _ = parse_clock(units, calendar)
-        except (Undecodable, Refused):
-            return []
-        spans.append(((origin or 0) + first * unit, (origin or 0) + last * unit))
-    return spans
+    if labels_an_axis(read(one)) and labels_an_axis(read(other)):
+        return Objection([name, *along], f"{name!r} labels an axis of {along[0]!r}, {differs}. {_APART}")
+    return f"{name!r} is as long as an axis of {along[0]!r}, {differs}. Each segment has its own in `segment.arrays`"

@@ -12,9 +12,17 @@ from h5convert.errors import Refused
 from h5convert.format.columns import Element, ImageCoding
 from h5convert.format.manifest import Per
 from h5convert.model.boxes import Piece
-from h5convert.model.catalog import CLOCK, FILLS, PACKING, Node, Shape, type_name
+from h5convert.model.catalog import Node, Shape, type_name
 from h5convert.model.clocks import MODEL_UNITS
-from h5convert.model.structures import EncodedText, ImageFiles, Runs, Unpacked, episodes_of, values_of
+from h5convert.model.structures import (
+    EncodedText,
+    ImageFiles,
+    Runs,
+    episodes_of,
+    is_decoded,
+    unpacking_of,
+    values_of,
+)
 from h5convert.model.syntax import IMAGE_CASTS
 
 
@@ -40,8 +48,10 @@ class ColumnSpec:
 class Misfit(Exception):
     """Pieces that a cast would join, or else `--ragged`."""
 
-    def __init__(self, cause: str, cast: str | None = None) -> None:
+    def __init__(self, cause: str, cast: str | None = None, is_harmless: bool = True) -> None:
+        """Integers beside floats are not `is_harmless`: they are often on another scale, as pixels are."""
         self.cause = cause
+        self.is_harmless = is_harmless
         self.cast = cast
 
 
@@ -81,8 +91,11 @@ def _common_type(name: str, nodes: list[Node], cast: str | None) -> _Type:
         raise Refused(f"{cause}. No cast joins these: leave it out with --exclude, or convert them apart.")
     dtypes = {np.dtype(found.dtype) for found in types}
     joined = np.result_type(*dtypes)
+    if joined.kind == "f" and any(map(is_decoded, nodes)):  # they are on one scale, however each file packed them
+        return _Type(types[0].element, joined.str)
     would_round = joined.kind == "f" and all(dtype.kind in "biu" for dtype in dtypes)  # uint64 and signed
-    raise Misfit(cause, "int64" if would_round else joined.name)
+    is_harmless = not would_round and len({dtype.kind == "f" for dtype in dtypes}) == 1
+    raise Misfit(cause, "int64" if would_round else joined.name, is_harmless)
 
 
 def _after_cast(node: Node, cast: str | None) -> _Type:
@@ -168,17 +181,14 @@ def column_attrs(documents: Iterable[str | None], node: Node) -> dict[str, Any]:
 
 def still_in_force(attrs: dict[str, Any], node: Node) -> dict[str, Any]:
     """Attributes as they describe a node's values. Those that were applied go, lest they be applied twice."""
-    structure = values_of(node).structure
     applied: list[str] = []
     new = {}
-    if isinstance(structure, EncodedText):
+    if isinstance(values_of(node).structure, EncodedText):
         applied = ["_Encoding"]
-    elif isinstance(structure, Unpacked):
-        applied = [*PACKING, *FILLS]
-        if structure.clock:
-            applied += [*CLOCK, "dtype"]
-        if structure.clock and structure.clock.calendar:
-            new = {"units": MODEL_UNITS, "calendar": structure.clock.calendar}
+    elif unpacked := unpacking_of(node):
+        applied = list(unpacked.applied)
+        if unpacked.clock and unpacked.clock.calendar:
+            new = {"units": MODEL_UNITS, "calendar": unpacked.clock.calendar}
     return {key: value for key, value in attrs.items() if key not in applied} | new
 
 

@@ -133,7 +133,7 @@ class Cutter:
             return [Piece(node, view) for stack in stacks for view in self._stacked_views(node, cropped, axis, stack)]
         rows = cropped.along(axis)
         if bounds is None:
-            return [Piece(node, rows.cut(0, rows.rows))]  # the cut also gives the range the spelling that keys have
+            return [Piece(node, rows)]
         if self._whole_segments:
             return _whole_episodes(node, cropped, axis, bounds)
         return [Piece(node, rows.cut(start, stop)) for start, stop in _joined(bounds)]
@@ -163,8 +163,7 @@ def _passing(root: Root, episodes: int) -> Indices:
 
 
 def _cut(view: RowBox, runs: list[list[int]]) -> list[RowBox]:
-    """A view that stays whole is not cut, which would change its spelling in keys."""
-    return [view] if runs == [[0, view.rows]] else [view.cut(start, stop) for start, stop in runs]
+    return [view.cut(start, stop) for start, stop in runs]
 
 
 def _whole_episodes(node: Node, cropped: Cropped, axis: int, bounds: Indices) -> list[Piece]:

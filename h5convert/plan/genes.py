@@ -12,12 +12,13 @@ from h5convert.errors import Refused
 from h5convert.model.catalog import Node, Root
 from h5convert.model.labels import Declarations, Genes
 from h5convert.model.structures import categories_of, picked
+from h5convert.plan.acceptance import Objection
 
-_NONE_IN_COMMON = "{} and the others have no gene in common. Do some use symbols, and some ids?"
+_NONE_IN_COMMON = "{} and the others have no gene in common. If some use symbols and some ids, give them one kind"
 
 
-def with_the_same_genes(roots: Sequence[Root], declared: Declarations, how: str) -> tuple[list[Root], list[str]]:
-    """The same roots, with their matrices and their annotations of genes rearranged; and warnings."""
+def with_the_same_genes(roots: Sequence[Root], declared: Declarations, how: str) -> tuple[list[Root], list[Objection]]:
+    """The same roots, with their matrices and their annotations of genes rearranged; and objections."""
     if len(roots) > 1 and (odd := next((root for root in roots if not declared.genes.get(root.file)), None)):
         raise Refused(f"{odd.place}: --genes is for AnnData, MuData, 10x and Loom files, and this names no genes.")
     aligned = [root._replace(nodes=dict(root.nodes), kept=root.kept and dict(root.kept)) for root in roots]
@@ -26,11 +27,12 @@ def with_the_same_genes(roots: Sequence[Root], declared: Declarations, how: str)
         for genes in declared.genes.get(root.file, ()):
             if any(_is_below(node, genes.matrices) for node in root.nodes.values()):
                 by_matrices.setdefault(genes.matrices, []).append((root, genes))
-    warnings = []
+    objections = []
     for members in by_matrices.values():
         if len({genes.names for _, genes in members}) > 1 and (apart := _align(members, how)):
-            warnings.append(_NONE_IN_COMMON.format(apart.place))
-    return aligned, list(dict.fromkeys(warnings))
+            fields = [name for name, node in apart.nodes.items() if _is_below(node, members[0][1].matrices)]
+            objections.append(Objection(fields, _NONE_IN_COMMON.format(apart.place)))
+    return aligned, objections
 
 
 def _align(members: Sequence[tuple[Root, Genes]], how: str) -> Root | None:
@@ -39,7 +41,7 @@ def _align(members: Sequence[tuple[Root, Genes]], how: str) -> Root | None:
     counts = Counter(chain.from_iterable(lists.values()))
     names = [name for name, count in counts.items() if how == "union" or count == len(lists)]
     if not names:
-        raise Refused(_NONE_IN_COMMON.format(members[0][0].place))
+        raise Refused(f"{_NONE_IN_COMMON.format(members[0][0].place)}.")
     picks = {key: np.array([own.get(name, -1) for name in names]) for key, own in lists.items()}
 
     annotations: dict[str, list[tuple[Root, Node, Indices]]] = {}
@@ -56,10 +58,13 @@ def _align(members: Sequence[tuple[Root, Genes]], how: str) -> Root | None:
             if _is_below(node, genes.annotations) and node.shape[:1] == (size,) and node.path not in categories:
                 annotations.setdefault(name, []).append((root, node, picks[genes.names]))
     for name, holders in annotations.items():
-        donors = list({id(own): (node, own) for _, node, own in reversed(holders)}.values())[::-1]
+        donors: dict[object, list[tuple[Node, Indices]]] = {}
+        for _, node, own in holders:
+            donors.setdefault(_type(node), []).append((node, own))
+        merged = {kind: _merged(each) for kind, each in donors.items()}
         for root, node, own in holders:
             assert root.kept
-            root.kept[name] = _completed(node, own, donors)
+            root.kept[name] = _completed(node, own, *merged[_type(node)])
     apart = {key for key, own in lists.items() if all(counts[name] == 1 for name in own)}
     return next((root for root, genes in members if genes.names in apart), None)
 
@@ -77,14 +82,31 @@ def _distinct_names(root: Root, genes: Genes) -> dict[str, int]:
     return places
 
 
-def _completed(node: Node, picks: Indices, donors: Sequence[tuple[Node, Indices]]) -> Node:
-    """An annotation of genes. One that its file lacks has the entry of the first file that has it."""
-    arrays = [node]
-    for other, theirs in donors:
-        borrowed = (picks < 0) & (theirs >= 0)
-        if _type(other) == _type(node) and borrowed.any():
-            picks = np.where(borrowed, theirs + sum(each.shape[0] for each in arrays), picks)
-            arrays.append(other)
+def _merged(donors: Sequence[tuple[Node, Indices]]) -> tuple[Node, Indices]:
+    """An annotation in which each gene has the entry of the first file that has it; and the genes that have one."""
+    arrays: list[Node] = []
+    picks, rows = np.full_like(donors[0][1], -1), 0
+    for node, theirs in donors:
+        new = (picks < 0) & (theirs >= 0)
+        if new.any() or not arrays:
+            picks[new] = theirs[new] + rows
+            rows += node.shape[0]
+            arrays.append(node)
+    return _picked(arrays, picks), np.flatnonzero(picks >= 0)
+
+
+def _completed(node: Node, picks: Indices, merged: Node, known: Indices) -> Node:
+    """A file's own annotation, with the merged one for the genes that it lacks."""
+    borrowed = known[picks[known] < 0]
+    if not len(borrowed):
+        return _picked([node], picks)
+    picks = picks.copy()
+    picks[borrowed] = node.shape[0] + borrowed
+    return _picked([node, merged], picks)
+
+
+def _picked(arrays: Sequence[Node], picks: Indices) -> Node:
+    node = arrays[0]
     missing = b"" if node.leaf.element != "number" else -1 if node.leaf.enum and node.structure else 0
     return picked(arrays, 0, picks, np.nan if np.dtype(node.leaf.dtype).kind == "f" else missing)
 

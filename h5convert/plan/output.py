@@ -1,33 +1,35 @@
 """The plan of a whole output: its manifest without the shards, and how each column is filled."""
 
 import json
-import os
 import posixpath
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from h5convert.common.words import format_shape, format_size, nearest
+from h5convert.common.words import format_shape, nearest, some
 from h5convert.errors import Refused
-from h5convert.format.manifest import Column, Manifest, SideArray
+from h5convert.format.manifest import SPLITS, Column, Manifest, SideArray
 from h5convert.format.names import ARRAYS, TABLES
 from h5convert.model.catalog import Scan, type_name
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector
+from h5convert.model.splits import NUMBERS, OTHER, split_of
 from h5convert.model.syntax import parse_stats
+from h5convert.plan.acceptance import Objection
 from h5convert.plan.column_specs import ColumnSpec, common_attrs
 from h5convert.plan.encodings import check_names
 from h5convert.plan.folders import folders
 from h5convert.plan.preflight import Survey
+from h5convert.plan.publishing import public_skipped, with_public_attrs
 from h5convert.plan.select import Selection
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.side_arrays import SideArraySpec
-from h5convert.plan.tables import table_column_specs
+from h5convert.plan.tables import table, table_column_specs
 
 _TABLE_OPTIONS = Options(Selector(), chunk_size=0)  # always npy: the reader maps them
-_NOTABLE_INDEXES = 4 << 20  # a default shard's index has 64 KiB, so a small output with a few dozen fields stays below
 
 
 @dataclass
@@ -94,34 +96,56 @@ def plan_output(
     options: Options,
 ) -> Plan:
     """`names` has each source's name below the common folder."""
-    scans = survey.scans
+    scans = with_public_attrs(survey.scans, options.selector)
     if not options.transform:
         check_names(options, selection.fields)
     columns = _Columns(options)
     fields = {name: columns.column(selection.fields[name], to) for name, to in folders(selection.fields).items()}
     arrays = {name: columns.side_array(side_arrays[name], to) for name, to in folders(side_arrays).items()}
-    tables = {
-        name: columns.table(column_spec, name)
-        for name, column_spec in table_column_specs(selection, scans, names).items()
-    }
+    table_specs = table_column_specs(selection, scans, names)
+    splits, split_table = _splits(survey, selection, names, options.selector)
+    tables = {name: columns.table(spec, name) for name, spec in (table_specs | split_table).items()}
     manifest = Manifest(
         format=options.format,
         samples=selection.samples,
         segments=len(selection.lengths),
         sources=len(scans),
-        options=options.to_json(),
+        options=options.to_public_json(),
         attrs=common_attrs(map(_file_attrs, scans)),
         fields=fields,
         arrays=arrays,
         tables=tables,
-        skipped=[
-            {"file": names.get(file, os.path.basename(file)), "path": path, "reason": reason}
-            for file, path, reason in survey.skipped
-        ],
+        skipped=public_skipped(survey.skipped, names),
+        splits=splits,
         filtered=survey.filtered + selection.filtered,
     )
     stats = dict(stats_axis(text, fields) for text in options.stats)
     return Plan(manifest, columns.data, columns.tables, stats)
+
+
+def _splits(
+    survey: Survey, selection: Selection, names: Mapping[str, str], selector: Selector
+) -> tuple[dict[str, int], dict[str, ColumnSpec]]:
+    """The samples in each split, and a table with the split of each root. Both are empty unless there are several."""
+    if any(spec.origin == "split" for spec in selector.specs):
+        return {}, {}
+    sizes = np.bincount(
+        np.repeat(np.arange(len(selection.roots)), selection.episodes), selection.lengths, len(selection.roots)
+    )
+    of_roots = [
+        split_of(root.file[: len(root.file) - len(names[root.file])], names[root.file], root.path) or OTHER
+        for root in selection.roots
+    ]
+    counts: Counter[str] = Counter()
+    for split, size in zip(of_roots, sizes.tolist(), strict=True):
+        counts[split] += int(size)
+    present = [split for split in (*NUMBERS, OTHER) if counts[split]]
+    if len(set(present) - {OTHER}) < 2:
+        return {}, {}
+    if survey.acceptance.overrules(Objection(["@@split"], f"the splits {some(present)} are joined into one dataset")):
+        return {}, {}
+    numbers = np.array([present.index(split) if counts[split] else -1 for split in of_roots], np.int8)
+    return {split: counts[split] for split in present}, {SPLITS: table(SPLITS, numbers)}
 
 
 def _file_attrs(scan: Scan) -> str:
@@ -133,18 +157,6 @@ def _file_attrs(scan: Scan) -> str:
         group = posixpath.dirname(group)
         merged |= json.loads(documents.get(group, "{}"))
     return json.dumps(merged)
-
-
-def index_warning(plan: Plan) -> str | None:
-    """A Zarr shard has a slot in its index for every chunk that it could hold, however few it does."""
-    dense = [column for column in plan.data if column.encoding.dense and column.rows]
-    indexes = sum(len(each.firsts) * each.encoding.parts["values"].index_bytes(each.rows) for each in dense)
-    if indexes <= max(_NOTABLE_INDEXES, plan.nbytes):
-        return None
-    return (
-        f"the indexes of the Zarr shards take {format_size(indexes)}, for {format_size(plan.nbytes)} of data. "
-        "Give a smaller --shard-size, or --format npy"
-    )
 
 
 def stats_axis(text: str, fields: Mapping[str, Column]) -> tuple[str, int | None]:

@@ -8,7 +8,8 @@ from h5convert.common.words import count, short_path, some
 from h5convert.errors import BadSource, Refused, Skipped, listing
 from h5convert.model.catalog import Mistake, Root, Scan
 from h5convert.model.labels import Declarations
-from h5convert.model.selector import FixableRefusal, Selector
+from h5convert.model.selector import ALL_ATTRIBUTES, FixableRefusal, Selector
+from h5convert.plan.acceptance import Acceptance, Objection
 from h5convert.plan.roles import Axes, Role, by_length
 
 BAD_SOURCE = "bad source: "  # how the record of a source that was left out begins
@@ -24,8 +25,14 @@ class Survey:
     warnings: list[str]
     declared: Declarations
     filtered: int  # the roots that fail a --where
-    disagreements: list[str] = field(default_factory=list)  # those of the warnings that say the sources disagree
+    acceptance: Acceptance
     notes: list[str] = field(default_factory=list)
+
+    def weigh(self, findings: Iterable[Objection | str]) -> None:
+        """Keep the warnings among these, and refuse the objections that `--accept` does not overrule."""
+        findings = list(findings)
+        self.warnings += [each for each in findings if isinstance(each, str) and each not in self.warnings]
+        self.acceptance.require(each for each in findings if isinstance(each, Objection))
 
 
 def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool, declared: Declarations) -> Survey:
@@ -54,7 +61,7 @@ def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool, declare
             "Mend --where, or leave it out."
         )
     _check_globs(good, selector)
-    warnings = _warnings(good, selector)
+    warnings = _warnings(good)
     good = [scan for scan in good if scan.roots or scan.incomplete]
     if selector.skip_incomplete:
         good, incomplete = without_incomplete(good, selector)
@@ -62,7 +69,7 @@ def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool, declare
         if not good:
             problems = [f"{short_path(item.file)}: {item.path}: {item.reason}" for item in incomplete[:_MOST_MISTAKES]]
             raise Refused(listing("no segment has all the fields:", problems, "Name fewer of them with -f."))
-    return Survey(good, skipped, warnings, declared, len(failing))
+    return Survey(good, skipped, warnings, declared, len(failing), Acceptance(selector.accept))
 
 
 def _mark_if_empty(scan: Scan) -> None:
@@ -107,21 +114,17 @@ def _unmatched(scans: Sequence[Scan], option: str, globs: Iterable[str]) -> list
 
 
 def _check_globs(scans: Sequence[Scan], selector: Selector) -> None:
-    for option, globs in (("--root", selector.root), ("--keep", selector.keep)):
-        for glob in _unmatched(scans, option, globs):
+    for option, globs in (("--root", selector.root), ("--keep", selector.keep), ("--exclude", selector.exclude)):
+        for glob in _unmatched(scans, option, (glob for glob in globs if glob != ALL_ATTRIBUTES)):
             hint = scans[0].hints.get(glob, "`h5convert inspect` shows what is there.")
             files = some([short_path(scan.file) for scan in scans], 2)
             raise Refused(f"{option} {glob!r} matches nothing in {files}. {hint}")
 
 
-def _warnings(scans: Sequence[Scan], selector: Selector) -> list[str]:
-    warnings = [f"--exclude {glob!r} matches nothing" for glob in _unmatched(scans, "--exclude", selector.exclude)]
-    warnings += [warning for scan in scans for warning in scan.warnings]
+def _warnings(scans: Sequence[Scan]) -> list[str]:
+    warnings = [warning for scan in scans for warning in scan.warnings]
     if outside := list(dict.fromkeys(path for scan in scans for path in scan.outside)):
         warnings.append(f"not converted, because it lies outside --root: {some(outside)}")
-    linked = {file for scan in scans for file in scan.depends.get(scan.file, ())}
-    if twice := [short_path(scan.file) for scan in scans if scan.file in linked]:
-        warnings.append(f"converted as a source, and also reached through a link in another: {some(twice)}")
     return list(dict.fromkeys(warnings))
 
 

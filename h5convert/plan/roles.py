@@ -186,7 +186,7 @@ def _check_names(roots: Sequence[Root], selector: Selector) -> None:
     remedy = f"store all that some lack as side arrays with {options}, or use --exclude."
     if not selector.skip_incomplete:
         remedy += " --skip-incomplete leaves out the segments that lack a field."
-    raise FixableRefusal(f"{message}: {remedy}", replace(selector, keep=(*selector.keep, *extra)))
+    raise FixableRefusal(f"{message}: {remedy}", replace(selector, keep=(*selector.keep, *extra)), is_harmless=True)
 
 
 def dataset_bytes(node: Node) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -11,16 +12,18 @@ from h5convert.errors import Refused
 from h5convert.format.manifest import Per
 from h5convert.model import globs
 from h5convert.model.boxes import Piece, crop
-from h5convert.model.catalog import Node, Root, Scan
-from h5convert.model.labels import Declarations
+from h5convert.model.catalog import Node, Root
 from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.model.structures import sparsified, stored_parts
-from h5convert.model.syntax import CASTS, escape
+from h5convert.model.syntax import CASTS, escape, public_name
 from h5convert.plan import agreement
+from h5convert.plan.borrowing import reached_twice
+from h5convert.plan.chronology import time_going_back
 from h5convert.plan.column_specs import ColumnSpec, Misfit, column_attrs, column_spec
 from h5convert.plan.cutting import Cutter
 from h5convert.plan.genes import with_the_same_genes
 from h5convert.plan.numbering import with_one_numbering
+from h5convert.plan.preflight import Survey
 from h5convert.plan.roles import Role, Roles, assign_roles
 
 MOST_COLUMNS = 10_000  # each is a folder, and an entry in the manifest
@@ -39,27 +42,26 @@ class Selection:
     lengths: Indices  # the samples in each segment
     episodes: Indices  # the segments in each root
     filtered: int  # the episodes that fail a --where
-    disagreements: list[str]  # warnings that the numbers of a field do not mean the same in all segments
-    warnings: list[str]
-    notes: list[str]
 
     @property
     def samples(self) -> int:
         return int(self.lengths.sum())
 
 
-def select(scans: Sequence[Scan], selector: Selector, declared: Declarations) -> Selection:
-    """Refuses roots that do not fit the options, or one another."""
+def select(survey: Survey, selector: Selector) -> Selection:
+    """Refuses roots that do not fit the options, or one another. Warnings are added to the survey."""
+    scans, declared = survey.scans, survey.declared
     roots = with_one_numbering([root for scan in scans for root in scan.roots])
     if not any(root.nodes for root in roots):
         raise Refused(
             f"{some([root.place for root in roots], 3) or scans[0].file}: there is no data to convert: "
             "no dataset is left to be a field. `h5convert inspect` shows what is there."
         )
-    disagreements: list[str] = []
     if selector.genes:
-        roots, disagreements = with_the_same_genes(roots, declared, selector.genes)
-    disagreements += agreement.differing_labels(roots, declared, selector)  # first: other genes mean other shapes too
+        roots, objections = with_the_same_genes(roots, declared, selector.genes)
+        survey.weigh(objections)
+    # First, since other genes or coordinates mean other shapes too.
+    survey.weigh(agreement.differing_labels(roots, declared, selector, survey.acceptance))
     roles = assign_roles(roots, selector)
     if len(roles.of) > MOST_COLUMNS:
         raise Refused(
@@ -76,11 +78,17 @@ def select(scans: Sequence[Scan], selector: Selector, declared: Declarations) ->
         )
     documents = {name: _documents(roots, name, selector) for name in cutter.pieces}
     fields = {name: _field(name, pieces, roles, roots[0], documents[name]) for name, pieces in cutter.pieces.items()}
-    disagreements += agreement.differing_attributes(roots, documents, selector, declared)
-    disagreements += agreement.differing_settings(scans, fields, selector)
-    disagreements += agreement.time_going_back(roots, fields)
-    packed = some([repr(name) for name in packed_fields(roots) if name in fields])
-    note = f"the values of {packed} are packed, and stay as stored; --decode applies scale_factor and add_offset"
+    survey.weigh(
+        chain(
+            roles.doubts(roots[0]),
+            cutter.warnings,
+            agreement.differing_attributes(roots, documents, selector, declared),
+            agreement.differing_settings(scans, fields, selector),
+            () if declared.labels else agreement.differing_legends(roots),
+            time_going_back(roots, fields),
+            reached_twice(scans, fields),
+        )
+    )
     selection = Selection(
         roots=roots,
         fields=fields,
@@ -88,19 +96,10 @@ def select(scans: Sequence[Scan], selector: Selector, declared: Declarations) ->
         lengths=np.array(cutter.lengths, np.int64),
         episodes=np.array(cutter.episodes, np.int64),
         filtered=cutter.filtered,
-        disagreements=disagreements,
-        warnings=[*roles.doubts(roots[0]), *cutter.warnings],
-        notes=[note] if packed else [],
     )
     if not selection.samples:
         raise Refused(f"{roots[0].place}: there is no data to convert: the fields {some(list(fields))} have no rows.")
     return selection
-
-
-def packed_fields(roots: Iterable[Root]) -> list[str]:
-    """The names that have a scale factor or an offset which has not been applied."""
-    nodes = ((name, node) for root in roots for name, node in root.nodes.items() if node.scale)
-    return list({name: None for name, node in nodes if dict(node.scale).keys() & {"scale_factor", "add_offset"}})
 
 
 def _field(name: str, pieces: list[Piece], roles: Roles, first: Root, documents: Sequence[str | None]) -> ColumnSpec:
@@ -131,7 +130,7 @@ def _documents(roots: Sequence[Root], name: str, selector: Selector) -> list[str
     for root in roots:
         attrs = root.attrs or {}
         path = root.nodes[name].path
-        documents.append((file and attrs.get(f"{file}::{path}")) or attrs.get(path))
+        documents.append((file and attrs.get(f"{public_name(file)}::{path}")) or attrs.get(path))
     return documents
 
 
@@ -149,13 +148,14 @@ def _mend(misfit: Misfit, name: str, first: Root, roles: Roles) -> Refused:
     selector = roles.axes.selector
     if misfit.cast is None:
         message = f"{misfit.cause}. Allow that with --ragged, or crop it to one shape with -f."
-        return FixableRefusal(message, replace(selector, ragged=True))
+        return FixableRefusal(message, replace(selector, ragged=True), is_harmless=True)
     cast = misfit.cast if misfit.cast in CASTS else "float64"
     fields = {each: first.nodes[each] for each, role in roles.of.items() if role is not Role.SIDE}
     mended = with_casts(selector, fields, roles.named(Role.SIDE), {name: cast})
     if mended is None:
         return Refused(f"{misfit.cause}. Name it in a -f of its own, with the cast :{cast}.")
-    return FixableRefusal(f"{misfit.cause}. Choose one dtype with a cast: {shell_command(mended.arguments())}", mended)
+    message = f"{misfit.cause}. Choose one dtype with a cast: {shell_command(mended.arguments())}"
+    return FixableRefusal(message, mended, misfit.is_harmless)
 
 
 def with_casts(

@@ -37,7 +37,7 @@ class ColumnPlan:
         # What passes through a transform or a shuffle is not written from here.
         if spec.per != "row" and not options.transform and not (options.shuffle and spec.per == "sample"):
             encoding = as_asked(encoding, spec.name, place, options)
-        self.encoding = with_sizes(encoding, options, self.rows if snug else None)
+        self.encoding = with_sizes(encoding, options, self.rows if snug or options.format == "zarr" else None)
         check_storable(self.encoding, place)
         self.column = Column(folder, spec.per, self.rows, self.encoding, spec.enum, spec.attrs)
         self._shard_size = options.shard_size

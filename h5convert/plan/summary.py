@@ -11,6 +11,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     return {
         **({"linked": linked, "copied": manifest.links.copied} if manifest.links else {}),
         **({"filtered": manifest.filtered} if manifest.filtered else {}),
+        **({"splits": manifest.splits} if manifest.splits else {}),
         "format": manifest.format,
         "samples": manifest.samples,
         "segments": manifest.segments,

@@ -23,7 +23,7 @@ def table_column_specs(selection: Selection, scans: Sequence[Scan], names: Mappi
     source_of_root = np.repeat(np.arange(len(scans)), [len(scan.roots) for scan in scans])
     tables = {
         "segments": np.stack([starts, root_of_segment, source_of_root[root_of_segment]], axis=1),
-        "roots": _names_and_attrs([(root.path, root.attrs or {}) for root in selection.roots]),
+        "roots": _names_and_attrs([(root.path, root.attrs or {}) for scan in scans for root in scan.roots]),
         "sources": _names_and_attrs([(names[scan.file], scan.attrs) for scan in scans]),
     }
     return {name: table(name, values) for name, values in tables.items()}

@@ -10,6 +10,7 @@ from h5convert.execute.task import blaming_changes, check_sources
 from h5convert.execute.workers import InputStamps
 from h5convert.model.transform import Transform
 from h5convert.output.staging import Staging
+from h5convert.prepare.function import load_function
 from h5convert.prepare.sample_ranges import RECEIPT, SPILL, SampleRange, SampleRangeResult, Spilled, destinations
 from h5convert.prepare.sources import Cursor, SourceRun, cursors, side_by_side
 from h5convert.prepare.spill import PageRows, SpillWriter
@@ -64,7 +65,8 @@ def spill_sample_ranges(job: FirstPassJob) -> tuple[dict[str, Spilled], set[str]
                 )
                 pages.flush()
                 check_sources(job.stamps, job.stamps)
-            spilled[sample_range.key] = Spilled(pages.result(changed), spill.pages, spill.checksum())
+            opened = load_function(recipe.transform).opened.take_news() if recipe.transform else {}
+            spilled[sample_range.key] = Spilled(pages.result(changed), spill.pages, spill.checksum(), opened)
             job.staging.write_receipt(sample_range.key, spilled[sample_range.key].to_json(), RECEIPT)
     return spilled, {warning for cursor in fields for warning in cursor.reader.warnings}
 

@@ -11,14 +11,16 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
-from typing import Any
+from typing import Any, NamedTuple
 
+from h5convert.common import generators
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.common.words import nearest, some
 from h5convert.errors import Failed, Refused
 from h5convert.execute.workers import Workers
-from h5convert.model.modules import HashedLoader, Module, imported_by_the_user, is_library
+from h5convert.model.modules import HashedLoader, Module, imported_by_the_user, imported_names, is_library
 from h5convert.model.transform import Function, Transform
+from h5convert.prepare.opened_files import OpenedFiles
 
 _HERE = os.path.dirname(__file__)
 _MOST_FIELDS = 20  # named in a message
@@ -27,8 +29,13 @@ _MOST_LOADED = 4  # transforms that a worker of a cluster keeps
 
 # Both are by token.
 _inherited: dict[str, Function] = {}  # a forked worker finds a lambda here, which could not be sent to it
-_loaded: dict[str, Function] = {}
+_loaded: dict[str, "Loaded"] = {}
 _loading = threading.RLock()
+
+
+class Loaded(NamedTuple):
+    function: Function
+    opened: OpenedFiles  # by its import, and by its calls
 
 
 class _HashedModules(importlib.abc.MetaPathFinder):
@@ -69,9 +76,13 @@ _HASHED = _HashedModules()
 @while_any_is_inside
 @contextlib.contextmanager
 def leaving_no_modules() -> Iterator[None]:
-    """What is imported for a transform inside is forgotten afterwards, so that the next one meets no stale module."""
+    """What is imported for a transform inside is forgotten afterwards, so that the next one meets no stale module.
+
+    The random generators, which are seeded for each sample, are put back as well.
+    """
     try:
-        yield
+        with generators.restored_afterwards():
+            yield
     finally:
         with _loading:
             _HASHED.withdraw()
@@ -96,13 +107,19 @@ def for_workers(transform: Transform, workers: Workers) -> Transform:
     return transform
 
 
-def load_function(transform: Transform) -> Function:
+def load_function(transform: Transform) -> Loaded:
     with _loading:
         if transform.token not in _loaded:
             for token in list(_loaded)[:-_MOST_LOADED]:
                 del _loaded[token]
             _HASHED.serve(transform)
-            _loaded[transform.token] = transform.function or _inherited.get(transform.token) or _imported(transform)
+            if any("torch" in imported_names(module) for module in transform.modules):
+                with contextlib.suppress(ImportError):  # now, so that it is seeded even if the function imports it
+                    importlib.import_module("torch")
+            opened = OpenedFiles()
+            with opened:
+                function = transform.function or _inherited.get(transform.token) or _imported(transform)
+            _loaded[transform.token] = Loaded(function, opened)
         return _loaded[transform.token]
 
 

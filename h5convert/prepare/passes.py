@@ -11,7 +11,9 @@ from h5convert.common.digests import digest
 from h5convert.execute.workers import Context, InputStamps, Step
 from h5convert.execute.writer import Destination, Shards
 from h5convert.execute.writing import largest_source
+from h5convert.format.names import REVISION
 from h5convert.model.options import Request
+from h5convert.output.fingerprints import changed_since
 from h5convert.output.reconcile import PlannedOutput, ShardInventory
 from h5convert.output.space import check_space
 from h5convert.output.staging import Finished
@@ -68,7 +70,15 @@ def plan_preparation(
     staged = {}
     if not request.force:  # which is how to say that something has changed that we cannot see
         receipts = context.workspace.staging.receipts(RECEIPT)
-        staged = {key: Spilled.from_json(receipt) for key, receipt in receipts.items()}
+        keys = {sample_range.key for sample_range in sample_ranges}
+        staged = {key: Spilled.from_json(receipt) for key, receipt in receipts.items() if key in keys}
+    opened = {file: stamp for spilled in staged.values() for file, stamp in spilled.opened.items()}
+    if changed_since(opened):  # any of the staged files may hold what the transform made of the old ones
+        staged, opened = {}, {}
+        if not request.dry_run:
+            context.workspace.staging.clear()
+    if status.reuses_shards and status.record.transform_digest == (request.transform and request.transform.digest):
+        opened |= {file: status.fingerprints[file].stamp for file in status.opened}
     recorded = status.record.lots if status.reuses_shards else {}
     known = {key: SampleRangeResult.from_json(result) for key, result in recorded.items()}
     known |= {key: spilled.result for key, spilled in staged.items()}
@@ -82,7 +92,7 @@ def plan_preparation(
             "these shapes and sizes are judged from the first sample; `h5convert info` has the final ones"
         )
     return Preparation(
-        options, plan, plain, inputs, segments, stamps, recipe, sample_ranges, results, estimate, staged, {}
+        options, plan, plain, inputs, segments, stamps, recipe, sample_ranges, results, estimate, staged, {}, opened
     )
 
 
@@ -134,6 +144,7 @@ def _sample_ranges(
     dependencies: Sequence[str],
 ) -> list[SampleRange]:
     common = [
+        REVISION,
         recipe.transform.digest if recipe.transform else None,
         recipe.types,
         sorted(recipe.watched),
@@ -165,7 +176,8 @@ def first_pass(context: Context, preparation: Preparation) -> Preparation:
         [sample_range for sample_range in preparation.sample_ranges if sample_range.key not in preparation.results],
     )
     results = {**preparation.results, **{key: spilled.result for key, spilled in fresh.items()}}
-    return replace(preparation, results=results, fresh=fresh)
+    opened = {file: stamp for spilled in fresh.values() for file, stamp in spilled.opened.items()}
+    return replace(preparation, results=results, fresh=fresh, opened=opened | preparation.opened)
 
 
 def _spill(context: Context, preparation: Preparation, sample_ranges: list[SampleRange]) -> dict[str, Spilled]:

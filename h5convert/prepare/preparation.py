@@ -24,6 +24,7 @@ from h5convert.prepare.sample_ranges import SampleRange, SampleRangeResult, Spil
 from h5convert.prepare.sources import SourceSegments
 from h5convert.prepare.spill import INDEX_TYPE
 from h5convert.prepare.values import ValueType, joined_shape
+from h5convert.storage.base import Stamp
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Preparation:
     estimate: SampleRangeResult  # of one sample, for the other sample ranges
     staged: Mapping[str, Spilled]  # left by an earlier run, and not yet checked
     fresh: Mapping[str, Spilled]  # written by this one
+    opened: dict[str, Stamp | None]  # the files that the transform has read, as they were then
 
     @property
     def sample_range_keys(self) -> list[str]:

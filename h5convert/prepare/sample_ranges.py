@@ -12,6 +12,7 @@ from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import chunk_rows
 from h5convert.prepare.spill import Page, PageColumn
 from h5convert.prepare.values import Shape
+from h5convert.storage.base import Stamp
 
 SPILL = "spill"
 RECEIPT = "lot"
@@ -51,15 +52,17 @@ class Spilled(NamedTuple):
     result: SampleRangeResult
     pages: list[Page]
     checksum: str
+    opened: dict[str, Stamp | None]  # the files that the transform first opened for it, as they were then
 
     def to_json(self) -> list[Any]:
-        return [self.result._asdict(), self.pages, self.checksum]
+        return [self.result._asdict(), self.pages, self.checksum, self.opened]
 
     @staticmethod
     def from_json(receipt: Sequence[Any]) -> "Spilled":
-        result, pages, checksum = receipt
+        result, pages, checksum, opened = receipt
         typed = [Page(first, rows, [PageColumn(*column) for column in columns]) for first, rows, columns in pages]
-        return Spilled(SampleRangeResult.from_json(result), typed, checksum)
+        stamps = {file: stamp and Stamp(*stamp) for file, stamp in opened.items()}
+        return Spilled(SampleRangeResult.from_json(result), typed, checksum, stamps)
 
 
 def destinations(start: int, stop: int, samples: int, seed: int) -> Indices:

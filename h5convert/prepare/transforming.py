@@ -1,10 +1,12 @@
 """Applies the transform to samples of the sources, and checks what it returns."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5convert.common.generators import SampleSeeds
 from h5convert.common.words import some
 from h5convert.errors import Refused
 from h5convert.format import images
@@ -23,6 +25,8 @@ from h5convert.prepare.values import (
 from h5convert.reader.batching.samples import takes_rng
 
 POSITIONS = ("_file", "_path", "_index", "_segment", "_row")
+
+_one_at_a_time = threading.RLock()  # the threads of an executor share the global generators
 
 Stored = dict[str, tuple[ValueType, bytes]]
 """A sample's values by name, as `as_stored` gives them."""
@@ -91,16 +95,17 @@ class Transformer:
     def __init__(self, transform: Transform, seed: int) -> None:
         self._transform = transform
         self._seed = seed
-        self._function = load_function(transform)
+        self._seeds = SampleSeeds(seed)
+        self._function, self.opened = load_function(transform)
         self._takes_rng = takes_rng(self._function)
 
     def __call__(self, sample: SourceSample) -> Stored:
         index, segments = sample.index, sample.segments
         try:
-            if self._takes_rng:
-                result = self._function(sample, rng=np.random.default_rng([self._seed, index]))
-            else:
-                result = self._function(sample)
+            keywords = {"rng": np.random.default_rng([self._seed, index])} if self._takes_rng else {}
+            with _one_at_a_time, self.opened:
+                self._seeds.seed_for(index)
+                result = self._function(sample, **keywords)
         except (Exception, SystemExit) as error:
             raise failure(self._transform, segments.place(index), error, list(sample)) from error
         if not isinstance(result, Mapping):

@@ -34,6 +34,14 @@ def absolute(path: str, start: str | None = None) -> str:
     return result
 
 
+def relative(path: str, start: str) -> str:
+    """`path` as seen from `start`. On another drive of Windows it stays absolute."""
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:
+        return path
+
+
 def nearest_folder(path: str) -> str:
     """The existing folder that changes first when an absent file appears."""
     folder = os.path.dirname(os.path.realpath(path))
@@ -67,3 +75,8 @@ def from_working_folder(argument: str, start: str) -> str:
         return argument
     path = os.path.join(start, argument)
     return path if os.path.lexists(path) else os.path.join(glob.escape(start), argument)
+
+
+def resolved(location: str) -> str:
+    """The same for every path that leads to one file. A URL stays as it is."""
+    return location if "://" in location else os.path.realpath(location)

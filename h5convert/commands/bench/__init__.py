@@ -42,7 +42,7 @@ def bench(
     """Measure each loader with each number of workers, and say which to use."""
     if (batch_size is not None and batch_size < 1) or min(workers or [0]) < 0 or not seconds > 0:
         raise InvalidArgument("--batch-size and --seconds must be positive, and --workers not negative.")
-    dataset = ShardDataset(out)
+    dataset = ShardDataset(out, split="all")
     batch_size = min(len(dataset), batch_size or _default_batch_size(dataset))
     counts = list(dict.fromkeys(workers or _default_counts()))
     shuffle: bool | str = "stream" if dataset.streams else True

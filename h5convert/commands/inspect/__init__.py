@@ -1,6 +1,5 @@
 """What `h5convert inspect` finds: what is inside, why it loads slowly, and the command to run."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +7,6 @@ from typing import Any
 
 from h5convert.commands.inspect.diagnose import diagnose
 from h5convert.commands.inspect.glimpses import sizes_on_disk
-from h5convert.commands.inspect.images import with_images
 from h5convert.commands.inspect.linking import if_linked
 from h5convert.commands.inspect.outline import differences, outline
 from h5convert.errors import Refused
@@ -16,9 +14,9 @@ from h5convert.events import Listener
 from h5convert.execute.survey import young_gc_only
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.find.discover import discover
-from h5convert.layouts.advice import Layout, Suggestion, has_bad_sources, suggest
-from h5convert.layouts.meaning import Meaning, understand
-from h5convert.layouts.readings.measures import CLOSE
+from h5convert.layouts.advice import Suggestion, has_bad_sources
+from h5convert.layouts.decision import rank
+from h5convert.layouts.meaning import understand
 from h5convert.layouts.sources import Sources, with_data
 from h5convert.model import globs
 from h5convert.model.boxes import cells
@@ -27,19 +25,13 @@ from h5convert.model.options import SHARD_SIZE
 from h5convert.model.selector import Selector
 from h5convert.model.structures import episodes_of, values_of
 from h5convert.plan.roles import dataset_bytes
-from h5convert.plan.select import packed_fields
-
-_ON_COLOURS = (
-    ":image gives the colours as Pillow does. For RGB frames that went to OpenCV's imencode as they were, "
-    "as ALOHA's do, :image-bgr is right. `h5convert show OUT --png FILE` shows which it is"
-)
 
 
 def inspect(arguments: Sequence[str], selector: Selector, workers: Workers, listener: Listener) -> dict[str, Any]:
     """Without selection options it works out the layout. With some, it checks and completes them."""
     sources = Sources(arguments, discover(arguments, selector), selector, workers, listener)
     with young_gc_only():
-        scans = sources.scan(Selector(exclude=selector.exclude))
+        scans = sources.scan(Selector(exclude=selector.exclude, decode=selector.decode))
         readable = [scan for scan in scans if not scan.unreadable]
         if not readable:
             raise Refused("\n".join(str(error) for scan in scans for error in scan.bad))
@@ -75,26 +67,21 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
         "alternatives": [],
         "readings": [],
         "is_close": False,
+        "doubt": None,
     }
     skip_bad = has_bad_sources(scans)
     try:
         meaning = understand(sources, given)
         advice["convention"] = meaning.convention
-        suggestions = suggest(sources, _layouts(meaning), skip_bad)
+        suggestions, doubt, is_close, notes = rank(sources, meaning.layouts(), skip_bad)
     except Refused as refusal:
         return advice | {"problem": str(refusal)}
-    notes = list(meaning.notes)
-    for place, suggestion in enumerate(suggestions):
-        if pictures := with_images(suggestion):
-            with contextlib.suppress(Refused):
-                (suggestions[place],) = suggest(sources, pictures, skip_bad)
-                notes += [_ON_COLOURS] * (place == 0)
-    best, *others = suggestions
+    notes = [*meaning.notes, *notes]
+    best = suggestions[0]
     if best.selector.root and best.selector.sample == "segment":
         notes.append("ShardDataset(OUT, fields=[..., '_path']) gives each sample the path that it has here")
     total = sum({(node.file, node.path): dataset_bytes(node) for node in _all_nodes(scans)}.values())
     readings = [_reading(each, given, total) for each in suggestions]
-    scores = [each.layout.score for each in suggestions[:2]]
     return {
         **advice,
         **best.summary,
@@ -110,27 +97,9 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
         "diagnosis": diagnose(best.plan, len(scans), best.summary["segments"] if best.layout.trial else None),
         "alternatives": readings[1:],
         "readings": readings,
-        "is_close": bool(others) and scores[0] is not None and scores[1] is not None and scores[0] - scores[1] < CLOSE,
+        "is_close": is_close,
+        "doubt": doubt or None,
     }
-
-
-def _layouts(meaning: Meaning) -> Iterator[Layout]:
-    """`convert` never decodes by itself, but it is what most want."""
-    layouts = meaning.layouts()
-    if meaning.convention and _is_worth_decoding(meaning):
-        stored = next(layouts)
-        typed = stored.typed and replace(stored.typed, decode=True)
-        yield stored._replace(selector=replace(stored.selector, decode=True), typed=typed, score=CLOSE)
-        yield stored._replace(description=f"{stored.description}, not decoded", score=0)
-    yield from layouts
-
-
-def _is_worth_decoding(meaning: Meaning) -> bool:
-    """Whether fields are packed, or times count from different origins."""
-    roots = [root for scan in meaning.scans for root in scan.roots]
-    clocks = {(name, node.scale) for root in roots for name, node in root.nodes.items() if " since " in str(node.scale)}
-    clocks_differ = len(clocks) > len({name for name, _ in clocks})
-    return not meaning.selector.decode and (clocks_differ or bool(packed_fields(roots)))
 
 
 def _all_nodes(scans: Sequence[Scan]) -> Iterator[Node]:

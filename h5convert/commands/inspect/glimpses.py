@@ -1,47 +1,26 @@
-"""What `inspect` learns from a few values: which fields hold image files, and what each format would take on disk."""
+"""What each format would take on disk, which `inspect` estimates from a few values."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from h5convert.common.memory import Array, as_bytes
 from h5convert.errors import Refused
-from h5convert.format import images
 from h5convert.format.codecs import codec
 from h5convert.format.columns import INDEX, flatten
 from h5convert.format.sparse import SparseRows
 from h5convert.hdf5.read.blocks import blocks
 from h5convert.hdf5.read.reader import Reader
 from h5convert.model.boxes import Piece, cells, with_axis
-from h5convert.model.catalog import Node
 from h5convert.model.options import CHUNK_SIZE, DEFAULT_CODEC
 from h5convert.model.structures import values_of
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
 
-_SHORTEST_IMAGE = 26  # bytes: a WebP file of one pixel
 _MOST_COLUMNS = 8  # the largest. The others are taken to be as large in Zarr as in npy
 _PLACES = 5  # in each
 _GLIMPSE_BYTES = 1 << 18
-_LARGEST_CHUNK = 64 << 20  # that is decoded for a glimpse
-
-
-def holds_images(node: Node) -> bool:
-    """Whether its first value begins as a JPEG, PNG or WebP file does."""
-    leaf = node.leaf
-    is_numbers = leaf.element == "number"
-    if leaf.dtype != "|u1" or node.structure or 0 in node.shape or not _is_cheap(node):
-        return False
-    if (node.shape or (0,))[-1] < _SHORTEST_IMAGE if is_numbers else 0 < leaf.width < _SHORTEST_IMAGE:
-        return False
-    box = tuple(range(1) for _ in node.shape)
-    with contextlib.suppress(Refused), Reader() as reader:  # the conversion will say what is wrong
-        if is_numbers:
-            return bool(images.format_of(reader.read(node, (*box[:-1], range(images.SIGNATURE_BYTES))).tobytes()))
-        return bool(images.format_of(bytes(reader.read(node, box).item()[: images.SIGNATURE_BYTES])))
-    return False
 
 
 def sizes_on_disk(plan: Plan) -> dict[str, int]:
@@ -84,7 +63,7 @@ def _places(column: ColumnPlan) -> Iterator[Piece]:
     ):
         number = column.overlapping(row, row + 1).start
         node, view, _ = column.pieces[number]
-        if _is_cheap(values_of(node)):
+        if values_of(node).placement.allows_a_glimpse:
             first = (row - column.starts[number]) // view.fold
             rows = max(1, _GLIMPSE_BYTES * column.rows // max(1, column.nbytes * view.fold))
             yield Piece(node, view if view.axis is None else view.cut(first, first + rows))
@@ -109,7 +88,3 @@ def _glimpse(reader: Reader, column: ColumnPlan, piece: Piece) -> Iterator[Array
             starts = sorted({(2 * place + 1) * (len(indices) - length) // (2 * places) for place in range(places)})
             boxes = [with_axis(box, axis, indices[start : start + length]) for box in boxes for start in starts]
     yield from (reader.read(node, box) for box in boxes)
-
-
-def _is_cheap(node: Node) -> bool:
-    return math.prod(node.placement.chunks) * node.placement.itemsize <= _LARGEST_CHUNK

@@ -33,13 +33,13 @@ def show(
         raise InvalidArgument(f"-n must be at least 1, not {samples}.")
     location = storage.location_of(out)
     out = storage.without_secrets(out)
-    dataset = ShardDataset(location, fields, cache=False)  # a cache fetches far more than a few samples
+    dataset = ShardDataset(location, fields, cache=False, split="all")  # a cache fetches far more than a few samples
     indices = _indices(len(dataset), samples, spread)
     if png is not None:
         _check_sheet(png, len(indices))
 
     names = value_names(dataset, listener)
-    places = ShardDataset(location, _POSITIONS, cache=False)
+    places = ShardDataset(location, _POSITIONS, cache=False, split="all")
     shown = []
     cards = []
     listener.begin("reading", len(indices), "sample")

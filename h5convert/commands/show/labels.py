@@ -66,7 +66,7 @@ def _name_lists(dataset: ShardDataset) -> dict[str, list[str]]:
 
 def _counts_from_zero(dataset: ShardDataset, field: str, classes: int) -> bool:
     """Labels that count from 1, as MATLAB's do, would each get the name of the next class."""
-    labels = ShardDataset(dataset.store.path, field, cache=False)
+    labels = ShardDataset(dataset.store.path, field, cache=False, split="all")
     if not len(labels):
         return False
     ends = (slice(_LABELS_CHECKED), slice(-_LABELS_CHECKED, None))  # both, since data is often sorted by class

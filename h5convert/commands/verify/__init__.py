@@ -17,14 +17,16 @@ from h5convert.execute.workers import Workers
 from h5convert.format import manifest as manifests
 from h5convert.format.links import LINKS
 from h5convert.format.manifest import SOURCE_INDEX, Column, Manifest
-from h5convert.format.names import MANIFEST, WORK
+from h5convert.format.names import MANIFEST, TABLES, WORK
 from h5convert.model.transform import parse_transform
-from h5convert.output.sources import sources_of
+from h5convert.output.sources import required_origin, sources_of
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
 from h5convert.prepare.function import leaving_no_modules
 from h5convert.prepare.verify import compare_prepared
 from h5convert.reader.store.store import Store
+
+_TABLES_OF_ATTRIBUTES = (f"{TABLES}/roots", f"{TABLES}/sources")
 
 
 @dataclass
@@ -129,6 +131,8 @@ def _against_sources(
         problems = compare_structure(_unprepared(manifest, is_transformed), _unprepared(plan.manifest, is_transformed))
         if not problems:
             in_order = _in_source_order(plan, is_transformed, is_shuffled)
+            if required_origin(location).predates_checked_defaults:  # which stored another choice of attributes
+                in_order = [each for each in in_order if each.column.folder not in _TABLES_OF_ATTRIBUTES]
             problems = compare_values(location, manifest, in_order, workers, memory, listener)
     except Refused as error:  # the sources no longer convert as they did
         return [str(error)]

@@ -23,7 +23,7 @@ def check_stats(location: str, manifest: Manifest, workers: Workers, listener: L
     for name, stored in manifest.stats.items():
         column = manifest.fields[name]
         if column.link:
-            computed = ShardDataset(location, name, cache=False).compute_stats(name, axes[name])
+            computed = ShardDataset(location, name, cache=False, split="all").compute_stats(name, axes[name])
         else:
             jobs = [
                 StatsJob(column.encoding, shard["rows"], column.shard_files(location, number), axes[name])

@@ -13,6 +13,8 @@ _AUTOMATIC_BLOCKS = 0
 _HEADER = struct.Struct("<4xI4xI")  # the bytes of the values, and of the frame
 
 blosc.use_threads = False  # its threads write blocks in any order, and do not survive a fork
+# Its lock for those threads is a semaphore, which a killed worker leaks. Making it also settles the start method.
+blosc.get_mutex = lambda: None
 
 
 def decode_frames(frames: Sequence[Array], outs: Sequence[Array]) -> None:

@@ -79,6 +79,7 @@ class LinkedDecoder(Decoder):
         pieces = self._pieces = Pieces.of_table(linked.pieces, len(encoding.shape))
         self._storings = linked.link.storings
         self._chunk_table = linked.chunks
+        self._unverified = set(range(len(linked.chunks.shards) if linked.chunks else 0))  # of its shards
         self._files = linked.files
         self._firsts = offsets_of(pieces.rows)
         is_even = (pieces.rows[:-1] == pieces.rows[0]).all() and pieces.rows[-1] <= pieces.rows[0]
@@ -234,6 +235,10 @@ class LinkedDecoder(Decoder):
     def _entries(self, chunks: Indices, sources: Indices) -> Indices:
         """Rows of the table of chunks, once it is clear that they lie within their files."""
         assert self._chunk_table
+        if self._unverified:
+            for number in self._unverified.intersection(self._chunk_table.shard_of(chunks).tolist()):
+                self._chunk_table.verify(number)
+                self._unverified.discard(number)
         entries: Indices = self._chunk_table.take(chunks)
         offsets, sizes = entries[:, 0], _stored_sizes(entries[:, 1])
         is_outside = (sizes > 0) & ((offsets < 0) | (offsets > self._bytes.lengths[sources] - sizes))

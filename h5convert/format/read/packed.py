@@ -134,8 +134,10 @@ def padded_batches(
     places = offsets_of(rooms.prod(axis=1).repeat(counts))
     flat = allocate((int(places[-1]),), dtype)
     _fill(flat, value)
+    given = allocate(shapes.shape, shapes.dtype)  # they are part of the batch, which may be pinned or shared
+    given[...] = shapes
     batches = [
-        (flat[places[first] : places[first + count]].reshape(count, *room), shapes[first : first + count])
+        (flat[places[first] : places[first + count]].reshape(count, *room), given[first : first + count])
         for first, count, room in zip(firsts.tolist(), counts.tolist(), rooms.tolist(), strict=True)
     ]
     keeps_runs = shapes.shape[1] == 1 or bool((shapes[:, 1:] == rooms[:, 1:].repeat(counts, axis=0)).all())

@@ -14,6 +14,7 @@ from h5convert.hdf5.file import types
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
 from h5convert.hdf5.file.tree import Object
 from h5convert.model.catalog import Leaf
+from h5convert.model.clocks import Undecodable
 
 LARGEST = 16 << 20  # bytes of one attribute; the manifest and the tables hold them all
 
@@ -108,10 +109,21 @@ def array(obj: Object, name: str) -> Array | None:
     return leaves[0][1] if len(leaves) == 1 else None
 
 
+def number(obj: Object, name: str) -> np.number[Any] | None:
+    """A factor or an offset in its own dtype, which decides the precision of the arithmetic. Raises Undecodable."""
+    values = array(obj, name)
+    if values is None:
+        return None
+    if values.size != 1 or values.dtype.kind not in "iuf":
+        raise Undecodable(f"its {name} is not one number")
+    first: np.number[Any] = values.flat[0]
+    return first
+
+
 def value(obj: Object, name: str) -> Any:
     """One attribute as JSON would hold it, or None."""
     values = array(obj, name)
-    return None if values is None else _plain(values)
+    return None if values is None else plain(values)
 
 
 def read_all(obj: Object, skip: Skip) -> Attrs:
@@ -123,7 +135,7 @@ def read_all(obj: Object, skip: Skip) -> Attrs:
             attribute = h5a.open(obj, index=number)
             name = decode(attribute.name)
             if not _is_bookkeeping(name, attribute):
-                members = {"/".join(leaf.members): _plain(values) for leaf, values in read(attribute, skip)}
+                members = {"/".join(leaf.members): plain(values) for leaf, values in read(attribute, skip)}
                 attrs[name] = members.get("", members or None)
         except Unusable as error:
             skip(name, str(error))
@@ -147,19 +159,20 @@ def as_json(obj: Object, skip: Skip) -> str | None:
     return dumps(attrs) if attrs else None
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """The same in the types that strict JSON has."""
     if isinstance(value, np.ndarray):
         if value.dtype.kind in "mM":
             return value.astype(str).tolist()
         if value.dtype.kind in "biu":
             return value.tolist()
-        return _plain(value.tolist())
+        return plain(value.tolist())
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     if isinstance(value, bytes):
         return decode(value)
     if isinstance(value, complex | np.clongdouble):
-        return {"real": _plain(value.real), "imag": _plain(value.imag)}
+        return {"real": plain(value.real), "imag": plain(value.imag)}
     if isinstance(value, float | np.longdouble):
         number = float(value)
         return number if math.isfinite(number) else json.dumps(number)  # "NaN", "Infinity" or "-Infinity"

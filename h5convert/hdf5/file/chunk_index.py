@@ -1,7 +1,9 @@
 """Where the chunks of a dataset lie in its file."""
 
 import array
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 
 import h5py
 import numpy as np
@@ -17,6 +19,7 @@ ENTRY = np.dtype([("address", np.int64), ("size", np.uint32), ("skipped", np.uin
 
 MOST_CHUNKS = 1 << 22  # the entries of more would not fit a job's memory
 LISTED_AT_ONCE = 1 << 15  # chunks; they are gathered as rows, which are several times the size of entries
+_MOST_PROBED = 1 << 18  # chunks that are looked up one by one, where HDF5's list cannot be trusted
 _FIELDS = 3  # in a row: address, size and skipped filters; the chunk's coordinates follow
 _FIRST_TO_COUNT_THE_USER_BLOCK = (1, 14, 4)
 
@@ -34,14 +37,47 @@ def can_list(dataset: h5d.DatasetID) -> bool:
 
 def is_listed_rightly(dataset: h5d.DatasetID, source: SourceFile) -> bool:
     """Whether HDF5's list of chunks can be trusted."""
-    if not can_list(dataset):
-        return False
-    # It has wrong coordinates if the only unlimited axis is not the first.
-    limits = dataset.get_space().get_simple_extent_dims(True)
-    if limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED:
+    if not _lists_right_coordinates(dataset):
         return False
     # Older versions leave the user block out of the addresses. No probe can tell: zeros match the zeros before them.
     return h5py.version.hdf5_version_tuple >= _FIRST_TO_COUNT_THE_USER_BLOCK or not source.user_block
+
+
+def _lists_right_coordinates(dataset: h5d.DatasetID) -> bool:
+    """HDF5 gets them wrong if the only unlimited axis is not the first."""
+    limits = dataset.get_space().get_simple_extent_dims(True)
+    return can_list(dataset) and not (limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED)
+
+
+def is_written(dataset: h5d.DatasetID, corner: Sequence[int]) -> bool:
+    """HDF5 refuses to read a chunk into a buffer that is too small, and in another way one that was never written."""
+    try:
+        dataset.read_direct_chunk(tuple(corner), out=bytearray(1))
+    except ValueError:
+        return True
+    except (RuntimeError, OSError):
+        return False
+    return True
+
+
+def written_starts(dataset: h5d.DatasetID, shape: tuple[int, ...], chunks: tuple[int, ...]) -> list[set[int]]:
+    """For each axis, the indices at which some written chunk starts."""
+    starts: list[set[int]] = [set() for _ in shape]
+
+    def note(corner: Sequence[int]) -> None:
+        for own, start in zip(starts, corner, strict=True):
+            own.add(start)
+
+    every_start = [range(0, size, length) for size, length in zip(shape, chunks, strict=True)]
+    if _lists_right_coordinates(dataset):
+        dataset.chunk_iter(lambda chunk: note(chunk.chunk_offset))
+    elif math.prod(map(len, every_start)) <= _MOST_PROBED:
+        for corner in itertools.product(*every_start):
+            if is_written(dataset, corner):
+                note(corner)
+    elif dataset.get_num_chunks():
+        return list(map(set, every_start))
+    return starts
 
 
 def list_chunks(dataset: h5d.DatasetID) -> "array.array[int]":

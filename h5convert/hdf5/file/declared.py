@@ -79,6 +79,8 @@ class Item:
 
         if self.is_group:
             with _reading(self.file, self.path):
+                if (numbered := self._links.stored_names(self._id)) is not None:
+                    return sorted(numbered, key=natural)[:most]
                 self._id.links.iterate(collect)
         return sorted(map(decode, raw), key=natural)
 
@@ -105,6 +107,11 @@ class Item:
         if not isinstance(object_id, h5g.GroupID | h5d.DatasetID):
             return None
         return Item(self._links, f"{self.path.rstrip('/')}/{name}", object_id)
+
+    def member_number(self, number: int) -> "Item | None":
+        """The member at this position, in a group whose members AnnData has numbered."""
+        names = list(self._links.stored_names(self._id) or ())
+        return self.get(names[number]) if 0 <= number < len(names) else None
 
     def holds(self, *paths: str) -> bool:
         return all(self.get(path) for path in paths)

@@ -15,6 +15,7 @@ from h5convert.errors import BadSource
 from h5convert.hdf5.file.links import Absent, Dangling, Lookup, look_for, prefixes_in
 from h5convert.hdf5.file.opening import HDF5_ERRORS, SourceFile, Unreadable, not_from_a_bucket
 from h5convert.hdf5.file.tree import Tree
+from h5convert.model.boxes import Box
 from h5convert.storage import paths
 
 _LONGEST_GAP = 100  # how far past the last numbered source to look for more
@@ -114,17 +115,20 @@ def _substituted(name: str, block: int) -> str:
     return _SUBSTITUTION.sub(lambda match: str(block) if match[0] == "%b" else "%", name)
 
 
-def check_virtual(tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.PropDCID, examine: Examine) -> None:
-    """Open and `examine` every source."""
+def check_virtual(tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.PropDCID, examine: Examine) -> list[Box]:
+    """Open and `examine` every source. Returns boxes that bound the values which have one."""
     home = tree.source_of(dataset)
     shape = dataset.shape
     unmapped = math.prod(shape)
+    mapped = []
     for number in range(plist.get_virtual_count()):
         mapping = _Mapping(home, plist.get_virtual_filename(number), plist.get_virtual_dsetname(number))
         filled = plist.get_virtual_vspace(number)
         taken = plist.get_virtual_srcspace(number)
         needed = _points(filled, shape)
         unmapped -= needed
+        if needed:
+            mapped.append(_bounds(filled, shape))
         blocks = _count_numbered(tree, mapping, filled, shape) if mapping.is_numbered else 1
         for source in map(mapping.source, range(blocks)):
             with _opened(tree, home, source) as (other, values):
@@ -133,8 +137,16 @@ def check_virtual(tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.Prop
                 if _narrows(values, dataset):
                     tree.warn(path, f"HDF5 clips or rounds the {values.dtype} of {source} to {dataset.dtype}")
                 examine(other, values, source.path)
-    if unmapped > 0:
-        tree.warn(path, f"{unmapped:,} values have no virtual source, and read as the fill value")
+                tree.scan.borrowed[other.file] += needed // blocks * values.get_type().get_size()
+    return mapped if unmapped > 0 else [tuple(map(range, shape))]
+
+
+def _bounds(selection: h5s.SpaceID, shape: tuple[int, ...]) -> Box:
+    try:
+        firsts, lasts = selection.get_select_bounds()
+    except HDF5_ERRORS:  # it is unlimited
+        return tuple(map(range, shape))
+    return tuple(range(first, min(last + 1, size)) for first, last, size in zip(firsts, lasts, shape, strict=True))
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 from h5convert import storage
 from h5convert.common.words import decode, encode
 from h5convert.errors import BadSource
+from h5convert.hdf5.file import anndata
 from h5convert.hdf5.file.opening import HDF5_ERRORS, OpenObject, SourceFile, open_source
 from h5convert.hdf5.find.search import url_beside
 from h5convert.model import globs
@@ -94,8 +95,10 @@ class Links:
         self._opener = opener
         self._linked: dict[str, SourceFile] = {}
         self._hops = 0
+        self._last_group: tuple[Object, dict[str, str] | None] = (None, None)  # with its `stored_names`
 
     def close(self) -> None:
+        self._last_group = (None, None)
         for source in (*self._linked.values(), self.source):
             source.close()
         self._linked.clear()
@@ -110,6 +113,12 @@ class Links:
         """Raises Absent, Dangling, BadSource for a linked file that does not open, or what HDF5 raises."""
         return h5o.open(*self._start(group, name))
 
+    def stored_names(self, group: Object) -> dict[str, str] | None:
+        """For a group whose members AnnData has numbered, the stored name of each by its real one."""
+        if group is not self._last_group[0]:
+            self._last_group = (group, anndata.stored_names(group) if isinstance(group, h5g.GroupID) else None)
+        return self._last_group[1]
+
     def resolve(self, path: str) -> HardLink:
         """Where an absolute path leads. Raises as `child` does."""
         link = _root(self.source.handle)
@@ -120,7 +129,7 @@ class Links:
     def _start(self, group: Object, name: str) -> HardLink:
         self._hops = 0
         self.lookups.clear()
-        return self._member(group, encode(name))
+        return self._member(group, encode((self.stored_names(group) or {}).get(name, name)))
 
     def _member(self, group: Object, name: bytes) -> HardLink:
         if not isinstance(group, h5g.GroupID):

@@ -3,8 +3,9 @@
 import errno
 import os
 import re
+import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from h5py import h5f, h5fd, h5i, h5p
 from h5py._objects import ObjectID
@@ -227,3 +228,14 @@ def _what_is_wrong(file: OpenFile, error: BaseException) -> str:
         if head.startswith(start):
             return f"this is {kind}, not HDF5. Save it in a format that is based on HDF5."
     return "this is not an HDF5 file: it has no HDF5 signature. Check where it came from."
+
+
+def audit_opens() -> None:
+    """From now on, `h5py.File` raises the audit event that Python's `open` does."""
+    open_in_c = h5f.open
+
+    def audited(name: bytes, flags: int = h5f.ACC_RDWR, fapl: Any = None) -> h5f.FileID:
+        sys.audit("open", name, None, os.O_RDWR if flags & h5f.ACC_RDWR else os.O_RDONLY)
+        return open_in_c(name, flags, fapl)
+
+    h5f.open = audited

@@ -3,13 +3,13 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import h5py
 from h5py import h5d, h5p, h5z
 
-from h5convert.common.words import count, decode
+from h5convert.common.words import decode
 from h5convert.format.filters import BLOSC, Filter, can_undo
 from h5convert.hdf5.file import chunk_index
 from h5convert.hdf5.file.external_data import check_external, check_virtual
@@ -38,8 +38,11 @@ def examine(
     size = math.prod(shape) * itemsize
     offset = dataset.get_offset()
     if source.stream and source.stamp and offset is None and _count_chunks(dataset, shape) > FEW_CHUNKS_OF_AN_OBJECT:
-        placement = Placement("chunked", itemsize, home=home, stamp=source.stamp, is_uncounted=True)
-        placement, _ = _examine_chunks(tree, dataset, path, shape, dataset.get_create_plist(), placement)
+        plist = dataset.get_create_plist()
+        last = tuple((size - 1) // length * length for size, length in zip(shape, plist.get_chunk(), strict=True))
+        is_uncounted = chunk_index.is_written(dataset, last)  # or else it was made ahead, and must be counted
+        placement = Placement("chunked", itemsize, home=home, stamp=source.stamp, is_uncounted=is_uncounted)
+        placement, _ = _examine_chunks(tree, dataset, shape, plist, placement)
         return Examined(_interned(placement), None, min(size, source.stamp.size))
 
     stored = dataset.get_storage_size()
@@ -53,17 +56,19 @@ def examine(
     placement = Placement("contiguous", itemsize, home=home, stamp=source.stamp, copy=source.copy)
     address = None
     if layout == h5d.CHUNKED:
-        placement, address = _examine_chunks(tree, dataset, path, shape, plist, placement)
+        placement, address = _examine_chunks(tree, dataset, shape, plist, placement)
     elif layout == h5d.VIRTUAL:
-        check_virtual(tree, dataset, path, plist, functools.partial(_examine_source, depth=depth + 1))
-        placement = placement._replace(kind="virtual")
+        mapped = check_virtual(tree, dataset, path, plist, functools.partial(_examine_source, depth=depth + 1))
+        unwritten = tuple(_gaps((box[axis] for box in mapped), size) for axis, size in enumerate(shape))
+        has_gaps = mapped != [tuple(map(range, shape))]
+        placement = placement._replace(kind="virtual", has_gaps=has_gaps, unwritten=unwritten)
     elif plist.get_external_count():
         prefix = check_external(tree, source.location, plist, size, beside_file=depth == 0)
         placement = placement._replace(kind="external", prefix=prefix)
     elif layout == h5d.COMPACT:
         placement = placement._replace(kind="compact")
     elif not stored and all(shape):
-        tree.warn(path, "it was never written, and reads as its fill value")
+        placement = placement._replace(has_gaps=True, unwritten=tuple((range(size),) for size in shape))
     return Examined(_interned(placement), address, stored)
 
 
@@ -85,7 +90,7 @@ def _interned(placement: Placement) -> Placement:
 
 
 def _examine_chunks(
-    tree: Tree, dataset: h5d.DatasetID, path: str, shape: tuple[int, ...], plist: h5p.PropDCID, placement: Placement
+    tree: Tree, dataset: h5d.DatasetID, shape: tuple[int, ...], plist: h5p.PropDCID, placement: Placement
 ) -> tuple[Placement, ChunkIndex | None]:
     source = tree.source_of(dataset)
     chunks = plist.get_chunk()
@@ -106,10 +111,6 @@ def _examine_chunks(
         index = ChunkIndex(rows.tobytes())
     else:
         written = dataset.get_num_chunks()
-    if written < total:
-        unwritten = f"{total - written:,} of {count(total, 'chunk')}"
-        tree.warn(path, f"{unwritten} were never written, and read as the fill value")
-
     has_edges = any(size % chunk for size, chunk in zip(shape, chunks, strict=True))
     raw_edges = bool(filters) and has_edges and _may_skip_edges(plist)
     placement = placement._replace(
@@ -120,9 +121,29 @@ def _examine_chunks(
         indexed=indexed,
         listable=listable,
         has_gaps=written < total or placement.is_uncounted,
+        unwritten=_unwritten(dataset, shape, chunks) if written < total else (),
         raw_edges=raw_edges,
     )
     return placement, index
+
+
+def _unwritten(
+    dataset: h5d.DatasetID, shape: tuple[int, ...], chunks: tuple[int, ...]
+) -> tuple[tuple[range, ...], ...]:
+    """For each axis, the runs of indices that no written chunk touches."""
+    starts = chunk_index.written_starts(dataset, shape, chunks)
+    by_axis = zip(starts, chunks, shape, strict=True)
+    return tuple(_gaps((range(start, start + length) for start in own), size) for own, length, size in by_axis)
+
+
+def _gaps(runs: Iterable[range], size: int) -> tuple[range, ...]:
+    """The runs of indices below `size` that none of these covers."""
+    gaps, reached = [], 0
+    for run in (*sorted(runs, key=lambda run: run.start), range(size, size)):
+        if reached < min(run.start, size):
+            gaps.append(range(reached, min(run.start, size)))
+        reached = max(reached, run.stop)
+    return tuple(gaps)
 
 
 def _filters(plist: h5p.PropDCID) -> tuple[Filter, ...]:

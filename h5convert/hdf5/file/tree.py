@@ -116,6 +116,8 @@ class Tree:
             return self._names[path]
         raw: list[bytes] = []
         try:
+            if (numbered := self._links.stored_names(group)) is not None:
+                return sorted(numbered, key=natural)
             if group.get_num_objs() > MOST_OBJECTS:
                 raise BadSource(self.file, path, f"it has more than {MOST_OBJECTS:,} members. Split the file.")
             group.links.iterate(raw.append)
@@ -212,13 +214,22 @@ class Tree:
         name = globs.literal(level)
         if name is None:
             return list(filter(globs.matcher(level), self.names(group, path)))
+        if self._links.stored_names(group) is not None:
+            return [name] if name in self.names(group, path) else []
         return [name] if group.links.exists(encode(name)) else []
 
-    def hint(self, wanted: str, start: Object, origin: str) -> str:
+    def hint(self, wanted: str, origin: str) -> str:
         """Help with a mistyped path or glob below `origin`."""
         lead = "/" if wanted.startswith("/") else ""
-        below = islice(self.walk(start, origin, _keep_all), 1, _HINTS_SEARCHED)
-        return nearest(wanted, (lead + path[len(origin) :].lstrip("/") for path, _ in below))
+        return nearest(wanted, (lead + path[len(origin) :].lstrip("/") for path, _ in self.glance(origin)[1:]))
+
+    def glance(self, path: str = "/") -> list[tuple[str, Object]]:
+        """The first objects at and below a path. They are not selected, so what is odd about them is not reported."""
+        scan, self.scan = self.scan, Scan(self.file)
+        try:
+            return list(islice(self.walk(self.get(path), path, _keep_all), _HINTS_SEARCHED))
+        finally:
+            self.scan = scan
 
     def walk(self, obj: Object, path: str, prune: Prune) -> Iterator[tuple[str, Object]]:
         """`obj` and everything below it, under every name that it has, in natural order."""

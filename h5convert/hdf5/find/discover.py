@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from h5convert.hdf5.find.pairing import partners_by_key
 from h5convert.hdf5.find.search import Search, located, url_beside
 from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.storage.base import Stamp
+from h5convert.storage.paths import resolved
 from h5convert.storage.signature import is_source
 
 __all__ = ["Found", "discover", "is_source"]
@@ -32,6 +33,7 @@ class Found:
     partners: dict[str, list[str]] = field(default_factory=dict)  # by their glob in `-f GLOB::PATH`; one for each file
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of objects, as their listing gave them
     dependencies: list[str] = field(default_factory=list)  # the files of `--depends`
+    arguments: dict[str, int] = field(default_factory=dict)  # for each file, the position of the one that found it
     notes: list[str] = field(default_factory=list)
     unpaired: list[Skipped] = field(default_factory=list)  # what `--skip-incomplete` has left out
 
@@ -47,11 +49,11 @@ class Found:
         """Each file's name below `base`."""
         return {file: file.removeprefix(self.base).replace(os.sep, "/") for file in self.files}
 
-    def without(self, files: Collection[str]) -> "Found":
-        """The same, less these sources and their partners."""
-        kept = [number for number, file in enumerate(self.files) if file not in files]
-        partners = {glob: [matches[number] for number in kept] for glob, matches in self.partners.items()}
-        return replace(self, files=[self.files[number] for number in kept], partners=partners)
+    def only(self, files: Sequence[str]) -> "Found":
+        """The same with these sources alone, in this order, and their partners."""
+        places = {file: number for number, file in enumerate(self.files)}
+        partners = {glob: [matches[places[file]] for file in files] for glob, matches in self.partners.items()}
+        return replace(self, files=list(files), partners=partners)
 
 
 def discover(
@@ -68,9 +70,11 @@ def discover(
     if not arguments:
         raise Refused("no source was given. Name a file, a folder or a glob.")
     search = Search(out, start)
-    for argument in arguments:
+    found = Found(search.files, search.folders, warnings=search.warnings, stamps=search.stamps)
+    for position, argument in enumerate(arguments):
         search.add(argument)
-    found = Found(search.files, search.folders, ignored=search.ignored, warnings=search.warnings, stamps=search.stamps)
+        found.arguments |= dict.fromkeys(search.files[len(found.arguments) :], position)
+    found.ignored = search.ignored
 
     read = Search(out, start, any_file=True)
     for argument in depends:
@@ -99,10 +103,7 @@ def discover(
 
 
 def _files_named_by_fields(selector: Selector) -> list[str]:
-    specs = [*selector.specs, *(condition.subject for condition in selector.conditions)]
-    if selector.episodes:
-        specs += selector.episodes.specs
-    names = list(dict.fromkeys(spec.file for spec in specs if spec.file))
+    names = selector.other_files
     for name in names:
         plain = storage.without_secrets(name)
         if plain != name:
@@ -145,13 +146,9 @@ def _matches(glob: str, source: str, out: str | None, start: str | None) -> Sear
     return search
 
 
-def _identity(location: str) -> str:
-    return location if storage.is_url(location) else os.path.realpath(location)
-
-
 def _without(files: Iterable[str], others: Iterable[str]) -> list[str]:
-    unwanted = set(map(_identity, others))
-    return [file for file in files if _identity(file) not in unwanted]
+    unwanted = set(map(resolved, others))
+    return [file for file in files if resolved(file) not in unwanted]
 
 
 def _sources_alone(found: Found) -> list[str]:
@@ -161,8 +158,8 @@ def _sources_alone(found: Found) -> list[str]:
     if sources:
         return sources
     for matches in found.partners.values():
-        matched = set(map(_identity, matches))
-        sources = [file for file in found.files if _identity(file) in matched]
+        matched = set(map(resolved, matches))
+        sources = [file for file in found.files if resolved(file) in matched]
         if sources:
             return sources
     return found.files[:1]
@@ -206,11 +203,11 @@ def _by_position(found: Found, glob: str) -> list[str]:
         )
         return matches
     first = next(number for number, source in enumerate(sources) if source != in_order[number])
-    found.warnings.append(
-        f"the matches of '{glob}' are in natural order, and the sources are not: "
-        f"{short_path(sources[first])} is paired with {short_path(matches[first])}"
+    raise Refused(
+        f"the names that '{glob}' matches share no key with the sources, and the sources are not in natural order, so "
+        f"{short_path(sources[first])} would be paired with {short_path(matches[first])}. Give the sources as a folder "
+        "or a quoted glob, or name the partners after them."
     )
-    return matches
 
 
 def _counted(files: list[str], noun: str) -> str:

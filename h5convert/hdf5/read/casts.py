@@ -1,6 +1,5 @@
 """Casts that refuse to change a value, apart from rounding a float."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -60,9 +59,9 @@ def _each_checked(arrays: Array, dtype: str) -> Array:
 
 
 def _checked(numbers: Array, dtype: str) -> Array:
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        result = numbers.astype(dtype)
+    with np.errstate(all="ignore"):
+        drops_imaginary = numbers.dtype.kind == "c" and np.dtype(dtype).kind != "c"  # of which numpy would warn
+        result = (numbers.real if drops_imaginary else numbers).astype(dtype)
         wrong = _where_changed(numbers, result)
     if wrong is not None and wrong.any():
         position = int(wrong.argmax())

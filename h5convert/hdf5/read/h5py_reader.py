@@ -17,6 +17,7 @@ from h5convert.common.memory import Array, Lru
 from h5convert.common.words import encode, short_path
 from h5convert.errors import BadSource, Failed
 from h5convert.hdf5.file import remote, types
+from h5convert.hdf5.file.chunk_index import is_written
 from h5convert.hdf5.file.links import Absent, Dangling, HardLink, Links, through_link
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail, error_number, open_source
 from h5convert.hdf5.file.placement import has_filter, load_plugins
@@ -46,15 +47,8 @@ def _tried_to_write(error: BaseException) -> bool:
 
 
 def _lacks_a_chunk(dataset: h5d.DatasetID, chunks: tuple[int, ...], box: Box) -> bool:
-    """HDF5 refuses to read a chunk into a buffer that is too small, and in another way one that was never written."""
-    for numbers in itertools.product(*map(geometry.chunk_numbers, box, chunks)):
-        try:
-            dataset.read_direct_chunk(tuple(np.multiply(numbers, chunks).tolist()), out=bytearray(1))
-        except ValueError:
-            continue
-        except (RuntimeError, OSError):
-            return True
-    return False
+    numbers = itertools.product(*map(geometry.chunk_numbers, box, chunks))
+    return not all(is_written(dataset, np.multiply(each, chunks).tolist()) for each in numbers)
 
 
 def open_dataset(links: Links, node: Node, chunk_cache: int) -> h5d.DatasetID:
@@ -69,7 +63,8 @@ def open_dataset(links: Links, node: Node, chunk_cache: int) -> h5d.DatasetID:
     if placement.prefix:
         access.set_efile_prefix(os.fsencode(placement.prefix))
     if not placement.home and not placement.stamp:  # it stays within a local file, so HDF5 may follow the path
-        return h5d.open(links.source.handle, encode(node.path), access)
+        with contextlib.suppress(KeyError):  # unless AnnData stores it under a number
+            return h5d.open(links.source.handle, encode(node.path), access)
     return h5d.open(*_as_scanned(links, node), access)
 
 

@@ -1,13 +1,16 @@
 """Reads any box of any node as native values."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterable
 from types import EllipsisType
-from typing import Self
+from typing import Any, Self
 
+import h5py
 import numpy as np
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, Lru
 from h5convert.errors import BadSource
 from h5convert.format.base import ParallelMap, in_turn
 from h5convert.format.links import SKIPPED_SHIFT
@@ -18,7 +21,7 @@ from h5convert.hdf5.read import lengths
 from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.read.h5py_reader import H5pyReader, unreadable
 from h5convert.hdf5.read.read_ahead import ReadAhead
-from h5convert.hdf5.structures import categorical, cells, images, matlab, packing, picks, text
+from h5convert.hdf5.structures import categorical, cells, images, matlab, nullable, packing, picks, text
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
 from h5convert.model.structures import (
@@ -28,6 +31,7 @@ from h5convert.model.structures import (
     ChunkTable,
     EncodedText,
     ImageFiles,
+    Masked,
     Picked,
     Unpacked,
     held_values,
@@ -35,6 +39,7 @@ from h5convert.model.structures import (
 
 LARGEST_BLOCK = 16 << 30  # whatever the memory; a larger one saves no pass worth saving
 BLOCK_PER_THREAD = 1 << 20  # it should stay in the CPU's cache
+WHOLE_PICKED_BYTES = 16 << 20  # an array up to this size is put together once, however it is then read
 LONE_CACHE = 16 << 20  # of decoded chunks. One column only comes back for those on the edge of its last block
 
 
@@ -56,6 +61,7 @@ class Reader:
         self._direct = Direct(self._library, cache, is_shared, parallel_map)
         self._ahead = ReadAhead(self._library, self._direct, memory, columns)
         self._others: dict[str, Reader] = {}
+        self._picked: Lru[Array] = Lru(3)  # a file's own, the one that all files share, and the next file's
 
     def __enter__(self) -> Self:
         return self
@@ -101,12 +107,14 @@ class Reader:
                 return categorical.read(self.read, node, structure, box)
             case Unpacked() as structure:
                 return packing.read(self.read, node, structure, box)
+            case Masked() as structure:
+                return nullable.read(self.read, node, structure, box)
             case EncodedText() as structure:
                 return text.read(self.read, node, structure, box)
             case ImageFiles() as structure:
                 return images.read(self.read, node, structure, box)
             case Picked() as structure:
-                return picks.read(self.read, node, structure, box)
+                return self._read_picked(node, structure, box)
             case ChunkTable() as structure:
                 return self._chunk_table(structure.dataset, box[0])
             case Chars() as structure:
@@ -117,6 +125,14 @@ class Reader:
                 except (cells.Mixed, *HDF5_ERRORS) as error:
                     raise unreadable(node, box, detail(error)) from None
         raise TypeError(f"{node.place} can only be read in blocks")
+
+    def _read_picked(self, node: Node, structure: Picked, box: Box) -> Array:
+        if structure.axis or node.nbytes > min(WHOLE_PICKED_BYTES, self.largest_block):
+            return picks.read(self.read, node, structure, box)
+        whole = self._picked.get(structure)
+        if whole is None:
+            whole = self._picked.put(structure, picks.read(self.read, node, structure, tuple(map(range, node.shape))))
+        return _boxed(whole, box)
 
     def _chunk_table(self, node: Node, rows: range) -> Array:
         index = index_of(node, self._library.dataset)
@@ -129,6 +145,11 @@ class Reader:
             fill = self._library.read(node, tuple(range(start, start + 1) for start in corner.tolist()))
             table[unwritten] = (int.from_bytes(fill.tobytes().ljust(8, b"\0"), "little", signed=True), 0)
         return table
+
+    def fill_value(self, node: Node) -> Any:
+        """What the dataset of a plain node reads as, where nothing was written."""
+        fill = h5py.Dataset(self._library.dataset(node)).fillvalue
+        return functools.reduce(operator.getitem, node.leaf.members, fill)
 
     def has_lengths(self, node: Node) -> bool:
         """Whether `lengths` can be expected to do without reading the values."""

@@ -45,7 +45,7 @@ def look_up(finder: NodeFinder, start: Object, origin: str, spec: FieldSpec, rea
             return {name: images.find(node, name) or node for name, node in nodes.items()}
         return nodes
     except Absent as error:
-        hint = str(error) or tree.hint(spec.path, start, origin)
+        hint = str(error) or tree.hint(spec.path, origin)
         raise Lacking(f"{_wanted(origin, spec)} does not exist. {hint}") from None
     except (Dangling, attributes.Unusable) as error:
         raise Unfit(f"{_wanted(origin, spec)} cannot be converted: {error}. Leave it out.") from None

@@ -8,13 +8,27 @@ from h5py import h5d, h5g
 
 from h5convert.common.words import nearest
 from h5convert.errors import BadSource, Refused
-from h5convert.hdf5.file import attributes, types
+from h5convert.hdf5.file import anndata, attributes, types
 from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Opened, opened
 from h5convert.hdf5.file.tree import Absent, Dangling, Object, join
-from h5convert.hdf5.structures import categorical, cells, indexed, matlab, nullable, packing, sparse, text, times
+from h5convert.hdf5.structures import (
+    categorical,
+    cells,
+    indexed,
+    matlab,
+    nullable,
+    nwb,
+    packing,
+    pandas,
+    sparse,
+    text,
+    times,
+)
+from h5convert.hdf5.structures.netcdf import NetCDF
 from h5convert.model.catalog import Leaf, Mistake, Node
 from h5convert.model.clocks import Undecodable
+from h5convert.model.selector import Selector
 from h5convert.model.structures import Runs, SparseMatrix, categories_of
 
 
@@ -24,7 +38,7 @@ class NodeOptions(NamedTuple):
     attrs: dict[str, str]  # where the attributes go, as JSON by path
     joins_sparse: bool = False  # or else their datasets stay apart
     joins_ragged: bool = False
-    decodes: bool = False
+    decodes: bool = True  # false for what marks episodes, whose numbers are taken as they are
     cast: str | None = None
     spec: int = -1
 
@@ -38,9 +52,11 @@ class _Attributes(NamedTuple):
 class NodeFinder:
     """Makes the nodes of one file."""
 
-    def __init__(self, datasets: Datasets) -> None:
+    def __init__(self, datasets: Datasets, selector: Selector) -> None:
         self.tree = datasets.tree
         self.datasets = datasets
+        self._selector = selector
+        self._netcdf = NetCDF(datasets)
         self._last = _Attributes("", {}, "")  # a root is asked for its attributes twice
         self._indexes: dict[str, dict[str, str]] = {}  # of ragged columns, by group
 
@@ -48,10 +64,19 @@ class NodeFinder:
         """An object's attributes, which are also kept as a document."""
         if path != self._last.path:
             attrs = attributes.read_all(obj, lambda name, cause: self.tree.skip(f"{path}@{name}", cause))
-            self._last = _Attributes(path, attrs, attributes.dumps(attrs) if attrs else "")
-        if self._last.attrs:
+            if "encoding-version" in attrs and (problem := anndata.unknown_encoding(attrs)):
+                self.datasets.refuse(path, problem)
+            wanted = self._without_excluded(attrs) if self._selector.attribute_globs else attrs
+            self._last = _Attributes(path, attrs, attributes.dumps(wanted) if wanted else "")
+        if self._last.document:
             into[path] = self._last.document
         return self._last.attrs
+
+    def _without_excluded(self, attrs: Attrs) -> Attrs:
+        """Apply `--exclude @NAME`, and note which globs of attributes have a match."""
+        naming = {name: self._selector.naming_attribute(name) for name in attrs}
+        self.tree.scan.matched.update(pair for pairs in naming.values() for pair in pairs)
+        return {name: attrs[name] for name, pairs in naming.items() if all(option == "--keep" for option, _ in pairs)}
 
     def named(self, obj: Object, path: str, members: Sequence[str], name: str, reading: NodeOptions) -> dict[str, Node]:
         """What a field stands for. Raises Absent, and Dangling rather than skip what was asked for."""
@@ -96,7 +121,7 @@ class NodeFinder:
             nodes |= {
                 key: self._with_index(node) for key, node in nodes.items() if posixpath.dirname(node.path) in tables
             }
-        return _without_parts(nodes)
+        return _without_parts(nullable.as_columns(nodes))
 
     def _with_index(self, node: Node) -> Node:
         """The ragged column of which these are the values; or else the node."""
@@ -153,26 +178,37 @@ class NodeFinder:
     def _meaning(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: NodeOptions) -> Node:
         """The structure that a plain node is the main part of; or else that node."""
         datasets = self.datasets
-        nullable.warn_of_masked(datasets, node)
         if attrs:
-            node = node._replace(scale=packing.scale_of(attrs), period=times.period_of(datasets, attrs, node))
+            node = node._replace(period=times.period_of(datasets, attrs, node))
         found = categorical.find(datasets, dataset, attrs, node) or matlab.find(datasets, attrs, node)
-        if "CLASS" in attrs and reading.cast != "bytes":  # as PyTables marks what it writes
-            found = found or text.of_pandas(datasets, node)
-        if reading.decodes and not found:
-            found = self._decoded(dataset, attrs, node, reading)
-        return found or node
-
-    def _decoded(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, reading: NodeOptions) -> Node | None:
+        if not found and "CLASS" in attrs and reading.cast != "bytes":  # as PyTables marks what it writes
+            found = pandas.text(datasets, node, attrs if self._selector.decodes_declared else None)
+        if found or not reading.decodes or self._selector.decode is False:
+            return found or node
         try:
-            letters = text.of_letters(dataset, attrs, node)
-            return letters or packing.find(self.datasets, dataset, attrs, node, bool(reading.cast))
+            return self._decoded(dataset, attrs, node, bool(reading.cast))
         except BadSource:
             raise
         except (Undecodable, Refused) as error:
-            message = f"{node.path} cannot be decoded: {error}. Or leave it out with --exclude, or leave out --decode."
-            self.tree.scan.mistakes.append(Mistake(node.file, message))
-            return None
+            remedy = "Or leave it out with --exclude, or store the raw values with --no-decode."
+            self.tree.scan.mistakes.append(Mistake(node.file, f"{node.path} cannot be decoded: {error}. {remedy}"))
+            return node
+
+    def _decoded(self, dataset: h5d.DatasetID, attrs: Attrs, node: Node, is_cast: bool) -> Node:
+        """The values as the library of the file's convention gives them. Raises Undecodable."""
+        datasets, selector = self.datasets, self._selector
+        if selector.decodes_declared:
+            declared = nullable.find(datasets, node)
+            if attrs and not declared:
+                declared = nwb.find(datasets, dataset, attrs, node) or pandas.times(datasets, attrs, node)
+            if declared:
+                return declared
+        is_netcdf = self._netcdf.declares(dataset)
+        if selector.decode or is_netcdf:
+            node = (
+                text.of_letters(dataset, attrs, node) or packing.find(datasets, dataset, attrs, node, is_cast) or node
+            )
+        return self._netcdf.with_all_records(dataset, node) if is_netcdf and selector.decodes_declared else node
 
 
 def _leaves_below(dataset: Opened, member: str) -> Sequence[Leaf]:

@@ -24,7 +24,7 @@ def match_roots(finder: NodeFinder, selector: Selector, excluded: Callable[[str]
                 if not excluded(path) and not is_internal(path, glob):
                     found[path] = None
         if not found:
-            hint = tree.hint(patterns[0], tree.get("/"), "/")
+            hint = tree.hint(patterns[0], "/")
             tree.scan.mistakes.append(Mistake(tree.file, f"--root {patterns[0]!r} matches nothing. {hint}"))
         elif "/" not in found:
             _look_around(finder, selector, found, excluded)

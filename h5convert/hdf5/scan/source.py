@@ -1,13 +1,16 @@
 """Scans one source file for a selection: its roots, their datasets and attributes, and all that is wrong."""
 
 import contextlib
+import posixpath
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from h5py import h5d, h5g
 
 from h5convert.common.memory import Array
+from h5convert.common.words import nearest
 from h5convert.errors import BadSource, Refused
+from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.datasets import Datasets
 from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.hdf5.file.tree import Dangling, Object, Tree
@@ -16,6 +19,7 @@ from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.scan import where
 from h5convert.hdf5.scan.episodes import read_episodes
 from h5convert.hdf5.scan.fields import Lacking, Unfit, look_up, origin_node, with_captures
+from h5convert.hdf5.scan.legends import legends_in
 from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions
 from h5convert.hdf5.scan.roots import is_internal, match_roots
 from h5convert.hdf5.structures import modalities
@@ -23,9 +27,9 @@ from h5convert.model import globs
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Episodes, Incomplete, Mistake, Node, Root, Scan, Verdicts
 from h5convert.model.conditions import Condition
-from h5convert.model.selector import Selector
+from h5convert.model.selector import ALL_ATTRIBUTES, Selector
 from h5convert.model.structures import stored_parts
-from h5convert.model.syntax import FieldSpec
+from h5convert.model.syntax import FieldSpec, public_name
 from h5convert.storage.base import Stamp
 
 ROOTS_PER_SCAN = 2000  # more are shared among the workers
@@ -57,6 +61,8 @@ def scan_file(request: ScanRequest, file: str, roots: Sequence[str] | None = Non
                 scanner.add_root(path)
                 if len(scan.bad) + len(scan.mistakes) > _MOST_PROBLEMS:
                     break
+            if request.selector.exclude or request.selector.attribute_globs:
+                scanner.look_for_unmatched()
     except BadSource as error:
         scan.bad.append(error)
         scan.unreadable = True
@@ -79,6 +85,7 @@ class _Scanner:
         self._finders: dict[str, NodeFinder] = {}
         self._reader: Reader | None = None
         self._same_for_all_roots: dict[object, dict[str, Node]] = {}
+        self._top_legends: dict[str, str] | None = None
         self._root = "/"
         self._attrs: dict[str, str] = {}  # of the current root
 
@@ -92,7 +99,9 @@ class _Scanner:
         if file not in self._finders:
             tree = Tree(file, self._scan, self._request.stamps.get(file))
             self._stack.callback(tree.close)
-            self._finders[file] = NodeFinder(Datasets(tree, self._request.direct, self.excluded, self._read))
+            self._finders[file] = NodeFinder(
+                Datasets(tree, self._request.direct, self.excluded, self._read), self._selector
+            )
         return self._finders[file]
 
     def _read(self, node: Node, box: Box) -> Array:
@@ -101,12 +110,35 @@ class _Scanner:
         return self._reader.read(node, box)
 
     def excluded(self, path: str) -> bool:
-        if not self._selector.exclude:
+        if not self._selector.excluded_data:
             return False
-        hits = [glob for glob in self._selector.exclude if globs.covers(glob, path, self._root)]
+        hits = [glob for glob in self._selector.excluded_data if globs.covers(glob, path, self._root)]
         if hits:
             self._scan.matched.update(("--exclude", glob) for glob in hits)
         return bool(hits)
+
+    def look_for_unmatched(self) -> None:
+        """For each `--exclude` and `--keep @NAME` that has not matched, search the file, and else find a near name.
+
+        What `-f` does not select is never visited, and it is no mistake to exclude that.
+        """
+        selector, scan, tree = self._selector, self._scan, self.finder(self._scan.file).tree
+        wanted = [*(("--exclude", glob) for glob in selector.excluded_data), *selector.attribute_globs]
+        unmatched = [pair for pair in wanted if pair not in scan.matched and pair[1] != ALL_ATTRIBUTES]
+        if not unmatched:
+            return
+        objects = dict(tree.glance())
+        names = dict.fromkeys(f"@{name}" for obj in objects.values() for name in attributes.names(obj))
+        for option, glob in unmatched:
+            if glob.startswith("@"):
+                exists = option == "--exclude" and any(map(globs.matcher(glob), names))
+                scan.hints[glob] = nearest(glob, names)
+            else:
+                exists = any(globs.covers(glob, path, self._root) for path in objects)
+                origin = "/" if glob.startswith("/") else self._root
+                scan.hints[glob] = tree.hint(glob, origin)
+            if exists:
+                scan.matched.add((option, glob))
 
     def add_root(self, path: str) -> None:
         self._root = path
@@ -137,19 +169,39 @@ class _Scanner:
             if named is None:
                 return None
             nodes = named
+            self._add_attrs_above(nodes)
             if self._root == "/" and self._joins_ragged and modalities.is_mudata(self._attrs.get("/", "")):
                 nodes = modalities.aligned(finder.datasets, nodes, selector)
         else:
-            reading = NodeOptions(self._attrs, self._joins_sparse, self._joins_ragged, selector.decode)
+            reading = NodeOptions(self._attrs, self._joins_sparse, self._joins_ragged)
             nodes = finder.below(obj, self._root, "", reading)
-        kept = self._kept(obj, nodes) if selector.keep else None
+        kept = self._kept(obj, nodes) if selector.kept_data else None
         episodes = self._episodes(obj)
         if not selector.specs and selector.sample != "segment":
             _weigh(nodes)
         if stream := finder.tree.source_of(obj).stream:
             whole = (node for node in nodes.values() if node.spec < 0 or not selector.specs[node.spec].crop)
             stream.found_datasets({node.path: node.stored for node in whole}.values())
-        return Root(self._scan.file, self._root, nodes, kept, self._attrs or None, episodes, verdicts)
+        legends = self._legends(obj, {**(kept or {}), **nodes}) if selector.specs else {}
+        return Root(self._scan.file, self._root, nodes, kept, self._attrs or None, episodes, verdicts, legends or None)
+
+    def _add_attrs_above(self, fields: Mapping[str, Node]) -> None:
+        """Read the attributes of the groups between the root and its fields, which may state a rate or a unit."""
+        finder = self.finder(self._scan.file)
+        paths = (node.path for node in fields.values() if node.file == self._scan.file and "@" not in node.path)
+        for group in {group for path in paths for group in globs.groups_above(path)}:
+            if len(group) > len(self._root) and group not in self._attrs:
+                finder.attrs(finder.tree.get(group), group, self._attrs)
+
+    def _legends(self, root: Object, selected: Mapping[str, Node]) -> dict[str, str]:
+        """The small datasets such as `class_names` that `-f` passes over, at the top of the file and in the root."""
+        finder = self.finder(self._scan.file)
+        if self._top_legends is None:
+            self._top_legends = legends_in(finder.datasets, finder.tree.get("/"), "/")
+        own = legends_in(finder.datasets, root, self._root) if self._root != "/" else {}
+        found = self._top_legends | own
+        taken = {node.path for node in selected.values()} if found else set()
+        return {posixpath.basename(path): document for path, document in found.items() if path not in taken}
 
     def _verdicts(self, root: Object) -> tuple[Verdicts, ...] | None:
         """The verdicts of the conditions that have a value for each episode. None if the whole root is left out."""
@@ -180,7 +232,7 @@ class _Scanner:
 
     def _judged(self, root: Object, condition: Condition) -> tuple[Array, Array]:
         """The values that it names, and whether each passes. Raises Unfit."""
-        nodes = list(self._look_up(root, condition.subject, NodeOptions({}, decodes=self._selector.decode)).values())
+        nodes = list(self._look_up(root, condition.subject, NodeOptions({})).values())
         values = where.subject_values(condition, nodes, bool(self._selector.segments), self._read)
         return values, where.passing(condition, nodes[0], values, self._scan.warnings.append)
 
@@ -195,9 +247,7 @@ class _Scanner:
         foreign: dict[str, dict[str, str]] = {}  # the attributes from other files
         for number, spec in enumerate(self._selector.specs):
             attrs = foreign.setdefault(spec.file, {}) if spec.file else self._attrs
-            reading = NodeOptions(
-                attrs, self._joins_sparse, self._joins_ragged, self._selector.decode, spec.cast, number
-            )
+            reading = NodeOptions(attrs, self._joins_sparse, self._joins_ragged, cast=spec.cast, spec=number)
             try:
                 found = self._look_up(root, spec, reading)
             except Unfit as error:
@@ -226,10 +276,10 @@ class _Scanner:
             file = self._request.companions[name]
             for path, document in documents.items():
                 is_shared = bool(files_at.get(path, set()) - {file})
-                self._attrs[f"{name}::{path}" if is_shared else path] = document
+                self._attrs[f"{public_name(name)}::{path}" if is_shared else path] = document
             for path, files in files_at.items():
                 if file in files and path in self._attrs and path not in documents:
-                    self._attrs[f"{name}::{path}"] = "{}"
+                    self._attrs[f"{public_name(name)}::{path}"] = "{}"
 
     def _look_up(self, root: Object, spec: FieldSpec, reading: NodeOptions) -> dict[str, Node]:
         """Raises Unfit."""
@@ -252,7 +302,7 @@ class _Scanner:
         """The side arrays that `--keep` asks for. Without `-f`, they are taken out of `fields`."""
         tree = self.finder(self._scan.file).tree
         kept: dict[str, Node] = {}
-        for glob in self._selector.keep:
+        for glob in self._selector.kept_data:
             if glob.startswith("/"):
                 start, origin = tree.get("/"), "/"
                 if glob not in self._same_for_all_roots:
@@ -266,7 +316,7 @@ class _Scanner:
             if found:
                 self._scan.matched.add(("--keep", glob))
             elif glob not in self._scan.hints:
-                self._scan.hints[glob] = tree.hint(glob, start, origin)
+                self._scan.hints[glob] = tree.hint(glob, origin)
             for name, node in found.items():
                 if kept.setdefault(name, node).path != node.path:
                     message = f"{node.path} and {kept[name].path} would both be kept as {name!r}."
@@ -286,7 +336,7 @@ class _Scanner:
         pattern = globs.levels(glob)
         if glob.startswith("*") and "/" not in glob:  # `*depth` means at any level
             pattern = ["**", *pattern]
-        reading = NodeOptions(attrs, decodes=self._selector.decode)
+        reading = NodeOptions(attrs)
         nodes: dict[str, Node] = {}
         for path in finder.tree.glob(start, origin, pattern):
             try:
@@ -305,7 +355,7 @@ class _Scanner:
         marks = []
         for spec in rule.specs:
             try:
-                marks.append((spec, list(self._look_up(root, spec, NodeOptions(self._attrs)).values())))
+                marks.append((spec, list(self._look_up(root, spec, NodeOptions(self._attrs, decodes=False)).values())))
             except Unfit as error:
                 self._scan.mistakes.append(self._mistake(str(error), spec))
         if len(marks) < len(rule.specs) or not all(nodes for _, nodes in marks):

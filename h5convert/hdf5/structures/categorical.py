@@ -12,7 +12,7 @@ from h5convert.format.columns import objects
 from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Read
 from h5convert.hdf5.file.tree import join
-from h5convert.hdf5.structures import text
+from h5convert.hdf5.structures import pandas
 from h5convert.hdf5.structures.indexed import hdmf_type
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Node
@@ -50,7 +50,7 @@ def _categories(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, codes:
         if attrs.get(f"{column}_meta") != "category":
             return None
         names = datasets.plain(join(posixpath.dirname(codes.path), f"meta/{column}/meta/table"), ("values",))
-        return names and (text.of_pandas(datasets, names) or names)
+        return names and (pandas.text(datasets, names) or names)
     if codes.path.endswith("/codes") and datasets.attribute_of_group(codes.path, "encoding-type") == "categorical":
         path = join(posixpath.dirname(codes.path), "categories")
         return datasets.plain(path) or datasets.plain(join(path, "values"))  # the names may be nullable text

@@ -1,4 +1,4 @@
-"""CF's packed numbers, fill values and times. `--decode` gives the values and the dtypes that xarray gives."""
+"""CF's packed numbers, fill values and times, with the values and the dtypes that xarray gives."""
 
 import posixpath
 from typing import Any
@@ -12,18 +12,10 @@ from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Read
 from h5convert.hdf5.file.tree import join
 from h5convert.hdf5.structures.times import NOT_A_TIME, as_times
-from h5convert.model.boxes import Box
-from h5convert.model.catalog import CLOCK, FILLS, PACKING, Node, Scale, number_leaf, single
+from h5convert.model.boxes import Box, as_slice
+from h5convert.model.catalog import CLOCK, FILLS, PACKING, Node, number_leaf, single
 from h5convert.model.clocks import NANOSECONDS, Clock, Undecodable, is_real_calendar, parse_clock
 from h5convert.model.structures import Unpacked
-
-Number = np.number[Any]
-
-
-def scale_of(attrs: Attrs) -> Scale:
-    """Those attributes that say what the numbers mean. NaN as a fill value says nothing new."""
-    stated = ((name, attributes.dumps(single(attrs[name]))) for name in (*PACKING, *FILLS, *CLOCK) if name in attrs)
-    return tuple((name, text) for name, text in stated if text != '"NaN"')
 
 
 def find(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, node: Node, keeps_numbers: bool) -> Node | None:
@@ -37,15 +29,15 @@ def find(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, node: Node, k
     if attrs.get("dtype") == "bool" and stored == np.int8:
         return node._replace(leaf=node.leaf._replace(dtype="|b1"))
     try:
-        clock = _clock(attrs if "units" in attrs else _of_bounded(datasets, node) | attrs, keeps_numbers)
+        clock = _clock(_of_bounded(datasets, node, attrs) | attrs, keeps_numbers)
     except Undecodable:
         if not keeps_numbers:
             raise
         clock = None
     reinterpreted = _signedness(stored, single(attrs.get("_Unsigned")))
     fills = _fills(dataset, stored, reinterpreted)
-    factor = _coefficient(dataset, "scale_factor")
-    offset = _coefficient(dataset, "add_offset")
+    factor = attributes.number(dataset, "scale_factor")
+    offset = attributes.number(dataset, "add_offset")
     is_packed = factor is not None or offset is not None
     if not (is_packed or fills or clock or reinterpreted != stored):
         return None
@@ -61,10 +53,9 @@ def find(datasets: Datasets, dataset: h5d.DatasetID, attrs: Attrs, node: Node, k
     applied = [*PACKING, *FILLS]
     if clock:
         result = np.dtype("i8" if clock.calendar else "m8[ns]" if clock.origin is None else "M8[ns]")
-        applied += CLOCK
-    unpacked = Unpacked(node, reinterpreted.str, dtype.str, fills, factor, offset, clock)
-    scale = tuple(pair for pair in node.scale if pair[0] not in applied)
-    return node.made_by(unpacked, number_leaf(result))._replace(scale=scale)
+        applied += [*CLOCK, "dtype"]
+    unpacked = Unpacked(node, reinterpreted.str, dtype.str, fills, factor, offset, clock, tuple(applied))
+    return node.made_by(unpacked, number_leaf(result))
 
 
 def _clock(attrs: Attrs, keeps_numbers: bool) -> Clock | None:
@@ -80,9 +71,10 @@ def _clock(attrs: Attrs, keeps_numbers: bool) -> Clock | None:
     return None
 
 
-def _of_bounded(datasets: Datasets, node: Node) -> Attrs:
+def _of_bounded(datasets: Datasets, node: Node, attrs: Attrs) -> Attrs:
     """The units and calendar of the variable that names this one as the `bounds` of its cells."""
-    if node.shape[-1:] != (2,):
+    has_other_units = "units" in attrs and " since " not in str(attrs["units"])
+    if node.shape[-1:] != (2,) or has_other_units or attrs.keys() >= set(CLOCK):
         return {}
     parent, name = posixpath.split(node.path)
     for sibling in datasets.tree.names(datasets.tree.get(parent), parent):
@@ -114,21 +106,10 @@ def _fills(dataset: h5d.DatasetID, stored: np.dtype[Any], reinterpreted: np.dtyp
     return tuple(fills)
 
 
-def _coefficient(dataset: h5d.DatasetID, name: str) -> Number | None:
-    """In its own dtype, which decides the precision of the arithmetic."""
-    values = attributes.array(dataset, name)
-    if values is None:
-        return None
-    if values.size != 1 or values.dtype.kind not in "iuf":
-        raise Undecodable(f"its {name} is not one number")
-    number: Number = values.flat[0]
-    return number
-
-
 def _unpacked_dtype(dataset: h5d.DatasetID, packed: np.dtype[Any]) -> np.dtype[Any]:
     """float32 if the coefficients are, and it is precise enough; else float64."""
-    factor = np.asarray(_coefficient(dataset, "scale_factor"))
-    offset = _coefficient(dataset, "add_offset")
+    factor = np.asarray(attributes.number(dataset, "scale_factor"))
+    offset = attributes.number(dataset, "add_offset")
     if factor.dtype != np.float32:
         return np.dtype(np.float64)
     if offset is None:
@@ -142,8 +123,10 @@ def read(read_part: Read, node: Node, unpacked: Unpacked, box: Box) -> Array:
     values = read_part(unpacked.packed, box).view(unpacked.reinterpreted).astype(unpacked.dtype)
     for fill in unpacked.fills:
         values[values == fill] = np.nan if values.dtype.kind == "f" else NOT_A_TIME
-    if unpacked.factor is not None:
+    if isinstance(unpacked.factor, np.ndarray):
+        values *= unpacked.factor[as_slice(box[1])].reshape(-1, *[1] * (len(box) - 2))
+    elif unpacked.factor is not None:
         values *= unpacked.factor
     if unpacked.offset is not None:
         values += unpacked.offset
-    return as_times(values, unpacked.clock, node) if unpacked.clock else values
+    return as_times(values, unpacked.clock, node) if unpacked.clock else values.view(node.leaf.dtype)

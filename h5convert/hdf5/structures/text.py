@@ -12,7 +12,7 @@ from h5convert.errors import BadSource
 from h5convert.format.columns import objects
 from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.attributes import Attrs
-from h5convert.hdf5.file.datasets import Datasets, Read
+from h5convert.hdf5.file.datasets import Read
 from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Node, Placement, single
@@ -20,16 +20,6 @@ from h5convert.model.clocks import Undecodable
 from h5convert.model.structures import EncodedText
 
 NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"  # how the name of such a dimension scale begins
-
-
-def of_pandas(datasets: Datasets, node: Node) -> Node | None:
-    """Text in a frame that was written with another `encoding`."""
-    if node.leaf.element != "text" or not datasets.attribute_of_group(node.path, "pandas_type"):
-        return None
-    encoding = text_encoding(datasets.attribute_of_group(node.path, "encoding"))
-    if encoding in (None, "utf-8", "ascii"):
-        return None
-    return node.made_by(EncodedText(node, str(encoding), in_letters=False), node.leaf)
 
 
 def of_letters(dataset: h5d.DatasetID, attrs: Attrs, node: Node) -> Node | None:
@@ -81,6 +71,10 @@ def read(read_part: Read, node: Node, text: EncodedText, box: Box) -> Array:
         strings = letters.view(f"S{letters.shape[-1]}") if letters.size else np.zeros(letters.shape[:-1], "S1")
     else:
         strings = read_part(text.stored, box)
+    if text.missing is not None:
+        strings = np.where(strings == text.missing.encode(text.encoding, "replace"), b"", strings)
+        if text.encoding == "utf-8":
+            return strings
     try:
         recoded = [encode(string.decode(text.encoding, "surrogateescape")) for string in strings.ravel().tolist()]
     except UnicodeError as error:

@@ -43,7 +43,7 @@ def as_times(numbers: Array, clock: Clock, node: Node) -> Array:
         held = "that int64 holds in microseconds" if clock.calendar else "1678 to 2261, which datetime64 holds"
         raise Refused(
             f"{node.place}: the time {counts[outside][0]} lies outside the years {held}. "
-            "Leave it out with --exclude, or convert without --decode."
+            "Leave it out with --exclude, or store the raw numbers with --no-decode."
         )
     times = np.full(numbers.shape, NOT_A_TIME)
     if clock.calendar:

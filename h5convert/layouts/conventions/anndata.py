@@ -11,13 +11,15 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.common.words import some
+from h5convert.hdf5.file.anndata import INDEX, unknown_encoding
 from h5convert.hdf5.file.declared import Item
 from h5convert.hdf5.structures.sparse import COMPRESSED_AXIS
 from h5convert.layouts.conventions.base import FieldOption, Reading, filled
+from h5convert.layouts.conventions.counts import whole_or_not
 from h5convert.model.labels import Genes, Labels
 
 _PER_CELL = ("X", "layers", "obs", "obsm", "raw/X", "raw.X")
-_SAME_CATEGORIES = "Read and write them with a newer anndata, whose categories are unified; or --exclude that column."
+_SAME_CATEGORIES = "Read and write them with a newer anndata, whose categories are unified; or --exclude that column"
 
 
 def read(root: Item) -> Reading | None:
@@ -52,6 +54,8 @@ def read_mudata(root: Item) -> Reading | None:
 
 def _cells(root: Item) -> Reading | None:
     here = root.path.rstrip("/")
+    if refusal := _unknown_encoding(root):
+        return Reading("a cell", refusal=refusal)
     fields: list[FieldOption] = []
     side_arrays = list(filled(member for member in root.members() if member.name not in (*_PER_CELL, "raw")))
     if raw := root.get("raw"):
@@ -67,7 +71,7 @@ def _cells(root: Item) -> Reading | None:
             fields.append(FieldOption(f"{path}/codes"))
             side_arrays.append(f"{element.path}/categories")
         elif encoding.startswith("nullable-"):
-            fields += [FieldOption(f"{path}/mask"), FieldOption(f"{path}/values")]
+            fields.append(FieldOption(path))
         else:
             unusual.append(f"{path} ({encoding})")
             side_arrays.append(element.path)
@@ -83,6 +87,15 @@ def _cells(root: Item) -> Reading | None:
         genes=genes,
         warnings=(f"kept as side arrays, and in no sample: {some(unusual)}",) if unusual else (),
     )
+
+
+def _unknown_encoding(root: Item) -> str:
+    """Whatever is selected, the names of the genes must be readable, or other genes would be joined unnoticed."""
+    for item in filter(None, (root, *map(root.get, ("var", "raw/var", "uns")))):
+        attrs = {name: item.text(name) for name in ("encoding-type", "encoding-version")}
+        if attrs["encoding-version"] and (problem := unknown_encoding(attrs)):
+            return f"{item.path}: {problem}"
+    return ""
 
 
 def _elements(items: Iterator[Item], depth: int = 0) -> Iterator[Item]:
@@ -114,6 +127,7 @@ def _labels(root: Item, here: str) -> Iterator[Labels]:
     if (ids := root.get("var/gene_ids")) and not ids.is_group:
         yield Labels.of("values of gene_ids", (f"{here}/X", f"{here}/layers"), ids.values())
     yield Labels.of_settings("notes of scanpy on X", [f"{here}/X"], ["uns/log1p"] if root.holds("uns/log1p") else [])
+    yield from filter(None, map(whole_or_not, filter(None, map(root.get, ("X", "raw/X")))))
     obs = root.get("obs")
     for codes in obs.members() if obs else ():  # one numbering of them all need not keep their order
         if codes.is_group and codes.number("ordered") and (categories := codes.get("categories")):
@@ -127,7 +141,8 @@ def _index(frame: Item) -> Array:
     """The names of a data frame's rows."""
     if frame.dtype.names:
         return frame.values(frame.dtype.names[0])
-    index = frame.get(frame.text("_index") or "_index")
+    position = frame.number("df:index")
+    index = frame.get(frame.text("_index") or INDEX) if position is None else frame.member_number(int(position))
     if not index:
         return np.empty(0)
     if categories := index.get("categories") or frame.get(f"__categories/{index.name}"):

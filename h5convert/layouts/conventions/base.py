@@ -1,13 +1,13 @@
 """The words in which a convention says how a file is read."""
 
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from h5convert.hdf5.file.declared import Item
+from h5convert.model.catalog import Period
 from h5convert.model.labels import Genes, Labels
-from h5convert.model.syntax import escape
+from h5convert.model.syntax import escape, escape_file
 
 GLANCE = 32  # members of a group that are opened to recognise a file. It may have millions.
 
@@ -33,7 +33,7 @@ class FieldOption(NamedTuple):
 
 
 def path_in(file: str, path: str) -> str:
-    return (re.sub(r"[\\=]", r"\\\g<0>", file) + "::" if file else "") + escape(path)
+    return (escape_file(file) + "::" if file else "") + escape(path)
 
 
 def marking(axis: int) -> str:
@@ -49,6 +49,8 @@ class Reading:
     fields: tuple[FieldOption, ...] = ()  # with none, the convention leaves the roles to the default rule
     main: str = ""  # the path of the field that no file may lack
     side_arrays: tuple[str, ...] = ()  # paths of datasets or groups: absolute, or below each root
+    unfinished: tuple[str, ...] = ()  # fields with fewer rows than the others, which only decoding fills up
+    unreadable: tuple[tuple[str, str], ...] = ()  # the path of each field that cannot be had, and why
     not_data: tuple[str, ...] = ()  # globs, which are excluded where the default rule finds the fields
     roots: tuple[str, ...] = ()  # globs
     is_one_sample: bool = False  # whether each root is a sample, rather than a run of them
@@ -59,10 +61,15 @@ class Reading:
     warnings: tuple[str, ...] = ()
     alternatives: tuple["Reading", ...] = ()
     rival: "Reading | None" = None  # what is meant, if its segments are rather fields of the same samples
-    doubt: str = ""  # a warning that the file does not settle which reading is meant
+    doubt: str = ""  # why the file alone does not settle which reading is meant
     in_many_files: "Reading | None" = None  # what is meant instead, if there are more files of this kind
     refusal: str = ""  # why the user must choose a reading; or, without fields, why there is none
     steps: str = field(default="", compare=False)  # equal for files whose rows belong together
+    period: tuple[str, Period] | None = field(default=None, compare=False)  # the name of its times, and their span
+
+    def like(self, other: "Reading") -> "Reading":
+        """Another reading of the same file."""
+        return replace(other, steps=self.steps, period=self.period)
 
 
 def along(sample: str, axes: Mapping[str, int | None], main: str = "") -> Reading:

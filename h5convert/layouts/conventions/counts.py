@@ -1,15 +1,30 @@
 """Matrices of genes by cells: those of 10x Genomics, and Loom."""
 
+import math
 from dataclasses import replace
+
+import numpy as np
 
 from h5convert.common.words import some
 from h5convert.hdf5.file.declared import Item
 from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading, filled
-from h5convert.model.labels import Genes
+from h5convert.model.labels import Genes, Labels
 
 _PARTS = ("barcodes", "data", "indices", "indptr", "shape")
+_GLANCED_VALUES = 4096
 # Loom prescribes no name for the genes. These are the usual ones, the most exact first.
 _GENE_NAMES = ("Accession", "ensembl_id", "ensembl_ids", "gene_ids", "Gene", "var_names", "gene_names", "gene")
+
+
+def whole_or_not(matrix: Item) -> Labels | None:
+    """Tell counts from their logarithms by the first values of a matrix. None if those are all zero."""
+    stored = matrix.get("data") or matrix
+    if stored.dtype.kind not in "iuf" or not stored.shape or not all(stored.shape):
+        return None
+    values = stored.first_values(max(1, _GLANCED_VALUES // math.prod(stored.shape[1:])))
+    values = values[np.isfinite(values) & (values != 0)]
+    kind = "whole numbers, as counts are" if (values % 1 == 0).all() else "fractions, as logarithms are"
+    return Labels.of_settings(f"values of {matrix.path[1:]}", [matrix.path], [kind]) if len(values) else None
 
 
 def read_10x(root: Item) -> Reading | None:
@@ -58,5 +73,5 @@ def read_loom(root: Item) -> Reading | None:
     texts = (each for each in per_gene if each.dtype.kind in "SO")
     names = named or sorted(texts, key=lambda each: -len(set(each.values())))  # a chromosome tells few genes apart
     genes = (Genes.of(("/matrix", "/layers"), 0, ["/row_attrs"], names[0].values()),) if names else ()
-    labels = tuple(map(Genes.labels, genes))
+    labels = (*map(Genes.labels, genes), *filter(None, [whole_or_not(matrix)]))
     return Reading("a cell", tuple(fields), "matrix", side_arrays, labels=labels, genes=genes)

@@ -14,9 +14,9 @@ from h5convert.common.words import encode
 from h5convert.hdf5.file.declared import Item
 from h5convert.hdf5.structures.text import text_encoding
 from h5convert.layouts.conventions.pytables import is_pickled
-from h5convert.model.labels import Labels
+from h5convert.model.labels import Labels, Weight
 
-_SAME_COLUMNS = "Write them with the same columns, in the same order and of the same dtypes; or convert them apart."
+_SAME_COLUMNS = "Write them with the same columns, in the same order and of the same dtypes; or convert them apart"
 _KEYS_OF_INFO = ("freq", "index_name", "ordered")  # a pickled None gives no word, so the next key follows at once
 _LITERALS = ("STRING", "UNICODE", "INT", "LONG", "FLOAT")
 
@@ -32,12 +32,12 @@ class Frame:
     side_arrays: list[str] = field(default_factory=list)
     blocks: dict[str, list[str]] = field(default_factory=dict)  # the names of the columns in each
     dtypes: dict[str, str] = field(default_factory=dict)  # as pandas names them
-    pickled: list[str] = field(default_factory=list)  # names of columns
+    pickled: dict[str, list[str]] = field(default_factory=dict)  # the names of the columns in each dataset
     settings: list[Labels] = field(default_factory=list)
     nbytes: int = 0
 
-    def declare(self, what: str, values: Sequence[str] | Array, *paths: str) -> None:
-        self.settings.append(Labels.of_settings(what, self._absolute(paths), values))
+    def declare(self, what: str, values: Sequence[str] | Array, *paths: str, weight: Weight = Weight.BINDING) -> None:
+        self.settings.append(Labels.of_settings(what, self._absolute(paths), values, weight))
 
     def columns(self) -> list[Labels]:
         """What must be equal in frames that continue one another."""
@@ -53,6 +53,10 @@ class Frame:
     @property
     def prefix(self) -> str:
         return f"{self.group.path}/".lstrip("/")
+
+    @property
+    def pickled_columns(self) -> list[str]:
+        return [name for names in self.pickled.values() for name in names]
 
     @property
     def text_blocks(self) -> list[str]:
@@ -76,7 +80,9 @@ def read_frame(group: Item) -> Frame:
     table = group.get("table")
     frame = _table_format(group, table) if table and table.columns else _fixed_format(group)
     if frame.text_blocks:
-        frame.declare("texts for a missing value (nan_rep)", [frame.missing_text], *frame.text_blocks)
+        frame.declare(
+            "texts for a missing value (nan_rep)", [frame.missing_text], *frame.text_blocks, weight=Weight.UNTIL_DECODED
+        )
     return frame
 
 
@@ -131,7 +137,7 @@ def _fixed_format(group: Item) -> Frame:
         is_values = re.fullmatch(r"(block[0-9]+_)?values", name)
         columns = _block_names(group, item) if is_values else [name]
         if is_pickled(item):
-            frame.pickled += columns if is_index or is_values else []
+            frame.pickled |= {name: columns} if is_index or is_values else {}
         elif item.has("shape"):  # an empty array is stored as one that has a single, meaningless value
             continue
         elif not (is_index or is_values):

@@ -102,7 +102,7 @@ def _by_axis(variables: Sequence[Variable]) -> list[Reading]:
     readings = [_along(main, axis, variables) for axis in ends]
     if len(ends) == 1 or votes[ends[0]][0] > votes[ends[1]][0] or (voters[ends[0]] and not voters[ends[1]]):
         return readings[:1]
-    doubt = f"its variables do not settle which axis counts the samples, so a sample is {readings[0].sample}"
+    doubt = "its variables do not settle which axis counts the samples"
     return [replace(readings[0], doubt=doubt), *readings[1:], whole]
 
 

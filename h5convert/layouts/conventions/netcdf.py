@@ -4,7 +4,7 @@ A sample is a step of the record dimension. A variable is a field if it has that
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,13 +16,17 @@ from h5convert.hdf5.file.declared import Item
 from h5convert.hdf5.structures.text import NO_VARIABLE
 from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
 from h5convert.layouts.patterns import globs_for_paths
+from h5convert.model.catalog import Period
 from h5convert.model.globs import groups_above
-from h5convert.model.labels import Labels
+from h5convert.model.labels import Labels, Weight
 
 _RENAMED = "_nc4_non_coord_"  # before the name of a variable that is named like a dimension, and is not its coordinate
 _LARGE_SHARE = 0.25  # of the main variable's size
 _TIME = re.compile(r"t|(.*_)?(time|date)s?(_counter|_?[0-9]*)", re.IGNORECASE)
 _SPACE = re.compile(r"[nr]?(x|y|z|lat|lon|lev)|latitude|longitude|level|plev|depth|height|altitude", re.IGNORECASE)
+_BAND = re.compile(r"n?(band|channel|chan|wavelength|colou?r|rgb)s?", re.IGNORECASE)
+_VERTICAL = re.compile(r".*(level|lev|depth|height|pressure|isobaric.*|wavelength)", re.IGNORECASE)
+_MOST_BANDS = 16
 
 
 class Variable(NamedTuple):
@@ -72,12 +76,14 @@ def read(root: Item) -> Reading | None:
     others = [each for each in dict.fromkeys(main.dimensions) if each and each is not record]
     alternatives = [_along(other, main, variables) for other in others if _is_time(other)]
     doubt = ""
-    if _SPACE.fullmatch(record.name) and not record.is_unlimited and len(main.dimensions) > 1:
-        if time := next((each.item for each in variables if not each.item.shape and _is_time(each.item)), None):
-            one_step = replace(_one_step(main, variables, bounds), alternatives=(reading,))
-            reading = replace(reading, in_many_files=one_step, steps=f"{reading.steps} {_steps(time, 1)}")
-        alternatives.append(_whole("a whole file", variables, lambda each: len(each.dimensions) > 1))
-        doubt = f"it has no record dimension, so a sample is one step along {record.name}"
+    if _lies_within_a_sample(record, main, data):
+        time = next((each.item for each in variables if not each.item.shape and _is_time(each.item)), None)
+        whole = _whole_file(main, variables, bounds, is_step=time is not None)
+        reading = replace(reading, in_many_files=replace(whole, alternatives=(reading,)))
+        if time:
+            reading = replace(reading, steps=f"{reading.steps} {_steps(time, 1)}", period=_period(time))
+        alternatives.append(whole)
+        doubt = f"it has no record dimension, and {record.name} may lie within a sample"
     warnings = reading.warnings
     grid = {scale for each in data if record in each.dimensions for scale in each.dimensions}
     # A constant map lies on the grid of the fields. A large variable that does not has rows of its own.
@@ -119,6 +125,17 @@ def _record_dimension(data: Sequence[Variable]) -> Item | None:
     return first
 
 
+def _lies_within_a_sample(record: Item, main: Variable, data: Sequence[Variable]) -> bool:
+    """Whether the first dimension of the largest variable is rather a side of a map, or its bands."""
+    if record.is_unlimited or _is_time(record) or len(main.dimensions) < 2:
+        return False
+    if _SPACE.fullmatch(record.name) or _BAND.fullmatch(record.name):
+        return True
+    others = [each for each in data if each is not main]
+    has_maps = len(main.dimensions) > 2 and any(each.dimensions == main.dimensions[1:] for each in others)
+    return has_maps and record.rows <= _MOST_BANDS and not any(record in each.dimensions for each in others)
+
+
 def _is_time(scale: Item) -> bool:
     return bool(_TIME.fullmatch(scale.name)) or scale.text("axis") == "T" or " since " in scale.text("units")
 
@@ -139,21 +156,20 @@ def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Readi
                 side_arrays.append(below)
             continue
         path, axis = item.path.removeprefix(prefix), variable.axis_of(record, steps)
-        if axis is not None and item.shape[axis] == steps:
+        if axis is not None and (item.shape[axis] == steps or (record.is_unlimited and record.has("_Netcdf4Dimid"))):
             fields.append(_field(path, axis))
+            unfinished += [path] * (item.shape[axis] != steps)
         else:
             side_arrays.append(path if groups else item.path)
-            if axis is not None:
-                unfinished.append(path)
-    warning = f"written for more or fewer steps of {record.name}, so kept as side arrays: {some(unfinished)}"
     return Reading(
         f"a step of {record.name}",
         tuple(fields),
         main=main.item.path.removeprefix(prefix),
         side_arrays=tuple(dict.fromkeys(side_arrays)),
         roots=globs_for_paths(list(groups), own),
-        warnings=(warning,) if unfinished else (),
+        unfinished=tuple(unfinished),
         steps=_steps(record, steps),
+        period=_period(record),
     )
 
 
@@ -194,7 +210,10 @@ def _labels(variables: Sequence[Variable], record: str | None) -> Iterator[Label
         for mapping in _scalars_named_by("grid_mapping", variable, variables):
             yield Labels.of_settings(f"attributes of {mapping.name}", [item.path], mapping.settings())
         for scalar in _scalars_named_by("coordinates", variable, variables):
-            yield from _with_units(f"values of {scalar.name} for {item.name}", [item.path], scalar, scalar.values())
+            labels = _with_units(f"values of {scalar.name} for {item.name}", [item.path], scalar, scalar.values())
+            # Each station or member of an ensemble has a place or a number of its own. Levels must not be mixed.
+            is_level = _VERTICAL.fullmatch(scalar.name) or scalar.has("positive") or scalar.text("axis") == "Z"
+            yield from labels if is_level else (each._replace(weight=Weight.ODD) for each in labels)
     for variable, paths in described.items():
         values = variable.item.values()
         if variable.axes != variable.dimensions and len(values):
@@ -203,15 +222,16 @@ def _labels(variables: Sequence[Variable], record: str | None) -> Iterator[Label
             yield from _with_units(f"coordinates of {variable.item.name}", paths, variable.item, values)
         else:  # data, whose order is no reason to refuse
             labels = _with_units(f"values of {variable.item.name}", paths, variable.item, values)
-            yield from (each._replace(in_any_order=each.in_order) for each in labels)
+            yield from (each._replace(in_any_order=each.in_order, weight=Weight.ODD) for each in labels)
 
 
 def _with_units(what: str, paths: Sequence[str], coordinate: Item, values: Array) -> Iterator[Labels]:
     # One grid may be stored in single precision here, and in double precision there.
-    yield Labels.of(what, paths, values.astype("f4") if values.dtype.kind == "f" else values)
+    holders = (coordinate.path[1:],)
+    yield Labels.of(what, paths, values.astype("f4") if values.dtype.kind == "f" else values)._replace(holders=holders)
     stated = [coordinate.text(name) for name in ("units", "calendar", "positive")]
     stated += [f"{name} {coordinate.number(name)}" for name in ("scale_factor", "add_offset") if coordinate.has(name)]
-    yield Labels.of_settings(f"units of {coordinate.name}", paths, list(filter(None, stated)))
+    yield Labels.of_settings(f"units of {coordinate.name}", paths, list(filter(None, stated)))._replace(holders=holders)
 
 
 def _scalars_named_by(attribute: str, variable: Variable, variables: Sequence[Variable]) -> list[Item]:
@@ -230,17 +250,27 @@ def _steps(record: Item, steps: int) -> str:
     return f"{Labels.of('steps', [], record.values()).in_order} {record.text('units')}"
 
 
-def _one_step(main: Variable, variables: Sequence[Variable], bounds: Collection[str]) -> Reading:
-    """A file whose time is a scalar holds a single step. Its grid and its other scalars are side arrays."""
+def _period(time: Item) -> tuple[str, Period] | None:
+    units = time.text("units")
+    values = time.values() if " since " in units and time.dtype.kind in "iuf" else np.empty(0)
+    if not len(values):
+        return None
+    return time.name, Period(values[0].item(), values[-1].item(), units, time.text("calendar") or "standard")
+
+
+def _whole_file(main: Variable, variables: Sequence[Variable], bounds: Collection[str], is_step: bool) -> Reading:
+    """A file with a scalar time is one step, on the grid that all share. Any other is a tile, and lies anywhere."""
 
     def is_field(each: Variable) -> bool:
         return not each.is_coordinate and each.item.name not in bounds and bool(each.item.shape or _is_time(each.item))
 
-    reading = _whole("a whole file, which is one step in time", variables, is_field)
-    return replace(reading, main=main.item.path[1:], labels=tuple(_labels(variables, None)))
-
-
-def _whole(sample: str, variables: Sequence[Variable], is_field: Callable[[Variable], bool]) -> Reading:
-    fields = tuple(_field(each.item.path[1:], 0) for each in variables if is_field(each))
-    side_arrays = tuple(each.item.path for each in variables if not is_field(each))
-    return Reading(sample, fields, side_arrays=side_arrays, is_one_sample=True)
+    places = {each.item.path[1:] for each in variables if _SPACE.fullmatch(each.item.name) or not each.item.shape}
+    labels = [each for each in _labels(variables, None) if is_step or places.isdisjoint(each.holders)]
+    return Reading(
+        "a whole file, which is one step in time" if is_step else "a whole file",
+        tuple(_field(each.item.path[1:], 0) for each in variables if is_field(each)),
+        main=main.item.path[1:],
+        side_arrays=tuple(each.item.path for each in variables if not is_field(each)),
+        is_one_sample=True,
+        labels=tuple(labels),
+    )

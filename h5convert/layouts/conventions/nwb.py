@@ -12,7 +12,7 @@ from h5convert.common.words import some
 from h5convert.hdf5.file.declared import Item
 from h5convert.hdf5.structures.indexed import SUFFIX
 from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
-from h5convert.model.labels import Labels
+from h5convert.model.labels import Labels, Weight
 
 _SCHEMA = "specifications"
 _SMALL = 16 << 20  # a table or a series up to this size is kept as side arrays when another one is read
@@ -61,7 +61,7 @@ def read(root: Item) -> Reading | None:
         warnings.append(f"a sample is {reading.sample}, and holds nothing of {some(unread)}; see `h5convert inspect`")
     if large:
         warnings.append(f"left out, as too large for side arrays: {some(large)}")
-    notes = list(reading.notes)
+    notes = []
     if links := [item.path[1:] for item in items if item.holds_references]:
         notes.append(f"references to other objects are left out: {some(links)}")
     return replace(
@@ -93,7 +93,7 @@ def _clock(series: Item) -> object:
 
 
 def _rows_of(holders: Sequence[Item]) -> Reading:
-    fields, side_arrays, notes, warnings = [], [], [], []
+    fields, side_arrays, warnings = [], [], []
     for holder in holders:
         datasets = _datasets(holder)
         indexes = {_target(item, holder): item for item in datasets if _type(item) == "VectorIndex"}
@@ -111,14 +111,8 @@ def _rows_of(holders: Sequence[Item]) -> Reading:
                 fields.append(FieldOption(item.path[1:]))
             elif item.nbytes:
                 side_arrays.append(item.path)
-        if data := holder.get("data") if _is_series(holder) else None:
-            scale = [f"{key} {data.number(key) or default:g}" for key, default in (("conversion", 1), ("offset", 0))]
-            if factors := holder.get("channel_conversion"):
-                scale.insert(1, f"channel_conversion ({some([f'{factor:g}' for factor in factors.values()])})")
-            if scale != ["conversion 1", "offset 0"]:
-                notes.append(f"{data.path} is as stored; {' and '.join(scale)} give it in {data.text('unit')}")
-            if holder.holds("external_file"):
-                warnings.append(f"the frames of {holder.path} are in other files, and in no sample")
+        if _is_series(holder) and holder.holds("external_file"):
+            warnings.append(f"the frames of {holder.path} are in other files, and in no sample")
     first = holders[0]
     kind = "a row" if _is_table(first) else "a time step"
     main = first.get("id" if _is_table(first) else "data")
@@ -127,7 +121,6 @@ def _rows_of(holders: Sequence[Item]) -> Reading:
         tuple(fields),
         main=main.path[1:] if main and main.rows else "",
         side_arrays=tuple(side_arrays),
-        notes=tuple(notes),
         warnings=tuple(warnings),
     )
 
@@ -141,7 +134,7 @@ def _labels(series: Item, items: Sequence[Item]) -> Iterator[Labels]:
     """What the other members of a series say about its data. The data's own attributes are compared like any."""
     paths = [f"{series.path}/data"]
     start = series.get("starting_time")
-    yield Labels.of_settings("values of rate", paths, [str(start.number("rate"))] if start else [])
+    yield Labels.of_settings("values of rate", paths, [f"{start.number('rate') or 0:.4g}"] if start else [])
     if (timestamps := series.get("timestamps")) and timestamps.rows > 2:
         steps = np.diff(timestamps.first_values(_TIMES_FOR_A_RATE))
         if steps.std() < 0.1 * steps.mean():  # or else they are events, which have no rate
@@ -149,7 +142,9 @@ def _labels(series: Item, items: Sequence[Item]) -> Iterator[Labels]:
     described = {item.name: item for item in _datasets(series) if item.name not in _OF_EACH_RECORDING}
     factors = described.pop("channel_conversion", None)
     is_scaled = factors and (factors.values() != 1).any()
-    yield Labels.of_settings("values of channel_conversion", paths, factors.values() if factors and is_scaled else [])
+    yield Labels.of_settings(
+        "values of channel_conversion", paths, factors.values() if factors and is_scaled else [], Weight.UNTIL_DECODED
+    )
     for name, item in described.items():
         yield Labels.of_settings(f"values of {name}", paths, item.values())
         identity = item.target("table")  # electrodes are rows of a table, which says where each lies

@@ -12,7 +12,7 @@ from h5convert.layouts.patterns import blanked, globs_for_paths, target_in
 
 _LOOKUP_SHARE = 0.1  # a frame that is smaller than this, beside the one that is read, is taken for a lookup table
 # The labels of a frame say all that these do. Most are pickles, which differ where nothing else does.
-_BOOKKEEPING = r".*_(dtype|kind|meta)|kind|freq|name|transposed|value_type|index_class"
+_BOOKKEEPING = r".*_(dtype|kind|meta|nan_rep)|nan_rep|kind|freq|name|transposed|value_type|index_class"
 _AS_TABLE = 'Write the frame with to_hdf(..., format="table"), which stores text as text'
 
 
@@ -31,7 +31,7 @@ def read(root: Item) -> Reading | None:
     arrays = [item for item in datasets if not pytables.is_pickled(item) and not _is_frame(root)]
     usable = [frame for frame in frames if frame.blocks and frame.rows]
     if not usable:
-        pickled = [name for frame in frames for name in frame.pickled]
+        pickled = [name for frame in frames for name in frame.pickled_columns]
         cause = f"all its columns are pickled ({some(pickled)}). {_AS_TABLE}" if pickled else "its frames are empty"
         return Reading("a row", refusal=cause)
 
@@ -86,7 +86,14 @@ def _side_by_side(main: Frame, frames: Sequence[Frame], is_root: bool = False) -
         main=prefixes[main] + ("table" if "table" in main.fields else next(iter(main.blocks))),
         side_arrays=tuple(top + prefixes[frame] + path for frame in frames for path in frame.side_arrays),
         notes=tuple(note for frame in frames for note in _notes(frame, prefixes[frame])),
-        warnings=tuple(_pickled(frames)),
+        unreadable=tuple(
+            (
+                prefixes[frame] + path,
+                f"pandas has pickled {some(columns, 12)}, which is never unpickled. {_AS_TABLE}",
+            )
+            for frame in frames
+            for path, columns in frame.pickled.items()
+        ),
     )
 
 
@@ -117,16 +124,9 @@ def _notes(frame: Frame, prefix: str) -> Iterator[str]:
     for path, columns in frame.blocks.items():
         if columns and columns != [path.rpartition("/")[2]]:
             yield f"{prefix}{path} holds {some(columns, 12)}"
-    for path, dtype in frame.dtypes.items():
-        if "time" in dtype:
-            yield f"{prefix}{path} is {dtype}, stored as int64"
-        elif dtype == "date":
-            yield f"{prefix}{path} holds dates, stored as the days that date.fromordinal takes"
-    if texts := [name for path in frame.text_blocks for name in frame.blocks[path]]:
-        yield f"a missing text in {some(texts)} is {frame.missing_text!r}, as pandas stores it"
 
 
 def _pickled(frames: Sequence[Frame]) -> Iterator[str]:
     for frame in frames:
         if frame.pickled:
-            yield f"{frame.group.path}: left out, because they are pickled: {some(frame.pickled, 12)}. {_AS_TABLE}"
+            yield f"{frame.group.path}: left out, because they are pickled: {some(frame.pickled_columns, 12)}. {_AS_TABLE}"

@@ -3,9 +3,10 @@
 Shapes decide nearly all. A few values are read, to tell whether a vector marks runs or is the coordinate of an axis.
 """
 
+import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ import numpy as np
 from h5convert.common.memory import Array
 from h5convert.errors import BadSource
 from h5convert.hdf5.read.reader import Reader
-from h5convert.layouts.readings.groupings import Dataset, Grouping, Shape, Unit
+from h5convert.layouts.readings.groupings import ITSELF, Dataset, Grouping, Shape, Unit
+from h5convert.model import globs
 
 CHANNELS = 16  # at most
 _COORDINATES = 3
@@ -86,6 +88,15 @@ class Cut(NamedTuple):
         return is_default and self.is_by_rows and not (self.is_stacked or self.is_by_runs)
 
     @property
+    def kind(self) -> str:
+        """Tells this reading from the others, in terms that hold when more files of the same layout are added."""
+        grouping = self.grouping
+        depth = len(globs.levels(grouping.units[0].root))
+        units = [depth, ITSELF in self.takes, bool(grouping.paired), grouping.alone]
+        main = None if self.main == grouping.main else self.main
+        return json.dumps([*units, main, self.axis, self.marks, self.is_by_runs, self.is_stacked, self.needs])
+
+    @property
     def is_by_rows(self) -> bool:
         """Whether all that it takes has a sample in each row."""
         return set(self.takes.values()) == {Take(Role.ROWS)}
@@ -109,7 +120,10 @@ class Cut(NamedTuple):
     @property
     def coverage(self) -> float:
         """The share of all data that lies in the samples, or that marks them."""
-        names = {*self.takes, *(self.marks.names if self.marks else ())}
+        return self.share_of({*self.takes, *(self.marks.names if self.marks else ())})
+
+    def share_of(self, names: Collection[str]) -> float:
+        """The share of all data that these members of the units have."""
         members = (unit.members.items() for unit in self.grouping.complete)
         taken = sum(dataset.nbytes for each in members for name, dataset in each if name in names)
         return taken / max(1, self.grouping.contents.nbytes)
@@ -133,7 +147,7 @@ def cuts(grouping: Grouping) -> Iterator[Cut]:
     if rank := len(shapes[main][0]):
         rows = _along(grouping, main, 0)
         yield from _with_marks(rows)
-        if needs := tuple(name for name in grouping.optional if _is_as_long(grouping, name)):
+        if needs := tuple(name for name in grouping.optional if is_as_long(grouping, name)):
             yield rows._replace(needs=needs)
         if _may_be_trajectories(rows):
             yield rows._replace(is_stacked=True)
@@ -209,7 +223,8 @@ def _may_be_steps(grouping: Grouping, name: str, main: str) -> bool:
     return True
 
 
-def _is_as_long(grouping: Grouping, name: str) -> bool:
+def is_as_long(grouping: Grouping, name: str) -> bool:
+    """Whether an optional member has a row for each row of the main one, wherever it is present."""
     holders = [unit.members for unit in grouping.forms if name in unit.members]
     return all(members[name].length == members[grouping.main].length for members in holders)
 

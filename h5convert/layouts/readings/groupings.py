@@ -1,16 +1,19 @@
 """Ways to group the datasets into units that are alike: each file, or each of some like groups or datasets."""
 
 import json
+import math
 import posixpath
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from h5convert.layouts.patterns import blanked
+from h5convert.layouts.patterns import blanked, stem
 from h5convert.model.catalog import Node, Scan
+from h5convert.model.globs import groups_above
 from h5convert.model.selector import Selector
+from h5convert.model.settings import Topic, topic_of
 from h5convert.model.splits import split_of
 from h5convert.plan.roles import dataset_bytes
 from h5convert.plan.select import MOST_COLUMNS
@@ -18,9 +21,12 @@ from h5convert.plan.select import MOST_COLUMNS
 MANY = 8  # like siblings. More than this are seldom the cameras or the tables of one recording
 ITSELF = ""  # the name of the one member of a unit that is a dataset
 _DEEPEST = 6  # levels at which units are looked for
+_COMPARED = 64  # units whose attributes are compared
 _FAMILIES = 2  # at each. A lookup table may be larger than the samples
 
 Shape = tuple[int, ...]
+Holder = str | int
+"""What has an attribute: a unit ITSELF, its main member by name, or a group above it by its depth."""
 
 
 class Dataset(NamedTuple):
@@ -97,12 +103,13 @@ class Grouping:
 
     @cached_property
     def main(self) -> str:
-        """The member that holds the most."""
+        """The member that holds the most, among those that most units have."""
         sizes: Counter[str] = Counter()
+        holders = Counter(name for unit in self.units for name in unit.members)
         for unit in self.units:
             for name, dataset in unit.members.items():
                 sizes[name] += dataset.nbytes if dataset.shape else -1
-        return max(sizes, key=sizes.__getitem__)
+        return max(sizes, key=lambda name: (2 * holders[name] > len(self.units) and sizes[name] > 0, sizes[name]))
 
     @cached_property
     def complete(self) -> list[Unit]:
@@ -159,17 +166,33 @@ class Grouping:
         inside = {each.node.path for unit in self.units if unit.file == file for each in unit.members.values()}
         return [dataset for path, dataset in self.contents.files[file].items() if path not in inside]
 
-    def differing_attributes(self, units: Sequence[Unit]) -> dict[tuple[str, str], list[Any]]:
-        """The values that these units have, by the member that holds each (their main one, or ITSELF) and its name."""
-        values: dict[tuple[str, str], list[Any]] = {}
+    @cached_property
+    def counting_attributes(self) -> dict[str, bool]:
+        """For each attribute in which the units differ, whether it merely says how long each is."""
+        units = self.complete[:: math.ceil(len(self.complete) / _COMPARED)]
+        lengths = [unit.members[self.main].length for unit in units]
+        return {name: values == lengths for (_, name), values in self.differing_attributes(units, above=False).items()}
+
+    def differing_attributes(self, units: Sequence[Unit], above: bool) -> dict[tuple[Holder, str], list[Any]]:
+        """The values that these units have, by what holds each and by its name. `above` adds the groups above them."""
+        values: dict[tuple[Holder, str], list[Any]] = {}
         for unit in units:
-            holders = {unit.root: ITSELF}
+            holders: dict[str, Holder] = {unit.root: ITSELF}
             holders.setdefault(unit.members[self.main].node.path, self.main)
+            if above and unit.root != "/":
+                holders |= {group: depth for depth, group in enumerate(["/", *groups_above(unit.root)])}
             for path, holder in holders.items():
                 document = self.contents.attrs[unit.file].get(path)
                 for name, value in json.loads(document).items() if document else ():
-                    values.setdefault((holder, name), []).append(value)
+                    if topic_of(name) not in (Topic.VALUES, Topic.PROVENANCE):  # neither is a label
+                        values.setdefault((holder, name), []).append(value)
         return {key: found for key, found in values.items() if found.count(found[0]) < len(units)}
+
+
+def are_numbered_parts(datasets: Iterable[Dataset]) -> bool:
+    """Whether these are arrays of one shape in one group, whose names differ only in a number."""
+    forms = {(posixpath.dirname(each.node.path), stem(each.name), each.shape) for each in datasets}
+    return len(forms) == 1 and len(forms.pop()[2]) > 1
 
 
 def by_depth(contents: Contents) -> Iterator[Grouping]:

@@ -6,19 +6,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from h5convert.layouts.patterns import target_in
-from h5convert.layouts.readings.cuts import CHANNELS, Cut, Measure, Role, Take, cuts
-from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping, Shape
+from h5convert.layouts.readings.cuts import CHANNELS, Cut, Measure, Role, Take, cuts, is_as_long
+from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping, Shape, are_numbered_parts
 
-CLOSE = 1  # points between two readings
+CLOSE = 0.49  # points. With less between the first two readings, plain `convert` refuses; see docs/benchmarks.md
+_USUAL = 1  # points behind the best, beyond which a usual alternative falls back more slowly
 _MARGIN = 2.5  # points behind the best. A reading that is further behind makes no sense
 _COLOURS = 4  # at most
 _COLUMNS = 32  # vectors of one type, that are a table as plainly as a handful are
-_COMPARED = 64  # units whose attributes are compared
 _BATCH = 256  # rows. So many arrays are seldom the slices or frames of one sample
 
 
-def ranked(groupings: Sequence[Grouping]) -> list[Cut]:
-    """The readings that make sense, the best first. Of equals, the plainer comes first."""
+def ranked(groupings: Sequence[Grouping], kind_before: str = "") -> list[Cut]:
+    """The readings that make sense, the best first. Of equals, the plainer comes first.
+
+    An output keeps its reading, `kind_before`, unless the added files turn out to hold the targets of the others.
+    """
     scored = []
     for cut in (cut for grouping in groupings for cut in cuts(grouping)):
         cutting = _whole(cut) if cut.axis is None or cut.is_by_runs else _axis(cut, cut.axis)
@@ -26,13 +29,16 @@ def ranked(groupings: Sequence[Grouping]) -> list[Cut]:
     if not scored:
         return []
     best = max(scored, key=lambda cut: cut.score)
+    kept = max((cut for cut in scored if cut.kind == kind_before), key=lambda cut: cut.score, default=None)
+    if kept and (kept.grouping.paired or not best.grouping.paired):
+        return [kept]
 
     def behind(cut: Cut) -> float:
         """People often mean these, when the first is not theirs: flat rows, one split, or its units cut otherwise."""
         points = best.score - cut.score
         is_usual = cut.is_flat or cut.grouping.alone or (cut.grouping is best.grouping and not cut.needs)
         is_plausible = cut.is_flat or cut.grouping.alone or (cut.samples > 1 and not cut.is_of_points)
-        return CLOSE + (points - CLOSE) / 6 if is_usual and is_plausible and points > CLOSE else points
+        return _USUAL + (points - _USUAL) / 6 if is_usual and is_plausible and points > _USUAL else points
 
     distinct: dict[object, Cut] = {}
     for cut in sorted(scored, key=behind):
@@ -44,6 +50,8 @@ def ranked(groupings: Sequence[Grouping]) -> list[Cut]:
 def _coverage(cut: Cut) -> Iterator[Measure]:
     """Most of the data lies in samples; and so do most datasets, since labels are small."""
     grouping, coverage = cut.grouping, cut.coverage
+    if grouping.is_below_top and grouping.optional:  # that some groups lack a member is no fault of the reading
+        coverage += cut.share_of([name for name in grouping.optional if cut.axis is None or is_as_long(grouping, name)])
     if grouping.alone or (grouping.splits and grouping.is_below_top and ITSELF not in cut.takes):
         coverage = max(coverage, 0.75)  # beside splits there may be a far larger lookup table
     yield Measure(10 * coverage, "")
@@ -54,6 +62,11 @@ def _coverage(cut: Cut) -> Iterator[Measure]:
         yield Measure(3 * (in_units / grouping.contents.datasets - 1), "many datasets are in no sample")
     if cut.needs:
         yield Measure(-1, "")
+    taken, left_out = (
+        {(grouping.member(name).name, name.count("/")) for name in names} for names in (cut.takes, cut.left_out)
+    )
+    if len(taken & left_out) > 1 or (grouping.member(cut.main).name, cut.main.count("/")) in left_out:
+        yield Measure(-3, "it leaves out the same datasets of another group")
 
 
 def _handful_of_fields(cut: Cut) -> Iterator[Measure]:
@@ -66,6 +79,10 @@ def _handful_of_fields(cut: Cut) -> Iterator[Measure]:
     names = Counter(cut.grouping.member(name).name for name in cut.takes)
     if min(names.values()) > (1 if len(names) > 1 else 2):
         yield Measure(-1.5, "its fields repeat from group to group")
+    elif (
+        cut.axis is not None and count == len(cut.takes) > 1 and are_numbered_parts(map(cut.grouping.member, cut.takes))
+    ):
+        yield Measure(-2, "its only fields are numbered and alike, as the parts of one array are")
 
 
 def _are_embeddings(cut: Cut) -> bool:
@@ -92,6 +109,8 @@ def _units(cut: Cut) -> Iterator[Measure]:
         may_be_classes = len(kinds) == len(units) == 1 and not any(map(target_in, grouping.paired.values()))
         if (len(kinds) > 1 or len(grouping.paired) == 2) and not (may_be_cameras or may_be_classes):
             yield Measure(2 if grouping.is_below_top else 4, "their keys match")
+        if grouping.is_below_top and cut.axis is not None and len(units) > MANY:
+            yield Measure(-2, "many keys name samples more often than runs of rows")
     if not grouping.is_below_top:
         return
     length = units[0].members[cut.main].length
@@ -135,7 +154,7 @@ def _axis(cut: Cut, axis: int) -> Iterator[Measure]:
         yield Measure(-2.5, "it runs along a few channels, as time does")
     if cut.marks:
         yield Measure(1, f"{cut.marks.names[0]} marks episodes")
-    if len(lengths) > 1 and len(rows) == 1 and (has_labels or not axis):
+    if len(lengths) > 1 and len(rows) == 1 and (has_labels or not axis) and not _may_be_signals(cut):
         yield Measure(0.5, "only this axis differs in length")
     if len(shapes[0]) > 2 and max(lengths) >= _BATCH and (has_labels or not _is_side(shapes, axis)):
         yield Measure(1.5, "it counts hundreds of arrays")
@@ -183,12 +202,15 @@ def _cuts_through(cut: Cut, axis: int) -> Iterator[Measure]:
     lengths = {shape[axis] for shape in shapes}
     if _is_side(shapes, axis):
         is_square = all(len(set(shape[:2])) == 1 for shape in shapes)
-        yield Measure(-2.5 if is_square or len(set(shapes)) > 1 else -1.25, "it is a side of a picture")
+        # Files of one plain matrix each may as well be tables, so those come out close.
+        is_plain = not is_square and len(set(shapes)) == 1 and len(shapes[0]) == 2 and len(cut.takes) == 1
+        yield Measure(-1 if is_plain else -2.5, "it is a side of a picture")
     if axis and len(shapes[0]) > 2:
         yield Measure(-3, "it cuts through a volume")
     if len(grouping.complete) < 2 or len(shapes[0]) < 2:
         return
-    if len(cut.takes) > 1:
+    is_a_count = len(shapes[0]) == 2 and len(lengths) > 1 and len(set(cut.row_shapes(cut.main))) == 1
+    if len(cut.takes) > 1 and not is_a_count:
         is_volume = len(shapes[0]) > 2 and shapes[0][-1] > _COLOURS
         are_equal = is_volume and all(grouping.shapes[name] == shapes for name in cut.takes)
         yield Measure(-2 if are_equal else -1, "its fields agree in other axes too, as an image and its mask do")
@@ -226,12 +248,20 @@ def _left_out_of_rows(cut: Cut, has_labels: bool) -> Iterator[Measure]:
                 break
         is_labelled = any(math.prod(grouping.shapes[name][0]) <= 2 * CHANNELS for name in numbers)
     if not (is_labelled or has_labels):  # then an attribute may be the label, unless it is merely a length
-        units = grouping.complete[:: math.ceil(len(grouping.complete) / _COMPARED)]
-        sizes = [unit.members[grouping.main].length for unit in units]
-        is_labelled = any(values != sizes for values in grouping.differing_attributes(units).values())
+        is_labelled = not all(grouping.counting_attributes.values())
     is_point = cut.is_of_points
     if is_labelled:
         points = (-4.5 if is_point else -1) if has_labels else (-3 if is_point else -1.5)
         yield Measure(points, "a label of the whole would be repeated over its rows")
-    elif is_point and len(cut.takes) == 1:
+    elif _may_be_signals(cut):
+        yield Measure(-1, "a row is only a few numbers")
+    elif is_point and len(cut.takes) == 1 and (grouping.is_below_top or cut.marks):
         yield Measure(-2 if ITSELF in cut.takes else -1.5, "a row is only a few numbers")
+
+
+def _may_be_signals(cut: Cut) -> bool:
+    """Many files of one long, narrow array are as often sounds or point clouds as they are the shards of a table."""
+    grouping = cut.grouping
+    if grouping.is_below_top or len(grouping.complete) <= MANY or len(cut.takes) > 1 or not cut.is_of_points:
+        return False
+    return max(shape[cut.axis or 0] for shape in grouping.shapes[cut.main]) >= _BATCH

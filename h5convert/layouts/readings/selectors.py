@@ -1,6 +1,8 @@
 """From a reading to the options that give it."""
 
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -8,23 +10,24 @@ from typing import Any
 from h5convert.common.words import some
 from h5convert.layouts.advice import Layout, Trial
 from h5convert.layouts.conventions.base import marking
-from h5convert.layouts.patterns import globs_beside, globs_for_paths, stem
-from h5convert.layouts.readings.cuts import Cut, Role, Take
-from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping
+from h5convert.layouts.patterns import globs_beside, globs_for_paths, stem, target_in
+from h5convert.layouts.readings.cuts import Cut, Role, Take, is_as_long
+from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping, are_numbered_parts
 from h5convert.model import globs
+from h5convert.model.captures import path_above
 from h5convert.model.selector import Selector
 from h5convert.model.splits import NUMBERS, split_of
 from h5convert.model.syntax import escape
 
-SPLIT_FIELD = "split=@@split"
 MOST_TRIED = 256  # units. A reading of more is proved on some of them
 _MOST_CLASSES = 64
+_OF_EPISODES = re.compile("episode|traj|demo|action|reward|obs|state|step|time", re.IGNORECASE)
 
 
 def as_layout(cut: Cut) -> Layout:
     grouping = cut.grouping
     base = grouping.selector or _roots(grouping)
-    attributes, warnings = _labels_in_attributes(cut)
+    attributes, warnings = _labels_in_attributes(cut, base.root)
     labels = [*_labels_in_names(cut), *attributes]
     optional = [name for name in grouping.optional if name not in cut.needs]
     if optional:
@@ -47,7 +50,44 @@ def as_layout(cut: Cut) -> Layout:
     )
     reasons = dict.fromkeys(why for points, why in cut.measures if why and abs(points) >= 0.5)
     why = "; ".join(reasons) or "nothing speaks against it"
-    return Layout(_description(cut), selector, why, cut.score, tuple(warnings), trial=_trial(cut))
+    return Layout(
+        _description(cut),
+        selector,
+        why,
+        cut.score,
+        tuple(warnings),
+        None,
+        _trial(cut),
+        _doubt(cut),
+        cut.kind,
+        cut.is_flat,
+    )
+
+
+def _doubt(cut: Cut) -> str:
+    """Why the samples of this reading may lack something, whatever its score."""
+    grouping = cut.grouping
+    optional = [name for name in grouping.optional if name not in cut.needs]
+    if lacking := [name for name in optional if target_in(name) or (cut.is_flat and is_as_long(grouping, name))]:
+        return f"only some of the segments have {some(lacking, 3)}"
+    has_target = any(map(target_in, cut.takes))
+    targets = [name for name in cut.left_out if target_in(name) and grouping.member(name).is_numbers]
+    if targets and not has_target:
+        return f"the best reading leaves {some(targets, 3)} out of the samples"
+    lengths = Counter(grouping.member(name).length for name in cut.left_out)
+    longer = [name for name in cut.left_out if (grouping.member(name).length or 0) > cut.samples]
+    if table := [name for name in longer if lengths[grouping.member(name).length] > 1 and not grouping.is_below_top]:
+        return f"the best reading leaves out {some(table, 3)}, which have rows of their own"
+    parts = [unit.members[ITSELF] for unit in grouping.complete[:MANY]] if ITSELF in cut.takes else []
+    if cut.axis is not None and 0 < len(parts) < MANY / 2 and are_numbered_parts(parts):
+        return "its numbered datasets may be parts of one array, or fields of the same samples"
+    if cut.axis is None and len(cut.takes) > 1 and len(grouping.shapes[cut.main][0]) > 2:
+        for name in (name for name, is_count in grouping.counting_attributes.items() if is_count):
+            return f"the attribute {name} counts the rows of each {grouping.noun}, which may be the samples"
+    is_unnamed = not any(map(_OF_EPISODES.search, grouping.shapes))
+    if cut.marks and cut.marks.rule != "ends" and not cut.is_by_runs and is_unnamed:
+        return f"the runs of rows that {cut.marks.names[0]} marks may be episodes, or one sample each"
+    return ""
 
 
 def _paths_to_keep(grouping: Grouping, names: list[str]) -> Iterator[str]:
@@ -113,8 +153,8 @@ def _fields(cut: Cut) -> Iterator[str]:
 def _labels_in_names(cut: Cut) -> list[str]:
     """Fields for what the names of each unit say of it."""
     grouping = cut.grouping
-    fields = [SPLIT_FIELD] if grouping.splits and "split" not in grouping.shapes else []
-    if ITSELF in cut.takes and cut.axis is not None and not fields and len(grouping.units) <= _MOST_CLASSES:
+    fields = []
+    if ITSELF in cut.takes and cut.axis is not None and not grouping.splits and len(grouping.units) <= _MOST_CLASSES:
         are_numbered = len({stem(unit.root) for unit in grouping.units}) == 1
         if not are_numbered or grouping.member(ITSELF).is_numbers:
             fields.append(f"{'dataset' if are_numbered else 'label'}=@@root")
@@ -125,17 +165,19 @@ def _labels_in_names(cut: Cut) -> list[str]:
     return fields
 
 
-def _labels_in_attributes(cut: Cut) -> tuple[list[str], list[str]]:
+def _labels_in_attributes(cut: Cut, roots: Sequence[str]) -> tuple[list[str], list[str]]:
     """Fields for the attributes in which the units differ, and a warning of those that are left out."""
     grouping, units = cut.grouping, cut.grouping.complete
-    differing = grouping.differing_attributes(units) if cut.axis is None or ITSELF in cut.takes else {}
-    casts, usable = {}, {}  # by the `-f` that names each, and by the name of its field
+    differing = grouping.differing_attributes(units, above=True) if cut.axis is None or ITSELF in cut.takes else {}
+    casts: dict[str, str | None] = {}  # by the `-f` that names each
+    usable: dict[str, str] = {}  # those, by the name of the field
     for (holder, name), values in differing.items():
-        if name not in ("data", "split", *grouping.shapes) and not (holder and grouping.paired):
-            path = f"{escape(holder)}@{escape(name)}"
+        place = escape(holder) if isinstance(holder, str) else path_above(roots, holder)
+        if place is not None and name not in ("data", "split", *grouping.shapes) and not (place and grouping.paired):
+            path = f"{place}@{escape(name)}"
             casts[path] = _cast(values) if len(values) == len(units) else None
             if casts[path] is not None:
-                usable[name] = path
+                usable.setdefault(name, path)
     taken = list(usable.values()) if len(usable) <= MANY else []
     left_out = [name for name in casts if name not in taken]
     warning = f"these attributes are in no sample: {some(left_out)}. Add those that are labels with -f"

@@ -1,13 +1,27 @@
 """Whether datasets may be joined: their fields must fit, and their numbers must mean the same."""
 
+import functools
+import math
+import posixpath
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from h5convert.common.memory import Array
 from h5convert.common.words import format_shape, some
 from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.model.settings import (
+    LISTS_OF_NAMES,
+    Topic,
+    differences,
+    in_snake_case,
+    labels_an_axis,
+    must_agree,
+    same,
+    topic_of,
+)
 from h5convert.reader.datasets.base import BatchDataset
 from h5convert.reader.store.fields import Field
 from h5convert.reader.store.side_arrays import LazyArray
@@ -15,8 +29,8 @@ from h5convert.reader.store.store import Store
 
 Enum = dict[str, int]
 
-_MEANINGS = ("units", "scale_factor", "add_offset")  # attributes that say what a stored number stands for
-_MOST_NAMES = 1 << 20  # a longer side array of text is data, not a list of names
+_MOST_NAMES = 1 << 20  # a longer side array is data, and no list of names or coordinates
+_PROBED = 64  # samples that show whether a transform changes a field
 _REMEDY = "Convert the sources into one output, or give the datasets transforms that make their samples alike."
 
 
@@ -96,23 +110,41 @@ def _where(part: BatchDataset) -> str:
     return some([store.path for store in part.stores], 2)
 
 
-def common_enums(parts: Sequence[BatchDataset], names: Sequence[str]) -> dict[str, Enum]:
-    """The names of each field's values over all parts. Two numberings are refused, unless a transform may mend them."""
+def common_enums(parts: Sequence[BatchDataset], names: Sequence[str], accept: Collection[str]) -> dict[str, Enum]:
+    """The names of each field's values over all parts. Two numberings are refused, unless a transform renumbers."""
     enums = {}
     for name in names:
         named = [part for part in parts if name in part.enums]
         if not named:
             continue
-        if len(named) < len(parts):
-            _warn(f"the values of {name!r} have names only in {_where(named[0])}. Check that the others mean the same.")
+        if len(named) < len(parts) and name not in accept:
+            message = (
+                f"the values of {name!r} have names only in {_where(named[0])}. Check that the others mean the same."
+            )
+            warnings.warn(message, H5ConvertWarning, stacklevel=3)
         clash = _clash(named, name)
         if clash is None:
             enums[name] = {label: value for part in named for label, value in part.enums[name].items()}
-        elif all(part.is_plain for part in named):
-            raise InvalidArgument(f"{clash} {_REMEDY}")
-        else:
-            _warn(f"{clash} Check that the transforms renumber them.")
+        elif name not in accept and not any(_is_changed(part, name) for part in named):
+            raise InvalidArgument(f"{clash} {_REMEDY} {_accepting(name)}")
     return enums
+
+
+def _is_changed(part: BatchDataset, name: str) -> bool:
+    """Whether the transforms of a dataset change or drop a field, in some samples that are spread over it."""
+    if part.is_plain or not len(part):
+        return False
+    at = np.unique(np.linspace(0, len(part) - 1, _PROBED).astype(np.int64))
+    key = list(part.fields).index(name) if part.as_tuple and name in part.fields else name
+    try:
+        pairs = zip(part.iter_samples(at), part.values(name, at), strict=True)
+        return not all(np.array_equal(sample[key], stored) for sample, stored in pairs)
+    except (LookupError, TypeError):
+        return True
+
+
+def _accepting(name: str) -> str:
+    return f"To join them as they are, use Concat([...], accept=[{name!r}])."
 
 
 def _clash(parts: Sequence[BatchDataset], name: str) -> str | None:
@@ -131,30 +163,43 @@ def _clash(parts: Sequence[BatchDataset], name: str) -> str | None:
     return None
 
 
-def warn_of_other_meanings(stores: Sequence[Store], names: Sequence[str]) -> None:
-    """Of units and packing that differ, and of differing lists of names, such as those of classes or genes."""
-    first = stores[0]
+def refuse_other_meanings(stores: Sequence[Store], names: Sequence[str], accept: Collection[str]) -> None:
+    """Refuse outputs that differ in units, rates or packing, or in the names of classes, columns or coordinates."""
     for other in stores[1:]:
-        both = f"{first.path} and {other.path}"
-        for name in names:
-            for key in _MEANINGS:
-                ours, theirs = (_attribute(store, name, key) for store in (first, other))
-                if ours != theirs:
-                    _warn(
-                        f"{name!r} has the {key} {ours!r} and {theirs!r} in {both}, so its numbers differ in meaning."
-                    )
-            our_bits, their_bits = (_image_bits(store, name) for store in (first, other))
-            if our_bits and their_bits and our_bits != their_bits:
-                _warn(f"{name!r} has images of {our_bits} and of {their_bits} bits in {both}, so its scale differs.")
-        for name in first.manifest.arrays:
-            our_names, their_names = (_names_in(store, name) for store in (first, other))
-            if our_names is not None and their_names is not None and our_names != their_names:
-                _warn(f"the side array {name!r} differs between {both}. If it names labels or columns, so do those.")
+        for subjects, cause in _contradictions(stores[0], other, names):
+            if not set(subjects) & set(accept):
+                raise InvalidArgument(f"{cause}. Convert their sources into one output. {_accepting(subjects[0])}")
 
 
-def _attribute(store: Store, name: str, key: str) -> Any:
-    column = store.manifest.fields.get(name)
-    return column.attrs.get(key) if column else None
+def _contradictions(first: Store, other: Store, names: Sequence[str]) -> Iterator[tuple[list[str], str]]:
+    """Each with the fields or side arrays that it concerns."""
+    pair, both = (first, other), f"{first.path} and {other.path}"
+    stored = [name for name in names if all(name in store.manifest.fields for store in pair)]
+    is_setting = functools.partial(must_agree, of_one_sample=first.manifest.options.get("sample") == "segment")
+    for name in stored:
+        if found := differences(((store.path, store.manifest.fields[name].attrs) for store in pair), is_setting)[0]:
+            yield [name], f"the numbers of {name!r} do not mean the same: {found}"
+        our_bits, their_bits = (_image_bits(store, name) for store in pair)
+        if our_bits and their_bits and our_bits != their_bits:
+            yield [name], f"{name!r} has images of {our_bits} and of {their_bits} bits in {both}, so its scale differs"
+    of_files = ((store.path, store.manifest.attrs) for store in pair)
+    if stored and (found := differences(of_files, lambda key: is_setting(key) and key != "offset")[0]):
+        yield stored, f"the settings of the sources differ: {found}"
+    is_logarithm = [any(name.startswith("uns/log1p") for name in store.manifest.arrays) for store in pair]
+    if "X" in stored and is_logarithm[0] != is_logarithm[1]:
+        yield ["X"], f"only {pair[is_logarithm[1]].path} has uns/log1p, so its X holds logarithms"
+    for name in first.manifest.arrays:
+        ours, theirs = (_small_array(store, name) for store in pair)
+        if ours is None or theirs is None:
+            continue
+        along = [field for field in stored if ours.size in first.manifest.fields[field].encoding.shape]
+        is_label = along and labels_an_axis(ours) and labels_an_axis(theirs)
+        is_legend = topic_of(posixpath.basename(name)) is Topic.VALUES or in_snake_case(name) in LISTS_OF_NAMES
+        if (is_label or is_legend) and not same(ours.tolist(), theirs.tolist()):
+            yield (
+                [name, *(along or stored)],
+                f"the side array {name!r}, which says what the numbers mean, differs in {both}",
+            )
 
 
 def _image_bits(store: Store, name: str) -> int | None:
@@ -162,15 +207,11 @@ def _image_bits(store: Store, name: str) -> int | None:
     return 8 * np.dtype(column.encoding.dtype).itemsize if column and column.encoding.image else None
 
 
-def _names_in(store: Store, name: str) -> list[Any] | None:
-    """A side array, if it is one list of texts for all segments."""
+def _small_array(store: Store, name: str) -> Array | None:
+    """A side array, if it is one vector or one value for all segments."""
     array = store.manifest.arrays.get(name)
-    if array is None or array.shape is None or len(array.shape) != 1 or array.shape[0] > _MOST_NAMES:
+    if array is None or array.shape is None or len(array.shape) > 1 or math.prod(array.shape) > _MOST_NAMES:
         return None
-    if array.columns[0].encoding.element != "text":
+    if array.columns[0].encoding.element not in ("text", "number"):
         return None
-    return list(LazyArray(store, array.columns[0], 0, tuple(array.shape))[:])
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, H5ConvertWarning, stacklevel=4)  # the line that calls Concat
+    return np.ravel(LazyArray(store, array.columns[0], 0, tuple(array.shape))[...])

@@ -9,9 +9,10 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
+from h5convert.model.selector import several
 from h5convert.reader.batching.merging import Merged
 from h5convert.reader.batching.samples import Columns, Rngs, Transform, rngs_at
-from h5convert.reader.datasets.agreement import common_enums, common_fields, misfit, unified, warn_of_other_meanings
+from h5convert.reader.datasets.agreement import common_enums, common_fields, misfit, refuse_other_meanings, unified
 from h5convert.reader.datasets.base import BatchDataset, SharedValues
 from h5convert.reader.store.fields import Field
 from h5convert.reader.store.rows import run_of
@@ -42,16 +43,24 @@ class Concat(BatchDataset):
     comes after those. A dict sample has the number of its part under `label`, and `column("_dataset")` gives it for
     all samples. With `label=None` samples go without it, as tuples always do.
 
-    Integers of different widths come in the widest, and so do floats. Fields that differ in another way, and enums
-    that number their values differently, are refused unless a part has a transform.
+    Integers of different widths come in the widest, and so do floats. Fields that differ in another way are
+    refused, unless a part has a transform. So are outputs whose numbers do not mean the same: other units or rates,
+    other names of classes or columns, or other coordinates. `accept` names the fields or side arrays that may differ.
     """
 
     def __init__(
-        self, datasets: Iterable[BatchDataset], transform: Transform | None = None, label: str | None = LABEL
+        self,
+        datasets: Iterable[BatchDataset],
+        transform: Transform | None = None,
+        label: str | None = LABEL,
+        accept: str | Iterable[str] = (),
     ) -> None:
         self.datasets = _checked(datasets)
         self.transform = transform
         self.label = label
+        self._accept: set[str] = set(several(accept)).union(
+            *(part._accept for part in self.datasets if isinstance(part, Concat))
+        )
         self.as_tuple = self.datasets[0].as_tuple
         self._starts = offsets_of(np.array([len(part) for part in self.datasets]))
 
@@ -62,8 +71,8 @@ class Concat(BatchDataset):
         self._misfit = misfit(self.datasets, self._common, label)
         if self._misfit and all(part.is_plain for part in self.datasets):
             raise InvalidArgument(self._misfit)
-        self._enums = common_enums(self.datasets, list(self._common))
-        warn_of_other_meanings(self.stores, list(self._common))
+        self._enums = common_enums(self.datasets, list(self._common), self._accept)
+        refuse_other_meanings(self.stores, list(self._common), self._accept)
         self._has_common_types = [self._common.items() <= part.fields.items() for part in self.datasets]
         self._sample_bytes = max(part.sample_bytes() for part in self.datasets)
 
@@ -103,7 +112,7 @@ class Concat(BatchDataset):
         field = unified([part.field_of(name) for part in self.datasets])  # one that is not in their `fields`
         if field is None:
             raise InvalidArgument(f"the field {name!r} differs in type or shape between these datasets.")
-        common_enums(self.datasets, [name])
+        common_enums(self.datasets, [name], self._accept)
         return field
 
     def lengths(self, name: str) -> Indices:
@@ -223,7 +232,7 @@ def joined(first: BatchDataset, second: BatchDataset) -> Concat:
             parts += dataset.datasets
         else:
             parts.append(dataset)
-    return Concat(parts)
+    return Concat(parts, accept=[name for each in (first, second) if isinstance(each, Concat) for name in each._accept])
 
 
 def _checked(datasets: Iterable[BatchDataset]) -> tuple[BatchDataset, ...]:

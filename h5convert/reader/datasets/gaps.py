@@ -1,4 +1,4 @@
-"""Gaps in time between rows: those that `spacing` keeps windows off, and those that deserve a warning."""
+"""Gaps in time between rows: those that `spacing` describes, and those in any regular field of times."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
-from h5convert.common.words import count
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.model.clocks import NANOSECONDS
 from h5convert.reader.datasets.base import require_one_value
@@ -46,10 +45,7 @@ def rows_after_gaps(dataset: ShardDataset, spacing: Spacing, run_starts: Indices
         example = None
         for at, times in _times_in_blocks(dataset, name):
             steps = _steps(times.astype("M8[M]").view(np.int64) if in_months else times)
-            slack = _ROUNDING * abs(most)
-            if times.dtype.kind == "f":  # the later the time, the coarser
-                slack = np.clip(2 * np.spacing(np.abs(times[1:])), slack, _TOLERANCE * abs(most))
-            fits = (least - slack <= steps) & (steps <= most + slack)
+            fits = (least - _slack(least, times) <= steps) & (steps <= most + _slack(most, times))
             within = ~np.isin(at + 1, run_starts)
             found.append(at[~fits] + 1)
             fitting += int(fits[within].sum())
@@ -69,6 +65,13 @@ def rows_after_gaps(dataset: ShardDataset, spacing: Spacing, run_starts: Indices
     return np.concatenate(found)
 
 
+def _slack(bound: float, times: Array) -> float | Array:
+    """How far each step may miss a bound because of rounding."""
+    if times.dtype.kind == "f":  # the later the time, the coarser
+        return np.asarray(np.clip(2 * np.spacing(np.abs(times[1:])), _ROUNDING * abs(bound), _TOLERANCE * abs(bound)))
+    return _ROUNDING * abs(bound) if times.dtype.kind in "Mm" else 0.0
+
+
 def _amount(dataset: ShardDataset, name: str, step: Any, in_months: bool) -> float:
     """A step in the terms of `_steps`."""
     kind = dataset.field_of(name).dtype.kind
@@ -83,7 +86,7 @@ def _amount(dataset: ShardDataset, name: str, step: Any, in_months: bool) -> flo
     raise InvalidArgument(
         f"{dataset.store.path}: spacing has the step {step!r} for {name!r}, which is "
         f'{dataset.field_of(name).dtype.name}. Give a duration for times, as in np.timedelta64(6, "h"), and a number '
-        "for numbers. Times whose `units` differ between the files need --decode."
+        "for numbers."
     )
 
 
@@ -104,39 +107,31 @@ def _unit_of(dataset: ShardDataset, name: str) -> str | None:
     return _PANDAS_UNITS.get(str(kind)) or (unit.lower().removesuffix("s") + "s" if since else None)
 
 
-def gap_warning(dataset: ShardDataset, run_starts: Indices) -> str | None:
-    """What to say if time does not advance evenly within these runs of rows. Only a field of times is read."""
+def rows_after_usual_gaps(dataset: ShardDataset, run_starts: Indices) -> Indices:
+    """The positions, within these runs of rows, at which a regular field of times misses its usual step."""
+    found = [np.empty(0, np.int64)]
     for name, column in dataset.store.manifest.fields.items():
         encoding = column.encoding
-        is_number = encoding.uniform and encoding.shape == () and column.per == "sample"
-        unit = _unit_of(dataset, name) if is_number and np.dtype(encoding.dtype).kind in "iufM" else None
-        if unit and (message := _gaps_in(dataset, name, unit, run_starts)):
-            return message
-    return None
+        is_number = encoding.uniform and encoding.shape in ((), (1,)) and column.per == "sample"
+        if is_number and np.dtype(encoding.dtype).kind in "iufM" and _unit_of(dataset, name):
+            found.append(_gaps_in(dataset, name, run_starts))
+    return np.unique(np.concatenate(found))
 
 
-def _gaps_in(dataset: ShardDataset, name: str, unit: str, run_starts: Indices) -> str | None:
+def _gaps_in(dataset: ShardDataset, name: str, run_starts: Indices) -> Indices:
     usual = 0.0
-    steps_seen = gaps = widest_at = 0
-    widest = 0.0
+    steps_seen = 0
+    found = [np.empty(0, np.int64)]
     for at, times in _times_in_blocks(dataset, name):
         steps = _steps(times)
         within = ~np.isin(at + 1, run_starts) & ~np.isnan(steps)
         steps, at = steps[within], at[within]
         if not usual and (steps > 0).any():
             usual = float(np.quantile(steps[steps > 0], 0.5, method="lower"))
-        odd = np.flatnonzero(np.abs(steps - usual) > _TOLERANCE * usual)
         steps_seen += len(steps)
-        gaps += len(odd)
-        if len(odd) and abs(steps[worst := odd[np.abs(steps[odd]).argmax()]]) >= abs(widest):
-            widest, widest_at = steps[worst], at[worst]
-    if not gaps or 2 * gaps > steps_seen:  # events have no usual step
-        return None
-    return (
-        f"windows step over {count(gaps, 'gap')} in {name!r}, which usually advances by {_duration(usual, unit)}. The "
-        f"widest is {_duration(widest, unit)}, after row {widest_at:,}. To keep windows off them, give "
-        f"spacing={{{name!r}: STEP}}."
-    )
+        found.append(at[np.abs(steps - usual) > _TOLERANCE * usual] + 1)
+    gaps = np.concatenate(found)
+    return gaps if 2 * len(gaps) <= steps_seen else gaps[:0]  # events have no usual step
 
 
 def _steps(times: Array) -> Array:

@@ -110,7 +110,7 @@ class CutField:
 
     def extents(self) -> Indices:
         """The lengths of the axes of the box: a row for each sample, or one for all."""
-        shape = self._dataset.fields[self.name].shape
+        shape = self._dataset.field_of(self.name).shape
         first_axis = len(shape) - len(self._box)
         if None not in shape[first_axis:]:
             return np.array([shape[first_axis:]], np.int64)
@@ -153,7 +153,7 @@ class CutWindowField:
     def __init__(self, windows: Windows, name: str, box: tuple[int, ...]) -> None:
         self.name = name
         self._windows = windows
-        self._cuts_window = len(box) == len(windows.fields[name].shape)
+        self._cuts_window = len(box) == len(windows.field_of(name).shape)
         self._row_field = CutField(windows.dataset, name, box[1:] if self._cuts_window else box)
 
     def extents(self) -> Indices:
@@ -208,7 +208,7 @@ def fields_to_cut(dataset: ShardDataset | Windows, names: str | Iterable[str] | 
     able = [name for name, shape in shapes.items() if len(shape) >= rank and _is_one_array(rows, name)]
     if names is None:
         # Beside a field whose rows have enough axes, a window of vectors is no image.
-        chosen = [name for name in able if len(rows.fields[name].shape) >= rank] or able
+        chosen = [name for name in able if len(rows.field_of(name).shape) >= rank] or able
         if not chosen:
             raise InvalidArgument(f"no field is an array of {rank} axes or more, as the box needs. They are {shapes}.")
         return chosen

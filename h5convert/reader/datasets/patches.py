@@ -70,7 +70,7 @@ class Patches(BatchDataset):
                 self.cut[name] = CutWindowField(dataset, name, self.box)
             else:
                 self.cut[name] = CutField(dataset, name, self.box)
-        self._fills = {} if pad is None else fills_of(pad, {name: dataset.fields[name] for name in self.cut})
+        self._fills = {} if pad is None else fills_of(pad, {name: dataset.field_of(name) for name in self.cut})
         if self._fills and MASK in dataset.fields:
             raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
         extents = _common_extents(self.cut.values())

@@ -1,6 +1,7 @@
 """ShardDataset."""
 
 import copy
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.moments import fill_value_warning
-from h5convert.common.words import some
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.format.columns import Encoding
 from h5convert.reader.batching.padding import Padded, PadValue, fill_value, put_column
@@ -26,7 +26,7 @@ from h5convert.reader.batching.samples import (
 )
 from h5convert.reader.datasets.base import BatchDataset, require_one_value
 from h5convert.reader.datasets.getters import new_rng
-from h5convert.reader.datasets.splits import as_labels, split_rows, split_segments
+from h5convert.reader.datasets.splits import StableDraws, as_labels, has_episodes, split_rows, split_segments
 from h5convert.reader.store.fields import Field, Fields
 from h5convert.reader.store.joins import JoinedFields, On
 from h5convert.reader.store.rows import IndexLike, Rows, in_blocks, mistaken_mask
@@ -47,6 +47,9 @@ class ShardDataset(BatchDataset):
     A bucket is read through a cache in the folder `cache`, of at most `cache_size`, and so is a folder if `cache` is
     given. `storage_options` configure the bucket's client. Without `decode_images`, an image is the bytes of its file.
     `sources` is the folder that the sources of a linked output have moved to.
+
+    If the names of the sources tell of several splits, `split` must choose: "train", "val", "test", "other", a list of
+    those, or "all".
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class ShardDataset(BatchDataset):
         storage_options: Mapping[str, Any] | None = None,
         decode_images: bool = True,
         sources: str | os.PathLike[str] | None = None,
+        split: str | Iterable[str] | None = None,
     ) -> None:
         self.store = Store(path, cache, cache_size, storage_options, sources)
         self.transform = transform
@@ -71,10 +75,15 @@ class ShardDataset(BatchDataset):
         self._rows: Rows = Rows.of_runs([0], [manifest.samples])
         self._is_view = False
         self.is_split_by_row = False
+        self._stable_splits = 0  # that this view has come through
+        self._own_stats: dict[str, Stats] = {}
         self.segments = Segments(self._output.tables, None)
 
         columns = [manifest.fields[name] for name in self._names if name in manifest.fields]
         self.store.check([*columns, *manifest.tables.values()])
+        if (is_chosen := self._output.tables.in_splits(split)) is not None:
+            (rows,) = rows_in_segments(self._output.tables, self._rows, [is_chosen])
+            self._narrow(rows)
 
     def __len__(self) -> int:
         return self._rows.total
@@ -122,21 +131,19 @@ class ShardDataset(BatchDataset):
         }
 
     @property
+    def splits(self) -> dict[str, int]:
+        """The number of samples in each split of the whole output. It is empty if the output records none."""
+        return dict(self.store.manifest.splits)
+
+    @property
     def stats(self) -> dict[str, Stats]:
-        """What `--stats` computed, by field. It is of the whole output; `compute_stats` gives that of a view."""
+        """The statistics of each field that `--stats` named. A view computes those of its own samples, once."""
         manifest = self.store.manifest
-        if self._is_view and manifest.stats:
-            message = "stats is of the whole output, not of this view. For the view, use compute_stats(field)."
-            warnings.warn(message, H5ConvertWarning, stacklevel=2)
-        wrong = [repr(name) for name in manifest.stats if not manifest.stats_are_true(name)]
-        if wrong:
-            message = (
-                f"{self.store.path}: the stored statistics of {some(wrong)} count some values several times, as "
-                "h5convert 0.1 did, so they are recomputed from the shards. Run the same `h5convert convert` again "
-                "to store the true ones; it rewrites no shard."
-            )
-            warnings.warn(message, H5ConvertWarning, stacklevel=2)
-        return {name: self._output.stats(name) for name in manifest.stats}
+        if not self._is_view:
+            return {name: self._output.stats(name) for name in manifest.stats}
+        for name in manifest.stats.keys() - self._own_stats.keys():
+            self._own_stats[name] = self._output.compute_stats(name, self._output.stats_axis(name), self._rows, None)
+        return {name: copy.deepcopy(self._own_stats[name]) for name in manifest.stats}
 
     # Whole fields. These take any field of the output, also one that is not in `fields`.
 
@@ -183,7 +190,7 @@ class ShardDataset(BatchDataset):
         `rows` is a slice, indices or a mask. `file` and `path` are each a glob, or a list of globs and names.
         """
         if rows is not None and (message := mistaken_mask(rows, len(self))):
-            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+            raise InvalidArgument(f"select: {message}")
         view = self if rows is None else self._view(self._rows.take(rows))
         if file is None and path is None:
             return view
@@ -200,35 +207,54 @@ class ShardDataset(BatchDataset):
         self,
         fractions: Sequence[float],
         seed: int = 0,
-        by: str = "row",
-        stable: bool = False,
+        by: str | None = None,
+        stable: bool | None = None,
         stratify: str | None = None,
     ) -> list[Self]:
-        """Disjoint random views, with these fractions or counts of the rows, or with `by="segment"` of the segments.
+        """Disjoint random views, one for each of these fractions or counts.
 
-        An update of the output deals the parts anew, unless the split is `stable`. That goes by a hash of file, root
-        and row, so added files move no sample, and the fractions hold only on average. `stratify` names a field, each
-        of whose values is divided as the whole is.
+        Args:
+            fractions: Shares that add up to 1, such as `[0.9, 0.1]`; or counts that add up to the whole.
+            seed: Another seed gives other members.
+            by: "row" divides the samples, and "segment" keeps each file or episode in one part. It must be given
+                where a file holds several episodes or groups.
+            stable: A split by fractions is stable: no sample moves when files are added or removed, and so the
+                fractions hold only on average. With `False`, and for counts, the sizes are exact, and an update of
+                the output deals the parts anew.
+            stratify: A field, each of whose values is divided as the whole is.
         """
-        if by not in ("row", "segment"):
-            raise InvalidArgument(f'by must be "row" or "segment", not {by!r}.')
-        if stable and stratify is not None:
+        tables = self._output.tables
+        if by is None and has_episodes(tables, self._rows):
             raise InvalidArgument(
-                "a split cannot be both stable and stratified, since exact shares move samples when files are added. "
-                "Use stable=True alone: it gives each value its share on average."
+                f"{self.store.path}: its files hold several episodes or groups each, and a split by row would put "
+                'frames of one episode on both sides. Give by="segment" to keep each whole, or else by="row".'
             )
+        if by not in (None, "row", "segment"):
+            raise InvalidArgument(f'by must be "row" or "segment", not {by!r}.')
         labels = None
         if stratify is not None:
             if not isinstance(stratify, str):
                 raise InvalidArgument("stratify is the name of a field. Make your values one with ds.join.")
             require_one_value(self, stratify, "stratify")
             labels = as_labels(stratify, self.column(stratify))
-        split = split_rows if by == "row" else split_segments
-        views = [self._view(part) for part in split(self._output.tables, self._rows, fractions, seed, stable, labels)]
-        for view in views:
-            view.is_split_by_row |= by == "row"
-        if stable and len(self):
-            _warn_of_empty_parts(views, fractions, by)
+        if stable is None:
+            stable = math.isclose(sum(fractions), 1)
+        draws = StableDraws(tables, fractions, seed, self._stable_splits) if stable else None
+        split = split_segments if by == "segment" else split_rows
+        views = [self._view(part) for part in split(tables, self._rows, fractions, seed, draws, labels)]
+        for number, (view, fraction) in enumerate(zip(views, fractions, strict=True)):
+            if fraction and len(self) and not len(view):
+                remedy = (
+                    "Give counts or stable=False for exact sizes, or try another seed"
+                    if stable
+                    else "Ask for fewer parts"
+                )
+                raise InvalidArgument(
+                    f"{self.store.path}: part {number} of this split would be empty: there are too few {by or 'row'}s "
+                    f"for a share of {fraction}. {remedy}."
+                )
+            view.is_split_by_row |= by != "segment"
+            view._stable_splits += stable
         return views
 
     def join(self, table: Any, on: On, missing: str = "error") -> Self:
@@ -250,10 +276,14 @@ class ShardDataset(BatchDataset):
 
     def _view(self, rows: Rows) -> Self:
         view = copy.copy(self)
-        view._rows = rows
-        view._is_view = True
-        view.segments = Segments(self._output.tables, rows)
+        view._narrow(rows)
         return view
+
+    def _narrow(self, rows: Rows) -> None:
+        self._rows = rows
+        self._is_view = True
+        self._own_stats = {}
+        self.segments = Segments(self._output.tables, rows)
 
     # For loaders, and for the datasets that are built on this one
 
@@ -339,14 +369,3 @@ class ShardDataset(BatchDataset):
 
     def sample_bytes(self, names: Iterable[str] | None = None) -> int:
         return sum(map(self._output.row_bytes, names or self._names))
-
-
-def _warn_of_empty_parts(views: Sequence[ShardDataset], fractions: Sequence[float], by: str) -> None:
-    for number, (view, fraction) in enumerate(zip(views, fractions, strict=True)):
-        if fraction and not len(view):
-            warnings.warn(
-                f"part {number} of this stable split has no samples: it gets {fraction} of the {by}s only on average, "
-                "and there are few. Try another seed or a larger fraction.",
-                H5ConvertWarning,
-                stacklevel=3,
-            )

@@ -4,7 +4,6 @@ Users' experiments rest on these members. They never change, and tests pin them.
 """
 
 import math
-import posixpath
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -16,20 +15,35 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.mixing import Words, key_of, mix, permutation, permute, uniform
 from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
+from h5convert.model.splits import split_keys
 from h5convert.reader.store.rows import Bitmap, Rows, in_blocks, run_of
 from h5convert.reader.store.segments import rows_in_segments, segment_runs, segment_sizes
 from h5convert.reader.store.tables import Tables
 
 _EPOCH = -1  # which no loader has, so that a split and an order with the same seed are unrelated
+_EXPECTED = 1  # members of a label, from which on a stratified part must have some
 _SLACK = 1e-9  # so that 0.29 * 100 counts as 29
 
 
+def has_episodes(tables: Tables, rows: Rows) -> bool:
+    """Whether some file has several segments among these rows, and those are more than single samples."""
+    manifest = tables.store.manifest
+    if manifest.segments in (manifest.sources, manifest.samples):
+        return False
+    sources = tables.owners("sources")[segment_sizes(tables, rows) > 0]
+    return len(sources) < rows.total and len(np.unique(sources)) < len(sources)
+
+
 def split_rows(
-    tables: Tables, rows: Rows, fractions: Sequence[float], seed: int, stable: bool, labels: Array | None
+    tables: Tables, rows: Rows, fractions: Sequence[float], seed: int, draws: "StableDraws | None", labels: Array | None
 ) -> list[Rows]:
-    """Parts of these rows. `labels` has a value for each, by which to stratify."""
-    if stable:
-        parts = _stable_parts_of_rows(tables, rows, fractions, seed)
+    """Parts of these rows, by `draws` if the split is stable. `labels` has a value for each, by which to stratify."""
+    if draws and labels is not None:
+        parts = draws.stratified_parts(tables.places(rows.lookup(np.arange(rows.total))), labels)
+    elif draws:
+        parts = np.empty(rows.total, np.min_scalar_type(len(fractions)))
+        for at in in_blocks(rows.total):
+            parts[at] = draws.parts(tables.places(rows.lookup(at)))
     elif labels is not None:
         parts = _stratified_parts(labels, _shares(fractions, rows.total, "row"), seed)
     else:
@@ -38,14 +52,16 @@ def split_rows(
 
 
 def split_segments(
-    tables: Tables, rows: Rows, fractions: Sequence[float], seed: int, stable: bool, labels: Array | None
+    tables: Tables, rows: Rows, fractions: Sequence[float], seed: int, draws: "StableDraws | None", labels: Array | None
 ) -> list[Rows]:
     """The same, with all the rows of a segment in one part."""
     sizes = segment_sizes(tables, rows)
     present = np.flatnonzero(sizes)
     parts = np.full(len(sizes), -1)
-    if stable:
-        parts[present] = StableDraws(tables, fractions, seed).parts(tables.starts[present])
+    if draws and labels is not None:
+        parts[present] = draws.stratified_parts(tables.starts[present], _segment_labels(tables, rows, labels)[present])
+    elif draws:
+        parts[present] = draws.parts(tables.starts[present])
     elif labels is not None:
         shares = _shares(fractions, len(present), "segment")
         parts[present] = _stratified_parts(_segment_labels(tables, rows, labels)[present], shares, seed)
@@ -96,7 +112,8 @@ def _random_rows(rows: Rows, shares: Indices, seed: int) -> list[Rows]:
 class StableDraws:
     """Gives each sample a part by a hash of its file, its root and its row in that root, and of nothing else."""
 
-    def __init__(self, tables: Tables, fractions: Sequence[float], seed: int) -> None:
+    def __init__(self, tables: Tables, fractions: Sequence[float], seed: int, depth: int) -> None:
+        """`depth` counts the stable splits that the view has come through. Each needs other draws than its parent's."""
         wanted = np.array(fractions, float)
         if (wanted < 0).any() or not math.isclose(wanted.sum(), 1):
             raise InvalidArgument(
@@ -104,12 +121,46 @@ class StableDraws:
             )
         self._limits = np.cumsum(wanted)[:-1]
         self._tables = tables
-        self._seed = seed
+        self._key = key_of(seed, _EPOCH, depth) if depth else key_of(seed, _EPOCH)
 
     def parts(self, places: Indices) -> Indices:
+        return self._limits.searchsorted(self._draws(places, self._keys), "right")
+
+    def stratified_parts(self, places: Indices, labels: Array) -> Indices:
+        """Divide each label within each file as evenly as can be, so that other files still have no say.
+
+        The members of one file and label are put into a random order, and spaced evenly from a random start.
+        """
+        if not len(places):
+            return places
+        files = self._tables.owners("sources")[run_of(self._tables.starts, places)]
+        order = np.lexsort((self._draws(places, self._keys), labels, files))
+        is_first = np.append(True, (np.diff(files[order]) != 0) | (np.diff(labels[order]) != 0))
+        firsts = np.flatnonzero(is_first)
+        group = np.cumsum(is_first) - 1
+        starts = self._draws(places[order[firsts]], mix(self._keys))
+        spaced = (np.arange(len(order)) - firsts[group] + starts[group]) / np.diff(firsts, append=len(order))[group]
+        parts = np.empty(len(order), np.int64)
+        parts[order] = self._limits.searchsorted(spaced, "right")
+        self._refuse_lopsided(labels, parts)
+        return parts
+
+    def _refuse_lopsided(self, labels: Array, parts: Indices) -> None:
+        """Across files the shares are left to chance, which may deny a part a label that it should have."""
+        shares = np.diff(self._limits, prepend=0, append=1)
+        counts = np.bincount(labels * len(shares) + parts, minlength=(labels.max() + 1) * len(shares))
+        counts = counts.reshape(-1, len(shares))
+        lacking = (counts == 0) & (counts.sum(axis=1, keepdims=True) * shares >= _EXPECTED)
+        if lacking.any():
+            raise InvalidArgument(
+                f"part {np.argwhere(lacking)[0, 1]} of this split would have no samples of some values of the field to "
+                "stratify by, since a stable split divides whole files by chance. Give stable=False for exact shares, "
+                "or try another seed."
+            )
+
+    def _draws(self, places: Indices, keys: Words) -> Array:
         segments = run_of(self._tables.starts, places)
-        rows_in_root = places - self._root_starts[segments]
-        return self._limits.searchsorted(uniform(self._keys[segments], rows_in_root), "right")
+        return uniform(keys[segments], places - self._root_starts[segments])
 
     @cached_property
     def _root_starts(self) -> Indices:
@@ -120,26 +171,14 @@ class StableDraws:
     @cached_property
     def _keys(self) -> Words:
         """For each segment, a hash of its file, its root and the seed."""
-        files = self._tables.files
-        # Without their folders if that tells them apart: a source from a new folder changes the folder in common.
-        base_names = [posixpath.basename(file) for file in files]
-        if len(set(base_names)) == len(files):
-            files = base_names
+        files = list(split_keys(self._tables.files, self._tables.store.manifest.split_keys).values())
         file_keys = _hashes(files, "file")[self._tables.owners("sources")]
         root_keys = _hashes(self._tables.names("roots"), "root")[self._tables.owners("roots")]
-        return mix(file_keys ^ root_keys ^ key_of(self._seed, _EPOCH))
+        return mix(file_keys ^ root_keys ^ self._key)
 
 
 def _hashes(names: list[str], kind: str) -> Words:
     return np.array([int(digest(f"{kind} {name}")[:16], 16) for name in names], np.uint64)
-
-
-def _stable_parts_of_rows(tables: Tables, rows: Rows, fractions: Sequence[float], seed: int) -> Array:
-    draws = StableDraws(tables, fractions, seed)
-    parts = np.empty(rows.total, np.min_scalar_type(len(fractions)))
-    for at in in_blocks(rows.total):
-        parts[at] = draws.parts(tables.places(rows.lookup(at)))
-    return parts
 
 
 def as_labels(name: str, values: Array | list[Any]) -> Indices:

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from h5convert.common.words import count
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.reader.batching.samples import Columns, Key, Rngs, Transform, is_ragged, rngs_at, samples_of, takes_rng
 from h5convert.reader.datasets.base import BatchDataset
-from h5convert.reader.datasets.gaps import Spacing, gap_warning, rows_after_gaps
+from h5convert.reader.datasets.gaps import Spacing, rows_after_gaps, rows_after_usual_gaps
 from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.reader.store.fields import Field
 from h5convert.reader.store.rows import Bitmap, IndexLike, Rows, in_blocks, mistaken_mask, positions, run_of
@@ -43,8 +43,9 @@ class Windows(BatchDataset):
     The dataset's own transform applies to each row, and `transform` to each window.
 
     A window stays within one segment. With `cross_segments` it goes on into the next, for files that continue one
-    another, but never over rows that a view leaves out. With `spacing={field: step}` it ends wherever that field does
-    not advance by the step, or by something between a pair of steps.
+    another, but never over rows that a view leaves out. It also ends at each gap in a regular field of times, unless
+    `spacing=False`. With `spacing={field: step}` it ends wherever that field does not advance by the step, or by
+    something between a pair of steps.
     """
 
     one_value_remedy = "Give it one offset in the window, as in {FIELD: [0]}."
@@ -58,7 +59,7 @@ class Windows(BatchDataset):
         transform: Transform | None = None,
         cross_segments: bool = False,
         anchors: IndexLike | None = None,
-        spacing: Spacing | None = None,
+        spacing: Spacing | Literal[False] | None = None,
     ) -> None:
         _check_dataset(dataset)
         if pad not in (None, "edge", "zero"):
@@ -83,8 +84,14 @@ class Windows(BatchDataset):
         if cross_segments:
             lengths = dataset.consecutive_runs()
         self._run_starts = offsets_of(lengths)
-        if spacing is not None:
-            self._run_starts = np.union1d(self._run_starts, rows_after_gaps(dataset, spacing, self._run_starts))
+        gaps = np.empty(0, np.int64)
+        if spacing is None and len(np.unique(np.concatenate([[0], *self.offsets.values()]))) > 1:
+            gaps = rows_after_usual_gaps(dataset, self._run_starts)
+        elif spacing is not None and spacing is not False:
+            gaps = rows_after_gaps(dataset, spacing, self._run_starts)
+        self._has_gaps = bool(len(gaps))
+        if self._has_gaps:
+            self._run_starts = np.union1d(self._run_starts, gaps)
             lengths = np.diff(self._run_starts)
 
         # The rows at the front and at the back of a run that cannot be anchors.
@@ -95,6 +102,12 @@ class Windows(BatchDataset):
             self._front = -int(every_offset.min())
             back = int(every_offset.max())
         self._window_starts = offsets_of(self._anchors_among(lengths - back))
+        if spacing is None and self._has_gaps and not self._window_starts[-1]:
+            raise InvalidArgument(
+                f"{self.store.path}: no window of {self._front + back + 1} rows fits between the gaps in its times. "
+                "If those are meant, as weekends may be, give spacing=False; or give the steps that are "
+                "allowed, as in spacing={FIELD: (least, most)}."
+            )
 
         # The numbers of the windows that are kept, among all that the runs have.
         self._kept: Rows | None = None
@@ -137,9 +150,10 @@ class Windows(BatchDataset):
     def _rows_left_out(self, lengths: Indices, back: int) -> Iterator[str]:
         span = self._front + back + 1
         windows = np.diff(self._window_starts)
+        runs = "runs between gaps" if self._has_gaps else "segments"
         if short := int(np.count_nonzero((windows == 0) & (lengths > 0))):
             yield (
-                f"{short:,} of {len(lengths):,} {'runs between gaps' if self.spacing else 'segments'} give no window, "
+                f"{short:,} of {len(lengths):,} {runs} give no window, "
                 f'since they have fewer than {span} rows. pad="edge" or pad="zero" would use them.'
             )
         tails = (lengths - span - (windows - 1) * self.stride)[windows > 0].sum()
@@ -150,10 +164,8 @@ class Windows(BatchDataset):
             )
 
     def _warnings(self) -> Iterator[str]:
-        """What the windows step over, or read in vain."""
+        """What the windows read in vain."""
         rows = len(np.unique(np.concatenate(list(self.offsets.values()))))
-        if rows > 1 and not self.spacing and (message := gap_warning(self.dataset, self._run_starts)):
-            yield message
         if not self.dataset.is_plain and rows * self.dataset.sample_bytes() >= _COSTLY_FACTOR * self.sample_bytes() > 0:
             yield (
                 f"the dataset's transform gets all fields of {rows} rows for each window, which is "
@@ -182,14 +194,13 @@ class Windows(BatchDataset):
     @property
     def fields(self) -> dict[str, Field]:
         """The `dtype` and `shape` of each field of a window, whose first axis has its rows."""
-        fields = {}
-        for name, offsets in self.offsets.items():
-            dtype, shape = self.dataset.field_of(name)
-            fields[name] = Field(dtype, (len(offsets), *shape))
-        return fields
+        return {name: self.field_of(name) for name in self.offsets}
 
     def field_of(self, name: str) -> Field:
-        if name not in self.offsets and name in self.dataset.fields:
+        if name in self.offsets:
+            dtype, shape = self.dataset.field_of(name)
+            return Field(dtype, (len(self.offsets[name]), *shape))
+        if name in self.dataset.fields:
             raise InvalidArgument(f"there is no field {name!r} in the window. Add it, as in {{{name!r}: [0]}}.")
         return super().field_of(name)
 

@@ -1,14 +1,19 @@
 """The class that users see."""
 
+import contextlib
 import functools
+import itertools
 import operator
 import os
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
+from h5convert.common import generators
 from h5convert.common.memory import Allocator, Buffers
-from h5convert.errors import InvalidArgument, Refused
+from h5convert.errors import H5ConvertWarning, InvalidArgument, Refused
 from h5convert.reader.batching.output import NumpyOutput
 from h5convert.reader.loader.jobs import BackEnd, CallingThread, Job, LoaderError, Promise, Threads, default_threads
 from h5convert.reader.loader.making import BatchMaker
@@ -19,12 +24,16 @@ from h5convert.reader.sampling.schedule import Schedule
 
 _FIELDS_OF_A_BATCH = 8  # a generous guess, for the number of buffers to keep
 _BATCHES_IN_THE_LOOP = 3
+_DRAWS_FROM_GLOBALS = (
+    "a transform draws from the global generator of random, numpy or torch. So that a seeded run repeats, its batches "
+    "are made in the calling thread, which is slow. Give the transform a parameter named `rng`, or use workers=N."
+)
 
 
 class ShardLoader:
     """Batches in the orders of ShardSampler, made ahead of the loop by threads or by worker processes.
 
-    After a full pass the loader moves on to the next epoch. Batches may be kept: a buffer is reused only when nothing
+    Each new pass is the next epoch, finished or not. Batches may be kept: a buffer is reused only when nothing
     refers to it. A transform with a parameter named `rng` gets a numpy Generator that depends on the seed, the epoch
     and the sample's position in the order alone.
 
@@ -96,35 +105,45 @@ class ShardLoader:
         self._processes: Processes | None = None
         self._consumed = 0  # samples of this epoch, over all ranks
         self._is_resuming = False  # a state was loaded, and no pass has begun since
-        self._is_complete = False  # the last batch of the epoch was given
+        self._pass: object = None  # stands for the latest pass, if one of this epoch has begun
+        self._outer_epoch: int | None = None  # Lightning's, within which it may go through a short loader several times
         self._overfits = False  # every epoch is to have the order of the first
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A state that was just loaded for this epoch stays in force."""
-        if self._is_resuming and epoch == self.epoch:
-            return
-        self.epoch = operator.index(epoch)
-        self._consumed = 0
+        if not (self._is_resuming and epoch == self.epoch):
+            self._go_to(operator.index(epoch))
+
+    def _set_outer_epoch(self, epoch: int) -> None:
+        """A state that was saved within this epoch of Lightning's stays in force, whichever pass it is of."""
+        if not (self._is_resuming and epoch == self._outer_epoch):
+            self._go_to(operator.index(epoch))
+        self._outer_epoch = operator.index(epoch)
+
+    def _go_to(self, epoch: int, consumed: int = 0) -> None:
+        self.epoch, self._consumed = epoch, consumed
         self._is_resuming = False
-        self._is_complete = False
+        self._pass = None
 
     @property
-    def sampler(self) -> "ShardLoader":
+    def sampler(self) -> SimpleNamespace:
         """Where Lightning looks for a `set_epoch` to call."""
         if is_asking_to_overfit():  # it can rebuild only a DataLoader, and passes over a loader that has no sampler
             self._overfits = True
             raise AttributeError("sampler")
-        return self
+        return SimpleNamespace(set_epoch=self._set_outer_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands, as plain JSON. It counts the batches that were yielded, not those made ahead."""
-        return self._schedule.state(self.epoch, self._consumed)
+        state = self._schedule.state(self.epoch, self._consumed)
+        is_cycled = self._consumed and self._outer_epoch not in (None, self.epoch)
+        return state | {"outer_epoch": self._outer_epoch} if is_cycled else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from there, on any number of ranks, threads or workers."""
-        self.epoch, self._consumed = self._schedule.position_in(state)
+        self._go_to(*self._schedule.position_in(state))
+        self._outer_epoch = state.get("outer_epoch", self.epoch)
         self._is_resuming = True
-        self._is_complete = False
 
     def close(self) -> None:
         """Stop the worker processes. Another pass would start new ones."""
@@ -144,45 +163,55 @@ class ShardLoader:
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._is_complete:  # a loop that counts its steps takes the last batch, and never asks for another
-            self.set_epoch(self.epoch + 1)
-        if not self._is_resuming:
-            self._consumed = 0
-        self._is_resuming = False
-        epoch = self.epoch
-        before = self._consumed
-        total = self._batches_after(before) * self.batch_size
-
-        maker = BatchMaker(self.dataset, self.batch_size, self.collate_fn, self.batch_transform)
+        epoch, before = (self.epoch + 1, 0) if self._pass else (self.epoch, self._consumed)
         rest = self._schedule.start(0 if self._overfits else epoch, before)
+        self._go_to(epoch, before)
+        this_pass = self._pass = object()
+
+        total = self._batches_after(before) * self.batch_size
+        maker = BatchMaker(self.dataset, self.batch_size, self.collate_fn, self.batch_transform)
         stretches = rest.stretches(maker.job_size(rest.lookahead), total)
-        jobs = (Job(self._schedule.seed, epoch, *stretch) for stretch in stretches)
-        back_end = self._back_end(maker)
         owner = os.getpid()
         taken = 0
-        try:
-            for batches in _in_order(back_end, jobs):
+        made = self._made(maker, (Job(self._schedule.seed, epoch, *stretch) for stretch in stretches))
+        with contextlib.closing(made):
+            for batches in made:
                 while batches:
                     taken += self.batch_size
-                    self._consumed = self._schedule.consumed(before, taken)
-                    self._is_complete = taken == total
+                    if self._pass is this_pass:
+                        self._consumed = self._schedule.consumed(before, taken)
                     yield batches.popleft()  # with no reference left here, so that its buffer can be reused
                     if (self.threads or self.workers) and os.getpid() != owner:
                         raise LoaderError(
                             "this pass over a ShardLoader began before a fork, and its threads or workers stayed "
                             "with the parent. Iterate over the loader anew in this process."
                         )
+        if self._pass is this_pass:
+            self._go_to(epoch + 1)
+
+    def _made(self, maker: BatchMaker, jobs: Iterator[Job]) -> Generator[deque[Any], None, None]:
+        """The batches of each job, in order."""
+        work = functools.partial(_make_here, maker, self._output)
+        has_threads = bool(self.threads)
+        if has_threads and not self.workers and not maker.only_gathers:
+            # Threads would draw from a global generator in any order, so the first job shows if any code does.
+            before = generators.fingerprint()
+            first = deque(batch for job in itertools.islice(jobs, 1) for batch in work(job))
+            has_threads = generators.fingerprint() == before
+            if not has_threads:
+                warnings.warn(_DRAWS_FROM_GLOBALS, H5ConvertWarning, stacklevel=3)
+            yield first
+        back_end: BackEnd
+        if self.workers:
+            back_end = self._running_processes(maker)
+        else:
+            back_end = Threads(work, self.threads) if has_threads else CallingThread(work)
+        owner = os.getpid()
+        try:
+            yield from _in_order(back_end, jobs)
         finally:
             if os.getpid() == owner:
                 back_end.end_pass()
-        if self.epoch == epoch and not self._is_resuming:
-            self.set_epoch(epoch + 1)
-
-    def _back_end(self, maker: BatchMaker) -> BackEnd:
-        if self.workers:
-            return self._running_processes(maker)
-        work = functools.partial(_make_here, maker, self._output)
-        return Threads(work, self.threads) if self.threads else CallingThread(work)
 
     def _running_processes(self, maker: BatchMaker) -> Processes:
         old = self._processes

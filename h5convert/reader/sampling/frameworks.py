@@ -11,8 +11,8 @@ _FRAMEWORKS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightn
 def is_starting_a_pass() -> bool:
     """Whether the caller's caller is the `__iter__` of a loader that Accelerate or Fabric has wrapped.
 
-    Those pass their own count of passes to `set_epoch`. It starts at 0 after a resume, and must not undo the epoch
-    that the user has chosen.
+    Those pass their own count of passes to `set_epoch`. It starts at 0 after a resume, and Accelerate's leaves out
+    the passes that were cut short. The sampler counts for itself.
     """
     return any(frame.f_code.co_name == "__iter__" and _module(frame) in _LOADER_WRAPPERS for frame in _callers())
 

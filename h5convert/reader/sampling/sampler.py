@@ -1,11 +1,9 @@
 """ShardSampler, as far as it needs no torch."""
 
 import operator
-import warnings
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
-from h5convert.errors import H5ConvertWarning
 from h5convert.reader.sampling import frameworks, schedule
 from h5convert.reader.sampling.orders import Shuffle
 
@@ -14,7 +12,8 @@ class ShardSampler:
     """An order for the stock DataLoader that is the same on any number of ranks, and can resume anywhere.
 
     Iterating gives this rank's indices: every `world_size`-th sample of the epoch's order, from `rank` on.
-    Call `set_epoch` before each epoch. Where torch is installed, this is a `DistributedSampler`.
+    Each new pass is the next epoch, unless `set_epoch` chooses one. Where torch is installed, this is a
+    `DistributedSampler`.
 
     Args:
         dataset: Anything with a length.
@@ -39,11 +38,11 @@ class ShardSampler:
         epoch_size: int | None = None,
     ) -> None:
         self.schedule = schedule.Schedule(dataset, shuffle, seed, rank, world_size, even, block_size, epoch_size)
-        self.epoch = 0
+        self.epoch = 0  # of the latest pass; or of the next, if none has begun since it was set
         self.consumed = 0
+        self.has_begun = False
         self.was_told = False  # whether `set_epoch` was ever called
-        self.was_used = False  # whether a pass has begun since then
-        self._was_chosen = False  # whether the user, and no framework, has ever called it
+
         # Frameworks read these from a DistributedSampler.
         self.dataset: Any = dataset
         self.num_replicas = self.schedule.world_size
@@ -55,38 +54,36 @@ class ShardSampler:
         self.total_size = self.num_samples * self.num_replicas
 
     def set_epoch(self, epoch: int, consumed: int = 0) -> None:
-        """Choose the epoch, and skip its first `consumed` samples, counted over all ranks."""
-        if not frameworks.is_starting_a_pass():
-            self._was_chosen = True
-        elif self.was_told and not self.was_used:
+        """Choose the epoch of the next pass. That pass skips its first `consumed` samples, counted over all ranks."""
+        if frameworks.is_starting_a_pass():
             return
-        elif self._was_chosen:
-            epoch = self.epoch + 1
         consumed = operator.index(consumed)
         self.schedule.positions(consumed)  # refuses a count that is out of range
         self.epoch = operator.index(epoch)
         self.consumed = consumed
+        self.has_begun = False
         self.was_told = True
-        self.was_used = False
+
+    def next_pass(self) -> tuple[int, int]:
+        """The epoch of the next pass, and the samples that it skips."""
+        return (self.epoch + 1, 0) if self.has_begun else (self.epoch, self.consumed)
 
     def __len__(self) -> int:
-        return len(self.schedule.positions(self.consumed))
+        return len(self.schedule.positions(self.next_pass()[1]))
 
     def __iter__(self) -> Iterator[int]:
         return SamplerPass(self)
 
 
 class SamplerPass(Iterator[int]):
-    """One pass. StatefulDataLoader saves and loads its state, as of the batch that the loop has reached."""
+    """One pass. StatefulDataLoader saves and loads its state, as of the batch that the loop has reached.
+
+    It takes its epoch when its first index is drawn, since loaders make iterators that they never use.
+    """
 
     def __init__(self, sampler: ShardSampler) -> None:
         self._sampler = sampler
-        self._was_loaded = False
-        self._begin(sampler.epoch, sampler.consumed)
-
-    def _begin(self, epoch: int, consumed: int) -> None:
-        self._epoch = epoch
-        self._consumed = consumed
+        self._position: tuple[int, int] | None = None  # its epoch, and the samples that it skips
         self._stretches: Iterator[schedule.Stretch] | None = None
         self._computed = 0
         self._ready: list[int] = []  # in reverse, so that the next one pops off the end
@@ -100,37 +97,29 @@ class SamplerPass(Iterator[int]):
         return self._ready.pop()
 
     def _start(self) -> Iterator[schedule.Stretch]:
-        self._catch_up()
-        self._warn_of_repeat()
-        rest = self._sampler.schedule.start(self._epoch, self._consumed)
+        sampler = self._sampler
+        if self._position is None or self._is_overtaken(*self._position):
+            self._position = sampler.next_pass()
+        rest = sampler.schedule.start(*self._position)
+        sampler.epoch, sampler.has_begun = self._position[0], True
         length = rest.lookahead.stride if rest.lookahead else schedule.AT_A_TIME
         return rest.stretches(length, len(rest.positions))
 
-    def _catch_up(self) -> None:
-        """Lightning makes its iterator, and loads a state into it, before it calls `set_epoch`."""
+    def _is_overtaken(self, epoch: int, consumed: int) -> bool:
+        """Whether a loaded state is at the end of its epoch, and a later one has been set since, as Lightning does."""
         sampler = self._sampler
-        if self._was_loaded:
-            is_finished = not sampler.schedule.positions(self._consumed)
-            if not (is_finished and sampler.epoch > self._epoch):
-                return
-        self._begin(sampler.epoch, sampler.consumed)
-
-    def _warn_of_repeat(self) -> None:
-        sampler = self._sampler
-        is_unmeant = sampler.consumed or (sampler.shuffle and not sampler.was_told)
-        if sampler.was_used and is_unmeant:
-            message = "ShardSampler is repeating the same order. Call sampler.set_epoch(epoch) before each epoch."
-            warnings.warn(message, H5ConvertWarning, stacklevel=4)
-        sampler.was_used = True
+        return not sampler.schedule.positions(consumed) and not sampler.has_begun and sampler.epoch > epoch
 
     def state_dict(self) -> dict[str, Any]:
+        epoch, skipped = self._position or self._sampler.next_pass()
         taken = self._computed - len(self._ready)
-        consumed = self._sampler.schedule.consumed(self._consumed, taken)
-        return self._sampler.schedule.state(self._epoch, consumed)
+        return self._sampler.schedule.state(epoch, self._sampler.schedule.consumed(skipped, taken))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._begin(*self._sampler.schedule.position_in(state))
-        self._was_loaded = True
-        if not self._sampler.was_told:
-            self._sampler.epoch = self._epoch
-            self._sampler.was_used = False
+        sampler = self._sampler
+        self._position = sampler.schedule.position_in(state)
+        self._stretches, self._computed, self._ready = None, 0, []
+        if (
+            sampler.has_begun or not sampler.was_told
+        ):  # a finished pass is never drawn from, and the next one follows it
+            sampler.epoch, sampler.has_begun = self._position[0], True

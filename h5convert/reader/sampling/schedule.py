@@ -145,6 +145,7 @@ class Schedule:
         self.dataset = dataset
         self.seed = operator.index(seed)
         self.rank, self.world_size = _rank_and_world_size(rank, world_size)
+        self._ranks_were_given = rank is not None and world_size is not None
         self.order = order_of(dataset, shuffle, block_size)
         self.even = bool(shuffle) if even is None else even
         self.size = _epoch_size(len(dataset), epoch_size)
@@ -169,6 +170,8 @@ class Schedule:
         return min(self.size, before + taken * self.world_size)
 
     def start(self, epoch: int, consumed: int) -> Pass:
+        if not self._ranks_were_given and (group_size := _process_group_size()) > self.world_size:
+            raise InvalidArgument(_WHICH_RANK.format(world=group_size))  # the group began after the loader was made
         if self.size > self._samples:
             lookup = _in_laps(self.order, self._samples, self.seed, epoch)
         elif self.size:

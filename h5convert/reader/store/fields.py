@@ -1,6 +1,5 @@
 """The fields of an output by stored row: those in columns, and those that say where a sample comes from."""
 
-import copy
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -51,7 +50,6 @@ class Fields:
         self.store = store
         self.decode_images = decode_images
         self.tables = Tables(store)
-        self._recomputed: dict[str, Stats] = {}
 
     @property
     def names(self) -> Collection[str]:
@@ -217,19 +215,12 @@ class Fields:
         return self._take(column, rows, np.empty)
 
     def stats(self, name: str) -> Stats:
-        """What `--stats` stored for a field, or should have."""
-        manifest = self.store.manifest
-        if manifest.stats_are_true(name):
-            # JSON has no NaN or infinity, so those are stored as text.
-            stored = manifest.stats[name].items()
-            return {key: np.array(value, int if "count" in key else float).tolist() for key, value in stored}
-        if name not in self._recomputed:
-            column = manifest.fields[name]
-            blocks = (self._block(column, at) for at in in_blocks(column.rows, samples_in_pass(column.row_bytes())))
-            self._recomputed[name] = stats_of(name, *self.field(name), self._stats_axis(name), lambda: blocks)
-        return copy.deepcopy(self._recomputed[name])
+        """What `--stats` stored for a field. JSON has no NaN or infinity, so those are stored as text."""
+        stored = self.store.manifest.stats[name].items()
+        return {key: np.array(value, int if "count" in key else float).tolist() for key, value in stored}
 
-    def _stats_axis(self, name: str) -> int | None:
+    def stats_axis(self, name: str) -> int | None:
+        """The axis that `--stats` named for a field."""
         manifest = self.store.manifest
         asked = (parse_stats(text) for text in manifest.options["stats"] if text not in manifest.fields)
         return dict(asked).get(name)

@@ -1,8 +1,9 @@
 """The keys of a join: a field and a table's column, both as integers that are equal where the values match."""
 
+import functools
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -86,6 +87,15 @@ def key_for(fields: Fields, name: str, rows: Rows, header: str, column: Array | 
         )
     if isinstance(column, list):
         return _text_key(fields, name, rows, [text.strip() for text in column])
+    if (
+        dtype.kind in "iu"
+        and column.dtype.kind == "f"
+        and (np.abs(column) >= 2 ** (np.finfo(column.dtype).nmant + 1)).any()
+    ):
+        raise InvalidArgument(
+            f"the table's {header!r} holds floats that are too large to tell neighbouring integers apart. Read it as "
+            f'integers, with read_csv(dtype={{{header!r}: "Int64"}}).'
+        )
     with np.errstate(all="ignore"):
         cast = column.astype(dtype)
         # The 0.1 of a table is the 0.1 of a float32, but no long id is its rounded neighbour.
@@ -129,7 +139,8 @@ def _text_key(fields: Fields, name: str, rows: Rows, keys: list[str]) -> tuple[K
     elif stored is None and name in (FILE, PATH):
         shared = fields.tables.names("sources" if name == FILE else "roots")
         present = _text_numbers(fields, name, np.flatnonzero(segment_sizes(fields.tables, rows)))
-        keys = _in_full(keys, {shared[number] for number in np.unique(present).tolist()}, has_suffix=name == FILE)
+        folder = functools.cache(fields.tables.source_folder) if name == FILE else None
+        keys = _in_full(keys, {shared[number] for number in np.unique(present).tolist()}, folder)
     codes = {text: code for code, text in enumerate(dict.fromkeys(keys))}
     key = TextKey(fields, name, codes) if shared is None else SharedTextKey(fields, name, _coded(shared, codes))
     return key, TableCodes(_coded(keys, codes), np.ones(len(keys), bool))
@@ -143,8 +154,12 @@ def _text_numbers(fields: Fields, name: str, segments: Indices) -> Indices:
     return fields.tables.owners("sources" if stored is None and name == FILE else "roots")[segments]
 
 
-def _in_full(keys: list[str], paths: set[str], has_suffix: bool) -> list[str]:
-    """Each key as the one of these paths that it stands for. One that stands for none stays as it is."""
+def _in_full(keys: list[str], paths: set[str], folder: Callable[[], str] | None) -> list[str]:
+    """Each key as the one of these paths that it stands for. One that stands for none stays as it is.
+
+    Paths of files come with the `folder` that they lie below, which a key may spell out in part or in full.
+    """
+    has_suffix = folder is not None
     whole = {path.lstrip("/"): path for path in paths}
     short: dict[str, set[str]] = {}
     for text, path in whole.items():
@@ -160,8 +175,11 @@ def _in_full(keys: list[str], paths: set[str], has_suffix: bool) -> list[str]:
             )
         if text not in whole and text in short:
             return min(short[text])
-        while has_suffix and text not in whole and "/" in text:  # from a folder above the one that the sources share
-            text = text.partition("/")[2]
+        levels = [level for level in text.split("/") if level not in (".", "..")]
+        for depth in range(1, len(levels)) if folder and text not in whole else ():
+            above, below = "/".join(levels[:depth]), "/".join(levels[depth:])
+            if below in whole and folder and f"/{folder()}".replace("\\", "/").endswith(f"/{above}/"):
+                return whole[below]
         return whole.get(text, key)
 
     full = {key: path_of(key) for key in dict.fromkeys(keys)}

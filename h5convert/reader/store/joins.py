@@ -115,6 +115,10 @@ class JoinedFields(Fields):
                 other = theirs.get(_loosely(text))
                 if other is not None and _last_part(other) != _last_part(text):
                     return f"The table has {other!r}, which differs from {text!r} in letter case or leading zeros."
+                if other is not None and "/" in other.replace("\\", "/"):
+                    return (
+                        f"The table has {other!r}, which is in another folder. If it is the same, give it as {text!r}."
+                    )
         return ""
 
     def _look_up(self, rows: Indices) -> Indices:

@@ -43,7 +43,7 @@ def positions(indices: IndexLike, length: int) -> Indices:
 
 
 def mistaken_mask(indices: IndexLike, length: int) -> str | None:
-    """What to say of a flag for each row that is no boolean. As in numpy, it stands for the rows 0 and 1."""
+    """What to say of a flag for each row that is no boolean. As in numpy, it would stand for the rows 0 and 1."""
     if isinstance(indices, slice) or length < 3:
         return None
     array = _as_array(indices)

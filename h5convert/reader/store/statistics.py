@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Array
 from h5convert.common.moments import Accumulator
-from h5convert.common.quantiles import Quantiles
+from h5convert.common.quantiles import Quantiles, bands_of
 from h5convert.common.words import format_shape
 from h5convert.errors import InvalidArgument
 from h5convert.format.sparse import SparseRows
@@ -55,13 +55,17 @@ def stats_of(
     if quantiles is None:
         one_pass([moments])
         return moments.stats()
-    search = Quantiles(_checked(quantiles), dtype, axis, width)
-    one_pass([moments, search])
-    search.end_pass()
-    while not search.is_done:
-        one_pass([search])
-        search.end_pass()
-    return moments.stats() | {"quantiles": search.result()}
+    shares = _checked(quantiles)
+    found = np.empty((len(shares), width))
+    waiting = [moments]
+    for band in bands_of(width, len(shares)):
+        search = Quantiles(shares, dtype, axis, band)
+        while not search.is_done:
+            one_pass([*waiting, search])
+            search.end_pass()
+            waiting = []
+        found[:, band] = search.result()
+    return moments.stats() | {"quantiles": (found[:, 0] if axis is None else found).tolist()}
 
 
 def _checked(quantiles: ArrayLike) -> Array:

@@ -13,7 +13,8 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.texts import Texts
 from h5convert.common.words import decode, nearest
 from h5convert.errors import Damaged, InvalidArgument
-from h5convert.format.manifest import SOURCE_INDEX, Column
+from h5convert.format.manifest import SOURCE_INDEX, SPLITS, Column
+from h5convert.format.names import RECORD
 from h5convert.reader.store.rows import run_of
 from h5convert.reader.store.store import Store
 
@@ -83,7 +84,9 @@ class Tables:
         column = self.store.manifest.tables.get(SOURCE_INDEX)
         if column is None:
             return rows
-        places = np.asarray(self.store.reader(column).take(rows))
+        reader = self.store.reader(column)
+        reader.verify()
+        places = np.asarray(reader.take(rows))
         if not _all_below(places, column.rows):
             raise self.damaged(column, "refers to samples that are not there")
         return places
@@ -123,6 +126,36 @@ class Tables:
     def paths(self) -> Texts:
         """Of the roots, of which there may be millions."""
         return Texts(self.names("roots"))
+
+    def in_splits(self, choice: str | Iterable[str] | None) -> Array | None:
+        """For each segment, whether it belongs to one of these splits. None if that is all of the output."""
+        manifest = self.store.manifest
+        wanted = [choice] if isinstance(choice, str) else list(choice or ())
+        if "all" in wanted or not (wanted or manifest.splits):
+            return None
+        listed = ", ".join(f"{name} ({samples:,} samples)" for name, samples in manifest.splits.items())
+        if not wanted:
+            raise InvalidArgument(
+                f"{self.store.path} holds the splits {listed}. Choose one, as in "
+                f'split="{next(iter(manifest.splits))}", or give a list of them; split="all" takes them together.'
+            )
+        if absent := [name for name in wanted if name not in manifest.splits]:
+            has = (
+                f"It has {listed}."
+                if listed
+                else "The names of its sources tell of none, so use ds.split or ds.select."
+            )
+            raise InvalidArgument(f"{self.store.path} has no split {absent[0]!r}. {has}")
+        column = manifest.tables[SPLITS]
+        numbers = [list(manifest.splits).index(name) for name in wanted]
+        return np.isin(self.read(column, 0, column.rows), numbers)[self.owners("roots")]
+
+    def source_folder(self) -> str:
+        """The folder in which the sources lay. Only the writer's record says so; without it, this is empty."""
+        try:
+            return str(json.loads(self.store.storage.read(f"{self.store.path}/{RECORD}"))["base"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return ""
 
     def matching(self, table: Owner, patterns: Patterns) -> Array:
         """For each segment, whether its path or file is one of these names or matches one of these globs."""

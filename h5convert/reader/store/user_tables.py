@@ -14,6 +14,8 @@ from h5convert.common.words import decode
 from h5convert.errors import InvalidArgument
 from h5convert.format.columns import objects
 
+_LARGEST_EXACT = 2**53  # in float64
+
 
 def columns_of(table: Any) -> dict[str, Array]:
     """Arrays of one length. Whatever numpy has no type for is an object, and None where it is missing."""
@@ -69,6 +71,15 @@ def typed(name: str, column: Array) -> Array | list[str]:
     kinds = {type(value) for value in values if value is not None}
     if kinds and all(issubclass(kind, str) for kind in kinds):
         return [value or "" for value in values]
+    integers = [int(value) for value in values if isinstance(value, int | np.integer)]
+    if any(abs(value) > _LARGEST_EXACT for value in integers):
+        for dtype in (np.int64, np.uint64) if len(integers) == len(values) else ():
+            with contextlib.suppress(OverflowError):
+                return np.array(integers, dtype)
+        raise InvalidArgument(
+            f"the table's column {name!r} holds {max(integers, key=abs)}, which would be rounded beside its missing "
+            "values or other numbers. Fill in what is missing, or make the column text."
+        )
     gap = np.datetime64("NaT", "s") if np.datetime64 in kinds else np.nan
     with contextlib.suppress(ValueError):  # arrays of different shapes
         array = np.array([gap if value is None else value for value in values])

@@ -34,11 +34,13 @@ class RenewedKeys:
 
     def __call__(self) -> dict[str, Any]:
         try:
-            frozen = _renewing_credentials(self.profile, os.getpid()).get_frozen_credentials()
+            credentials = _renewing_credentials(self.profile, os.getpid())
+            frozen = credentials.get_frozen_credentials()
         except Exception as error:  # whose message may quote a secret
             raise _no_credentials(self.root, self.profile, error) from None
         keys = Keys(frozen.access_key, frozen.secret_key, frozen.token)
-        return keys() | {"expires_at": datetime.now(UTC) + _KEYS_LAST}
+        end_sooner = credentials.refresh_needed(_KEYS_LAST.total_seconds())  # then each request asks anew, as in boto3
+        return keys() | {"expires_at": datetime.now(UTC) + (timedelta() if end_sooner else _KEYS_LAST)}
 
 
 class Profile(NamedTuple):

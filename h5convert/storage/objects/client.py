@@ -19,7 +19,7 @@ from h5convert.storage.base import Entry, Stamp
 from h5convert.storage.objects.aws import RenewedKeys
 from h5convert.storage.objects.calls import Call, Reply, Version
 from h5convert.storage.objects.failures import Cause, RequestFailed, explain
-from h5convert.storage.objects.settings import Settings
+from h5convert.storage.objects.settings import Settings, without_empty_variables
 
 PART_BYTES = 8 << 20  # of a multipart upload. S3 takes no less than 5 MiB
 PARTS_AT_ONCE = 4  # so an upload holds 32 MiB
@@ -95,13 +95,14 @@ class Client:
         try:
             if is_web(settings.root):
                 return _web_store(settings.root, signed_url, client_options, retry_config)
-            return _STORES[settings.scheme](
-                settings.bucket,
-                config=settings.config,
-                client_options=client_options,
-                retry_config=retry_config,
-                credential_provider=settings.credential_provider,
-            )
+            with without_empty_variables():
+                return _STORES[settings.scheme](
+                    settings.bucket,
+                    config=settings.config,
+                    client_options=client_options,
+                    retry_config=retry_config,
+                    credential_provider=settings.credential_provider,
+                )
         except (BaseError, ValueError, TypeError) as error:
             raise InvalidArgument(f"{settings.root}: {_complaint(error, settings)}") from None
 

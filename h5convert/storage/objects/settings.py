@@ -1,9 +1,12 @@
 """How to reach a bucket: from the storage options, the usual variables and the AWS profile. No request is made."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from h5convert.common.shared_state import while_any_is_inside
 from h5convert.storage import SIGNED_URLS, StorageOptions, is_web
 from h5convert.storage.objects import aws
 
@@ -52,6 +55,20 @@ class Settings:
 
 def may_ask_the_machine() -> bool:
     return not _is_true(os.environ.get("AWS_EC2_METADATA_DISABLED"))
+
+
+@while_any_is_inside
+@contextlib.contextmanager
+def without_empty_variables() -> Iterator[None]:
+    """CI sets a secret that it lacks to "". obstore reads the variables itself, and would take that for a value."""
+    prefixes = tuple(prefix for each in _PREFIXES.values() for prefix in each)
+    empty = {name: "" for name, value in os.environ.items() if not value and name.lower().startswith(prefixes)}
+    for name in empty:
+        del os.environ[name]
+    try:
+        yield
+    finally:
+        os.environ.update(empty)
 
 
 def resolve(root: str, options: StorageOptions) -> Settings:

@@ -1,0 +1,60 @@
+"""Sources whose data another source reaches too, by a virtual dataset or an external link. It is converted once."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from h5convert.common.words import short_path
+from h5convert.errors import Skipped
+from h5convert.model.catalog import Scan
+from h5convert.plan.acceptance import Objection
+from h5convert.plan.column_specs import ColumnSpec
+from h5convert.storage.paths import resolved
+
+BORROWED = "converted through "  # how the record of a source that was left out begins
+_NEARLY_ALL = 0.99  # of a file's bytes. The files behind a virtual dataset often have a few settings besides
+
+
+def without_borrowed(scans: Sequence[Scan]) -> tuple[list[Scan], list[Skipped]]:
+    """Leave out each source whose data the others hold as well. Gives those that stay, and a record of the rest."""
+    takers: dict[str, dict[str, int]] = {}  # by the real path of a file: the bytes that each source takes from it
+    for scan in scans:
+        for file, nbytes in _borrowed_by(scan).items():
+            takers.setdefault(file, {})[scan.file] = nbytes
+    left_out: dict[str, Skipped] = {}
+    for scan in scans if takers else ():
+        taken = {file: size for file, size in takers.get(resolved(scan.file), {}).items() if file not in left_out}
+        own = sum(node.nbytes for root in scan.roots for node in root.nodes.values())
+        if taken and max(taken.values()) >= _NEARLY_ALL * own:
+            reason = f"{BORROWED}{os.path.basename(max(taken, key=taken.__getitem__))}, which holds the same data"
+            left_out[scan.file] = Skipped(scan.file, "", reason)
+    return [scan for scan in scans if scan.file not in left_out], list(left_out.values())
+
+
+def _borrowed_by(scan: Scan) -> Counter[str]:
+    """The bytes that a source takes from each other file, by its real path."""
+    borrowed = Counter(scan.borrowed)
+    if any(scan.depends.values()):
+        for node in (node for root in scan.roots for node in root.nodes.values() if node.placement.home):
+            borrowed[node.placement.home] += node.nbytes
+    by_real_path: Counter[str] = Counter()
+    for file, nbytes in borrowed.items():
+        by_real_path[resolved(file)] += nbytes
+    del by_real_path[resolved(scan.file) if borrowed else ""]
+    return by_real_path
+
+
+def reached_twice(scans: Sequence[Scan], fields: Mapping[str, ColumnSpec]) -> Iterator[Objection]:
+    """An objection if a source takes most of its data from another source, which has more and so had to stay."""
+    borrowers = [(scan, borrowed) for scan in scans if (borrowed := _borrowed_by(scan))]
+    sources = {resolved(scan.file): scan.file for scan in scans} if borrowers else {}
+    for scan, borrowed in borrowers:
+        shared = [file for file in borrowed if file in sources]
+        own = sum(node.nbytes for root in scan.roots for node in root.nodes.values())
+        if shared and 2 * sum(borrowed[file] for file in shared) > own:
+            yield Objection(
+                list(fields),
+                f"{short_path(scan.file)} takes its data from {short_path(sources[shared[0]])}, which is a source too, "
+                "so those samples would come twice. Name only one of the two",
+            )
+            return
