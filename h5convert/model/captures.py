@@ -57,7 +57,7 @@ def fill(around_stars: Sequence[str], captured: Sequence[str]) -> str:
 
 
 def path_above(patterns: Sequence[str], depth: int) -> str | None:
-    """The path for `-f` of the group at this depth above each root, such as `/event_*`. None if there is no such path."""
+    """The path for `-f` of the group at this depth above each root, such as `/event_*`. None if there is none."""
 
     def as_in_a_field(token: re.Match[str]) -> str:
         if not token["wild"]:

@@ -26,7 +26,8 @@ class Topic(Enum):
     VALUES = auto()  # units, factors, rates, or the names of columns and classes
     GEOMETRY = auto()  # the grid on which the values lie
     PROVENANCE = auto()  # when, how and by whom it was written
-    BOOKKEEPING = auto()  # ids, what can be computed from the values, and how they are stored
+    IDENTITY = auto()  # which file, run or period this is
+    STORAGE = auto()  # how the values are stored, and what can be computed from them
     UNKNOWN = auto()
 
 
@@ -48,16 +49,18 @@ _TOPICS = {
         r"|checksum|(md5|sha\d*)(sum)?|hash|author|creator|contact|software|host(name)?|user(name)?|files?|file(name|path)"
         r"|path|by)|(date|creation|created|modified|modification|processing|production|history)(_.*)?"
     ),
-    Topic.BOOKKEEPING: re.compile(
-        r"(.*_)?(ids?|uid|seed)|source|episode|grib_(data|validity)_time"
+    Topic.IDENTITY: re.compile(
+        r"(.*_)?(ids?|uid|seed|index|idx|number|time|version)|source|episode|run|job|part|shard|chunk|name|description"
         r"|(start|end|stop|begin)(_?time)?|time_coverage_(start|end)"
+    ),
+    Topic.STORAGE: re.compile(
         # A mean is not among these, since it may rather be how the values were normalised.
-        r"|actual_(range|min|max)|(data_)?(min|max)(imum)?|n(um)?_?(rows|samples|frames|steps)|length|count|shape"
-        r"|chunk_?sizes|coordinates|flavor|class|version|title|extdim|field_\d+_(name|fill)"
+        r"actual_(range|min|max)|(data_)?(min|max)(imum)?|n(um)?_?(rows|samples|frames|steps)|length|count|shape"
+        r"|chunk_?sizes|coordinates|flavor|title|extdim|field_\d+_(name|fill)"
         r"|encoding_(type|version)|h5sparse_.*|matlab_.*|python_.*|h5_?path|namespace"
     ),
 }
-LISTS_OF_NAMES = ("labels", "features", "names")
+_LISTS_OF_NAMES = ("labels", "features", "names")
 _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+(?![a-z])")
 _LONGEST_SYMBOL = 3  # letters. In a symbol such as mV the case counts, and in a word such as Kelvin it does not
 _TOLERANCE = 1e-4  # of floats: a calibrated rate differs by less, and so does one in single precision
@@ -72,14 +75,16 @@ def in_snake_case(name: str) -> str:
 
 @functools.lru_cache(4096)
 def topic_of(name: str) -> Topic:
-    if name == "column-order":  # AnnData's columns are matched by their names
-        return Topic.BOOKKEEPING
+    if name in ("column-order", "CLASS"):  # AnnData's columns are matched by their names, and PyTables marks its kinds
+        return Topic.STORAGE
     return next((topic for topic, names in _TOPICS.items() if names.fullmatch(in_snake_case(name))), Topic.UNKNOWN)
 
 
-def must_agree(name: str, of_one_sample: bool) -> bool:
+def must_agree(name: str, of_one_sample: bool, of_a_field: bool = False) -> bool:
     """Whether sources that differ in this setting are refused. A sample that is a whole scan may have its own grid."""
-    if topic_of(name) is Topic.GEOMETRY or in_snake_case(name) in LISTS_OF_NAMES:
+    if name == "offset":  # which is mostly a place in a longer series, unless it is an attribute of the field itself
+        return of_a_field
+    if topic_of(name) is Topic.GEOMETRY or in_snake_case(name) in _LISTS_OF_NAMES:
         return not of_one_sample
     return topic_of(name) is Topic.VALUES
 

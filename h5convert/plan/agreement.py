@@ -94,7 +94,7 @@ def differing_attributes(
 
     Where a segment is one sample, its attributes describe that sample, so only the settings among them count.
     """
-    is_setting = _setting_test(selector, declared.bookkeeping)
+    is_setting = _setting_test(selector, declared.bookkeeping, of_a_field=True)
     in_samples = {spec.attribute for spec in selector.specs}
 
     @functools.cache
@@ -118,14 +118,14 @@ def differing_attributes(
             yield f"the attributes of {names[0]!r} differ: {odd}"
 
 
-def _setting_test(selector: Selector, bookkeeping: str = "") -> Callable[[str], bool]:
+def _setting_test(selector: Selector, bookkeeping: str = "", of_a_field: bool = False) -> Callable[[str], bool]:
     """Whether an attribute must agree. One that is a field need not, since each sample then has its own."""
     in_samples = {spec.attribute for spec in selector.specs}
 
     @functools.cache
     def is_setting(key: str) -> bool:
         is_covered = key in in_samples or re.fullmatch(bookkeeping, key)
-        return not is_covered and must_agree(key, of_one_sample=selector.sample == "segment")
+        return not is_covered and must_agree(key, selector.sample == "segment", of_a_field)
 
     return is_setting
 
@@ -133,9 +133,6 @@ def _setting_test(selector: Selector, bookkeeping: str = "") -> Callable[[str], 
 def differing_settings(scans: Sequence[Scan], fields: Iterable[str], selector: Selector) -> Iterator[Finding]:
     """Findings if the files or their groups state other units, rates or the like."""
     is_setting = _setting_test(selector)
-
-    def matters(key: str) -> bool:
-        return is_setting(key) and key != "offset"  # of a group, that is mostly its place in a longer series
 
     def documents(scan: Scan, root: Root, name: str) -> tuple[str, ...]:
         own = root.attrs or {}
@@ -156,7 +153,7 @@ def differing_settings(scans: Sequence[Scan], fields: Iterable[str], selector: S
             (root.place, {key: value for each in chain for key, value in json.loads(each).items()})
             for chain, root in variants.items()
         )
-        contradiction, omission = differences(stated, matters)
+        contradiction, omission = differences(stated, is_setting)
         if contradiction:
             contradictions.setdefault(contradiction, []).extend(names)
         elif omission:

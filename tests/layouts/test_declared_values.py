@@ -188,7 +188,7 @@ KINDS_OF_TIME = {
 @pytest.mark.parametrize(("format", "field"), [("fixed", "df/block0_values"), ("table", "df/table/values_block_0")])
 def test_a_column_of_times_comes_as_pandas_gives_it_with_nat(format, field, kind):
     pd.DataFrame({"at": KINDS_OF_TIME[kind]}).to_hdf("a.h5", key="df", format=format)
-    ours, theirs = converted("a.h5")[0].column(field).ravel(), pd.read_hdf("a.h5")["at"].values  # zoned ones in UTC
+    ours, theirs = converted("a.h5")[0].column(field).ravel(), KINDS_OF_TIME[kind].values  # zoned ones in UTC
     assert ours.dtype.kind == theirs.dtype.kind
     equal(ours, theirs)
 

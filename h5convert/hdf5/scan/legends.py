@@ -14,7 +14,7 @@ from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.datasets import Datasets
 from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.hdf5.file.tree import Object, join
-from h5convert.model.settings import Topic, topic_of
+from h5convert.model.settings import must_agree
 
 _MOST_MEMBERS = 256  # of a group that is searched. A larger one holds samples
 _MOST_VALUES = 1 << 14
@@ -27,7 +27,7 @@ def legends_in(datasets: Datasets, group: Object, path: str) -> dict[str, str]:
     found = {}
     for name in datasets.tree.names(group, path):
         below = join(path, name)
-        dataset = datasets.get(below) if topic_of(name) is Topic.VALUES and not datasets.excluded(below) else None
+        dataset = datasets.get(below) if must_agree(name, of_one_sample=True) and not datasets.excluded(below) else None
         if isinstance(dataset, h5d.DatasetID) and dataset.shape is not None and _is_small(dataset.shape):
             with contextlib.suppress(*HDF5_ERRORS):
                 is_text = h5py.check_string_dtype(dataset.dtype) is not None

@@ -13,7 +13,7 @@ from h5convert.errors import BadSource, Refused
 from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.datasets import Datasets
 from h5convert.hdf5.file.opening import HDF5_ERRORS
-from h5convert.hdf5.file.tree import Dangling, Object, Tree
+from h5convert.hdf5.file.tree import Dangling, Object, Tree, join
 from h5convert.hdf5.read.measure import typical_width
 from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.scan import where
@@ -189,6 +189,10 @@ class _Scanner:
         """Read the attributes of the groups between the root and its fields, which may state a rate or a unit."""
         finder = self.finder(self._scan.file)
         paths = (node.path for node in fields.values() if node.file == self._scan.file and "@" not in node.path)
+        if '"encoding-type":"anndata"' in self._attrs.get(self._root, ""):  # its genes must be readable, to be compared
+            for path in (join(self._root, name) for name in ("var", "raw/var")):
+                if not self.excluded(path) and (genes := finder.datasets.get(path)) is not None:
+                    finder.attrs(genes, path, {})
         for group in {group for path in paths for group in globs.groups_above(path)}:
             if len(group) > len(self._root) and group not in self._attrs:
                 finder.attrs(finder.tree.get(group), group, self._attrs)

@@ -11,7 +11,7 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.common.words import some
-from h5convert.hdf5.file.anndata import INDEX, unknown_encoding
+from h5convert.hdf5.file.anndata import INDEX
 from h5convert.hdf5.file.declared import Item
 from h5convert.hdf5.structures.sparse import COMPRESSED_AXIS
 from h5convert.layouts.conventions.base import FieldOption, Reading, filled
@@ -54,8 +54,6 @@ def read_mudata(root: Item) -> Reading | None:
 
 def _cells(root: Item) -> Reading | None:
     here = root.path.rstrip("/")
-    if refusal := _unknown_encoding(root):
-        return Reading("a cell", refusal=refusal)
     fields: list[FieldOption] = []
     side_arrays = list(filled(member for member in root.members() if member.name not in (*_PER_CELL, "raw")))
     if raw := root.get("raw"):
@@ -87,15 +85,6 @@ def _cells(root: Item) -> Reading | None:
         genes=genes,
         warnings=(f"kept as side arrays, and in no sample: {some(unusual)}",) if unusual else (),
     )
-
-
-def _unknown_encoding(root: Item) -> str:
-    """Whatever is selected, the names of the genes must be readable, or other genes would be joined unnoticed."""
-    for item in filter(None, (root, *map(root.get, ("var", "raw/var", "uns")))):
-        attrs = {name: item.text(name) for name in ("encoding-type", "encoding-version")}
-        if attrs["encoding-version"] and (problem := unknown_encoding(attrs)):
-            return f"{item.path}: {problem}"
-    return ""
 
 
 def _elements(items: Iterator[Item], depth: int = 0) -> Iterator[Item]:

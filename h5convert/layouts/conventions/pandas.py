@@ -129,4 +129,5 @@ def _notes(frame: Frame, prefix: str) -> Iterator[str]:
 def _pickled(frames: Sequence[Frame]) -> Iterator[str]:
     for frame in frames:
         if frame.pickled:
-            yield f"{frame.group.path}: left out, because they are pickled: {some(frame.pickled_columns, 12)}. {_AS_TABLE}"
+            columns = some(frame.pickled_columns, 12)
+            yield f"{frame.group.path}: left out, because they are pickled: {columns}. {_AS_TABLE}"

@@ -13,7 +13,6 @@ from h5convert.layouts.patterns import blanked, stem
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.globs import groups_above
 from h5convert.model.selector import Selector
-from h5convert.model.settings import Topic, topic_of
 from h5convert.model.splits import split_of
 from h5convert.plan.roles import dataset_bytes
 from h5convert.plan.select import MOST_COLUMNS
@@ -184,8 +183,7 @@ class Grouping:
             for path, holder in holders.items():
                 document = self.contents.attrs[unit.file].get(path)
                 for name, value in json.loads(document).items() if document else ():
-                    if topic_of(name) not in (Topic.VALUES, Topic.PROVENANCE):  # neither is a label
-                        values.setdefault((holder, name), []).append(value)
+                    values.setdefault((holder, name), []).append(value)
         return {key: found for key, found in values.items() if found.count(found[0]) < len(units)}
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from h5convert.layouts.patterns import target_in
 from h5convert.layouts.readings.cuts import CHANNELS, Cut, Measure, Role, Take, cuts, is_as_long
 from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping, Shape, are_numbered_parts
+from h5convert.model.settings import Topic, topic_of
+from h5convert.model.splits import words_in
 
 CLOSE = 0.49  # points. With less between the first two readings, plain `convert` refuses; see docs/benchmarks.md
 _USUAL = 1  # points behind the best, beyond which a usual alternative falls back more slowly
@@ -247,12 +249,18 @@ def _left_out_of_rows(cut: Cut, has_labels: bool) -> Iterator[Measure]:
                 yield Measure(-4.5, f"it leaves out {name}, which is data too")
                 break
         is_labelled = any(math.prod(grouping.shapes[name][0]) <= 2 * CHANNELS for name in numbers)
-    if not (is_labelled or has_labels):  # then an attribute may be the label, unless it is merely a length
-        is_labelled = not all(grouping.counting_attributes.values())
+    attributes = []  # one may be the label, unless it is merely a length
+    if not (is_labelled or has_labels):
+        attributes = [name for name, is_count in grouping.counting_attributes.items() if not is_count]
+        is_labelled = any(target_in(name) or "class" in words_in(name) for name in attributes if name != "CLASS")
+        attributes = [name for name in attributes if topic_of(name) is Topic.UNKNOWN]
+        is_labelled = is_labelled or bool(attributes and grouping.is_below_top)
     is_point = cut.is_of_points
     if is_labelled:
         points = (-4.5 if is_point else -1) if has_labels else (-3 if is_point else -1.5)
         yield Measure(points, "a label of the whole would be repeated over its rows")
+    elif attributes:  # files have all kinds of attributes, so this only makes the two readings close
+        yield Measure(-1, f"the attribute {attributes[0]} may be a label of each file")
     elif _may_be_signals(cut):
         yield Measure(-1, "a row is only a few numbers")
     elif is_point and len(cut.takes) == 1 and (grouping.is_below_top or cut.marks):

@@ -16,6 +16,7 @@ from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping, are_num
 from h5convert.model import globs
 from h5convert.model.captures import path_above
 from h5convert.model.selector import Selector
+from h5convert.model.settings import Topic, topic_of
 from h5convert.model.splits import NUMBERS, split_of
 from h5convert.model.syntax import escape
 
@@ -173,7 +174,13 @@ def _labels_in_attributes(cut: Cut, roots: Sequence[str]) -> tuple[list[str], li
     usable: dict[str, str] = {}  # those, by the name of the field
     for (holder, name), values in differing.items():
         place = escape(holder) if isinstance(holder, str) else path_above(roots, holder)
-        if place is not None and name not in ("data", "split", *grouping.shapes) and not (place and grouping.paired):
+        may_be_label = topic_of(name) in (Topic.IDENTITY, Topic.GEOMETRY, Topic.UNKNOWN)
+        if (
+            may_be_label
+            and place is not None
+            and name not in ("data", "split", *grouping.shapes)
+            and not (place and grouping.paired)
+        ):
             path = f"{place}@{escape(name)}"
             casts[path] = _cast(values) if len(values) == len(units) else None
             if casts[path] is not None:

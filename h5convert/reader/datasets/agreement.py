@@ -13,14 +13,10 @@ from h5convert.common.memory import Array
 from h5convert.common.words import format_shape, some
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.model.settings import (
-    LISTS_OF_NAMES,
-    Topic,
     differences,
-    in_snake_case,
     labels_an_axis,
     must_agree,
     same,
-    topic_of,
 )
 from h5convert.reader.datasets.base import BatchDataset
 from h5convert.reader.store.fields import Field
@@ -177,13 +173,14 @@ def _contradictions(first: Store, other: Store, names: Sequence[str]) -> Iterato
     stored = [name for name in names if all(name in store.manifest.fields for store in pair)]
     is_setting = functools.partial(must_agree, of_one_sample=first.manifest.options.get("sample") == "segment")
     for name in stored:
-        if found := differences(((store.path, store.manifest.fields[name].attrs) for store in pair), is_setting)[0]:
+        stated = ((store.path, store.manifest.fields[name].attrs) for store in pair)
+        if found := differences(stated, functools.partial(is_setting, of_a_field=True))[0]:
             yield [name], f"the numbers of {name!r} do not mean the same: {found}"
         our_bits, their_bits = (_image_bits(store, name) for store in pair)
         if our_bits and their_bits and our_bits != their_bits:
             yield [name], f"{name!r} has images of {our_bits} and of {their_bits} bits in {both}, so its scale differs"
     of_files = ((store.path, store.manifest.attrs) for store in pair)
-    if stored and (found := differences(of_files, lambda key: is_setting(key) and key != "offset")[0]):
+    if stored and (found := differences(of_files, is_setting)[0]):
         yield stored, f"the settings of the sources differ: {found}"
     is_logarithm = [any(name.startswith("uns/log1p") for name in store.manifest.arrays) for store in pair]
     if "X" in stored and is_logarithm[0] != is_logarithm[1]:
@@ -194,7 +191,7 @@ def _contradictions(first: Store, other: Store, names: Sequence[str]) -> Iterato
             continue
         along = [field for field in stored if ours.size in first.manifest.fields[field].encoding.shape]
         is_label = along and labels_an_axis(ours) and labels_an_axis(theirs)
-        is_legend = topic_of(posixpath.basename(name)) is Topic.VALUES or in_snake_case(name) in LISTS_OF_NAMES
+        is_legend = is_setting(posixpath.basename(name))
         if (is_label or is_legend) and not same(ours.tolist(), theirs.tolist()):
             yield (
                 [name, *(along or stored)],
