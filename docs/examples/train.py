@@ -26,8 +26,8 @@ def main(folder: Path) -> None:
     make_sources(folder / "raw")
     convert(folder / "raw", folder / "shards", fields=["image", "label:int64"], stats=["image"])
     dataset = ShardDataset(folder / "shards", as_tuple=True)
-    mean, std = dataset.stats["image"]["mean"], dataset.stats["image"]["std"]
-    training, validation = dataset.split([0.75, 0.25], by="segment")
+    training, validation = dataset.split([3, 1], by="segment")  # three files and one
+    mean, std = training.stats["image"]["mean"], training.stats["image"]["std"]
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(256, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))

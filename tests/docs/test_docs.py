@@ -121,7 +121,7 @@ def test_every_layout_gives_the_same_samples_when_linked(tmp_path, monkeypatch):
     for *command, out in commands:
         for datasets, options in ((copies, [f"copied-{out}"]), (links, [f"linked-{out}", "--link"])):
             report = cli_json(*command, *options)
-            datasets.append(ShardDataset(options[0]))
+            datasets.append(ShardDataset(options[0], split="all"))
         linked_fields += len(report["linked"])
     assert linked_fields > len(commands)
     for start in ("fork", "spawn"):

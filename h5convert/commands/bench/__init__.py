@@ -76,7 +76,7 @@ def bench(
         "results": [result._asdict() for result in results],
         "warnings": problems,
         "advice": advice_for(dataset),
-        **conclude(results, out, batch_size, shuffle),
+        **conclude(results, out, batch_size, shuffle, list(dataset.splits)),
     }
 
 

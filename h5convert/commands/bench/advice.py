@@ -1,5 +1,6 @@
 """What the measurements mean, and what else would suit this output."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from h5convert.commands.bench.timing import Result
@@ -14,7 +15,9 @@ _HELPS = 1.2  # a smaller gain is within the noise
 _SAMPLES_IN_A_CHUNK = 4  # from here on, a full shuffle spends most of its time decoding the neighbours
 
 
-def conclude(results: list[Result], out: str, batch_size: int, shuffle: bool | str) -> dict[str, Any]:
+def conclude(
+    results: list[Result], out: str, batch_size: int, shuffle: bool | str, splits: Sequence[str] = ()
+) -> dict[str, Any]:
     """The speedup over the sources, a sentence on it, and the line to paste."""
     best = max((each for each in results if each.loader != BASELINE), key=lambda each: each.samples_per_second)
     baseline = max((each.samples_per_second for each in results if each.loader == BASELINE), default=0)
@@ -25,11 +28,12 @@ def conclude(results: list[Result], out: str, batch_size: int, shuffle: bool | s
         conclusion = f"Conversion did not help here: the shards load at {speedup:.2f} times the speed of the sources."
     else:
         conclusion = f"The shards load {speedup:,.1f} times as fast as the sources, each at its best. Use:"
-    return {"speedup": speedup, "conclusion": conclusion, "loader": f"loader = {_call(best, out, batch_size, shuffle)}"}
+    dataset = f"ShardDataset({out!r}, split={splits[0]!r})" if splits else f"ShardDataset({out!r})"
+    line = f"loader = {_call(best, dataset, batch_size, shuffle)}"
+    return {"speedup": speedup, "conclusion": conclusion, "loader": line}
 
 
-def _call(best: Result, out: str, batch_size: int, shuffle: bool | str) -> str:
-    dataset = f"ShardDataset({out!r})"
+def _call(best: Result, dataset: str, batch_size: int, shuffle: bool | str) -> str:
     if best.loader == OURS:
         workers = f", workers={best.workers}" if best.workers else ""
         return f"ShardLoader({dataset}, batch_size={batch_size}, shuffle={shuffle!r}{workers})"
