@@ -40,7 +40,7 @@ def test_help(command):
 
 def test_a_conversion_tells_the_roles_and_the_result():
     done = invoke(*CONVERT)
-    assert done.stderr == ""
+    assert done.stderr == "read as samples, one for each row\n"
     assert "60 samples in 2 segments from 2 files (1 other file ignored)" in done.stdout
     assert re.search(r"obs/image +uint8 +\(1000\) +field", done.stdout)
     assert re.search(r"classes .* side array", done.stdout)
@@ -84,6 +84,18 @@ def test_quiet_leaves_only_warnings_and_errors():
     for flags, code, start in (((), 2, "error: "), (("--skip-bad",), 0, "warning: ")):
         done = invoke(*CONVERT, "-q", *flags, code=code)
         assert (done.stdout, done.stderr.startswith(start)) == ("", True)
+
+
+def test_a_run_that_is_up_to_date_repeats_the_warnings_of_the_conversion():
+    Path("raw/2.h5").touch()
+    arguments = (*CONVERT, "--root", "obs", "--skip-bad", "-q")
+    first = invoke(*arguments).stderr
+    assert re.search(r"warning: .*2\.h5", first) and re.search(r"warning: .*outside --root", first)
+    assert invoke(*arguments).stderr == invoke(*arguments, "--check").stderr == first
+    with pytest.warns(h5convert.H5ConvertWarning) as caught:
+        report = h5convert.convert("raw", "out", root="obs", skip_bad=True)
+    assert report.up_to_date and "outside --root" in report.warnings[0]
+    assert [f"warning: {each.message}" for each in caught] == first.splitlines()
 
 
 def test_info(out):

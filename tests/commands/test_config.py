@@ -7,6 +7,7 @@ import shutil
 import tomllib
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from support import invoke, published, write
@@ -123,6 +124,82 @@ def test_converting_by_a_config_in_a_folder_with_brackets():
     assert ShardDataset("job [1]/out")[4] == {"x": 4}
     invoke("convert", "--config", "job [1]/job.toml", "-f", "y", "-o", "other")
     assert ShardDataset("other")[4] == {"y": 1}
+
+
+def by_keywords(sources, line):
+    keywords = {key.replace("-", "_"): value for key, value in tomllib.loads(line).items()}
+    convert(sources, "out", **keywords)
+    return ShardDataset("out")
+
+
+def by_config(sources, line):
+    Path("job.toml").write_text(f'sources = {json.dumps(sources)}\nout = "out"\n{line}')
+    invoke("convert", "--config", "job.toml")
+    return ShardDataset("out")
+
+
+in_both_ways = pytest.mark.parametrize("converted", [by_keywords, by_config])
+
+
+@pytest.fixture
+def packed():
+    """A netCDF file that stores 1.5 and 2.5 as 3 and 5."""
+    weather = pytest.importorskip("xarray").Dataset({"rain": ("time", [1.5, 2.5])})
+    weather.to_netcdf("a.nc", encoding={"rain": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}})
+    return "a.nc"
+
+
+@in_both_ways
+@pytest.mark.parametrize(
+    ("line", "rain"),
+    [
+        ("decode = false", [3, 5]),
+        ("no-decode = true", [3, 5]),
+        ("no_decode = false", [1.5, 2.5]),
+        ("decode = true", [1.5, 2.5]),
+    ],
+)
+def test_decoding_is_turned_off_in_either_spelling(packed, converted, line, rain):
+    assert converted(packed, line).column("rain").tolist() == rain
+
+
+@pytest.mark.parametrize(
+    ("line", "flag", "rain"), [("decode = true", "--no-decode", [3, 5]), ("no-decode = true", "--decode", [1.5, 2.5])]
+)
+def test_the_command_overrules_the_config_on_decoding(packed, line, flag, rain):
+    load(line)
+    invoke("convert", packed, "-o", "out", "--config", "job.toml", flag)
+    assert ShardDataset("out").column("rain").tolist() == rain
+
+
+def test_decode_beside_no_decode_is_refused(packed):
+    message = "--decode and --no-decode contradict"
+    assert message in invoke("convert", packed, "-o", "out", "--decode", "--no-decode", code=2).stderr
+    load("decode = true\nno-decode = true")
+    assert message in invoke("convert", packed, "-o", "out", "--config", "job.toml", code=2).stderr
+    with pytest.raises(H5ConvertError, match=message):
+        convert(packed, "out", decode=True, no_decode=True)
+    assert not Path("out").exists()
+
+
+@in_both_ways
+@pytest.mark.parametrize("line", ['accept = "volts"', 'accept = ["volts"]'])
+def test_accept_joins_sources_that_disagree(converted, line):
+    for name, units in {"a.h5": "V", "b.h5": "mV"}.items():
+        with h5py.File(write(name, {"volts": np.arange(3)}), "a") as file:
+            file["volts"].attrs["units"] = units
+    assert "--accept volts" in invoke("convert", "a.h5", "b.h5", "-o", "out", code=2).stderr
+    assert converted(["a.h5", "b.h5"], line).column("volts").tolist() == [0, 1, 2, 0, 1, 2]
+
+
+@in_both_ways
+@pytest.mark.parametrize(
+    ("line", "kept"), [("", []), ('keep = "@scanner"', ["scanner"]), ('keep = ["@*"]', ["patient", "scanner"])]
+)
+def test_keep_names_the_attributes_that_are_stored(converted, line, kept):
+    attrs = {"patient": "Lovelace", "scanner": "Prisma"}
+    write("a.h5", {"x": np.arange(6)}, attrs)
+    assert converted("a.h5", f'fields = "x"\n{line}').attrs == {name: attrs[name] for name in kept}
 
 
 def test_check_in_a_config_decides_the_exit_code():

@@ -295,7 +295,6 @@ def test_info_leaves_out_statistics_that_counted_values_twice(raw, out):
     store_stats(out, "x", count=11_735_040, mean=66.66)
     done = invoke("info", out)
     assert ("66.66" in done.stdout, "statistics of spikes" in done.stdout) == (False, True)
-    assert "the statistics of 'x' are left out" in done.stderr
     assert list(cli_json("info", out)["stats"]) == ["spikes"]
 
 

@@ -1,12 +1,14 @@
 """The files that a transform opens are its dependencies, and its random numbers depend on the seed and the sample."""
 
 import importlib
+import itertools
 import random
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from killing import killed_at
 from support import invoke, write
 
 from h5convert import ShardDataset, convert
@@ -102,6 +104,24 @@ def test_a_file_stays_watched_after_an_update_that_did_not_open_it():
     save_scale(30)
     run()
     assert stored()[99] == 3000
+
+
+@pytest.mark.parametrize("first_source", [X[:100], -X[:100]], ids=["alone", "with a source"])
+def test_a_killed_run_whose_opened_file_changes_ends_as_a_fresh_one(first_source):
+    save_prep("x * factor()", READS["cached"][1])
+    expected = np.append(first_source, X[100:])
+    for step in itertools.count(2, 6):
+        out = f"out{step}"
+        save_scale(2)
+        write("raw/0.h5", {"x": X[:100]})
+        if not killed_at(step, lambda out=out: run(out)):
+            break
+        save_scale(30)
+        if first_source[0] != X[0]:
+            write("raw/0.h5", {"x": first_source})
+        run(out)
+        equal(stored(out), expected * 30, f"killed at step {step}")
+    assert step > 20
 
 
 def test_check_and_the_depfile_name_the_file_that_the_transform_opened():

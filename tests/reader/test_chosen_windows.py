@@ -142,8 +142,8 @@ def test_flags_that_are_no_booleans_are_not_taken_for_indices_in_silence(tmp_pat
     flags = np.array([0, 1, 1, 0, 1, 1], "u1")
     with pytest.raises(H5ConvertError, match=r"astype\(bool\)"):
         Windows(ds, 2, anchors=flags)
-    with pytest.warns(H5ConvertWarning, match=r"astype\(bool\)"):
-        assert ds.select(flags).column("t").tolist() == np.arange(6)[flags].tolist()
+    with pytest.raises(H5ConvertError, match=r"astype\(bool\)"):
+        ds.select(flags)
 
 
 def test_habits_from_other_libraries_get_their_remedy(tmp_path):

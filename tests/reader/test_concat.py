@@ -154,33 +154,73 @@ def test_mistakes_are_named(pair, make, message):
         make(pair[0])
 
 
+def labelled(folder, name, *classes):
+    """A sample of each class, numbered in this order."""
+    enum = h5py.enum_dtype({label: number for number, label in enumerate(classes)}, "i1")
+    return converted(folder, name, {"x": np.ones(len(classes)), "label": np.arange(len(classes)).astype(enum)})
+
+
 def test_enums_are_joined_only_if_they_number_alike(tmp_path):
-    def labelled(name, enum):
-        return converted(tmp_path, name, {"label": np.array([0, 1], h5py.enum_dtype(enum, "i1"))})
-
-    pets = labelled("pets", {"cat": 0, "dog": 1})
-    assert (pets + labelled("more", {"cat": 0, "dog": 1, "eel": 2})).enums == {"label": {"cat": 0, "dog": 1, "eel": 2}}
+    pets = labelled(tmp_path, "pets", "cat", "dog")
+    more = labelled(tmp_path, "more", "cat", "dog", "eel")
+    assert (pets + more).enums == {"label": {"cat": 0, "dog": 1, "eel": 2}}
     with pytest.raises(H5ConvertError, match=r"'dog' is 1 in .*pets and 0 in .*swapped|0 is 'cat' in .*pets"):
-        pets + labelled("swapped", {"dog": 0, "cat": 1})
-    cars = labelled("cars", {"bus": 0, "van": 1})
-    with pytest.raises(H5ConvertError, match=r"0 is 'cat' in .*pets and 'bus' in .*cars"):
+        pets + labelled(tmp_path, "swapped", "dog", "cat")
+    cars = labelled(tmp_path, "cars", "bus", "van")
+    with pytest.raises(H5ConvertError, match=r"0 is 'cat' in .*pets and 'bus' in .*cars.*accept=\['label'\]"):
         pets + cars
-    cars.transform = lambda sample: {"label": sample["label"] + 2}
-    with pytest.warns(H5ConvertWarning, match="transforms renumber"):
-        assert (pets + cars).enums == {}
+    assert Concat([pets, cars], accept=["label"]).enums == {}
     with pytest.warns(H5ConvertWarning, match="names only in .*pets"):
-        pets + converted(tmp_path, "bare", {"label": np.array([0, 1], "i1")})
+        pets + converted(tmp_path, "bare", {"x": np.ones(2), "label": np.array([0, 1], "i1")})
 
 
-def test_other_units_and_other_class_names_are_warned_of(tmp_path):
+def flipped(sample):
+    return sample | {"label": 1 - sample["label"]}
+
+
+@pytest.mark.filterwarnings("error::h5convert.H5ConvertWarning")
+def test_enums_that_a_transform_renumbers_are_joined(tmp_path):
+    pets, swapped = labelled(tmp_path, "pets", "cat", "dog"), labelled(tmp_path, "swapped", "dog", "cat")
+    swapped.transform = flipped
+    both = pets + swapped
+    assert ([sample["label"] for sample in both], both.enums) == ([0, 1, 1, 0], {})
+
+
+NO_RENUMBERING = {
+    "another field": lambda sample: sample | {"x": sample["x"] * 2},
+    "a cast": lambda sample: sample | {"label": np.int64(sample["label"])},
+    "a tuple": lambda sample: (sample["x"], sample["label"]),
+    "another name": lambda sample: {"x": sample["x"], "labels": sample["label"]},
+    "one-hot": lambda sample: sample | {"label": np.eye(2)[sample["label"]]},
+}
+
+
+@pytest.mark.parametrize("transform", NO_RENUMBERING.values(), ids=NO_RENUMBERING)
+def test_a_transform_that_both_datasets_share_does_not_excuse_other_numberings(tmp_path, transform):
+    pets, swapped = labelled(tmp_path, "pets", "cat", "dog"), labelled(tmp_path, "swapped", "dog", "cat")
+    pets.transform = swapped.transform = transform
+    with pytest.raises(H5ConvertError, match="accept"):
+        pets + swapped
+
+
+def test_renumbering_one_dataset_does_not_excuse_another(tmp_path):
+    pets = labelled(tmp_path, "pets", "cat", "dog")
+    mended, forgotten = (labelled(tmp_path, name, "dog", "cat") for name in ("mended", "forgotten"))
+    mended.transform = flipped
+    with pytest.raises(H5ConvertError, match="accept"):
+        Concat([pets, mended, forgotten])
+
+
+def test_other_units_and_other_class_names_are_refused_unless_accepted(tmp_path):
     def measured(name, units, classes):
         with h5py.File(write(tmp_path / f"{name}.h5", {"t": np.zeros((5, 9)), "classes": classes}), "a") as file:
             file["t"].attrs["units"] = units
         convert(tmp_path / f"{name}.h5", tmp_path / name, jobs=1)
         return ShardDataset(tmp_path / name)
 
-    with pytest.warns(H5ConvertWarning) as caught:
-        measured("a", "K", ["cat", "dog"]) + measured("b", "degC", ["dog", "cat"])
-    units, names = (str(each.message) for each in caught)
-    assert "units 'K' and 'degC'" in units
-    assert "'classes' differs" in names
+    parts = [measured("a", "K", ["cat", "dog"]), measured("b", "degC", ["dog", "cat"])]
+    with pytest.raises(H5ConvertError, match=r"""units "K".*units "degC".*accept=\['t'\]"""):
+        Concat(parts, accept="classes")
+    with pytest.raises(H5ConvertError, match=r"'classes'.*differs.*accept=\['classes'\]"):
+        parts[0] + measured("c", "K", ["dog", "cat"])
+    assert len(Concat(parts, accept=["t", "classes"])) == 10

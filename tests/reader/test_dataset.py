@@ -134,11 +134,11 @@ def test_segments_keep_their_numbers_in_a_view(shards):
     ]
 
 
-def test_splits_are_disjoint_and_follow_the_seed(shards):
+def test_exact_splits_are_disjoint_and_follow_the_seed(shards):
     ds = ShardDataset(shards)
 
     def parts(*arguments, **options):
-        return [part.column("y").tolist() for part in ds.split(*arguments, **options)]
+        return [part.column("y").tolist() for part in ds.split(*arguments, stable=False, **options)]
 
     train, test = parts([0.9, 0.1])
     assert (len(test), sorted(train + test)) == (2, list(Y))

@@ -77,6 +77,15 @@ def test_windows_never_step_over_a_gap_in_the_index_of_a_data_frame(tmp_path):
     assert rows_of(Windows(ShardDataset(tmp_path / "out", ["_index"]), 3)) == windows_within([10, 8], 3)
 
 
+def test_windows_that_fit_between_no_two_gaps_are_refused_with_remedies_that_work(tmp_path):
+    ds = weather(tmp_path, pd.bdate_range("2024-01-01", periods=20))
+    assert rows_of(Windows(ds, 5)) == windows_within([5] * 4, 5)
+    with pytest.raises(H5ConvertError, match=r"no window of 6 rows.*gaps.*spacing=False.*spacing=\{"):
+        Windows(ds, 6)
+    for spacing in (False, {"time": (DAY, 3 * DAY)}):
+        assert rows_of(Windows(ds, 6, spacing=spacing)) == windows_within([20], 6)
+
+
 def test_without_spacing_windows_step_over_gaps_in_silence(tmp_path):
     ds = weather(tmp_path, np.concatenate(runs("2020-01-01 2020-06-01", 10, 8)))
     with warnings.catch_warnings(action="error"):

@@ -86,7 +86,7 @@ def test_many_keys_that_share_buckets(tmp_path):
         FILES,
         ["a1.h5", "b2.h5", "c3.h5"],
         ["a1", " b2 ", "south/c3"],
-        ["/data/raw/north/a1.h5", "./north/b2.h5", "raw\\south\\c3.h5"],
+        ["../raw/north/a1.h5", "./north/b2.h5", "raw\\south\\c3.h5"],
     ],
 )
 def test_a_file_goes_by_its_path_name_or_stem(ds, keys):
@@ -178,7 +178,7 @@ def test_joined_fields_serve_wherever_stored_ones_do(ds):
     assert list(ds.fields) == ["image", "_index"]
     assert joined.fields["grid"] == (np.float64, (2, 2))
     assert joined.compute_stats("weight", quantiles=[0.5])["quantiles"] == [3.0]
-    assert [part.column("y").sum() for part in joined.split([0.5, 0.5], stratify="name")] == [9, 9]
+    assert [part.column("y").sum() for part in joined.split([0.5, 0.5], by="row", stratify="name")] == [9, 9]
     assert Windows(joined, {"y": 3, "name": [0]}, pad="zero")[-1]["y"].tolist() == [1, 0, 0]
     assert Patches(joined, (2, 2))[-1]["grid"].tolist() == [[8, 9], [10, 11]]
     assert (joined + joined).column("y").tolist() == [*y, *y]

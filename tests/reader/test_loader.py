@@ -99,13 +99,13 @@ def test_stopping_anywhere_and_going_on_with_other_ranks_loses_and_repeats_nothi
         assert (state["epoch"], state["consumed"]) == (4, 0)
 
 
-def test_a_break_keeps_the_state_but_a_new_pass_starts_from_the_top(ds):
+def test_a_break_keeps_the_state_but_a_new_pass_is_the_next_epoch(ds):
     loader = ShardLoader(ds, 10)
     for step, _ in enumerate(loader):
         if step == 2:
             break
     state = loader.state_dict()
-    assert rows(loader) == sampled(ds)
+    assert rows(loader) == sampled(ds, epoch=1)
     loader.load_state_dict(state)
     assert len(loader) == 11, "frameworks ask once, and use the answer for every epoch"
     assert rows(loader) == sampled(ds)[30:]

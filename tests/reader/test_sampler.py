@@ -2,7 +2,6 @@
 
 import itertools
 import tracemalloc
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 from support import write
 from torch.utils.data import ConcatDataset, DistributedSampler, Subset
 
-from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, ShardSampler, Windows, convert
+from h5convert import H5ConvertError, ShardDataset, ShardSampler, Windows, convert
 
 MODES = [False, True, "block", "segment"]
 LENGTHS = [7, 0, 1, 30, 12, 51]
@@ -38,8 +37,9 @@ def data(request, ds):
 def order(data, shuffle=True, epoch=0, consumed=0, block_size=3, **options):
     sampler = ShardSampler(data, shuffle, block_size=block_size, **options)
     sampler.set_epoch(epoch, consumed)
+    length = len(sampler)
     indices = list(sampler)
-    assert len(indices) == len(sampler)
+    assert len(indices) == length
     return indices
 
 
@@ -167,17 +167,6 @@ def test_a_huge_epoch_starts_without_a_list_of_its_indices():
     tracemalloc.stop()
     assert first == [92130158319, 635643247359, 975320440594]
     assert peak < 20 << 20
-
-
-def test_repeating_a_shuffled_epoch_by_accident_warns(ds):
-    forgetful, told, ordered = ShardSampler(ds), ShardSampler(ds), ShardSampler(ds, shuffle=False)
-    with warnings.catch_warnings(action="error"):
-        first = list(forgetful)
-        for epoch in range(2):
-            told.set_epoch(epoch)
-            list(told), list(ordered)
-    with pytest.warns(H5ConvertWarning, match="set_epoch"):
-        assert list(forgetful) == first
 
 
 @pytest.mark.parametrize(

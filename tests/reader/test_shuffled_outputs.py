@@ -46,10 +46,12 @@ def test_each_sample_keeps_its_origin(outputs, tuning):
     "views",
     [
         lambda ds: [ds.select(file="1.h5"), ds.select(file="[02].h5").select(path="g1")],
-        lambda ds: ds.split([0.7, 0.3], seed=3, by="segment"),
+        lambda ds: ds.split([0.7, 0.3], seed=3, by="segment", stable=False),
         lambda ds: ds.split([0.5, 0.5], by="segment", stratify="_file"),
-        lambda ds: ds.split([0.7, 0.3], stable=True),
-        lambda ds: ds.select(path="g0").split([0.7, 0.3], by="segment", stable=True),
+        lambda ds: ds.split([0.5, 0.5], by="segment", stable=False, stratify="_file"),
+        lambda ds: ds.split([0.7, 0.3], by="row"),
+        lambda ds: ds.split([0.7, 0.3], by="row", stratify="_file"),
+        lambda ds: ds.select(path="g0").split([0.7, 0.3], by="segment"),
     ],
 )
 def test_selections_and_splits_have_the_same_samples(outputs, tuning, views):
@@ -63,7 +65,7 @@ def test_views_keep_the_stored_order(outputs):
     first_half = shuffled.column("y")[:60]
     view = shuffled.select(rows=slice(60), file="0.h5")
     assert view.column("y").tolist() == first_half[first_half < 40].tolist()
-    train, test = shuffled.split([0.9, 0.1])
+    train, test = shuffled.split([0.9, 0.1], by="row")
     assert sorted(members(train) + members(test)) == list(range(120))
 
 

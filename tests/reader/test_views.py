@@ -4,7 +4,6 @@ import hashlib
 import json
 import pickle
 import tracemalloc
-import warnings
 from collections import Counter
 from itertools import pairwise
 
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 from support import write
 
-from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, Windows, convert
+from h5convert import H5ConvertError, ShardDataset, Windows, convert
 from h5convert.format import manifest
 
 EDGES = [0, 40, 41, 41, 300, 310, 700, 1000]
@@ -44,17 +43,21 @@ VIEWS = {
         ds.select(rows=slice(None, None, 3)).select(rows=slice(4, 90)),
         ds.select(rows=slice(None, None, -2)).select(rows=slice(None, None, -5)).select(rows=[3, 1]),
     ],
-    "by row": lambda ds: [*ds.split([0.9, 0.1]), *ds.split([0.2, 0.5, 0.3], seed=7), *ds.split([0, 999, 1], seed=-2)],
-    "by segment": lambda ds: [*ds.split([0.7, 0.3], by="segment"), *ds.split([1, 2, 3], 5, "segment")],
+    "by row": lambda ds: [
+        *ds.split([0.9, 0.1], stable=False),
+        *ds.split([0.2, 0.5, 0.3], seed=7, stable=False),
+        *ds.split([0, 999, 1], seed=-2),
+    ],
+    "by segment": lambda ds: [*ds.split([0.7, 0.3], by="segment", stable=False), *ds.split([1, 2, 3], 5, "segment")],
     "splits of views": lambda ds: [
-        *ds.split([0.9, 0.1])[0].split([0.5, 0.5], 1),
-        *ds.select(rows=slice(None, None, -3)).split([0.25, 0.75], 2),
-        *ds.split([0.5, 0.5])[1].split([0.5, 0.5], 3, "segment"),
+        *ds.split([0.9, 0.1], stable=False)[0].split([0.5, 0.5], 1, stable=False),
+        *ds.select(rows=slice(None, None, -3)).split([0.25, 0.75], 2, stable=False),
+        *ds.split([0.5, 0.5], stable=False)[1].split([0.5, 0.5], 3, "segment", stable=False),
     ],
     "windows": lambda ds: [
         Windows(ds, 4),
         Windows(ds.select(rows=slice(20, 705)), {"y": [-2, 5]}, stride=3),
-        Windows(ds.split([0.5, 0.5], by="segment")[0], 2, pad="edge"),
+        Windows(ds.split([0.5, 0.5], by="segment", stable=False)[0], 2, pad="edge"),
     ],
 }
 
@@ -112,7 +115,7 @@ def test_any_chain_of_selections_agrees_with_numpy(episodes, tuning):
         assert np.repeat(blocks, lengths).tolist() == (expected // 64).tolist()
 
 
-def test_a_split_takes_two_bytes_a_row_and_a_stepped_slice_none(tmp_path):
+def test_a_split_takes_a_few_bytes_a_row_and_a_stepped_slice_none(tmp_path):
     size = 8_000_000
     convert(write(tmp_path / "a.h5", {"y": np.zeros(size, "u1")}), tmp_path / "out", jobs=1)
     ds = ShardDataset(tmp_path / "out")
@@ -125,7 +128,8 @@ def test_a_split_takes_two_bytes_a_row_and_a_stepped_slice_none(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(lambda: ds.split([0.9, 0.1])) < 2 * size
+    assert peak(lambda: ds.split([0.9, 0.1], stable=False)) < 2 * size
+    assert peak(lambda: ds.split([0.9, 0.1])) < 4 * size
     assert peak(lambda: ds.select(rows=slice(0, None, 10))) < 20_000
 
 
@@ -171,10 +175,10 @@ def test_added_files_move_no_sample_of_a_stable_split(tmp_path, by, first, added
         assert set(Counter((name, y // 10) for name, y in before[1]).values()) == {10}
 
 
-def test_a_stable_split_warns_of_a_part_that_comes_out_empty(episodes):
-    with pytest.warns(H5ConvertWarning, match="part 1 of this stable split has no samples"):
-        parts = episodes.split([0.999, 0.001], by="segment", stable=True)
-    assert [len(part) for part in parts] == [1000, 0]
+def test_a_stable_split_with_an_empty_part_is_refused_with_a_remedy_that_works(episodes):
+    with pytest.raises(H5ConvertError, match=r"part 1 of this split would be empty.*stable=False"):
+        episodes.split([0.999, 0.001], by="segment")
+    assert all(episodes.split([0.999, 0.001], by="segment", stable=False))
 
 
 def test_a_stable_split_goes_by_its_seed_and_not_by_the_view(episodes, tuning):
@@ -207,29 +211,67 @@ def classes(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["label", "word", "rare"])
 @pytest.mark.parametrize(("fractions", "sizes"), [([0.9, 0.1], [540, 60]), ([417, 122, 61], [417, 122, 61])])
-def test_a_stratified_split_divides_each_value_as_the_whole(classes, name, fractions, sizes):
-    parts = classes.split(fractions, stratify=name)
+def test_an_exact_stratified_split_divides_each_value_as_the_whole(classes, name, fractions, sizes):
+    options = {"by": "row", "stable": False, "stratify": name}
+    parts = classes.split(fractions, **options)
     assert [len(part) for part in parts] == sizes
     assert sorted(row for part in parts for row in members(part)) == list(range(600))
     for part in parts:
         own = Counter(list(part.column(name)))
         for value, count in Counter(list(classes.column(name))).items():
             assert abs(own[value] - count * len(part) / 600) <= 1
-    assert members(parts[1]) != members(classes.split(fractions, seed=1, stratify=name)[1])
+    assert members(parts[1]) != members(classes.split(fractions, seed=1, **options)[1])
 
 
-def test_segments_are_stratified_whole(classes):
-    train, test = classes.split([0.8, 0.2], by="segment", stratify="task")
+@pytest.mark.parametrize("name", ["label", "word", "rare"])
+def test_a_stable_stratified_split_divides_each_value_of_a_file_as_the_whole(classes, name):
+    train, test = classes.split([0.9, 0.1], by="row", stratify=name)
+    assert sorted(members(train) + members(test)) == list(range(600))
+    own = Counter(list(test.column(name)))
+    assert all(abs(own[value] - count / 10) < 1 for value, count in Counter(list(classes.column(name))).items())
+
+
+def test_a_stable_stratified_split_gives_each_part_each_class_or_is_refused(tmp_path):
+    for number in range(12):
+        write(tmp_path / f"raw/{number}.h5", {"label": np.full(5, number % 3)})
+    convert(tmp_path / "raw", tmp_path / "out", root="/")
+    ds = ShardDataset(tmp_path / "out")
+
+    def classes_of_parts(**options):
+        parts = ds.split([0.75, 0.25], by="segment", stratify="label", **options)
+        return [set(part.column("label").tolist()) for part in parts]
+
+    refused = 0
+    for seed in range(12):
+        try:
+            assert classes_of_parts(seed=seed) == [{0, 1, 2}] * 2
+        except H5ConvertError as refusal:
+            assert "stratify" in str(refusal) and "stable=False" in str(refusal)
+            assert classes_of_parts(seed=seed, stable=False) == [{0, 1, 2}] * 2
+            refused += 1
+    assert 0 < refused < 12
+
+
+@pytest.mark.parametrize("stable", [True, False])
+def test_segments_are_stratified_whole(classes, stable):
+    train, test = classes.split([0.8, 0.2], by="segment", stable=stable, stratify="task")
     assert Counter(test.column("task").tolist()) == {0: 80, 1: 20, 2: 20}
     assert not set(train.column("_segment")) & set(test.column("_segment"))
-    assert hashed([members(test), members(classes.split([0.8, 0.2], stratify="label")[1])]) == "0a13b8361d8ccc4c"
+
+
+def test_exact_stratified_splits_have_the_members_that_the_release_gave(classes):
+    tests = [
+        classes.split([0.8, 0.2], by=by, stable=False, stratify=name)[1]
+        for by, name in (("segment", "task"), ("row", "label"))
+    ]
+    assert hashed(list(map(members, tests))) == "0a13b8361d8ccc4c"
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"fractions": [500, 100], "stable": True}, "no exact counts"),
-        ({"stable": True, "stratify": "label"}, "stable=True alone"),
+        ({"by": "rows"}, '"row" or "segment"'),
         ({"stratify": "pair"}, "one number or text"),
         ({"stratify": "lable"}, "label"),
         ({"stratify": "label", "by": "segment"}, "a.h5.*several values"),
@@ -237,7 +279,7 @@ def test_segments_are_stratified_whole(classes):
 )
 def test_a_split_that_cannot_be_made_is_refused(classes, options, message):
     with pytest.raises(H5ConvertError, match=message):
-        classes.split(**{"fractions": [0.5, 0.5]} | options)
+        classes.split(**{"fractions": [0.5, 0.5], "by": "row"} | options)
 
 
 def numpy_stats(values, axis=None):
@@ -296,31 +338,16 @@ def test_lengths_read_no_values(tmp_path):
     assert (ds.lengths("runs").tolist(), ds.lengths("text").tolist()) == ([3, 0, 5], [2, 0, 3])
 
 
-@pytest.fixture
-def with_stats(tmp_path):
-    images = np.random.default_rng(0).integers(0, 256, (10, 3, 4), np.uint8)
-    source = write(tmp_path / "a.h5", {"x": images, "y": np.arange(10)})
-    convert(source, tmp_path / "out", stats=["x:0", "y"], jobs=1)
-    return tmp_path / "out", images
-
-
-def test_a_view_warns_that_stats_is_of_the_whole_output(with_stats):
-    ds = ShardDataset(with_stats[0])
-    with warnings.catch_warnings(action="error"):
-        whole = ds.stats
-    with pytest.warns(H5ConvertWarning, match="whole output.*compute_stats"):
-        assert ds.split([0.5, 0.5])[0].stats == whole
-
-
-def test_statistics_that_counted_values_twice_are_recomputed(with_stats):
-    out, images = with_stats
+def test_statistics_that_counted_values_twice_are_left_out(tmp_path):
+    images, out = np.random.default_rng(0).integers(0, 256, (10, 3, 4), np.uint8), tmp_path / "out"
+    convert(write(tmp_path / "a.h5", {"x": images, "y": np.arange(10)}), out, stats=["x:0", "y"], jobs=1)
     spoiled = manifest.load(str(out))
     spoiled.stats["x"] |= {"count": [90, 90, 90], "mean": [66.0, 66.0, 66.0]}
     (out / "manifest.json").write_text(spoiled.dumps())
-    with pytest.warns(H5ConvertWarning, match="'x' count some values several times.*convert"):
-        stats = ShardDataset(out).stats
-    assert_stats(stats["x"], numpy_stats(images, 0))
-    assert_stats(stats["y"], numpy_stats(np.arange(10)))
+    ds = ShardDataset(out)
+    assert list(ds.stats) == ["y"]
+    assert_stats(ds.stats["y"], numpy_stats(np.arange(10)))
+    assert_stats(ds.compute_stats("x", 0), numpy_stats(images, 0))
 
 
 @pytest.mark.parametrize("table", ["segments", "roots/values", "sources/offsets"])

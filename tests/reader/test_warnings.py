@@ -134,18 +134,12 @@ def days(*gaps):
     return [first + np.arange(10) for first in firsts]
 
 
-def test_windows_name_a_gap_in_time_that_they_cross(weather):
+def test_windows_count_the_runs_between_gaps_that_are_too_short(weather):
     ds = weather(*days(18, 1, 709))
-    assert "709 days" in told(lambda: Windows(ds, 4, cross_segments=True))
-    assert "709 days" in told(lambda: Windows(ds, {"rain": [-1, 0]}, cross_segments=True))
-    assert "18 days" in told(lambda: Windows(ds.select(rows=slice(30)), 4, cross_segments=True))
-    assert not told(lambda: Windows(ds.select(rows=slice(10, 30)), 4, cross_segments=True))
-    assert not told(lambda: Windows(ds, 4))
-
-
-def test_windows_name_a_gap_inside_a_segment(weather):
-    ds = weather(np.concatenate(days(709)))
-    assert "709 days" in told(lambda: Windows(ds, 4))
+    assert not told(lambda: Windows(ds, 10, cross_segments=True))
+    assert "2 of 3 runs between gaps" in told(lambda: Windows(ds, 11, cross_segments=True))
+    assert "1 of 2 runs between gaps" in told(lambda: Windows(ds.select(rows=slice(30)), 11, cross_segments=True))
+    assert not told(lambda: Windows(ds.select(rows=slice(10, 30)), 11, cross_segments=True))
 
 
 @pytest.mark.parametrize("unit", ["D", "M"], ids=["daily", "monthly"])

@@ -151,11 +151,12 @@ def test_a_new_transform_reaches_the_workers(shards):
 
 def test_abandoned_passes_and_two_at_once(shards, tuning):
     ds = ShardDataset(shards, transform=augment)
-    expected = plain(list(ShardLoader(ds, 4, threads=0)))
+    in_this_thread = ShardLoader(ds, 4, threads=0)
+    epochs = [plain(list(in_this_thread)) for _ in range(5)]
     loader = ShardLoader(ds, 4, workers=2)
-    for steps in (1, 3, 2):
-        assert plain(list(itertools.islice(loader, steps))) == expected[:steps]
-    assert plain(list(zip(loader, loader, strict=True))) == [[batch, batch] for batch in expected]
+    for epoch, steps in enumerate((1, 3, 2)):
+        assert plain(list(itertools.islice(loader, steps))) == epochs[epoch][:steps]
+    assert plain(list(zip(loader, loader, strict=True))) == list(map(list, zip(*epochs[3:], strict=True)))
 
 
 def test_the_global_generators_are_seeded_for_each_batch(shards):
