@@ -151,7 +151,7 @@ def test_300_sources_and_shards_with_64_descriptors(tmp_path):
     for number in range(300):
         write(tmp_path / f"raw/{number}.h5", {"x": np.full((1, 8), number)})
     for name in ("out", "out.zarr"):
-        cli("convert", "raw", "-o", name, "--shard-size", "64", cwd=tmp_path, preexec_fn=few_descriptors)
+        cli("convert", "raw", "-o", name, "--root", "/", "--shard-size", "64", cwd=tmp_path, preexec_fn=few_descriptors)
     script = """
 from torch.utils.data import DataLoader
 from h5convert import ShardDataset, ShardLoader

@@ -1,13 +1,13 @@
-"""Sparse, shuffled and transformed outputs open in every later release. Never regenerate those in outputs/2."""
+"""Sparse, shuffled, transformed and split outputs open in every later release. Never regenerate those in outputs/2."""
 
 import json
 
 import h5py
 import numpy as np
 import pytest
-from support import REPOSITORY, published
+from support import REPOSITORY, cli_json, published
 
-from h5convert import ShardDataset, convert
+from h5convert import H5ConvertError, ShardDataset, convert
 
 OUTPUTS = REPOSITORY / "tests/outputs/2"
 LENGTHS = [4, 1, 5]  # of the files
@@ -30,7 +30,9 @@ OPTIONS = {
     "sparse-zstd": COMMON | {"format": "zarr", "chunk_size": 24},
     "shuffled": COMMON | {"shuffle": True, "seed": 1},
     "transformed": COMMON | {"transform": "test_feature_outputs:prepare"},
+    "splits": COMMON | {"fields": ["label"]},
 }
+SPLIT_FILES = {"train": "train.h5", "test": "test.h5", "other": "extra.h5"}  # what "splits" called 0.h5, 1.h5 and 2.h5
 
 
 def write_sources(folder):
@@ -59,6 +61,7 @@ def test_each_lists_the_features_that_a_reader_must_know():
         "sparse-zstd": (2, ["sparse"]),
         "shuffled": (2, ["shuffled", "sparse"]),
         "transformed": (1, None),
+        "splits": (2, ["splits"]),
     }
 
 
@@ -79,6 +82,19 @@ def test_a_transformed_output_reads_whole():
     expected = [prepare({"label": label, "text": text}) for label, text in zip(LABEL, TEXT, strict=True)]
     np.testing.assert_equal([dict(ds[row]) for row in range(len(ds))], expected)
     np.testing.assert_array_equal(ds.column("_segment"), FILE)
+
+
+def test_an_output_with_splits_reads_whole_and_by_split():
+    out = OUTPUTS / "splits"
+    whole = ShardDataset(out, split="all")
+    np.testing.assert_array_equal(whole.column("label"), LABEL, strict=True)
+    assert whole.splits == dict(zip(SPLIT_FILES, LENGTHS, strict=True))
+    assert [segment.file for segment in whole.segments] == list(SPLIT_FILES.values())
+    for number, split in enumerate(SPLIT_FILES):
+        np.testing.assert_array_equal(ShardDataset(out, split=split).column("label"), LABEL[number == FILE])
+    with pytest.raises(H5ConvertError, match=r"train.*test.*other"):
+        ShardDataset(out)
+    assert cli_json("verify", out)["ok"]
 
 
 def test_numpy_alone_reads_a_sparse_and_shuffled_output():
@@ -108,7 +124,7 @@ def test_numpy_alone_reads_a_sparse_and_shuffled_output():
 @pytest.mark.parametrize("name", ["sparse-npy", "shuffled"])
 def test_the_same_sources_still_give_the_same_shards(tmp_path, name):
     write_sources(tmp_path / "raw")
-    convert(tmp_path / "raw", tmp_path / "out", **OPTIONS[name])
+    convert(tmp_path / "raw", tmp_path / "out", keep="@*", **OPTIONS[name])
     now, then = published(tmp_path / "out"), published(OUTPUTS / name)
     del now["manifest.json"], then["manifest.json"]
     assert now == then

@@ -12,7 +12,7 @@ import xarray
 import zarr
 from support import published, write
 
-from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
+from h5convert import H5ConvertError, ShardDataset, convert
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -150,10 +150,10 @@ def test_a_ragged_field_is_values_and_an_index(tmp_path, read):
 
 def test_xarray_opens_fields_of_every_length_together(tmp_path):
     for number in range(2):
-        datasets = {"x": np.zeros((5, 2)), "sample": np.arange(5), "names": ["a"] * (number + 1), "none": np.zeros(0)}
+        datasets = {"x": np.zeros((5, 2)), "sample": np.arange(5), "words": ["a"] * (number + 1), "none": np.zeros(0)}
         write(tmp_path / f"raw/{number}.h5", datasets, {"label": number})
     fields = ["x", "sample", "label=@label"]
-    convert(tmp_path / "raw", tmp_path / "out.zarr", fields=fields, keep=["names", "none"], jobs=1)
+    convert(tmp_path / "raw", tmp_path / "out.zarr", fields=fields, keep=["words", "none"], jobs=1)
     tree = xarray.open_datatree(tmp_path / "out.zarr", engine="zarr").load()
     assert (tree["x"].shape, tree["label"].to_numpy().tolist()) == ((10, 2), [0, 1])
 
@@ -187,17 +187,16 @@ def test_the_settings_of_zarr_in_the_calling_program_change_nothing(source, tmp_
     assert published(tmp_path / "configured.zarr") == published(tmp_path / "plain.zarr")
 
 
-def test_a_zarr_index_that_dwarfs_the_data_is_never_held_in_memory(tmp_path):
+def test_a_shard_size_that_dwarfs_the_data_costs_neither_disk_nor_memory(tmp_path):
     values = np.arange(170, dtype="u1")
     source = write(tmp_path / "a.h5", {"x": values})
     tracemalloc.start()
     try:
-        with pytest.warns(H5ConvertWarning, match="smaller --shard-size"):
-            convert(source, tmp_path / "out.zarr", shard_size="32GiB", jobs=1)
+        assert convert(source, tmp_path / "out.zarr", shard_size="32GiB", jobs=1).warnings == []
         assert_native_copy(ShardDataset(tmp_path / "out.zarr").column("x"), values)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert (tmp_path / "out.zarr/x/c/0").stat().st_size > 32 << 20
+    assert (tmp_path / "out.zarr/x/c/0").stat().st_size < 1 << 10
     assert peak < 12 << 20
     assert_native_copy(by_tensorstore(tmp_path / "out.zarr", "x"), values)

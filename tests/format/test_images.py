@@ -15,7 +15,7 @@ from PIL import Image
 from support import cli_json, invoke, write
 from torch.utils.data import DataLoader
 
-from h5convert import H5ConvertError, Patches, ShardDataset, ShardLoader, Windows, convert, pad_collate
+from h5convert import Concat, H5ConvertError, Patches, ShardDataset, ShardLoader, Windows, convert, pad_collate
 from h5convert.format import images
 
 # The format, the mode that is saved, the mode that it shows, and Pillow's options.
@@ -384,11 +384,15 @@ def test_an_empty_sample_cannot_be_encoded(tmp_path):
         convert(source, tmp_path / "out", root="all/*", sample="segment", ragged=True, codec="data=png")
 
 
-def test_joining_8_bits_to_16_warns(tmp_path, rng):
-    for kind in ("grey png", "16 bits"):
+def test_joining_8_bits_to_16_is_refused_unless_accepted(tmp_path, rng):
+    kinds = ("grey png", "16 bits")
+    for kind in kinds:
         convert(save(tmp_path / f"{kind}.h5", [encoded(rng, kind=kind)]), tmp_path / kind, fields="x:image")
-    with pytest.warns(UserWarning, match="of 8 and of 16 bits"):
-        ShardDataset(tmp_path / "grey png") + ShardDataset(tmp_path / "16 bits")
+    narrow, wide = (ShardDataset(tmp_path / kind) for kind in kinds)
+    with pytest.raises(H5ConvertError, match=r"of 8 and of 16 bits.*accept=\['x'\]"):
+        narrow + wide
+    joined = Concat([narrow, wide], accept=["x"])
+    np.testing.assert_equal([sample["x"] for sample in joined], [narrow[0]["x"], wide[0]["x"]])
 
 
 def test_inspect_foresees_the_size_of_values_of_any_length(tmp_path, rng):

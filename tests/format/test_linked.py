@@ -87,6 +87,7 @@ def test_linked_and_copied_values_equal_those_of_h5py(tmp_path, tuning, seed):
         options = {
             "fields": [f"{name}[{','.join(crop)}]" for name, crop in crops.items()],
             "ragged": is_ragged,
+            "accept": "a",  # rows that were never written
             **({"sample": "segment"} if axis is None else {"axis": axis}),
         }
         report = convert(folder / "raw", folder / "linked", link=True, **options)

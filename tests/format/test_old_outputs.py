@@ -86,6 +86,7 @@ def test_it_reads_whole_and_verifies(old):
 
 def test_it_can_be_converted_over(old, tmp_path):
     write_sources(tmp_path / "raw")
-    convert(tmp_path / "raw", out := shutil.copytree(old, tmp_path / "out"), **OPTIONS)
+    out = shutil.copytree(old, tmp_path / "out")
+    convert(tmp_path / "raw", out, **OPTIONS | {"keep": [*OPTIONS["keep"], "@*"]})
     assert_whole(out)
     assert not list(out.rglob("zarr.json"))

@@ -100,13 +100,15 @@ def test_the_categoricals_of_a_pandas_table_are_numbered_too(tmp_path):
     assert ds.enums["kind"] == {"x": 0, "y": 1, "z": 2}
 
 
+@pytest.mark.parametrize("field", ["n", "n/values"])
 @pytest.mark.parametrize("masked", [0, 2])
-def test_masked_values_are_not_given_in_silence(tmp_path, masked, tuning):
-    source = write(tmp_path / "a.h5", {"n/values": np.arange(8), "n/mask": np.arange(8) >= 8 - masked})
+def test_masked_values_are_nan(tmp_path, masked, field, tuning):
+    values, mask = np.arange(8), np.arange(8) >= 8 - masked
+    source = write(tmp_path / "a.h5", {"n/values": values, "n/mask": mask})
     with h5py.File(source, "a") as file:
         file["n"].attrs["encoding-type"] = "nullable-integer"
 
-    report = convert(source, tmp_path / "out", fields="n/values", jobs=1)
+    assert convert(source, tmp_path / "out", fields=field, jobs=1).warnings == []
 
-    assert len(report.warnings) == bool(masked)
-    assert all("2 of its values are missing" in each and "/n/mask" in each for each in report.warnings)
+    expected = np.ma.array(values, "f8", mask=mask).filled(np.nan)
+    np.testing.assert_array_equal(ShardDataset(tmp_path / "out").column(field), expected, strict=True)

@@ -81,21 +81,36 @@ def two_days(folder):
         write_variables(folder / f"{day}.nc", {"t": (np.array([2, 4], "i2"), packing), "time": time})
 
 
-def test_files_that_are_packed_differently_are_named(tmp_path):
+def test_files_that_are_packed_differently_are_refused_with_the_option_that_reconciles_them(tmp_path):
+    two_days(tmp_path)
+
+    with pytest.raises(H5ConvertError, match=r"(?s)1\.nc.*add_offset.*2\.nc.*--accept t --accept time") as refusal:
+        convert(tmp_path, tmp_path / "out", root="/", jobs=1)
+
+    assert "--decode" in str(refusal.value)
+
+
+def test_files_that_are_packed_differently_stay_packed_if_accepted(tmp_path):
+    two_days(tmp_path)
+
+    convert(tmp_path, tmp_path / "out", root="/", accept=["t", "time"], jobs=1)
+
+    assert ShardDataset(tmp_path / "out").column("t").tolist() == [2, 4, 2, 4]
+
+
+def test_values_that_stay_packed_are_told_of(tmp_path):
     two_days(tmp_path)
     listener = Notes()
 
-    report = convert(tmp_path, tmp_path / "out", root="/", listener=listener, jobs=1)
+    convert(tmp_path / "1.nc", tmp_path / "out", root="/", listener=listener, jobs=1)
 
-    assert ShardDataset(tmp_path / "out").column("t").tolist() == [2, 4, 2, 4]
-    assert len(report.warnings) == 2
-    assert all(word in warning for warning in report.warnings for word in ("1.nc", "2.nc", "--decode"))
-    assert any("'t' are packed" in note for note in listener.notes)
+    assert ShardDataset(tmp_path / "out").column("t").tolist() == [2, 4]
+    assert any("'t'" in note and "--decode" in note for note in listener.notes)
 
 
 def test_each_file_is_decoded_by_its_own_attributes(tmp_path):
     two_days(tmp_path)
-    convert(tmp_path, tmp_path / "out", fields=["t:float64", "time"], jobs=1)
+    convert(tmp_path, tmp_path / "out", fields=["t:float64", "time"], accept=["t", "time"], jobs=1)
 
     report = convert(tmp_path, tmp_path / "out", fields=["t:float64", "time"], decode=True, jobs=1)
 
@@ -110,9 +125,8 @@ def test_decoding_does_not_hide_units_that_differ(tmp_path):
     for name, units in (("a", "K"), ("b", "degC")):
         write_variables(tmp_path / f"{name}.nc", {"t": (np.arange(2), {"units": units, "scale_factor": 2.0})})
 
-    (warning,) = convert(tmp_path, tmp_path / "out", fields="t", decode=True, jobs=1).warnings
-
-    assert all(word in warning for word in ("a.nc", "b.nc", '"K"', '"degC"'))
+    with pytest.raises(H5ConvertError, match=r'a\.nc.*"K".*b\.nc.*"degC".*--accept t$'):
+        convert(tmp_path, tmp_path / "out", fields="t", decode=True, jobs=1)
 
 
 @pytest.mark.parametrize(
@@ -156,8 +170,8 @@ def test_the_bookkeeping_of_dimension_scales_goes_without_a_word(tmp_path):
 
 def test_only_unusual_times_need_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "xarray", None)
-    usual = write_variables(tmp_path / "a.nc", {"time": (np.arange(3), {"units": "hours since 1971-01-01 00:00:00.0"})})
-    odd = write_variables(tmp_path / "b.nc", {"time": (np.arange(3), {"units": "hours since 1971-1-1"})})
+    usual = write_variables(tmp_path / "a.nc", {"time": (np.arange(3), {"units": "hours since 1971-1-1 0:00:00.0"})})
+    odd = write_variables(tmp_path / "b.nc", {"time": (np.arange(3), {"units": "hours since 1971-1-1 00:00 -06:00"})})
 
     convert(usual, tmp_path / "out", fields="time", decode=True)
     assert ShardDataset(tmp_path / "out")[2]["time"] == np.datetime64("1971-01-01T02")

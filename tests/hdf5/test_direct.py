@@ -47,6 +47,11 @@ def assert_converts_to(source, expected, **options):
     np.testing.assert_array_equal(converted(source, **options).column("x"), expected, strict=True)
 
 
+def assert_never_written(source, rows):
+    with pytest.raises(H5ConvertError, match=f"/x: {len(rows)} samples from row {rows.start} on were never written"):
+        converted(source)
+
+
 def filtered(*names):
     plist = h5p.create(h5p.DATASET_CREATE)
     for method, *arguments in map(FILTERS.get, names):
@@ -67,7 +72,7 @@ def test_wrong_chunk_coordinates_that_are_all_in_bounds(source):
     expected[:, :2] = VALUES[:4, :2]
     with h5py.File(source, "w", libver="latest") as file:
         file.create_dataset("x", (4, 8), "i4", chunks=(2, 2), maxshape=(4, None))[:, :2] = expected[:, :2]
-    with pytest.warns(H5ConvertWarning, match="6 of 8 chunks"):
+    with pytest.warns(H5ConvertWarning, match="/x: some of its values were never written"):
         assert_converts_to(source, expected)
 
 
@@ -90,8 +95,8 @@ def test_addresses_behind_a_user_block(source, layout, prepended):
 def test_a_never_written_dataset_behind_a_user_block(source):
     with h5py.File(source, "w", userblock_size=512) as file:
         file.create_dataset("x", (20,), "i4", fillvalue=7)
-    with pytest.warns(H5ConvertWarning, match="never written"):
-        assert_converts_to(source, np.full(20, 7, "i4"))
+    assert_never_written(source, range(20))
+    assert_converts_to(source, np.full(20, 7, "i4"), accept="x")
 
 
 @pytest.mark.parametrize("order", [o for n in (1, 2, 3) for o in itertools.permutations(FILTERS, n)], ids="-".join)
@@ -212,16 +217,16 @@ def test_unwritten_chunks_read_as_the_fill_value(source, compression, chunks):
     with h5py.File(source, "w") as file:
         dataset = file.create_dataset("x", VALUES.shape, ">i4", chunks=chunks, compression=compression, fillvalue=-5)
         dataset[: chunks[0]] = VALUES[: chunks[0]]
-    with pytest.warns(H5ConvertWarning, match="/x: (6 of 9|28 of 32) chunks were never written"):
-        assert_converts_to(source, expected)
+    assert_never_written(source, range(chunks[0], len(VALUES)))
+    assert_converts_to(source, expected, accept="x")
 
 
 @pytest.mark.parametrize("fill", ["", "n/a"])
 def test_unwritten_chunks_of_text_read_as_the_fill_value(source, fill):
     with h5py.File(source, "w") as file:
         file.create_dataset("x", (5,), h5py.string_dtype(), chunks=(2,), fillvalue=fill)[0] = "a"
-    with pytest.warns(H5ConvertWarning, match="2 of 3 chunks"):
-        assert converted(source).column("x") == ["a", fill, fill, fill, fill]
+    assert converted(source, accept="x").column("x") == ["a", fill, fill, fill, fill]
+    assert_never_written(source, range(1, 5))
 
 
 def test_unwritten_chunks_without_a_fill_read_as_zeros_and_not_as_old_memory(source):
@@ -229,8 +234,8 @@ def test_unwritten_chunks_without_a_fill_read_as_zeros_and_not_as_old_memory(sou
     expected[:8] = 9
     with h5py.File(source, "w") as file:
         file.create_dataset("x", expected.shape, "i4", chunks=(1, 1 << 16), fillvalue=7, fill_time="never")[:8] = 9
-    with pytest.warns(H5ConvertWarning, match="8 of 16 chunks"):
-        assert_converts_to(source, expected)
+    assert_never_written(source, range(8, 16))
+    assert_converts_to(source, expected, accept="x")
 
 
 @pytest.mark.parametrize("layout", [{}, {"chunks": (8, 4), "compression": "gzip"}, {"chunks": (3, 3)}], ids=str)

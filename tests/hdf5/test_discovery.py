@@ -40,12 +40,12 @@ def test_sources_in_the_order_of_a_shell_get_the_right_partners(find):
     assert not found.warnings
 
 
-def test_a_pairing_that_the_names_do_not_confirm_is_told(find, tmp_path):
+def test_partners_without_a_common_key_need_sources_in_natural_order(find, tmp_path):
     for day, name in {1: "a", 2: "b", 10: "c"}.items():
         (tmp_path / f"z/z_{day}.h5").rename(tmp_path / f"z/z_{name}.h5")
-    found = find(["t/t_2.h5", "t/t_1.h5", "t/t_10.h5"], "z=z/*.h5::z")
-    assert stems(found.partners["z/*.h5"]) == ["z_a", "z_b", "z_c"]
-    assert "t_2.h5 is paired with" in found.warnings[0]
+    with pytest.raises(H5ConvertError, match=r"not in natural order.*t_2\.h5 would be paired with .*z_a\.h5"):
+        find(["t/t_2.h5", "t/t_1.h5", "t/t_10.h5"], "z=z/*.h5::z")
+    assert stems(find(["t"], "z=z/*.h5::z").partners["z/*.h5"]) == ["z_a", "z_b", "z_c"]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_too_few_partners_are_refused(find, glob, message):
 
 def test_a_source_that_is_left_out_takes_its_partner_along(find):
     found = find(["t"], "z=z/*.h5::z")
-    assert stems(found.without({found.files[1]}).partners["z/*.h5"]) == ["z_1", "z_10"]
+    assert stems(found.only(found.files[::2]).partners["z/*.h5"]) == ["z_1", "z_10"]
 
 
 def test_a_file_with_brackets_in_its_name_is_no_glob(find, tmp_path):

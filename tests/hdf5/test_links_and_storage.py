@@ -127,10 +127,17 @@ def test_a_virtual_dataset_that_maps_itself_is_refused(source):
     assert_refused(source, "in a circle")
 
 
-def test_a_gap_in_a_virtual_dataset_is_fill_with_a_warning(virtual):
+def test_rows_without_a_virtual_source_are_refused_unless_cropped_or_accepted(virtual):
     write_virtual(virtual, (8, 5), [(np.s_[:6], "top.h5")])
-    with pytest.warns(H5ConvertWarning, match="10 values have no virtual source"):
-        assert_converts_to(virtual, np.vstack([VALUES[:6], np.full((2, 5), -1, "i4")]))
+    assert_refused(virtual, r"/x: 2 samples from row 6 on were never written.*-f 'x\[:6\]'.*--accept x")
+    assert_converts_to(virtual, VALUES[:6], fields="x[:6]")
+    assert_converts_to(virtual, np.vstack([VALUES[:6], np.full((2, 5), -1, "i4")]), accept="x")
+
+
+def test_columns_without_a_virtual_source_are_fill_with_a_warning(virtual):
+    write_virtual(virtual, (6, 7), [(np.s_[:, :5], "top.h5")])
+    with pytest.warns(H5ConvertWarning, match="/x: some of its values were never written"):
+        assert_converts_to(virtual, np.hstack([VALUES[:6], np.full((6, 2), -1, "i4")]))
 
 
 def write_numbered(path, rows):

@@ -192,12 +192,24 @@ def test_the_spool_keeps_its_budget_and_is_gone_afterwards(s3, bucket, raw, tmp_
     np.testing.assert_array_equal(ShardDataset(tmp_path / "out").column("x"), values.reshape(-1, 8192))
 
 
-def test_unwritten_chunks_are_told(s3, bucket, raw, tmp_path, either_way):
+def test_rows_that_were_never_written_are_refused_unless_cropped_or_accepted(s3, bucket, raw, tmp_path, either_way):
     with h5py.File(raw / "a.h5", "w") as file:
         file.create_dataset("x", (4000, 1024), "u1", chunks=(1, 1024))[:3000] = noise(3000, 1024)
+        expected = file["x"][()]
     s3.upload(raw, bucket)
-    with pytest.warns(H5ConvertWarning, match="never written"):
-        assert not column(bucket, tmp_path / "out")[3000:].any()
+    with pytest.raises(H5ConvertError, match=r"/x: 1,000 samples from row 3,000 on were never written.*x\[:3000\]"):
+        convert(bucket, tmp_path / "out", jobs=1)
+    np.testing.assert_array_equal(column(bucket, tmp_path / "out", fields="x[:3000]"), expected[:3000])
+    np.testing.assert_array_equal(column(bucket, tmp_path / "out", accept="x"), expected)
+
+
+def test_a_gap_amid_the_rows_is_refused(s3, bucket, raw, tmp_path, either_way):
+    with h5py.File(raw / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", (4000, 1024), "u1", chunks=(1, 1024))
+        dataset[:1000] = dataset[3000:] = noise(1000, 1024)
+    s3.upload(raw, bucket)
+    with pytest.raises(H5ConvertError, match="never written"):
+        convert(bucket, tmp_path / "out", jobs=1)
 
 
 def test_external_links_resolve_beside_their_object(s3, bucket, raw, tmp_path, monkeypatch, either_way):

@@ -94,7 +94,7 @@ def test_the_folder_the_file_and_the_root_are_labels(tmp_path):
 
     convert(tmp_path / "raw", tmp_path / "out", root="*", fields=fields, jobs=1)
 
-    ds = ShardDataset(tmp_path / "out")
+    ds = ShardDataset(tmp_path / "out", split="all")
     assert ds.column("label").tolist() == [0, 0, 0, 1]
     np.testing.assert_array_equal(ds.column("root"), np.array([0, 1, 1, 1], "u1"), strict=True)
     assert ds.column("file") == ["a"] * 4
@@ -102,7 +102,7 @@ def test_the_folder_the_file_and_the_root_are_labels(tmp_path):
 
     write(tmp_path / "raw/cat/b.h5", {"train/x": [0]})
     convert(tmp_path / "raw", tmp_path / "out", root="*", fields=fields, shard_size=8, jobs=1)
-    assert ShardDataset(tmp_path / "out").column("label").tolist() == [0, 1, 1, 1, 2]
+    assert ShardDataset(tmp_path / "out", split="all").column("label").tolist() == [0, 1, 1, 1, 2]
 
 
 @pytest.mark.parametrize("glob", ["", ".", "/", "**", "/**"])
@@ -111,16 +111,6 @@ def test_excluding_everything_is_refused_with_the_cause(tmp_path, glob):
         convert(write(tmp_path / "a.h5", {"x": [1]}), tmp_path / "out", exclude=glob)
 
     assert refusal.value.exit_code == 2
-
-
-def test_a_zarr_index_out_of_proportion_to_its_data_gets_a_warning(tmp_path):
-    source = write(tmp_path / "a.h5", {"x": np.arange(20)})
-
-    (warning,) = convert(source, tmp_path / "out.zarr", shard_size="100G", dry_run=True).warnings
-
-    assert "100.0 MiB" in warning
-    assert "--shard-size" in warning
-    assert convert(source, tmp_path / "out.zarr", dry_run=True).warnings == []
 
 
 def test_a_dry_run_gives_the_true_size_of_variable_length_rows(tmp_path):

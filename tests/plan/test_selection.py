@@ -53,6 +53,7 @@ SELECTIONS = {
     "a dot": ([{"a": [1, 2], "b": [3]}], {"root": "*", "fields": ["."]}, {"data": [1, 2, 3]}),
     "from the top": ([{"a/x": [1, 2], "n": 7}], {"root": "a", "fields": ["x", "/n"]}, {"x": [1, 2], "n": [7, 7]}),
     "a file per sample": ([{"x": X, "y": 1}, {"x": -X, "y": 2}], {"sample": "segment"}, {"x": [X, -X], "y": [1, 2]}),
+    "only scalars": ([{"x": 1}, {"x": 2}], {}, {"x": [1, 2]}),
     "ragged samples": ([{"x": X}, {"x": X[:0]}], {"sample": "segment", "ragged": True}, {"x": [X, []]}),
     "ragged rows": ([{"x": X[:1]}, {"x": X[:1, :2]}], {"ragged": True}, {"x": [[0, 1, 2], [0, 1]]}),
     "an empty file": ([{"x": np.empty(0)}, {"x": X}], {}, {"x": X}),
@@ -144,6 +145,9 @@ def test_rows_outside_every_episode_are_reported(made):
     equal(ds.column("x"), X[[1, 2, 4, 5]])
 
 
+SHORT_LABELS = [{"x": X, "y": X[:, 0]}, {"x": X, "y": X[:4, 0]}]
+NO_TARGETS = [{"x": X, "y": X}, {"x": X}]
+
 # The sources, the options, and what the message must say.
 REFUSALS = {
     "no such field": ([{"image": X}], {"fields": ["imgae"]}, r"0.h5.*imgae.*image"),
@@ -154,11 +158,13 @@ REFUSALS = {
     "no datasets": ([{}], {}, "no data"),
     "no rows": ([{"x": X[:0]}], {}, "no data"),
     "all excluded": ([{"x": X}], {"exclude": ["*"]}, "no data"),
-    "only scalars": ([{"x": 1}], {}, "--sample segment"),
+    "only scalars, as rows": ([{"x": 1}], {"root": "/"}, "--sample segment"),
     "a name twice": ([{"x": X, "y": X}], {"fields": ["a=x", "a=y"]}, "'a'"),
     "unequal rows": ([{"x": X, "y": X[:4]}], {"fields": ["x", "y"]}, r"x has 6 rows.*y has 4"),
-    "unequal rows later": ([{"x": X, "y": X[:, 0]}, {"x": X, "y": X[:4, 0]}], {}, r"1.h5.*y has 4.*--keep y"),
-    "a dataset is missing": ([{"x": X, "y": X}, {"x": X}], {}, r"0.h5.*'y'.*1.h5"),
+    "unequal rows later": (SHORT_LABELS, {"root": "/"}, r"1.h5.*y has 4.*--keep y"),
+    "unequal rows later, with no option": (SHORT_LABELS, {}, r"\by\b"),
+    "a dataset is missing": (NO_TARGETS, {"root": "/"}, r"0.h5.*'y'.*1.h5"),
+    "a dataset is missing, with no option": (NO_TARGETS, {}, r"\by\b"),
     "shapes differ": ([{"x": X}, {"x": X[:, :2]}], {}, r"\(3,?\).*0.h5.*\(2,?\).*1.h5.*--ragged"),
     "ranks differ": ([{"x": X}, {"x": CUBE}], {"ragged": True}, "number of axes"),
     "dtypes differ": ([{"x": X}, {"x": X / 2}], {}, "-f x:float64"),
@@ -202,10 +208,13 @@ def test_values_of_a_segment_or_an_episode_are_stored_once(made, out):
 
 def test_side_arrays_are_shared_unless_they_differ(made):
     names = np.array([b"cat", b"dog"])
-    ds = made(
+    files = (
         {"x": X, "names": names, "gain": [1, 2], "rate": 5, "grid": [1.0]},
         {"x": X, "names": names, "gain": [1, 3], "rate": 6, "grid": [[2, 3]]},
     )
+    with pytest.raises(H5ConvertError, match=r"add --accept gain --accept rate$"):
+        made(*files, root="/")
+    ds = made(*files, root="/", accept=["gain", "rate"])
     assert list(ds.arrays) == ["names"]
     assert list(ds.arrays["names"]) == ["cat", "dog"]
     assert [{name: array[()].tolist() for name, array in each.arrays.items()} for each in ds.segments] == [
@@ -227,17 +236,22 @@ def test_a_side_array_is_indexed_like_numpy(made):
         lazy[5]
 
 
-def test_attributes_are_kept_and_can_be_fields(tmp_path, out):
+def test_attributes_can_be_fields_and_are_kept_on_request(tmp_path, out):
     for number in range(2):
         with h5py.File(write(tmp_path / f"{number}.h5", {"data/e/x": [1, 2]}, {"v": 3, "n": number}), "a") as file:
             file["data"].attrs["task"] = f"task {number}"
             file["data/e"].attrs.update(label=number, goal=[number, 9])
             file["data/e/x"].attrs["unit"] = "m"
     fields = ["x", "@label:float32", "task=/data@task", "g=@goal[1]", "@goal", "u=x@unit"]
-    convert([tmp_path / "0.h5", tmp_path / "1.h5"], out, root="data/e", fields=fields)
+    sources = [tmp_path / "0.h5", tmp_path / "1.h5"]
+    convert(sources, out, root="data/e", fields=fields)
     ds = ShardDataset(out)
     sample = {name: plain(value) for name, value in ds[2].items()}
     assert sample == {"x": 1, "label": 1.0, "task": "task 1", "g": 9, "goal": [1, 9], "u": "m"}
+    assert (ds.attrs, ds.segments[1].attrs, ds.field_attrs["x"]) == ({}, {}, {"unit": "m"})
+
+    convert(sources, out, root="data/e", fields=fields, keep="@*")
+    ds = ShardDataset(out)
     assert ds.attrs == {"v": 3}
     assert ds.segments[1].attrs == {"label": 1, "goal": [1, 9]}
     assert ds.field_attrs["x"] == {"unit": "m"}
