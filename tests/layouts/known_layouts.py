@@ -13,6 +13,7 @@ class Known(NamedTuple):
     shapes: list  # of a sample's fields, in any order
     attrs: dict | None = None  # by path, for the only file
     goes_by_names: bool = False  # as splits, pairs and flags do
+    splits: dict | None = None  # the samples of each, if the names say so
 
 
 def build(known, rename=lambda name: name):
@@ -58,6 +59,15 @@ N = None
 SIDES = [(64, 54), (64, 58), (56, 38)]
 CAMERA = {"rgb": (8, 8, 3), "depth": (8, 8)}
 TRACES = [f"{'quake/local' if n < 40 else 'other/noise'}/{'ABC'[n % 3]}X_{n:04}" for n in range(50)]
+STATIONS = {"quay": 29, "mill": 13, "ridge": 38, "ford": 18, "moor": 22}
+SERIES = [(station, name) for station in STATIONS for name in ("flow", "level", "rain")]
+
+
+def molecule(name, conformers, atoms, extras=()):
+    members = {"z": ("i2", atoms), "xyz": (conformers, atoms, 3), "e": (conformers,)}
+    members |= dict.fromkeys(extras, (conformers, atoms, 9))
+    return {f"{name}/{member}": each for member, each in members.items()}
+
 
 KNOWN = {
     # Flat rows
@@ -150,6 +160,24 @@ KNOWN = {
         40, lambda n: dict.fromkeys(["a", "b", "c"][: 2 + (n % 4 > 0)], (32, 32, 2)), 40, [(32, 32, 2)] * 2
     ),
     "songs, with channels first": groups(12, lambda n: {"x": (2, 900 + n), "y": (8, 900 + n)}, 12, [(2, N), (8, N)]),
+    "stations, of which one lacks a series": one(
+        {f"{at}/{name}": (STATIONS[at], 12) for at, name in SERIES if (at, name) != ("ford", "rain")}, 120, [(12,)] * 2
+    ),
+    "a large molecule with more members, and a small one": one(
+        molecule("31877", 38, 23, ["moments", "tensors"]) | molecule("O.[Na+]", 8, 4), 46, [(N,), (N, 3), ()]
+    ),
+    "patches of events that have a label": one(
+        {
+            f"{700 + 13 * n}/tile_{k}/{when}": (16, 16, 2)
+            for n in range(6)
+            for k in range(2)
+            for when in ("pre", "post")
+        },
+        12,
+        [(16, 16, 2), (16, 16, 2), ()],
+        attrs={str(700 + 13 * n): {"magnitude": 3.5 + n / 2} for n in range(6)},
+        goes_by_names=True,
+    ),
     # Datasets
     "three clips": siblings(3, lambda n: (800 + 9 * n,), 3, [(N,)]),
     "embeddings": siblings(200, lambda n: ("f2", 1024), 200, [(1024,)]),
@@ -176,6 +204,12 @@ KNOWN = {
     "labelled sequences": groups(
         6, lambda n: {"x": (30 + n, 64)}, 6, [(N, 64), ()], attrs={f"data/g{n}": {"y": n % 2} for n in range(6)}
     ),
+    "two numbered buckets and their axis": one(
+        {"waves/part0": (80, 3, 70), "waves/part1": (80, 3, 70), "waves/t": (70,)},
+        160,
+        [(3, 70), ()],
+        goes_by_names=True,
+    ),
     # Splits and pairs
     "a file for each class": Known(
         {name: {name: (30, 5)} for name in ("cats", "dogs")}, 60, [(5,), ()], goes_by_names=True
@@ -186,19 +220,45 @@ KNOWN = {
             for name, n in {"train0": 9, "train1": 5, "test0": 4}.items()
         },
         18,
-        [(16, 3), (1,), ()],
+        [(16, 3), (1,)],
+        splits={"train": 14, "test": 4},
         goes_by_names=True,
     ),
     "splits as groups": one(
-        {"train/x": (9, 4), "train/y": (9,), "test/x": (5, 4), "test/y": (5,)}, 14, [(4,), (), ()], goes_by_names=True
+        {"train/x": (9, 4), "train/y": (9,), "test/x": (5, 4), "test/y": (5,)},
+        14,
+        [(4,), ()],
+        splits={"train": 9, "test": 5},
+        goes_by_names=True,
+    ),
+    "trainval beside test": one(
+        {"trainval/x": (24, 12, 12, 3), "trainval/y": (24,), "test/x": (7, 12, 12, 3), "test/y": (7,)},
+        31,
+        [(12, 12, 3), ()],
+        splits={"train": 24, "test": 7},
+        goes_by_names=True,
     ),
     "splits as datasets": one(
-        {"x_train": (9, 4), "y_train": (9,), "x_val": (5, 4), "y_val": (5,)}, 14, [(4,), (), ()], goes_by_names=True
+        {"x_train": (9, 4), "y_train": (9,), "x_val": (5, 4), "y_val": (5,)},
+        14,
+        [(4,), ()],
+        splits={"train": 9, "val": 5},
+        goes_by_names=True,
     ),
     "paired datasets": one(
         {f"{side}/{n}": (k, k) for side, k in {"lr": 8, "hr": 16}.items() for n in range(9)},
         9,
         [(8, 8), (16, 16)],
+        goes_by_names=True,
+    ),
+    "paired datasets of many lengths": one(
+        {
+            f"{name}/{100 + 7 * n}": (9 + n % 17, k)
+            for name, k in {"features": 128, "boxes": 4}.items()
+            for n in range(60)
+        },
+        60,
+        [(N, 128), (N, 4)],
         goes_by_names=True,
     ),
     "paired files": Known(tiles(range(1, 13), range(1, 13)), 12, [(32, 32, 14), (32, 32)], goes_by_names=True),
@@ -212,7 +272,8 @@ KNOWN = {
             for name, row in {"x": (6, 6), "y": ()}.items()
         },
         13,
-        [(6, 6), (), ()],
+        [(6, 6), ()],
+        splits={"train": 9, "val": 4},
         goes_by_names=True,
     ),
 }

@@ -3,8 +3,11 @@
 Each returns its samples, and the shapes of a sample. Those are model-labelled, and no real file was opened.
 """
 
+import io
+
 import h5py
 import numpy as np
+from PIL import Image
 from support import write
 
 
@@ -20,6 +23,12 @@ def ragged(file, name, rows):
     dataset = file.create_dataset(name, (len(rows),), h5py.vlen_dtype(rows[0].dtype))
     for i, row in enumerate(rows):
         dataset[i] = row
+
+
+def jpeg(height, width):
+    file = io.BytesIO()
+    Image.fromarray(np.random.default_rng(height).integers(0, 256, (height, width, 3), "u1")).save(file, "JPEG")
+    return file.getvalue()
 
 
 def radioml():
@@ -245,7 +254,7 @@ def fuel_imagenet():
         },
         {"split": np.array(table, record)},
     )
-    images = [b"\xff\xd8\xff\xe0" + bytes(3000 + i * 811 % 6007) + b"\xff\xd9" for i in range(n)]
+    images = [jpeg(40 + i * 11 % 37, 50 + i * 7 % 41) for i in range(n)]
     with h5py.File(path, "a") as file:
         ragged(file, "encoded_images", [np.frombuffer(image, "u1") for image in images])
     return n, {"encoded_images": (None,), "targets": (1,)}

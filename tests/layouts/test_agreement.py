@@ -1,6 +1,4 @@
-"""Sources whose numbers mean different things are reconciled or named, be they files or the groups of one file."""
-
-import shlex
+"""Sources whose numbers mean different things are reconciled or refused, be they files or the groups of one file."""
 
 import anndata
 import h5py
@@ -12,11 +10,11 @@ import scipy.sparse
 import tables
 import writers
 import xarray as xr
-from layout_support import converted, equal, run
+from layout_support import accepted, as_suggested, converted, equal, inspected
 from support import write
 from writers import category_names, h5ad, intervals, naming, netcdf, nwb, set_attrs, stations, voltages, with_warnings
 
-from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, Windows
+from h5convert import H5ConvertError, ShardDataset, Windows
 
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "ignore:Observation names are not unique")
 PLACES = ("run1", "run2")  # two files, or two groups
@@ -39,8 +37,21 @@ def as_pandas(join, format, *frames):
     return [f"{place}.h5" for place in PLACES] if join == "files" else "all.h5"
 
 
-def as_plain(join, name, values, holder="x", **options):
-    """The warnings for two places in which one attribute has these values. None leaves it out."""
+def refused(sources, out="shards", **options):
+    """The refusal of sources that disagree. With the names that it offers, they are joined."""
+    with pytest.raises(H5ConvertError) as refusal:
+        with_warnings(sources, out, **options)
+    ds, _ = with_warnings(sources, out, accept=accepted(str(refusal.value)), **options)
+    assert len(ds.segments) == 2
+    return [str(refusal.value)]
+
+
+def warned(sources, out="shards", **options):
+    return with_warnings(sources, out, **options)[1]
+
+
+def as_plain(join, name, values, holder="x", outcome=warned, **options):
+    """The messages for two places in which one attribute has these values. None leaves it out."""
     for place, value in zip(PLACES, values, strict=True):
         with h5py.File(f"{place}.h5" if join == "files" else "all.h5", "a") as file:
             group = file if join == "files" else file.create_group(place)
@@ -48,8 +59,8 @@ def as_plain(join, name, values, holder="x", **options):
             if value is not None:
                 group[holder].attrs[name] = value
     if join == "files":
-        return with_warnings([f"{place}.h5" for place in PLACES], **options)[1]
-    return with_warnings("all.h5", root="run*", **options)[1]
+        return outcome([f"{place}.h5" for place in PLACES], **options)
+    return outcome("all.h5", root="run*", **options)
 
 
 # Categories
@@ -134,12 +145,12 @@ def test_the_enums_of_two_nwb_tables_have_one_numbering():
     [("files", {}), ("files", {"fields": "df/axis1_label0"}), ("groups", {}), ("groups", {"root": "run*"})],
     ids=str,
 )
-def test_levels_of_a_multiindex_that_differ_are_named(join, options):
+def test_levels_of_a_multiindex_that_differ_are_refused(join, options):
     indexes = [pd.MultiIndex.from_product([subjects, ["am", "pm"]]) for subjects in ([3, 4], [4, 5])]
     sources = as_pandas(join, "fixed", *(pd.DataFrame({"pulse": np.arange(4.0)}, index) for index in indexes))
-    _, warnings = with_warnings(sources, **options)
-    assert naming(warnings, "axis1_(label|level)0", *PLACES)
-    assert not naming(warnings, "axis1_(label|level)1")
+    message = refused(sources, **options)
+    assert naming(message, "axis1_(label|level)0", *PLACES)
+    assert not naming(message, "axis1_(label|level)1")
 
 
 # Coordinates and dimensions
@@ -179,19 +190,20 @@ ONE_CLOCK = {"encoding": {"time": {"units": "days since 2000-01-01"}}}
 
 
 @pytest.mark.parametrize("thing", REORDERED)
-@pytest.mark.parametrize(("join", "options"), [("files", {}), ("files", {"fields": "rain"}), ("groups", {})], ids=str)
+@pytest.mark.parametrize(
+    ("join", "options"),
+    [
+        ("files", {}),
+        ("files", {"fields": "rain"}),
+        ("files", {"root": "/", "fields": "rain"}),
+        ("groups", {}),
+        ("groups", {"root": "run*", "fields": "rain"}),
+    ],
+    ids=str,
+)
 def test_another_order_is_refused(thing, join, options):
-    with pytest.raises(H5ConvertError) as refused:
-        with_warnings(as_netcdf(join, *REORDERED[thing], **ONE_CLOCK), **options)
-    assert naming([str(refused.value)], thing, "another order", *PLACES)
-
-
-@pytest.mark.parametrize("thing", REORDERED)
-@pytest.mark.parametrize(("join", "root"), [("files", "/"), ("groups", "run*")])
-def test_another_order_is_only_a_warning_with_a_root(thing, join, root):
-    ds, warnings = with_warnings(as_netcdf(join, *REORDERED[thing], **ONE_CLOCK), root=root, fields="rain")
-    assert len(ds) == 8
-    assert naming(warnings, thing, "another order", *PLACES)
+    message = refused(as_netcdf(join, *REORDERED[thing], **ONE_CLOCK), **options)
+    assert naming(message, thing, "another order", *PLACES)
 
 
 @pytest.mark.parametrize("thing", DIFFERENT)
@@ -199,17 +211,15 @@ def test_another_order_is_only_a_warning_with_a_root(thing, join, root):
     ("join", "options"),
     [
         ("files", {}),
-        ("files", {"decode": True}),
+        ("files", {"decode": False}),
         ("files", {"fields": "rain"}),
         ("groups", {}),
         ("groups", {"root": "run*", "fields": "rain"}),
     ],
     ids=str,
 )
-def test_what_differs_in_netcdf_is_named_with_both_places(thing, join, options):
-    ds, warnings = with_warnings(as_netcdf(join, *DIFFERENT[thing], **ONE_CLOCK), **options)
-    assert len(ds) == 8
-    assert naming(warnings, thing, *PLACES)
+def test_what_differs_in_netcdf_is_refused_with_both_places(thing, join, options):
+    assert naming(refused(as_netcdf(join, *DIFFERENT[thing], **ONE_CLOCK), **options), thing, *PLACES)
 
 
 def test_a_coordinate_of_no_converted_field_may_differ():
@@ -220,16 +230,16 @@ def test_a_coordinate_of_no_converted_field_may_differ():
 
 
 @pytest.mark.parametrize("clocks", [{}, ONE_CLOCK], ids=["own origins", "one origin"])
-@pytest.mark.parametrize("options", [{}, {"decode": True}, {"fields": ["rain", "time"]}], ids=str)
-def test_time_that_goes_back_between_files_is_named(clocks, options):
-    for month, start in {"mar": EARLIER, "apr": LATER}.items():
-        netcdf(f"rain_{month}.nc", stations(start), **clocks)
-    assert naming(with_warnings("rain_*.nc", **options)[1], "time goes back", "rain_mar.nc", "rain_apr.nc")
-    in_order = with_warnings(["rain_mar.nc", "rain_apr.nc"], "in_order", **options)[1]
-    assert not naming(in_order, "time goes back")
+@pytest.mark.parametrize("options", [{}, {"fields": ["rain", "time"]}], ids=str)
+def test_time_that_goes_back_between_files_that_are_named_one_by_one_is_named(clocks, options):
+    files = [
+        netcdf(f"{month}.nc", stations(start), **clocks) for month, start in {"apr": LATER, "mar": EARLIER}.items()
+    ]
+    assert naming(warned(files, **options), "time goes back", *files)
+    assert warned(files[::-1], "in_order", **options) == warned("*.nc", "found", **options) == []
 
 
-@pytest.mark.parametrize("options", [{}, {"decode": True}, {"root": "run*", "fields": ["rain", "time"]}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"root": "run*", "fields": ["rain", "time"]}], ids=str)
 def test_time_that_goes_back_between_groups_is_named(options):
     _, warnings = with_warnings(as_netcdf("groups", stations(LATER), stations()), **options)
     assert naming(warnings, "time goes back", *PLACES)
@@ -237,11 +247,11 @@ def test_time_that_goes_back_between_groups_is_named(options):
 
 def test_time_that_goes_back_between_files_of_one_step_is_named():
     steps = [grid(start, "lat", "lon").isel(time=0) for start in (LATER, EARLIER)]
-    assert naming(with_warnings(as_netcdf("files", *steps), decode=True)[1], "time goes back", *PLACES)
+    assert naming(with_warnings(as_netcdf("files", *steps))[1], "time goes back", *PLACES)
 
 
 @pytest.mark.parametrize("join", JOINS)
-@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize("decode", [False, None])
 @pytest.mark.parametrize("second", [LATER, EARLIER], ids=["rising", "ensemble"])
 def test_times_that_rise_or_start_together_give_no_warning(second, decode, join):
     assert with_warnings(as_netcdf(join, stations(), stations(second), **ONE_CLOCK), decode=decode)[1] == []
@@ -266,24 +276,33 @@ RECORDINGS = {
 }
 
 
+def assert_in_volts(ours, *series):
+    """`series` are pairs of a file and a name."""
+    for (file, name), part in zip(series, np.split(ours, len(series)), strict=True):
+        with pynwb.NWBHDF5IO(file) as io:
+            np.testing.assert_allclose(part, io.read().acquisition[name].get_data_in_units(), rtol=1e-6)
+
+
 @pytest.mark.parametrize("thing", RECORDINGS)
-def test_what_differs_between_recordings_is_named(thing):
+def test_recordings_come_on_one_scale_or_are_refused(thing):
     files = [nwb(f"{place}.nwb", voltages(**how)) for place, how in zip(PLACES, RECORDINGS[thing], strict=True)]
     selections = [{}, {"fields": "acquisition/probe/data"}, {"root": "acquisition/probe", "fields": "data"}]
     for number, options in enumerate(selections):
-        assert naming(with_warnings(files, f"out{number}", **options)[1], thing, *PLACES), options
+        decode = None if thing == "rate" else False
+        assert naming(refused(files, f"raw{number}", decode=decode, **options), thing, *PLACES), options
+        if thing != "rate":
+            ds, warnings = with_warnings(files, f"out{number}", **options)
+            assert_in_volts(ds.column(*ds.fields), *((file, "probe") for file in files))
+            assert warnings == []
 
 
 @pytest.mark.parametrize("thing", RECORDINGS)
-def test_what_differs_between_the_series_of_a_session_is_named(thing):
+def test_the_series_of_a_session_come_on_one_scale_or_are_refused(thing):
     nwb("a.nwb", *(voltages(place, **how) for place, how in zip(PLACES, RECORDINGS[thing], strict=True)))
-    assert naming(with_warnings("a.nwb", root="acquisition/*", fields="data")[1], thing, *PLACES)
-
-
-@pytest.mark.parametrize("conversion", [1e-6, 1.0])
-def test_the_note_on_volts_has_the_factor_of_each_channel(conversion):
-    _, printed = converted(nwb("a.nwb", voltages(conversion=conversion, channel_conversion=[1.0, 2.0, 2.0])))
-    assert naming(printed.splitlines(), "volts", "channel_conversion")
+    options = {"root": "acquisition/*", "fields": "data"}
+    assert naming(refused("a.nwb", "raw", decode=None if thing == "rate" else False, **options), thing, *PLACES)
+    if thing != "rate":
+        assert_in_volts(with_warnings("a.nwb", **options)[0].column("data"), *(("a.nwb", place) for place in PLACES))
 
 
 # Attributes and side arrays, in any file
@@ -296,16 +315,28 @@ def test_the_note_on_volts_has_the_factor_of_each_channel(conversion):
         ("units", ["mV", "uV"]),
         ("gain", [1.0, 20.0]),
         ("gain", [None, 20.0]),
+        ("class_ids", [[3, 7], [7, 3]]),
+        ("param_id", [130, 157]),
+    ],
+    ids=str,
+)
+def test_a_setting_of_a_field_that_differs_is_refused(name, values, join):
+    assert naming(as_plain(join, name, values, outcome=refused), name, *PLACES)
+
+
+@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("units", [None, "mV"]),
         ("colour_space", ["RGB", "BGR"]),
         ("is_normalised", [True, False]),
         ("mean", [0.0, 50.0]),
-        ("class_ids", [[3, 7], [7, 3]]),
-        ("param_id", [130, 157]),
         ("black_level", [[0, 0, 0], [0, 16, 0]]),
     ],
     ids=str,
 )
-def test_any_attribute_of_a_field_that_differs_is_named(name, values, join):
+def test_any_other_attribute_of_a_field_that_differs_is_named(name, values, join):
     assert naming(as_plain(join, name, values), name, *PLACES)
 
 
@@ -334,7 +365,7 @@ def test_an_attribute_that_is_taken_as_a_field_may_differ(sample, join):
 @pytest.mark.parametrize("join", JOINS)
 @pytest.mark.parametrize("where", [{"sample": "segment"}, {"holder": "."}], ids=["of a sample", "of a segment"])
 @pytest.mark.parametrize(
-    ("name", "values", "is_named"),
+    ("name", "values", "is_refused"),
     [
         ("units", ["mV", "uV"], True),
         ("scale", [1.0, 0.5], True),
@@ -343,19 +374,32 @@ def test_an_attribute_that_is_taken_as_a_field_may_differ(sample, join):
         ("classes", [["cat", "dog"], ["dog", "cat"]], True),
         ("channel_order", ["ZNE", "ENZ"], True),
         ("class_to_idx", ['{"cat": 0}', '{"cat": 1}'], True),
-        ("element_size_um", [0.5, 2.0], True),
         ("magnitude", [2.5, 4.0], False),
         ("operator", ["Ada", "Bo"], False),
     ],
     ids=str,
 )
-def test_attributes_of_one_sample_or_segment_are_compared_if_they_say_how_to_read(name, values, is_named, where, join):
-    warnings = as_plain(join, name, values, **where)
-    assert naming(warnings, name, *PLACES) if is_named else warnings == []
+def test_attributes_of_one_sample_or_segment_are_compared_if_they_say_how_to_read(
+    name, values, is_refused, where, join
+):
+    if is_refused:
+        assert naming(as_plain(join, name, values, outcome=refused, **where), name, *PLACES)
+    else:
+        assert as_plain(join, name, values, **where) == []
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_rows_must_have_one_spacing(join):
+    assert naming(as_plain(join, "element_size_um", [0.5, 2.0], ".", refused), "element_size_um", *PLACES)
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_a_scan_that_is_one_sample_may_have_its_own_spacing(join):
+    assert as_plain(join, "element_size_um", [0.5, 2.0], sample="segment") == []
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "is_named"),
+    ("name", "values", "is_refused"),
     [
         ("channel_names", [[b"Fz", b"Cz", b"Pz"], [b"Fz", b"Cz", b"Oz"]], True),
         ("wavelengths", [[450.0, 550.0, 650.0], [450.0, 550.0, 850.0]], True),
@@ -369,28 +413,27 @@ def test_attributes_of_one_sample_or_segment_are_compared_if_they_say_how_to_rea
     ],
     ids=str,
 )
-def test_a_side_array_that_differs_is_named_if_it_says_how_to_read(name, values, is_named):
+def test_a_side_array_that_differs_is_refused_if_it_says_how_to_read(name, values, is_refused):
     files = [write(f"{at}.h5", {"x": np.ones((10, 3)), name: value}) for at, value in zip(PLACES, values, strict=True)]
-    _, warnings = with_warnings(files)
-    assert naming(warnings, name, *PLACES) if is_named else warnings == []
+    assert naming(refused(files), name, *PLACES) if is_refused else warned(files) == []
 
 
 def test_settings_in_a_group_of_their_own_are_compared():
     files = [set_attrs(write(f"{at}.h5", {"x": np.ones((9, 3)), "meta/n": 1}), "meta", fs=fs) for at, fs in RATES]
-    assert naming(with_warnings(files)[1], "fs", *PLACES)
+    assert naming(refused(files), "fs", *PLACES)
 
 
 RATES = list(zip(PLACES, (100, 500), strict=True))
 
 
 @pytest.mark.parametrize("parallel", [70.0, 30.0])
-def test_a_projection_that_differs_is_named(parallel):
+def test_a_projection_that_differs_is_refused(parallel):
     datasets = [stations(EARLIER), stations(LATER)]
     for dataset, own in zip(datasets, (70.0, parallel), strict=True):
         dataset["crs"] = xr.DataArray(0, attrs={"grid_mapping_name": "polar_stereographic", "standard_parallel": own})
         dataset["rain"].attrs["grid_mapping"] = "crs"
-    _, warnings = with_warnings(as_netcdf("files", *datasets, **ONE_CLOCK))
-    assert naming(warnings, "crs", *PLACES) if parallel != 70 else warnings == []
+    files = as_netcdf("files", *datasets, **ONE_CLOCK)
+    assert naming(refused(files), "crs", *PLACES) if parallel != 70 else warned(files) == []
 
 
 def test_a_constant_variable_in_another_order_is_only_a_warning():
@@ -401,50 +444,48 @@ def test_a_constant_variable_in_another_order_is_only_a_warning():
 
 @pytest.mark.parametrize("format", ["fixed", "table"])
 @pytest.mark.parametrize("second", ["M", "D"])
-def test_periods_of_another_length_are_named(second, format):
+def test_periods_of_another_length_are_refused(second, format):
     frames = [pd.DataFrame({"v": 1.0}, pd.period_range("2020-01", periods=4, freq=each)) for each in ("M", second)]
-    _, warnings = with_warnings(as_pandas("files", format, *frames))
-    assert naming(warnings, "periods", "MonthEnd", "Day") if second == "D" else warnings == []
+    files = as_pandas("files", format, *frames)
+    assert naming(refused(files), "periods", "MonthEnd", "Day") if second == "D" else warned(files) == []
 
 
-def test_times_with_and_without_a_zone_are_named():
+def test_times_with_and_without_a_zone_are_refused():
     frames = [pd.DataFrame({"at": pd.date_range(EARLIER, periods=4, tz=zone)}) for zone in (None, "Asia/Tokyo")]
-    assert naming(with_warnings(as_pandas("files", "table", *frames))[1], "zones", *PLACES)
+    assert naming(refused(as_pandas("files", "table", *frames)), "zones", *PLACES)
 
 
-def test_ordered_categories_that_differ_are_named():
+def test_ordered_categories_that_differ_are_refused():
     grades = [pd.Categorical(["lo", "hi"], names, ordered=True) for names in (["lo", "hi"], ["lo", "mid", "hi"])]
     files = [h5ad(f"{place}.h5ad", grade=grade) for place, grade in zip(PLACES, grades, strict=True)]
-    assert naming(with_warnings(files)[1], "ordered categories", *PLACES)
+    assert naming(refused(files), "ordered categories", *PLACES)
     frames = [pd.DataFrame({"grade": grade, "x": 1.0}) for grade in grades]
-    assert naming(with_warnings(as_pandas("files", "table", *frames), "frames")[1], "ordered categories", *PLACES)
+    assert naming(refused(as_pandas("files", "table", *frames), "frames"), "ordered categories", *PLACES)
 
 
-def test_cells_of_which_only_some_are_logarithms_are_named():
+def test_cells_of_which_only_some_are_logarithms_are_refused():
     files = [h5ad(f"{place}.h5ad", n=[1, 2]) for place in PLACES]
     with h5py.File(files[1], "a") as file:
         anndata.io.write_elem(file["uns"], "log1p", {"base": 2})
-    assert naming(with_warnings(files)[1], "log1p", *PLACES)
+    assert naming(refused(files), "log1p", *PLACES)
 
 
 @pytest.mark.parametrize("second", [100.2, 500])
-def test_timestamps_of_another_rate_are_named(second):
+def test_timestamps_of_another_rate_are_refused(second):
     def series(rate):
         made = pynwb.TimeSeries(name="speed", data=np.ones(50), unit="m/s", timestamps=np.arange(50) / rate)
         return lambda session: session.add_acquisition(made)
 
-    _, warnings = with_warnings(
-        [nwb(f"{at}.nwb", series(rate)) for at, rate in zip(PLACES, (100, second), strict=True)]
-    )
-    assert naming(warnings, "timestamps", *PLACES) if second == 500 else warnings == []
+    files = [nwb(f"{at}.nwb", series(rate)) for at, rate in zip(PLACES, (100, second), strict=True)]
+    assert naming(refused(files), "timestamps", *PLACES) if second == 500 else warned(files) == []
 
 
 @pytest.mark.parametrize("format", ["fixed", "table"])
-def test_windows_name_a_gap_in_a_date_index(format):
+def test_windows_end_at_a_gap_in_a_date_index(format):
     frames = [stations(start, 20)["rain"].to_pandas() for start in (EARLIER, "2022-03-01")]
     ds, _ = with_warnings(as_pandas("files", format, *frames))
-    with pytest.warns(H5ConvertWarning, match="346 days"):
-        Windows(ds, 4, cross_segments=True)
+    assert len(Windows(ds, 4, cross_segments=True)) == 2 * (20 - 3)
+    assert len(Windows(ds, 4, cross_segments=True, spacing=False)) == 40 - 3
 
 
 # Inputs and targets
@@ -452,13 +493,8 @@ def test_windows_name_a_gap_in_a_date_index(format):
 INPUTS = np.arange(1.0, 13)[:, None, None] * np.ones((4, 4))
 
 
-def paired_as_advised(warnings):
-    """The samples that the command in a warning gives."""
-    (command,) = (each.splitlines()[-1] for each in warnings if "h5convert convert" in each)
-    program, *arguments = shlex.split(command)
-    assert (program, arguments[0]) == ("h5convert", "convert")
-    assert "h5convert convert" not in run(*arguments).output
-    return ShardDataset(arguments[arguments.index("-o") + 1])
+def plain_and_suggested(source):
+    return converted(source, out="plain", split="all")[0], as_suggested(inspected(source))
 
 
 def assert_side_by_side(ds, inputs):
@@ -479,28 +515,27 @@ def assert_side_by_side(ds, inputs):
     ids=["one pair", "splits", "folders"],
 )
 @pytest.mark.parametrize("folder", ["raw", "my data"])
-def test_targets_that_follow_their_inputs_get_the_command_that_pairs_them(parts, folder):
+def test_targets_that_follow_their_inputs_are_paired_with_them(parts, folder):
     for (inputs, targets), values in parts.items():
         write(f"{folder}/{inputs}", {"data": values})
         write(f"{folder}/{targets}", {"data": -values})
-    ds, warnings = with_warnings(folder)
-    assert (len(ds), list(ds.fields)) == (2 * len(INPUTS), ["data"])
-    assert_side_by_side(paired_as_advised(warnings), INPUTS)
+    for ds in plain_and_suggested(folder):
+        assert_side_by_side(ds, INPUTS)
 
 
 @pytest.mark.parametrize("format", ["fixed", "table"])
-def test_series_of_inputs_and_targets_get_the_command_that_pairs_them(format):
+def test_series_of_inputs_and_targets_are_paired(format):
     inputs = pd.Series([1.5, 2.5, 4.5, 8.5], [20, 21, 22, 23])
     inputs.to_hdf("a.h5", key="X", format=format)
     (-inputs).to_hdf("a.h5", key="y", format=format)
-    ds, warnings = with_warnings("a.h5")
-    assert len(ds) == 2 * len(inputs)
-    assert_side_by_side(paired_as_advised(warnings), pd.read_hdf("a.h5", "X").to_numpy())
+    for ds in plain_and_suggested("a.h5"):
+        assert_side_by_side(ds, pd.read_hdf("a.h5", "X").to_numpy())
 
 
 @pytest.mark.parametrize("names", [("part_a", "part_b"), ("x_1", "x_2"), ("monday/0", "tuesday/0")], ids=str)
 def test_files_of_one_kind_are_not_taken_for_inputs_and_targets(names):
-    assert with_warnings([write(f"{name}.h5", {"data": INPUTS}) for name in names])[1] == []
+    ds, warnings = with_warnings([write(f"{name}.h5", {"data": INPUTS}) for name in names])
+    assert (len(ds), list(ds.fields), warnings) == (2 * len(INPUTS), ["data"], [])
 
 
 # Files that agree
@@ -511,7 +546,7 @@ def test_fifty_files_whose_history_differs_give_no_warning():
         dataset = sites(start, ["Oslo", "Bern", "Graz"]).assign_attrs(history=f"{start}: merged part {number}")
         dataset["rain"].attrs = {"units": "mm", "history": f"{start}: regridded"}
         netcdf(f"{number}.nc", dataset, **ONE_CLOCK)
-    for decode in (False, True):
+    for decode in (False, None):
         ds, warnings = with_warnings("*.nc", f"out_{decode}", decode=decode)
         assert (len(ds), warnings) == (200, [])
 

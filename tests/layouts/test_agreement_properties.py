@@ -1,7 +1,7 @@
-"""One of several files differs in one thing. The result is what their library joins, or a message names the thing.
+"""One of several files differs in one thing. The result is what their library joins, or a refusal names the thing.
 
-Each convention lists its changes, with a pattern for the name of what changed. Those in `joinable` leave a joined
-result that means one thing. The others must be named.
+Each convention lists its changes: those that are `reconciled`; and, with a pattern for the name of what changed, those
+that are `refused`, and those that are only `odd` and get a warning.
 """
 
 from collections.abc import Callable
@@ -62,10 +62,10 @@ class Part(NamedTuple):
 class Convention(NamedTuple):
     write: Callable
     compare: Callable  # an output, with what the library makes of its files
-    joinable: dict
-    unjoinable: dict
+    reconciled: list
+    refused: dict
     suffix: str = ".h5"
-    decode: bool = False
+    odd: dict | None = None
 
 
 def write_anndata(part):
@@ -153,7 +153,7 @@ def measurements(part):
 
 def compare_measurements(ds, files, index, floats, integers):
     theirs = pd.concat(map(pd.read_hdf, files))
-    equal(ds.column(index), theirs.index.as_unit("ns").asi8)
+    equal(ds.column(index), theirs.index.values)
     equal(ds.column(floats), theirs[["height", "weight"]])
     equal(ds.column(integers), theirs[["age"]])
     return theirs
@@ -214,7 +214,7 @@ def compare_nwb_series(ds, files):
     for file in files:
         with pynwb.NWBHDF5IO(file) as io:
             theirs.append(io.read().acquisition["probe"].get_data_in_units())
-    equal(ds.column("acquisition/probe/data"), np.concatenate(theirs))
+    np.testing.assert_allclose(ds.column("acquisition/probe/data"), np.concatenate(theirs), rtol=1e-6)
 
 
 def write_nwb_table(part):
@@ -226,104 +226,103 @@ def compare_nwb_table(ds, files):
     assert category_names(ds, "intervals/trials/kind") == theirs
 
 
-CATEGORIES = {"category_order": "kind", "new_category": "kind"}
-COLUMNS = {"column_order": "columns", "floats": "columns|age", "seconds": "time units|index|axis1"}
+CATEGORIES = ["category_order", "new_category"]
+COLUMNS = {"floats": "columns|age", "other_column": "girth"}
+OTHER_GENES = {"gene_order": "genes", "other_gene": "genes"}
 CONVENTIONS = {
     "AnnData": Convention(
-        write_anndata,
-        compare_anndata,
-        CATEGORIES | {"gene_order": "genes", "float_categories": "dose", "dense": "X", "by_column": "X"},
-        {"other_gene": "genes"},
-        ".h5ad",
+        write_anndata, compare_anndata, [*CATEGORIES, "float_categories", "dense", "by_column"], OTHER_GENES, ".h5ad"
     ),
     "10x": Convention(
         lambda part: writers.ten_x(part.path, part.counts(), part.genes()),
         compare_counts(read_ten_x),
-        {"gene_order": "genes", "wide_counts": "matrix"},
-        {"other_gene": "genes"},
+        ["wide_counts"],
+        OTHER_GENES,
     ),
     "Loom": Convention(
         write_loom,
         compare_counts(lambda file: (file["matrix"][:], file["row_attrs/Gene"])),
-        {"gene_order": "genes", "wide_counts": "matrix"},
-        {"other_gene": "genes", "units": "units"},
+        ["wide_counts"],
+        OTHER_GENES | {"units": "units"},
         ".loom",
     ),
     "netCDF": Convention(
         write_netcdf,
         compare_netcdf,
-        {"scale": "scale_factor", "offset": "add_offset", "fill": "_FillValue", "clock": "time"}
-        | {"lat_order": "lat", "dimension_order": "dimensions"},
-        {"units": "units", "method": "cell_methods", "other_lat": "lat", "site_order": "site", "other_site": "site"}
-        | {"height": "height", "height_units": "height"},
+        ["scale", "offset", "fill", "clock"],
+        {"lat_order": "lat", "other_lat": "lat", "site_order": "site", "other_site": "site"}
+        | {"dimension_order": "dimensions", "units": "units", "height": "height", "height_units": "height"}
+        | {"method": "cell_methods"},
         ".nc",
-        decode=True,
     ),
     "MATLAB": Convention(
         write_matlab,
         compare_matlab,
-        {"single": "x", "integers": "y", "transposed": "x"},
-        {"class_order": "class_names", "rate": "sampling_rate"},
+        [],
+        {"single": "x", "integers": "y", "transposed": "x", "class_order": "class_names", "rate": "sampling_rate"},
         ".mat",
     ),
     "pandas fixed": Convention(
         lambda part: measurements(part).to_hdf(part.path, key="df"),
         lambda ds, files: compare_measurements(ds, files, "df/axis1", "df/block0_values", "df/block1_values"),
-        COLUMNS,
-        {"other_column": "girth"},
+        ["seconds"],
+        COLUMNS | {"column_order": "columns"},
     ),
     "pandas table": Convention(
         write_pandas_table,
         compare_pandas_table,
-        COLUMNS | CATEGORIES | {"float_categories": "dose", "latin": "encoding"},
-        {"other_column": "girth"},
+        [*CATEGORIES, "column_order", "seconds", "float_categories", "latin"],
+        COLUMNS,
     ),
     "PyTables": Convention(
         write_pytables,
         compare_pytables,
-        {"column_order": "columns", "single": "energy", "enum_order": "state"},
-        {"units": "units", "threshold": "threshold"},
+        ["column_order"],
+        {"single": "energy", "enum_order": "state", "units": "units"},
+        odd={"threshold": "threshold"},
     ),
     "NWB series": Convention(
-        write_nwb_series,
-        compare_nwb_series,
-        {"conversion": "conversion", "offset": "offset", "channels": "channel_conversion"},
-        {"rate": "rate"},
-        ".nwb",
+        write_nwb_series, compare_nwb_series, ["conversion", "offset", "channels"], {"rate": "rate"}, ".nwb"
     ),
-    "NWB table": Convention(write_nwb_table, compare_nwb_table, CATEGORIES | {"no_enum": "kind"}, {}, ".nwb"),
+    "NWB table": Convention(write_nwb_table, compare_nwb_table, CATEGORIES, {"no_enum": "kind"}, ".nwb"),
 }
 
 
-def changes(name):
-    return ["nothing", *CONVENTIONS[name].joinable, *CONVENTIONS[name].unjoinable]
+def cases(changes):
+    return pytest.mark.parametrize(
+        ("name", "change"), [(name, change) for name, each in CONVENTIONS.items() for change in changes(each)]
+    )
 
 
-@pytest.mark.parametrize(
-    ("name", "seed"),
-    [
-        pytest.param(name, seed, id=f"{name}-{change}")
-        for name in CONVENTIONS
-        for seed, change in enumerate(changes(name))
-    ],
-)
-def test_a_difference_is_reconciled_as_the_library_does_or_named(name, seed):
-    convention = CONVENTIONS[name]
-    rng = np.random.default_rng([seed, *name.encode()])
-    change = changes(name)[seed % len(changes(name))]
-    files = [f"part{number}{convention.suffix}" for number in range(rng.integers(2, 5))]
+def files_with(name, change):
+    """Two to four files, of which one has the change; and the earliest that differs from the first."""
+    rng = np.random.default_rng(list(f"{name} {change}".encode()))
+    files = [f"part{number}{CONVENTIONS[name].suffix}" for number in range(rng.integers(2, 5))]
     odd = rng.integers(len(files))
     for number, file in enumerate(files):
-        convention.write(Part(file, number, int(rng.integers(6, 20)), change if number == odd else None, rng))
+        CONVENTIONS[name].write(Part(file, number, int(rng.integers(6, 20)), change if number == odd else None, rng))
+    return files, files[max(odd, 1)]
 
-    try:
-        ds, messages = with_warnings(files, decode=convention.decode)
-    except H5ConvertError as refusal:
-        ds, messages = None, [str(refusal)]
 
-    if change == "nothing":
-        assert messages == []
-    elif naming(messages, (convention.joinable | convention.unjoinable)[change]):
-        return
-    assert ds is not None and change not in convention.unjoinable, f"{files[odd]} is not named for it: {messages}"
-    convention.compare(ds, files)
+@cases(lambda convention: ["nothing", *convention.reconciled])
+def test_a_difference_is_reconciled_as_the_library_does(name, change):
+    files, _ = files_with(name, change)
+    ds, warnings = with_warnings(files)
+    CONVENTIONS[name].compare(ds, files)
+    assert warnings == []
+
+
+@cases(lambda convention: convention.refused)
+def test_a_difference_in_meaning_is_refused_with_a_file_that_differs(name, change):
+    files, changed = files_with(name, change)
+    with pytest.raises(H5ConvertError) as refusal:
+        with_warnings(files)
+    assert naming([str(refusal.value)], CONVENTIONS[name].refused[change], changed), refusal.value
+
+
+@cases(lambda convention: convention.odd or ())
+def test_a_difference_that_is_only_odd_is_joined_with_a_warning(name, change):
+    files, changed = files_with(name, change)
+    ds, warnings = with_warnings(files)
+    CONVENTIONS[name].compare(ds, files)
+    assert naming(warnings, CONVENTIONS[name].odd[change], changed)

@@ -50,7 +50,7 @@ def test_genes_are_aligned_by_name(tuning, how, seed):
 
 def test_inspect_suggests_the_union_and_an_update_widens_old_shards():
     rng = np.random.default_rng(0)
-    files = [cells(rng, ["a", "b"], genes) for genes in (["g1", "g2"], ["g2", "g3"], ["g4"])]
+    files = [cells(rng, ["a", "b"], genes) for genes in (["g1", "g2"], ["g2", "g3"], ["g3", "g4"])]
     for number in range(2):
         files[number].write_h5ad(f"{number}.h5ad")
     assert "--genes union" in refusal("*.h5ad")
@@ -123,10 +123,10 @@ def test_modalities_are_aligned_by_obsmap(tuning, store, lacking):
         assert [kinds[code] for code in ds.column(f"mod/{key}/obs/kind/codes")] == list(joined.obs["kind"])
 
 
-def test_a_union_of_files_with_no_gene_in_common_is_questioned():
+def test_a_union_of_files_with_no_gene_in_common_is_refused_unless_accepted():
     for number, genes in enumerate([["g1", "g2"], ["g2", "g3"], ["E8", "E9"]]):
         cells(np.random.default_rng(0), [f"a{number}"], genes).write_h5ad(f"{number}.h5ad")
-    ds, printed = converted("*.h5ad", "--genes", "union")
-    assert ds.fields["X"].shape == (5,)
-    assert "2.h5ad and the others have no gene in common" in printed
+    message = refusal("*.h5ad", "--genes", "union")
+    assert "2.h5ad and the others have no gene in common" in message and "--accept X" in message
+    assert converted("*.h5ad", "--genes", "union", "--accept", "X")[0].fields["X"].shape == (5,)
     assert "no gene in common" in str(inspected("*.h5ad"))

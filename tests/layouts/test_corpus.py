@@ -8,6 +8,7 @@ import h5py
 import hdf5plugin  # noqa: F401 (registers its filters)
 import numpy as np
 import pytest
+import xarray as xr
 from h5py import h5s, h5t
 from support import cli_json, meaning
 
@@ -30,6 +31,12 @@ REFUSED = {
     "pytables/times-nested-be.h5": dict.fromkeys(["/earr32", "/earr64", "/tbl/nested/t64", "/tbl/t32"], "time type"),
 }
 NOTHING_LEFT = {"hdfgroup-examples/h5ex_d_jpeg.h5", "pytables/Tables_lzo1.h5", "pytables/times-nested-be.h5"}
+NEVER_WRITTEN = {
+    "hdfgroup-examples/h5ex_g_traverse.h5": "group1/dset1",
+    "hdfgroup-hdfview/bug0365_dset_degree_sign.h5": "0\udcb0C",
+    "hdfgroup-hdfview/bug1121_d126322567x1.h5": "d",
+    "pytables/nested-type-with-gaps.h5": "nestedtype/float",
+}
 ONLY_FOR_MATLAB = {
     "matlab/cell.mat": "neither all text nor",
     "matlab/struct_table_datetime.mat": "only MATLAB can read",
@@ -38,6 +45,10 @@ ONLY_FOR_MATLAB = {
 
 def run(*arguments):
     return cli_json(*arguments, "--jobs", 1)
+
+
+def accepting(name):
+    return [NEVER_WRITTEN[name]] if name in NEVER_WRITTEN else []
 
 
 def contents(group, path="", above=()):
@@ -145,6 +156,7 @@ def test_every_dataset_has_the_values_that_h5py_reads(name, kind, tmp_path, monk
         patch.chdir((CORPUS / name).parent)  # where h5py looks for external storage
         fields, skips = expectations(name)
     options = {"sample": "segment", "exclude": list(REFUSED.get(name, ())), "jobs": 1, "link": kind == "linked"}
+    options |= {"decode": False, "accept": accepting(name)}
     if out.suffix == ".zarr" and (long := [path for path, item in fields.items() if item.dtype.char in "gG"]):
         with pytest.raises(H5ConvertError, match="Zarr"):
             convert(CORPUS / name, out, **options)
@@ -174,15 +186,23 @@ def test_each_refusal_names_its_datasets_and_causes(name, out):
         assert re.search(f"{path}: .*{cause}", str(refusal.value))
 
 
+@pytest.mark.parametrize("name", NEVER_WRITTEN)
+def test_a_file_that_holds_no_value_is_refused(name, tmp_path):
+    with h5py.File(CORPUS / name) as file:
+        assert not any(item.id.get_storage_size() for _, item in contents(file) if isinstance(item, h5py.Dataset))
+    with pytest.raises(H5ConvertError, match=r"never written.*--accept"):
+        convert(CORPUS / name, tmp_path / "out", jobs=1)
+
+
 @pytest.mark.parametrize("name", HUGE)
 def test_files_that_declare_gigabytes_can_be_planned(name, out):
-    assert HUGE[name] <= convert(CORPUS / name, out, dry_run=True).bytes < HUGE[name] + 1000
+    assert HUGE[name] <= convert(CORPUS / name, out, dry_run=True, accept=accepting(name)).bytes < HUGE[name] + 1000
     assert not out.exists()
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_the_command_that_inspect_suggests_runs(name, tmp_path):
-    found = run("inspect", CORPUS / name)
+    found = run("inspect", CORPUS / name, *(f"--accept={each}" for each in accepting(name)))
     if name in ONLY_FOR_MATLAB:
         assert found["command"] is None and ONLY_FOR_MATLAB[name] in found["problem"]
     elif name in NOTHING_LEFT:
@@ -282,29 +302,28 @@ DATA_SETS = {
     "pandas-nilmtk/energy_complex.h5": meters,
     "pytables/out_of_order_types.h5": lambda file: (len(file["group/table"]), columns(file, "group/table")),
     "pytables/blosc_bigendian.h5": flat("i8"),
-    "netcdf4/20171025_2056.Cloud_Top_Height.nc": steps_of("y"),
     "netcdf4/issue1152.nc": steps_of("x"),
     "netcdf4/issue671.nc": steps_of("numRows"),
     "netcdf4/test_gold.nc": steps_of("n_ns"),
     "hdf5plugin/fcidecomp.h5": steps_of("number_of_rows"),
     "nwb/1.5.1_timeseries_no_unit.nwb": lambda file: (1, {"acquisition/test_timeseries/data"}),
     "nwb/2.1.0_imageseries_no_data.nwb": lambda file: (3, {"acquisition/test_imageseries/timestamps"}),
-    "matlab/array.mat": lambda file: (2, words("a1x2 a2x1 a2x2 a2x2x2")),
     "matlab/complex.mat": lambda file: (len(file["imaginary"]), columns(file, "imaginary")),
-    "matlab/logical.mat": lambda file: (len(file["logical_mat"]), {"logical_mat"}),
-    "matlab/partial.mat": flat("var1"),
-    "matlab/sparse.mat": lambda file: (len(file["sparse_eye/jc"]) - 1, words("eye zeros", "sparse_")),
     "matlab/string.mat": lambda file: (len(file["cell_strings"]), words("cell_strings concatenated_strings")),
     "ml-caffe/sample_data.h5": flat("data"),
     "ml-caffe/sample_data_2_gzip.h5": flat("data"),
     "ml-caffe/solver_data.h5": flat("data"),
     **{name: flat("observations") for name in FILES if name.startswith("ml-d4rl-guda/")},
     "hdfgroup-hdfview/bug0565_snps10_chr22_CEU_in.h5": lambda file: (len(file["HAP_MAP"]), columns(file, "HAP_MAP")),
-}
-# The same for those that plain `convert` refuses, with the command to run.
-DATA_SETS_WITH_A_COMMAND = {
     "ml-eqtransformer/guy_WHAR_aug_30s.hdf5": lambda file: (len(file["data"]), {"data"} | own_attributes(file["data"])),
     "hdfgroup-hdfview/cadchftickdata.h5": lambda file: (sum(map(len, file.values())), words("Time Bid Ask", "data/")),
+}
+# The same for those that plain `convert` refuses, with the command to run: nothing says which axis counts samples.
+DATA_SETS_WITH_A_COMMAND = {
+    "matlab/array.mat": lambda file: (2, words("a1x2 a2x1 a2x2 a2x2x2")),
+    "matlab/logical.mat": lambda file: (len(file["logical_mat"]), {"logical_mat"}),
+    "matlab/partial.mat": flat("var1"),
+    "matlab/sparse.mat": lambda file: (len(file["sparse_eye/jc"]) - 1, words("eye zeros", "sparse_")),
 }
 
 
@@ -316,7 +335,7 @@ def test_a_data_set_has_the_samples_and_fields_of_its_file(name, expected, tmp_p
 
 
 @pytest.mark.parametrize(("name", "expected"), DATA_SETS_WITH_A_COMMAND.items(), ids=DATA_SETS_WITH_A_COMMAND)
-def test_a_data_set_that_is_not_flat_is_refused_with_its_command(name, expected):
+def test_a_data_set_that_is_in_doubt_is_refused_with_its_command(name, expected):
     found = run("inspect", CORPUS / name)
     with pytest.raises(H5ConvertError, match=re.escape(found["command_line"])):
         convert(CORPUS / name, "shards", jobs=1)
@@ -324,7 +343,30 @@ def test_a_data_set_that_is_not_flat_is_refused_with_its_command(name, expected)
         assert (found["samples"], set(found["fields"])) == expected(file)
 
 
+def test_a_satellite_picture_is_offered_whole():
+    readings = run("inspect", CORPUS / "netcdf4/20171025_2056.Cloud_Top_Height.nc")["readings"]
+    assert (1, [300, 500]) in [(each["samples"], each["fields"]["HT"]["shape"]) for each in readings]
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name.startswith("netcdf4/")])
+@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+def test_the_variables_of_netcdf_have_the_values_that_xarray_reads(name, tmp_path):
+    convert(CORPUS / name, tmp_path / "out", sample="segment", jobs=1)
+    sample = ShardDataset(tmp_path / "out")[0]
+    for field, theirs in xr.load_dataset(CORPUS / name, decode_timedelta=False).variables.items():
+        np.testing.assert_array_equal(sample[field], theirs.astype(str) if theirs.dtype.kind == "S" else theirs, field)
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name.startswith("pandas-nilmtk/")])
+def test_the_times_of_frames_are_their_stored_nanoseconds(name, tmp_path):
+    convert(CORPUS / name, tmp_path / "out", jobs=1)
+    ds = ShardDataset(tmp_path / "out")
+    with h5py.File(CORPUS / name) as file:
+        nanoseconds = np.concatenate([file[segment.path]["table"]["index"] for segment in ds.segments])
+    np.testing.assert_array_equal(ds.column("table/index"), nanoseconds.astype("M8[ns]"), strict=True)
+
+
 def test_the_sparse_matrices_of_matlab_have_their_values(out):
-    convert(CORPUS / SPARSE, out, jobs=1)
+    convert(CORPUS / SPARSE, out, fields=["sparse_eye", "sparse_zeros"], jobs=1)
     np.testing.assert_array_equal(ShardDataset(out).column("sparse_eye"), np.eye(20))
     np.testing.assert_array_equal(ShardDataset(out).column("sparse_zeros"), np.zeros((20, 20)))

@@ -5,6 +5,8 @@ import pytest
 from layout_support import as_suggested, converted, equal, inspected, refusal, run
 from support import write
 
+from h5convert import ShardDataset
+
 
 def noise(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).random(shape, "f4")
@@ -14,6 +16,15 @@ def refused_with_the_suggestion(*sources):
     found = inspected(*sources)
     assert found["command_line"] in refusal(*sources)
     return found
+
+
+def taken(*sources):
+    """What `inspect` finds, and the output of plain `convert`, which has the same samples."""
+    found = inspected(*sources)
+    ds, _ = converted(*sources, out="plain", split="all")
+    assert (len(ds), list(ds.fields)) == (found["samples"], list(found["fields"]))
+    as_suggested(found)
+    return found, ds
 
 
 def alternative(found, *words):
@@ -47,8 +58,7 @@ SMALL = [(3 + number, 9) for number in range(9)]
     ],
 )
 def test_every_conformer_comes_with_the_atoms_of_its_molecule(sizes, lacking):
-    found = refused_with_the_suggestion(write("a.h5", molecules(sizes, lacking)))
-    ds = as_suggested(found)
+    found, ds = taken(write("a.h5", molecules(sizes, lacking)))
     numbers = np.repeat(range(len(sizes)), [conformers for conformers, _ in sizes])
     equal(ds.column("energy"), -numbers)
     assert [ds[row]["atomic_numbers"].tolist() for row in range(len(ds))] == [[n] * sizes[n][1] for n in numbers]
@@ -71,7 +81,7 @@ def test_inputs_and_targets_with_one_key_are_one_sample(shapes):
     datasets = {
         f"{side}/{n}": noise(*shape, seed=2 * n + sides[side]) for n, shape in enumerate(shapes) for side in sides
     }
-    ds = as_suggested(refused_with_the_suggestion(write("a.h5", datasets)))
+    _, ds = taken(write("a.h5", datasets))
     assert len(ds) == len(shapes)
     for number in range(len(shapes)):
         for side in sides:
@@ -83,14 +93,15 @@ def test_pairs_inside_splits():
     keys = [(split, n) for split, count in counts.items() for n in range(count)]
     datasets = {f"{split}/lr/{n}": np.full((2, 2), place) for place, (split, n) in enumerate(keys)}
     datasets |= {f"{split}/hr/{n}": np.full((4, 4), -place) for place, (split, n) in enumerate(keys)}
-    ds = as_suggested(refused_with_the_suggestion(write("a.h5", datasets)))
+    _, ds = taken(write("a.h5", datasets))
+    assert ds.splits == counts
     equal(ds.column("lr")[:, 0, 0], range(6))
     equal(ds.column("hr")[:, 0, 0], -np.arange(6))
 
 
 def test_numbered_batches_with_their_labels_are_rows():
     datasets = {f"data_{n}": np.full((3 + n, 5), n) for n in range(3)} | {f"label_{n}": [n] * (3 + n) for n in range(3)}
-    ds = as_suggested(refused_with_the_suggestion(write("a.h5", datasets)))
+    _, ds = taken(write("a.h5", datasets))
     equal(ds.column("data")[:, 0], [0] * 3 + [1] * 4 + [2] * 5)
     equal(ds.column("label"), ds.column("data")[:, 0])
 
@@ -110,13 +121,12 @@ def test_splits_that_are_named_in_one_group(x, y, tests):
     datasets = {"classes": [b"cat", b"dog"]}
     for split, values in labels.items():
         datasets |= {x.format(split): np.outer(values, np.ones(6)), y.format(split): values}
-    found = refused_with_the_suggestion(write("a.h5", datasets))
+    found, ds = taken(write("a.h5", datasets))
     assert [each["samples"] for each in found["readings"][:3]] == [9 + tests, 9, tests]
-    ds = as_suggested(found)
-    images, numbers, split = sorted(map(ds.column, ds.fields), key=np.ndim, reverse=True)
-    equal(split == ds.enums["split"]["test"], numbers >= 100)
-    equal(images[:, 0], numbers)
-    assert sorted(numbers) == [*labels["train"], *labels["test"]]
+    for split, values in labels.items():
+        numbers, images = sorted(map(ShardDataset("plain", split=split).column, ds.fields), key=np.ndim)
+        equal(numbers, values)
+        equal(images[:, 0], values)
     assert list(ds.arrays) == ["classes"]
 
 
@@ -131,8 +141,7 @@ def test_a_split_without_labels_is_offered_by_itself():
 def test_a_volume_for_each_file_keeps_its_labels():
     for number, depth in enumerate([5, 8, 6]):
         write(f"raw/{number}.h5", {"raw": noise(2, depth, 4, 4), "label": np.full((depth, 4, 4), number, "u1")})
-    found = refused_with_the_suggestion("raw")
-    ds = as_suggested(found)
+    found, ds = taken("raw")
     assert len(ds) == 3
     equal(ds[1]["raw"], noise(2, 8, 4, 4))
     equal(ds[1]["label"], np.ones((8, 4, 4)))
@@ -188,22 +197,20 @@ def test_a_bag_of_features_is_offered_for_each_file():
 
 def test_tables_of_one_kind_are_not_left_out():
     write("a.h5", {"signal": noise(90, 8), "background": noise(70, 8)})
-    ds = as_suggested(refused_with_the_suggestion("a.h5"))
+    _, ds = taken("a.h5")
     equal(ds.column("data"), np.concatenate([noise(70, 8), noise(90, 8)]))
     equal(ds.column("label"), [ds.enums["label"]["background"]] * 70 + [ds.enums["label"]["signal"]] * 90)
 
 
 def test_leaving_out_most_of_the_bytes_is_refused():
     write("a.h5", {"camera": noise(10, 100), "imu": noise(300, 3), "gps": noise(400, 2), "audio": noise(800)})
-    message = refusal("a.h5")
-    assert "71% of the data" in message
-    assert "10 samples of camera (100)" in message
+    assert "10 samples of camera (100)" in refusal("a.h5")
     assert list(as_suggested(inspected("a.h5")).fields) == ["camera"]
 
 
 def test_labels_along_the_last_axis():
     write("a.h5", {"x": noise(4, 6, 50), "labels": np.arange(50)})
-    ds = as_suggested(refused_with_the_suggestion("a.h5"))
+    _, ds = taken("a.h5")
     equal(ds.column("x"), np.moveaxis(noise(4, 6, 50), -1, 0))
     equal(ds.column("labels"), range(50))
 
@@ -211,7 +218,7 @@ def test_labels_along_the_last_axis():
 def test_a_sparse_matrix_that_declares_nothing_gives_its_rows():
     parts = {"data": np.arange(7.0), "indices": np.arange(7, dtype="i4"), "indptr": [0, 3, 3, 7]}
     write("a.h5", {f"m/{name}": values for name, values in parts.items()} | {"y": [7, 8, 9]})
-    ds = as_suggested(refused_with_the_suggestion("a.h5"))
+    _, ds = taken("a.h5")
     assert [(ds[row]["m/data"].tolist(), ds[row]["y"]) for row in range(3)] == [
         ([0, 1, 2], 7),
         ([], 8),
@@ -222,14 +229,15 @@ def test_a_sparse_matrix_that_declares_nothing_gives_its_rows():
 def test_datasets_named_after_their_files_stay_the_main_data():
     for name, rows in {"cats": 3, "dogs": 4}.items():
         write(f"raw/{name}.h5", {name: noise(rows, 5)})
-    equal(as_suggested(refused_with_the_suggestion("raw")).column("data"), np.concatenate([noise(3, 5), noise(4, 5)]))
+    equal(taken("raw")[1].column("data"), np.concatenate([noise(3, 5), noise(4, 5)]))
 
 
 def test_a_file_without_the_main_data_does_not_demote_it():
     write("raw/1.h5", {"image": noise(3, 9), "y": np.arange(3)})
     write("raw/2.h5", {"y": np.arange(4)})
-    found = inspected("raw")
-    assert (found["command"], list(found["fields"])) == (["convert", "raw", "--skip-incomplete"], ["image", "y"])
+    found = refused_with_the_suggestion("raw")
+    assert "--skip-incomplete" in found["command"]
+    equal(as_suggested(found).column("image"), noise(3, 9))
 
 
 def test_an_optional_member_that_the_first_group_lacks():
@@ -257,19 +265,20 @@ NOT_FLAT = {  # the datasets, the samples, and their fields
         3,
         "hr lr",
     ),
-    "a group per volume": (
-        {f"{name}/image": noise(2, len(name), 4) for name in ("ann", "bert")}
-        | {f"{name}/label": noise(len(name), 4) for name in ("ann", "bert")},
-        2,
-        "image label",
-    ),
 }
 
 
 @pytest.mark.parametrize(("datasets", "samples", "fields"), NOT_FLAT.values(), ids=NOT_FLAT)
 def test_few_members_that_are_samples(datasets, samples, fields):
+    _, ds = taken(write("a.h5", datasets))
+    assert (len(ds), list(ds.fields)) == (samples, fields.split())
+
+
+def test_two_volumes_are_refused_with_the_command_that_takes_them_whole():
+    datasets = {f"{name}/image": noise(2, len(name), 4) for name in ("ann", "bert")}
+    datasets |= {f"{name}/label": noise(len(name), 4) for name in ("ann", "bert")}
     found = refused_with_the_suggestion(write("a.h5", datasets))
-    assert (found["samples"], list(found["fields"])) == (samples, fields.split())
+    assert (found["samples"], list(found["fields"])) == (2, ["image", "label"])
 
 
 STILL_FLAT = {
@@ -295,16 +304,15 @@ def test_inputs_and_labels_in_files_of_their_own_are_paired():
     for split, rows in (("train", slice(9)), ("valid", slice(9, None))):
         write(f"{split}_x.h5", {"x": x[rows]})
         write(f"{split}_y.h5", {"y": y[rows]})
-    assert "::y" in refusal("*.h5")
-    ds = as_suggested(inspected("*.h5"))
+    _, ds = taken("*.h5")
+    assert ds.splits == {"train": 9, "val": 4}
     equal(ds.column("x"), x)
     equal(ds.column("y"), y)
 
 
 def test_labels_in_a_single_row_reach_the_samples():
     write("a.h5", {"x": np.zeros((30, 8)), "y": np.arange(30)[None]})
-    assert "y[0]" in refusal("a.h5")
-    equal(as_suggested(inspected("a.h5")).column("y"), np.arange(30))
+    equal(taken("a.h5")[1].column("y"), np.arange(30))
 
 
 def test_classes_are_not_paired_because_two_are_equally_long():

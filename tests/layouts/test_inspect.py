@@ -1,4 +1,4 @@
-"""`inspect` works out the command, and `convert` refuses what its defaults would plainly get wrong."""
+"""`inspect` works out the command, and plain `convert` gives the same samples or refuses with that command."""
 
 import os
 import shlex
@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 from support import COMMAND, cli_json, invoke, write
+from writers import set_attrs
 
 from h5convert import ShardDataset
 
@@ -20,7 +21,7 @@ def in_a_shell(line):
     """Runs a line as it was printed. The shell splits it; the words then go to the command in this process."""
     words = subprocess.check_output(["sh", "-c", f"h5convert() {{ printf '%s\\0' \"$@\"; }}; {line}"], text=True)
     invoke(*words.split("\0")[:-1])
-    return ShardDataset("shards")
+    return ShardDataset("shards", split="all")
 
 
 def rows(count, *shape, first=0):
@@ -46,7 +47,7 @@ def lengths(ds):
 
 
 # The datasets, a field whose samples must count up from 0, and the lengths of the segments.
-MISSED_BY_DEFAULTS = {
+NOT_FLAT = {
     "a group per episode": (
         groups({f"data/demo_{n}": 2 + n % 2 for n in range(11)}, obs=(4,), action=()) | {"mask/train": [b"demo_0"]},
         "obs",
@@ -101,7 +102,7 @@ FLAT = {
     "lookup tables": {"x": rows(9, 40)} | {f"table{n}": rows(n) for n in range(2, 7)},
     "a grid of bin edges": {"x": rows(9, 20), "edges": rows(21)},
 }
-LAYOUTS = MISSED_BY_DEFAULTS | WITH_MARKS
+LAYOUTS = NOT_FLAT | WITH_MARKS
 
 
 @pytest.mark.parametrize(("datasets", "field", "segments"), LAYOUTS.values(), ids=LAYOUTS)
@@ -112,20 +113,32 @@ def test_the_last_line_converts_the_layout(datasets, field, segments):
 
 
 def test_the_last_line_runs_with_the_real_command():
-    write("-it's.h5", MISSED_BY_DEFAULTS["names a shell would mangle"][0])
+    write("-it's.h5", NOT_FLAT["names a shell would mangle"][0])
     line = invoke("inspect", "--", "-it's.h5").stdout.splitlines()[-1]
     subprocess.run(["sh", "-c", f'h5convert() {{ {shlex.join(COMMAND)} "$@"; }}; {line}'], check=True)
     assert numbers(ShardDataset("shards"), "x") == list(range(12))
 
 
-@pytest.mark.parametrize(("datasets", "field", "segments"), MISSED_BY_DEFAULTS.values(), ids=MISSED_BY_DEFAULTS)
-def test_the_defaults_refuse_a_plain_miss_with_the_same_command(datasets, field, segments):
-    refusal = invoke("convert", write("a.h5", datasets), "-o", "shards", code=2).stderr
+IN_DOUBT = ["names a shell would mangle", "ranges"]
+SETTLED = {name: layout for name, layout in LAYOUTS.items() if name not in IN_DOUBT}
+
+
+@pytest.mark.parametrize(("datasets", "field", "segments"), SETTLED.values(), ids=SETTLED)
+def test_plain_convert_gives_the_same_samples_and_segments(datasets, field, segments):
+    invoke("convert", write("a.h5", datasets), "-o", "shards")
+    ds = ShardDataset("shards", split="all")
+    assert numbers(ds, field) == list(range(sum(segments)))
+    assert lengths(ds) == segments
+
+
+@pytest.mark.parametrize("name", IN_DOUBT)
+def test_in_doubt_plain_convert_refuses_with_the_same_command(name):
+    refusal = invoke("convert", write("a.h5", LAYOUTS[name][0]), "-o", "shards", code=2).stderr
     assert not os.path.exists("shards/manifest.json")
     assert invoke("inspect", "a.h5").stdout.splitlines()[-1] in map(str.strip, refusal.splitlines())
 
 
-def test_any_selection_option_overrides_that_refusal():
+def test_a_selection_option_overrides_the_reading():
     invoke("convert", write("a.h5", groups({"train": 8, "test": 3}, x=(4,))), "--root", "/", "-o", "shards")
     ds = ShardDataset("shards")
     assert (list(ds.fields), list(ds.arrays)) == (["train/x"], ["test/x"])
@@ -163,13 +176,31 @@ def test_differences_between_files_are_shown_and_mended():
     assert numbers(ds, "x") == numbers(ds, "y") == list(range(5))
 
 
-def test_in_doubt_it_shows_the_alternatives():
+def test_it_shows_the_alternatives_with_options_that_choose_them():
     for number in range(3):
         write(f"raw/{number}.h5", {"image": rows(8, 8), "label": number})
     found = inspected("raw")
     commands = [found["command"], *(each["command"] for each in found["alternatives"])]
-    assert sorted(commands) == [["convert", "raw"], ["convert", "raw", "--sample", "segment"]]
+    assert commands == [["convert", "raw", "--sample", "segment"], ["convert", "raw", "--root", "/"]]
     assert "h5convert convert raw --sample segment -o shards" in invoke("inspect", "raw").stdout
+
+
+def made_ahead():
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", (100, 3), "f4", chunks=(10, 3))[:60] = 1
+    return ["a.h5"]
+
+
+def in_two_units():
+    return [set_attrs(write(f"{units}.h5", {"x": rows(100, 3)}), "x", units=units) for units in ("mV", "V")]
+
+
+@pytest.mark.parametrize("sources", [made_ahead, in_two_units])
+def test_it_warns_of_what_convert_will_refuse(sources):
+    files = sources()
+    cause = invoke("convert", *files, "-o", "shards", code=2).stderr.partition("error: ")[2].strip()
+    assert "--accept x" in cause
+    assert any(cause in warning for warning in inspected(*files)["warnings"])
 
 
 def test_selection_options_are_checked_and_repeated():

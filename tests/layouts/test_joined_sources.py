@@ -1,6 +1,5 @@
 """Sources are joined in the right order, each sample once, and only where their numbers mean the same."""
 
-import re
 from pathlib import Path
 
 import h5py
@@ -9,7 +8,7 @@ import pandas as pd
 import pynwb
 import pytest
 import xarray as xr
-from layout_support import converted, equal, refusal, run
+from layout_support import accepted, converted, equal, refusal, run
 from support import write
 from writers import cells, naming, netcdf, nwb, set_attrs, stations, voltages
 
@@ -83,9 +82,7 @@ def two_files(writer):
 
 def accepting(message):
     """The options that a refusal offers."""
-    names = re.findall(r"--accept '?([\w/]+)", message)
-    assert names, message
-    return [f"--accept={name}" for name in dict.fromkeys(names)]
+    return [f"--accept={name}" for name in accepted(message)]
 
 
 @pytest.mark.parametrize("is_named", [False, True], ids=["no option", "-f"])

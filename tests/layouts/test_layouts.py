@@ -87,7 +87,7 @@ def test_one_large_array(run):
 def test_flat_rows_with_episode_offsets(run):
     states, actions, offsets = noise(50, 3) + 1, noise(50, 2, seed=1), [0, 40, 45, 50]
     write("a.h5", {"states": states, "actions": actions, "episodes": offsets}, {"state_size": 3})
-    ds = run("convert a.h5 --segments offsets:episodes -f states -f actions")
+    ds = run("convert a.h5 --segments offsets:episodes -f states -f actions --keep @state_size")
     assert ds.attrs == {"state_size": 3}
     assert [(each.start, each.stop) for each in ds.segments] == [(0, 40), (40, 45), (45, 50)]
     got = epoch(Windows(ds, {"states": range(33), "actions": range(32)}, pad="zero"))
@@ -115,9 +115,10 @@ def test_splits_and_a_table_of_pixels(run, out):
         datasets[f"{split}/category"] = np.array([f"{split} é{n}" for n in range(rows)], h5py.string_dtype())
         datasets[f"{split}/img_id"] = np.arange(rows) % 7
     write("a.h5", {**datasets, "pixel_values": pixels})
-    ds = run("convert a.h5 --root train --root validation --root test --keep /pixel_values")
+    ds = run("convert a.h5 --root train --root validation --root test --keep /pixel_values", split="all")
+    assert ds.splits == {"train": 9, "val": 3, "test": 2}
     assert [segment.path for segment in ds.segments] == ["/train", "/validation", "/test"]
-    got = epoch(ds.select(path="/train"))
+    got = epoch(ShardDataset(out, split="train"))
     equal(got["input_ids"], datasets["train/input_ids"])
     assert got["category"] == list(datasets["train/category"])
     equal(ds.arrays["pixel_values"][torch.from_numpy(got["img_id"])], pixels[np.arange(9) % 7])
@@ -240,7 +241,7 @@ def test_a_table(run):
     write("a.h5", {"df/table": table, "df/_i_table/index/sorted": np.arange(99)})
     with h5py.File("a.h5", "a") as file:
         file["df"].attrs["info"] = np.bytes_(b"(dp0\n.")
-    ds = run("convert a.h5 --root df -f table")
+    ds = run("convert a.h5 --root df -f table --keep '@*'")
     got = epoch(ds)
     assert list(got) == ["table/index", "table/b", "table/s"]
     equal(got["table/b"], table["b"])

@@ -53,10 +53,13 @@ def test_a_mean_image_does_not_decide_the_axis():
     assert (len(ds), list(ds.fields), list(ds.arrays)) == (30, ["x", "y"], ["mean"])
 
 
-def test_when_nothing_decides_both_axes_are_shown():
-    assert "do not settle" in converted(save("a.mat", x=np.ones((20, 7))))[1]
-    found = inspected("a.mat")
-    assert [each["samples"] for each in (found, *found["alternatives"])] == [7, 20, 1]
+def test_when_nothing_decides_the_refusal_has_the_command_for_each_axis():
+    x = np.arange(140.0).reshape(20, 7)
+    message, found = refusal(save("a.mat", x=x)), inspected("a.mat")
+    assert "do not settle" in message
+    for reading, theirs in zip(found["readings"], [x.T, x, [x.T]], strict=True):
+        assert reading["command_line"] in message
+        equal(as_suggested(reading).column("x"), theirs)
 
 
 def test_a_file_that_is_in_no_doubt_decides_for_the_others():
@@ -74,8 +77,9 @@ def test_splits_are_not_paired_by_their_features():
 
 
 def test_what_has_no_array_meaning_is_named():
-    ds, printed = converted(save("a.mat", x=np.ones((3, 90)).T, mixed=cell(["a", 1.0] * 45), unset=np.zeros((0, 3))))
-    assert (len(ds), list(ds.fields), list(ds.arrays)) == (90, ["x"], [])
+    arrays = {"x": np.ones((90, 3)), "y": np.arange(90.0)}
+    ds, printed = converted(save("a.mat", **arrays, mixed=cell(["a", 1.0] * 45), unset=np.zeros((0, 3))))
+    assert (len(ds), list(ds.fields), list(ds.arrays)) == (90, ["x", "y"], [])
     assert "mixed" in printed and "unset" in printed
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from layout_support import as_suggested, converted, equal, inspected, refusal, run
+from layout_support import accepted, as_suggested, converted, equal, inspected, refusal, run
 from support import write
 
 from h5convert import ShardDataset, convert
@@ -45,7 +45,7 @@ def test_decoded_steps_equal_what_xarray_reads(seed, tuning):
         encoding = {"t": {"dtype": "i2", "zlib": bool(rng.integers(2)), **packing}}
         files.append(save(dataset, f"{day}.nc", encoding=encoding, unlimited_dims=["time"] if seed < 2 else []))
 
-    ds, printed = converted(*files, "--decode", "--shard-size", "256")
+    ds, printed = converted(*files, "--shard-size", "256")
 
     theirs = [xr.load_dataset(file).transpose("time", ...) for file in files]
     assert set(ds.fields) == {"t", "members", "time"}
@@ -62,16 +62,12 @@ def test_roles_come_from_dimensions_and_not_from_lengths(shape):
     assert "warning" not in printed
 
 
-def test_packing_that_differs_is_named_and_inspect_decodes_it():
+def test_packing_that_differs_needs_no_option_from_inspect():
     for day, offset in {1: 260.0, 2: 295.0}.items():
         packing = {"dtype": "i2", "scale_factor": 0.002, "add_offset": offset, "_FillValue": -32768}
         save(weather(day=day), f"raw/{day}.nc", encoding={"t": packing})
-    ds, printed = converted("raw")
-    assert ds.column("t").dtype == np.int16
-    assert any(all(word in line for word in ("warning", "1.nc", "2.nc")) for line in printed.splitlines())
-
     found = inspected("raw")
-    assert found["command"] == ["convert", "raw", "--decode"]
+    assert (found["command"], found["warnings"]) == (["convert", "raw"], [])
     kelvins = np.concatenate([weather(day=day)["t"].values for day in (1, 2)])
     np.testing.assert_allclose(as_suggested(found).column("t"), kelvins, atol=0.0011)
 
@@ -82,17 +78,17 @@ def test_files_for_each_variable_are_paired(pattern):
     for name in "tz":
         for day in days:
             save(weather(name, day=day), pattern.format(name=name, day=day))
-    ds, _ = converted("raw", "--decode")
+    ds, _ = converted("raw")
     assert set(ds.fields) == {"t", "time", "z"}
     for name in ("t", "z"):
         equal(ds.column(name), np.concatenate([weather(name, day=day)[name].values for day in days]))
     equal(ds.column("time"), np.concatenate([weather(day=day)["time"].values for day in days]))
     assert inspected("raw")["samples"] == 12
 
-    run("convert", "raw", "--decode", "-o", "shards", "--check")
+    run("convert", "raw", "-o", "shards", "--check")
     changed = weather("z", day=9) * 0
     save(changed, pattern.format(name="z", day=9))
-    equal(converted("raw", "--decode")[0].column("z")[4:8], changed["z"].values)
+    equal(converted("raw")[0].column("z")[4:8], changed["z"].values)
 
 
 def test_paired_files_outside_the_working_folder_leave_no_absolute_path(tmp_path, monkeypatch):
@@ -110,7 +106,7 @@ def test_paired_files_are_found_again_from_another_folder(tmp_path, monkeypatch)
         for name in "tz":
             save(weather(name, day=day), tmp_path / f"raw/{name}/{day}.nc")
         if day == 1:
-            convert("raw", "shards", decode=True)
+            convert("raw", "shards")
     monkeypatch.chdir("raw/t")
     assert convert(out="../../shards").samples == 8
     equal(ShardDataset("../../shards").column("z")[4:], weather("z", day=2)["z"].values)
@@ -140,7 +136,7 @@ def test_grids_in_another_order_are_not_joined():
         "a.nc", save(square.transpose("time", "lon", "lat"), "b.nc")
     )
     assert "coordinates of lat are in another order" in refusal("a.nc", save(square.isel(lat=[2, 1, 0]), "b.nc"))
-    assert "coordinates of lat differ" in converted("a.nc", save(square.assign_coords(lat=[7, 8, 9]), "b.nc"))[1]
+    assert "coordinates of lat differ" in refusal("a.nc", save(square.assign_coords(lat=[7, 8, 9]), "b.nc"))
 
 
 def test_examples_before_time_stay_the_samples():
@@ -160,10 +156,28 @@ def test_groups_with_their_own_record_dimensions_are_segments():
     assert list(ds.fields) == ["t", "time"]
 
 
-def test_a_map_without_time_says_so():
+@pytest.mark.parametrize("constants", [0, 30], ids="{} constants".format)
+def test_a_map_without_time_is_refused_with_the_commands_for_its_lines_and_for_the_whole(constants):
     image = xr.Dataset({"height": (("y", "x"), np.eye(4)), "when": ("time", [1, 2])})
-    assert "no record dimension" in converted(save(image, "a.nc"))[1]
-    assert [each["samples"] for each in inspected("a.nc")["alternatives"]] == [1]
+    image = image.assign({f"nominal_setting_of_the_scanner_{number}": number for number in range(constants)})
+    message, found = refusal(save(image, "a.nc")), inspected("a.nc")
+    assert "no record dimension" in message
+    assert sorted(each["samples"] for each in found["readings"]) == [1, 4]
+    for reading in found["readings"]:
+        assert reading["command_line"] in message
+        equal(as_suggested(reading).column("height").squeeze(), np.eye(4))
+
+
+def test_tiles_with_bands_and_maps_are_one_sample_each():
+    rng = np.random.default_rng(0)
+    for number in range(3):
+        maps = {name: (("y", "x"), rng.random((20, 20))) for name in ("elevation", "mask")}
+        save(xr.Dataset({"reflectance": (("band", "y", "x"), rng.random((6, 20, 20))), **maps}), f"raw/{number}.nc")
+    ds, _ = converted("raw")
+    theirs = xr.concat([xr.load_dataset(f"raw/{number}.nc") for number in range(3)], "tile")
+    assert set(ds.fields) == set(theirs)
+    for name in ds.fields:
+        equal(ds.column(name), theirs[name].values, strict=True)
 
 
 def test_a_dataset_without_scales_goes_by_its_length():
@@ -178,16 +192,15 @@ def test_a_dataset_without_scales_goes_by_its_length():
 def test_files_with_a_scalar_time_are_one_step_each():
     whole = weather()
     files = [save(whole.isel(time=step), f"{step}.nc") for step in range(4)]
-    ds, _ = converted(*files, "--decode")
+    ds, _ = converted(*files)
     equal(ds.column("t"), whole["t"].values)
     equal(ds.column("time"), whole["time"].values)
     assert set(ds.arrays) == {"lat", "lon"}
 
 
-def test_files_at_different_scalar_levels_are_named():
+def test_files_at_different_scalar_levels_are_refused():
     files = [save(weather().assign_coords(level=level), f"{level}.nc") for level in (500, 850)]
-    _, printed = converted(*files)
-    assert "500.nc has 500, and 850.nc has 850" in printed
+    assert "500.nc has 500, and 850.nc has 850" in refusal(*files)
 
 
 def test_a_file_of_constants_is_left_out_as_the_refusal_advises():
@@ -206,7 +219,7 @@ def test_variables_that_the_largest_group_lacks_and_those_outside_the_groups_are
     save(constants, "a.nc")
     save(first, "a.nc", group="run1", mode="a")
     save(second, "a.nc", group="run2", mode="a")
-    ds, _ = converted("a.nc", "--decode")
+    ds, _ = converted("a.nc")
     assert list(ds.fields) == ["t", "time"]
     equal(ds.column("t"), np.concatenate([first["t"].values, second["t"].values]))
     equal(ds.segments[1].arrays["gust"][:], second["gust"].values)
@@ -222,12 +235,13 @@ def test_a_group_that_lacks_a_field_is_named_and_can_be_left_out():
     assert any("/run2" in line and "gust" in line for line in printed.splitlines())
 
 
-def test_a_file_of_another_kind_is_read_like_the_first_with_a_warning():
+def test_a_file_of_another_kind_is_read_like_the_first_only_if_that_is_accepted():
     first, second = weather(), weather(day=2)
     plain = write("b.h5", {name: second[name].values for name in ("t", "lat", "lon")} | {"time": np.arange(4, 8)})
-    ds, printed = converted(save(first, "a.nc"), plain)
+    message = refusal(save(first, "a.nc"), plain, "--exclude", "time")
+    assert "b.h5 does not follow its convention" in message
+    ds, _ = converted("a.nc", plain, "--exclude", "time", *(f"--accept={name}" for name in accepted(message)))
     equal(ds.column("t"), np.concatenate([first["t"].values, second["t"].values]))
-    assert "b.h5 cannot be read as netCDF-4, so it is taken, unchecked, like a.nc" in printed
 
 
 def test_a_group_within_another_is_a_segment_too():

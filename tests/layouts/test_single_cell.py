@@ -1,5 +1,7 @@
 """AnnData, 10x and Loom files give cells. The AnnData files are compared with what anndata reads back."""
 
+import itertools
+
 import anndata
 import h5py
 import numpy as np
@@ -8,6 +10,8 @@ import pytest
 import scipy.sparse
 from layout_support import as_suggested, converted, equal, inspected, refusal
 from support import write
+
+from h5convert import ShardDataset
 
 KINDS = ["B", "NK", "T", "mönocyte"]
 GENES = [f"g{number}" for number in range(12)]
@@ -71,9 +75,8 @@ def test_cells_equal_what_anndata_reads(seed, tuning):
     assert names_of(ds, "obs/kind/codes") == [None if pd.isna(kind) else kind for kind in obs["kind"]]
     assert list(ds.arrays["obs/kind/categories"][:]) == list(ds.enums["obs/kind/codes"])
     equal(ds.column("obs/total counts"), obs["total counts"])
-    equal(ds.column("obs/reads/mask"), obs["reads"].isna())
-    equal(ds.column("obs/reads/values")[~obs["reads"].isna()], obs["reads"].dropna())
-    assert len(ds.fields) == 9
+    equal(ds.column("obs/reads"), obs["reads"].to_numpy(float, na_value=np.nan))
+    assert len(ds.fields) == 8
     assert list(ds.arrays["var/_index"][:]) == GENES
     assert {"obsp/distances", "uns/colours"} <= {*ds.arrays, *ds.segments[0].arrays}
 
@@ -112,6 +115,7 @@ def test_a_column_that_some_files_lack_is_named(rng):
     files = write_cells("a.h5ad", rng), write_cells("b.h5ad", rng, age=3)
     ds, printed = converted(*files)
     assert "obs/age" not in ds.fields
+    equal(ds.segments[1].arrays["obs/age"][:], anndata.read_h5ad("b.h5ad").obs["age"])
     assert "b.h5ad has it and a.h5ad does not: obs/age" in printed
     ds, _ = converted(*files, "--skip-incomplete")
     equal(ds.column("obs/age"), [3] * anndata.read_h5ad("b.h5ad").n_obs)
@@ -174,19 +178,16 @@ def test_a_damaged_first_file_does_not_hide_the_convention(rng, tmp_path):
     assert len(ds) == 5
 
 
-def test_targets_in_other_files_get_the_command_that_pairs_them_and_names_the_splits(rng):
+def test_targets_in_other_files_are_paired_within_each_split(rng):
     matrices = {f"{role}_{split}": counts(rng, cells) for role in "xy" for split, cells in (("test", 3), ("train", 5))}
     for name, matrix in matrices.items():
         loom(f"raw/{name}.loom", matrix)
-    found = inspected("raw")
-    ds, printed = converted("raw", out="joined")
-    assert len(ds) == sum(map(len, matrices.values()))
-    assert "fields of the same samples" in printed and "split=@@split" in printed
-
-    ds = as_suggested(found)
-    equal(ds.column("matrix"), np.concatenate([matrices["x_test"], matrices["x_train"]]))
-    equal(ds.column("y/matrix"), np.concatenate([matrices["y_test"], matrices["y_train"]]))
-    assert names_of(ds, "split") == ["test"] * 3 + ["train"] * 5
+    converted("raw", out="plain", split="all")
+    as_suggested(inspected("raw"))
+    for out, split in itertools.product(["plain", "shards"], ["train", "test"]):
+        ds = ShardDataset(out, split=split)
+        equal(ds.column("matrix"), matrices[f"x_{split}"])
+        equal(ds.column("y/matrix"), matrices[f"y_{split}"])
 
 
 @pytest.mark.parametrize(("axis", "has_obsmap"), [(1, True), (0, False)])

@@ -42,7 +42,7 @@ def test_rows_of_a_table_equal_what_pandas_reads(seed, tuning):
 
     theirs = pd.concat(map(pd.read_hdf, files))
     blocks = {"index": theirs.index, "values_block_0": theirs[["age", "hours"]], "values_block_1": theirs[["height"]]}
-    blocks |= {"name": theirs["name"], "seen": theirs["seen"].astype("int64")}
+    blocks |= {"name": theirs["name"], "seen": theirs["seen"]}
     assert list(ds.fields) == [f"df/table/{name}" for name in blocks]
     for name, values in blocks.items():
         equal(ds.column(f"df/table/{name}"), values.to_numpy())
@@ -67,15 +67,16 @@ def rng():
     return np.random.default_rng(3)
 
 
-def test_pickled_columns_are_named_and_never_unpickled(rng, monkeypatch):
+def test_pickled_columns_are_refused_and_never_unpickled(rng, monkeypatch):
     frame = people(rng, 6).assign(income=["low", "high"] * 3)
     save("fixed.h5", "fixed", df=frame)
     save("table.h5", df=frame)
     for name in ("loads", "load", "Unpickler"):
         monkeypatch.setattr(pickle, name, None)
-    ds, printed = converted("fixed.h5")
-    assert len(ds) == 6
-    assert any("warning" in line and "income" in line and 'format="table"' in line for line in printed.splitlines())
+    message = refusal("fixed.h5")
+    assert all(word in message for word in ("income", 'format="table"', "--exclude df/block2_values"))
+    ds, _ = converted("fixed.h5", "--exclude", "df/block2_values")
+    assert (len(ds), list(ds.fields)) == (6, ["df/axis1", "df/block0_values", "df/block1_values"])
     assert "holds income" in converted("table.h5")[1]
 
 
@@ -104,13 +105,12 @@ def test_keys_are_side_by_side_only_if_all_levels_of_their_index_agree(format, r
     assert "frames that differ" in refusal(save("b.h5", format, x=x, y=y[::-1]))
 
 
-def test_targets_under_another_key_in_another_file_get_the_command_that_pairs_them(rng):
+def test_targets_under_another_key_in_another_file_are_paired(rng):
     frames = {key: pd.DataFrame(rng.random((6, 3))) for key in "xy"}
     files = [save(f"{key}_train.h5", "fixed", **{key: frame}) for key, frame in frames.items()]
-    assert "fields of the same samples" in converted(*files, out="joined")[1]
-    ds = as_suggested(inspected(*files))
-    equal(ds.column("x/block0_values"), frames["x"].to_numpy())
-    equal(ds.column("y/y/block0_values"), frames["y"].to_numpy())
+    for ds in (converted(*files, out="plain")[0], as_suggested(inspected(*files))):
+        equal(ds.column("x/block0_values"), frames["x"].to_numpy())
+        equal(ds.column("y/y/block0_values"), frames["y"].to_numpy())
 
 
 def test_categories_that_differ_get_one_numbering(rng):

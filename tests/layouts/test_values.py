@@ -64,21 +64,12 @@ def test_column_names_and_an_index_come_in_the_encoding_of_their_frame(format, e
         assert list(ds.arrays["df/block0_items"][:]) == list(theirs.columns)
 
 
-def test_a_missing_text_stays_nan_with_a_note():
-    frame = pd.DataFrame({"town": ["Oslo", None, "Bern"], "rain": [1.0, 2.0, 3.0]})
-    frame.to_hdf("a.h5", key="df", format="table", data_columns=["town"])
-    ds, printed = converted("a.h5")
-    assert list(ds.column("df/table/town")) == list(pd.read_hdf("a.h5")["town"].fillna("nan"))
-    assert naming(printed.splitlines(), "missing", "nan")
-
-
 @pytest.mark.parametrize(("format", "field"), [("fixed", "df/axis1"), ("table", "df/table/index")])
-def test_an_index_of_dates_comes_as_day_numbers_with_a_note(format, field):
+def test_an_index_of_dates_comes_as_dates(format, field):
     dates = [datetime.date(1969, 12, 31), datetime.date(2020, 2, 29), datetime.date(2021, 3, 1)]
     pd.DataFrame({"rain": [1.0, 2.0, 3.0]}, dates).to_hdf("a.h5", key="df", format=format)
-    ds, printed = converted("a.h5")
-    assert list(map(datetime.date.fromordinal, ds.column(field))) == dates
-    assert naming(printed.splitlines(), field, "dates", "date.fromordinal")
+    ds, _ = converted("a.h5")
+    equal(ds.column(field), np.array(dates, "M8[D]"))
     (rain,) = set(ds.fields) - {field}
     equal(ds.column(rain), pd.read_hdf("a.h5"))
 
@@ -117,7 +108,7 @@ def test_an_index_of_dates_comes_as_day_numbers_with_a_note(format, field):
 def test_decoded_times_equal_xarrays_however_their_units_are_spelled(units):
     netcdf("a.nc", xr.Dataset({"rain": ("time", np.ones(3))}, {"time": ("time", [0.0, 2.0, 45.0], {"units": units})}))
     theirs = xr.load_dataset("a.nc")["time"].values
-    equal(with_warnings("a.nc", decode=True)[0].column("time"), theirs.astype("M8[ns]"), strict=True)
+    equal(with_warnings("a.nc")[0].column("time"), theirs.astype("M8[ns]"), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +122,7 @@ def test_decoded_times_equal_xarrays_however_their_units_are_spelled(units):
 )
 def test_decoded_characters_are_text(words, encoding):
     netcdf("a.nc", writers.stations(steps=3).assign(town=("time", words)), encoding={"town": encoding})
-    ds, _ = converted("a.nc", "--decode")
+    ds, _ = converted("a.nc")
     theirs = xr.load_dataset("a.nc")["town"].values.tolist()
     assert [sample["town"] for sample in ds] == [each.decode() if isinstance(each, bytes) else each for each in theirs]
 
@@ -143,7 +134,7 @@ def test_times_of_a_model_calendar_are_decoded_to_one_axis(calendar):
         dataset = writers.stations(steps=5).assign_coords(time=times)
         netcdf(f"{year}.nc", dataset, encoding={"time": {"units": f"{unit} since {year}-01-01", "dtype": "f8"}})
 
-    ds, printed = converted("*.nc", "--decode")
+    ds, printed = converted("*.nc")
 
     theirs = xr.concat([xr.load_dataset(segment.file) for segment in ds.segments], "time")
     ours, attrs = ds.column("time"), ds.field_attrs["time"]
@@ -166,20 +157,22 @@ def rain_with(encoding, gap):
 
 @pytest.mark.parametrize("encoding", FILLS, ids=str)
 @pytest.mark.parametrize("stats", ["rain", "rain:0"])
-def test_statistics_that_take_in_a_fill_value_say_so(stats, encoding):
-    assert naming(with_warnings(rain_with(encoding, gap=True), stats=stats)[1], "rain", "--decode")
+def test_statistics_of_stored_values_that_take_in_a_fill_value_say_so(stats, encoding):
+    assert naming(
+        with_warnings(rain_with(encoding, gap=True), stats=stats, decode=False)[1], "rain", "_FillValue|missing_value"
+    )
 
 
 @pytest.mark.parametrize("encoding", FILLS, ids=str)
 def test_statistics_of_the_reader_that_take_in_a_fill_value_say_so(encoding):
-    ds, _ = with_warnings(rain_with(encoding, gap=True))
-    with pytest.warns(H5ConvertWarning, match="--decode"):
+    ds, _ = with_warnings(rain_with(encoding, gap=True), decode=False)
+    with pytest.warns(H5ConvertWarning, match="_FillValue|missing_value"):
         ds.compute_stats("rain")
 
 
 @pytest.mark.parametrize(
     ("encoding", "gap", "decode"),
-    [(FILLS[0], False, False), (FILLS[1], False, False), (FILLS[0], True, True), ({}, True, False)],
+    [(FILLS[0], False, False), (FILLS[1], False, False), (FILLS[0], True, None), ({}, True, False)],
     ids=["no gap", "no gap in integers", "decoded", "filled with NaN"],
 )
 def test_statistics_without_a_fill_value_are_xarrays_and_give_no_warning(encoding, gap, decode):
