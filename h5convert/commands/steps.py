@@ -25,7 +25,7 @@ from h5convert.layouts.decision import Interpretation, interpret
 from h5convert.layouts.sources import Sources
 from h5convert.model.catalog import Scan
 from h5convert.model.options import Options, Request, selector_from_json
-from h5convert.model.selector import WHAT_DISAGREES
+from h5convert.model.selector import SHARED_DATA, WHAT_DISAGREES
 from h5convert.model.splits import split_keys
 from h5convert.output import reconcile as reconciling
 from h5convert.output.commit import finish_commit
@@ -402,6 +402,8 @@ def _with_accepted(options: Options, survey: Survey) -> Options:
     survey.notes += dict.fromkeys(f"accepted, as when the output was made: {each.message}" for each in overruled)
     names = dict.fromkeys([*options.selector.accept, *(each.names[0] for each in overruled)])
     del names[WHAT_DISAGREES]
+    if any(SHARED_DATA in each.names for each in overruled):
+        names[SHARED_DATA] = None
     return replace(options, selector=replace(options.selector, accept=tuple(names)))
 
 

@@ -10,7 +10,7 @@ from h5convert.common.memory import Array
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.events import Listener, Silent
 from h5convert.execute.linking import with_links
-from h5convert.execute.unwritten import never_written
+from h5convert.execute.unwritten import never_written, without_blank_ends
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.file.remote import will_scan
 from h5convert.hdf5.find.discover import Found
@@ -135,6 +135,10 @@ def make_plan(
     Without `compare`, side arrays of one shape and type are taken to be equal in all roots.
     """
     selection = select(survey, options.selector)
+    has_plain_rows = options.selector.sample != "segment" and not options.selector.segments
+    if options.selector.skip_incomplete and has_plain_rows and (scans := without_blank_ends(selection, survey.scans)):
+        survey.scans = scans
+        selection = select(survey, options.selector)
 
     def plan_with(side_arrays: Mapping[str, SideArraySpec]) -> Plan:
         plan = plan_output(survey, selection, side_arrays, names, options)
@@ -144,7 +148,7 @@ def make_plan(
     side_arrays = side_array_specs(selection, survey.scans, alike)
     plan = plan_with(side_arrays)
     check(plan)
-    survey.weigh(never_written(selection.fields))
+    survey.weigh(never_written(selection.fields, options.selector))
     if workers is not None:
         odd_ones = _odd_side_arrays(selection, alike, workers) if compare else {}
         if not survey.declared.labels:

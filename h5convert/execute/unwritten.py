@@ -1,82 +1,125 @@
 """Finds samples that were never written: the rows of datasets that were made ahead, and then not filled."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, chain
+from typing import NamedTuple
 
 import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.common.words import count, shell_command
 from h5convert.hdf5.read.reader import Reader
-from h5convert.model.boxes import Box, Piece, cells
-from h5convert.model.catalog import Node
-from h5convert.model.structures import Categorical, EncodedText, ImageFiles, Masked, Unpacked
+from h5convert.model.boxes import Box, Piece, as_slice, cells
+from h5convert.model.catalog import Episodes, Node, Root, Scan
+from h5convert.model.selector import Selector
+from h5convert.model.structures import Categorical, EncodedText, ImageFiles, Masked, Runs, Unpacked
 from h5convert.model.syntax import escape
 from h5convert.plan.acceptance import Objection
 from h5convert.plan.column_specs import ColumnSpec
+from h5convert.plan.select import Selection
 
 BLOCK_BYTES = 4 << 20  # that are compared with the fill value at a time
-_MOST_CROPS = 3  # in a message
+_LEAST_BLANK_BYTES = 64 << 10  # at the end of a contiguous dataset. Fewer zeros may well be data
 
 
-def never_written(fields: Mapping[str, ColumnSpec]) -> Iterator[Objection | str]:
-    """An objection to the first samples of which no field was written, or else a warning for each field with gaps.
+class _Blank(NamedTuple):
+    """A run of samples of which no field was written."""
 
-    Only HDF5's own record of a gap raises the question, so zeros that were written are samples like any other. But
-    HDF5 stores a whole chunk or dataset once any of it is written. There, a field that holds nothing but its fill
-    value over the whole gap counts as not written either.
-    """
-    with_gaps = {
-        name: _Field(column)
-        for name, column in fields.items()
-        if any(_stored(piece.node).placement.has_gaps for piece in column.pieces)
-    }
-    if not with_gaps:
+    field: "_Field"  # in which it was found
+    piece: Piece
+    rows: range  # within the piece
+
+
+def never_written(fields: Mapping[str, ColumnSpec], selector: Selector) -> Iterator[Objection | str]:
+    """An objection to the first samples of which no field was written, or else a warning for each field with gaps."""
+    if blank := next(_blank_runs(fields), None):
+        yield _objection(blank, [name for name, column in fields.items() if column.per == "sample"], selector)
         return
+    for column in fields.values():
+        if piece := next(filter(_has_gap_within, column.pieces), None):
+            yield f"{piece.node.place}: some of its values were never written, and read as the fill value"
+
+
+def without_blank_ends(selection: Selection, scans: Sequence[Scan]) -> list[Scan] | None:
+    """The scans, with each root ending at its last written sample. None if no root ends in unwritten ones."""
+    ends = {}
+    for _, piece, rows in _blank_runs(selection.fields):
+        if _ends_a_root(piece, rows):
+            bounds = np.array([[0, rows.start]])
+            ends[piece.node.file, piece.node.path] = Episodes(bounds, None, piece.node.place)
+
+    def trimmed(root: Root) -> Root:
+        found = (ends.get((node.file, node.path)) for node in root.nodes.values())
+        end = next(filter(None, found), None)
+        return root._replace(episodes=end) if end and not root.episodes else root
+
+    return [replace(scan, roots=list(map(trimmed, scan.roots))) for scan in scans] if ends else None
+
+
+def _ends_a_root(piece: Piece, rows: range) -> bool:
+    view = piece.view
+    return view.axis is not None and view.fold == 1 and rows.stop == view.rows
+
+
+def _blank_runs(fields: Mapping[str, ColumnSpec]) -> Iterator[_Blank]:
+    """HDF5 records which chunks were written, so zeros in a written chunk are samples like any other.
+
+    But it stores a whole chunk or dataset once any of it is written. So where one field has a gap, another that holds
+    nothing but its fill value over the whole gap counts as not written either.
+    """
     per_sample = [_Field(column) for column in fields.values() if column.per == "sample"]
+    if not per_sample:
+        return
     with Reader() as reader:
 
         def is_blank(rows: range) -> bool:
             return all(field.is_blank(rows, reader) for field in per_sample)
 
-        for field in (field for field in with_gaps.values() if field.column.per == "sample"):
-            for piece, first, rows in field.gaps():
-                if is_blank(rows):
-                    # The last chunk before the gap may have been filled only in part.
+        largest = max(per_sample, key=lambda field: field.column.pieces[0].node.nbytes)
+        for field in per_sample:
+            for piece, first, rows in chain(field.gaps(), field.blank_ends(reader) if field is largest else ()):
+                if is_blank(rows[-1:]):
+                    # The last chunk before the gap may have been filled only in part, and another field may go further.
                     earliest = max(first, rows.start - _rows_in_a_chunk(piece) + 1)
-                    starts = range(rows.start, earliest - 1, -1)
-                    blank = bisect_right(starts[1:], False, key=lambda start: not is_blank(range(start, rows.start)))
-                    names = list(dict.fromkeys([field.column.name, *(each.column.name for each in per_sample)]))
-                    yield _objection(names, piece, range(starts[blank] - first, rows.stop - first))
-                    return
-    for field in with_gaps.values():
-        for piece in field.column.pieces:
-            if _has_gap_within(piece):
-                yield f"{piece.node.place}: some of its values were never written, and read as the fill value"
-                break
+                    starts = range(earliest, rows.start + 1 if is_blank(rows) else rows.stop)
+                    stop = rows.start if starts.stop <= rows.start + 1 else rows.stop
+                    start = starts[bisect_left(starts[:-1], True, key=lambda start: is_blank(range(start, stop)))]
+                    yield _Blank(field, piece, range(start - first, rows.stop - first))
 
 
-def _objection(names: list[str], piece: Piece, rows: range) -> Objection:
-    """`rows` are counted within the piece."""
+def _objection(blank: _Blank, fields: Sequence[str], selector: Selector) -> Objection:
+    field, piece, rows = blank
     node, view, _ = piece
+    names = list(dict.fromkeys([field.column.name, *fields]))
+    if isinstance(node.structure, Runs):
+        first = node.structure.bounds[view.box[0][rows.start], 0]
+        return Objection(names, f"{node.place}: the episode from row {first:,} on was never written. Leave it out")
     if view.axis is None:
         return Objection(names, f"{node.place} was never written, nor was any other field of its sample. Leave it out")
     indices = view.box[view.axis][rows.start // view.fold : -(-rows.stop // view.fold)]
+    were = "was" if len(rows) == 1 else "were"
     cause = (
-        f"{node.place}: {count(len(rows), 'sample')} from row {indices.start:,} on were never written, and would hold "
-        "nothing but the fill value"
+        f"{node.place}: {count(len(rows), 'sample')} from row {indices.start:,} on {were} never written, and would "
+        "hold nothing but the fill value"
     )
-    if not indices.start:
-        crop = f"{indices.stop}:" if indices.stop < node.shape[view.axis] else ""
-    else:
-        crop = f":{indices.start}"
-    if not crop:
+    if len(rows) == view.rows:
         return Objection(names, f"{cause}. Leave that source out")
-    options = (("-f", f"{escape(name)}[{':, ' * view.axis}{crop}]") for name in names[:_MOST_CROPS])
-    return Objection(
-        names, f"{cause}. Crop each field, as in {shell_command(word for each in options for word in each)}"
-    )
+    crop = f"[{':, ' * view.axis}{f':{indices.start}' if indices.start else f'{indices.stop}:'}]"
+    remedies = []
+    if _ends_a_root(piece, rows) and not selector.segments:
+        remedies.append("--skip-incomplete leaves out such rows at the end of each segment")
+    if len(field.column.pieces) > 1:
+        remedies.append(f"The crop {crop} leaves them out too, but it would cut every segment")
+    elif rows.start and rows.stop < view.rows:
+        remedies.append(f"The crop {crop} keeps the rows before them, and [{indices.stop}:] those after them")
+    elif selector.fields or selector.segments not in (None, "", "axis"):
+        remedies.insert(0, f"Crop what is selected to the rows that were written, which here is {crop}")
+    else:
+        options = shell_command(word for name in names for word in ("-f", f"{escape(name)}{crop}"))
+        remedies.insert(0, f"Crop each field, as in {options}")
+    return Objection(names, ". ".join([cause, *remedies]))
 
 
 class _Field:
@@ -92,6 +135,12 @@ class _Field:
             for run in _unwritten_rows(piece):
                 yield piece, first, range(first + run.start, first + run.stop)
 
+    def blank_ends(self, reader: Reader) -> Iterator[tuple[Piece, int, range]]:
+        """The same for contiguous datasets that were made ahead, of which HDF5 keeps no such record."""
+        for piece, first in zip(self.column.pieces, self._starts, strict=False):
+            if (start := _abrupt_end(piece, reader)) is not None:
+                yield piece, first, range(first + start, first + piece.view.rows)
+
     def is_blank(self, rows: range, reader: Reader) -> bool:
         """Whether these rows hold nothing but the fill value."""
         for at in range(bisect_right(self._starts, rows.start) - 1, bisect_right(self._starts, rows.stop - 1)):
@@ -102,10 +151,37 @@ class _Field:
             node = _stored(piece.node)
             if node.structure or node.placement.kind == "memory":
                 return False
-            fill = reader.fill_value(node) if node.leaf.element == "number" else None
+            fill = reader.fill_value(node) if node.leaf.element in ("number", "text") else None
             if not all(_is_filled_with(fill, reader.read(node, box)) for box in _boxes(piece, own)):
                 return False
         return True
+
+
+def _abrupt_end(piece: Piece, reader: Reader) -> int | None:
+    """The row from which on a contiguous dataset holds only zeros, if it is dense in its first row and up to there.
+
+    The slices of a scan are not: they fade in and out of an empty background.
+    """
+    node, view, _ = piece
+    placement = node.placement
+    is_local_array = placement.kind == "contiguous" and placement.direct and not (placement.stamp or node.structure)
+    if not is_local_array or node.leaf.element != "number" or node.nbytes <= _LEAST_BLANK_BYTES:
+        return None
+    if view.axis != 0 or view.fold > 1 or view.rows < 3:
+        return None
+
+    def density(row: int) -> float:
+        """The share of values that are not zero, in a line through the middle of a row."""
+        along, *others = view.cut(row, row + 1).box
+        middle = [each[len(each) // 2 :][:1] for each in others[:-1]]
+        values = reader.read(node, (along, *middle, *others[-1:]))
+        return np.count_nonzero(values) / max(1, values.size)
+
+    if density(view.rows - 1) or density(0) <= 0.5:
+        return None
+    start = bisect_left(range(view.rows), True, key=lambda row: not density(row))
+    blank_bytes = cells(view.cut(start, view.rows).box) * node.element_bytes
+    return start if view.rows - start > 1 and blank_bytes >= _LEAST_BLANK_BYTES and density(start - 1) > 0.5 else None
 
 
 def _stored(node: Node) -> Node:
@@ -118,6 +194,8 @@ def _stored(node: Node) -> Node:
 def _unwritten_rows(piece: Piece) -> list[range]:
     """The runs of a piece's rows that lie wholly in gaps."""
     node, view = _stored(piece.node), piece.view
+    if isinstance(node.structure, Runs) and not node.structure.index:
+        return _unwritten_episodes(node.structure, view.box[0])
     if not node.placement.has_gaps or node.structure:
         return []
     by_axis = [_within(indices, gaps) for indices, gaps in zip(view.box, node.placement.unwritten, strict=False)]
@@ -126,6 +204,14 @@ def _unwritten_rows(piece: Piece) -> list[range]:
         return [range(view.rows)]
     runs = by_axis[view.axis] if view.axis is not None and view.axis < len(by_axis) else []
     return [range(run.start * view.fold, run.stop * view.fold) for run in runs]
+
+
+def _unwritten_episodes(runs: Runs, episodes: range) -> list[range]:
+    """The same for a field whose samples are whole episodes."""
+    starts, stops = runs.bounds[as_slice(episodes)].T
+    gaps = _unwritten_rows(Piece(runs.values, runs.cropped.along(runs.axis)))
+    inside = (np.flatnonzero((gap.start <= starts) & (starts < stops) & (stops <= gap.stop)) for gap in gaps)
+    return [range(each[0], each[0] + 1) for each in inside if len(each)]
 
 
 def _within(indices: range, gaps: tuple[range, ...]) -> list[range]:
@@ -139,6 +225,9 @@ def _within(indices: range, gaps: tuple[range, ...]) -> list[range]:
 
 def _has_gap_within(piece: Piece) -> bool:
     """Whether a piece may hold fill values. It does not if a crop leaves out the rows that were never written."""
+    if isinstance(runs := piece.node.structure, Runs):
+        rows = runs.cropped.along(runs.axis).cut(int(runs.bounds.min(initial=0)), int(runs.bounds.max(initial=0)))
+        return _has_gap_within(Piece(runs.values, rows))
     placement = _stored(piece.node).placement
     if not placement.has_gaps or placement.is_uncounted:  # the reader warns of those
         return False
@@ -166,7 +255,7 @@ def _boxes(piece: Piece, rows: range) -> Iterator[Box]:
 
 
 def _is_filled_with(fill: object, values: Array) -> bool:
-    """Text and sequences, which have no `fill`, are empty where they were never written."""
-    if fill is None:
+    """Sequences, which have no `fill`, are empty where they were never written."""
+    if fill is None or (values.dtype == object and not fill):
         return not any(map(len, values.flat))
     return bool(np.all((values == fill) | (values != values)))

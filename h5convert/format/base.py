@@ -48,12 +48,6 @@ class ArraySpec:
         """The slots in the index of a Zarr shard of this many rows. The last shard has as many as a full one."""
         return ceil_divide(self.shard_rows or max(rows, 1), self.chunk_rows)
 
-    def index_bytes(self, rows: int) -> int:
-        """What the index of a shard of this many rows adds to its size."""
-        if self.format != "zarr":
-            return 0
-        return SLOT_BYTES * self.chunks_per_shard(rows)
-
 
 class FileRecord(TypedDict):
     """A shard file, as the manifest lists it."""

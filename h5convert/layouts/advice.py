@@ -79,9 +79,9 @@ class Suggestion(NamedTuple):
         """How many times as large as the plan the output will be."""
         return float(self.summary["samples"] / self.plan.manifest.samples)
 
-    def command_line(self, given: Selector, out: str) -> str:
-        """For a shell. Options that are too many for a line go through a file."""
-        if not self.is_long:
+    def command_line(self, given: Selector, out: str, is_first: bool) -> str:
+        """For a shell. Options that are too many for a line go through a file, which holds the first reading."""
+        if not self.is_long or not is_first:
             return shell_command(["h5convert", *self.command, "-o", out])
         save = shell_command(["h5convert", "inspect", *self.arguments, *given.arguments(), "--config-out", _CONFIG])
         return f"{save} && {shell_command(['h5convert', 'convert', '--config', _CONFIG, '-o', out])}"
@@ -107,7 +107,7 @@ def suggest(sources: Sources, layouts: Iterable[Layout], skip_bad: bool) -> list
             continue
         if problem and not working:
             suggestion = suggestion._replace(warnings=[warning, *suggestion.warnings], doubt=warning)
-        if not (working and suggestion.is_long):
+        if not (working and suggestion.is_long) or (len(working) == 1 and next(iter(working.values())).doubt):
             working.setdefault(suggestion.selector, suggestion)
         if len(working) == _MOST_SUGGESTIONS:
             break
@@ -150,7 +150,12 @@ def _planned(sources: Sources, layout: Layout, selector: Selector, scans: list[S
     found = sources.found_with(selector)
     survey = preflight(scans, selector, skip_bad, sources.declarations(scans))
     survey.acceptance.refuses = False
-    plan = make_plan(survey, found.names, Options(selector), None)
+    try:
+        plan = make_plan(survey, found.names, Options(selector), None)
+    except FixableRefusal:
+        if survey.acceptance.standing:  # the misfit follows from that, and a cast or --ragged would only hide it
+            raise Refused(survey.acceptance.refusal()) from None
+        raise
     # What a convention supplies is not typed, unless a remedy had to change more than a flag.
     flags = {name: getattr(selector, name) for name in ("ragged", "skip_incomplete", "genes")}
     is_supplied = replace(layout.selector, **flags) == selector

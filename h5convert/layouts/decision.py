@@ -106,7 +106,10 @@ def _refusal(sources: Sources, meaning: Meaning, target: str) -> Refused:
     file = short_path((with_data(meaning.scans) or meaning.scans)[0].file)
     lines = [f"{file}: {ranking.doubt or 'its best reading cannot be converted'}."]
     for place, each in enumerate(ranking.suggestions):
-        lines += [f"{'Or for' if place else 'For'} {_samples(each)}:", f"  {each.command_line(sources.given, target)}"]
+        lines += [
+            f"{'Or for' if place else 'For'} {_samples(each)}:",
+            f"  {each.command_line(sources.given, target, not place)}",
+        ]
     return Refused("\n".join([*lines, "`h5convert inspect` explains these readings."]))
 
 

@@ -17,7 +17,7 @@ from h5convert.layouts.conventions.base import Reading
 from h5convert.layouts.patterns import glob_for_files
 from h5convert.model.catalog import Scan
 from h5convert.model.labels import Declarations
-from h5convert.model.selector import ALL_ATTRIBUTES, Selector
+from h5convert.model.selector import ALL_ATTRIBUTES, SHARED_DATA, WHAT_DISAGREES, Selector
 from h5convert.plan.borrowing import without_borrowed
 
 _LONGEST_ARGUMENTS = 300  # characters
@@ -103,7 +103,9 @@ class Sources:
             for stale in list(self._scans)[1:]:
                 del self._scans[stale]
             found = self.found_with(selector)
-            self._scans[key] = without_borrowed(scan_sources(found, selector, self.workers, self.listener, only=only))
+            scans = scan_sources(found, selector, self.workers, self.listener, only=only)
+            keeps_all = not {WHAT_DISAGREES, SHARED_DATA}.isdisjoint(selector.accept)
+            self._scans[key] = (scans, []) if keeps_all else without_borrowed(scans)
         return self._scans[key]
 
 

@@ -17,6 +17,7 @@ ALL_ATTRIBUTES = "@*"  # for --keep
 # These two give an output of release 0.3 or earlier the meaning that it was made with.
 CF_ALONE = "cf"  # for `decode`: CF's attributes are applied, and nothing that another convention declares
 WHAT_DISAGREES = "@@all"  # for `accept`. The new output lists the names that this came to
+SHARED_DATA = "@@shared"  # for `accept`: a source stays even if another one holds its data too
 
 
 def several(values: Several) -> tuple[str, ...]:

@@ -37,11 +37,13 @@ _OFFSET = r"(add_)?offset"
 _FILL = r"fill_value|missing_value"
 _TOPICS = {
     Topic.VALUES: re.compile(
-        rf"{_FACTOR}|{_OFFSET}|{_FILL}|unsigned|rate|id2label|label2id"
+        # Lists such as bad_channels are notes on one recording.
+        rf"(?!(bad|excluded|rejected|missing)_channels)(?:{_FACTOR}|{_OFFSET}|{_FILL}|unsigned|rate|id2label|label2id"
         r"|(.*_)?(units?|calendar|fs|sr|sfreq|srate|fps|hz|freq(uency)?|dt|wavelengths?"
         r"|(sampl(e|ing)|frame|control)_?(rate|interval|period)|classes|categories|channels|columns|bands|genes|param_id"
+        r"|cell_methods|colou?r_?space|is_normali[sz]ed"
         r"|(class|label|category|feature|column|ch|channel|band|joint|axis|dim(ension)?|component|gene)"
-        r"_(names|labels|map|order|list|ids|to_(id|idx|index)))"
+        r"_(names|labels|map|order|list|ids|to_(id|idx|index))))"
     ),
     Topic.GEOMETRY: re.compile(r"(.*_)?(crs|projection|orientation|spacing|(pixel|voxel|element)_size(_.m)?)"),
     Topic.PROVENANCE: re.compile(
@@ -50,7 +52,7 @@ _TOPICS = {
         r"|path|by)|(date|creation|created|modified|modification|processing|production|history)(_.*)?"
     ),
     Topic.IDENTITY: re.compile(
-        r"(.*_)?(ids?|uid|seed|index|idx|number|time|version)|source|episode|run|job|part|shard|chunk|name|description"
+        r"(.*_)?(ids?|uid|serial|seed|index|idx|number|time|version)|source|episode|run|job|part|shard|chunk|name|description"
         r"|(start|end|stop|begin)(_?time)?|time_coverage_(start|end)"
     ),
     Topic.STORAGE: re.compile(
@@ -64,6 +66,7 @@ _LISTS_OF_NAMES = ("labels", "features", "names")
 _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+(?![a-z])")
 _LONGEST_SYMBOL = 3  # letters. In a symbol such as mV the case counts, and in a word such as Kelvin it does not
 _TOLERANCE = 1e-4  # of floats: a calibrated rate differs by less, and so does one in single precision
+_FEW = 4  # values
 _MOST_TOLD = 4  # attributes in one message
 _LONGEST_VALUE = 60  # characters
 
@@ -94,7 +97,10 @@ def labels_an_axis(values: Array) -> bool:
     values = values.reshape(-1)
     if values.dtype.kind not in "iufM":
         return values.dtype.kind in "OSU"
-    return len(values) > 2 and bool(np.all(values[1:] > values[:-1]) or np.all(values[1:] < values[:-1]))
+    if len(values) < 3 or not (np.all(values[1:] > values[:-1]) or np.all(values[1:] < values[:-1])):
+        return False
+    # A few fractions, such as the means of three colours, are often in order by chance.
+    return len(values) > _FEW or values.dtype.kind != "f" or bool(np.all(2 * values == np.rint(2 * values)))
 
 
 def differences(stated: Iterable[tuple[str, Attrs]], matters: Callable[[str], bool]) -> tuple[str, str]:
@@ -112,8 +118,9 @@ def differences(stated: Iterable[tuple[str, Attrs]], matters: Callable[[str], bo
             continue
         by_kind: dict[bool, list[str]] = {}
         for key in first | attrs:
-            is_in_both = key in first and key in attrs
-            if key not in told and not (is_in_both and same(first[key][1], attrs[key][1])):
+            ours, theirs = (each[key][1] if key in each else _implied(key) for each in (first, attrs))
+            if key not in told and not same(ours, theirs):
+                is_in_both = key in first and key in attrs
                 contradicts = is_in_both or bool(re.fullmatch(f"{_FACTOR}|{_OFFSET}", key))
                 by_kind.setdefault(contradicts, []).append(key)
         for contradicts, keys in by_kind.items():
@@ -124,15 +131,14 @@ def differences(stated: Iterable[tuple[str, Attrs]], matters: Callable[[str], bo
 
 
 def _telling(attrs: Attrs, matters: Callable[[str], bool]) -> dict[str, tuple[str, Any]]:
-    """The name and the value of each attribute that matters and says something, by its name in one spelling."""
-    telling = {}
-    for name, value in attrs.items():
-        if matters(name):
-            key, value = in_snake_case(name) or name, single(value)
-            neutrals = ((_FACTOR, 1), (_OFFSET, 0), (_FILL, "NaN"))
-            if not any(value == neutral and re.fullmatch(names, key) for names, neutral in neutrals):
-                telling[key] = name, value
-    return telling
+    """The name and the value of each attribute that matters, by its name in one spelling."""
+    return {in_snake_case(name) or name: (name, single(value)) for name, value in attrs.items() if matters(name)}
+
+
+def _implied(key: str) -> object:
+    """The value that an attribute has in effect where it is absent."""
+    neutrals = ((_FACTOR, 1), (_OFFSET, 0), (_FILL, "NaN"))
+    return next((neutral for names, neutral in neutrals if re.fullmatch(names, key)), None)
 
 
 def same(one: Any, other: Any) -> bool:

@@ -21,7 +21,10 @@ class Origin(NamedTuple):
     @property
     def start(self) -> str:
         """The folder that the record's arguments are relative to."""
-        return self.record.moved(self.record.start or self.record.base, self.base)
+        record = self.record
+        # Release 0.1 did not record it, but a file that was named by a relative path shows it.
+        shown = (file.removesuffix(name) for name, file in record.companions.items() if file.endswith(os.sep + name))
+        return record.moved(record.start or next(shown, record.base), self.base)
 
     @property
     def arguments(self) -> list[str]:

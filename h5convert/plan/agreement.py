@@ -27,7 +27,10 @@ _GROUPS_OF_SETTINGS = ("meta", "metadata", "info", "header", "config", "settings
 # What an episode or a scan has of its own, though it has the shape of a sample.
 _OF_ONE_SEGMENT = re.compile(r"(.*_)?(init(ial)?|start|final|goal|target|state|pose|mask)(_.*)?")
 _APART = "Convert them apart"
-_OWN_VALUE = f"{_APART}, or give each sample its own value with -f NAME=PATH@ATTRIBUTE"
+_OWN_VALUE = (
+    f"{_APART}; or name the fields with -f, and add one that gives each sample its own value, -f NAME=PATH@ATTRIBUTE. "
+    "If such an attribute says nothing of the numbers, leave it out with --exclude @ATTRIBUTE"
+)
 
 Finding = Objection | str
 K = TypeVar("K")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from h5convert.common.words import short_path
 from h5convert.errors import Skipped
 from h5convert.model.catalog import Scan
+from h5convert.model.selector import SHARED_DATA
 from h5convert.plan.acceptance import Objection
 from h5convert.plan.column_specs import ColumnSpec
 from h5convert.storage.paths import resolved
@@ -45,15 +46,17 @@ def _borrowed_by(scan: Scan) -> Counter[str]:
 
 
 def reached_twice(scans: Sequence[Scan], fields: Mapping[str, ColumnSpec]) -> Iterator[Objection]:
-    """An objection if a source takes most of its data from another source, which has more and so had to stay."""
+    """An objection if a source takes rows from another source, which has more and so had to stay."""
     borrowers = [(scan, borrowed) for scan in scans if (borrowed := _borrowed_by(scan))]
     sources = {resolved(scan.file): scan.file for scan in scans} if borrowers else {}
     for scan, borrowed in borrowers:
         shared = [file for file in borrowed if file in sources]
         own = sum(node.nbytes for root in scan.roots for node in root.nodes.values())
-        if shared and 2 * sum(borrowed[file] for file in shared) > own:
+        # A small dataset that is reached by a link is rather a shared setting.
+        is_mapped = any(resolved(file) in shared for file in scan.borrowed)
+        if is_mapped or 2 * sum(borrowed[file] for file in shared) > own:
             yield Objection(
-                list(fields),
+                [*fields, SHARED_DATA],
                 f"{short_path(scan.file)} takes its data from {short_path(sources[shared[0]])}, which is a source too, "
                 "so those samples would come twice. Name only one of the two",
             )

@@ -61,6 +61,12 @@ def time_going_back(roots: Sequence[Root], fields: Iterable[str]) -> Iterator[st
             if is_table and last >= before:
                 continue  # tables of several stations or stocks overlap
             # One that starts when another did runs beside it, as the members of an ensemble do.
+            if before < end == start < last:
+                yield (
+                    f"{timed[number + 1][0].place} begins at the time at which {timed[number][0].place} ends, so that "
+                    f"step of {name!r} comes twice"
+                )
+                return
             if last < start or end < before or (start <= end and start not in starts):
                 yield (
                     f"time goes back in {name!r}, from {timed[number][0].place} to {timed[number + 1][0].place}. "

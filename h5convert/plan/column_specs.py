@@ -87,6 +87,8 @@ def _common_type(name: str, nodes: list[Node], cast: str | None) -> _Type:
     cause = (
         f"{name!r} is {type_name(*types[0])} in {nodes[0].place}, but {type_name(*types[odd])} in {nodes[odd].place}"
     )
+    if all(found.is_time for found in types) and len({np.dtype(found.dtype).kind for found in types}) == 1:
+        return _Type(types[0].element, np.result_type(*(found.dtype for found in types)).str)  # the finest unit
     if len({found.element for found in types}) > 1 or any(found.is_time for found in types):
         raise Refused(f"{cause}. No cast joins these: leave it out with --exclude, or convert them apart.")
     dtypes = {np.dtype(found.dtype) for found in types}

@@ -79,7 +79,8 @@ class Cutter:
             )
         lengths: list[int] = (bounds[:, 1] - bounds[:, 0]).tolist()
         if left := rows - sum(lengths):
-            self.warnings.append(f"{place}: no episode covers {left:,} of the {rows:,} rows; they are left out")
+            cause = "no episode covers" if self._axes.selector.segments else "nothing was written to"
+            self.warnings.append(f"{place}: {cause} {left:,} of the {rows:,} rows; they are left out")
         return lengths
 
     def _extent(self, root: Root) -> Extent:

@@ -19,6 +19,7 @@ from h5convert.storage.local import LOCAL
 
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/")
 _CODE = (".py", ".pyc")  # the user's modules are watched by their bytes
+_ALWAYS_TOLD = 256  # files
 _WRITES = os.O_WRONLY | os.O_RDWR
 
 _watching = threading.local()
@@ -30,6 +31,7 @@ class OpenedFiles:
     def __init__(self) -> None:
         self._seen: set[str] = set()
         self._news: dict[str, Stamp | None] = {}
+        self._first: dict[str, Stamp | None] = {}
         self._written: set[str] = set()
 
     def __enter__(self) -> None:
@@ -50,11 +52,16 @@ class OpenedFiles:
             self._seen.add(path)
             with contextlib.suppress(OSError, ValueError):
                 if not LOCAL.is_folder(path):
-                    self._news[path] = LOCAL.stamp(path)
+                    kept = self._first if len(self._first) < _ALWAYS_TOLD else self._news
+                    kept[path] = LOCAL.stamp(path)
 
     def take_news(self) -> dict[str, Stamp | None]:
-        """Those that were first opened since the last call, as they were then. None stands for one that was absent."""
-        news, self._news = self._news, {}
+        """The files on which the latest results may depend, as they were when opened. None stands for an absent one.
+
+        The first files are in every answer, since a transform often reads a table once and keeps it. Later ones, such
+        as a file for each sample, are told once.
+        """
+        news, self._news = self._first | self._news, {}
         return {path: stamp for path, stamp in news.items() if path not in self._written}
 
 

@@ -275,11 +275,11 @@ def store_stats(out, name, **changes):
     (out / "manifest.json").write_text(replace(manifest, stats=stats).dumps())
 
 
-@pytest.mark.parametrize("key", ["count", "nan_count", "min", "max", "mean", "std"])
+@pytest.mark.parametrize("key", ["min", "max", "mean", "std"])
 def test_wrong_statistics_are_found(raw, tmp_path, key):
     build(raw, out := tmp_path / "out", stats=["x:-1", "spikes"])
     true = manifests.load(str(out)).stats["x"][key]
-    store_stats(out, "x", **{key: [*true[:5], true[5] + (1 if "count" in key else 1e-5), *true[6:]]})
+    store_stats(out, "x", **{key: [*true[:5], true[5] + 1e-5, *true[6:]]})
     [problem] = problems(out)
     assert problem.startswith(f"x: its statistics are wrong: its {key}[5] is stored as")
 

@@ -70,22 +70,29 @@ def test_a_contiguous_field_counts_as_written_where_it_is_not_its_fill_value(lab
     ("values", "chunks", "written", "options", "expected"),
     [
         (X.T, (3, 2), np.s_[:, :12], ["--axis", "1"], X[:12]),
-        (X.T, (3, 2), np.s_[:, :12], ["-f", "x[:, *]"], X[:12]),
-        (X, (2, 3), np.s_[:12], ["-f", "image=x"], X[:12]),
         (X, (2, 3), np.s_[8:], ["--root", "/"], X[8:]),
         (X.reshape(4, 5, 3), (1, 5, 3), np.s_[:2], ["--segments", "axis"], X[:10]),
     ],
-    ids=["a later axis", "a star", "a renamed field", "the first rows", "stacked episodes"],
+    ids=["a later axis", "the first rows", "stacked episodes"],
 )
 def test_the_crop_that_is_offered_gives_the_written_samples(values, chunks, written, options, expected):
     source = made_ahead("a.h5", written, values, chunks)
     message = invoke("convert", source, "-o", "out", *options, code=2).stderr
     assert f"{len(X) - len(expected)} samples" in message
 
-    invoke("convert", source, "-o", "out", *([] if "-f" in options else options), *crops_in(message))
+    invoke("convert", source, "-o", "out", *options, *crops_in(message))
 
     (field,) = ShardDataset("out").fields
     equal(ShardDataset("out").column(field), expected)
+
+
+@pytest.mark.parametrize(("field", "cropped"), [("image=x", "image=x[:12]"), ("x[*]", "x[:12]")])
+def test_fields_that_were_named_are_told_their_rows_or_skip_the_rest(field, cropped):
+    source = made_ahead("a.h5", np.s_[:12])
+    assert re.search(r"\[:12\].*--skip-incomplete", refusal(source, fields=field))
+    assert convert(source, "out", fields=cropped).samples == 12
+    with pytest.warns(H5ConvertWarning, match="8 of the 20 rows"):
+        assert convert(source, "out", fields=field, skip_incomplete=True).samples == 12
 
 
 @pytest.mark.parametrize("written", [[np.r_[:4, 8:20]], [np.s_[:], np.s_[:4]]], ids=["a gap", "a full file"])

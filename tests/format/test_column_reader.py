@@ -194,7 +194,7 @@ def test_the_byte_ranges_of_rows_are_all_that_reading_them_needs(tmp_path, stora
                 if storage[0] == "npy":
                     kept[: len(whole) - record["rows"] * spec.row_bytes] = True
                 else:
-                    kept[-spec.index_bytes(record["rows"]) - 4 :] = True
+                    kept[-16 * spec.chunks_per_shard(record["rows"]) - 4 :] = True
                 np.where(kept, whole, 255).tofile(path)
         fresh = ColumnReader.of(reader.column, str(folder), Files())
         assert_same([*fresh.take(at)], [rows[row] for row in at])

@@ -81,13 +81,11 @@ def two_days(folder):
         write_variables(folder / f"{day}.nc", {"t": (np.array([2, 4], "i2"), packing), "time": time})
 
 
-def test_files_that_are_packed_differently_are_refused_with_the_option_that_reconciles_them(tmp_path):
+def test_plain_files_that_are_packed_differently_are_refused(tmp_path):
     two_days(tmp_path)
 
-    with pytest.raises(H5ConvertError, match=r"(?s)1\.nc.*add_offset.*2\.nc.*--accept t --accept time") as refusal:
+    with pytest.raises(H5ConvertError, match=r"(?s)1\.nc.*add_offset.*2\.nc.*--accept t --accept time"):
         convert(tmp_path, tmp_path / "out", root="/", jobs=1)
-
-    assert "--decode" in str(refusal.value)
 
 
 def test_files_that_are_packed_differently_stay_packed_if_accepted(tmp_path):
@@ -98,14 +96,14 @@ def test_files_that_are_packed_differently_stay_packed_if_accepted(tmp_path):
     assert ShardDataset(tmp_path / "out").column("t").tolist() == [2, 4, 2, 4]
 
 
-def test_values_that_stay_packed_are_told_of(tmp_path):
+def test_a_plain_file_is_stored_as_it_is_and_decoding_is_not_advised(tmp_path):
     two_days(tmp_path)
     listener = Notes()
 
     convert(tmp_path / "1.nc", tmp_path / "out", root="/", listener=listener, jobs=1)
 
     assert ShardDataset(tmp_path / "out").column("t").tolist() == [2, 4]
-    assert any("'t'" in note and "--decode" in note for note in listener.notes)
+    assert not any("--decode" in note for note in listener.notes)
 
 
 def test_each_file_is_decoded_by_its_own_attributes(tmp_path):

@@ -203,7 +203,7 @@ def test_rows_that_were_never_written_are_refused_unless_cropped_or_accepted(s3,
     np.testing.assert_array_equal(column(bucket, tmp_path / "out", accept="x"), expected)
 
 
-def test_a_gap_amid_the_rows_is_refused(s3, bucket, raw, tmp_path, either_way):
+def test_a_gap_amid_the_rows_is_refused(s3, bucket, raw, tmp_path):
     with h5py.File(raw / "a.h5", "w") as file:
         dataset = file.create_dataset("x", (4000, 1024), "u1", chunks=(1, 1024))
         dataset[:1000] = dataset[3000:] = noise(1000, 1024)

@@ -317,6 +317,8 @@ def test_the_series_of_a_session_come_on_one_scale_or_are_refused(thing):
         ("gain", [None, 20.0]),
         ("class_ids", [[3, 7], [7, 3]]),
         ("param_id", [130, 157]),
+        ("colour_space", ["RGB", "BGR"]),
+        ("is_normalised", [True, False]),
     ],
     ids=str,
 )
@@ -329,8 +331,6 @@ def test_a_setting_of_a_field_that_differs_is_refused(name, values, join):
     ("name", "values"),
     [
         ("units", [None, "mV"]),
-        ("colour_space", ["RGB", "BGR"]),
-        ("is_normalised", [True, False]),
         ("mean", [0.0, 50.0]),
         ("black_level", [[0, 0, 0], [0, 16, 0]]),
     ],

@@ -305,7 +305,6 @@ DATA_SETS = {
     "netcdf4/issue1152.nc": steps_of("x"),
     "netcdf4/issue671.nc": steps_of("numRows"),
     "netcdf4/test_gold.nc": steps_of("n_ns"),
-    "hdf5plugin/fcidecomp.h5": steps_of("number_of_rows"),
     "nwb/1.5.1_timeseries_no_unit.nwb": lambda file: (1, {"acquisition/test_timeseries/data"}),
     "nwb/2.1.0_imageseries_no_data.nwb": lambda file: (3, {"acquisition/test_imageseries/timestamps"}),
     "matlab/complex.mat": lambda file: (len(file["imaginary"]), columns(file, "imaginary")),
@@ -320,6 +319,7 @@ DATA_SETS = {
 }
 # The same for those that plain `convert` refuses, with the command to run: nothing says which axis counts samples.
 DATA_SETS_WITH_A_COMMAND = {
+    "hdf5plugin/fcidecomp.h5": steps_of("number_of_rows"),
     "matlab/array.mat": lambda file: (2, words("a1x2 a2x1 a2x2 a2x2x2")),
     "matlab/logical.mat": lambda file: (len(file["logical_mat"]), {"logical_mat"}),
     "matlab/partial.mat": flat("var1"),

@@ -286,7 +286,6 @@ STILL_FLAT = {
     "coordinates one longer": {"x": noise(9, 10, 4), "lat": np.arange(10.0)},
     "colour and depth of each camera": {"x": noise(9, 2)}
     | {f"{kind}/{camera}": noise(9, 6, 6) for kind in ("rgb", "depth") for camera in range(3)},
-    "centroids": {"x": noise(9, 400), "centroids": noise(2, 400)},
     "a group for each sensor": {"camera/x": noise(9, 99), "camera/time": noise(9), "gps/fix": [1], "gps/time": [2]},
     "words that contain a split": {"x": noise(9, 4), "values": noise(9, 4), "device": noise(9, 4)},
 }
@@ -296,6 +295,11 @@ STILL_FLAT = {
 def test_rows_that_make_sense_are_still_taken(datasets):
     ds, _ = converted(write("a.h5", datasets))
     assert set(ds.fields) == {name for name, values in datasets.items() if len(values) == 9}
+
+
+def test_matrices_that_share_only_their_last_axis_are_refused_with_both_readings():
+    message = refusal(write("a.h5", {"x": noise(9, 400), "centroids": noise(2, 400)}))
+    assert "400 samples" in message and "9 samples" in message
 
 
 def test_inputs_and_labels_in_files_of_their_own_are_paired():

@@ -81,7 +81,7 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
     if best.selector.root and best.selector.sample == "segment":
         notes.append("ShardDataset(OUT, fields=[..., '_path']) gives each sample the path that it has here")
     total = sum({(node.file, node.path): dataset_bytes(node) for node in _all_nodes(scans)}.values())
-    readings = [_reading(each, given, total) for each in suggestions]
+    readings = [_reading(each, given, total, each is best) for each in suggestions]
     return {
         **advice,
         **best.summary,
@@ -123,14 +123,14 @@ def _coverage(suggestion: Suggestion, total: int) -> float:
     return min(1, sum(size * min(1, shares[key]) for key, size in sizes.items()) / max(1, total))
 
 
-def _reading(suggestion: Suggestion, given: Selector, total: int) -> dict[str, Any]:
+def _reading(suggestion: Suggestion, given: Selector, total: int, is_first: bool) -> dict[str, Any]:
     summary = suggestion.summary
     return {
         "layout": suggestion.layout.description,
         "why": suggestion.layout.why,
         "coverage": round(_coverage(suggestion, total), 4),
         "command": suggestion.command,
-        "command_line": suggestion.command_line(given, "shards"),
+        "command_line": suggestion.command_line(given, "shards", is_first),
         "selection": suggestion.selector.arguments(),
         "samples": summary["samples"],
         "fields": summary["fields"],

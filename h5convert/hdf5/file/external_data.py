@@ -16,12 +16,13 @@ from h5convert.hdf5.file.links import Absent, Dangling, Lookup, look_for, prefix
 from h5convert.hdf5.file.opening import HDF5_ERRORS, SourceFile, Unreadable, not_from_a_bucket
 from h5convert.hdf5.file.tree import Tree
 from h5convert.model.boxes import Box
+from h5convert.model.catalog import Placement
 from h5convert.storage import paths
 
 _LONGEST_GAP = 100  # how far past the last numbered source to look for more
 _SUBSTITUTION = re.compile(r"%[%b]")  # in the names of a virtual source: a percent sign, or the number of the block
 
-Examine = Callable[[Tree, h5d.DatasetID, str], object]
+Examine = Callable[[Tree, h5d.DatasetID, str], Placement]
 
 
 def check_external(tree: Tree, home: str, plist: h5p.PropDCID, size: int, beside_file: bool) -> str:
@@ -115,20 +116,22 @@ def _substituted(name: str, block: int) -> str:
     return _SUBSTITUTION.sub(lambda match: str(block) if match[0] == "%b" else "%", name)
 
 
-def check_virtual(tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.PropDCID, examine: Examine) -> list[Box]:
-    """Open and `examine` every source. Returns boxes that bound the values which have one."""
+def check_virtual(
+    tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.PropDCID, examine: Examine
+) -> list[Box] | None:
+    """Open and `examine` every source. Returns boxes that bound the values which were written; None if all were."""
     home = tree.source_of(dataset)
     shape = dataset.shape
     unmapped = math.prod(shape)
-    mapped = []
+    has_gaps = False
+    written = []
+    borrowed: dict[tuple[str, str, Box], int] = {}  # what is mapped twice counts once
     for number in range(plist.get_virtual_count()):
         mapping = _Mapping(home, plist.get_virtual_filename(number), plist.get_virtual_dsetname(number))
         filled = plist.get_virtual_vspace(number)
         taken = plist.get_virtual_srcspace(number)
         needed = _points(filled, shape)
         unmapped -= needed
-        if needed:
-            mapped.append(_bounds(filled, shape))
         blocks = _count_numbered(tree, mapping, filled, shape) if mapping.is_numbered else 1
         for source in map(mapping.source, range(blocks)):
             with _opened(tree, home, source) as (other, values):
@@ -136,12 +139,28 @@ def check_virtual(tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.Prop
                     raise Unreadable(f"it is too short, or does not fit: its shape is {values.shape}. Restore it")
                 if _narrows(values, dataset):
                     tree.warn(path, f"HDF5 clips or rounds the {values.dtype} of {source} to {dataset.dtype}")
-                examine(other, values, source.path)
-                tree.scan.borrowed[other.file] += needed // blocks * values.get_type().get_size()
-    return mapped if unmapped > 0 else [tuple(map(range, shape))]
+                placement = examine(other, values, source.path)
+                if needed:
+                    box = _bounds(taken, values.shape)
+                    has_gaps |= placement.has_gaps
+                    written.append(_up_to_the_gap(_bounds(filled, shape), box, placement))
+                    borrowed[other.file, source.path, box] = needed // blocks * values.get_type().get_size()
+    for (file, _, _), nbytes in borrowed.items():
+        tree.scan.borrowed[file] += nbytes
+    return written if unmapped > 0 or has_gaps else None
+
+
+def _up_to_the_gap(filled: Box, taken: Box, source: Placement) -> Box:
+    """A box of the virtual dataset, less the rows at its end that the source has never written."""
+    gaps = source.unwritten[0] if source.unwritten else ()
+    if not gaps or list(map(len, filled)) != list(map(len, taken)) or gaps[-1].stop < taken[0].stop:
+        return filled
+    return (filled[0][: max(0, gaps[-1].start - taken[0].start)], *filled[1:])
 
 
 def _bounds(selection: h5s.SpaceID, shape: tuple[int, ...]) -> Box:
+    if selection.get_select_type() != h5s.SEL_HYPERSLABS:
+        return tuple(map(range, shape))
     try:
         firsts, lasts = selection.get_select_bounds()
     except HDF5_ERRORS:  # it is unlimited

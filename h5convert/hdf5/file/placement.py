@@ -58,10 +58,11 @@ def examine(
     if layout == h5d.CHUNKED:
         placement, address = _examine_chunks(tree, dataset, shape, plist, placement)
     elif layout == h5d.VIRTUAL:
-        mapped = check_virtual(tree, dataset, path, plist, functools.partial(_examine_source, depth=depth + 1))
-        unwritten = tuple(_gaps((box[axis] for box in mapped), size) for axis, size in enumerate(shape))
-        has_gaps = mapped != [tuple(map(range, shape))]
-        placement = placement._replace(kind="virtual", has_gaps=has_gaps, unwritten=unwritten)
+        written = check_virtual(tree, dataset, path, plist, functools.partial(_examine_source, depth=depth + 1))
+        placement = placement._replace(kind="virtual")
+        if written is not None:
+            unwritten = tuple(_gaps((box[axis] for box in written), size) for axis, size in enumerate(shape))
+            placement = placement._replace(has_gaps=True, unwritten=unwritten)
     elif plist.get_external_count():
         prefix = check_external(tree, source.location, plist, size, beside_file=depth == 0)
         placement = placement._replace(kind="external", prefix=prefix)
@@ -77,10 +78,10 @@ def _count_chunks(dataset: h5d.DatasetID, shape: tuple[int, ...]) -> int:
     return math.prod(chunk_index.grid_of(shape, plist.get_chunk())) if plist.get_layout() == h5d.CHUNKED else 0
 
 
-def _examine_source(tree: Tree, source: h5d.DatasetID, path: str, depth: int) -> None:
+def _examine_source(tree: Tree, source: h5d.DatasetID, path: str, depth: int) -> Placement:
     if depth > _DEEPEST_VIRTUAL:
         raise Unreadable(f"virtual datasets nest more than {_DEEPEST_VIRTUAL} deep, or in a circle")
-    examine(tree, source, path, source.shape, source.get_type().get_size(), depth)
+    return examine(tree, source, path, source.shape, source.get_type().get_size(), depth).placement
 
 
 @functools.lru_cache(1024)

@@ -71,7 +71,11 @@ def _checked(numbers: Array, dtype: str) -> Array:
 
 def _where_changed(before: Array, after: Array) -> Array | None:
     """Where a cast lost more than a float's precision; None if it cannot have."""
-    if np.can_cast(before.dtype, after.dtype) or before.dtype.kind in "mM":
+    if before.dtype.kind in "mM":  # a finer unit spans fewer years
+        return (
+            np.asarray((after.astype(before.dtype) != before) & ~np.isnat(before)) if after.dtype.kind in "mM" else None
+        )
+    if np.can_cast(before.dtype, after.dtype):
         return None
     if before.dtype.kind == "c":
         return _where_complex_changed(before, after)

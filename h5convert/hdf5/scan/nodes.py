@@ -156,6 +156,8 @@ class NodeFinder:
             return False
         reason = leaf.skip or matlab.why_skipped(attrs)
         if not reason and dataset.shape is None:
+            if attrs.get("encoding-type") == "null" and not is_asked_for:  # how AnnData writes None
+                return False
             reason = "a null dataspace holds no data"
         if reason:
             self._skip(path, reason, is_asked_for)

@@ -33,7 +33,8 @@ class NetCDF:
         root = tree.get("/")
         if h5a.exists(root, b"_NCProperties") or "CF-" in str(attributes.value(root, "Conventions")):
             return True
-        members = (self._datasets.get(f"/{name}") for name in islice(tree.names(root, "/"), _GLANCE))
+        paths = (f"/{name}" for name in islice(tree.names(root, "/"), _GLANCE))
+        members = (self._datasets.get(path) for path in paths if not self._datasets.excluded(path))
         return any(member is not None and h5a.exists(member, b"_Netcdf4Dimid") for member in members)
 
     def with_all_records(self, dataset: h5d.DatasetID, node: Node) -> Node:

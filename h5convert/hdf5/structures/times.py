@@ -16,14 +16,19 @@ _LAST = np.iinfo(np.int64).max
 
 
 def period_of(datasets: Datasets, attrs: Attrs, node: Node) -> Period | None:
-    """The first and the last value of a time with CF's units, or of a pandas index of dates."""
-    if node.leaf.members:
-        units = attrs.get("index_kind") if node.leaf.members == ("index",) else None
+    """The first and the last value of a time with CF's units, or of a pandas index or column of dates."""
+    if members := node.leaf.members:
+        units = attrs.get("index_kind" if members == ("index",) else f"{members[0]}_dtype")
     else:
-        units = single(attrs.get("units", attrs.get("kind")))
+        units = single(attrs.get("units", attrs.get("kind", attrs.get("value_type"))))
     if not isinstance(units, str) or not (" since " in units or units.startswith("date")):
         return None
-    if len(node.shape) > 1 or 0 in node.shape or node.leaf.element != "number" or node.leaf.dtype[1] not in "iuf":
+    if (
+        node.shape[1:] not in ((), (1,))
+        or 0 in node.shape
+        or node.leaf.element != "number"
+        or node.leaf.dtype[1] not in "iuf"
+    ):
         return None
     ends = tuple(range(0, size, max(1, size - 1)) for size in node.shape)
     with contextlib.suppress(BadSource):  # whoever reads all of it will say so

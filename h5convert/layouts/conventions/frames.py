@@ -45,10 +45,13 @@ class Frame:
         declared = [("columns", list(self.blocks), every)]
         # One missing value makes floats of a column of integers, and so moves it to another block.
         declared += [(f"columns in {path}", [path], names) for path, names in self.blocks.items()]
+        labels = [Labels.of(what, self._absolute(paths), names, _SAME_COLUMNS) for what, paths, names in declared]
         for path, dtype in self.dtypes.items():
             if "time" in dtype or dtype == "date":  # these are all stored as integers
-                declared.append((f"time units of {path}", [path], [dtype]))
-        return [Labels.of(what, self._absolute(paths), names, _SAME_COLUMNS) for what, paths, names in declared]
+                labels.append(
+                    Labels.of_settings(f"time units of {path}", self._absolute([path]), [dtype], Weight.UNTIL_DECODED)
+                )
+        return labels
 
     @property
     def prefix(self) -> str:

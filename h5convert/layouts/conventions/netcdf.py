@@ -23,7 +23,10 @@ from h5convert.model.labels import Labels, Weight
 _RENAMED = "_nc4_non_coord_"  # before the name of a variable that is named like a dimension, and is not its coordinate
 _LARGE_SHARE = 0.25  # of the main variable's size
 _TIME = re.compile(r"t|(.*_)?(time|date)s?(_counter|_?[0-9]*)", re.IGNORECASE)
-_SPACE = re.compile(r"[nr]?(x|y|z|lat|lon|lev)|latitude|longitude|level|plev|depth|height|altitude", re.IGNORECASE)
+_SPACE = re.compile(
+    r"[nr]?(x|y|z|lat|lon|lev)|number_of_(rows|lines|columns)|latitude|longitude|level|plev|depth|height|altitude",
+    re.IGNORECASE,
+)
 _BAND = re.compile(r"n?(band|channel|chan|wavelength|colou?r|rgb)s?", re.IGNORECASE)
 _VERTICAL = re.compile(r".*(level|lev|depth|height|pressure|isobaric.*|wavelength)", re.IGNORECASE)
 _MOST_BANDS = 16
@@ -210,10 +213,10 @@ def _labels(variables: Sequence[Variable], record: str | None) -> Iterator[Label
         for mapping in _scalars_named_by("grid_mapping", variable, variables):
             yield Labels.of_settings(f"attributes of {mapping.name}", [item.path], mapping.settings())
         for scalar in _scalars_named_by("coordinates", variable, variables):
-            labels = _with_units(f"values of {scalar.name} for {item.name}", [item.path], scalar, scalar.values())
             # Each station or member of an ensemble has a place or a number of its own. Levels must not be mixed.
             is_level = _VERTICAL.fullmatch(scalar.name) or scalar.has("positive") or scalar.text("axis") == "Z"
-            yield from labels if is_level else (each._replace(weight=Weight.ODD) for each in labels)
+            if is_level:
+                yield from _with_units(f"values of {scalar.name} for {item.name}", [item.path], scalar, scalar.values())
     for variable, paths in described.items():
         values = variable.item.values()
         if variable.axes != variable.dimensions and len(values):

@@ -3,6 +3,7 @@
 import json
 import math
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ _FAMILIES = 2  # at each. A lookup table may be larger than the samples
 Shape = tuple[int, ...]
 Holder = str | int
 """What has an attribute: a unit ITSELF, its main member by name, or a group above it by its depth."""
+_SAMPLE = re.compile("sample|example|item|clip|trace", re.IGNORECASE)
 
 
 class Dataset(NamedTuple):
@@ -188,9 +190,12 @@ class Grouping:
 
 
 def are_numbered_parts(datasets: Iterable[Dataset]) -> bool:
-    """Whether these are arrays of one shape in one group, whose names differ only in a number."""
+    """Whether these are arrays of one shape in one group, whose names differ only in a number.
+
+    Numbered vectors are rather the columns of a table, unless they are named like samples.
+    """
     forms = {(posixpath.dirname(each.node.path), stem(each.name), each.shape) for each in datasets}
-    return len(forms) == 1 and len(forms.pop()[2]) > 1
+    return len(forms) == 1 and any(len(shape) > 1 or _SAMPLE.match(name) for _, name, shape in forms)
 
 
 def by_depth(contents: Contents) -> Iterator[Grouping]:

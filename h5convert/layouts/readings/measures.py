@@ -54,6 +54,8 @@ def _coverage(cut: Cut) -> Iterator[Measure]:
     grouping, coverage = cut.grouping, cut.coverage
     if grouping.is_below_top and grouping.optional:  # that some groups lack a member is no fault of the reading
         coverage += cut.share_of([name for name in grouping.optional if cut.axis is None or is_as_long(grouping, name)])
+    elif cut.needs:
+        coverage += cut.share_of(cut.needs)
     if grouping.alone or (grouping.splits and grouping.is_below_top and ITSELF not in cut.takes):
         coverage = max(coverage, 0.75)  # beside splits there may be a far larger lookup table
     yield Measure(10 * coverage, "")
@@ -120,7 +122,12 @@ def _units(cut: Cut) -> Iterator[Measure]:
     names = {posixpath.basename(unit.root) for unit in grouping.units}
     if are_equally_long and is_shared and len(lengths) < len(units):
         yield Measure(-2.5, "they share their first axis, as the fields of one recording do")
-    if ITSELF in cut.takes and len(names) < MANY and 2 * len(names) <= len(grouping.units):
+    if (
+        ITSELF in cut.takes
+        and len(names) < MANY
+        and len(names) < len(grouping.units)
+        and (2 * len(names) <= len(grouping.units) or any(map(target_in, names)))
+    ):
         points = -min(5, 1.5 + math.log2(len(grouping.units) / len(names)))
         yield Measure(points if cut.axis is None or are_equally_long else -1, "the same few names recur, as fields do")
 
@@ -130,6 +137,8 @@ def _whole(cut: Cut) -> Iterator[Measure]:
     grouping, samples = cut.grouping, cut.samples
     few = {0: -10, 1: -10, 2: -2.5 if grouping.is_below_top else -4}
     yield Measure(few.get(samples) or -4 / samples, "there are few samples")
+    if 2 * sum(unit.members[cut.main].length == 0 for unit in grouping.complete) >= len(grouping.complete):
+        yield Measure(-6, "many samples would be empty")
     siblings = samples / len({unit.file for unit in grouping.complete})
     if Take(Role.RUNS) in cut.takes.values():
         yield Measure(3, "each run has a label")

@@ -75,6 +75,17 @@ def _doubt(cut: Cut) -> str:
     targets = [name for name in cut.left_out if target_in(name) and grouping.member(name).is_numbers]
     if targets and not has_target:
         return f"the best reading leaves {some(targets, 3)} out of the samples"
+    for name in cut.left_out if cut.axis == 0 else cut.takes if cut.axis is None else ():
+        if odd := _lone_misfit(grouping, name, cut.main):
+            return f"{name} has a row for each row of {cut.main} in most {grouping.noun}s, but not in {odd}"
+    if not grouping.splits and cut.coverage + cut.share_of(optional) < 0.5:
+        return f"the best reading has only {cut.coverage:.0%} of the data in its samples"
+    across = [grouping.member(name) for name in cut.takes if name != cut.main and not target_in(name)]
+    if cut.axis and len(across) == len(cut.takes) - 1 and all(each.kind == "f" and each.shape[1:] for each in across):
+        return "its matrices share their last axis, which may count the samples or their features"
+    is_cut_across = cut.axis is not None and len(cut.takes) > 1 and not grouping.paired
+    if is_cut_across and are_numbered_parts(map(grouping.member, cut.takes)):
+        return "its numbered datasets may be samples, or fields of the same samples"
     lengths = Counter(grouping.member(name).length for name in cut.left_out)
     longer = [name for name in cut.left_out if (grouping.member(name).length or 0) > cut.samples]
     if table := [name for name in longer if lengths[grouping.member(name).length] > 1 and not grouping.is_below_top]:
@@ -89,6 +100,13 @@ def _doubt(cut: Cut) -> str:
     if cut.marks and cut.marks.rule != "ends" and not cut.is_by_runs and is_unnamed:
         return f"the runs of rows that {cut.marks.names[0]} marks may be episodes, or one sample each"
     return ""
+
+
+def _lone_misfit(grouping: Grouping, name: str, main: str) -> str:
+    """The place of a dataset that is as long as the main one in most units, but not there. That is often damage."""
+    pairs = [(unit.members[name], unit.members[main]) for unit in grouping.complete if name in unit.members]
+    odd = [dataset for dataset, other in pairs if dataset.length != other.length]
+    return odd[0].node.place if odd and 2 * len(odd) <= len(pairs) and pairs[0][1].shape[1:] else ""
 
 
 def _paths_to_keep(grouping: Grouping, names: list[str]) -> Iterator[str]:
@@ -175,14 +193,10 @@ def _labels_in_attributes(cut: Cut, roots: Sequence[str]) -> tuple[list[str], li
     for (holder, name), values in differing.items():
         place = escape(holder) if isinstance(holder, str) else path_above(roots, holder)
         may_be_label = topic_of(name) in (Topic.IDENTITY, Topic.GEOMETRY, Topic.UNKNOWN)
-        if (
-            may_be_label
-            and place is not None
-            and name not in ("data", "split", *grouping.shapes)
-            and not (place and grouping.paired)
-        ):
+        if may_be_label and place is not None and name not in ("data", *grouping.shapes):
             path = f"{place}@{escape(name)}"
-            casts[path] = _cast(values) if len(values) == len(units) else None
+            can_be_named = len(values) == len(units) and not (place and grouping.paired)
+            casts[path] = _cast(values) if can_be_named else None
             if casts[path] is not None:
                 usable.setdefault(name, path)
     taken = list(usable.values()) if len(usable) <= MANY else []

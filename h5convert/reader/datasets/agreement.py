@@ -4,7 +4,8 @@ import functools
 import math
 import posixpath
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -118,25 +119,28 @@ def common_enums(parts: Sequence[BatchDataset], names: Sequence[str], accept: Co
                 f"the values of {name!r} have names only in {_where(named[0])}. Check that the others mean the same."
             )
             warnings.warn(message, H5ConvertWarning, stacklevel=3)
-        clash = _clash(named, name)
-        if clash is None:
+        clashes = [(pair, clash) for pair in combinations(named, 2) if (clash := _clash(pair, name))]
+        if not clashes:
             enums[name] = {label: value for part in named for label, value in part.enums[name].items()}
-        elif name not in accept and not any(_is_changed(part, name) for part in named):
-            raise InvalidArgument(f"{clash} {_REMEDY} {_accepting(name)}")
+        for (one, other), clash in clashes if name not in accept else ():
+            if one.transform is other.transform is not None or not (_is_changed(one, name) or _is_changed(other, name)):
+                raise InvalidArgument(f"{clash} {_REMEDY} {_accepting(name)}")
     return enums
 
 
 def _is_changed(part: BatchDataset, name: str) -> bool:
-    """Whether the transforms of a dataset change or drop a field, in some samples that are spread over it."""
+    """Whether the transforms of a dataset change or drop a field. To hand it on under another name is no change."""
     if part.is_plain or not len(part):
         return False
     at = np.unique(np.linspace(0, len(part) - 1, _PROBED).astype(np.int64))
-    key = list(part.fields).index(name) if part.as_tuple and name in part.fields else name
-    try:
-        pairs = zip(part.iter_samples(at), part.values(name, at), strict=True)
-        return not all(np.array_equal(sample[key], stored) for sample, stored in pairs)
-    except (LookupError, TypeError):
-        return True
+    for sample, stored in zip(part.iter_samples(at), part.values(name, at), strict=True):
+        if isinstance(sample, Mapping):
+            values = [sample[name]] if name in sample else list(sample.values())
+        else:
+            values = list(sample) if isinstance(sample, tuple | list) else [sample]
+        if not any(np.array_equal(value, stored) for value in values):
+            return True
+    return False
 
 
 def _accepting(name: str) -> str:

@@ -1,5 +1,6 @@
 """Gaps in time between rows: those that `spacing` describes, and those in any regular field of times."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
@@ -26,6 +27,7 @@ _PANDAS_UNITS = {
     "datetime64[ns]": "nanoseconds",
     "datetime64": "nanoseconds",
 }
+_UNIT_OF_TIME = re.compile(r"[mnuµ]?s(ec)?|((milli|micro|nano)?second|min(ute)?|h(ou)?r|day)s?|h")
 _TOLERANCE = 0.25  # of the usual step. Months differ by less, and so do the times of a sensor
 _FEW = 0.25  # of the steps. If fewer fit the spacing, it is likely a mistake
 _ROUNDING = 1e-6  # of a step. Times that were stored as floats are off by less
@@ -113,9 +115,16 @@ def rows_after_usual_gaps(dataset: ShardDataset, run_starts: Indices) -> Indices
     for name, column in dataset.store.manifest.fields.items():
         encoding = column.encoding
         is_number = encoding.uniform and encoding.shape in ((), (1,)) and column.per == "sample"
-        if is_number and np.dtype(encoding.dtype).kind in "iufM" and _unit_of(dataset, name):
+        if is_number and np.dtype(encoding.dtype).kind in "iufM" and _holds_times(dataset, name):
             found.append(_gaps_in(dataset, name, run_starts))
     return np.unique(np.concatenate(found))
+
+
+def _holds_times(dataset: ShardDataset, name: str) -> bool:
+    """Dates, or numbers whose `units` are seconds or the like."""
+    attrs = dataset.field_attrs.get(name, {})
+    units = "".join(map(str, np.ravel(attrs.get("units", attrs.get("unit", "")))))
+    return bool(_unit_of(dataset, name) or _UNIT_OF_TIME.fullmatch(units.strip().lower()))
 
 
 def _gaps_in(dataset: ShardDataset, name: str, run_starts: Indices) -> Indices:

@@ -251,10 +251,12 @@ def _common_extents(fields: Iterable[CutField | CutWindowField]) -> Indices:
         differing = np.flatnonzero((extents != theirs).any(axis=1))
         if len(differing):
             sample = differing[0]
+            largest = max((first, *others), key=lambda field: field.extents()[0].prod()).extents()
+            alike = [field.name for field in (first, *others) if np.array_equal(field.extents(), largest)]
             raise InvalidArgument(
                 f"{first.name!r} and {other.name!r} cannot be cut at one place: in sample {sample} their last axes are "
                 f"{tuple(extents[sample].tolist())} and {tuple(theirs[sample].tolist())}. "
-                f"Name the fields to cut, as in fields=[{first.name!r}]; the others come whole."
+                f"Name the fields to cut, as in fields={alike}; the others come whole."
             )
     return extents
 

@@ -90,6 +90,7 @@ class Windows(BatchDataset):
         elif spacing is not None and spacing is not False:
             gaps = rows_after_gaps(dataset, spacing, self._run_starts)
         self._has_gaps = bool(len(gaps))
+        longest_run = lengths.max(initial=0)
         if self._has_gaps:
             self._run_starts = np.union1d(self._run_starts, gaps)
             lengths = np.diff(self._run_starts)
@@ -102,7 +103,7 @@ class Windows(BatchDataset):
             self._front = -int(every_offset.min())
             back = int(every_offset.max())
         self._window_starts = offsets_of(self._anchors_among(lengths - back))
-        if spacing is None and self._has_gaps and not self._window_starts[-1]:
+        if spacing is None and self._has_gaps and not self._window_starts[-1] and longest_run > self._front + back:
             raise InvalidArgument(
                 f"{self.store.path}: no window of {self._front + back + 1} rows fits between the gaps in its times. "
                 "If those are meant, as weekends may be, give spacing=False; or give the steps that are "

@@ -98,10 +98,12 @@ class SamplerPass(Iterator[int]):
 
     def _start(self) -> Iterator[schedule.Stretch]:
         sampler = self._sampler
-        if self._position is None or self._is_overtaken(*self._position):
+        is_overtaken = self._position is not None and self._is_overtaken(*self._position)
+        if self._position is None or is_overtaken:
             self._position = sampler.next_pass()
         rest = sampler.schedule.start(*self._position)
-        sampler.epoch, sampler.has_begun = self._position[0], True
+        if not is_overtaken:  # torchdata may prefetch from such a pass and then discard it, so it spends no epoch
+            sampler.epoch, sampler.has_begun = self._position[0], True
         length = rest.lookahead.stride if rest.lookahead else schedule.AT_A_TIME
         return rest.stretches(length, len(rest.positions))
 
@@ -119,7 +121,6 @@ class SamplerPass(Iterator[int]):
         sampler = self._sampler
         self._position = sampler.schedule.position_in(state)
         self._stretches, self._computed, self._ready = None, 0, []
-        if (
-            sampler.has_begun or not sampler.was_told
-        ):  # a finished pass is never drawn from, and the next one follows it
+        # A finished pass is never drawn from, and the next one follows it.
+        if sampler.has_begun or not sampler.was_told:
             sampler.epoch, sampler.has_begun = self._position[0], True
