@@ -251,8 +251,10 @@ def _common_extents(fields: Iterable[CutField | CutWindowField]) -> Indices:
         differing = np.flatnonzero((extents != theirs).any(axis=1))
         if len(differing):
             sample = differing[0]
-            largest = max((first, *others), key=lambda field: field.extents()[0].prod()).extents()
-            alike = [field.name for field in (first, *others) if np.array_equal(field.extents(), largest)]
+            by_extents: dict[bytes, list[str]] = {}
+            for field in (first, *others):
+                by_extents.setdefault(field.extents()[0].tobytes(), []).append(field.name)
+            alike = max(by_extents.values(), key=len)
             raise InvalidArgument(
                 f"{first.name!r} and {other.name!r} cannot be cut at one place: in sample {sample} their last axes are "
                 f"{tuple(extents[sample].tolist())} and {tuple(theirs[sample].tolist())}. "
