@@ -73,6 +73,7 @@ IN_DOUBT = {  # the only ones that plain `convert` may refuse
     "a file for each class",
     "paired datasets of many lengths",
     "paired files with gaps",
+    "a large molecule with more members, and a small one",
     *SECOND,
 }
 

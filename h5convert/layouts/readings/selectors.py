@@ -78,7 +78,7 @@ def _doubt(cut: Cut) -> str:
     for name in cut.left_out if cut.axis == 0 else cut.takes if cut.axis is None else ():
         if odd := _lone_misfit(grouping, name, cut.main):
             return f"{name} has a row for each row of {cut.main} in most {grouping.noun}s, but not in {odd}"
-    if not grouping.splits and cut.coverage + cut.share_of(optional) < 0.5:
+    if not grouping.splits and cut.coverage < 0.5:
         return f"the best reading has only {cut.coverage:.0%} of the data in its samples"
     across = [grouping.member(name) for name in cut.takes if name != cut.main and not target_in(name)]
     if cut.axis and len(across) == len(cut.takes) - 1 and all(each.kind == "f" and each.shape[1:] for each in across):
