@@ -236,7 +236,7 @@ def test_what_cannot_be_cut_is_refused_with_a_remedy(tmp_path):
     refusals = {
         r"fits no sample.*\(4, 5\)": lambda: Patches(ds, (5, 5)),
         "no field is an array of 4 axes": lambda: Patches(ds, (1, 1, 1, 1)),
-        r"'raw' and 'pose'.*fields=\['raw'\]": lambda: Patches(ds, 2),
+        r"'raw' and 'pose'.*fields=\['raw', 'label'\]": lambda: Patches(ds, 2),
         "'pose'.*comes whole": lambda: Patches(ds, (2, 2), "pose"),
         "'name'.*not an array": lambda: Patches(Windows(ds, 2), 2, "name"),
         "no field 'lable'": lambda: Patches(ds, (2, 2), "lable"),
