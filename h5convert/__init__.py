@@ -13,8 +13,11 @@ if TYPE_CHECKING:
     from h5convert.reader.datasets.patches import Patches
     from h5convert.reader.datasets.shards import ShardDataset
     from h5convert.reader.datasets.windows import Windows
-    from h5convert.reader.loader import ShardLoader
-    from h5convert.reader.sampling.orders import Balanced, Bucketed, Foreground, Weighted
+    from h5convert.reader.loader.loader import ShardLoader
+    from h5convert.reader.sampling.orders.balanced import Balanced
+    from h5convert.reader.sampling.orders.bucketed import Bucketed
+    from h5convert.reader.sampling.orders.foreground import Foreground
+    from h5convert.reader.sampling.orders.weighted import Weighted
     from h5convert.reader.torch.pad_collate import pad_collate
     from h5convert.reader.torch.sampler import ShardSampler
 

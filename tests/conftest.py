@@ -1,10 +1,14 @@
 import compileall
+import contextlib
 import gc
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from tuning import tiny_values
+from tuning import TINY
+
+from h5convert.limits import LIMITS, limited
 
 pytest_plugins = ["buckets"]
 
@@ -36,10 +40,16 @@ def out(request, tmp_path):
 
 
 @pytest.fixture
-def tiny_tuning(monkeypatch):
+def limits():
+    """`limits(name=value)` changes tuning values until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(limited(replace(LIMITS, **changes)))
+
+
+@pytest.fixture
+def tiny_tuning(limits):
     """Every block, batch and cache is tiny."""
-    for name, value in tiny_values().items():
-        monkeypatch.setattr(name, value)
+    limits(**vars(TINY))
 
 
 @pytest.fixture(params=["default", "tiny"])

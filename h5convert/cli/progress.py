@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from h5convert.common.words import format_size
+from h5convert.limits import LIMITS
 
 BAR_AFTER = 0.3  # seconds; a quicker step shows nothing, and does not load tqdm
-LINE_EVERY = 10.0  # seconds
 
 
 class Progress:
@@ -20,7 +20,7 @@ class Progress:
         self._print_line = print_line
         self._done = 0
         self._on_terminal = sys.stderr.isatty()
-        self._due = time.monotonic() + (BAR_AFTER if self._on_terminal else LINE_EVERY)
+        self._due = time.monotonic() + (BAR_AFTER if self._on_terminal else LIMITS.progress_line)
         self._bar: Any = None
 
     def advance(self, amount: int) -> None:
@@ -33,7 +33,7 @@ class Progress:
         if self._on_terminal:
             self._bar = self._new_bar()
         else:
-            self._due = time.monotonic() + LINE_EVERY
+            self._due = time.monotonic() + LIMITS.progress_line
             self._print_line(self._line())
 
     def hide(self) -> None:

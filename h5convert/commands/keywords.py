@@ -9,7 +9,6 @@ from h5convert.commands.options import Option
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.format.codecs import IMAGE_CODECS
-from h5convert.hdf5.find.discover import is_source
 from h5convert.model.options import MEMORY, SPOOL, Request, Resources, parse_options
 from h5convert.model.selector import decoding_of, one_of, several
 from h5convert.model.syntax import parse_for_field
@@ -17,6 +16,7 @@ from h5convert.model.transform import parse_transform
 from h5convert.output.sources import Origin, origin_of
 from h5convert.storage import paths
 from h5convert.storage.local import LOCAL
+from h5convert.storage.signature import is_source
 
 Keywords = dict[str, Any]
 

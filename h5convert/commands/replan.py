@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from h5convert import storage
 from h5convert.events import Listener
-from h5convert.execute.survey import BAD_SOURCE, make_plan, preflight, scan_sources
+from h5convert.execute.survey import make_plan, scan_sources
 from h5convert.execute.workers import Workers
 from h5convert.format.manifest import Manifest
 from h5convert.layouts.sources import Sources
@@ -13,6 +13,7 @@ from h5convert.model.options import Options
 from h5convert.output.sources import required_origin
 from h5convert.plan.borrowing import BORROWED
 from h5convert.plan.output import Plan
+from h5convert.plan.preflight import BAD_SOURCE, preflight
 
 
 def replan(out: str, manifest: Manifest, workers: Workers, listener: Listener, exact: bool = True) -> Plan:

@@ -17,12 +17,12 @@ from h5convert.errors import BadSource, Refused
 from h5convert.events import Listener, Report, warn_of_all
 from h5convert.execute import images, linking, writing
 from h5convert.execute.pools import is_importing_main, start_workers
-from h5convert.execute.survey import Survey, make_plan, preflight, young_gc_only
+from h5convert.execute.survey import make_plan, young_gc_only
 from h5convert.execute.workers import Context, InputStamps
-from h5convert.hdf5.file import remote
 from h5convert.hdf5.find.discover import Found
 from h5convert.layouts.decision import Interpretation, interpret
 from h5convert.layouts.sources import Sources
+from h5convert.limits import LIMITS
 from h5convert.model.catalog import Scan
 from h5convert.model.options import Options, Request, selector_from_json
 from h5convert.model.selector import SHARED_DATA, WHAT_DISAGREES
@@ -41,6 +41,7 @@ from h5convert.output.status import Status, assess
 from h5convert.output.workspace import Workspace, locked
 from h5convert.plan.chronology import sort_by_time
 from h5convert.plan.output import Plan, stats_axis
+from h5convert.plan.preflight import Survey, preflight
 from h5convert.plan.summary import summarize
 from h5convert.plan.tasks import each_shard
 from h5convert.prepare.function import inherited_by_forks, leaving_no_modules
@@ -308,7 +309,7 @@ def _to_spool(request: Request, found: Found, status: Status) -> dict[str, Stamp
         is_known = status.reuses_shards and file in status.record.inputs and status.record.inputs[file].stamp == stamp
         is_needed = (
             request.options.selector.takes_everything and not request.options.link
-        ) or stamp.size <= remote.SMALL_OBJECT
+        ) or stamp.size <= LIMITS.small_object_bytes
         if is_needed and not is_known and not request.dry_run and file not in found.dependencies:
             wanted[file] = stamp
     return spool.fitting(wanted, request.resources.spool)

@@ -9,13 +9,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from h5convert.limits import LIMITS
+
 Array = NDArray[Any]
 Indices = NDArray[np.int64]
 
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Gives a C-contiguous array of a shape and a dtype, with any content, as `np.empty` does."""
 
-RECYCLED_BYTES = 1 << 17  # malloc recycles smaller blocks by itself, and gives larger ones back to the kernel
 
 V = TypeVar("V")
 
@@ -83,7 +84,7 @@ class Buffers:
 
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < RECYCLED_BYTES or dtype.hasobject:
+        if size < LIMITS.recycled_bytes or dtype.hasobject:
             return np.empty(shape, dtype)
         memory = self._take(size)
         # Through a memoryview, so that every view and tensor made from the result keeps `lease` alive.

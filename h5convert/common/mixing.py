@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5convert.common.memory import Indices
+from h5convert.limits import LIMITS
 
 Words = NDArray[np.uint64]
 
-MOST_TABLE_BITS = 30  # the six tables then take 1.5 MiB; either way gives the same values
 _ROUNDS = 6  # of the Feistel network
 _FEWEST_BITS = 4  # narrower halves would mix poorly
 # The constants of the SplitMix64 generator.
@@ -79,7 +79,7 @@ class Permutation:
         bits = max((size - 1).bit_length(), _FEWEST_BITS)
         self._low_bits = bits // 2
         self._tables: list[tuple[Indices, Indices]] = []
-        if bits <= MOST_TABLE_BITS:
+        if bits <= LIMITS.permutation_table_bits:
             low_bits, high_bits = np.array([[self._low_bits], [bits - self._low_bits]], np.uint64)
             halves = np.arange(1 << (bits - self._low_bits), dtype=np.uint64)
             for _ in range(_ROUNDS // 2):

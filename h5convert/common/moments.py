@@ -6,12 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Array
-
-# The values that are summed in one step. As float64 they stay in the CPU's cache. This decides the last bits of the
-# statistics that an output stores.
-BLOCK_VALUES = 1 << 16
-# Squares of 16-bit integers are below 2**32, so this many of them add up within int64.
-MOST_EXACT_VALUES = 1 << 29
+from h5convert.limits import LIMITS
 
 
 class Moments(NamedTuple):
@@ -111,7 +106,7 @@ class Accumulator:
 
     def _add_integers(self, by_index: Array) -> None:
         self._integers.add(by_index)
-        if self._integers.n >= MOST_EXACT_VALUES:
+        if self._integers.n >= LIMITS.exactly_summed_values:
             self._settle_integers()
 
     def _settle_integers(self) -> None:
@@ -153,7 +148,7 @@ class _IntegerSums:
 def _pieces(by_index: Array) -> Iterator[Array]:
     """An array with a row for each index, cut across into blocks."""
     width, length = by_index.shape
-    step = max(1, BLOCK_VALUES // width)
+    step = max(1, LIMITS.summed_values // width)
     for start in range(0, length, step):
         yield by_index[:, start : start + step]
 

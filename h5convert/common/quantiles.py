@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
+from h5convert.limits import LIMITS
 
-MOST_BINS = 1 << 21  # in one pass
-BLOCK_VALUES = 1 << 16
 _FEWEST_BITS, _MOST_BITS = 4, 16  # that a pass learns
 
 
@@ -24,7 +23,7 @@ class Pass(NamedTuple):
 
 def bands_of(width: int, quantiles: int) -> list[range]:
     """The indices of an axis, in as many parts as keep a search within its bins. Each part takes its own passes."""
-    step = max(1, (MOST_BINS >> _FEWEST_BITS) // (2 * quantiles))
+    step = max(1, (LIMITS.quantile_bins >> _FEWEST_BITS) // (2 * quantiles))
     return [range(width)[start : start + step] for start in range(0, max(width, 1), step)]
 
 
@@ -53,7 +52,7 @@ class Quantiles:
         return not self._unknown_bits
 
     def _start_pass(self, groups: int) -> None:
-        affordable = (MOST_BINS // max(groups, 1)).bit_length() - 1
+        affordable = (LIMITS.quantile_bins // max(groups, 1)).bit_length() - 1
         self._bits = min(max(affordable, _FEWEST_BITS), _MOST_BITS, self._unknown_bits)
         self._counts = np.zeros(groups << self._bits, np.int64)
         self._stored = np.zeros(self._width, np.int64)  # of sparse rows
@@ -64,7 +63,7 @@ class Quantiles:
         band = slice(self._band.start, self._band.stop)
         values = block if self._axis is None else np.moveaxis(block, self._axis + 1, -1)[..., band]
         lines = values.reshape(-1, self._width)
-        step = max(1, BLOCK_VALUES // self._width)
+        step = max(1, LIMITS.summed_values // self._width)
         indices = np.tile(np.arange(self._width), min(step, len(lines)))
         for start in range(0, len(lines), step):
             piece = lines[start : start + step].reshape(-1)

@@ -5,11 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
-
-# The thresholds of `copy_runs`, as measured on runs at random places in 200 MB.
-FEW_RUNS = 128  # below this, a loop beats the setup of numpy's calls
-LONG_RUN_BYTES = 1024  # from here on, a loop that copies each byte once beats numpy, which copies it up to four times
-UNLOCKED_RUN_BYTES = 1 << 15  # from here on, it pays to copy through numpy, which lets other threads run meanwhile
+from h5convert.limits import LIMITS
 
 
 def ceil_divide(dividend: int, divisor: int) -> int:
@@ -69,10 +65,10 @@ def copy_runs(source: Array, starts: Indices, sizes: Indices, target: Array, pla
     There is at least one run, none is empty, and no byte outside the runs is touched.
     """
     longest = sizes.max()
-    if len(sizes) >= FEW_RUNS and longest < LONG_RUN_BYTES:
+    if len(sizes) >= LIMITS.few_runs and longest < LIMITS.long_run_bytes:
         _copy_by_size(source, starts, sizes, target, places)
     else:
-        _copy_in_turn(source, starts, sizes, target, places, unlocked=longest >= UNLOCKED_RUN_BYTES)
+        _copy_in_turn(source, starts, sizes, target, places, unlocked=longest >= LIMITS.unlocked_run_bytes)
 
 
 def take_equal_runs(source: Array, starts: Indices, out: Array) -> None:
@@ -82,7 +78,7 @@ def take_equal_runs(source: Array, starts: Indices, out: Array) -> None:
     slots = starts // size
     if ((starts - slots * size) == first).all():
         np.ndarray(((len(source) - first) // size, size), np.uint8, source, first).take(slots, 0, out, "clip")
-    elif size < LONG_RUN_BYTES:
+    elif size < LIMITS.long_run_bytes:
         out.view(f"V{size}")[:, 0] = _blocks_at_every_byte(source, size)[starts]
     else:
         copy_runs(source, starts, np.full_like(starts, size), out.reshape(-1), np.arange(len(starts)) * size)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from h5convert.errors import Failed, Refused
 from h5convert.execute.workers import R, Workers, coordinator, lost_worker, probe, refuse_workers
+from h5convert.limits import LIMITS
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import Budget, fit_memory
 
 if TYPE_CHECKING:
     import distributed
 
-CONNECT_SECONDS = 5
 IDLE_SECONDS = 60  # without any worker
 
 
@@ -32,7 +32,7 @@ class Cluster(Workers):
         except ImportError:
             raise Refused("--scheduler needs Dask. Install h5convert with its `dask` extra.") from None
         try:
-            client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            client = distributed.Client(address, timeout=LIMITS.first_contact, set_as_default=False)
         except (OSError, ValueError) as error:
             raise Failed(
                 f"the Dask scheduler at {address} cannot be reached ({error}). Check the address, and that it runs."

@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from h5convert.events import Listener
-
-REPORT_SECONDS = 0.25
+from h5convert.limits import LIMITS
 
 Report = Callable[[int], None]
 
@@ -30,7 +29,7 @@ def count(amount: int) -> None:
     _tally.amount += amount
     if time.monotonic() >= _tally.due:
         amount, _tally.amount = _tally.amount, 0
-        _tally.due = time.monotonic() + REPORT_SECONDS
+        _tally.due = time.monotonic() + LIMITS.progress_report
         _tally.report(amount)
 
 
@@ -39,7 +38,7 @@ def reporting_to(report: Report | None) -> Iterator[None]:
     """Around a task: where its `count` goes."""
     _tally.report = report
     _tally.amount = 0
-    _tally.due = time.monotonic() + REPORT_SECONDS
+    _tally.due = time.monotonic() + LIMITS.progress_report
     try:
         yield
     finally:

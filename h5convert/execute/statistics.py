@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common import moments
 from h5convert.common.memory import Array
 from h5convert.common.moments import Accumulator, Moments
 from h5convert.errors import Refused
@@ -22,6 +21,7 @@ from h5convert.format.read.columns import ColumnReader
 from h5convert.format.read.decoded import UnreadableRow
 from h5convert.format.read.files import Files
 from h5convert.hdf5.read.reader import Reader
+from h5convert.limits import LIMITS
 from h5convert.plan.tasks import ShardRange
 
 ShardMoments = list[list[float]]
@@ -82,7 +82,7 @@ def shard_moments(job: StatsJob | SourceStatsJob) -> ShardMoments:
     elif job.encoding.element == "sparse":
         _add_sparse(accumulator, job, parts)
     elif job.axis is None or job.encoding.dense:
-        for block in _blocks(parts["values"], job.files["values"].rows, moments.BLOCK_VALUES):
+        for block in _blocks(parts["values"], job.files["values"].rows, LIMITS.summed_values):
             accumulator.add(block)
             _count_progress(job, block)
     else:
@@ -135,7 +135,7 @@ def _decoded_blocks(job: StatsJob) -> Iterator[Array]:
             size if axis == job.axis else length
             for axis, (size, length) in enumerate(zip(shape, job.encoding.tile or shape, strict=True))
         ]
-        for slab in tiles.slabs(shape, unit, moments.BLOCK_VALUES):
+        for slab in tiles.slabs(shape, unit, LIMITS.summed_values):
             try:
                 yield reader.take_slab(row, slab)[None]
             except UnreadableRow as error:
@@ -147,7 +147,7 @@ def _decoded_blocks(job: StatsJob) -> Iterator[Array]:
 def _add_sparse(accumulator: Accumulator, job: StatsJob, parts: Mapping[str, ChunkReader]) -> None:
     columns = job.encoding.shape[0] or 0
     stored = job.files["values"].rows
-    block_values = max(moments.BLOCK_VALUES, columns)  # each block costs a pass over all columns
+    block_values = max(LIMITS.summed_values, columns)  # each block costs a pass over all columns
     value_blocks = _blocks(parts["values"], stored, block_values)
     index_blocks = _blocks(parts["indices"], stored, block_values)
     for values, indices in zip(value_blocks, index_blocks, strict=True):
@@ -163,7 +163,7 @@ def _ragged_blocks(job: StatsJob, axis: int, parts: Mapping[str, ChunkReader]) -
     for sample in _ragged_samples(job, parts):
         waiting.append(sample.swapaxes(0, axis).reshape(sample.shape[axis], -1))
         waiting_values += sample.size
-        if waiting_values >= moments.BLOCK_VALUES:
+        if waiting_values >= LIMITS.summed_values:
             yield _joined(waiting, axis)
             waiting = []
             waiting_values = 0
@@ -179,7 +179,7 @@ def _joined(by_index: list[Array], axis: int) -> Array:
 
 def _ragged_samples(job: StatsJob, parts: Mapping[str, ChunkReader]) -> Iterator[Array]:
     """Those that are not empty. A row of the index is a sample's first value, and then its shape."""
-    for index in _blocks(parts["index"], job.files["index"].rows, moments.BLOCK_VALUES):
+    for index in _blocks(parts["index"], job.files["index"].rows, LIMITS.summed_values):
         for first, *shape in index.tolist():
             size = math.prod(shape)
             if size:

@@ -14,9 +14,10 @@ from h5convert.execute.unwritten import never_written, without_blank_ends
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.file.remote import will_scan
 from h5convert.hdf5.find.discover import Found
-from h5convert.hdf5.read.measure import HEAD_BYTES, content_digest, measured_pieces
+from h5convert.hdf5.read.measure import content_digest, measured_pieces
 from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.scan.source import ScanRequest, root_batches, scan_file
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import crop
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.options import Options
@@ -33,8 +34,6 @@ __all__ = ["BAD_SOURCE", "Survey", "make_plan", "preflight", "scan_sources", "yo
 T = TypeVar("T")
 R = TypeVar("R")
 
-FILES_PER_BATCH = 128  # in a bucket, their metadata is fetched side by side
-ITEMS_PER_READER = 256  # neighbours mostly lie in one file, which is then opened once
 _GRAINS_PER_SHARD = 16  # rows of variable length are measured in grains, and a shard's size is right to one
 _LARGEST_GRAIN = 4 << 20  # a task holds a grain in memory
 
@@ -83,7 +82,7 @@ def scan_sources(
     ]
     listener.begin("scanning", len(jobs), "file")
     scans = []
-    for batch in workers.map(_run_scans, _batches(jobs, FILES_PER_BATCH, workers), 1):
+    for batch in workers.map(_run_scans, _batches(jobs, LIMITS.files_per_scan, workers), 1):
         scans += batch
         listener.advance(len(batch))
     if only:
@@ -194,7 +193,7 @@ def _values(node: Node) -> Array:
 
 def _with_other_values(nodes: list[Node], workers: Workers) -> Node | None:
     """One that is unlike the first. Arrays that differ mostly do so from the start, which spares reading them twice."""
-    for head_only in (True, False) if nodes[0].nbytes > HEAD_BYTES else (False,):
+    for head_only in (True, False) if nodes[0].nbytes > LIMITS.head_bytes else (False,):
         digests = list(_in_batches(workers, functools.partial(content_digest, head_only=head_only), nodes))
         if len(set(digests)) > 1:
             return next(node for node, each in zip(nodes, digests, strict=True) if each != digests[0])
@@ -216,7 +215,7 @@ def _measure(column_specs: Sequence[ColumnSpec], shard_size: int, workers: Worke
 
 def _in_batches(workers: Workers, function: Callable[[Reader, T], R], items: Sequence[T]) -> Iterator[R]:
     """Map over neighbours with one reader."""
-    batches = _batches(items, ITEMS_PER_READER, workers)
+    batches = _batches(items, LIMITS.arrays_per_reader, workers)
     for results in workers.map(functools.partial(_with_reader, function), batches, 1):
         yield from results
 

@@ -11,6 +11,7 @@ import numpy as np
 from h5convert.common.memory import Array
 from h5convert.common.words import count, shell_command
 from h5convert.hdf5.read.reader import Reader
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, Piece, as_slice, cells
 from h5convert.model.catalog import Episodes, Node, Root, Scan
 from h5convert.model.selector import Selector
@@ -20,7 +21,6 @@ from h5convert.plan.acceptance import Objection
 from h5convert.plan.column_specs import ColumnSpec
 from h5convert.plan.select import Selection
 
-BLOCK_BYTES = 4 << 20  # that are compared with the fill value at a time
 _LEAST_BLANK_BYTES = 64 << 10  # at the end of a contiguous dataset. Fewer zeros may well be data
 
 
@@ -248,7 +248,7 @@ def _boxes(piece: Piece, rows: range) -> Iterator[Box]:
         yield view.box
         return
     start, stop = rows.start // view.fold, -(-rows.stop // view.fold)
-    step = max(1, BLOCK_BYTES // max(1, cells(view.cut(0, 1).box) * node.element_bytes))
+    step = max(1, LIMITS.block_bytes // max(1, cells(view.cut(0, 1).box) * node.element_bytes))
     yield view.cut(start, start + 1).box
     for first in range(start + 1, stop, step):
         yield view.cut(first, min(first + step, stop)).box

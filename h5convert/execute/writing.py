@@ -10,6 +10,7 @@ from h5convert.execute.task import WriteJob, run_job
 from h5convert.execute.workers import Context, InputStamps, Step
 from h5convert.execute.writer import Destination
 from h5convert.format.base import ShardFile
+from h5convert.limits import LIMITS
 from h5convert.output.reconcile import PlannedOutput, ShardInventory, claim_places, keys_to_keep
 from h5convert.output.record import Moments
 from h5convert.output.space import check_space
@@ -21,7 +22,6 @@ from h5convert.storage.machine import descriptor_budget
 
 _MOST_PROBES = 100  # files that each worker is asked to see before work starts
 _FILES_OF_A_COLUMN = 3  # that a task keeps open: its parts
-TASK_BYTES_IN_A_CALL = 4 << 20  # smaller tasks travel several at a time, or sending them would cost the most
 _MOST_TASKS_IN_A_CALL = 16
 
 
@@ -85,7 +85,7 @@ def write_columns(
         threads = workers.threads(task.nbytes / max(total, 1), budget.jobs)
         jobs.append(WriteJob(task, destination.only(keys), _stamps_of(task, stamps), budget.memory, threads))
     largest = max((task.nbytes for task in tasks), default=0)
-    batch = min(TASK_BYTES_IN_A_CALL // max(1, largest), _MOST_TASKS_IN_A_CALL)
+    batch = min(LIMITS.block_bytes // max(1, largest), _MOST_TASKS_IN_A_CALL)
     step = Step("converting", [task.nbytes for task in tasks])
     results = workers.metered(run_job, jobs, step, context.listener, batch, budget.jobs)
     warnings += sorted({warning for _, own in results for warning in own})

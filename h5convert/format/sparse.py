@@ -8,9 +8,7 @@ import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, as_uint8
 from h5convert.common.runs import expand, offsets_of
-
-# A batch is cleared and filled a few rows at a time, so that those rows stay in the CPU's cache between the two steps.
-DENSE_BLOCK_BYTES = 1 << 20
+from h5convert.limits import LIMITS
 
 
 def index_dtype(columns: int) -> np.dtype[Any]:
@@ -93,7 +91,7 @@ class SparseRows:
         places = (np.arange(len(self)) * self.columns).repeat(np.diff(self.offsets))  # of each value in `flat`
         np.add(places, self.indices, out=places, casting="unsafe")
         flat = dense.reshape(-1)
-        step = max(1, DENSE_BLOCK_BYTES // (self.columns * self.dtype.itemsize))
+        step = max(1, LIMITS.hot_bytes // (self.columns * self.dtype.itemsize))
         for start in range(0, len(self), step):
             stop = min(start + step, len(self))
             entries = slice(self.offsets[start], self.offsets[stop])

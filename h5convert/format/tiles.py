@@ -9,8 +9,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import ceil_divide
-
-SLAB_BYTES = 4 << 20  # of the tiles that are rearranged at a time, so that they stay in the CPU's cache
+from h5convert.limits import LIMITS
 
 Slab = tuple[slice, ...]
 """A box of an array whose tiles follow one another."""
@@ -56,7 +55,7 @@ def in_slabs(row: Array | LargeRow, tile: Sequence[int], itemsize: int) -> Itera
 def cut(array: Array, tile: Sequence[int]) -> Iterator[Array]:
     """Its tiles in order, some at a time along a new first axis."""
     rank = len(tile)
-    for slab in slabs(array.shape, tile, SLAB_BYTES // array.itemsize):
+    for slab in slabs(array.shape, tile, LIMITS.block_bytes // array.itemsize):
         values = array[slab]
         grid = grid_of(values.shape, tile)
         missing = [(0, tiles * length - size) for tiles, length, size in zip(grid, tile, values.shape, strict=True)]
@@ -80,7 +79,7 @@ def touched(corner: Sequence[int], out: Array, tile: Sequence[int]) -> Iterator[
         return
     skips = [start % length for start, length in zip(corner, tile, strict=True)]
     reach = [skip + size for skip, size in zip(skips, out.shape, strict=True)]  # from the first tile's corner on
-    for slab in slabs(reach, tile, SLAB_BYTES // out.itemsize):
+    for slab in slabs(reach, tile, LIMITS.block_bytes // out.itemsize):
         part = Touched([], [], out)
         place = []
         for along, start, skip, length in zip(slab, corner, skips, tile, strict=True):

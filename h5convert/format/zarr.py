@@ -14,15 +14,9 @@ from h5convert.common.runs import ceil_divide, offsets_of
 from h5convert.format.base import SLOT_BYTES, ArraySpec, ParallelMap, ShardFile, ShardWriter
 from h5convert.format.codecs import Bytes, codec
 from h5convert.format.codecs.crc import CRC_BYTES, crc_bytes, extend_crc
+from h5convert.limits import LIMITS
 from h5convert.storage.base import OpenFile
 from h5convert.storage.new_file import NewFile
-
-# Chunks are encoded in batches: few enough bytes to hold, and yet enough chunks for all threads.
-ENCODE_BATCH_BYTES = 4 << 20
-ENCODE_BATCH_CHUNKS = 16
-
-
-INDEX_BLOCK_SLOTS = 1 << 16  # 1 MiB
 
 _EMPTY_SLOT = b"\xff" * SLOT_BYTES
 
@@ -45,7 +39,7 @@ class ZarrWriter(ShardWriter):
                 return
             self._write_chunks([bytes(self._partial_chunk)])
         whole_bytes = len(data) - len(data) % chunk_bytes
-        batch_bytes = chunk_bytes * max(ENCODE_BATCH_CHUNKS, ENCODE_BATCH_BYTES // chunk_bytes)
+        batch_bytes = chunk_bytes * max(LIMITS.small_batch, LIMITS.block_bytes // chunk_bytes)
         for batch_start in range(0, whole_bytes, batch_bytes):
             starts = range(batch_start, min(batch_start + batch_bytes, whole_bytes), chunk_bytes)
             self._write_chunks([data[start : start + chunk_bytes] for start in starts])
@@ -74,11 +68,11 @@ def index_blocks(chunk_sizes: Sequence[int], slots: int) -> Iterator[bytes]:
 
 def _slot_blocks(sizes: Indices, slots: int) -> Iterator[bytes]:
     offsets = offsets_of(sizes)[:-1]
-    for start in range(0, len(sizes), INDEX_BLOCK_SLOTS):
-        block = slice(start, start + INDEX_BLOCK_SLOTS)
+    for start in range(0, len(sizes), LIMITS.block_rows):
+        block = slice(start, start + LIMITS.block_rows)
         yield np.column_stack([offsets[block], sizes[block]]).astype("<u8").tobytes()
-    for start in range(len(sizes), slots, INDEX_BLOCK_SLOTS):
-        yield _EMPTY_SLOT * min(INDEX_BLOCK_SLOTS, slots - start)
+    for start in range(len(sizes), slots, LIMITS.block_rows):
+        yield _EMPTY_SLOT * min(LIMITS.block_rows, slots - start)
 
 
 def read_index(spec: ArraySpec, file: OpenFile, shard: ShardFile) -> Indices:
@@ -91,8 +85,8 @@ def read_index(spec: ArraySpec, file: OpenFile, shard: ShardFile) -> Indices:
         raise ValueError("the file is too short for its index")
     crc = 0
     kept = bytearray()
-    for start in range(0, slots, INDEX_BLOCK_SLOTS):
-        block = file.read(origin + start * SLOT_BYTES, min(INDEX_BLOCK_SLOTS, slots - start) * SLOT_BYTES)
+    for start in range(0, slots, LIMITS.block_rows):
+        block = file.read(origin + start * SLOT_BYTES, min(LIMITS.block_rows, slots - start) * SLOT_BYTES)
         crc = extend_crc(crc, block)
         kept += block[: used * SLOT_BYTES - len(kept)]
     if crc_bytes(crc) != file.read(file_size - CRC_BYTES, CRC_BYTES):

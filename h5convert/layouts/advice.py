@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from h5convert.common.words import shell_command, short_path, some
 from h5convert.errors import Refused
-from h5convert.execute.survey import make_plan, preflight
+from h5convert.execute.survey import make_plan
 from h5convert.layouts.sources import Sources, with_data
 from h5convert.model.catalog import Root, Scan
 from h5convert.model.options import Options
 from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.plan.output import Plan
+from h5convert.plan.preflight import preflight
 from h5convert.plan.roles import dataset_bytes
 from h5convert.plan.summary import summarize
 

@@ -24,7 +24,9 @@ CHUNK_SIZE = 16 << 10
 DEFAULT_CODEC = "zstd:1"
 TILE_CODEC = "blosc-lz4:5"  # it shuffles bytes, so on scans it is as small as zstd and decodes in half the time
 MEMORY = 1 << 30
+
 SPOOL = 2 << 30
+
 
 # Every manifest lists these. Any other option is listed only where it is used, so that its absence changes no byte.
 _ALWAYS_LISTED = (

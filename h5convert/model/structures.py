@@ -9,11 +9,10 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Cropped, Piece, as_rows, as_slice
 from h5convert.model.catalog import Node, Placement, Shape, Structure
 from h5convert.model.clocks import Clock
-
-RUNS_PER_PIECE = 4096  # a task carries its pieces, so none should hold the bounds of all runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -273,8 +272,8 @@ class Runs(Entries):
     def pieces(self, indices: range, length: int | None = None) -> Iterator[Piece]:
         """These runs, in pieces that each hold their own bounds alone. There is always one."""
         bounds = self.bounds[as_slice(indices)]
-        for start in range(0, max(1, len(bounds)), RUNS_PER_PIECE):
-            part = replace(self, bounds=bounds[start : start + RUNS_PER_PIECE])
+        for start in range(0, max(1, len(bounds)), LIMITS.objects_at_once):
+            part = replace(self, bounds=bounds[start : start + LIMITS.objects_at_once])
             yield as_rows(part.as_node(length))
 
 

@@ -8,6 +8,7 @@ from h5convert.errors import Refused
 from h5convert.execute import progress
 from h5convert.execute.task import blaming_changes, check_sources
 from h5convert.execute.workers import InputStamps
+from h5convert.limits import LIMITS
 from h5convert.model.transform import Transform
 from h5convert.output.staging import Staging
 from h5convert.prepare.function import load_function
@@ -18,8 +19,6 @@ from h5convert.prepare.transforming import Model, Stored, Transformer, samples
 from h5convert.prepare.values import EMPTY_LIST, ValueType, as_stored, emptied, joined_shape, shape_bytes, sparse_blob
 from h5convert.storage.new_file import NewFile
 
-PLAIN_PAGE_BYTES = 4 << 20  # without a shuffle, larger pages gain nothing
-PAGE_SHARE = 0.75  # of a job's memory, for a shuffle: large pages let the second pass read in large runs
 _SORT_BYTES = 48  # for each row of a page, while its destinations are computed and sorted
 
 
@@ -47,7 +46,7 @@ class FirstPassJob(NamedTuple):
 def spill_sample_ranges(job: FirstPassJob) -> tuple[dict[str, Spilled], set[str]]:
     """By the key of each sample range; and warnings."""
     recipe = job.recipe
-    page_bytes = int(job.memory * PAGE_SHARE) if recipe.shuffle else min(PLAIN_PAGE_BYTES, job.memory // 2)
+    page_bytes = int(job.memory * LIMITS.buffered_share) if recipe.shuffle else min(LIMITS.block_bytes, job.memory // 2)
     columns = {name: PageRows(value_type) for name, value_type in recipe.types.items()}
     bytes_per_sample = sum(field.nbytes for field in job.run.fields) / (job.run.stop - job.run.start)
     spilled = {}
@@ -192,7 +191,7 @@ class Probe(NamedTuple):
 def probe(job: tuple[Transform, int, SourceRun]) -> Probe:
     """Of the first sample of a run. The others are transformed only until they show what an empty list stands for."""
     transform, seed, run = job
-    with cursors(run.fields, PLAIN_PAGE_BYTES, None) as fields:
+    with cursors(run.fields, LIMITS.block_bytes, None) as fields:
         results = map(Transformer(transform, seed), samples(fields, run.segments, run.start, run.stop))
         stored = next(results)
         types = _types(stored, results)

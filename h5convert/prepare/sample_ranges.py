@@ -8,6 +8,7 @@ import numpy as np
 
 from h5convert.common.memory import Indices
 from h5convert.common.mixing import Permutation, key_of
+from h5convert.limits import LIMITS
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import chunk_rows
 from h5convert.prepare.spill import Page, PageColumn
@@ -17,12 +18,6 @@ from h5convert.storage.base import Stamp
 SPILL = "spill"
 RECEIPT = "lot"
 
-# SourceSample ranges depend on neither jobs nor memory, so that any later run can resume from their spills.
-FIRST_SAMPLE_RANGE_SAMPLES = 16  # small at first, so that even little data with a slow transform keeps all jobs busy
-MOST_SAMPLE_RANGE_SAMPLES = 1 << 14
-SAMPLE_RANGE_BYTES = 16 << 20
-SHUFFLED_SAMPLE_RANGES = 32  # few and large, since the second pass reads from every one for every part of the output
-SHUFFLED_SAMPLE_RANGE_BYTES = 512 << 20
 _WASTE = 16  # a task reads this many times what it decodes in common with its neighbour
 _ON_DISK = -2  # in the place of the epoch, so that no loader with the same seed repeats this order
 
@@ -90,15 +85,15 @@ def sample_range_bounds(samples: int, sample_bytes: float, shuffle: bool) -> Ite
     while start < samples:
         if shuffle:
             size = min(
-                max(FIRST_SAMPLE_RANGE_SAMPLES, -(-samples // SHUFFLED_SAMPLE_RANGES)),
-                int(SHUFFLED_SAMPLE_RANGE_BYTES / sample_bytes),
+                max(LIMITS.first_range_samples, -(-samples // LIMITS.shuffled_ranges)),
+                int(LIMITS.shuffled_range_bytes / sample_bytes),
             )
         else:
             size = power_of_two_up_to(
                 min(
-                    max(FIRST_SAMPLE_RANGE_SAMPLES, start / 4),
-                    MOST_SAMPLE_RANGE_SAMPLES,
-                    SAMPLE_RANGE_BYTES / sample_bytes,
+                    max(LIMITS.first_range_samples, start / 4),
+                    LIMITS.range_samples,
+                    LIMITS.range_bytes / sample_bytes,
                 )
             )
         stop = min(samples, start + max(1, size))

@@ -10,15 +10,14 @@ from h5convert.common.memory import Array, Indices, Lru
 from h5convert.errors import Failed
 from h5convert.execute.writer import Destination, Shards, write_shards
 from h5convert.hdf5.read.blocks import Block
+from h5convert.limits import LIMITS
 from h5convert.output.staging import Finished
-from h5convert.prepare import spill
 from h5convert.prepare.spill import INDEX_TYPE, Page, PageColumn, in_steps, read_blobs, read_dense
 from h5convert.prepare.values import ValueType, block_of, type_of
 from h5convert.storage.base import OpenFile, Storage
 from h5convert.storage.machine import descriptor_budget
 from h5convert.storage.many import map_requests
 
-BUCKET_SHARE = 0.75  # of a job's memory
 _ROW_OVERHEAD = 16  # a dense row's destination, twice
 _BLOB_OVERHEAD = 96  # what Python needs for each, beside its bytes
 
@@ -80,7 +79,7 @@ def _checked(column: PageColumn, value_type: ValueType) -> PageColumn:
 def _buckets(job: SecondPassJob, target: Shards) -> Indices:
     """The task's rows, cut into ranges that fit into memory."""
     overhead = _ROW_OVERHEAD if target.encoding.uniform else _BLOB_OVERHEAD
-    rows = max(1, int(job.memory * BUCKET_SHARE / (target.row_bytes + overhead)))
+    rows = max(1, int(job.memory * LIMITS.buffered_share / (target.row_bytes + overhead)))
     return np.append(np.arange(job.cuts[0], job.cuts[-1], rows), job.cuts[-1])
 
 
@@ -118,7 +117,7 @@ def _shuffled(
         bounds = zip(job.pages, runs[first_row].tolist(), runs[end_row].tolist(), strict=True)
         shares = [(location, page, start, stop, first_row) for (location, page), start, stop in bounds if start < stop]
         map_requests(fill, shares, spills.storage.is_local)
-        for start, stop in in_steps(0, end_row - first_row, max(1, int(spill.COPY_BYTES / max(1, target.row_bytes)))):
+        for start, stop in in_steps(0, end_row - first_row, max(1, int(LIMITS.hot_bytes / max(1, target.row_bytes)))):
             if value_type.is_dense:
                 yield bucket[start:stop]
             else:

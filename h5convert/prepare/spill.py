@@ -13,11 +13,11 @@ import numpy as np
 from h5convert.common.digests import Hasher
 from h5convert.common.memory import Array, Indices, as_bytes
 from h5convert.hdf5.read.blocks import Block
+from h5convert.limits import LIMITS
 from h5convert.prepare.values import ValueType, blobs_of, shape_bytes
 from h5convert.storage.base import OpenFile
 from h5convert.storage.new_file import NewFile
 
-COPY_BYTES = 1 << 20  # a page is sorted this much at a time, so that it is never in memory twice
 _BLOB_OVERHEAD = 64  # what Python needs for each, beside its bytes
 INDEX_TYPE = ValueType("number", "<i8", ())
 
@@ -66,7 +66,7 @@ class PageRows:
         column = PageColumn(spill.size, self.type.shape if self.type.is_dense else None)
         if self.type.is_dense:
             rows = np.frombuffer(self._dense, np.uint8, self.nbytes).reshape(count, self.type.row_bytes)
-            step = max(1, COPY_BYTES // max(1, self.type.row_bytes))
+            step = max(1, LIMITS.hot_bytes // max(1, self.type.row_bytes))
             for start in range(0, count if rows.size else 0, step):
                 part = rows[start : start + step] if order is None else rows.take(order[start : start + step], axis=0)
                 spill.write(as_bytes(part))

@@ -9,6 +9,7 @@ from h5convert.common.memory import Indices
 from h5convert.events import Listener
 from h5convert.execute.workers import Step, Workers
 from h5convert.format.manifest import SOURCE_INDEX, Column
+from h5convert.limits import LIMITS
 from h5convert.model.options import Options
 from h5convert.model.transform import Function, Transform, parse_transform
 from h5convert.plan.output import Plan
@@ -19,7 +20,6 @@ from h5convert.prepare.transforming import Stored, Transformer, samples
 from h5convert.prepare.values import EMPTY_LIST, ValueType, as_stored, sample_values
 from h5convert.reader.store.store import Store
 
-COMPARED_BYTES = 4 << 20  # of stored samples in memory at a time
 _MOST_COMPARED = 1 << 16  # samples at a time
 
 
@@ -67,7 +67,7 @@ def compare_prepared(
 def _first_difference(job: _Job) -> str | None:
     manifest, run = job.store.manifest, job.run
     options = Options.from_json(manifest.options)
-    step = max(1, min(_MOST_COMPARED, COMPARED_BYTES // max(1, sum(map(_dense_bytes, manifest.fields.values())))))
+    step = max(1, min(_MOST_COMPARED, LIMITS.block_bytes // max(1, sum(map(_dense_bytes, manifest.fields.values())))))
     with cursors(run.fields, job.memory, None) as fields:
         transformer = Transformer(job.transform, options.seed) if job.transform else None
         for start, stop in in_steps(run.start, run.stop, step):

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from h5convert import storage as storages
 from h5convert.common.digests import Hasher
+from h5convert.limits import LIMITS
 from h5convert.storage.base import Storage
 
-LOCAL_BLOCK = 256 << 10  # stays in the CPU's cache between the read and the hash
 REMOTE_BLOCK = 8 << 20  # outweighs the cost of a request
 
 
@@ -15,7 +15,7 @@ def digest_file(location: str, abandoned: Callable[[], bool] | None = None, stor
     storage = storage or storages.of(location)
     file = storage.open(location)
     size = file.size()
-    block = LOCAL_BLOCK if storage.is_local else REMOTE_BLOCK
+    block = LIMITS.hot_bytes if storage.is_local else REMOTE_BLOCK
     buffer = memoryview(bytearray(min(block, size)))
     hasher = Hasher()
     for offset in range(0, size, block):

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from h5convert.limits import LIMITS
 from h5convert.storage.local import Descriptor
 
 try:
@@ -19,7 +20,6 @@ except ImportError:
 
 _SECTORS_PER_PAGE = 8  # the kernel counts reads in sectors of 512 bytes
 _SURELY_CACHED = 2 << 30  # a container's limit is seldom lower, whatever the machine has
-MOST_DESCRIPTORS = 256
 _FEWEST_DESCRIPTORS = 4
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/PID/stat
 
@@ -53,8 +53,8 @@ def descriptor_budget() -> int:
     """How many files one part of the program may keep open: a quarter of what the process may."""
     limit = 512 if resource is None else resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if limit < 0:  # unlimited
-        return MOST_DESCRIPTORS
-    return max(_FEWEST_DESCRIPTORS, min(MOST_DESCRIPTORS, limit // 4))
+        return LIMITS.descriptors
+    return max(_FEWEST_DESCRIPTORS, min(LIMITS.descriptors, limit // 4))
 
 
 def has_spare_descriptors() -> bool:

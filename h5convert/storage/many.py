@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from h5convert import storage as storages
+from h5convert.limits import LIMITS
 from h5convert.storage.base import Stamp
 
 if TYPE_CHECKING:
@@ -13,15 +14,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-REQUESTS_AT_ONCE = 32
-
 
 def map_requests(function: Callable[[T], R], items: Iterable[T], is_local: bool) -> list[R]:
     """The results, in order."""
     items = list(items)
     if is_local or len(items) < 2:
         return [function(item) for item in items]
-    with thread_pool(REQUESTS_AT_ONCE) as pool:
+    with thread_pool(LIMITS.requests_at_once) as pool:
         return list(pool.map(function, items))
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from h5convert.limits import LIMITS
 from h5convert.storage.base import OpenFile
 from h5convert.storage.local import Descriptor
 
@@ -24,7 +25,6 @@ except ImportError:
 
 PAGE_BYTES = mmap.PAGESIZE
 ADVICE_BYTES = 1 << 17  # the kernel cuts longer advice down to the device's readahead, which may be this small
-MOST_MAPS = 24_000  # in a process. Each takes up to two of the 65,530 mappings that Linux allows
 MOST_ADDRESSES = 1 << 43  # for one region: a sixteenth of what a process has on x86-64
 
 # File systems on which another machine can delete a file that is mapped here. FUSE mounts count as well.
@@ -81,7 +81,7 @@ def reserve(size: int, maps: int) -> Region | None:
     """A region with room for this many files. None where the system has no maps, or none to spare."""
     if not hasattr(mmap, "MAP_SHARED") or _addresses_are_limited():
         return None
-    if size > MOST_ADDRESSES or sum(_reserved_maps.copy().values()) + maps > MOST_MAPS:
+    if size > MOST_ADDRESSES or sum(_reserved_maps.copy().values()) + maps > LIMITS.maps:
         return None
     try:
         region = Region(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=_NO_ACCESS))

@@ -14,12 +14,9 @@ from dataclasses import dataclass
 
 from h5convert.common.digests import Hasher
 from h5convert.common.runs import runs_among
+from h5convert.limits import LIMITS
 from h5convert.storage.base import OpenFile, Stamp
 
-PAGE = 16 << 10  # the unit of bookkeeping, to which every range is rounded
-LARGEST_REQUEST = 4 << 20  # one connection is slower than the network, so long ranges are cut
-WINDOW = 16 << 20  # the most that is fetched ahead of a reader. It keeps 500 MB/s busy for 30 ms
-CAPACITY = 3 * WINDOW  # of a process, for all its objects
 CONNECTIONS = 32
 _GROWTH = 4  # reads in a row fetch ahead this many times as far as they have come
 _MOST_STREAKS = 16  # places in one object from which reads may go on
@@ -52,7 +49,7 @@ class _Fetches:
         self.requests[request] = None
         self.by_object.setdefault(request.key, {}).update(dict.fromkeys(request.pages, request))
         self._count += len(request.pages)
-        while self._count * PAGE > CAPACITY:
+        while self._count * LIMITS.remote_page_bytes > 3 * LIMITS.remote_window_bytes:
             oldest, _ = self.requests.popitem(last=False)
             self._count -= len(oldest.pages)
             held = self.by_object.get(oldest.key, {})
@@ -113,15 +110,15 @@ class RemoteFile(OpenFile):
             self.read_into(offset, data)
             return data
         self._read_ahead(pages, size, is_miss=False)
-        start = offset - request.pages.start * PAGE
+        start = offset - request.pages.start * LIMITS.remote_page_bytes
         return request.reply.result()[start : start + size]
 
     def read_into(self, offset: int, target: memoryview) -> None:
         end = offset + target.nbytes
         if offset < 0 or end > self._size:
             raise EOFError
-        for start in range(offset, end, WINDOW):
-            stop = min(start + WINDOW, end)
+        for start in range(offset, end, LIMITS.remote_window_bytes):
+            stop = min(start + LIMITS.remote_window_bytes, end)
             pages = self._pages(start, stop - start)
             is_miss = pages[-1] not in _fetches_of(os.getpid()).by_object.get(self._key, ())
             self.misses += is_miss
@@ -129,7 +126,7 @@ class RemoteFile(OpenFile):
             self._read_ahead(pages, stop - start, is_miss)
             for request in requests:
                 data = request.reply.result()
-                origin = request.pages.start * PAGE
+                origin = request.pages.start * LIMITS.remote_page_bytes
                 first = max(start, origin)
                 last = min(stop, origin + len(data))
                 target[first - offset : last - offset] = data[first - origin : last - origin]
@@ -150,13 +147,13 @@ class RemoteFile(OpenFile):
                 self._streaks.pop(next(iter(self._streaks), 0), None)
             return
         self._streaks[pages[-1]] = streak
-        ahead = min(_GROWTH * (pages.start - streak.first) * PAGE, WINDOW)
+        ahead = min(_GROWTH * (pages.start - streak.first) * LIMITS.remote_page_bytes, LIMITS.remote_window_bytes)
         if self.expected is not None and (self.expected or not is_miss):  # or else too little was expected
             ahead = min(ahead, self.expected)
-        start, stop = max(streak.fetched, pages.stop), pages.stop + ahead // PAGE
-        if (stop - start) * PAGE >= min(LARGEST_REQUEST, ahead // 2) > 0:
+        start, stop = max(streak.fetched, pages.stop), pages.stop + ahead // LIMITS.remote_page_bytes
+        if (stop - start) * LIMITS.remote_page_bytes >= min(LIMITS.request_bytes, ahead // 2) > 0:
             streak.fetched = stop
-            self.will_need(start * PAGE, (stop - start) * PAGE)
+            self.will_need(start * LIMITS.remote_page_bytes, (stop - start) * LIMITS.remote_page_bytes)
 
     def _request(self, runs: Iterable[range]) -> list[_Fetch]:
         """Start fetching what is missing of these ascending runs of pages. Gives all the requests that cover them."""
@@ -178,9 +175,15 @@ class RemoteFile(OpenFile):
                         pages.requests.move_to_end(request)
                         page = request.pages.stop
             # To fetch a page that nobody needs is cheaper than a further request.
-            for run in runs_among(missing, gap=1, longest=max(1, LARGEST_REQUEST // PAGE)) if missing else ():
-                offset = run.start * PAGE
-                reply = pages.pool.submit(self._source.view, offset, min(len(run) * PAGE, self._size - offset))
+            for run in (
+                runs_among(missing, gap=1, longest=max(1, LIMITS.request_bytes // LIMITS.remote_page_bytes))
+                if missing
+                else ()
+            ):
+                offset = run.start * LIMITS.remote_page_bytes
+                reply = pages.pool.submit(
+                    self._source.view, offset, min(len(run) * LIMITS.remote_page_bytes, self._size - offset)
+                )
                 request = _Fetch(self._key, run, reply)
                 pages.add(request)
                 covering[request] = None
@@ -190,4 +193,4 @@ class RemoteFile(OpenFile):
         stop = min(offset + size, self._size)
         if offset < 0 or stop <= offset:
             return range(0)
-        return range(offset // PAGE, (stop - 1) // PAGE + 1)
+        return range(offset // LIMITS.remote_page_bytes, (stop - 1) // LIMITS.remote_page_bytes + 1)

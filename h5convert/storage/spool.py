@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from h5convert import storage
 from h5convert.common.digests import digest
+from h5convert.limits import LIMITS
 from h5convert.storage.base import Stamp
 from h5convert.storage.machine import private_folder, temporary_folder
-from h5convert.storage.many import REQUESTS_AT_ONCE, thread_pool
+from h5convert.storage.many import thread_pool
 
-PART_BYTES = 8 << 20  # of one request
 _MOST_IN_FLIGHT = 128 << 20  # bytes, in one process
 
 # A path for each version of an object. Conversions that overlap in threads each have their own.
@@ -63,7 +63,9 @@ def spooling(stamps: Mapping[str, Stamp], out: str) -> Iterator[list[Download]]:
     token = _copies.set(copies)
     try:
         yield [
-            Download(*key, offset, path) for key, path in copies.items() for offset in range(0, key[1].size, PART_BYTES)
+            Download(*key, offset, path)
+            for key, path in copies.items()
+            for offset in range(0, key[1].size, LIMITS.download_bytes)
         ]
     finally:
         _copies.reset(token)
@@ -74,12 +76,12 @@ def download(memory: int, parts: Sequence[Download]) -> None:
     """Side by side, as far as `memory` allows."""
 
     def fetch(part: Download) -> None:
-        size = min(PART_BYTES, part.stamp.size - part.offset)
+        size = min(LIMITS.download_bytes, part.stamp.size - part.offset)
         data = storage.open_file(part.location, part.stamp).view(part.offset, size)
         with open(os.open(part.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(part.offset)
             file.write(data)
 
-    largest = max((min(PART_BYTES, part.stamp.size) for part in parts), default=1)
-    with thread_pool(max(1, min(REQUESTS_AT_ONCE, min(memory, _MOST_IN_FLIGHT) // largest))) as pool:
+    largest = max((min(LIMITS.download_bytes, part.stamp.size) for part in parts), default=1)
+    with thread_pool(max(1, min(LIMITS.requests_at_once, min(memory, _MOST_IN_FLIGHT) // largest))) as pool:
         list(pool.map(fetch, parts))

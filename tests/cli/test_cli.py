@@ -13,7 +13,6 @@ from support import COMMAND, cli, cli_json, invoke, write
 from typer.testing import CliRunner
 
 import h5convert
-from h5convert.cli import progress
 from h5convert.cli.app import app
 
 CONVERT = ("convert", "raw", "-o", "out", "-j", "1")
@@ -181,8 +180,8 @@ def test_a_reader_of_stdout_that_has_gone_is_not_taken_for_a_stale_output():
     assert done.returncode != 1
 
 
-def test_progress_without_a_terminal_is_plain_lines(monkeypatch):
-    monkeypatch.setattr(progress, "LINE_EVERY", 0)
+def test_progress_without_a_terminal_is_plain_lines(limits):
+    limits(progress_line=0)
     done = invoke(*CONVERT, "--shard-size", "20kb")
     assert re.search(r"^converting: \d+% of [\d.]+ KiB$", done.stderr, re.MULTILINE)
     assert not {"\r", "\x1b"} & set(done.stderr_bytes.decode())

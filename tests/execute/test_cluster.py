@@ -168,9 +168,9 @@ def test_a_worker_that_is_killed_in_the_middle_of_a_shard(dask, raw, tmp_path):
     assert_like_a_local_run(raw, tmp_path / "out")
 
 
-def test_an_unreachable_scheduler(raw, tmp_path, monkeypatch):
+def test_an_unreachable_scheduler(raw, tmp_path, limits):
     assert clusters.CONNECT_SECONDS <= 10
-    monkeypatch.setattr(clusters, "CONNECT_SECONDS", 0.3)
+    limits(first_contact=0.3)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # ours, and nothing listens on it
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"

@@ -24,11 +24,11 @@ def stats_of(sources, out, stats="x", **options):
 
 
 @pytest.fixture
-def blocks(tuning, request, monkeypatch):
+def blocks(tuning, request, limits):
     """`tuning`, and with them the blocks of statistics."""
     if "tiny" in request.node.callspec.params.values():
-        monkeypatch.setattr(moments, "BLOCK_VALUES", 13)
-        monkeypatch.setattr(moments, "MOST_EXACT_VALUES", 40)
+        limits(summed_values=13)
+        limits(exactly_summed_values=40)
 
 
 def assert_like_numpy(stats, values, axis=None):

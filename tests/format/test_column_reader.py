@@ -115,8 +115,8 @@ def store(folder, rng, element, shape, storage, dtype=None):
 
 
 @pytest.fixture(params=STORAGE)
-def storage(request, monkeypatch, tuning):
-    monkeypatch.setattr("h5convert.storage.maps.MOST_MAPS", 0 if "not mapped" in request.param else 24_000)
+def storage(request, limits, tuning):
+    limits(maps=0 if "not mapped" in request.param else 24_000)
     return STORAGE[request.param]
 
 

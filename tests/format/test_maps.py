@@ -24,9 +24,9 @@ def build(out, values=X):
 
 
 @pytest.fixture
-def built(out, monkeypatch):
+def built(out, limits):
     """An uncompressed output, whose files the reader looks at before every batch."""
-    monkeypatch.setattr("h5convert.format.read.maps.CHECK_PAUSE_SECONDS", 0)
+    limits(map_check_seconds=0)
     build(out)
     return out
 
@@ -57,13 +57,13 @@ def test_files_that_cannot_be_mapped_are_read(built, monkeypatch, successes):
     assert len(calls) > successes
 
 
-def test_maps_are_counted_and_given_back(built, monkeypatch):
+def test_maps_are_counted_and_given_back(built, monkeypatch, limits):
     def mapped_files():
         with open("/proc/self/maps") as lines:
             return sum(str(built) in line for line in lines)
 
     monkeypatch.setattr(maps, "_reserved_maps", {})
-    monkeypatch.setattr(maps, "MOST_MAPS", 6)
+    limits(maps=6)
     for _ in range(2):
         first, second = ShardDataset(built, "x"), ShardDataset(built, "x")
         for dataset in (first, second):
@@ -114,8 +114,8 @@ def test_a_mapped_file_that_has_gone_stale_is_an_error(built, monkeypatch):
 
 
 @pytest.mark.parametrize("codec", ["none", "zstd"])
-def test_an_open_file_that_has_gone_stale_is_an_error(tmp_path, monkeypatch, codec):
-    monkeypatch.setattr(maps, "MOST_MAPS", 0)
+def test_an_open_file_that_has_gone_stale_is_an_error(tmp_path, monkeypatch, limits, codec):
+    limits(maps=0)
     convert(write(tmp_path / "a.h5", {"x": X}), tmp_path / "out.zarr", codec=codec, chunk_size=800, jobs=1)
     dataset = ShardDataset(tmp_path / "out.zarr")
     dataset.take([0])

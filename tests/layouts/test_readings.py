@@ -109,8 +109,8 @@ def test_four_in_five_convert_with_no_option(layouts):
     assert len(layouts.keys() - IN_DOUBT) >= 0.8 * len(layouts)
 
 
-def test_a_reading_of_many_is_proved_on_a_few_and_counts_them_all(monkeypatch):
-    monkeypatch.setattr("h5convert.layouts.readings.selectors.MOST_TRIED", 8)
+def test_a_reading_of_many_is_proved_on_a_few_and_counts_them_all(limits):
+    limits(tried_units=8)
     for number in range(3):
         datasets = {f"g{n}/x": np.zeros((5 + n, 4, 3 + (n == 17)), "f8" if n == 11 else "f4") for n in range(20)}
         write(f"raw/{number}.h5", datasets | {f"g{n}/y": np.zeros(5 + n) for n in range(20)})

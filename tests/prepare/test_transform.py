@@ -283,7 +283,7 @@ def test_a_sparse_field_stays_sparse_unless_the_transform_fills_it(tmp_path):
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
-def test_progress_moves_within_a_task(raw, monkeypatch, jobs):
+def test_progress_moves_within_a_task(raw, limits, jobs):
     class Steps(Listener):
         def __init__(self):
             self.steps = {}
@@ -294,7 +294,7 @@ def test_progress_moves_within_a_task(raw, monkeypatch, jobs):
         def advance(self, amount):
             self.amounts.append(amount)
 
-    monkeypatch.setattr("h5convert.execute.progress.REPORT_SECONDS", 0.001)
+    limits(progress_report=0.001)
     listener = Steps()
     convert(raw, "out", transform=lambda s: time.sleep(0.002) or s, stats="x", jobs=jobs, listener=listener)
     assert all(sum(amounts) == total for (_, total), amounts in listener.steps.items())

@@ -12,13 +12,13 @@ from support import REPOSITORY, write
 from h5convert import convert
 
 PACKAGE = REPOSITORY / "h5convert"
-FOUNDATIONS = {"errors", "events", "common", "storage"}
+FOUNDATIONS = {"errors", "limits", "events", "common", "storage"}
 CONTRACT = FOUNDATIONS | {"format", "model"}
 WRITER = CONTRACT | {"plan", "hdf5", "output", "execute"}
 MAY_IMPORT = {
     "errors": set(),
     "events": {"errors"},
-    "common": {"errors"},
+    "common": {"errors", "limits"},
     "storage": FOUNDATIONS,
     "format": FOUNDATIONS,
     "model": CONTRACT,

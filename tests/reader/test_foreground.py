@@ -125,8 +125,8 @@ def test_the_voxels_are_found_once_for_each_content(tmp_path, cache, monkeypatch
     assert corners(ShardDataset(tmp_path / "out"), 1) == [6]
 
 
-def test_few_voxels_are_kept_of_many_and_they_lie_all_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(voxels, "MOST_VOXELS", 2000)
+def test_few_voxels_are_kept_of_many_and_they_lie_all_over(tmp_path, limits):
+    limits(kept_voxels=2000)
     label = np.ones((256, 256), "u1")
     label[7, 7] = 2
 

@@ -178,10 +178,12 @@ def test_torchs_wrappers_of_our_datasets_are_gathered_in_one_pass(shards, monkey
 
 
 @pytest.mark.parametrize("kind", ["loader", "workers", "sampler", "subset"])
-def test_a_dataset_that_streams_hears_of_each_sample_once_and_ahead_of_time(shards, tmp_path, monkeypatch, kind):
+def test_a_dataset_that_streams_hears_of_each_sample_once_and_ahead_of_time(
+    shards, tmp_path, monkeypatch, limits, kind
+):
     announced, prefetch = [], ShardDataset.prefetch
     monkeypatch.setattr(ShardDataset, "prefetch", lambda self, at: announced.extend(at.tolist()) or prefetch(self, at))
-    monkeypatch.setattr("h5convert.reader.sampling.schedule.MOST_SAMPLES_AHEAD", 12)
+    limits(prefetched_samples=12)
     ds = ShardDataset(shards, fields=["y"], transform=dict, cache=tmp_path, cache_size="64MiB")
     ranks = {"rank": 1, "world_size": 2}
     if kind == "sampler":

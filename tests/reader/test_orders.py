@@ -24,7 +24,6 @@ from h5convert import (
     Windows,
     convert,
 )
-from h5convert.reader.sampling.orders import bucketed
 from h5convert.reader.sampling.orders.block import MIXED_BLOCKS, BlockOrder
 from h5convert.reader.sampling.orders.groups import Groups
 
@@ -247,8 +246,8 @@ def test_bucketed_fills_its_steps_with_other_batches_in_each_epoch(samples, sigm
     assert np.mean(together_again) < 16
 
 
-def test_bucketed_with_a_step_gives_the_steps_at_random(monkeypatch):
-    monkeypatch.setattr(bucketed, "_POOL", 10_000)
+def test_bucketed_with_a_step_gives_the_steps_at_random(limits):
+    limits(sorted_samples=10_000)
     lengths = np.random.default_rng(0).lognormal(5, 0.7, 35_001).astype(int)
     indices = order(lengths, Bucketed(lengths, step=48))
     assert (np.sort(indices) == np.arange(len(lengths))).all()

@@ -200,13 +200,13 @@ def test_patches_can_be_joined_and_read_through_a_cache(tmp_path):
 
 
 @pytest.mark.parametrize(("codec", "most"), [("none", 1), ("zstd", 8)])
-def test_little_more_than_the_box_is_read(tmp_path, monkeypatch, codec, most):
+def test_little_more_than_the_box_is_read(tmp_path, monkeypatch, limits, codec, most):
     rng = np.random.default_rng(0)
     volumes = [rng.integers(256, size=(1, 40, 30, side), dtype="u1") for side in (400, 401)]
     sources = [write(tmp_path / f"{number}.h5", {"x": volume}) for number, volume in enumerate(volumes)]
     convert(sources, tmp_path / "out.zarr", ragged=True, codec=codec, chunk_size=256, jobs=1)
-    monkeypatch.setattr("h5convert.storage.maps.MOST_MAPS", 0)
-    monkeypatch.setattr("h5convert.format.read.chunks.FREE_GAP_BYTES", 64)
+    limits(maps=0)
+    limits(gap_bytes=64)
     patches = Patches(ShardDataset(tmp_path / "out.zarr"), (4, 4, 100))
     patches[0]  # opens the files
 

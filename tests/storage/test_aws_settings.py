@@ -14,7 +14,7 @@ from buckets import variables
 from support import write
 
 from h5convert import H5ConvertError, ShardDataset, convert, storage
-from h5convert.storage.objects import connection, settings
+from h5convert.storage.objects import settings
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -162,11 +162,13 @@ def test_the_endpoint_key_and_token_are_those_of_boto3(
 
 
 @pytest.mark.parametrize("sources", ["s3://bucket/raw", "s3://bucket/raw/*.h5"])
-def test_a_key_with_two_slashes_in_a_row_is_passed_over_or_named_at_once(server, tmp_path, monkeypatch, sources):
+def test_a_key_with_two_slashes_in_a_row_is_passed_over_or_named_at_once(
+    server, tmp_path, monkeypatch, limits, sources
+):
     for name, value in variables(server.endpoint).items():
         if name not in os.environ:
             monkeypatch.setenv(name, value)
-    monkeypatch.setattr(connection, "PATIENCE", 0.5)  # so that retries fail the test soon
+    limits(patience=0.5)  # so that retries fail the test soon
     assert settings.resolve("s3://bucket", {}).endpoint == server.endpoint
     x = np.arange(10)
     server.objects = {"raw/a.h5": write(tmp_path / "a.h5", {"x": x}).read_bytes(), "raw/logs//x.txt": b"a log"}

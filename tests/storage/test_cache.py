@@ -19,8 +19,6 @@ from support import write
 
 from h5convert import H5ConvertError, ShardDataset, ShardLoader, ShardSampler, convert
 from h5convert.errors import Damaged, H5ConvertWarning
-from h5convert.reader.store import streaming
-from h5convert.storage.objects import connection
 
 ROWS = 1200
 X = np.random.default_rng(0).integers(0, 256, (ROWS, 5000), np.uint8)  # rows straddle pages and blocks
@@ -46,9 +44,9 @@ def url(s3, bucket, outputs):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(streaming, "WHOLE_BYTES", 1 << 16)
-    monkeypatch.setattr(streaming, "BLOCK_BYTES", 1 << 18)
+def small_blocks(limits):
+    limits(one_block_bytes=1 << 16)
+    limits(cache_block_bytes=1 << 18)
 
 
 def check(batch):
@@ -141,16 +139,16 @@ def test_forked_workers_read_after_the_parent_has(url, proxy, small_blocks):
     assert [row for batch in DataLoader(cold, 50, **options) for row in check(batch)] == list(range(ROWS))
 
 
-def test_bad_replies_are_never_served(url, proxy, monkeypatch):
-    monkeypatch.setattr(connection, "FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(connection, "STALL", 0.5)
+def test_bad_replies_are_never_served(url, proxy, limits):
+    limits(first_pause=0.001)
+    limits(stall=0.5)
     waiting = proxy.fail_next("flip", "cut", 503, "stall", "reset", 429, "flip", "cut", method="GET", containing="/x/")
     assert sorted(epoch(ShardDataset(url, ["x", "label"]))) == list(range(ROWS))
     assert not waiting
 
 
-def test_an_outage_reaches_the_training_loop_and_the_reader_recovers(url, proxy, monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE", 0)
+def test_an_outage_reaches_the_training_loop_and_the_reader_recovers(url, proxy, monkeypatch, limits):
+    limits(patience=0)
     monkeypatch.setattr("h5convert.storage.objects.client.QUICK_RETRIES", 0)
     dataset = ShardDataset(url, ["x", "label"])
     proxy.fault = lambda request: 503

@@ -19,15 +19,14 @@ from buckets import KEY, SECRET, free_port
 from h5convert import H5ConvertError, storage
 from h5convert.errors import Failed, Refused
 from h5convert.storage.base import Entry
-from h5convert.storage.objects import connection, lease
 
 DATA = np.random.default_rng(0).bytes(300_000)
 
 
 @pytest.fixture
-def hurry(monkeypatch):
-    monkeypatch.setattr(connection, "FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(connection, "STALL", 0.3)
+def hurry(monkeypatch, limits):
+    limits(first_pause=0.001)
+    limits(stall=0.3)
     monkeypatch.setattr("h5convert.storage.objects.client.QUICK_RETRIES", 0)
 
 
@@ -122,13 +121,13 @@ def test_a_bad_spell_is_outlasted(s3, bucket, proxy, hurry):
         assert not waiting
 
 
-def test_an_outage_ends_with_the_url_and_a_remedy(bucket, proxy, hurry, monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE", 0.2)
-    monkeypatch.setattr(connection, "FIRST_CONTACT", 0.05)
+def test_an_outage_ends_with_the_url_and_a_remedy(bucket, proxy, hurry, limits):
+    limits(patience=0.2)
+    limits(first_contact=0.05)
     proxy.fault = lambda request: 503
     with pytest.raises(Failed, match=rf"{bucket}/a: gave up .*503.*run it again"):
         storage.stamp(f"{bucket}/a")
-    monkeypatch.setattr(connection, "PATIENCE", 600)
+    limits(patience=600)
     with pytest.raises(Failed, match=r"127\.0\.0\.1.*no connection"):
         storage.of(bucket, {"endpoint": f"http://127.0.0.1:{free_port()}"}).stamp(f"{bucket}/a")
 
@@ -252,20 +251,20 @@ def test_one_of_many_claimants_gets_the_lease(s3, bucket, minio):
     assert s3.names(bucket) == []
 
 
-def test_a_lease_lasts_while_it_is_renewed_and_its_loss_is_noticed(s3, bucket, proxy, monkeypatch):
+def test_a_lease_lasts_while_it_is_renewed_and_its_loss_is_noticed(s3, bucket, proxy, limits):
     objects, location = storage.of(bucket), f"{bucket}/lock"
-    monkeypatch.setattr(lease, "LIFETIME", 1)
-    monkeypatch.setattr(lease, "RENEWAL", 0.1)
+    limits(lease_lifetime=1)
+    limits(lease_renewal=0.1)
     proxy.fail_next("lose", method="PUT")
     renewed = objects.try_lock(location)
     time.sleep(0.2)
-    monkeypatch.setattr(lease, "RENEWAL", 600)
+    limits(lease_renewal=600)
     silent = objects.try_lock(f"{bucket}/silent")
     for _ in range(4):
         time.sleep(0.55)
         renewed.check()
     assert objects.try_lock(location) is None
-    monkeypatch.setattr(lease, "RENEWAL", 0.1)
+    limits(lease_renewal=0.1)
     objects.try_lock(f"{bucket}/silent").release()
     with pytest.raises(OSError, match="lost"):
         silent.check()

@@ -17,7 +17,7 @@ from h5convert.errors import H5ConvertError, InvalidArgument
 from h5convert.events import Listener, Silent
 from h5convert.execute.pools import LocalWorkers
 from h5convert.reader.datasets.shards import ShardDataset
-from h5convert.reader.loader import ShardLoader
+from h5convert.reader.loader.loader import ShardLoader
 from h5convert.reader.store.streaming import power_of_two_within
 from h5convert.reader.torch.sampler import ShardSampler
 from h5convert.storage.checksums import digest_file

@@ -10,12 +10,11 @@ from h5convert.execute.workers import Workers
 from h5convert.format import block_checksums
 from h5convert.format.base import FileRecord
 from h5convert.format.manifest import Manifest
+from h5convert.limits import LIMITS
 from h5convert.output.record import load_record
 from h5convert.output.workspace import Workspace
 from h5convert.reader.store.store import Store
 from h5convert.storage.checksums import digest_file
-
-FILES_IN_A_BATCH = 16  # a worker gets several at once, since most side arrays and labels are tiny
 
 
 class _Expected(NamedTuple):
@@ -34,7 +33,7 @@ def check_files(location: str, manifest: Manifest, workers: Workers, listener: L
         files.append(_Expected(_below(location, name), record, _below(location, side_file), is_recorded))
     listener.begin("checksums", sum(file.record["bytes"] for file in files), "B")
     problems = []
-    for file, fault in zip(files, workers.map(_problem_of, files, FILES_IN_A_BATCH), strict=True):
+    for file, fault in zip(files, workers.map(_problem_of, files, LIMITS.small_batch), strict=True):
         if fault:
             problems.append(fault)
         listener.advance(file.record["bytes"])

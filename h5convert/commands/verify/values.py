@@ -26,11 +26,10 @@ from h5convert.format.read.decoded import UnreadableRow
 from h5convert.format.read.files import Files
 from h5convert.hdf5.read.blocks import Block
 from h5convert.hdf5.read.reader import Reader
+from h5convert.limits import LIMITS
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import ShardRange, plan_tasks
 from h5convert.reader.store.store import Store
-
-BATCH_BYTES = 4 << 20  # a worker gets small comparisons in batches of about this size
 
 
 class _StoredShard(NamedTuple):
@@ -99,7 +98,7 @@ def compare_values(
         work.append(_Comparison(folder, encoding, run, overlapping, row_bytes, store if encoding.linked else None))
 
     step = Step("comparing", [task.nbytes for task in tasks])
-    batch = BATCH_BYTES // max([1, *step.sizes])
+    batch = LIMITS.block_bytes // max([1, *step.sizes])
     compare = functools.partial(_first_difference, budget.memory // 2)  # the stored rows take the other half
     differences = workers.metered(compare, work, step, listener, batch, budget.jobs)
     return [difference for difference in differences if difference]

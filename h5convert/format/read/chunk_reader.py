@@ -17,15 +17,14 @@ from h5convert.format.base import ByteRanges
 from h5convert.format.read.boxes import Box, c_strides, copy_strided
 from h5convert.format.read.chunks import Chunks, Extents
 from h5convert.format.read.maps import CachedMaps, maps_of
+from h5convert.limits import LIMITS
 from h5convert.storage.machine import disk_reads
 from h5convert.storage.maps import PAGE_BYTES
 
 _WARM_AFTER = 4  # batches in a row from the cache
 _MISS_COST = 24  # to wait for one page costs about as much as to announce this many reads
-WATCH_EVERY = 8  # batches, while warm. Watching takes two system calls, which a batch of small rows would feel
 
 
-CHECKSUM_BLOCK_BYTES = 1 << 20
 SHORT_RUN_BYTES = 1 << 14  # below this mean, to copy runs twice costs less than to read each by itself
 
 
@@ -42,7 +41,7 @@ class PageCacheMonitor:
     def before_batch(self) -> int | None:
         """What `after_batch` has to be given."""
         self._batches += 1
-        if self.is_cold or self._batches % WATCH_EVERY == 0:
+        if self.is_cold or self._batches % LIMITS.warm_batches == 0:
             return self._slow_reads()
         return None
 
@@ -251,8 +250,8 @@ class ChunkReader:
         hasher = Hasher()
         try:
             handle = self.files.open(shard)
-            for offset in range(0, shard.size, CHECKSUM_BLOCK_BYTES):
-                hasher.update(handle.read(offset, min(CHECKSUM_BLOCK_BYTES, shard.size - offset)))
+            for offset in range(0, shard.size, LIMITS.hot_bytes):
+                hasher.update(handle.read(offset, min(LIMITS.hot_bytes, shard.size - offset)))
         except (EOFError, OSError) as error:
             raise self.files.unreadable(shard, error) from None
         if hasher.hexdigest() != shard.xxh3:

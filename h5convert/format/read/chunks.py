@@ -15,10 +15,9 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import copy_runs, expand, groups, merge, offsets_of
 from h5convert.format.base import ArraySpec, ByteRanges, ShardFile
 from h5convert.format.read.files import Files, Handle
+from h5convert.limits import LIMITS
 from h5convert.storage.machine import fits_in_cache
 from h5convert.storage.maps import ADVICE_BYTES, PAGE_BYTES
-
-FREE_GAP_BYTES = 1 << 13  # to copy this much from the page cache takes about as long as one more call
 
 T = TypeVar("T")
 
@@ -95,7 +94,7 @@ class PlainChunks(Chunks):
         """`run_bytes` is what a read mostly takes in one place; by default a row."""
         super().__init__(spec, shards, files)
         self.run_bytes = run_bytes or spec.row_bytes
-        self.free_gap = FREE_GAP_BYTES
+        self.free_gap = LIMITS.gap_bytes
         self.header_bytes = len(header(0))
         self._header = header
         self._total_bytes = sum(shard.rows for shard in shards) * spec.row_bytes

@@ -9,11 +9,10 @@ from h5convert import storage as storages
 from h5convert.common.memory import Array, Lru
 from h5convert.errors import Damaged, Refused
 from h5convert.format.base import ByteRanges, ShardFile
+from h5convert.limits import LIMITS
 from h5convert.storage.base import OpenFile, Stamp, Storage
 from h5convert.storage.machine import descriptor_budget, disk_reads
 from h5convert.storage.ranges import RemoteFile
-
-DECODED_BYTES = 4 << 20  # of Zarr chunks, so that rows read one by one share the decoding. An order may ask for more
 
 Opener = Callable[[ShardFile], "Handle"]
 
@@ -40,7 +39,7 @@ class Files:
     ) -> None:
         self.guard = guard
         self.mappable = storage is None or storage.is_local
-        self.decoded: Lru[memoryview] = Lru(DECODED_BYTES)
+        self.decoded: Lru[memoryview] = Lru(LIMITS.decoded_bytes)
         self._storage = storage
         self._root = root
         self._stamps: dict[str, Stamp] = {}  # of the objects that are known to belong to the output

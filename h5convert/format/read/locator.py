@@ -14,9 +14,7 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import expand, offsets_of
 from h5convert.format.columns import Encoding
 from h5convert.format.read.chunk_reader import ChunkReader
-
-VERIFIED_BYTES = 16 << 20  # a part up to this size, over all shards, is hashed in a few milliseconds
-ODD_LENGTH_FACTOR = 16  # an element that is this many times the mean length is believed only with a checksum
+from h5convert.limits import LIMITS
 
 
 class Elements(NamedTuple):
@@ -44,7 +42,7 @@ class Locator:
         self._starts = offsets_of(np.array(shard_rows, np.int64))
         self._unverified: dict[str, set[int]] = {}  # the shards of each small part that have yet to be verified
         for name in parts.keys() & {"index", "offsets"}:
-            if sum(shard.size for shard in parts[name].shards) <= VERIFIED_BYTES:
+            if sum(shard.size for shard in parts[name].shards) <= LIMITS.verified_bytes:
                 self._unverified[name] = set(range(len(shard_rows)))
 
     def shards_of(self, rows: Indices) -> tuple[Indices, Indices]:
@@ -114,7 +112,7 @@ class Locator:
         self.require("offsets", shards, (starts >= 0) & (starts <= stops) & (stops <= values.lengths[shards]))
         if "offsets" not in self._unverified:
             mean_length = values.starts.item(-1) // offsets.starts.item(-1) + 1
-            self._verify("offsets", shards[lengths > ODD_LENGTH_FACTOR * mean_length])
+            self._verify("offsets", shards[lengths > LIMITS.odd_length_factor * mean_length])
         return ValueRuns(values.starts[shards] + starts, lengths)
 
     def require(self, part: str, shards: Indices, sound: Array) -> None:

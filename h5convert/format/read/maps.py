@@ -22,12 +22,10 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import expand, groups, offsets_of
 from h5convert.format.read.cached_files import CachedFiles, owners
 from h5convert.format.read.chunks import Chunks, Extents, PlainChunks
+from h5convert.limits import LIMITS
 from h5convert.storage import maps
 from h5convert.storage.cache.views import Place, View, new_view
 
-# To read a map whose file has been cut short or has gone stale is a bus error, so the files are looked at now and then.
-# A look takes about 15 microseconds; with this pause for each, the looks at three arrays take 1% of the time.
-CHECK_PAUSE_SECONDS = 4e-3
 _SAVED_SECONDS = 1.0  # a reader that was idle may spend the pauses of this much time on looks in a row
 _PIECES_IN_THE_CACHE = 4
 
@@ -121,7 +119,7 @@ class LocalMaps(Maps):
         now = time.monotonic()
         if now >= self._next_check:
             self._check(numbers)
-            self._next_check = max(self._next_check, now - _SAVED_SECONDS) + CHECK_PAUSE_SECONDS * len(numbers)
+            self._next_check = max(self._next_check, now - _SAVED_SECONDS) + LIMITS.map_check_seconds * len(numbers)
         for number in numbers:
             if number not in self._states and not self._map(number):
                 return None

@@ -14,11 +14,11 @@ from h5convert.format.base import ShardFile
 from h5convert.format.links import Links
 from h5convert.format.read.cached_files import CachedFiles, ShardOrigin
 from h5convert.format.read.files import Files
+from h5convert.limits import LIMITS
 from h5convert.storage.base import OpenFile, Stamp, Storage
 from h5convert.storage.local import LOCAL
 from h5convert.storage.many import map_requests
 
-ALWAYS_CHECKED = 16  # a read from up to this many sources looks at each of them first
 _PAUSES_FOR_A_CHECK = 20  # after a look at more, the next waits this many times as long as that took
 
 
@@ -79,7 +79,7 @@ class Sources:
         files = [file for file in files if file.path not in checked]
         checked.update(file.path for file in files)
         started = time.monotonic()
-        if len(files) <= ALWAYS_CHECKED:
+        if len(files) <= LIMITS.always_checked_sources:
             self.check(files)
         elif started >= self._next_check:
             self.check(files)

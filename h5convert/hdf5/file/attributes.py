@@ -11,8 +11,8 @@ from h5py import h5a, h5t
 from h5convert.common.memory import Array, Lru
 from h5convert.common.words import decode, encode, format_size
 from h5convert.hdf5.file import types
+from h5convert.hdf5.file.links import Object
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
-from h5convert.hdf5.file.tree import Object
 from h5convert.model.catalog import Leaf
 from h5convert.model.clocks import Undecodable
 

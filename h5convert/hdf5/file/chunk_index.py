@@ -11,14 +11,13 @@ from h5py import h5d, h5s
 
 from h5convert.common.memory import Array, Lru
 from h5convert.hdf5.file.opening import HDF5_ERRORS, SourceFile, damage
+from h5convert.limits import LIMITS
 from h5convert.model.catalog import Node
 from h5convert.storage import stamp
 
 ENTRY = np.dtype([("address", np.int64), ("size", np.uint32), ("skipped", np.uint32)])
 """One chunk: its place, its stored bytes (0 if it was never written), and a bit for each filter that it skipped."""
 
-MOST_CHUNKS = 1 << 22  # the entries of more would not fit a job's memory
-LISTED_AT_ONCE = 1 << 15  # chunks; they are gathered as rows, which are several times the size of entries
 _MOST_PROBED = 1 << 18  # chunks that are looked up one by one, where HDF5's list cannot be trusted
 _FIELDS = 3  # in a row: address, size and skipped filters; the chunk's coordinates follow
 _FIRST_TO_COUNT_THE_USER_BLOCK = (1, 14, 4)
@@ -113,7 +112,7 @@ def _list_into(index: Array, node: Node, dataset: h5d.DatasetID) -> None:
     if not can_list(dataset):
         return
     rows: list[int] = []
-    most = LISTED_AT_ONCE * (_FIELDS + index.ndim)
+    most = LIMITS.block_rows * (_FIELDS + index.ndim)
 
     def note(chunk: tuple[tuple[int, ...], int, int, int]) -> None:
         coordinates, skipped, address, size = chunk

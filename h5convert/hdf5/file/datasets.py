@@ -11,8 +11,9 @@ from h5convert.common.memory import Array
 from h5convert.common.words import encode, shell_command
 from h5convert.errors import BadSource
 from h5convert.hdf5.file import attributes, placement, types
+from h5convert.hdf5.file.links import Absent, Dangling, Object
 from h5convert.hdf5.file.opening import Unreadable
-from h5convert.hdf5.file.tree import Absent, Dangling, Object, Tree, join
+from h5convert.hdf5.file.tree import Tree, join
 from h5convert.model import globs
 from h5convert.model.boxes import Box, crop
 from h5convert.model.catalog import Leaf, Node

@@ -22,8 +22,8 @@ from h5convert.hdf5.file import attributes, types
 from h5convert.hdf5.file.links import Absent, Dangling, Links
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail, open_source
 from h5convert.hdf5.file.placement import load_plugins
+from h5convert.limits import LIMITS
 
-BLOCK_ROWS = 1 << 16  # of a long array that is only compared with another
 _MOST_VALUES = 20_000_000  # of an array that is read whole. A small file may declare one of any size.
 _DEEPEST = 32  # no convention nests its groups further
 
@@ -250,8 +250,8 @@ class Item:
     def digest(self, member: str | None = None) -> str:
         """Of the values of a dataset of any length."""
         hasher = Hasher()
-        for start in range(0, self.rows, BLOCK_ROWS):
-            block = self._read(slice(start, start + BLOCK_ROWS), member)
+        for start in range(0, self.rows, LIMITS.block_rows):
+            block = self._read(slice(start, start + LIMITS.block_rows), member)
             if block.dtype == object:
                 hasher.update(encode("".join(f"{value}\0" for value in block)))
             else:

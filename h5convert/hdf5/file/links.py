@@ -16,11 +16,11 @@ from h5convert.errors import BadSource
 from h5convert.hdf5.file import anndata
 from h5convert.hdf5.file.opening import HDF5_ERRORS, OpenObject, SourceFile, open_source
 from h5convert.hdf5.find.search import url_beside
+from h5convert.limits import LIMITS
 from h5convert.model import globs
 from h5convert.storage import paths
 from h5convert.storage.base import Stamp
 
-MOST_IDLE_FILES = 4  # linked files that stay open with nothing in them in use
 _MOST_HOPS = 16  # HDF5's own limit, which ends a circle of links
 
 Object: TypeAlias = h5g.GroupID | h5d.DatasetID | h5t.TypeID
@@ -186,7 +186,7 @@ class Links:
 
     def _close_idle(self) -> None:
         idle = [location for location, source in self._linked.items() if not source.open_objects()]
-        for location in idle[: max(0, len(idle) - MOST_IDLE_FILES)]:
+        for location in idle[: max(0, len(idle) - LIMITS.idle_files)]:
             self._linked.pop(location).close()
 
 

@@ -15,10 +15,9 @@ from h5convert.hdf5.file import chunk_index
 from h5convert.hdf5.file.external_data import check_external, check_virtual
 from h5convert.hdf5.file.opening import Unreadable
 from h5convert.hdf5.file.tree import Tree
+from h5convert.limits import LIMITS
 from h5convert.model.catalog import Address, ChunkIndex, FileOffset, Placement
 
-FEW_CHUNKS = 16  # the scan lists up to this many itself, so that no task has to open the file with HDF5
-FEW_CHUNKS_OF_AN_OBJECT = 512  # in a bucket, the index of more lies scattered, and is fetched along with its chunks
 _DEEPEST_VIRTUAL = 8
 _SNAPPY = 3  # the seventh parameter of the Blosc filter
 
@@ -37,7 +36,12 @@ def examine(
     home = "" if source.location == tree.file else source.location
     size = math.prod(shape) * itemsize
     offset = dataset.get_offset()
-    if source.stream and source.stamp and offset is None and _count_chunks(dataset, shape) > FEW_CHUNKS_OF_AN_OBJECT:
+    if (
+        source.stream
+        and source.stamp
+        and offset is None
+        and _count_chunks(dataset, shape) > LIMITS.scanned_remote_chunks
+    ):
         plist = dataset.get_create_plist()
         last = tuple((size - 1) // length * length for size, length in zip(shape, plist.get_chunk(), strict=True))
         is_uncounted = chunk_index.is_written(dataset, last)  # or else it was made ahead, and must be counted
@@ -102,11 +106,11 @@ def _examine_chunks(
     direct = can_undo(filters) and not _uses_snappy(plist, filters)
     wants_index = direct or source.stream is not None  # the chunks of an object are fetched by us, whoever decodes them
     listable = wants_index and chunk_index.is_listed_rightly(dataset, source)
-    indexed = listable and total <= chunk_index.MOST_CHUNKS
+    indexed = listable and total <= LIMITS.listed_chunks
     index = None
     if placement.is_uncounted:
         written = total  # the reader warns if it is not so
-    elif indexed and (source.stream or total <= FEW_CHUNKS):
+    elif indexed and (source.stream or total <= LIMITS.scanned_chunks):
         rows = chunk_index.list_chunks(dataset)
         written = chunk_index.count_listed(rows, len(shape))
         index = ChunkIndex(rows.tobytes())

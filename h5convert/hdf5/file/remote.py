@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from h5convert import storage
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.errors import Failed
-from h5convert.storage import ranges, spool
+from h5convert.limits import LIMITS
+from h5convert.storage import spool
 from h5convert.storage.base import Stamp
 from h5convert.storage.ranges import RemoteFile
 
-HEAD = 64 << 10  # the superblock and the root group are here, and often all the metadata of a file
-SMALL_OBJECT = 256 << 10  # up to this size, one request for all of it costs less than a second one would
 _MOST_UNCOLLECTED = 10_000  # objects
 
 
@@ -23,7 +22,7 @@ def open_object(location: str, stamp: Stamp) -> RemoteFile:
 
 
 def will_open(file: RemoteFile) -> None:
-    file.will_need(0, file.size() if file.size() <= SMALL_OBJECT else HEAD)
+    file.will_need(0, file.size() if file.size() <= LIMITS.small_object_bytes else LIMITS.remote_head_bytes)
 
 
 def will_scan(stamps: Mapping[str, Stamp]) -> None:
@@ -83,10 +82,10 @@ class Stream:
 
         Their metadata lies between their values, and to wait for each would take longer than to fetch them too.
         """
-        self._taken += sum(size for size in sizes if size <= ranges.WINDOW // 2)
+        self._taken += sum(size for size in sizes if size <= LIMITS.remote_window_bytes // 2)
         if self._taken and 2 * self._taken >= self._position:
-            ahead = min(4 * self._taken, ranges.WINDOW)
-            step = min(ahead, ranges.LARGEST_REQUEST)  # so that each request is large
+            ahead = min(4 * self._taken, LIMITS.remote_window_bytes)
+            step = min(ahead, LIMITS.request_bytes)  # so that each request is large
             self._file.will_need(self._position, ahead + -(self._position + ahead) % step)
 
     # What h5py's driver calls
@@ -111,7 +110,7 @@ class Stream:
         size = max(0, min(target.nbytes, self._file.size() - self._position))
         target[size:] = bytes(target.nbytes - size)  # HDF5 guesses at sizes, and its own driver pads like this
         try:
-            if size > ranges.LARGEST_REQUEST:
+            if size > LIMITS.request_bytes:
                 self._file.read_into(self._position, target[:size])
             elif size:
                 target[:size] = self._file.view(self._position, size)

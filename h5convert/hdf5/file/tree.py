@@ -10,6 +10,7 @@ from h5convert.common.words import decode, encode, natural, nearest, shell_comma
 from h5convert.errors import BadSource, Skipped
 from h5convert.hdf5.file.links import Absent, Dangling, Links, Lookup, Object, through_link
 from h5convert.hdf5.file.opening import HDF5_ERRORS, SourceFile, damage, not_from_a_bucket, open_source
+from h5convert.limits import LIMITS
 from h5convert.model import globs
 from h5convert.model.catalog import Scan
 from h5convert.storage.base import Stamp
@@ -18,8 +19,6 @@ __all__ = ["Absent", "Dangling", "Object", "Tree", "join"]
 
 DEEPEST = 100
 MOST_OBJECTS = 5_000_000
-MOST_OPEN_GROUPS = 8
-LONG_LISTING = 1000  # names; a longer listing is remembered, since sorting it again would show
 # Hard links can name a few groups exponentially often. A search may enter groups this often before it gives up.
 _FREE_VISITS = 5_000
 _VISITS_PER_GROUP = 10
@@ -125,7 +124,7 @@ class Tree:
         except HDF5_ERRORS as error:
             raise self.damaged(path, error) from None
         names = sorted(map(decode, raw), key=natural)
-        if len(names) > LONG_LISTING:
+        if len(names) > LIMITS.long_listing:
             self._names[path] = names
         return names
 
@@ -176,7 +175,7 @@ class Tree:
             return self._groups[path]
         parent, _, name = path.rpartition("/")
         group = self.get(parent or "/")
-        if len(self._groups) > MOST_OPEN_GROUPS:
+        if len(self._groups) > LIMITS.open_groups:
             self._groups = {"/": self._groups["/"]}
         self._groups[parent or "/"] = group
         return self.child(group, parent, name)

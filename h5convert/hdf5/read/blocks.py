@@ -16,11 +16,11 @@ from h5convert.hdf5.read.casts import cast
 from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.read.sparse_blocks import sparse_blocks
 from h5convert.hdf5.read.sparse_lines import cut_by_entries
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Piece, RowBox, as_slice
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Entries, Runs, SparseMatrix, Sparsified, episodes_of, uneven_entries
 
-LARGEST_ROW = 64 << 20  # of a tiled column, that is read whole. Fresh pages for more would cost more than they save
 _PYTHON_OBJECT = 120  # the bytes that a string or an array costs beyond its values
 
 Block = Array | SparseRows
@@ -72,7 +72,7 @@ def array_blocks(
 def large_rows(reader: Reader, piece: Piece, dtype: str, start: int, stop: int) -> Iterator[Array] | None:
     """Blocks of one `LargeRow` each, if these rows of numbers are too large to be read whole."""
     node, view, _ = piece
-    most_bytes = min(reader.largest_block, LARGEST_ROW)
+    most_bytes = min(reader.largest_block, LIMITS.whole_row_bytes)
     views: Iterable[RowBox]
     if runs := episodes_of(node):
         bounds = runs.bounds[as_slice(view.box[0][start:stop])].tolist()

@@ -18,13 +18,11 @@ from h5convert.hdf5.file.types import MEMBER
 from h5convert.hdf5.read import geometry
 from h5convert.hdf5.read.geometry import Cut
 from h5convert.hdf5.read.h5py_reader import H5pyReader, unreadable
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, as_slice
 from h5convert.model.catalog import Node
 from h5convert.storage.base import OpenFile
 
-# Many small chunks are put together by one copy, since a copy for each would cost more than decoding it.
-LARGEST_SMALL_CHUNK = 1024
-FEWEST_SMALL_CHUNKS = 64
 _BYTES_PER_CALL = 256  # the gap between small chunks, on average, that is read rather than skipped
 _ENTRY_OVERHEAD = 512  # what a cached block costs beyond its bytes
 _LONGEST_SHORT_RUN = 64  # bytes; numpy's inner loop takes longer to start than to copy these
@@ -182,9 +180,9 @@ def _fill_from_small_chunks(chunks: _Chunks, box: Box, out: Array) -> bool:
     """False if this way does not suit the box, or if anything about a chunk is unusual."""
     node = chunks.node
     shape = node.placement.chunks
-    if chunks.entries is None or chunks.size > LARGEST_SMALL_CHUNK or node.placement.raw_edges:
+    if chunks.entries is None or chunks.size > LIMITS.small_chunk_bytes or node.placement.raw_edges:
         return False
-    if geometry.count_chunks(box, shape) < FEWEST_SMALL_CHUNKS:
+    if geometry.count_chunks(box, shape) < LIMITS.many_small_chunks:
         return False
     if any(indices.step > chunk for indices, chunk in zip(box, shape, strict=True)):
         return False

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Array
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, as_slice, cells, on_grid, with_axis
-
-MOST_CHUNKS_AT_ONCE = 4096  # HDF5 takes several KiB for each chunk that a read meets, and we a few hundred bytes
 
 
 class Span(NamedTuple):
@@ -104,7 +103,7 @@ def parts(box: Box, chunks: tuple[int, ...], is_small: Callable[[Box], bool], ax
 
 
 def in_few_chunks(box: Box, chunks: tuple[int, ...]) -> Iterator[Box]:
-    return parts(box, chunks, lambda part: count_chunks(part, chunks) <= MOST_CHUNKS_AT_ONCE, range(len(chunks)))
+    return parts(box, chunks, lambda part: count_chunks(part, chunks) <= LIMITS.objects_at_once, range(len(chunks)))
 
 
 def place_of(part: Box, box: Box) -> tuple[slice, ...]:

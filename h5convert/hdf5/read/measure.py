@@ -14,14 +14,11 @@ from h5convert.format.sparse import index_dtype
 from h5convert.hdf5.read.blocks import array_blocks
 from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.read.sparse_blocks import entries_in_rows
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Piece, as_rows, crop
 from h5convert.model.catalog import Node
 from h5convert.model.structures import SparseMatrix
 
-BLOCK_BYTES = 4 << 20  # of values that are read only to be measured or hashed
-LENGTHS_PER_READ = 1 << 16
-UNSEEN_PER_READ = 32  # elements whose lengths are known only once they are in memory; any may be large
-HEAD_BYTES = 4096  # by which most arrays that differ can be told apart
 _SAMPLED_ROWS = 32
 _SAMPLED_ACROSS = 4  # on each other axis
 
@@ -88,7 +85,7 @@ def _row_lengths(reader: Reader, piece: Piece, itemsize: int) -> Iterator[Indice
     assert view.axis is not None
     others = tuple(axis for axis in range(len(view.box)) if axis != view.axis)
     reads_values = not reader.has_lengths(node)
-    elements = UNSEEN_PER_READ if reads_values else LENGTHS_PER_READ
+    elements = LIMITS.unmeasured_elements if reads_values else LIMITS.block_rows
     most = max(1, elements // max(1, math.prod(view.shape) * view.fold))
     step = 1 if reads_values else most
     start = 0
@@ -97,7 +94,7 @@ def _row_lengths(reader: Reader, piece: Piece, itemsize: int) -> Iterator[Indice
         yield lengths
         start += step
         if reads_values:  # so feel the way to a safe block
-            fitting = BLOCK_BYTES // (int(lengths.max()) * itemsize + 1)
+            fitting = LIMITS.block_bytes // (int(lengths.max()) * itemsize + 1)
             step = max(1, min(4 * step, most, fitting))
 
 
@@ -105,11 +102,11 @@ def content_digest(reader: Reader, node: Node, head_only: bool) -> str:
     """A hash of an array's values, or of its first rows."""
     piece = as_rows(node)
     if head_only and node.shape:
-        rows = max(1, HEAD_BYTES * node.shape[0] // max(1, node.nbytes))
+        rows = max(1, LIMITS.head_bytes * node.shape[0] // max(1, node.nbytes))
         piece = piece._replace(view=piece.view.cut(0, rows))
     values = Hasher()
     sizes = Hasher()
-    for part in measured_pieces(reader, piece, node.leaf.dtype, BLOCK_BYTES):
+    for part in measured_pieces(reader, piece, node.leaf.dtype, LIMITS.block_bytes):
         for block in array_blocks(reader, part, node.leaf.dtype):
             if block.dtype == object:
                 block, lengths = _flat(block, node)

@@ -14,10 +14,10 @@ from h5convert.hdf5.file.chunk_index import grid_of
 from h5convert.hdf5.read import geometry
 from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.read.h5py_reader import H5pyReader
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, Piece
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Categorical, ImageFiles, Unpacked
-from h5convert.storage import ranges
 from h5convert.storage.ranges import RemoteFile
 
 SMALLEST_WINDOW = 1 << 20
@@ -61,7 +61,7 @@ class ReadAhead:
         """`columns` are read side by side, and share `memory`."""
         self._library = library
         self._direct = direct
-        self._window = max(SMALLEST_WINDOW, min(ranges.WINDOW, memory // 16) // columns)
+        self._window = max(SMALLEST_WINDOW, min(LIMITS.remote_window_bytes, memory // 16) // columns)
         self._columns: deque[_Column] = deque(maxlen=2 * columns)
         self._misses: Counter[tuple[str, str]] = Counter()  # by file and path
 
@@ -153,7 +153,7 @@ class ReadAhead:
             is_listed = self._is_listed(node)
             if not is_listed or not is_direct(node, box):  # HDF5 will open the file
                 remote.will_open(file)
-            if size > ranges.WINDOW:
+            if size > LIMITS.remote_window_bytes:
                 continue  # one huge chunk, which would push itself out of memory
             if isinstance(node.address, int):
                 wanted.setdefault(file, []).extend(_extents_of_contiguous(node, node.address, box))
@@ -172,7 +172,7 @@ def _cost(node: Node, box: Box) -> int:
         # Each chunk also takes some memory in the list of extents.
         return geometry.count_chunks(box, chunks) * max(typical, 256)
     split_axes, run = _runs(node, box)
-    return math.prod(map(len, box[:split_axes])) * max(run, ranges.PAGE)
+    return math.prod(map(len, box[:split_axes])) * max(run, LIMITS.remote_page_bytes)
 
 
 def _extents_of_chunks(index: Array, chunks: tuple[int, ...], box: Box) -> Extents:
@@ -213,7 +213,7 @@ def _runs(node: Node, box: Box) -> tuple[int, int]:
     run = node.placement.itemsize
     for axis in reversed(range(len(box))):
         indices = box[axis]
-        if len(indices) > 1 and indices.step * strides[axis] - run > ranges.PAGE:
+        if len(indices) > 1 and indices.step * strides[axis] - run > LIMITS.remote_page_bytes:
             return axis + 1, run
         run += (indices[-1] - indices[0]) * strides[axis]
     return 0, run

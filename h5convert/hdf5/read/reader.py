@@ -22,6 +22,7 @@ from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
 from h5convert.hdf5.read.h5py_reader import H5pyReader, unreadable
 from h5convert.hdf5.read.read_ahead import ReadAhead
 from h5convert.hdf5.structures import categorical, cells, images, matlab, nullable, packing, picks, text
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
 from h5convert.model.structures import (
@@ -37,11 +38,6 @@ from h5convert.model.structures import (
     held_values,
 )
 
-LARGEST_BLOCK = 16 << 30  # whatever the memory; a larger one saves no pass worth saving
-BLOCK_PER_THREAD = 1 << 20  # it should stay in the CPU's cache
-WHOLE_PICKED_BYTES = 16 << 20  # an array up to this size is put together once, however it is then read
-LONE_CACHE = 16 << 20  # of decoded chunks. One column only comes back for those on the edge of its last block
-
 
 class Reader:
     """The open files and caches of one task. Files open on first use, and close with the `with` block."""
@@ -51,10 +47,10 @@ class Reader:
     ) -> None:
         """`columns` are read side by side from the same datasets, and share `memory`."""
         # A quarter each for a block as read, as cast and as written, and one for the cache.
-        self.largest_block = min(memory // (4 * columns), LARGEST_BLOCK)
-        self.best_block = min(self.largest_block, threads * BLOCK_PER_THREAD)
+        self.largest_block = min(memory // (4 * columns), LIMITS.largest_block)
+        self.best_block = min(self.largest_block, threads * LIMITS.hot_bytes)
         is_shared = columns > 1
-        cache = memory // 4 if is_shared else min(memory // 4, LONE_CACHE)
+        cache = memory // 4 if is_shared else min(memory // 4, LIMITS.source_chunk_cache)
         self._memory = memory
         self._parallel_map = parallel_map
         self._library = H5pyReader(cache)
@@ -127,7 +123,7 @@ class Reader:
         raise TypeError(f"{node.place} can only be read in blocks")
 
     def _read_picked(self, node: Node, structure: Picked, box: Box) -> Array:
-        if structure.axis or node.nbytes > min(WHOLE_PICKED_BYTES, self.largest_block):
+        if structure.axis or node.nbytes > min(LIMITS.whole_picked_bytes, self.largest_block):
             return picks.read(self.read, node, structure, box)
         whole = self._picked.get(structure)
         if whole is None:

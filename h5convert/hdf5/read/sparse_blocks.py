@@ -17,12 +17,12 @@ from h5convert.hdf5.read.sparse_lines import (
     read_lines,
 )
 from h5convert.hdf5.read.transposing import transposed
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Piece, RowBox, as_slice
 from h5convert.model.catalog import Node
 
 ENTRY_BYTES = 8  # as read: an index and a value
 SORTED_ENTRY_BYTES = 24  # with the keys and the order of a sort. A block's budget is a quarter of the memory
-BACKWARD_LINES = 256  # read in one go, where a crop runs against the order of storage
 
 
 def sparse_blocks(reader: Reader, node: Node, view: RowBox, dtype: str, scratch: str | None) -> Iterator[SparseRows]:
@@ -52,8 +52,8 @@ def _along(reader: Reader, node: Node, lines: range, across: range, most_entries
             if len(wanted):
                 yield crop_columns(wanted, across)
         return
-    for start in range(0, len(lines), BACKWARD_LINES):
-        forward = lines[start : start + BACKWARD_LINES][::-1]
+    for start in range(0, len(lines), LIMITS.backward_lines):
+        forward = lines[start : start + LIMITS.backward_lines][::-1]
         for block in reversed(list(_along(reader, node, forward, across, most_entries))):
             yield block[::-1]
 

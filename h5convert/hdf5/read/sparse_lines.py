@@ -10,10 +10,9 @@ from h5convert.common.runs import offsets_of
 from h5convert.errors import BadSource, Refused
 from h5convert.format.sparse import SparseRows
 from h5convert.hdf5.read.reader import Reader
+from h5convert.limits import LIMITS
 from h5convert.model.catalog import Node
 from h5convert.model.structures import SparseMatrix
-
-POINTERS_PER_READ = 1 << 16  # half a MiB
 
 
 class Lines(NamedTuple):
@@ -27,8 +26,8 @@ def pointer_blocks(reader: Reader, node: Node, start: int, stop: int) -> Iterato
     """These lines in blocks: the first line of each, and its pointers, which are one more than its lines."""
     matrix = matrix_of(node)
     stored = matrix.data.shape[0]
-    for first in range(start, stop, POINTERS_PER_READ):
-        last = min(first + POINTERS_PER_READ, stop)
+    for first in range(start, stop, LIMITS.block_rows):
+        last = min(first + LIMITS.block_rows, stop)
         pointers = reader.aside("pointers").read(matrix.pointers, (range(first, last + 1),)).astype(np.int64)
         wrong = (np.diff(pointers, prepend=0) < 0) | (pointers > stored)
         if first == 0:

@@ -12,7 +12,8 @@ from h5py import h5a
 from h5convert.common.words import encode, nearest, some
 from h5convert.format.columns import objects
 from h5convert.hdf5.file import attributes
-from h5convert.hdf5.file.tree import Absent, Dangling, Object, Tree, join
+from h5convert.hdf5.file.links import Absent, Dangling, Object
+from h5convert.hdf5.file.tree import Tree, join
 from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions
 from h5convert.hdf5.structures import images
 from h5convert.model import globs, splits

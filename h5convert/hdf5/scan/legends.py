@@ -12,8 +12,9 @@ from h5py import h5d, h5g
 
 from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.datasets import Datasets
+from h5convert.hdf5.file.links import Object
 from h5convert.hdf5.file.opening import HDF5_ERRORS
-from h5convert.hdf5.file.tree import Object, join
+from h5convert.hdf5.file.tree import join
 from h5convert.model.settings import must_agree
 
 _MOST_MEMBERS = 256  # of a group that is searched. A larger one holds samples

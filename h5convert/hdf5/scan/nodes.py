@@ -11,7 +11,8 @@ from h5convert.errors import BadSource, Refused
 from h5convert.hdf5.file import anndata, attributes, types
 from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Opened, opened
-from h5convert.hdf5.file.tree import Absent, Dangling, Object, join
+from h5convert.hdf5.file.links import Absent, Dangling, Object
+from h5convert.hdf5.file.tree import join
 from h5convert.hdf5.structures import (
     categorical,
     cells,

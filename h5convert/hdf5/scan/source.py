@@ -12,8 +12,9 @@ from h5convert.common.words import nearest
 from h5convert.errors import BadSource, Refused
 from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.datasets import Datasets
+from h5convert.hdf5.file.links import Dangling, Object
 from h5convert.hdf5.file.opening import HDF5_ERRORS
-from h5convert.hdf5.file.tree import Dangling, Object, Tree, join
+from h5convert.hdf5.file.tree import Tree, join
 from h5convert.hdf5.read.measure import typical_width
 from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.scan import where
@@ -23,6 +24,7 @@ from h5convert.hdf5.scan.legends import legends_in
 from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions
 from h5convert.hdf5.scan.roots import is_internal, match_roots
 from h5convert.hdf5.structures import modalities
+from h5convert.limits import LIMITS
 from h5convert.model import globs
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Episodes, Incomplete, Mistake, Node, Root, Scan, Verdicts
@@ -32,7 +34,6 @@ from h5convert.model.structures import stored_parts
 from h5convert.model.syntax import FieldSpec, public_name
 from h5convert.storage.base import Stamp
 
-ROOTS_PER_SCAN = 2000  # more are shared among the workers
 _MOST_PROBLEMS = 50  # in one file
 
 
@@ -54,7 +55,7 @@ def scan_file(request: ScanRequest, file: str, roots: Sequence[str] | None = Non
             scanner = _Scanner(request, scan, stack)
             if roots is None:
                 roots = match_roots(scanner.finder(file), request.selector, scanner.excluded)
-                if len(roots) > ROOTS_PER_SCAN:
+                if len(roots) > LIMITS.roots_per_scan:
                     scan.pending = roots
                     return scan
             for path in roots:
@@ -71,7 +72,10 @@ def scan_file(request: ScanRequest, file: str, roots: Sequence[str] | None = Non
 
 def root_batches(scan: Scan) -> list[list[str]]:
     """The pending roots of a scan, as many in each batch as one worker should take."""
-    return [scan.pending[start : start + ROOTS_PER_SCAN] for start in range(0, len(scan.pending), ROOTS_PER_SCAN)]
+    return [
+        scan.pending[start : start + LIMITS.roots_per_scan]
+        for start in range(0, len(scan.pending), LIMITS.roots_per_scan)
+    ]
 
 
 class _Scanner:

@@ -12,7 +12,8 @@ from h5py import h5d
 from h5convert.common.memory import Array
 from h5convert.common.words import decode, format_shape, some
 from h5convert.hdf5.file import attributes
-from h5convert.hdf5.file.tree import Object, Tree
+from h5convert.hdf5.file.links import Object
+from h5convert.hdf5.file.tree import Tree
 from h5convert.hdf5.scan.fields import Unfit
 from h5convert.model.boxes import Box, crop
 from h5convert.model.catalog import Node

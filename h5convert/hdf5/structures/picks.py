@@ -5,18 +5,17 @@ from collections.abc import Callable
 import numpy as np
 
 from h5convert.common.memory import Array
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, as_slice, cells, with_axis
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Picked
-
-PICKED_FROM_BYTES = 4 << 20  # that are read at a time, with what lies between the indices that are wanted
 
 
 def read(read_part: Callable[[Node, Box], Array], node: Node, structure: Picked, box: Box) -> Array:
     axis = structure.axis
     values = np.full(tuple(map(len, box)), structure.fill, node.leaf.dtype if node.leaf.element == "number" else object)
     picks = structure.picks[as_slice(box[axis])]
-    span = max(1, PICKED_FROM_BYTES * len(picks) // (cells(box) * node.element_bytes))
+    span = max(1, LIMITS.block_bytes * len(picks) // (cells(box) * node.element_bytes))
     for array in structure.arrays:
         places = np.flatnonzero((picks >= 0) & (picks < array.shape[axis]))
         places = places[picks[places].argsort()]

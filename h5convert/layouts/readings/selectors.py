@@ -13,6 +13,7 @@ from h5convert.layouts.conventions.base import marking
 from h5convert.layouts.patterns import globs_beside, globs_for_paths, stem, target_in
 from h5convert.layouts.readings.cuts import Cut, Role, Take, is_as_long
 from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping, are_numbered_parts
+from h5convert.limits import LIMITS
 from h5convert.model import globs
 from h5convert.model.captures import path_above
 from h5convert.model.selector import Selector
@@ -20,7 +21,6 @@ from h5convert.model.settings import Topic, topic_of
 from h5convert.model.splits import NUMBERS, split_of
 from h5convert.model.syntax import escape
 
-MOST_TRIED = 256  # units. A reading of more is proved on some of them
 _MOST_CLASSES = 64
 _OF_EPISODES = re.compile("episode|traj|demo|action|reward|obs|state|step|time", re.IGNORECASE)
 
@@ -221,10 +221,19 @@ def _cast(values: list[Any]) -> str | None:
 def _trial(cut: Cut) -> Trial | None:
     """Units that show all that could stand in the way: each set of members and types, and the extreme shapes."""
     grouping = cut.grouping
-    if len(grouping.units) <= MOST_TRIED or (cut.is_flat and not grouping.splits) or cut.marks or cut.is_stacked:
+    if (
+        len(grouping.units) <= LIMITS.tried_units
+        or (cut.is_flat and not grouping.splits)
+        or cut.marks
+        or cut.is_stacked
+    ):
         return None
     by_types = {unit.types: unit for unit in grouping.forms}
-    tried = [*grouping.units[: MOST_TRIED // 8], grouping.units[-1], *list(by_types.values())[:MOST_TRIED]]
+    tried = [
+        *grouping.units[: LIMITS.tried_units // 8],
+        grouping.units[-1],
+        *list(by_types.values())[: LIMITS.tried_units],
+    ]
     for shapes in grouping.shapes.values():
         for lengths in zip(*shapes, strict=True):
             tried += [grouping.forms[lengths.index(extreme(lengths))] for extreme in (min, max)]

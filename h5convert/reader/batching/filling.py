@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array
+from h5convert.limits import LIMITS
 from h5convert.reader.batching.samples import Key, Sample, TupleSample, entries, is_ragged
 from h5convert.reader.batching.stacking import is_array, stack
 
-FILLED_BYTES = 4096  # an array of this size is worth filling in at once; `stack` takes care of all else
 _STAND_IN = np.uint8(0)  # takes the place in a sample of an array that is in the batch already
 _KINDS = (Sample, TupleSample)
 
@@ -44,7 +44,7 @@ def _allocate_for(sample: Any, count: int, allocate: Allocator) -> dict[Key, Arr
     return {
         key: allocate((count, *array.shape), array.dtype)
         for key, array in arrays.items()
-        if array is not None and array.nbytes >= FILLED_BYTES and array.dtype.kind in "biufc"
+        if array is not None and array.nbytes >= LIMITS.stacked_early_bytes and array.dtype.kind in "biufc"
     }
 
 

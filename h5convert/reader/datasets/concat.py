@@ -9,6 +9,7 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
+from h5convert.limits import LIMITS
 from h5convert.model.selector import several
 from h5convert.reader.batching.merging import Merged
 from h5convert.reader.batching.samples import Columns, Rngs, Transform, rngs_at
@@ -20,9 +21,6 @@ from h5convert.reader.store.store import Store
 
 LABEL = "_dataset"
 
-# numpy cannot gather into scattered rows. So a part gathers its share of a batch into recycled memory, this much at
-# most, from where it goes to its places while still in the CPU's cache. Smaller pieces cost more in calls.
-SCRATCH_BYTES = 8 << 20
 
 _LABEL_FIELD = Field(np.dtype(np.int64), ())
 
@@ -154,7 +152,7 @@ class Concat(BatchDataset):
 
     def _pieces(self, shares: list[Share]) -> Iterator[Share]:
         """The shares, cut to the size of the scratch memory."""
-        step = max(1, SCRATCH_BYTES // max(1, self._sample_bytes))
+        step = max(1, LIMITS.block_bytes // max(1, self._sample_bytes))
         for share in shares:
             for start in range(0, max(1, len(share.at)), step):
                 yield share._replace(places=share.places[start : start + step], at=share.at[start : start + step])

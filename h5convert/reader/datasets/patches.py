@@ -12,6 +12,7 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.runs import offsets_of
 from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.limits import LIMITS
 from h5convert.reader.batching.samples import Columns, Rngs, Transform
 from h5convert.reader.datasets.base import BatchDataset, SharedValues
 from h5convert.reader.datasets.patch_fields import CutField, CutWindowField, PatchGrid, Places, fields_to_cut
@@ -23,7 +24,6 @@ from h5convert.reader.store.store import Store
 
 CORNER = "_corner"
 _COLOURS = 4  # at most
-PREFETCHED_SAMPLE_BYTES = 4 << 20  # from a bucket, larger samples are not fetched whole for the sake of one box
 
 
 class Patches(BatchDataset):
@@ -181,7 +181,7 @@ class Patches(BatchDataset):
         return super()._inputs(at, rngs)
 
     def prefetch(self, at: Indices) -> None:
-        if self.streams and self.dataset.sample_bytes() <= PREFETCHED_SAMPLE_BYTES:
+        if self.streams and self.dataset.sample_bytes() <= LIMITS.block_bytes:
             self.dataset.prefetch(np.unique(self.grid.places(at).samples))
 
     def segment_runs(self) -> tuple[Indices, Indices]:

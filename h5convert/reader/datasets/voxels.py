@@ -18,16 +18,13 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.mixing import Words, key_of, subkeys
 from h5convert.common.runs import groups
 from h5convert.errors import InvalidArgument
+from h5convert.limits import LIMITS
 from h5convert.reader.datasets.patch_fields import Places
 from h5convert.reader.datasets.patches import Patches
 from h5convert.storage.machine import private_folder, user_cache_folder
 
-# These decide which voxels are kept, so checkpoints rely on them.
-MOST_VOXELS = 1 << 22  # of all samples together; but each class of each sample keeps one
 MOST_OF_A_CLASS = 4096
 FEWEST_OF_A_SAMPLE = 16
-
-BLOCK_VOXELS = 1 << 21  # read at a time
 
 
 class Voxels(NamedTuple):
@@ -40,7 +37,7 @@ class Voxels(NamedTuple):
 
 def foreground_voxels(patches: Patches, name: str) -> Voxels:
     """They do not depend on the size of the box, or on the stride. A cache that cannot be used is passed over."""
-    rule = (name, len(patches.box), MOST_VOXELS, MOST_OF_A_CLASS, FEWEST_OF_A_SAMPLE)
+    rule = (name, len(patches.box), LIMITS.kept_voxels, MOST_OF_A_CLASS, FEWEST_OF_A_SAMPLE)
     file = f"{digest(ascii((patches.dataset.identity(), *rule)))}.npz"
     try:
         folder = os.path.join(private_folder(user_cache_folder()), "foreground", digest(patches.stores[0].manifest.id))
@@ -61,7 +58,7 @@ def foreground_voxels(patches: Patches, name: str) -> Voxels:
 
 def _found(patches: Patches, name: str) -> Voxels:
     samples = len(patches.dataset)
-    allowance = max(FEWEST_OF_A_SAMPLE, MOST_VOXELS // max(samples, 1))
+    allowance = max(FEWEST_OF_A_SAMPLE, LIMITS.kept_voxels // max(samples, 1))
     classes = np.zeros(samples, np.int64)
     counts: list[int] = []
     places = [np.empty(0, np.int64)]
@@ -119,6 +116,6 @@ def _in_the_sample(places: Indices, corner: tuple[int, ...], box: tuple[int, ...
 def _block_for(extents: list[int]) -> list[int]:
     """Near a cube, and in powers of two, so that it seldom cuts through a tile or a chunk."""
     block = [1 << max(extent - 1, 0).bit_length() for extent in extents]
-    while math.prod(map(min, block, extents)) > BLOCK_VOXELS:
+    while math.prod(map(min, block, extents)) > LIMITS.searched_voxels:
         block[block.index(max(block))] //= 2
     return block

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from h5convert.common.memory import Indices
 from h5convert.errors import Failed
+from h5convert.limits import LIMITS
 from h5convert.reader.datasets.wrappers import as_ours
 from h5convert.storage.machine import usable_cpus
 
-JOBS_PER_THREAD = 2  # one in hand and one waiting, so that no thread idles while the loop wakes up
 _MOST_THREADS = 4  # by default; more would only wait for memory
 _MOST_DECODING_THREADS = 8  # the same, where they would wait for the GIL
 _SHORT_VALUE_BYTES = 16 << 10
@@ -75,7 +75,7 @@ class Threads(BackEnd):
     """They last for one pass. Copying and decoding release the GIL, so they run beside the loop."""
 
     def __init__(self, work: Work, count: int) -> None:
-        self.ahead = count * JOBS_PER_THREAD - 1
+        self.ahead = count * LIMITS.jobs_per_thread - 1
         self._work = work
         self._pool = ThreadPoolExecutor(count, "ShardLoader")
 

@@ -9,6 +9,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from h5convert.common.memory import Allocator
 from h5convert.common.mixing import Words, key_of, subkeys
+from h5convert.limits import LIMITS
 from h5convert.reader.batching.filling import stack_as_they_come
 from h5convert.reader.batching.samples import Columns, batch_slices, takes_rng
 from h5convert.reader.batching.stacking import as_batch
@@ -18,10 +19,6 @@ from h5convert.reader.loader.jobs import Job, LoaderError
 from h5convert.reader.sampling.schedule import Lookahead
 from h5convert.reader.torch.pad_collate import padding_of
 
-# Small batches are gathered several at a time, or handing them over would cost more than gathering them.
-JOB_BYTES = 8 << 20
-JOB_SAMPLES = 1 << 15
-JOB_BATCHES = 64
 _JOBS_IN_A_LOOKAHEAD = 8  # the jobs in flight must not span so much of the order that a small cache cannot hold it
 
 
@@ -66,10 +63,10 @@ class BatchMaker:
         """The samples in a job. It is a single batch unless this `only_gathers`."""
         if self._plain is None or not self.only_gathers:
             return self._batch_size
-        samples = min(JOB_SAMPLES, JOB_BYTES // max(1, self._plain.sample_bytes()))
+        samples = min(LIMITS.job_samples, LIMITS.job_bytes // max(1, self._plain.sample_bytes()))
         if lookahead is not None:
             samples = min(samples, lookahead.distance // _JOBS_IN_A_LOOKAHEAD)
-        return self._batch_size * max(1, min(JOB_BATCHES, samples // self._batch_size))
+        return self._batch_size * max(1, min(LIMITS.job_batches, samples // self._batch_size))
 
     def make(self, job: Job, allocate: Allocator) -> list[Any]:
         try:

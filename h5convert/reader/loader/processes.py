@@ -18,14 +18,13 @@ from typing import Any
 
 from h5convert.common.memory import Buffers
 from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.limits import LIMITS
 from h5convert.reader.loader.jobs import BackEnd, Job, LoaderError, Promise
 from h5convert.reader.loader.making import BatchMaker
 from h5convert.reader.loader.transport import Parcel, unpack_copies, unpack_in_place
 from h5convert.reader.loader.worker import Failure, JobTicket, serve
 from h5convert.storage.shared_memory import SharedMemory
 
-JOBS_PER_WORKER = 3  # one in hand and two waiting, so that a worker is not held up by a slower one
-LENT_BUFFERS = 2  # of each worker, that batches may keep; the loop gets copies while it holds more
 _PATIENCE_SECONDS = 1.0  # between two looks at whether a silent worker lives
 
 
@@ -49,7 +48,7 @@ class _Worker:
         self._copies = Buffers(2)
 
     def submit(self, job: Job) -> _Ticket:
-        while len(self._waiting) >= JOBS_PER_WORKER:  # jobs of an abandoned pass, or of a second one
+        while len(self._waiting) >= LIMITS.jobs_per_worker:  # jobs of an abandoned pass, or of a second one
             self._receive()
         ticket = _Ticket(self._free.pop())
         pickled = pickle.dumps(job)
@@ -77,7 +76,7 @@ class _Worker:
         if isinstance(answer, Failure):
             ticket.outcome = answer
             release()
-        elif lent < len(self._buffers) - JOBS_PER_WORKER:
+        elif lent < len(self._buffers) - LIMITS.jobs_per_worker:
             ticket.outcome = unpack_in_place(memory, answer, release)
         else:
             ticket.outcome = unpack_copies(memory, answer, self._copies)
@@ -113,7 +112,7 @@ class Processes(BackEnd):
     def __init__(self, maker: BatchMaker, count: int, finish: Callable[[Any], Any]) -> None:
         self.maker = maker
         self.count = count
-        self.ahead = count * JOBS_PER_WORKER - 1
+        self.ahead = count * LIMITS.jobs_per_worker - 1
         self._finish = finish
         self._owner = os.getpid()
         self._workers: list[_Worker] = []
@@ -168,7 +167,7 @@ def context_of(given: Any) -> Any:
 
 
 def _start_worker(context: Any, maker: BatchMaker) -> _Worker:
-    buffers = [SharedMemory.create() for _ in range(JOBS_PER_WORKER + LENT_BUFFERS)]
+    buffers = [SharedMemory.create() for _ in range(LIMITS.jobs_per_worker + LIMITS.lent_buffers)]
     ours, theirs = context.Pipe()
     has_torch = sys.modules.get("torch") is not None
     process = context.Process(target=serve, args=(theirs, maker, buffers, has_torch), name="ShardLoader", daemon=True)

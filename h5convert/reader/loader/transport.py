@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array
+from h5convert.limits import LIMITS
 from h5convert.storage.shared_memory import SharedMemory
 
-# Smaller arrays are copied, so that a loop that keeps only the labels holds on to no shared buffer.
-LARGE_BYTES = 1 << 16
 _ALIGNMENT = 64  # as torch and JAX align their own arrays
 
 Reducer = Callable[[object], Any]
@@ -44,7 +43,7 @@ class ParcelPacker:
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < LARGE_BYTES or dtype.hasobject:
+        if size < LIMITS.shared_array_bytes or dtype.hasobject:
             return np.empty(shape, dtype)
         span = self._reserve(size)
         array: Array = np.ndarray(shape, dtype, self._memory.view(span.stop), span.start)
@@ -57,7 +56,7 @@ class ParcelPacker:
 
         def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
-            if len(data) < LARGE_BYTES:
+            if len(data) < LIMITS.shared_array_bytes:
                 return True
             arrays.append(self._find(data) or self._store(data))
             return False

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
+from h5convert.limits import LIMITS
 from h5convert.reader.sampling import frameworks, schedule
 from h5convert.reader.sampling.orders import Shuffle
 
@@ -104,7 +105,7 @@ class SamplerPass(Iterator[int]):
         rest = sampler.schedule.start(*self._position)
         if not is_overtaken:  # torchdata may prefetch from such a pass and then discard it, so it spends no epoch
             sampler.epoch, sampler.has_begun = self._position[0], True
-        length = rest.lookahead.stride if rest.lookahead else schedule.AT_A_TIME
+        length = rest.lookahead.stride if rest.lookahead else LIMITS.computed_indices
         return rest.stretches(length, len(rest.positions))
 
     def _is_overtaken(self, epoch: int, consumed: int) -> bool:

@@ -14,19 +14,17 @@ from h5convert.common.memory import Indices
 from h5convert.common.mixing import key_of
 from h5convert.common.words import format_size
 from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.limits import LIMITS
 from h5convert.reader.datasets.base import BatchDataset
 from h5convert.reader.datasets.wrappers import as_ours, identity_of
-from h5convert.reader.sampling.orders import Lookup, Order, Shuffle, order_of
+from h5convert.reader.sampling.orders import Lookup, Shuffle, order_of
+from h5convert.reader.sampling.orders.base import Order
 
-MOST_SAMPLES_AHEAD = 1 << 20
-MOST_SAMPLES_AT_ONCE = 16_384
 _CALLS_PER_DISTANCE = 4  # so that the lead never shrinks by more than a quarter
 _LEAST_ROOM = 1.5  # times the open runs. With less, the cache drops runs before all their samples have been read
 _AMPLE_ROOM = 2.5  # with the runs that come next
 _RANKS_OF_A_NODE = 8  # at most, on the usual machines
 
-
-AT_A_TIME = 16_384  # indices that are computed together; fewer take about as long
 
 _REQUIRED_KEYS = {"epoch", "consumed", "data", "shuffle", "seed", "block_size"}
 _WHICH_RANK = """this process is one of {world} ranks, so say which samples are its own:
@@ -45,7 +43,7 @@ class Lookahead(NamedTuple):
     @property
     def stride(self) -> int:
         """The samples that are announced in one call."""
-        return max(1, min(MOST_SAMPLES_AT_ONCE, self.distance // _CALLS_PER_DISTANCE))
+        return max(1, min(LIMITS.computed_indices, self.distance // _CALLS_PER_DISTANCE))
 
 
 def lookahead_for(dataset: BatchDataset, world_size: int) -> Lookahead:
@@ -53,7 +51,7 @@ def lookahead_for(dataset: BatchDataset, world_size: int) -> Lookahead:
     room = min(store.lookahead for store in dataset.stores if store.streams)
     sharing = min(world_size, _RANKS_OF_A_NODE)
     samples = room // sharing // max(1, dataset.sample_bytes())
-    return Lookahead(dataset, max(1, min(MOST_SAMPLES_AHEAD, samples)))
+    return Lookahead(dataset, max(1, min(LIMITS.prefetched_samples, samples)))
 
 
 def warn_if_cache_is_outgrown(dataset: BatchDataset, open_share: float | None, world_size: int) -> None:
@@ -107,7 +105,7 @@ class Pass:
     def stretches(self, length: int, total: int) -> Iterator[Stretch]:
         """The first `total` samples, `length` at a time. A dataset that streams hears of them ahead of time."""
         total = min(total, len(self.positions))
-        together = length * max(1, AT_A_TIME // length)
+        together = length * max(1, LIMITS.computed_indices // length)
         announced = 0
         for start in range(0, total, together):
             indices = self.indices(start, min(start + together, total))

@@ -12,6 +12,7 @@ from h5convert.common.words import nearest
 from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.manifest import SOURCE_INDEX, Column
 from h5convert.format.read.decoded import UnreadableRow
+from h5convert.limits import LIMITS
 from h5convert.model.syntax import parse_stats
 from h5convert.reader.store.rows import Rows, in_blocks, run_of
 from h5convert.reader.store.statistics import Block, Stats, stats_of
@@ -26,8 +27,6 @@ POSITIONS = ("_index", "_segment", "_row", "_source_index", FILE, PATH)
 _POSITION_DTYPE = np.dtype(np.int64)
 
 
-# What a pass over a whole dataset reads at a time. Each sample counts a little more, for its Python objects.
-PASS_BYTES = 8 << 20
 _OBJECT_BYTES = 128
 
 
@@ -40,7 +39,7 @@ class Field(NamedTuple):
 
 def samples_in_pass(sample_bytes: int) -> int:
     """How many samples of this size a pass over a whole dataset reads at a time."""
-    return max(1, PASS_BYTES // (sample_bytes + _OBJECT_BYTES))
+    return max(1, LIMITS.block_bytes // (sample_bytes + _OBJECT_BYTES))
 
 
 class Fields:

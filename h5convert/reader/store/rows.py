@@ -11,13 +11,10 @@ import numpy as np
 from h5convert.common.digests import Hasher, digest
 from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import offsets_of
+from h5convert.limits import LIMITS
 
 IndexLike = slice | Sequence[Any] | np.ndarray[Any, Any]
 
-# Positions that are worked on at a time, so that a view of any size needs little memory.
-BLOCK_ROWS = 1 << 16
-# Listed rows share a base in groups of 2**6. The base costs a bit a row, and a group of a split spans under 2**16.
-GROUP_BITS = 6
 _RUN_BYTES = 16
 
 
@@ -63,7 +60,7 @@ def _as_array(indices: Sequence[Any] | Array) -> Array:
 
 def in_blocks(total: int, size: int | None = None) -> Iterator[Indices]:
     """The positions below `total`, a block at a time."""
-    size = size or BLOCK_ROWS
+    size = size or LIMITS.block_rows
     for start in range(0, total, size):
         yield np.arange(start, min(start + size, total))
 
@@ -210,7 +207,7 @@ class Listed(Rows):
 
     def __init__(self, blocks: Iterable[Indices], total: int) -> None:
         self.total = total
-        self._bits = GROUP_BITS
+        self._bits = LIMITS.row_group_bits
         group = 1 << self._bits
         self._bases = np.empty(-(-total // group), np.int64)
         self._distances: Array = np.empty(total, np.uint8)
@@ -269,7 +266,7 @@ class Bitmap:
 
     def blocks(self) -> Iterator[Indices]:
         """The positions in ascending order, a block at a time."""
-        step = -(-BLOCK_ROWS // 8)
+        step = -(-LIMITS.block_rows // 8)
         for byte in range(0, len(self._bytes), step):
             bits = np.unpackbits(self._bytes[byte : byte + step], bitorder="little")
             start = byte * 8

@@ -22,14 +22,13 @@ from h5convert.format.read.columns import ColumnReader
 from h5convert.format.read.files import Files
 from h5convert.format.read.linked import Linked
 from h5convert.format.read.sources import CachedSourceFiles, SourceFiles, Sources
+from h5convert.limits import LIMITS
 from h5convert.reader.store.streaming import Prefetcher, fits, plan_cuts, source_cuts, stored_bytes
 from h5convert.storage.base import Stamp, Storage
 from h5convert.storage.cache.folder import open_cache
 from h5convert.storage.cache.locks import has_locks
 
-CHECKED_AT_ONCE = 2000  # shards. In a larger output each is checked when it is first read
 SOURCES_CHECKED_AT_ONCE = {False: 20_000, True: 256}  # the same for linked sources, by whether each takes a request
-MOST_BYTES_AHEAD = 256 << 20  # keeps a fast link busy for a good part of a second
 _SHARE_AHEAD = 8  # of the cache. The rest is for the runs in use, and for the runs that those samples lie in
 _SPARE_BUFFERS = 4  # batches' worth of memory that is kept for reuse
 
@@ -154,7 +153,7 @@ class Store:
     @property
     def lookahead(self) -> int:
         """How many bytes of samples the readers of a machine should prefetch, together."""
-        return min(MOST_BYTES_AHEAD, (self.cache_size or 0) // _SHARE_AHEAD)
+        return min(LIMITS.prefetched_bytes, (self.cache_size or 0) // _SHARE_AHEAD)
 
     @property
     def wanted_bytes(self) -> int:
@@ -230,7 +229,7 @@ class Store:
                 self.sources.check(self.sources.files)
         files = self.files
         listed = columns if self.storage.is_local else self.manifest.columns()  # a bucket lists the whole output
-        if sum(len(column.shards) for column in listed) <= CHECKED_AT_ONCE:
+        if sum(len(column.shards) for column in listed) <= LIMITS.checked_files:
             files.check([shard for column in columns for shard in self._shards(column)])
 
     def reader(self, column: Column) -> ColumnReader:

@@ -14,6 +14,7 @@ from h5convert.format.block_checksums import BLOCK_BYTES as CHECKED_BYTES
 from h5convert.format.manifest import Column, Manifest
 from h5convert.format.read.cached_files import CachedFiles
 from h5convert.format.read.columns import ColumnReader
+from h5convert.limits import LIMITS
 from h5convert.storage.cache import background
 from h5convert.storage.cache.blocks import Cuts
 
@@ -22,13 +23,6 @@ _SHORTEST_RUN_BYTES = 256 << 10
 _ENOUGH_RUNS = 480  # for 48 substreams; smaller data gets shorter runs rather than fewer substreams
 
 
-# Data that fits the cache is fetched once, so its blocks are large: few requests, few files, few maps.
-BLOCK_BYTES = 4 << 20
-WHOLE_BYTES = 8 << 20  # a shard up to this size is one block, so that its checksum is known before it is read
-
-# Other data is fetched in each epoch, in the runs of shuffle="stream". A block is one run, where the manifest tells
-# which bytes that has. Else a run wastes about one block, at its two ends, and so blocks are much smaller.
-SMALLEST_BLOCK_BYTES = 16 << 10
 _BLOCKS_PER_RUN = 10
 _FEWEST_BLOCKS = 16  # in the cache
 _SHARE_THAT_STAYS = 64  # even then, the smallest arrays are kept as if they fitted, up to this part of the cache
@@ -85,7 +79,7 @@ def plan_cuts(manifest: Manifest, wanted: Collection[str] | None, cache_size: in
         first_row = 0
         for number, shard in enumerate(part.column.shards):
             size = shard["files"][part.name]["bytes"]
-            if stays and size <= WHOLE_BYTES:
+            if stays and size <= LIMITS.one_block_bytes:
                 cuts = Cuts(size, max(size, 1))
             elif block_rows:
                 # Runs count from the column's first row, so a shard may begin in the middle of one.
@@ -100,27 +94,27 @@ def plan_cuts(manifest: Manifest, wanted: Collection[str] | None, cache_size: in
 
 def source_cuts(manifest: Manifest, sources: Sequence[ShardFile], all_stay: bool, cache_size: int) -> dict[str, Cuts]:
     """The same for the sources of a linked output, by their locations."""
-    step = BLOCK_BYTES
+    step = LIMITS.cache_block_bytes
     if not all_stay:
         mean_run_bytes = sum(each.size for each in sources) * run_rows(manifest) // max(1, manifest.samples)
         step = min(mean_run_bytes // _BLOCKS_PER_RUN, step, cache_size // _FEWEST_BLOCKS)
-        step = max(step - step % CHECKED_BYTES, SMALLEST_BLOCK_BYTES)
+        step = max(step - step % CHECKED_BYTES, LIMITS.smallest_cache_block_bytes)
     return {each.path: Cuts(each.size, step) for each in sources}
 
 
 def _block_size(part: _Part, rows_in_a_run: int, stays: bool, cache_size: int) -> tuple[int | None, int]:
     """The rows of a block, if blocks can follow the runs; and its bytes."""
-    largest = BLOCK_BYTES if stays else min(BLOCK_BYTES, cache_size // _FEWEST_BLOCKS)
+    largest = LIMITS.cache_block_bytes if stays else min(LIMITS.cache_block_bytes, cache_size // _FEWEST_BLOCKS)
     if _rows_lie_in_place(part.column):
         run_bytes = rows_in_a_run * part.column.encoding.parts[part.name].row_bytes
-        if SMALLEST_BLOCK_BYTES <= run_bytes <= largest:
+        if LIMITS.smallest_cache_block_bytes <= run_bytes <= largest:
             runs = round(largest / run_bytes) if stays else 1
             return runs * rows_in_a_run, runs * run_bytes
     if stays:
-        return None, BLOCK_BYTES
+        return None, LIMITS.cache_block_bytes
     mean_run_bytes = part.size * rows_in_a_run // max(rows_in_a_run, part.column.rows)
     step = min(mean_run_bytes // _BLOCKS_PER_RUN, largest)
-    return None, max(step - step % CHECKED_BYTES, SMALLEST_BLOCK_BYTES)
+    return None, max(step - step % CHECKED_BYTES, LIMITS.smallest_cache_block_bytes)
 
 
 def _parts(manifest: Manifest) -> list[_Part]:

@@ -15,14 +15,12 @@ from h5convert.common.words import decode, nearest
 from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.manifest import SOURCE_INDEX, SPLITS, Column
 from h5convert.format.names import RECORD
+from h5convert.limits import LIMITS
 from h5convert.reader.store.rows import run_of
 from h5convert.reader.store.store import Store
 
 Patterns = str | PurePath | Iterable[str | PurePath]
 Owner = Literal["roots", "sources"]
-
-# Entries that are read at a time for their names. Each comes with all its attributes.
-NAMES_AT_A_TIME = 4096
 
 
 class SegmentTable(NamedTuple):
@@ -113,8 +111,8 @@ class Tables:
         """The path of each root, or the name of each file."""
         column = self.store.manifest.tables[table]
         names: list[str] = []
-        for start in range(0, column.rows, NAMES_AT_A_TIME):
-            entries = self.read(column, start, min(start + NAMES_AT_A_TIME, column.rows))
+        for start in range(0, column.rows, LIMITS.objects_at_once):
+            entries = self.read(column, start, min(start + LIMITS.objects_at_once, column.rows))
             names += [entry[0] for entry in entries]
         return names
 

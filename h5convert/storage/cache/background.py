@@ -6,11 +6,11 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from h5convert.limits import LIMITS
 from h5convert.storage.machine import usable_cpus
 
 THREADS = 16  # S3 gives one connection about 90 MB/s, so these fill a link of 10 Gbit/s
 THREADS_PER_CPU = 4  # more only push each other's buffers out of the CPU's cache
-MOST_WAITING = 8192  # jobs. Beyond that a hint is dropped
 _IDLE_SECONDS = 5.0  # after which a thread ends
 
 Job = Callable[[], object]
@@ -28,7 +28,7 @@ class _Pool:
         with self._changed:
             if urgent:
                 self._jobs.appendleft(job)
-            elif len(self._jobs) < MOST_WAITING:
+            elif len(self._jobs) < LIMITS.waiting_downloads:
                 self._jobs.append(job)
             else:
                 return False

@@ -11,13 +11,13 @@ from typing import NamedTuple, Protocol
 from h5convert.common.digests import Hasher, digest
 from h5convert.common.runs import runs_among
 from h5convert.errors import Damaged
+from h5convert.limits import LIMITS
 from h5convert.storage.cache import background
 from h5convert.storage.cache.folder import Block, Cache
 from h5convert.storage.cache.locks import Lockable
 from h5convert.storage.machine import descriptor_budget
 from h5convert.storage.maps import PAGE_BYTES
 
-REQUEST_BYTES = 4 << 20  # neighbouring blocks are fetched in one request, up to this size
 PATIENCE = 60.0  # seconds to wait for another's download. It may have been suspended
 _SHARE_PER_REQUEST = 16  # a request takes at most this part of the cache
 _POLL_SECONDS = 0.005
@@ -97,7 +97,7 @@ class Blocks:
         wanted = set(numbers) if urgent else set(numbers) - self._noted
         self._noted |= wanted
         missing = [number for number in sorted(wanted) if not self.cache.has(self.block(number))]
-        most_bytes = min(REQUEST_BYTES, self.cache.size // _SHARE_PER_REQUEST)
+        most_bytes = min(LIMITS.request_bytes, self.cache.size // _SHARE_PER_REQUEST)
         most_blocks = descriptor_budget() // background.THREADS  # each block of a request takes a descriptor
         requests = runs_among(missing, longest=max(1, min(most_bytes // self.cuts.step, most_blocks)))
         for request in reversed(requests) if urgent else requests:

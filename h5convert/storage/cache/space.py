@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
+from h5convert.limits import LIMITS
 from h5convert.storage.cache.locks import Lockable
 
 PARTS = "parts"
 BLOCKS = "blocks"
-MOST_CANDIDATES = 200_000  # for eviction, remembered from one scan of the folder
 
 _OUR_NAME = re.compile(r"[0-9a-f]{32}-\d+-\d+\.block")  # no other file is ever counted or removed
 _LEDGER = struct.Struct("<qqq")
@@ -128,7 +128,7 @@ class Space:
         ledger.used = sum(sizes.values())
         found.sort()
         kept = len(found) if keep_all else len(found) // 2
-        self._candidates = found[: min(kept, MOST_CANDIDATES)][::-1]
+        self._candidates = found[: min(kept, LIMITS.eviction_candidates)][::-1]
 
 
 def _evict(candidate: _Candidate) -> int:

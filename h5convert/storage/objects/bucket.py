@@ -9,13 +9,12 @@ from typing import Any
 from h5convert import storage
 from h5convert.common.digests import digest
 from h5convert.errors import Refused
+from h5convert.limits import LIMITS
 from h5convert.storage.base import Entry, Lock, OpenFile, Stamp, Storage
 from h5convert.storage.machine import private_folder, temporary_folder
 from h5convert.storage.objects.connection import Connection
 from h5convert.storage.objects.failures import Cause, RequestFailed
 from h5convert.storage.objects.lease import try_lease
-
-DELETED_AT_ONCE = 1000  # S3's limit for one request
 
 
 class ObjectFile(OpenFile):
@@ -136,8 +135,8 @@ class ObjectStorage(Storage):
 
     def delete(self, locations: Iterable[str]) -> None:
         locations = list(locations)
-        for start in range(0, len(locations), DELETED_AT_ONCE):
-            some = locations[start : start + DELETED_AT_ONCE]
+        for start in range(0, len(locations), LIMITS.deleted_at_once):
+            some = locations[start : start + LIMITS.deleted_at_once]
             try:
                 self._delete(some)
             except FileNotFoundError:  # unlike S3, the other clouds stop at an absent object

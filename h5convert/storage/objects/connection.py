@@ -10,17 +10,14 @@ from datetime import timedelta
 from typing import Any
 
 from h5convert.errors import Failed, Refused
+from h5convert.limits import LIMITS
 from h5convert.storage import is_web, without_secrets
 from h5convert.storage.objects.calls import Call, Reply, Runner
 from h5convert.storage.objects.failures import Cause, RequestFailed
 from h5convert.storage.objects.helper import new_runner
 from h5convert.storage.objects.settings import Settings, may_ask_the_machine
 
-PATIENCE = 240.0  # seconds for which a request is tried again
-FIRST_CONTACT = 5.0  # the same, for a server that has never taken a connection: its address is probably wrong
-FIRST_PAUSE = 0.2
 LONGEST_PAUSE = 10.0
-STALL = 12.0  # seconds of silence. Doubled after each stall, since the part of an upload may just be slow
 _METADATA_TIMEOUT = timedelta(seconds=2)  # off a cloud machine, nothing answers
 
 _jitter = random.SystemRandom()  # differs between forked workers, and leaves the user's seed alone
@@ -46,8 +43,8 @@ class Connection:
     ) -> Reply:
         """Make a request, as often as it takes. Only the causes in `expect` come out as RequestFailed."""
         started = time.monotonic()
-        pause = FIRST_PAUSE
-        call = Call(operation, location, arguments, STALL)
+        pause = LIMITS.first_pause
+        call = Call(operation, location, arguments, LIMITS.stall)
         while True:
             settings = self.settings
             try:
@@ -79,10 +76,10 @@ class Connection:
         if self.settings.retry_config is not None:
             return 0  # the user has told obstore how long to try
         if cause is Cause.UNREACHABLE:
-            return PATIENCE if self._has_connected else FIRST_CONTACT
+            return LIMITS.patience if self._has_connected else LIMITS.first_contact
         if cause is Cause.NO_CREDENTIALS:
-            return PATIENCE if self.bucket_exists else 0  # keys that worked are being renewed
-        return PATIENCE if cause in (Cause.PASSING, Cause.STALLED) else 0
+            return LIMITS.patience if self.bucket_exists else 0  # keys that worked are being renewed
+        return LIMITS.patience if cause in (Cause.PASSING, Cause.STALLED) else 0
 
     def _log_in(self, unsigned: Settings, location: str) -> bool:
         """Whether this is a cloud machine with credentials of its own, which are used from now on.
@@ -93,7 +90,7 @@ class Connection:
             signed = unsigned.with_machine_credentials()
             trial = replace(signed, client_options={"timeout": _METADATA_TIMEOUT}, retry_config={"max_retries": 0})
             try:
-                self.runner(trial).run(Call("head", location, (), STALL))
+                self.runner(trial).run(Call("head", location, (), LIMITS.stall))
                 self.settings = signed
             except RequestFailed as failure:
                 if failure.cause is not Cause.NO_CREDENTIALS:

@@ -7,14 +7,12 @@ import os
 import threading
 
 from h5convert.errors import H5ConvertError
+from h5convert.limits import LIMITS
 from h5convert.storage.base import Lock
 from h5convert.storage.machine import ProcessName, has_ended, this_process
 from h5convert.storage.objects.calls import Version
 from h5convert.storage.objects.connection import Connection
 from h5convert.storage.objects.failures import Cause, RequestFailed
-
-LIFETIME = 30.0  # seconds without a renewal, after which another writer may take over
-RENEWAL = 5.0  # seconds between renewals. Several may fail, and one may stall, before the lease ends
 
 
 class _Record:
@@ -65,7 +63,7 @@ class _Record:
 def try_lease(connection: Connection, location: str) -> "Lease | None":
     record = _Record(connection, location)
     content, version = record.read()
-    if content and version and not _holder_has_ended(content) and record.age(version) <= LIFETIME:
+    if content and version and not _holder_has_ended(content) and record.age(version) <= LIMITS.lease_lifetime:
         return None
     if not record.write(version):
         return None
@@ -90,7 +88,7 @@ class Lease(Lock):
         self._lost = False
 
     def keep(self) -> None:
-        while not self._released.wait(RENEWAL) and not self._lost:
+        while not self._released.wait(LIMITS.lease_renewal) and not self._lost:
             with contextlib.suppress(OSError, H5ConvertError):  # `check` tells the holder
                 self.check()
 
@@ -112,7 +110,7 @@ class Lease(Lock):
             return
         self._released.set()
         # If the network is down, the lease ends by itself.
-        if self._renewing.acquire(timeout=RENEWAL):
+        if self._renewing.acquire(timeout=LIMITS.lease_renewal):
             with contextlib.suppress(OSError, H5ConvertError):
                 if self._record.read(patient=False)[0].get("token") == self._record.token:
                     self._record.remove(self._record.location, patient=False)

@@ -17,11 +17,11 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
 from h5convert.common.mixing import Words, key_of, permute, subkeys, uniform
 from h5convert.errors import InvalidArgument
+from h5convert.limits import LIMITS
 from h5convert.reader.sampling.orders.base import Lookup, Order, Sampling
 from h5convert.reader.sampling.orders.values import PerSample, values_of
 from h5convert.reader.store.streaming import power_of_two_within
 
-_POOL = 1 << 20  # samples that are sorted together, which bounds the memory and the wait
 _NOISE = 1 / 32  # of a length; it makes other batches in each epoch, and costs half as much in padding
 _WIDEST_BAND = 2048  # a step that divides a band straddles nothing, so bands are powers of two
 _FEWEST_BANDS = 16
@@ -56,7 +56,9 @@ class BucketedOrder(Order):
 
     def lookup(self, seed: int, epoch: int) -> Lookup:
         size = len(self.lengths)
-        pool_size = _POOL if self.step is None else self.step * max(1, _POOL // self.step)
+        pool_size = (
+            LIMITS.sorted_samples if self.step is None else self.step * max(1, LIMITS.sorted_samples // self.step)
+        )
         last_pool = max(0, size // pool_size - 1)  # it takes the rest too, since a small pool would pad poorly
 
         @functools.lru_cache(maxsize=2)
