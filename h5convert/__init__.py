@@ -13,12 +13,11 @@ if TYPE_CHECKING:
     from h5convert.reader.datasets.patches import Patches
     from h5convert.reader.datasets.shards import ShardDataset
     from h5convert.reader.datasets.windows import Windows
-    from h5convert.reader.loader.loader import ShardLoader
-    from h5convert.reader.sampling.orders.balanced import Balanced
-    from h5convert.reader.sampling.orders.bucketed import Bucketed
-    from h5convert.reader.sampling.orders.foreground import Foreground
-    from h5convert.reader.sampling.orders.weighted import Weighted
-    from h5convert.reader.torch.pad_collate import pad_collate
+    from h5convert.reader.loader import ShardLoader
+    from h5convert.reader.orders.bucketed import Bucketed
+    from h5convert.reader.orders.foreground import Foreground
+    from h5convert.reader.orders.weighted import Balanced, Weighted
+    from h5convert.reader.pad_collate import pad_collate
     from h5convert.reader.torch.sampler import ShardSampler
 
 __version__ = "0.3.0"
@@ -44,19 +43,19 @@ __all__ = [
 
 # Loaded on first use: converting needs no torch, and training needs no h5py.
 _HOMES = {
-    "Balanced": "reader.sampling.orders",
-    "Bucketed": "reader.sampling.orders",
+    "Balanced": "reader.orders",
+    "Bucketed": "reader.orders",
     "Concat": "reader.datasets.concat",
-    "Foreground": "reader.sampling.orders",
+    "Foreground": "reader.orders",
     "Patches": "reader.datasets.patches",
-    "Weighted": "reader.sampling.orders",
+    "Weighted": "reader.orders",
     "ShardDataset": "reader.datasets.shards",
     "ShardLoader": "reader.loader",
-    "ShardSampler": "reader.sampling.sampler",
+    "ShardSampler": "reader.sampler",
     "Windows": "reader.datasets.windows",
     "convert": "commands.convert",
     "open_hdf5": "commands.open_hdf5",
-    "pad_collate": "reader.torch.pad_collate",
+    "pad_collate": "reader.pad_collate",
 }
 _HOMES_WITH_TORCH = {"ShardSampler": "reader.torch.sampler"}
 

@@ -6,8 +6,8 @@ from typing import Any
 from h5convert import storage
 from h5convert.format.manifest import Column
 from h5convert.plan.summary import summarize
-from h5convert.reader.store.store import Store
-from h5convert.reader.store.tables import Tables
+from h5convert.reader.segments import SegmentTables
+from h5convert.reader.store import Store
 
 
 def describe(out: str) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def describe(out: str) -> dict[str, Any]:
         "options": manifest.options,
         "attrs": manifest.attrs,
         "stats": manifest.stats,
-        "source_files": Tables(store).names("sources"),
+        "source_files": SegmentTables(store).names("sources"),
         "depends_on": [file.path for file in store.sources.files] if manifest.links else [],
     }
 
@@ -46,6 +46,6 @@ def _sizes(columns: Sequence[Column]) -> dict[str, int]:
         sizes["shards"] += len(column.shards)
         for shard in column.shards:
             for part, record in shard["files"].items():
-                sizes["bytes"] += record["rows"] * column.encoding.parts[part].row_bytes
+                sizes["bytes"] += record["rows"] * column.kind.parts[part].row_bytes
                 sizes["stored_bytes"] += record["bytes"]
     return sizes

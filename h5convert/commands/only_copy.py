@@ -16,8 +16,8 @@ from h5convert.output.sources import origin_of
 from h5convert.output.status import Status
 from h5convert.output.workspace import Workspace
 from h5convert.plan.preflight import BAD_SOURCE
-from h5convert.reader.store.store import Store
-from h5convert.reader.store.tables import Tables
+from h5convert.reader.segments import SegmentTables
+from h5convert.reader.store import Store
 
 
 def refuse_to_lose_the_only_copy(request: Request, found: Found, status: Status, skipped: Sequence[Skipped]) -> None:
@@ -43,7 +43,7 @@ def _samples_by_source(out: str) -> Counter[str]:
     """Of the output as it is, by each source's name below their common folder. Empty if it cannot be read."""
     samples: Counter[str] = Counter()
     try:
-        tables = Tables(Store(out, cache=False))
+        tables = SegmentTables(Store(out, cache=False))
         sizes = np.bincount(tables.owners("sources"), np.diff(tables.starts), len(tables.files))
         samples.update(dict(zip(tables.files, map(int, sizes), strict=True)))
     except Damaged:

@@ -15,7 +15,7 @@ from h5convert.common.moments import fill_value_warning
 from h5convert.common.words import some
 from h5convert.errors import BadSource, Refused
 from h5convert.events import Listener, Report, warn_of_all
-from h5convert.execute import images, linking, writing
+from h5convert.execute import linking, writing
 from h5convert.execute.pools import is_importing_main, start_workers
 from h5convert.execute.survey import make_plan, young_gc_only
 from h5convert.execute.workers import Context, InputStamps
@@ -292,12 +292,20 @@ def _with_images_seen(conversion: Conversion, planned: Planned, shards: Mapping[
     fields = dict(output.manifest.fields)
     sources = {column.column.folder: column for column in planned.plan.data}
     for name, column in output.manifest.fields.items():
-        if column.encoding.image:
-            receipts = [shards[key].receipt for key in output.keys[column.folder]]
-            place_of = (lambda _: conversion.request.target) if planned.preparation else sources[column.folder].place_of
-            fields[name], notes = images.as_written(name, column, receipts, place_of)
-            for note in notes:
-                conversion.context.listener.note(note)
+        receipts = [
+            (shards[key].receipt["rows"], shards[key].receipt)
+            for key in output.keys.get(column.folder, ())
+            if key in shards
+        ]
+        source = None if planned.preparation else sources.get(column.folder)
+        settled = column.kind.settled(
+            name, receipts, source.place_of if source else lambda _: conversion.request.target
+        )
+        fields[name] = replace(
+            column, encoding=settled.encoding, decoded_values=settled.decoded_values, worst_psnr=settled.worst_psnr
+        )
+        for note in settled.notes:
+            conversion.context.listener.note(note)
     stats = dict(stats_axis(text, fields) for text in conversion.request.options.stats)
     return output._replace(manifest=replace(output.manifest, fields=fields), stats=stats)
 

@@ -108,3 +108,15 @@ class Buffers:
                 return memory
             self._free.appendleft(memory)
         return np.empty(size, np.uint8)
+
+
+def objects(items: list[Any]) -> Array:
+    """A one-dimensional object array, even of arrays that could be stacked."""
+    return np.fromiter(items, object, len(items))
+
+
+def copied(values: Array, allocate: Allocator) -> Array:
+    """Return a copy of an array in memory from `allocate`."""
+    copy = allocate(values.shape, values.dtype)
+    copy[...] = values
+    return copy

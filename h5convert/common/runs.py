@@ -65,23 +65,25 @@ def copy_runs(source: Array, starts: Indices, sizes: Indices, target: Array, pla
     There is at least one run, none is empty, and no byte outside the runs is touched.
     """
     longest = sizes.max()
+    if longest == sizes.min() and _take_equal_runs(source, starts, int(longest), target, places):
+        return
     if len(sizes) >= LIMITS.few_runs and longest < LIMITS.long_run_bytes:
         _copy_by_size(source, starts, sizes, target, places)
     else:
         _copy_in_turn(source, starts, sizes, target, places, unlocked=longest >= LIMITS.unlocked_run_bytes)
 
 
-def take_equal_runs(source: Array, starts: Indices, out: Array) -> None:
-    """Fill each row of `out` from a flat array of bytes. One gather does it if all lie a whole number of rows apart."""
-    size = out.shape[1]
+def _take_equal_runs(source: Array, starts: Indices, size: int, target: Array, places: Indices) -> bool:
+    """Copy runs of one size by a single gather. Return False unless they fill the target, and lie whole runs apart."""
+    if len(target) != size * len(starts) or (places[1:] <= places[:-1]).any():
+        return False
     first = starts.item(0) % size
     slots = starts // size
-    if ((starts - slots * size) == first).all():
-        np.ndarray(((len(source) - first) // size, size), np.uint8, source, first).take(slots, 0, out, "clip")
-    elif size < LIMITS.long_run_bytes:
-        out.view(f"V{size}")[:, 0] = _blocks_at_every_byte(source, size)[starts]
-    else:
-        copy_runs(source, starts, np.full_like(starts, size), out.reshape(-1), np.arange(len(starts)) * size)
+    if (starts - slots * size != first).any():
+        return False
+    rows = np.ndarray(((len(source) - first) // size, size), np.uint8, source, first)
+    rows.take(slots, 0, target.reshape(-1, size), "clip")
+    return True
 
 
 def _copy_in_turn(

@@ -11,13 +11,13 @@ from h5convert import storage
 from h5convert.common.words import format_shape
 from h5convert.format.links import Link, LinkedSource, Links, Storing, chunks_table, pieces_table
 from h5convert.format.manifest import Column
-from h5convert.format.read.sources import place_of
+from h5convert.format.origins import place_of
 from h5convert.hdf5.file.chunk_index import grid_of
 from h5convert.hdf5.read.direct import is_direct
 from h5convert.model.boxes import Box, Piece, RowBox, as_rows, as_slice, cells
 from h5convert.model.catalog import Node, Placement, number_leaf
 from h5convert.model.options import Options
-from h5convert.model.structures import ChunkTable, ImageFiles, episodes_of
+from h5convert.model.structures import ChunkAddresses, ImageFiles, episodes_of
 from h5convert.model.syntax import parse_stats
 from h5convert.plan.column_specs import column_spec
 from h5convert.plan.output import Plan, plan_table
@@ -224,4 +224,4 @@ def _link(column: ColumnPlan, pieces: list[Piece], sources: dict[str, int]) -> t
 def _chunk_table(node: Node) -> Piece:
     shape = (math.prod(grid_of(node.shape, node.placement.chunks)), 2)
     leaf = number_leaf(np.dtype(np.int64))
-    return as_rows(Node(node.file, node.path, shape, leaf, Placement("contiguous"), structure=ChunkTable(node)))
+    return as_rows(Node(node.file, node.path, shape, leaf, Placement("contiguous"), structure=ChunkAddresses(node)))

@@ -2,27 +2,27 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common.memory import Array
 from h5convert.common.moments import Accumulator, Moments
 from h5convert.errors import Refused
 from h5convert.execute import progress
 from h5convert.execute.task import rows_of
-from h5convert.format import tiles
-from h5convert.format.arrays import open_array
-from h5convert.format.base import ShardFile
-from h5convert.format.columns import Encoding
-from h5convert.format.read.chunk_reader import ChunkReader
-from h5convert.format.read.columns import ColumnReader
-from h5convert.format.read.decoded import UnreadableRow
-from h5convert.format.read.files import Files
+from h5convert.format.encoding import Encoding
+from h5convert.format.files import Opener
+from h5convert.format.kinds import kind_of
+from h5convert.format.kinds.base import ColumnFiles, UnreadableRow, Values
+from h5convert.format.shards import ShardFile
+from h5convert.format.sparse import SparseRows
+from h5convert.format.statistics import add_blocks
 from h5convert.hdf5.read.reader import Reader
 from h5convert.limits import LIMITS
 from h5convert.plan.tasks import ShardRange
+
+_STEPS_IN_A_BLOCK = 4  # of summing, in one read
 
 ShardMoments = list[list[float]]
 """The members of `Moments` as lists, which the record of an output keeps for each shard."""
@@ -69,26 +69,29 @@ def _source_moments(job: SourceStatsJob) -> ShardMoments:
 
 
 def shard_moments(job: StatsJob | SourceStatsJob) -> ShardMoments:
+    """Sum the values of one shard."""
     if isinstance(job, SourceStatsJob):
         return _source_moments(job)
-    files = Files()
-    parts = {part: open_array(spec, [job.files[part]], files) for part, spec in job.encoding.parts.items()}
+    kind = kind_of(job.encoding).open(ColumnFiles([job.rows], [job.files], Opener.of_shards([job.files])))
     width = 1 if job.axis is None else job.encoding.shape[job.axis] or 0
-    accumulator = Accumulator(job.axis, width, exact=_is_like_images(job, width))
-    if job.encoding.image or job.encoding.tile:
-        for block in _decoded_blocks(job):
-            accumulator.add(block)
-        progress.count(job.files["values"].size)
-    elif job.encoding.element == "sparse":
-        _add_sparse(accumulator, job, parts)
-    elif job.axis is None or job.encoding.dense:
-        for block in _blocks(parts["values"], job.files["values"].rows, LIMITS.summed_values):
-            accumulator.add(block)
-            _count_progress(job, block)
-    else:
-        for block in _ragged_blocks(job, job.axis, parts):
-            accumulator.add(block)
-            _count_progress(job, block)
+    stored_values = job.files["values"].rows * math.prod(kind.parts["values"].shape)
+    row_values = max(1, stored_values // job.rows, math.prod(job.encoding.fixed_shape) * job.encoding.uniform)
+
+    def blocks() -> Iterator[Values | SparseRows]:
+        step = max(1, _STEPS_IN_A_BLOCK * LIMITS.summed_values // row_values)
+        for start in range(0, job.rows, step):
+            rows = np.arange(start, min(start + step, job.rows))
+            yield from kind.value_blocks(rows, job.axis)
+            progress.count(job.nbytes * len(rows) // job.rows)
+
+    # Exact sums pay for images. Tables are summed faster as floats.
+    accumulator = Accumulator(job.axis, width, exact=row_values > width)
+    try:
+        add_blocks([accumulator], blocks(), job.axis, "")
+    except UnreadableRow as error:
+        raise Refused(
+            f"--stats met an image that {error.cause}. Reading it, as `h5convert show` does, names its source."
+        ) from None
     return [member.tolist() for member in accumulator.moments()]
 
 
@@ -105,82 +108,3 @@ def _strict_json(value: float | list[float]) -> Any:
     if isinstance(value, list):
         return [_strict_json(number) for number in value]
     return value if math.isfinite(value) else json.dumps(value)
-
-
-def _is_like_images(job: StatsJob, width: int) -> bool:
-    """Whether exact sums pay. Tables are summed faster as floats."""
-    if job.encoding.image or job.encoding.tile:
-        return True
-    return math.prod(job.encoding.parts["values"].shape) > width
-
-
-def _count_progress(job: StatsJob, block: Array) -> None:
-    """In bytes of the file of values, which may be compressed."""
-    file = job.files["values"]
-    uncompressed = file.rows * job.encoding.parts["values"].row_bytes
-    progress.count(file.size * block.nbytes // max(1, uncompressed))
-
-
-def _blocks(array: ChunkReader, rows: int, block_values: int) -> Iterator[Array]:
-    step = max(1, block_values // max(1, math.prod(array.spec.shape)))
-    for start in range(0, rows, step):
-        yield array.read(start, min(start + step, rows))
-
-
-def _decoded_blocks(job: StatsJob) -> Iterator[Array]:
-    """Blocks of one sample each. A tiled one comes in slabs, each whole along the axis of the statistics."""
-    reader = ColumnReader(job.encoding, [job.rows], [job.files], Files())
-    for row, shape in enumerate(reader.shapes(np.arange(job.rows)).tolist()):
-        unit = [
-            size if axis == job.axis else length
-            for axis, (size, length) in enumerate(zip(shape, job.encoding.tile or shape, strict=True))
-        ]
-        for slab in tiles.slabs(shape, unit, LIMITS.summed_values):
-            try:
-                yield reader.take_slab(row, slab)[None]
-            except UnreadableRow as error:
-                raise Refused(
-                    f"--stats met an image that {error.cause}. Reading it, as `h5convert show` does, names its source."
-                ) from None
-
-
-def _add_sparse(accumulator: Accumulator, job: StatsJob, parts: Mapping[str, ChunkReader]) -> None:
-    columns = job.encoding.shape[0] or 0
-    stored = job.files["values"].rows
-    block_values = max(LIMITS.summed_values, columns)  # each block costs a pass over all columns
-    value_blocks = _blocks(parts["values"], stored, block_values)
-    index_blocks = _blocks(parts["indices"], stored, block_values)
-    for values, indices in zip(value_blocks, index_blocks, strict=True):
-        accumulator.add_sparse(values, indices)
-        _count_progress(job, values)
-    accumulator.add_zeros(job.files["offsets"].rows - 1, columns)
-
-
-def _ragged_blocks(job: StatsJob, axis: int, parts: Mapping[str, ChunkReader]) -> Iterator[Array]:
-    """Blocks with `axis` in its place. Small samples are joined, which is quicker."""
-    waiting: list[Array] = []
-    waiting_values = 0
-    for sample in _ragged_samples(job, parts):
-        waiting.append(sample.swapaxes(0, axis).reshape(sample.shape[axis], -1))
-        waiting_values += sample.size
-        if waiting_values >= LIMITS.summed_values:
-            yield _joined(waiting, axis)
-            waiting = []
-            waiting_values = 0
-    if waiting:
-        yield _joined(waiting, axis)
-
-
-def _joined(by_index: list[Array], axis: int) -> Array:
-    """A block of one sample, whose `axis` is the first axis of these arrays."""
-    joined = np.concatenate(by_index, axis=1)
-    return joined.reshape((1,) * (1 + axis) + joined.shape)
-
-
-def _ragged_samples(job: StatsJob, parts: Mapping[str, ChunkReader]) -> Iterator[Array]:
-    """Those that are not empty. A row of the index is a sample's first value, and then its shape."""
-    for index in _blocks(parts["index"], job.files["index"].rows, LIMITS.summed_values):
-        for first, *shape in index.tolist():
-            size = math.prod(shape)
-            if size:
-                yield parts["values"].read(first, first + size).reshape(shape)

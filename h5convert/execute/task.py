@@ -10,8 +10,10 @@ from h5convert import storage
 from h5convert.errors import Refused
 from h5convert.execute.workers import InputStamps
 from h5convert.execute.writer import Destination, Shards, write_shards
-from h5convert.format.base import ParallelMap, in_turn
-from h5convert.hdf5.read.blocks import Block, blocks, large_rows
+from h5convert.format.kinds import kind_of
+from h5convert.format.kinds.base import Block
+from h5convert.format.shards import ParallelMap, in_turn
+from h5convert.hdf5.read.blocks import blocks, large_rows
 from h5convert.hdf5.read.reader import Reader
 from h5convert.model.boxes import Piece
 from h5convert.output.fingerprints import check_unchanged
@@ -69,7 +71,7 @@ def rows_of(shards: ShardRange, reader: Reader, scratch: str | None) -> Iterator
     reader.will_read(_cut(piece, start, stop) for piece, start, stop in _parts(shards))
     for piece, start, stop in _parts(shards):
         dtype = shards.encoding.dtype
-        in_slabs = large_rows(reader, piece, dtype, start, stop) if shards.encoding.tile else None
+        in_slabs = large_rows(reader, piece, dtype, start, stop) if kind_of(shards.encoding).slab_unit else None
         for block in in_slabs or blocks(reader, piece, dtype, start, stop, scratch):
             yield piece, block
             del block  # so that its memory serves the next

@@ -11,6 +11,7 @@ from h5convert.errors import Failed, H5ConvertError, Refused, listing
 from h5convert.events import Listener
 from h5convert.execute import progress
 from h5convert.execute.progress import Meter
+from h5convert.limits import LIMITS
 from h5convert.output.fingerprints import Stamps
 from h5convert.output.workspace import Workspace
 from h5convert.plan.shards import ColumnPlan
@@ -132,7 +133,7 @@ class Workers:
     def _finished(self, running: Running[R]) -> Iterator[tuple[int, R]]:
         done: set[futures.Future[list[R]]] = set()
         while not done:
-            done = futures.wait(running, progress.REPORT_SECONDS, futures.FIRST_COMPLETED).done
+            done = futures.wait(running, LIMITS.progress_report, futures.FIRST_COMPLETED).done
             self._collect_progress()
             if not done:
                 self.watch()

@@ -3,17 +3,16 @@
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from h5convert.common.digests import digest
 from h5convert.errors import Failed
 from h5convert.execute import progress
-from h5convert.format.arrays import shard_writer
-from h5convert.format.base import ParallelMap, ShardWriter, in_turn
 from h5convert.format.block_checksums import SUFFIX
-from h5convert.format.columns import Encoding
-from h5convert.format.packer import Packer
-from h5convert.hdf5.read.blocks import Block
+from h5convert.format.encoding import Encoding
+from h5convert.format.kinds import kind_of
+from h5convert.format.kinds.base import Block, ShardSoFar
+from h5convert.format.shards import ParallelMap, ShardWriter, in_turn, shard_writer
 from h5convert.output.staging import Finished, Receipt, files_of
 from h5convert.output.workspace import Workspace
 
@@ -51,7 +50,7 @@ def write_shards(
 
     `vouch` is called before a shard gets its receipt, and raises if the rows can no longer be trusted.
     """
-    encoding = shards.encoding
+    kind = kind_of(shards.encoding)
     coming = zip(shards.keys, pairwise(shards.cuts), strict=True)
     row = shards.cuts[0]
     writers: dict[str, ShardWriter] = {}  # of the parts of the open shard, which have temporary names
@@ -60,24 +59,22 @@ def write_shards(
             while len(block):
                 if not writers:
                     key, (start, stop) = next(coming)
-                    packer = Packer(encoding, parallel_map)
-                    for part, spec in encoding.parts.items():
-                        rows = stop - start if encoding.dense or part == "index" else None
+                    shard = ShardSoFar(parallel_map)
+                    for part, spec in kind.parts.items():
                         path = destination.workspace.staging.temporary_path()
-                        writers[part] = shard_writer(path, spec, rows, parallel_map)
+                        writers[part] = shard_writer(path, spec, kind.part_rows(part, stop - start), parallel_map)
 
                 taken = min(len(block), stop - row)
-                for part, values in packer.pack(block[:taken]):
+                for part, values in kind.pack(block[:taken], shard):
                     writers[part].append(values)
                     del values  # so that its memory serves the next block
                 block = block[taken:]
                 row += taken
+                shard.rows += taken
 
                 if row == stop:
                     vouch()
-                    receipt: Receipt = {"rows": stop - start, "files": {}}
-                    if encoding.image:
-                        receipt["images"] = packer.image_facts()
+                    receipt = cast(Receipt, {"rows": stop - start, "files": {}, **shard.facts})
                     finished[key] = _stage(key, receipt, writers, destination)
                     writers = {}
                 progress.count(int(taken * shards.row_bytes))

@@ -9,7 +9,7 @@ from h5convert.execute import statistics as stats
 from h5convert.execute.task import WriteJob, run_job
 from h5convert.execute.workers import Context, InputStamps, Step
 from h5convert.execute.writer import Destination
-from h5convert.format.base import ShardFile
+from h5convert.format.shards import ShardFile
 from h5convert.limits import LIMITS
 from h5convert.output.reconcile import PlannedOutput, ShardInventory, claim_places, keys_to_keep
 from h5convert.output.record import Moments
@@ -125,9 +125,7 @@ def statistics(
         labels[name] = []
         in_sources = {rows.keys[0]: rows for rows in linked.get(name, ())}
         for key in [rows.keys[0] for rows in linked.get(name, ())] or planned_output.keys[column.folder]:
-            label = f"{key} {axis}"
-            if image := column.encoding.image:  # other shards have a say in how its files are decoded
-                label += f" {column.encoding.shape[-1]} {image.axes} {image.bgr}"
+            label = f"{key} {axis}{column.kind.decoding}"
             labels[name].append(label)
             if label in known and key not in rewritten:
                 moments[label] = known[label]

@@ -1,39 +1,171 @@
-"""Writes one shard of a plain array, and opens all its shards for reading, in whichever format it has."""
+"""Reads a plain array, whose rows lie end to end in npy or Zarr shards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
-from h5convert.format import npy, zarr
-from h5convert.format.base import ArraySpec, ParallelMap, ShardFile, ShardWriter, in_turn
+from h5convert.common.memory import Allocator, Array, Indices, Lru, as_uint8
+from h5convert.common.runs import ceil_divide, groups, offsets_of
+from h5convert.format.chunks import ChunkBox, ChunkEntries, ChunkRuns, ChunkTable, Decode, PlainTable
 from h5convert.format.codecs import UNCOMPRESSED, codec
-from h5convert.format.read.chunk_reader import ChunkReader
-from h5convert.format.read.chunks import EncodedChunks, PlainChunks
-from h5convert.format.read.files import Files
-from h5convert.storage.new_file import NewFile
+from h5convert.format.files import ByteRanges, FileSet, Opener
+from h5convert.format.shards import ArraySpec, ShardFile, npy_header, read_zarr_index
+from h5convert.storage.maps import PAGE_BYTES
+
+_INDEX_BYTES = 64 << 20  # of the indexes of Zarr shards that one array keeps: enough for 4 million chunks
+_SHORT_RUN_BYTES = 1 << 16  # below this mean, copying runs twice costs less than reading each by itself
 
 
-def shard_writer(path: str, spec: ArraySpec, rows: int | None, parallel_map: ParallelMap = in_turn) -> ShardWriter:
-    """A writer for one shard of `rows` rows, or of as many as come, in a new local file."""
-    if spec.format == "npy":
-        return npy.NpyWriter(NewFile.create(path), spec, rows or 0)
-    return zarr.ZarrWriter(NewFile.create(path), spec, parallel_map)
+class ZarrTable(ChunkTable):
+    """The compressed chunks of some Zarr shards. A shard's index is read when one of its chunks is first needed."""
+
+    def __init__(self, files: FileSet, spec: ArraySpec) -> None:
+        super().__init__(files)
+        self.chunk_bytes = spec.chunk_bytes
+        counts = [ceil_divide(file.rows, spec.chunk_rows) for file in files.files]
+        self.first_chunks = offsets_of(np.array(counts, np.int64))  # of each shard, and then their number
+        self._spec = spec
+        self._indexes: Lru[Indices] = Lru(_INDEX_BYTES)
+
+    def locate(self, chunks: Indices) -> ChunkEntries:
+        shards = self.first_chunks[1:].searchsorted(chunks, "right")
+        slots = chunks - self.first_chunks[shards]
+        found = np.empty((len(chunks), 2), np.int64)
+        for shard, members in groups(shards):
+            found[members] = self._index(shard)[slots[members]]
+        return ChunkEntries(shards, found[:, 0], found[:, 1], np.full_like(chunks, self.chunk_bytes), 0 * chunks)
+
+    def decoder(self, number: int) -> Decode:
+        return codec(str(self._spec.codec), self._spec.dtype.itemsize).decode
+
+    def _index(self, shard: int) -> Indices:
+        index = self._indexes.get(shard)
+        if index is None:
+            read = partial(read_zarr_index, self._spec, self.files.files[shard], partial(self.files.read, shard))
+            index = self.files.retrying(shard, "has a damaged index", read)
+            self._indexes.put(shard, index, index.nbytes)
+        return index
 
 
-def open_array(spec: ArraySpec, shards: Sequence[ShardFile], files: Files) -> ChunkReader:
-    """The rows of these shards, end to end. No file is opened until a row of it is read."""
-    if spec.format == "npy":
-        return ChunkReader(PlainChunks(spec, shards, files, partial(npy.header, spec)))
-    if spec.codec == UNCOMPRESSED:  # the rows lie as in an npy file that has no header
-        return ChunkReader(PlainChunks(spec, shards, files, lambda rows: b""))
-    decode = codec(str(spec.codec), spec.dtype.itemsize).decode
-    mapped = None if files.is_cached else open_bytes(shards, files).mapped_views
-    return ChunkReader(EncodedChunks(spec, shards, files, partial(zarr.read_index, spec), decode, mapped))
+class StoredArray:
+    """The rows of an array's shards, numbered end to end. No file is opened until one of its rows is read.
 
+    Callers check that the rows exist. Every result is a copy. A run of rows is given by its first row and its length:
+    it may be empty, and it never crosses into another shard.
+    """
 
-def open_bytes(shards: Sequence[ShardFile], files: Files, run_bytes: int = 1) -> ChunkReader:
-    """Whole files as one array of bytes. `run_bytes` is the size of the runs to be taken, if they have one."""
-    spec = ArraySpec("", None, np.dtype(np.uint8), (), 1, None)
-    whole = [shard._replace(rows=shard.size) for shard in shards]
-    return ChunkReader(PlainChunks(spec, whole, files, lambda rows: b"", run_bytes))
+    def __init__(self, spec: ArraySpec, shards: Sequence[ShardFile], opener: Opener, of_tiles: bool = False) -> None:
+        self.spec = spec
+        self._tile = spec.shape if of_tiles else None
+        self.lengths = np.array([shard.rows for shard in shards], np.int64)  # of each shard
+        self.starts = offsets_of(self.lengths)  # the first row of each shard, and then the number of rows
+        self._slots: Array | None = None
+        self._table: ChunkTable
+        if of_tiles or (spec.format == "zarr" and spec.codec != UNCOMPRESSED):
+            self.files = FileSet(shards, opener, PAGE_BYTES)
+            self._table = table = ZarrTable(self.files, spec)
+            self._first_chunks = table.first_chunks
+            return
+
+        # Uncompressed Zarr has its rows as an npy file does, only without the header.
+        def header_of(shard: ShardFile) -> bytes:
+            return npy_header(spec, shard.rows) if spec.format == "npy" else b""
+
+        self.files = FileSet(shards, opener, spec.row_bytes, header_of)
+        header_bytes = len(header_of(shards[0])) if shards else 0
+        if (is_short := self.files.sizes < header_bytes + self.lengths * spec.row_bytes).any():
+            raise self.files.damaged(int(is_short.argmax()), "is too short for the rows that the manifest gives it")
+        self._first_chunks = np.arange(len(shards))
+        self._table = PlainTable(self.files, self._first_chunks, np.full(len(shards), header_bytes))
+        if self.files.memory is not None and spec.row_bytes:
+            # All mapped rows lie a whole number of rows apart. Row r of shard k is `_slots[r + _shifts[k]]`.
+            values = self.files.memory[header_bytes:]
+            self._slots = np.ndarray((len(values) // spec.row_bytes, *spec.shape), spec.dtype, values)
+            self._shifts = self.files.bases // spec.row_bytes - self.starts
+
+    def shard_of(self, rows: Indices) -> Indices:
+        """Return the number of the shard that holds each row."""
+        if self.spec.shard_rows:
+            return rows // self.spec.shard_rows
+        return self.starts[1:].searchsorted(rows, "right")
+
+    def take(self, rows: Indices, allocate: Allocator = np.empty) -> Array:
+        """Read these rows, in this order."""
+        out = allocate((len(rows), *self.spec.shape), self.spec.dtype)
+        if not out.size:
+            return out
+        shards = self.shard_of(rows)
+        if self._slots is None or not self.files.are_mapped(shards):
+            self.read_into(rows, np.ones_like(rows), out, np.arange(len(rows)))
+            return out
+        # One gather from the maps, with no arithmetic in bytes. Most batches of most training jobs go this way.
+        watch = self.files.before_batch(lambda: self.ranges(rows, np.ones_like(rows)))
+        slots = self._shifts.take(shards)
+        slots += rows
+        self._slots.take(slots, axis=0, out=out, mode="clip")  # "raise" would copy the result twice
+        self.files.after_batch(watch, len(rows))
+        return out
+
+    def read(self, start: int, stop: int) -> Array:
+        """Read the rows from `start` to `stop`, across any number of shards."""
+        out = np.empty((stop - start, *self.spec.shape), self.spec.dtype)
+        row = start
+        while row < stop:
+            end = min(stop, self.starts.item(self.starts.searchsorted(row, "right")))
+            self.read_into(np.array([row]), np.array([end - row]), out, np.array([row - start]))
+            row = end
+        return out
+
+    def read_into(self, firsts: Indices, lengths: Indices, out: Array, places: Indices) -> None:
+        """Copy each run into a contiguous array, starting at the row of that array which `places` gives."""
+        if out.size:
+            runs, filled = self._runs(firsts, lengths)
+            self._table.read_runs(runs, as_uint8(out), places[filled] * self.spec.row_bytes)
+
+    def read_end_to_end(self, firsts: Indices, lengths: Indices) -> Array:
+        """Read runs into one array."""
+        bounds = offsets_of(lengths)
+        out = np.empty((bounds[-1], *self.spec.shape), self.spec.dtype)
+        self.read_into(firsts, lengths, out, bounds[:-1])
+        return out
+
+    def read_each(self, firsts: Indices, lengths: Indices) -> list[Array]:
+        """Read each run into an array of its own, so that keeping one does not keep the others."""
+        if lengths.sum() * self.spec.row_bytes <= _SHORT_RUN_BYTES * len(firsts):
+            joined = self.read_end_to_end(firsts, lengths)
+            return [joined[start:stop].copy() for start, stop in pairwise(offsets_of(lengths).tolist())]
+        # In the order of the files, so that each chunk is decoded once.
+        arrays = {k: self.read(firsts.item(k), firsts.item(k) + lengths.item(k)) for k in np.argsort(firsts).tolist()}
+        return [arrays[k] for k in range(len(firsts))]
+
+    def read_boxes(self, firsts: Indices, shapes: Indices, corners: Indices, outs: Iterable[Array]) -> None:
+        """Fill each of `outs` with the box at a corner of an array that has some shape, and starts at some row.
+
+        The values of that array follow one another in C order. In an array `of_tiles`, each row is one of its tiles.
+        """
+        shards = np.minimum(self.shard_of(firsts), len(self.lengths) - 1)  # an empty array may lie behind the last
+        chunks, rows = self._first_chunks[shards], firsts - self.starts[shards]
+        chunks, starts = (chunks + rows, 0 * rows) if self._tile else (chunks, rows * self.spec.row_bytes)
+        described = zip(chunks.tolist(), starts.tolist(), shapes.tolist(), corners.tolist(), outs, strict=True)
+        self._table.read_boxes(
+            ChunkBox(chunk, start, shape, self._tile, self.spec.dtype, corner, out)
+            for chunk, start, shape, corner, out in described
+        )
+
+    def ranges(self, firsts: Indices, lengths: Indices) -> ByteRanges:
+        """Return the bytes of the files that hold these runs."""
+        return self._table.ranges(self._runs(firsts, lengths)[0])
+
+    def prefetch(self, firsts: Indices, lengths: Indices) -> None:
+        """Have these runs downloaded into the cache, in the background."""
+        self.files.prefetch(self.ranges(firsts, lengths))
+
+    def _runs(self, firsts: Indices, lengths: Indices) -> tuple[ChunkRuns, Array | slice]:
+        """Return the runs that are not empty as bytes of chunks, and an index that picks them from all."""
+        sizes = lengths * self.spec.row_bytes
+        filled = slice(None) if sizes.all() else sizes > 0
+        shards = self.shard_of(firsts[filled])
+        starts = (firsts[filled] - self.starts[shards]) * self.spec.row_bytes
+        return ChunkRuns(self._first_chunks[shards], starts, sizes[filled]), filled

@@ -41,7 +41,7 @@ class Filter(NamedTuple):
         return re.split(r"[; ]", self.name)[0] or str(self.id)
 
 
-class Doubtful(Exception):
+class Doubtful(ValueError):
     """A chunk about which HDF5 has to decide."""
 
 

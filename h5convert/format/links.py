@@ -1,5 +1,6 @@
 """Linked columns, whose values stay in the HDF5 sources. Two tables say where. docs/format.md specifies them."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from h5convert.common.memory import Indices
 from h5convert.format.filters import Filter
 
 LINKS = "links/"  # how the names of those tables begin
-_SCALARS = 8  # the members of `Pieces` that have one number for each piece
+_SCALARS = 8  # the members of `LinkedPieces` that have one number for each piece
 SKIPPED_SHIFT = 32  # in the table of chunks, a chunk's stored size and the filters that it skipped share a number
 
 
@@ -19,7 +20,8 @@ class Storing(NamedTuple):
     filters: tuple[Filter, ...]
 
 
-class Link(NamedTuple):
+@dataclass(frozen=True)
+class Link:
     """What the manifest has of a linked column."""
 
     storings: list[Storing]
@@ -35,7 +37,8 @@ class LinkedSource(NamedTuple):
     version: int | str
 
 
-class Links(NamedTuple):
+@dataclass(frozen=True)
+class Links:
     """What the manifest has of an output that was made with `--link`."""
 
     folder: str  # that the sources have in common: from the output, unless only one of the two is local
@@ -44,7 +47,7 @@ class Links(NamedTuple):
     copied: dict[str, str]  # for each field that is not linked, why
 
 
-class Pieces(NamedTuple):
+class LinkedPieces(NamedTuple):
     """The table of pieces, by column. A piece is consecutive rows from one dataset.
 
     Row r is the box at `starts`, moved by `r // fold * step` along `axis`, and by `r % fold` along `fold_axis`. All
@@ -67,10 +70,10 @@ class Pieces(NamedTuple):
     row_shapes: Indices  # the lengths again, as a row has them: with other axes of length 1, and on `row_rank` axes
 
     @staticmethod
-    def of_table(table: Indices, row_rank: int) -> "Pieces":
+    def of_table(table: Indices, row_rank: int) -> "LinkedPieces":
         end = table.shape[1] - row_rank
         by_axis = np.split(table[:, _SCALARS:end], 4, axis=1)
-        return Pieces._make([*table[:, :_SCALARS].T.copy(), *by_axis, table[:, end:]])
+        return LinkedPieces._make([*table[:, :_SCALARS].T.copy(), *by_axis, table[:, end:]])
 
 
 def pieces_table(folder: str) -> str:

@@ -1,5 +1,6 @@
 """The contract between writer and reader, and its JSON. docs/format.md specifies it."""
 
+import dataclasses
 import json
 import math
 import os
@@ -7,18 +8,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
+import msgspec
 import numpy as np
 
 from h5convert import storage as storages
 from h5convert.common.digests import digest
 from h5convert.errors import Damaged
-from h5convert.format.base import FileRecord, ShardFile
-from h5convert.format.columns import Encoding, ImageCoding
-from h5convert.format.features import format_version, refuse_if_newer
-from h5convert.format.filters import Filter
-from h5convert.format.formats import FORMATS, zarr_array_name
-from h5convert.format.links import Link, LinkedSource, Links, Storing
-from h5convert.format.names import MANIFEST, WORK, is_inside
+from h5convert.format.encoding import Encoding
+from h5convert.format.kinds import kind_of
+from h5convert.format.kinds.base import Kind
+from h5convert.format.links import Link, Links
+from h5convert.format.names import (
+    FEATURES,
+    FORMATS,
+    MANIFEST,
+    WORK,
+    format_version,
+    is_inside,
+    refuse_if_newer,
+    zarr_array_name,
+)
+from h5convert.format.shards import FileRecord, ShardFile
 from h5convert.storage.base import Storage
 from h5convert.storage.signature import has_signature
 
@@ -27,6 +37,12 @@ Json = dict[str, Any]
 SOURCE_INDEX = "source_index"  # the table of a shuffled output: each sample's place before the shuffle
 SPLITS = "splits"  # the table with the split of each root, as its position in `Manifest.splits`
 _REMEDY = "Run `h5convert convert` again to rewrite it."
+
+
+_IMPLIED = {"id", "linked"}  # members that follow from the others
+# Keys that came after the first release. Each is written only where it differs from its default.
+_LATER_KEYS = {"image", "tile", "decoded_values", "worst_psnr", "link", "links", "filtered", "splits", "split_keys"}
+
 
 Per = Literal["sample", "segment", "root", "row"]
 """What a column has one row for. A root is a match of `--root`; "row" is a row of a side array or a table."""
@@ -39,7 +55,7 @@ class Shard(TypedDict):
 
 @dataclass(frozen=True)
 class Column:
-    """Rows of one type, cut into shards."""
+    """Rows of one type, cut into shards: a field, a side array or one of the output's own tables."""
 
     folder: str
     per: Per
@@ -52,48 +68,64 @@ class Column:
     worst_psnr: float | None = None  # in dB, of images that we encoded with a loss
     link: Link | None = None
 
+    def __post_init__(self) -> None:
+        if self.link and not self.encoding.linked:  # the JSON says so only once
+            object.__setattr__(self, "encoding", replace(self.encoding, linked=True))
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.encoding)
+
+    @property
+    def undecoded(self) -> "Column":
+        """This column with its images as the bytes of their files."""
+        encoding = self.kind.undecoded
+        return self if encoding == self.encoding else replace(self, encoding=encoding, decoded_values=None)
+
     def stored_values(self) -> int:
-        """How many single values its shards hold."""
+        """Return how many single values its shards hold."""
         rows = sum(shard["files"]["values"]["rows"] for shard in self.shards)
-        return rows * math.prod(self.encoding.parts["values"].shape)
+        return rows * math.prod(self.kind.parts["values"].shape)
 
     def row_bytes(self) -> int:
-        """The mean size of a row's values, uncompressed."""
+        """Return the mean size of a row's values, uncompressed. Of a sparse row, only the stored ones count."""
         encoding = self.encoding
-        if self.link and not encoding.image:
+        if self.link and self.decoded_values is None:
             return self.link.nbytes // max(1, self.rows)
         if encoding.uniform:
             values = self.rows * math.prod(encoding.fixed_shape)
         else:
             values = self.decoded_values or self.stored_values()
-        return values * np.dtype(encoding.dtype).itemsize // max(1, self.rows)
+        return values * self.kind.dtype.itemsize // max(1, self.rows)
 
-    @property
-    def undecoded(self) -> "Column":
-        """An image column as the bytes of its files. Any other is itself."""
-        return replace(self, encoding=self.encoding.undecoded, decoded_values=None) if self.encoding.image else self
+    def sample_bytes(self) -> int:
+        """Return about how much memory a row takes once it has been read."""
+        shape = self.kind.field.stacked_shape
+        return self.row_bytes() if shape is None else math.prod(shape) * self.kind.dtype.itemsize
 
     def shard_files(self, location: str, number: int) -> dict[str, ShardFile]:
-        """The file of each part of one shard, in the output at this location."""
+        """Return the file of each part of one shard, in the output at this location."""
         files = {}
-        for part in self.encoding.parts:
+        for part in self.kind.parts:
             record = self.shards[number]["files"][part]
             path = f"{location.rstrip('/')}/{self.path(part, number)}"
             files[part] = ShardFile(path, record["rows"], record["bytes"], record["xxh3"])
         return files
 
     def array_folder(self, part: str, number: int) -> str:
-        """The Zarr array that holds this part of a shard."""
-        return zarr_array_name(self.folder, part, number, self.encoding.is_one_array)
+        """Return the name of the Zarr array that holds a part of a shard."""
+        return zarr_array_name(self.folder, part, number, self.kind.is_one_array)
 
     def path(self, part: str, number: int) -> str:
-        """The file that holds this part of a shard, below the output."""
-        rank = len(self.encoding.parts[part].shape)
-        return FORMATS[self.encoding.format].shard_name(self.folder, part, number, self.encoding.is_one_array, rank)
+        """Return the name of the file that holds a part of a shard, below the output."""
+        kind = self.kind
+        rank = len(kind.parts[part].shape)
+        return FORMATS[self.encoding.format].shard_name(self.folder, part, number, kind.is_one_array, rank)
 
     def files(self) -> Iterator[tuple[str, FileRecord]]:
+        """Yield the name and the record of each of its files."""
         for number, shard in enumerate(self.shards):
-            for part in self.encoding.parts:
+            for part in self.kind.parts:
                 yield self.path(part, number), shard["files"][part]
 
 
@@ -106,7 +138,7 @@ class SideArray:
     spans: Column | None = None  # for each root: its column (-1 if it has none), first row, rank and shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """All that a reader has to know about an output."""
 
@@ -114,12 +146,12 @@ class Manifest:
     samples: int
     segments: int
     sources: int
-    options: dict[str, Any]
-    attrs: dict[str, Any]
+    options: dict[str, Any] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
     fields: dict[str, Column]
-    arrays: dict[str, SideArray]
+    arrays: dict[str, SideArray] = field(default_factory=dict)
     tables: dict[str, Column]
-    skipped: list[dict[str, str]]
+    skipped: list[dict[str, str]] = field(default_factory=list)
     stats: dict[str, dict[str, Any]] = field(default_factory=dict)
     metadata: dict[str, FileRecord] = field(default_factory=dict)  # the zarr.json files
     id: str = ""
@@ -145,24 +177,19 @@ class Manifest:
     @property
     def features(self) -> list[str]:
         """What a reader must know beyond the plain format."""
-        encodings = [column.encoding for column in self.columns()]
-        needs = {
-            "shuffled": SOURCE_INDEX in self.tables,
-            "sparse": any(each.sparse for each in encodings),
-            "images": any(each.image for each in encodings),
-            "tiles": any(each.tile for each in encodings),
-            "linked": any(each.linked for each in encodings),
-            "splits": bool(self.splits),
-        }
-        return [feature for feature, is_needed in needs.items() if is_needed]
+        needed = {feature for column in self.columns() for feature in column.kind.features}
+        needed |= {"shuffled"} if SOURCE_INDEX in self.tables else set()
+        needed |= {"splits"} if self.splits else set()
+        return [feature for feature in FEATURES if feature in needed]
 
     @property
     def format_version(self) -> int:
         return format_version(self.features)
 
     def dumps(self) -> str:
-        """The text of manifest.json. Its last key is the hash of all before it."""
-        body = _compact(_manifest_to_json(self))
+        """Return the text of manifest.json. Its last key is the hash of all that comes before."""
+        head = {"format_version": self.format_version} | ({"features": self.features} if self.features else {})
+        body = _compact(head | _members(self))
         return f'{body[:-1]},"id":"{digest(body)}"}}\n'
 
 
@@ -178,20 +205,35 @@ def load(out: str, storage: Storage | None = None) -> Manifest:
         raise Damaged(f"{location}: the manifest cannot be read: {error.strerror or error}.") from None
     try:
         return _checked(json.loads(text), location)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, msgspec.ValidationError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise Damaged(f"{location}: the manifest is damaged: {cause}. {_REMEDY}") from None
 
 
 def _checked(content: Json, location: str) -> Manifest:
     refuse_if_newer(content, location)
-    manifest = _manifest_from_json(content)
+    manifest = msgspec.convert(content, Manifest)
+    for column in manifest.columns():
+        _check_column(column)
     for name in (*(column.folder for column in manifest.columns()), *manifest.metadata):
         if not is_inside(name):
             raise Damaged(f"{location}: {name!r} points outside the output. {_REMEDY}")
     if content.pop("id") != digest(_compact(content)):
         raise ValueError("its content does not match its id")
     return replace(manifest, stats={name: each for name, each in manifest.stats.items() if _add_up(manifest, name)})
+
+
+def _check_column(column: Column) -> None:
+    if column.encoding.format not in FORMATS:
+        raise ValueError(f"{column.encoding.format!r} is not a format")
+    for dtype in (column.encoding.dtype, *(storing.dtype for storing in (column.link.storings if column.link else ()))):
+        if np.dtype(dtype).kind not in "biufcmM":  # an object dtype would make pointers of stored bytes
+            raise ValueError(f"{dtype!r} is not a plain dtype")
+    parts = column.kind.parts
+    if any(shard["files"].keys() != parts.keys() for shard in column.shards):
+        raise ValueError(f"a shard of {column.folder!r} lacks a part")
+    if parts and sum(shard["rows"] for shard in column.shards) != column.rows:
+        raise ValueError(f"the shards of {column.folder!r} do not add up to its rows")
 
 
 def _add_up(manifest: Manifest, name: str) -> bool:
@@ -215,153 +257,15 @@ def _why_absent(out: str, storage: Storage) -> str:
     return f"{cause}. Give the folder that `h5convert convert SRC -o OUT` wrote."
 
 
-def _compact(content: Json) -> str:
-    return json.dumps(content, separators=(",", ":"), allow_nan=False)
-
-
 # A key that is added later needs a default when it is read, and is written only where it differs from that.
 
 
-def _manifest_to_json(manifest: Manifest) -> Json:
-    head: Json = {"format_version": manifest.format_version}
-    if manifest.features:
-        head["features"] = manifest.features
-    return head | {
-        "format": manifest.format,
-        "samples": manifest.samples,
-        "segments": manifest.segments,
-        "sources": manifest.sources,
-        "options": manifest.options,
-        "attrs": manifest.attrs,
-        "fields": {name: _column_to_json(column) for name, column in manifest.fields.items()},
-        "arrays": {name: _array_to_json(array) for name, array in manifest.arrays.items()},
-        "tables": {name: _column_to_json(column) for name, column in manifest.tables.items()},
-        "skipped": manifest.skipped,
-        "stats": manifest.stats,
-        "metadata": manifest.metadata,
-        **_given(links=manifest.links and manifest.links._asdict(), filtered=manifest.filtered or None),
-        **_given(splits=manifest.splits or None, split_keys=manifest.split_keys or None),
-    }
+def _compact(content: Json) -> str:
+    return json.dumps(content, separators=(",", ":"), allow_nan=False, default=_members)
 
 
-def _manifest_from_json(content: Json) -> Manifest:
-    return Manifest(
-        format=content["format"],
-        samples=content["samples"],
-        segments=content["segments"],
-        sources=content["sources"],
-        options=content.get("options", {}),
-        attrs=content.get("attrs", {}),
-        fields={name: _column_from_json(column) for name, column in content["fields"].items()},
-        arrays={name: _array_from_json(array) for name, array in content.get("arrays", {}).items()},
-        tables={name: _column_from_json(column) for name, column in content["tables"].items()},
-        skipped=content.get("skipped", []),
-        stats=content.get("stats", {}),
-        metadata=content.get("metadata", {}),
-        id=content["id"],
-        filtered=content.get("filtered", 0),
-        splits=content.get("splits", {}),
-        split_keys=content.get("split_keys", {}),
-        links=_links_from_json(content["links"]) if "links" in content else None,
-    )
-
-
-def _links_from_json(content: Json) -> Links:
-    sources = [LinkedSource(*source) for source in content["sources"]]
-    return Links(content["folder"], content["place"], sources, content["copied"])
-
-
-def _link_from_json(content: Json) -> Link:
-    storings = [Storing(dtype, tuple(Filter(*each) for each in filters)) for dtype, filters in content["storings"]]
-    for storing in storings:
-        _check_plain(storing.dtype)
-    return Link(storings, content["nbytes"])
-
-
-def _check_plain(dtype: str) -> None:
-    if np.dtype(dtype).kind not in "biufcmM":  # an object dtype would make pointers of stored bytes
-        raise ValueError(f"{dtype!r} is not a plain dtype")
-
-
-def _array_to_json(array: SideArray) -> Json:
-    return {
-        "columns": [_column_to_json(column) for column in array.columns],
-        "shape": array.shape,
-        "spans": _column_to_json(array.spans) if array.spans else None,
-    }
-
-
-def _array_from_json(content: Json) -> SideArray:
-    spans = content.get("spans")
-    return SideArray(
-        columns=[_column_from_json(column) for column in content["columns"]],
-        shape=content.get("shape"),
-        spans=_column_from_json(spans) if spans else None,
-    )
-
-
-def _column_to_json(column: Column) -> Json:
-    encoding = column.encoding
-    return {
-        "folder": column.folder,
-        "per": column.per,
-        "rows": column.rows,
-        "encoding": {
-            "element": encoding.element,
-            "dtype": encoding.dtype,
-            "shape": encoding.shape,
-            "format": encoding.format,
-            "codec": encoding.codec,
-            "chunk_bytes": encoding.chunk_bytes,
-            "shard_rows": encoding.shard_rows,
-            **_given(image=encoding.image and encoding.image._asdict(), tile=encoding.tile),
-        },
-        "enum": column.enum,
-        "attrs": column.attrs,
-        "shards": column.shards,
-        **_given(decoded_values=column.decoded_values, worst_psnr=column.worst_psnr),
-        **_given(link=column.link and column.link._asdict()),
-    }
-
-
-def _given(**keys: object) -> Json:
-    return {key: value for key, value in keys.items() if value is not None}
-
-
-def _column_from_json(content: Json) -> Column:
-    column = Column(
-        folder=content["folder"],
-        per=content["per"],
-        rows=content["rows"],
-        encoding=replace(_encoding_from_json(content["encoding"]), linked="link" in content),
-        enum=content.get("enum"),
-        attrs=content.get("attrs", {}),
-        shards=content["shards"],
-        decoded_values=content.get("decoded_values"),
-        worst_psnr=content.get("worst_psnr"),
-        link=_link_from_json(content["link"]) if "link" in content else None,
-    )
-    if any(shard["files"].keys() != column.encoding.parts.keys() for shard in column.shards):
-        raise ValueError(f"a shard of {column.folder!r} lacks a part")
-    if column.encoding.parts and sum(shard["rows"] for shard in column.shards) != column.rows:
-        raise ValueError(f"the shards of {column.folder!r} do not add up to its rows")
-    return column
-
-
-def _encoding_from_json(content: Json) -> Encoding:
-    image = content.get("image")
-    encoding = Encoding(
-        element=content["element"],
-        dtype=content["dtype"],
-        shape=tuple(content["shape"]),
-        format=content["format"],
-        codec=content.get("codec"),
-        chunk_bytes=content.get("chunk_bytes", 0),
-        shard_rows=content.get("shard_rows"),
-        image=image and ImageCoding(image["axes"], image["bgr"], image["codec"]),
-        tile=tuple(content["tile"]) if "tile" in content else None,
-    )
-    if encoding.format not in FORMATS:
-        raise ValueError(f"{encoding.format!r} is not a format")
-    _check_plain(encoding.dtype)
-    return encoding
+def _members(value: Any) -> Json:
+    """Return one of the manifest's dataclasses as a JSON object."""
+    members = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.name not in _IMPLIED}
+    unused = {key for key in _LATER_KEYS & members.keys() if members[key] == getattr(type(value), key, {})}
+    return {key: member for key, member in members.items() if key not in unused}

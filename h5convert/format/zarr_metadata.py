@@ -10,10 +10,10 @@ import numpy as np
 import zarr
 
 from h5convert.common.shared_state import without_needless_warnings
-from h5convert.format.base import ArraySpec
 from h5convert.format.codecs import codec
+from h5convert.format.kinds.tiles import grid_of
 from h5convert.format.names import ZARR_METADATA
-from h5convert.format.tiles import grid_of
+from h5convert.format.shards import ArraySpec
 
 # The calling program may have configured zarr for its own ends, which must not change the output.
 _SETTINGS = {"default_zarr_format": 3, "array.order": "C"}
@@ -25,9 +25,9 @@ class ZarrArray(NamedTuple):
     path: str
     spec: ArraySpec
     rows: int
+    row_shape: tuple[int, ...]  # that of `spec`, unless the rows of `spec` are tiles
     dimension: str  # the name of the first axis
     attrs: dict[str, Any]
-    tiled_shape: tuple[int, ...] | None = None  # of a row, if the rows of `spec` are its tiles
 
 
 def documents(arrays: Iterable[ZarrArray], attrs: dict[str, Any]) -> dict[str, bytes]:
@@ -44,7 +44,7 @@ def documents(arrays: Iterable[ZarrArray], attrs: dict[str, Any]) -> dict[str, b
 
 def _create_array(store: dict[str, Any], array: ZarrArray) -> None:
     spec = array.spec
-    row_shape = array.tiled_shape or spec.shape
+    row_shape = array.row_shape
     chunk_shape = tuple(max(length, 1) for length in spec.shape)  # of one row. Zarr has no empty chunks
     grid = [max(tiles, 1) for tiles in grid_of(row_shape, chunk_shape)]
     shard_rows = spec.chunks_per_shard(array.rows) * spec.chunk_rows // math.prod(grid)

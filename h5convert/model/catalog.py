@@ -10,7 +10,7 @@ import numpy as np
 from h5convert.common.memory import Array, Indices
 from h5convert.common.words import short_path
 from h5convert.errors import BadSource, Skipped
-from h5convert.format.columns import Element
+from h5convert.format.encoding import Element
 from h5convert.format.filters import Filter
 from h5convert.model.selector import Selector
 from h5convert.storage.base import Stamp

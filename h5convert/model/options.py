@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument
 from h5convert.format.codecs import CODECS, IMAGE_CODECS, UNCOMPRESSED
-from h5convert.format.formats import FORMATS
+from h5convert.format.names import FORMATS
 from h5convert.model.selector import Selector, Several, decoding_of, one_of, several
 from h5convert.model.syntax import escape, escape_file, parse_for_field, parse_stats, public_name
 from h5convert.model.transform import Transform

@@ -185,7 +185,7 @@ class ImageFiles(Structure):
 
 
 @dataclass(frozen=True, eq=False)
-class ChunkTable(Structure):
+class ChunkAddresses(Structure):
     """Where the chunks of a dataset lie, as the table of a linked column has it."""
 
     dataset: Node

@@ -10,7 +10,6 @@ from h5convert.format.names import MANIFEST, WORK, ZARR_METADATA, is_inside
 from h5convert.output.workspace import Workspace
 from h5convert.storage.base import Lock
 from h5convert.storage.checksums import digest_file
-from h5convert.storage.many import map_requests
 
 
 class Move(NamedTuple):
@@ -53,7 +52,7 @@ def _staged_moves(workspace: Workspace, incoming: Mapping[str, str]) -> list[Mov
         used.add(origin)
         moves.append(Move(os.path.basename(origin), name))
     storage = workspace.storage
-    map_requests(lambda copy: storage.copy(copies[copy], copy), copies, storage.is_local)
+    storage.map(lambda copy: storage.copy(copies[copy], copy), copies)
     return moves
 
 
@@ -126,7 +125,7 @@ def _move(workspace: Workspace, moves: list[Move]) -> None:
         storage.remove_if_empty(target)  # an array of another rank had a folder there
         storage.move(os.path.join(workspace.staging.folder, move.staged), target)
 
-    map_requests(place, moves, storage.is_local)
+    storage.map(place, moves)
 
 
 def _folders(workspace: Workspace, names: Collection[str]) -> set[str]:

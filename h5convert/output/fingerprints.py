@@ -7,10 +7,10 @@ from h5convert import storage
 from h5convert.errors import Failed
 from h5convert.events import Listener
 from h5convert.output.record import Fingerprint
-from h5convert.storage.base import Stamp
+from h5convert.storage import stamps_of
+from h5convert.storage.base import Stamp, thread_pool
 from h5convert.storage.checksums import digest_file
 from h5convert.storage.machine import usable_cpus
-from h5convert.storage.many import stamps_of, thread_pool
 
 Stamps = Mapping[str, Stamp | None]
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from h5convert.common.digests import digest
 from h5convert.errors import Damaged
 from h5convert.format import manifest as manifests
-from h5convert.format.base import FileRecord
 from h5convert.format.block_checksums import side_file_of
 from h5convert.format.manifest import Column, Manifest, Shard, SideArray
 from h5convert.format.names import MANIFEST, RECORD
+from h5convert.format.shards import FileRecord
 from h5convert.output.commit import commit
 from h5convert.output.reconcile import PlannedOutput, ShardInventory, claimed_names
 from h5convert.output.record import Moments, PublishedShard, Record, WrittenFile
@@ -18,7 +18,6 @@ from h5convert.output.staging import Finished, files_of
 from h5convert.output.status import Status
 from h5convert.output.workspace import Workspace
 from h5convert.storage.base import Lock
-from h5convert.storage.many import map_requests
 
 
 class Written(NamedTuple):
@@ -53,7 +52,7 @@ def publish(workspace: Workspace, lock: Lock, status: Status, written: Written, 
         documents = {}  # readers need not notice a thing
     documents[RECORD] = replace(record, files=files, shards=shards).dumps()
 
-    staged = map_requests(workspace.staging.write, documents.values(), workspace.storage.is_local)
+    staged = workspace.storage.map(workspace.staging.write, documents.values())
     incoming.update(zip(documents, staged, strict=True))
     commit(workspace, lock, incoming, owned - files.keys(), owned)
     return shards_written
@@ -115,16 +114,17 @@ def _zarr_metadata(manifest: Manifest) -> dict[str, bytes]:
     from h5convert.format.zarr_metadata import ZarrArray, documents  # zarr is slow to import
 
     def arrays(column: Column) -> Iterator[ZarrArray]:
-        encoding = column.encoding
-        if encoding.is_one_array:
+        kind = column.kind
+        if kind.is_one_array:
             dimension = column.per if column.per != "row" else _own_dimension(column.folder)
-            tiled_shape = encoding.fixed_shape if encoding.tile else None
-            yield ZarrArray(column.folder, encoding.parts["values"], column.rows, dimension, column.attrs, tiled_shape)
+            yield ZarrArray(
+                column.folder, kind.parts["values"], column.rows, column.encoding.fixed_shape, dimension, column.attrs
+            )
             return
         for number, shard in enumerate(column.shards):
-            for part, spec in column.encoding.parts.items():
+            for part, spec in kind.parts.items():
                 folder = column.array_folder(part, number)
-                yield ZarrArray(folder, spec, shard["files"][part]["rows"], _own_dimension(folder), {})
+                yield ZarrArray(folder, spec, shard["files"][part]["rows"], spec.shape, _own_dimension(folder), {})
 
     in_zarr = [column for column in manifest.columns() if column.encoding.format == "zarr"]
     return documents((array for column in in_zarr for array in arrays(column)), manifest.attrs)

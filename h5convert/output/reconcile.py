@@ -27,7 +27,7 @@ class Slot(NamedTuple):
     @property
     def names(self) -> dict[str, str]:
         """Below the output, the file of each part, and that of its checksums, which a small one does not have."""
-        names = {part: self.column.path(part, self.number) for part in self.column.encoding.parts}
+        names = {part: self.column.path(part, self.number) for part in self.column.kind.parts}
         return names | {part + SUFFIX: side_file_of(name) for part, name in names.items()}
 
     @property

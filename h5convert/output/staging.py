@@ -10,12 +10,11 @@ from h5convert import storage as storages
 from h5convert.common.digests import digest
 from h5convert.storage.base import Storage
 from h5convert.storage.local import LOCAL
-from h5convert.storage.many import map_requests
 from h5convert.storage.new_file import NewFile
 
 if TYPE_CHECKING:
-    from h5convert.format.base import FileRecord
-    from h5convert.format.packer import ImageFacts
+    from h5convert.format.kinds.images import ImageFacts
+    from h5convert.format.shards import FileRecord
 
 _RECEIPT = "json"
 
@@ -84,7 +83,7 @@ class Staging(NamedTuple):
     def receipts(self, kind: str = _RECEIPT) -> dict[str, Any]:
         """Those that are whole, by key. The files that one vouches for may have been damaged, so callers check them."""
         keys = [name.removesuffix(f".{kind}") for name in self.names() if name.endswith(f".{kind}")]
-        contents = map_requests(lambda key: self._receipt(key, kind), keys, self.storage.is_local)
+        contents = self.storage.map(lambda key: self._receipt(key, kind), keys)
         return {key: content for key, content in zip(keys, contents, strict=True) if content}
 
     def _receipt(self, key: str, kind: str) -> Any:

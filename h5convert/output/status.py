@@ -9,8 +9,7 @@ from h5convert import storage
 from h5convert.common.words import short_path
 from h5convert.errors import Damaged, Refused
 from h5convert.events import Listener
-from h5convert.format.features import refuse_if_newer
-from h5convert.format.names import MANIFEST, REVISION
+from h5convert.format.names import MANIFEST, REVISION, refuse_if_newer
 from h5convert.hdf5.find.discover import Found
 from h5convert.model.options import Request
 from h5convert.model.splits import split_of

@@ -9,7 +9,7 @@ import numpy as np
 
 from h5convert.common.words import format_shape
 from h5convert.errors import Refused
-from h5convert.format.columns import Element, ImageCoding
+from h5convert.format.encoding import Element, ImageCoding
 from h5convert.format.manifest import Per
 from h5convert.model.boxes import Piece
 from h5convert.model.catalog import Node, Shape, type_name

@@ -10,7 +10,8 @@ from h5convert.common.words import format_shape, format_size, nearest
 from h5convert.errors import Refused
 from h5convert.format import images
 from h5convert.format.codecs import CODECS, IMAGE_CODECS, UNCOMPRESSED
-from h5convert.format.columns import Encoding, ImageCoding
+from h5convert.format.encoding import Encoding, ImageCoding
+from h5convert.format.kinds import kind_of
 from h5convert.model.catalog import type_name
 from h5convert.model.options import Options
 
@@ -42,7 +43,7 @@ def as_asked(encoding: Encoding, name: str, place: str, options: Options) -> Enc
 
 def with_sizes(encoding: Encoding, options: Options, most_rows: int | None) -> Encoding:
     """With the rows of its chunks and shards. With `most_rows`, neither has room for more."""
-    if not encoding.is_one_array:
+    if not kind_of(encoding).is_one_array:
         return encoding
     row_bytes = max(1, math.prod(encoding.fixed_shape) * np.dtype(encoding.dtype).itemsize)
     chunk_size = 0 if encoding.tile else options.chunk_size
@@ -63,7 +64,7 @@ def check_storable(encoding: Encoding, place: str) -> None:
         )
     name = (encoding.codec or UNCOMPRESSED).partition(":")[0]
     most = None if name == UNCOMPRESSED else CODECS[name].most_chunk_bytes
-    if most is not None and encoding.parts["values"].chunk_bytes > most:
+    if most is not None and kind_of(encoding).parts["values"].chunk_bytes > most:
         raise Refused(f"{place}: {name} cannot compress chunks of {format_size(most)} or more. Use --codec zstd.")
 
 

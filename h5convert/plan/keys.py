@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import astuple
 
 from h5convert.common.digests import digest
-from h5convert.format.columns import Encoding
+from h5convert.format.encoding import Encoding
 from h5convert.format.names import REVISION
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node

@@ -6,10 +6,9 @@ from itertools import chain
 
 import numpy as np
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, objects
 from h5convert.common.words import encode
 from h5convert.errors import Refused
-from h5convert.format.columns import objects
 from h5convert.model.catalog import Node, Root, in_memory, number_leaf
 from h5convert.model.structures import Categorical, Runs, held_values, values_of
 

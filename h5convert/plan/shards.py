@@ -9,7 +9,9 @@ from functools import cached_property
 from itertools import accumulate
 
 from h5convert.common.digests import Hasher
-from h5convert.format.columns import INDEX, Encoding
+from h5convert.format.encoding import Encoding
+from h5convert.format.kinds import kind_of
+from h5convert.format.kinds.base import INDEX
 from h5convert.format.manifest import Column
 from h5convert.model.boxes import Piece
 from h5convert.model.options import Options
@@ -51,7 +53,7 @@ class ColumnPlan:
     def piece_bytes(self, piece: Piece) -> int:
         """Uncompressed, with its offsets and index."""
         node, view, measured = piece
-        parts = self._plain.parts
+        parts = kind_of(self._plain).parts
         if node.structure and node.leaf.element == "sparse":
             if measured is None:  # as if the entries were spread evenly
                 stored = math.prod(node.structure.parts[0].shape)
@@ -79,8 +81,8 @@ class ColumnPlan:
 
     def bytes_before(self, row: int) -> int:
         """Within a piece, rows count as equally large unless it knows better."""
-        if self._plain.dense:
-            return row * self._plain.parts["values"].row_bytes
+        if self._plain.uniform:
+            return row * kind_of(self._plain).parts["values"].row_bytes
         if row >= self.rows:
             return self._byte_starts[-1]
         at = bisect_right(self.starts, row) - 1

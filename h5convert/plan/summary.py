@@ -24,13 +24,8 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
 
 def _field(column: Column) -> dict[str, Any]:
     encoding = column.encoding
-    is_unseen = encoding.image and not encoding.image.axes
-    dtype = "image" if is_unseen else type_name(encoding.element, encoding.dtype)
-    field: dict[str, Any] = {"dtype": dtype, "shape": list(encoding.shape), "per": column.per}
-    if encoding.image:
-        field["image"] = encoding.image.codec or "original"
-    if encoding.tile:
-        field["tile"] = list(encoding.tile)
+    dtype = type_name(encoding.element, encoding.dtype)
+    field: dict[str, Any] = {"dtype": dtype, "shape": list(encoding.shape), "per": column.per, **column.kind.summary()}
     if column.worst_psnr is not None:
         field["worst_psnr"] = column.worst_psnr
     return field

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, objects
 from h5convert.common.words import encode
-from h5convert.format.columns import objects
 from h5convert.model.boxes import as_rows
 from h5convert.model.catalog import Scan, in_memory
 from h5convert.plan.column_specs import ColumnSpec, column_spec

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from h5convert.format.columns import Encoding
+from h5convert.format.encoding import Encoding
 from h5convert.model.boxes import Piece
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Runs, SparseMatrix, episodes_of, uneven_entries
@@ -180,8 +180,8 @@ def _chunk_bytes(node: Node) -> int:
 def _row_bytes(column: ColumnPlan, piece: Piece) -> int:
     """Of the largest row of a piece, or more. Of a tiled one, only a tile has to be in memory."""
     node, view, measured = piece
-    if column.encoding.tile and (not node.entry_shape or episodes_of(node)):
-        return column.encoding.parts["values"].row_bytes
+    if column.column.kind.slab_unit and (not node.entry_shape or episodes_of(node)):
+        return column.column.kind.parts["values"].row_bytes
     mean = column.piece_bytes(piece) // view.rows
     if isinstance(node.structure, SparseMatrix):
         return mean

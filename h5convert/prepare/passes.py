@@ -108,7 +108,7 @@ def _try_transform(
         run = source_run(inputs, segments, 0, min(recipe.samples, _MOST_EMPTY_LISTS))
         probes[0] = context.workers.apart(probe, [(recipe.transform, recipe.seed, run)])[0]
     first = probes[0]
-    varies_already = any(not column.encoding.uniform and not column.encoding.sparse for column in inputs.values())
+    varies_already = any(column.column.kind.field.stacked_shape is None for column in inputs.values())
     model = Model(first.types, segments.place(0), request.options.selector.ragged or varies_already)
 
     shapes = {name: each.shape for name, each in first.types.items()}
@@ -124,7 +124,7 @@ def _try_transform(
 def _stored_type(name: str, first: Probe, inputs: dict[str, ColumnPlan]) -> ValueType:
     """A sparse field stays so, if the transform leaves it a vector of mostly zeros."""
     found = first.types[name]
-    was_sparse = name in inputs and inputs[name].encoding.sparse
+    was_sparse = name in inputs and inputs[name].encoding.element == "sparse"
     if was_sparse and name in first.sparse_sizes:
         return found._replace(element="sparse")
     return found

@@ -10,7 +10,8 @@ from typing import Any
 
 from h5convert.common.digests import digest
 from h5convert.execute.workers import InputStamps
-from h5convert.format.columns import Encoding
+from h5convert.format.encoding import Encoding
+from h5convert.format.kinds import kind_of
 from h5convert.format.manifest import SOURCE_INDEX, Column
 from h5convert.format.names import TABLES
 from h5convert.model.options import Options
@@ -191,7 +192,7 @@ class Preparation:
         image = self.inputs[name].encoding.image if name in self.inputs and not self.recipe.transform else None
         encoding = Encoding(*value_type, options.format, options.codec, options.chunk_size, None, image)
         encoding = as_asked(encoding, name, place, options)
-        if encoding.is_one_array:
+        if kind_of(encoding).is_one_array:
             is_one_group = len(self.cuts) == 2
             shard_rows = power_of_two_up_to(2 * self.cuts[1] - 1) if is_one_group else self.cuts[1]
             row_bytes = max(1, value_type.row_bytes)

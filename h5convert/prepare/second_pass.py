@@ -9,14 +9,13 @@ import numpy as np
 from h5convert.common.memory import Array, Indices, Lru
 from h5convert.errors import Failed
 from h5convert.execute.writer import Destination, Shards, write_shards
-from h5convert.hdf5.read.blocks import Block
+from h5convert.format.kinds.base import Block
 from h5convert.limits import LIMITS
 from h5convert.output.staging import Finished
 from h5convert.prepare.spill import INDEX_TYPE, Page, PageColumn, in_steps, read_blobs, read_dense
 from h5convert.prepare.values import ValueType, block_of, type_of
 from h5convert.storage.base import OpenFile, Storage
 from h5convert.storage.machine import descriptor_budget
-from h5convert.storage.many import map_requests
 
 _ROW_OVERHEAD = 16  # a dense row's destination, twice
 _BLOB_OVERHEAD = 96  # what Python needs for each, beside its bytes
@@ -90,7 +89,7 @@ def _runs_in_pages(job: SecondPassJob, spills: _Spills, rows: Indices) -> dict[i
         location, page = spilled
         return read_dense(spills[location], page.columns[-1], INDEX_TYPE, 0, page.rows).searchsorted(rows)
 
-    table = np.stack(map_requests(search, job.pages, spills.storage.is_local), axis=1)
+    table = np.stack(spills.storage.map(search, job.pages), axis=1)
     return dict(zip(rows.tolist(), table, strict=True))
 
 
@@ -116,7 +115,7 @@ def _shuffled(
     for first_row, end_row in pairwise(buckets.tolist()):
         bounds = zip(job.pages, runs[first_row].tolist(), runs[end_row].tolist(), strict=True)
         shares = [(location, page, start, stop, first_row) for (location, page), start, stop in bounds if start < stop]
-        map_requests(fill, shares, spills.storage.is_local)
+        spills.storage.map(fill, shares)
         for start, stop in in_steps(0, end_row - first_row, max(1, int(LIMITS.hot_bytes / max(1, target.row_bytes)))):
             if value_type.is_dense:
                 yield bucket[start:stop]

@@ -12,8 +12,8 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
 from h5convert.common.words import decode
 from h5convert.execute.task import rows_of
+from h5convert.format.kinds.base import Block
 from h5convert.format.manifest import Per
-from h5convert.hdf5.read.blocks import Block
 from h5convert.hdf5.read.reader import Reader
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan

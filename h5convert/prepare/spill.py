@@ -12,7 +12,7 @@ import numpy as np
 
 from h5convert.common.digests import Hasher
 from h5convert.common.memory import Array, Indices, as_bytes
-from h5convert.hdf5.read.blocks import Block
+from h5convert.format.kinds.base import Block
 from h5convert.limits import LIMITS
 from h5convert.prepare.values import ValueType, blobs_of, shape_bytes
 from h5convert.storage.base import OpenFile

@@ -22,7 +22,7 @@ from h5convert.prepare.values import (
     empty_as_stored,
     sample_values,
 )
-from h5convert.reader.batching.samples import takes_rng
+from h5convert.reader.samples import takes_rng
 
 POSITIONS = ("_file", "_path", "_index", "_segment", "_row")
 

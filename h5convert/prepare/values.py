@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, objects
 from h5convert.common.words import decode, encode, format_shape
-from h5convert.format.columns import Element, Encoding, objects
+from h5convert.format.encoding import Element, Encoding
+from h5convert.format.kinds.base import Block
 from h5convert.format.sparse import SparseRows, index_dtype
-from h5convert.hdf5.read.blocks import Block
 from h5convert.model.catalog import type_name
 
 Shape = tuple[int | None, ...]

@@ -18,7 +18,7 @@ from h5convert.prepare.sources import Cursor, SourceRun, all_segments, cursors, 
 from h5convert.prepare.spill import in_steps
 from h5convert.prepare.transforming import Stored, Transformer, samples
 from h5convert.prepare.values import EMPTY_LIST, ValueType, as_stored, sample_values
-from h5convert.reader.store.store import Store
+from h5convert.reader.store import Store
 
 _MOST_COMPARED = 1 << 16  # samples at a time
 
@@ -67,7 +67,9 @@ def compare_prepared(
 def _first_difference(job: _Job) -> str | None:
     manifest, run = job.store.manifest, job.run
     options = Options.from_json(manifest.options)
-    step = max(1, min(_MOST_COMPARED, LIMITS.block_bytes // max(1, sum(map(_dense_bytes, manifest.fields.values())))))
+    step = max(
+        1, min(_MOST_COMPARED, LIMITS.block_bytes // max(1, sum(map(Column.sample_bytes, manifest.fields.values()))))
+    )
     with cursors(run.fields, job.memory, None) as fields:
         transformer = Transformer(job.transform, options.seed) if job.transform else None
         for start, stop in in_steps(run.start, run.stop, step):
@@ -88,12 +90,6 @@ def _first_difference(job: _Job) -> str | None:
                 origin = "what the transform makes of " if transformer else ""
                 return f"{name}: row {rows[at]:,} differs from {origin}{run.segments.place(start + at)}"
     return None
-
-
-def _dense_bytes(column: Column) -> int:
-    if column.encoding.sparse:
-        return (column.encoding.shape[0] or 0) * np.dtype(column.encoding.dtype).itemsize
-    return column.row_bytes()
 
 
 def _among_results(store: Store, rows: Indices, results: Iterator[Stored]) -> tuple[str, int] | None:
@@ -132,7 +128,7 @@ def _as_read(column: Column, value: tuple[ValueType, bytes]) -> tuple[ValueType,
     encoding = column.encoding
     if not encoding.image or (element, dtype, len(shape)) != (encoding.element, encoding.dtype, len(encoding.shape)):
         return value
-    return as_stored(encoding.image.as_read(np.frombuffer(data, dtype).reshape([size or 0 for size in shape])))
+    return as_stored(column.kind.as_read(np.frombuffer(data, dtype).reshape([size or 0 for size in shape])))
 
 
 def _same(one: tuple[ValueType, bytes], other: tuple[ValueType, bytes]) -> bool:

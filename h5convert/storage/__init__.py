@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 from urllib.parse import unquote
@@ -170,3 +170,25 @@ def stamp(location: str) -> Stamp | None:
 
 def open_file(location: str, expected: Stamp | None = None) -> OpenFile:
     return of(location).open(location, expected)
+
+
+def stamps_of(locations: Iterable[str]) -> dict[str, Stamp | None]:
+    """Return the stamp of each file, or None for one that is absent."""
+    locations = list(locations)
+    slowest = of(next(filter(is_url, locations), ""))
+    return dict(zip(locations, slowest.map(stamp, locations), strict=True))
+
+
+def joined(folder: str, name: str) -> str:
+    """Return the location of a name that is relative to a folder. An absolute name or a URL stays as it is."""
+    if is_url(name) or os.path.isabs(name):
+        return name
+    return f"{folder.rstrip('/')}/{name}" if is_url(folder) else os.path.normpath(os.path.join(folder, name))
+
+
+def local_folder(given: str | os.PathLike[str], option: str) -> str:
+    """Return what a user typed as an absolute path, and refuse a URL."""
+    folder = location_of(given)
+    if is_url(folder):
+        raise InvalidArgument(f"{option}={folder!r}: the {option} must be a folder on a local disk.")
+    return folder

@@ -4,9 +4,18 @@ A *location* is an absolute path or a URL. Every failure is an `OSError`, and an
 A back end is a module with `connect(location, options) -> Storage`, which `storage.BACK_ENDS` names for its scheme.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from h5convert.limits import LIMITS
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Stamp(NamedTuple):
@@ -35,6 +44,10 @@ class OpenFile(ABC):
     @abstractmethod
     def size(self) -> int: ...
 
+    def version(self) -> Stamp | None:
+        """Return the stamp with which each read is compared. A local file has none: it is read as it was opened."""
+        return None
+
     @abstractmethod
     def read(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes, or EOFError."""
@@ -42,6 +55,11 @@ class OpenFile(ABC):
     @abstractmethod
     def read_into(self, offset: int, target: memoryview) -> None:
         """Fill a flat view of bytes, or raise EOFError."""
+
+    def read_many(self, reads: Iterable[tuple[int, memoryview]]) -> None:
+        """Call `read_into` for each pair of an offset and a target. It is fastest if the offsets ascend."""
+        for offset, target in reads:
+            self.read_into(offset, target)
 
     @abstractmethod
     def will_need(self, offset: int, size: int) -> None:
@@ -70,6 +88,12 @@ class Storage(ABC):
 
     is_local: bool
     """Whether locations are paths, which HDF5 can open and the kernel can map."""
+
+    can_map = False
+    """Whether the kernel can map its files into memory, and keeps them in its page cache."""
+
+    checks_each_read = True
+    """Whether each read of an open file raises if that file has changed. If not, a reader has to look for itself."""
 
     @abstractmethod
     def stamp(self, location: str) -> Stamp | None:
@@ -123,6 +147,27 @@ class Storage(ABC):
     def temporary_folder(self, folder: str) -> str:
         """The local folder in which to write files that will be moved into `folder`."""
 
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Call a function that makes a request for each item, side by side where each would wait for a reply."""
+        items = list(items)
+        if len(items) < 2:
+            return [function(item) for item in items]
+        with thread_pool(LIMITS.requests_at_once) as pool:
+            return list(pool.map(function, items))
+
+    def stamps_below(self, folder: str, locations: Sequence[str]) -> list[Stamp | None]:
+        """Return the stamps of many files below one folder. A bucket lists the folder, and may refuse to."""
+        listing = self.files_below(folder)
+        return [listing.get(location[len(folder) + 1 :]) for location in locations]
+
+    def buffered(self, file: OpenFile) -> OpenFile:
+        """Wrap an open file so that many small reads of it are cheap."""
+        return file
+
+    def quote(self, name: str) -> str:
+        """Return a name as it is written in a location. That differs only in a web address."""
+        return name
+
     def get_ready(self) -> None:
         """A hint that requests are about to come. It returns at once."""
 
@@ -151,3 +196,15 @@ class Storage(ABC):
     def free_space(self, folder: str) -> int | None:
         """The bytes that can still be written there, or None if there is no known limit."""
         return None
+
+
+@contextlib.contextmanager
+def thread_pool(threads: int) -> Iterator["Executor"]:
+    """After an error or Ctrl-C, it starts nothing more."""
+    from concurrent.futures import ThreadPoolExecutor  # a run with nothing to do starts sooner without it
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -6,9 +6,9 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from h5convert.storage.base import Entry, Lock, OpenFile, Stamp, Storage
+from h5convert.storage.base import Entry, Lock, OpenFile, R, Stamp, Storage, T
 
 BINARY = getattr(os, "O_BINARY", 0)
 _MOST_PER_CALL = 1 << 30  # Linux moves just under 2 GiB in one call, and macOS refuses more
@@ -114,6 +114,14 @@ def _lock_exclusively(fd: int) -> bool:
 
 class LocalStorage(Storage):
     is_local = True
+    can_map = True
+    checks_each_read = False
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return [function(item) for item in items]
+
+    def stamps_below(self, folder: str, locations: Sequence[str]) -> list[Stamp | None]:
+        return self.map(self.stamp, locations)
 
     def stamp(self, location: str) -> Stamp | None:
         try:

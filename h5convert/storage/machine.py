@@ -32,7 +32,7 @@ def disk_reads() -> int:
     return usage.ru_inblock // _SECTORS_PER_PAGE + usage.ru_majflt
 
 
-def fits_in_cache(size: int) -> bool:
+def fits_in_page_cache(size: int) -> bool:
     """Whether the page cache can surely hold this much, even in a container."""
     if not hasattr(os, "sysconf"):
         return size == 0

@@ -45,9 +45,6 @@ class FileState(NamedTuple):
     modified: int
     size: int
 
-    def same_file(self, other: "FileState") -> bool:
-        return (self.device, self.inode) == (other.device, other.inode)
-
 
 class Region:
     """Reserved addresses, which cost no memory. To touch one at which no file is mapped ends the process."""
@@ -97,12 +94,16 @@ def _addresses_are_limited() -> bool:
     return resource is not None and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
-def state_of(path: str) -> FileState | None:
-    """What lies at a path now, if anything. Raises OSError if the file system cannot say."""
+def is_safe(mapped: FileState, path: str) -> bool:
+    """Return whether the map of a file can still be read, judging by what lies at its path now. Raises OSError."""
     try:
-        return _state(os.stat(path))
+        current = _state(os.stat(path))
     except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return None
+        return keeps_deleted_files(mapped.device)
+    if current == mapped:
+        return True
+    is_resized = (current.device, current.inode) == (mapped.device, mapped.inode) and current.size != mapped.size
+    return not is_resized and keeps_deleted_files(mapped.device)
 
 
 def _state(status: os.stat_result) -> FileState:

@@ -79,4 +79,4 @@ def from_working_folder(argument: str, start: str) -> str:
 
 def resolved(location: str) -> str:
     """The same for every path that leads to one file. A URL stays as it is."""
-    return location if "://" in location else os.path.realpath(location)
+    return location.rstrip("/") if "://" in location else os.path.realpath(location)

@@ -14,9 +14,8 @@ from typing import NamedTuple
 from h5convert import storage
 from h5convert.common.digests import digest
 from h5convert.limits import LIMITS
-from h5convert.storage.base import Stamp
+from h5convert.storage.base import Stamp, thread_pool
 from h5convert.storage.machine import private_folder, temporary_folder
-from h5convert.storage.many import thread_pool
 
 _MOST_IN_FLIGHT = 128 << 20  # bytes, in one process
 

@@ -6,15 +6,15 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import scipy.sparse
-
-from h5convert.common.memory import Buffers
-from h5convert.common.runs import copy_runs
-from h5convert.format.arrays import shard_writer
-from h5convert.format.columns import Encoding, objects
-from h5convert.format.manifest import Column
 from h5convert.format.packer import Packer
 from h5convert.format.read.columns import ColumnReader
 from h5convert.format.read.files import Files
+
+from h5convert.common.memory import Buffers, objects
+from h5convert.common.runs import copy_runs
+from h5convert.format.encoding import Encoding
+from h5convert.format.manifest import Column
+from h5convert.format.shards import shard_writer
 from h5convert.format.sparse import SparseRows
 
 ROWS = 23

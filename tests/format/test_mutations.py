@@ -67,10 +67,10 @@ def mutate(content, rng):
 
 def survey(out, checksums):
     """For each part, how many mutations ended in which way. It runs in a process of its own, under limits."""
-    from h5convert.format.read import locator
+    from h5convert.limits import LIMITS
 
     if not checksums:  # as in a column that is too large to verify whole
-        locator.VERIFIED_BYTES = 0
+        LIMITS.verified_bytes = 0
     expected = read_everything(out)
     with open("/proc/self/status") as status:
         used = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmData"))

@@ -7,11 +7,11 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from h5convert.reader.store.fields import Fields
 from support import invoke, write
 from torch.utils.data import DataLoader, random_split
 
 from h5convert import ShardDataset, ShardSampler, Windows, pad_collate
-from h5convert.reader.store.fields import Fields
 
 equal = np.testing.assert_array_equal
 

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, StackDataset, Subset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
-from h5convert.reader.batching.stacking import stack
 from h5convert.reader.datasets import base
+from h5convert.reader.stacking import stack
 
 Y = np.arange(8)
 TOKENS = [list(range(1, size + 1)) for size in (2, 2, 1, 3, 0, 0, 4, 2)]  # some pairs are equally long

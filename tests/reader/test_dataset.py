@@ -14,7 +14,7 @@ from support import write
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, default_collate, random_split
 
 from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
-from h5convert.reader.store.store import Store
+from h5convert.reader.store import Store
 
 equal = np.testing.assert_array_equal
 X = np.arange(60, dtype="f4").reshape(20, 3)

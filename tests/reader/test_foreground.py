@@ -5,7 +5,7 @@ import pytest
 from support import write
 
 from h5convert import Foreground, H5ConvertError, Patches, ShardDataset, ShardLoader, ShardSampler, Windows, convert
-from h5convert.reader.datasets import voxels
+from h5convert.reader.orders import foreground as voxels
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
 STORED = {"npy": {}, "tiles": {"format": "zarr", "chunk_shape": {"label": (4, 4, 4)}}, "linked": {"link": True}}

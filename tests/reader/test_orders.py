@@ -24,8 +24,7 @@ from h5convert import (
     Windows,
     convert,
 )
-from h5convert.reader.sampling.orders.block import MIXED_BLOCKS, BlockOrder
-from h5convert.reader.sampling.orders.groups import Groups
+from h5convert.reader.orders.shuffles import MIXED_BLOCKS, BlockOrder, Groups
 
 N = 101
 LABELS = np.repeat([0, 1, 2], [80, 15, 6])

@@ -3,11 +3,11 @@
 import h5py
 import numpy as np
 import pytest
+from h5convert.format.read.chunk_reader import ChunkReader
 from support import write
 from torch.utils.data import DataLoader, Subset
 
 from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
-from h5convert.format.read.chunk_reader import ChunkReader
 
 OFFSETS = [0, 9, 10, 10, 14, 30, 32]
 ROWS = np.arange(32)

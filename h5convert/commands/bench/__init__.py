@@ -16,12 +16,13 @@ from h5convert.common.words import format_size
 from h5convert.errors import H5ConvertError, InvalidArgument
 from h5convert.events import Listener, Silent
 from h5convert.execute.pools import LocalWorkers
+from h5convert.reader.dataset import view_of
 from h5convert.reader.datasets.shards import ShardDataset
-from h5convert.reader.loader.loader import ShardLoader
-from h5convert.reader.store.streaming import power_of_two_within
+from h5convert.reader.loader import ShardLoader
+from h5convert.reader.streaming import power_of_two_within
 from h5convert.reader.torch.sampler import ShardSampler
 from h5convert.storage.checksums import digest_file
-from h5convert.storage.machine import fits_in_cache, usable_cpus
+from h5convert.storage.machine import fits_in_page_cache, usable_cpus
 
 SHARED_MEMORY = "/dev/shm"
 _IN_FLIGHT = 2  # batches that a DataLoader asks of each worker
@@ -45,10 +46,10 @@ def bench(
     dataset = ShardDataset(out, split="all")
     batch_size = min(len(dataset), batch_size or _default_batch_size(dataset))
     counts = list(dict.fromkeys(workers or _default_counts()))
-    shuffle: bool | str = "stream" if dataset.streams else True
+    shuffle: bool | str = "stream" if view_of(dataset).streams else True
 
     problems: list[str] = []
-    stock_counts = _that_fit(counts, batch_size * dataset.sample_bytes(), problems) or [0]
+    stock_counts = _that_fit(counts, batch_size * view_of(dataset).sample_bytes(), problems) or [0]
     sources = _baseline(dataset, problems)
     for problem in problems:
         listener.warn(problem)
@@ -81,7 +82,7 @@ def bench(
 
 
 def _default_batch_size(dataset: ShardDataset) -> int:
-    return min(_LARGEST_BATCH, power_of_two_within(_BATCH_BYTES // max(1, dataset.sample_bytes())))
+    return min(_LARGEST_BATCH, power_of_two_within(_BATCH_BYTES // max(1, view_of(dataset).sample_bytes())))
 
 
 def _default_counts() -> list[int]:
@@ -108,14 +109,14 @@ def _that_fit(counts: Sequence[int], batch_bytes: int, problems: list[str]) -> l
 
 def _baseline(dataset: ShardDataset, problems: list[str]) -> H5Dataset | None:
     """The sources as one would read them with h5py, if a slice of each gives the same samples."""
-    manifest = dataset.store.manifest
+    manifest = view_of(dataset).stores[0].manifest
     try:
         if manifest.options.get("transform"):
             raise InvalidArgument("the shards hold what a transform made of them.")
         if any(column.encoding.element == "sparse" for column in manifest.fields.values()):
             raise InvalidArgument("a row of a sparse matrix is no slice of a dataset.")
         with LocalWorkers(usable_cpus()) as workers:
-            plan = replan(dataset.store.path, manifest, workers, Silent(), exact=False)
+            plan = replan(view_of(dataset).stores[0].path, manifest, workers, Silent(), exact=False)
         sources = H5Dataset([column for column in plan.data if column.column.per == "sample"])
         if any(map(storage.is_url, sources.files)):
             raise InvalidArgument("they are not on a file system, where h5py could open them.")
@@ -128,10 +129,12 @@ def _baseline(dataset: ShardDataset, problems: list[str]) -> H5Dataset | None:
 def _files_to_warm(dataset: ShardDataset, sources: H5Dataset | None) -> list[str]:
     """The files of both sides, if the cache can hold them all. Else whoever ran first would warm it for the next."""
     files = [] if sources is None else list(sources.files)
-    if not dataset.streams:
-        files += [f"{dataset.store.path}/{name}" for name, _ in dataset.store.manifest.files()]
+    if not view_of(dataset).streams:
+        files += [
+            f"{view_of(dataset).stores[0].path}/{name}" for name, _ in view_of(dataset).stores[0].manifest.files()
+        ]
     sizes = {file: stamp.size for file in files if (stamp := storage.stamp(file))}
-    return list(sizes) if fits_in_cache(sum(sizes.values())) else []
+    return list(sizes) if fits_in_page_cache(sum(sizes.values())) else []
 
 
 def _stock(dataset: Any, batch_size: int, shuffle: bool | str, workers: int) -> DataLoader[Any]:

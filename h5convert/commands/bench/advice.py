@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from h5convert.commands.bench.timing import Result
+from h5convert.reader.dataset import view_of
 from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.storage.machine import usable_cpus
 
@@ -55,11 +56,11 @@ def advice_for(dataset: ShardDataset) -> list[str]:
             f"{ragged[0]!r} is ragged: collate_fn=pad_collate pads it in one pass, "
             f"and shuffle=Bucketed({ragged[0]!r}) leaves little to pad."
         )
-    if not dataset.streams and _has_small_samples_in_chunks(dataset):
+    if not view_of(dataset).streams and _has_small_samples_in_chunks(dataset):
         advice.append('Each Zarr chunk holds many samples: shuffle="block" decodes it once, not once for each.')
     return advice
 
 
 def _has_small_samples_in_chunks(dataset: ShardDataset) -> bool:
-    largest = max(dataset.store.manifest.fields.values(), key=lambda column: column.row_bytes())
+    largest = max(view_of(dataset).stores[0].manifest.fields.values(), key=lambda column: column.row_bytes())
     return largest.encoding.chunk_bytes >= _SAMPLES_IN_A_CHUNK * max(1, largest.row_bytes())

@@ -8,7 +8,8 @@ import numpy as np
 from h5convert.common.memory import Array, as_bytes
 from h5convert.errors import Refused
 from h5convert.format.codecs import codec
-from h5convert.format.columns import INDEX, flatten
+from h5convert.format.kinds.base import INDEX
+from h5convert.format.kinds.ragged import flatten
 from h5convert.format.sparse import SparseRows
 from h5convert.hdf5.read.blocks import blocks
 from h5convert.hdf5.read.reader import Reader
@@ -51,7 +52,7 @@ def _column_sizes(column: ColumnPlan, glimpses: list[Array]) -> tuple[float, flo
         glimpses = [values for values, _ in flat]
     encode = codec(DEFAULT_CODEC, 1).encode
     data = [as_bytes(np.ascontiguousarray(values)) for values in glimpses if values.size]
-    step = max(CHUNK_SIZE, column.nbytes // column.rows if column.encoding.dense else 0)
+    step = max(CHUNK_SIZE, column.nbytes // column.rows if column.encoding.uniform else 0)
     compressed = sum(len(encode(each[at : at + step])) for each in data for at in range(0, len(each), step))
     return nbytes, nbytes * (compressed / sum(map(len, data)) if data else 1)
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from h5convert.events import Listener
+from h5convert.reader.dataset import view_of
 from h5convert.reader.datasets.shards import ShardDataset
 
 Names = dict[int, str]
@@ -40,7 +41,7 @@ def _integer_fields(dataset: ShardDataset) -> list[str]:
     """Those with one integer for a sample, whether they are shown or not."""
     return [
         name
-        for name, column in dataset.store.manifest.fields.items()
+        for name, column in view_of(dataset).stores[0].manifest.fields.items()
         if column.encoding.uniform
         and column.encoding.shape in ((), (1,))
         and np.dtype(column.encoding.dtype).kind in "iu"
@@ -66,7 +67,7 @@ def _name_lists(dataset: ShardDataset) -> dict[str, list[str]]:
 
 def _counts_from_zero(dataset: ShardDataset, field: str, classes: int) -> bool:
     """Labels that count from 1, as MATLAB's do, would each get the name of the next class."""
-    labels = ShardDataset(dataset.store.path, field, cache=False, split="all")
+    labels = ShardDataset(view_of(dataset).stores[0].path, field, cache=False, split="all")
     if not len(labels):
         return False
     ends = (slice(_LABELS_CHECKED), slice(-_LABELS_CHECKED, None))  # both, since data is often sorted by class

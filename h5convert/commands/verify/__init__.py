@@ -24,7 +24,7 @@ from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
 from h5convert.prepare.function import leaving_no_modules
 from h5convert.prepare.verify import compare_prepared
-from h5convert.reader.store.store import Store
+from h5convert.reader.store import Store
 
 _TABLES_OF_ATTRIBUTES = (f"{TABLES}/roots", f"{TABLES}/sources")
 

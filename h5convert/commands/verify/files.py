@@ -8,12 +8,12 @@ from h5convert.errors import Damaged
 from h5convert.events import Listener
 from h5convert.execute.workers import Workers
 from h5convert.format import block_checksums
-from h5convert.format.base import FileRecord
 from h5convert.format.manifest import Manifest
+from h5convert.format.shards import FileRecord
 from h5convert.limits import LIMITS
 from h5convert.output.record import load_record
 from h5convert.output.workspace import Workspace
-from h5convert.reader.store.store import Store
+from h5convert.reader.store import Store
 from h5convert.storage.checksums import digest_file
 
 

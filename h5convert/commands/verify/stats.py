@@ -8,8 +8,7 @@ from h5convert.events import Listener
 from h5convert.execute.statistics import StatsJob, shard_moments, summarize
 from h5convert.execute.workers import Step, Workers
 from h5convert.format.manifest import Manifest
-from h5convert.model.syntax import parse_stats
-from h5convert.reader.datasets.shards import ShardDataset
+from h5convert.reader.datasets.shards import ShardDataset, stats_axes
 
 # Another numpy or processor may round a sum otherwise. This is far above that, and far below any use of a mean.
 _TOLERANCE = 1e-9
@@ -18,7 +17,7 @@ _TOLERANCE = 1e-9
 def check_stats(location: str, manifest: Manifest, workers: Workers, listener: Listener) -> list[str]:
     if not manifest.stats:
         return []
-    axes = _axes(manifest)
+    axes = stats_axes(manifest)
     problems = []
     for name, stored in manifest.stats.items():
         column = manifest.fields[name]
@@ -35,15 +34,6 @@ def check_stats(location: str, manifest: Manifest, workers: Workers, listener: L
         if difference:
             problems.append(f"{name}: its statistics are wrong: {difference}")
     return problems
-
-
-def _axes(manifest: Manifest) -> dict[str, int | None]:
-    """For each field the axis that `--stats` named, counted from 0."""
-    axes: dict[str, int | None] = {}
-    for text in manifest.options["stats"]:
-        name, axis = (text, None) if text in manifest.fields else parse_stats(text)
-        axes[name] = None if axis is None else axis % len(manifest.fields[name].encoding.shape)
-    return axes
 
 
 def _first_difference(stored: dict[str, Any], computed: dict[str, Any]) -> str | None:

@@ -53,13 +53,13 @@ IMAGE_CODECS = {  # for a field of pixels, in any format. format/images.py has t
 def codec(spelled: str, itemsize: int) -> Codec:
     """The codec for `NAME:LEVEL` or `none`, and values of `itemsize` bytes."""
     if spelled == UNCOMPRESSED:
-        return Codec(lambda data: data, _copy, [])
+        return Codec(lambda data: data, copy_chunks, [])
     name, _, level = spelled.partition(":")
     module = import_module(f"{__name__}.{CODECS[name].module}")
     made: Codec = module.make(int(level), itemsize)
     return made
 
 
-def _copy(chunks: "Sequence[Array]", outs: "Sequence[Array]") -> None:
+def copy_chunks(chunks: "Sequence[Array]", outs: "Sequence[Array]") -> None:
     for chunk, out in zip(chunks, outs, strict=True):
         out.data[:] = chunk.data

@@ -9,9 +9,8 @@ import h5py
 import numpy as np
 from h5py import h5t
 
-from h5convert.common.memory import Array, Lru
+from h5convert.common.memory import Array, Lru, objects
 from h5convert.common.words import decode, encode
-from h5convert.format.columns import objects
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
 from h5convert.model.catalog import Leaf
 

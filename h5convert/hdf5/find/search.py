@@ -12,7 +12,6 @@ from h5convert.format.names import WORK
 from h5convert.model import globs
 from h5convert.storage import paths
 from h5convert.storage.base import Stamp
-from h5convert.storage.many import map_requests
 from h5convert.storage.signature import has_suffix, is_source
 
 
@@ -267,6 +266,8 @@ def _is_hidden(levels: list[str], pattern: list[str]) -> bool:
 
 def _sources_among(objects: dict[str, Stamp]) -> list[str]:
     unknown = [location for location in objects if not has_suffix(location)]
-    verdicts = map_requests(lambda location: is_source(location, objects[location]), unknown, is_local=False)
+    verdicts = storage.of(min(objects, default="")).map(
+        lambda location: is_source(location, objects[location]), unknown
+    )
     others = {location for location, verdict in zip(unknown, verdicts, strict=True) if not verdict}
     return [location for location in objects if location not in others]

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, objects
 from h5convert.common.runs import offsets_of
-from h5convert.format.columns import objects
+from h5convert.format.kinds.base import Block
+from h5convert.format.kinds.tiles import LargeRow, Slab
 from h5convert.format.sparse import SparseRows
-from h5convert.format.tiles import LargeRow, Slab
 from h5convert.hdf5.read.bands import bands
 from h5convert.hdf5.read.casts import cast
 from h5convert.hdf5.read.reader import Reader
@@ -22,9 +22,6 @@ from h5convert.model.catalog import Node
 from h5convert.model.structures import Entries, Runs, SparseMatrix, Sparsified, episodes_of, uneven_entries
 
 _PYTHON_OBJECT = 120  # the bytes that a string or an array costs beyond its values
-
-Block = Array | SparseRows
-"""Rows along the first axis. Rows that differ in shape come as a vector of objects, each of them an array."""
 
 
 def blocks(

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, objects
 from h5convert.errors import Refused
-from h5convert.format.columns import objects
 from h5convert.format.sparse import SparseRows
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Node

@@ -9,7 +9,8 @@ import numpy as np
 
 from h5convert.common.digests import Hasher
 from h5convert.common.memory import Array, Indices, as_bytes
-from h5convert.format.columns import INDEX, flatten
+from h5convert.format.kinds.base import INDEX
+from h5convert.format.kinds.ragged import flatten
 from h5convert.format.sparse import index_dtype
 from h5convert.hdf5.read.blocks import array_blocks
 from h5convert.hdf5.read.reader import Reader

@@ -12,8 +12,8 @@ import numpy as np
 
 from h5convert.common.memory import Array, Lru
 from h5convert.errors import BadSource
-from h5convert.format.base import ParallelMap, in_turn
 from h5convert.format.links import SKIPPED_SHIFT
+from h5convert.format.shards import ParallelMap, in_turn
 from h5convert.hdf5.file import types
 from h5convert.hdf5.file.chunk_index import index_of
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
@@ -29,7 +29,7 @@ from h5convert.model.structures import (
     Categorical,
     Cells,
     Chars,
-    ChunkTable,
+    ChunkAddresses,
     EncodedText,
     ImageFiles,
     Masked,
@@ -111,7 +111,7 @@ class Reader:
                 return images.read(self.read, node, structure, box)
             case Picked() as structure:
                 return self._read_picked(node, structure, box)
-            case ChunkTable() as structure:
+            case ChunkAddresses() as structure:
                 return self._chunk_table(structure.dataset, box[0])
             case Chars() as structure:
                 return matlab.read_chars(self.read, structure, box)

@@ -9,8 +9,8 @@ from itertools import islice
 import numpy as np
 from h5py import h5a
 
+from h5convert.common.memory import objects
 from h5convert.common.words import encode, nearest, some
-from h5convert.format.columns import objects
 from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.links import Absent, Dangling, Object
 from h5convert.hdf5.file.tree import Tree, join

@@ -5,10 +5,9 @@ import posixpath
 import numpy as np
 from h5py import h5a, h5d
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, objects
 from h5convert.common.words import decode
 from h5convert.errors import BadSource
-from h5convert.format.columns import objects
 from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Read
 from h5convert.hdf5.file.tree import join

@@ -7,8 +7,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5r, h5s, h5t
 
-from h5convert.common.memory import Array
-from h5convert.format.columns import objects
+from h5convert.common.memory import Array, objects
 from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Opened

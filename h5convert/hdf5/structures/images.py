@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, objects
 from h5convert.errors import BadSource
 from h5convert.format import images
-from h5convert.format.columns import objects
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Leaf, Node, Placement
 from h5convert.model.structures import ImageFiles

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from h5convert.common.memory import Array
-from h5convert.format.columns import objects
+from h5convert.common.memory import Array, objects
 from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Read, is_integer_vector
 from h5convert.model.boxes import Box

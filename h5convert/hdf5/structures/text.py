@@ -6,10 +6,9 @@ import h5py
 import numpy as np
 from h5py import h5d
 
-from h5convert.common.memory import Array
+from h5convert.common.memory import Array, objects
 from h5convert.common.words import encode
 from h5convert.errors import BadSource
-from h5convert.format.columns import objects
 from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Read

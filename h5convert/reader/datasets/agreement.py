@@ -13,16 +13,17 @@ import numpy as np
 from h5convert.common.memory import Array
 from h5convert.common.words import format_shape, some
 from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.format.encoding import Field
 from h5convert.model.settings import (
     differences,
     labels_an_axis,
     must_agree,
     same,
 )
-from h5convert.reader.datasets.base import BatchDataset
-from h5convert.reader.store.fields import Field
-from h5convert.reader.store.side_arrays import LazyArray
-from h5convert.reader.store.store import Store
+from h5convert.reader.dataset import BatchDataset, is_plain, iter_samples, view_of
+from h5convert.reader.side_arrays import LazyArray
+from h5convert.reader.store import Store
+from h5convert.reader.views import View, read_batch
 
 Enum = dict[str, int]
 
@@ -31,7 +32,7 @@ _PROBED = 64  # samples that show whether a transform changes a field
 _REMEDY = "Convert the sources into one output, or give the datasets transforms that make their samples alike."
 
 
-def common_fields(parts: Sequence[BatchDataset], ignored: str | None) -> dict[str, Field]:
+def common_fields(parts: Sequence[View], ignored: str | None) -> dict[str, Field]:
     """The fields in which all parts agree, in a type that holds the values of each."""
     by_part = [part.fields for part in parts]
     common = {}
@@ -91,7 +92,11 @@ def misfit(parts: Sequence[BatchDataset], common: dict[str, Field], ignored: str
     # Beside their fields, windows may have a mask. Tuples also need them in one order.
     forms = set()
     for part in parts:
-        entries = [name for name in part.gather(np.empty(0, np.int64)) if name != ignored]
+        entries = [
+            name
+            for name in read_batch(view_of(part).locate(view_of(part).names, np.empty(0, np.int64)))
+            if name != ignored
+        ]
         forms.add(f"tuples of {entries}" if part.as_tuple else f"dicts of {sorted(entries)}")
     if len(forms) > 1:
         return f"some of these datasets give {' and some '.join(sorted(forms)[:2])}. Make them all in the same way."
@@ -104,7 +109,7 @@ def _described(field: Field) -> str:
 
 
 def _where(part: BatchDataset) -> str:
-    return some([store.path for store in part.stores], 2)
+    return some([store.path for store in view_of(part).stores], 2)
 
 
 def common_enums(parts: Sequence[BatchDataset], names: Sequence[str], accept: Collection[str]) -> dict[str, Enum]:
@@ -118,7 +123,7 @@ def common_enums(parts: Sequence[BatchDataset], names: Sequence[str], accept: Co
             message = (
                 f"the values of {name!r} have names only in {_where(named[0])}. Check that the others mean the same."
             )
-            warnings.warn(message, H5ConvertWarning, stacklevel=3)
+            warnings.warn(message, H5ConvertWarning, stacklevel=4)
         clashes = [(pair, clash) for pair in combinations(named, 2) if (clash := _clash(pair, name))]
         if not clashes:
             enums[name] = {label: value for part in named for label, value in part.enums[name].items()}
@@ -130,10 +135,10 @@ def common_enums(parts: Sequence[BatchDataset], names: Sequence[str], accept: Co
 
 def _is_changed(part: BatchDataset, name: str) -> bool:
     """Whether the transforms of a dataset change or drop a field. To hand it on under another name is no change."""
-    if part.is_plain or not len(part):
+    if is_plain(part) or not len(part):
         return False
     at = np.unique(np.linspace(0, len(part) - 1, _PROBED).astype(np.int64))
-    for sample, stored in zip(part.iter_samples(at), part.values(name, at), strict=True):
+    for sample, stored in zip(iter_samples(part, at), view_of(part).values(name, at), strict=True):
         if isinstance(sample, Mapping):
             values = [sample[name]] if name in sample else list(sample.values())
         else:
@@ -205,7 +210,7 @@ def _contradictions(first: Store, other: Store, names: Sequence[str]) -> Iterato
 
 def _image_bits(store: Store, name: str) -> int | None:
     column = store.manifest.fields.get(name)
-    return 8 * np.dtype(column.encoding.dtype).itemsize if column and column.encoding.image else None
+    return 8 * np.dtype(column.encoding.dtype).itemsize if column and "images" in column.kind.features else None
 
 
 def _small_array(store: Store, name: str) -> Array | None:
@@ -213,6 +218,6 @@ def _small_array(store: Store, name: str) -> Array | None:
     array = store.manifest.arrays.get(name)
     if array is None or array.shape is None or len(array.shape) > 1 or math.prod(array.shape) > _MOST_NAMES:
         return None
-    if array.columns[0].encoding.element not in ("text", "number"):
+    if array.columns[0].kind.field.shape or array.columns[0].kind.field.dtype.kind == "S":
         return None
     return np.ravel(LazyArray(store, array.columns[0], 0, tuple(array.shape))[...])

@@ -1,232 +1,190 @@
 """Concat: several datasets, one after the other."""
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from h5convert.common.digests import digest
-from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.memory import Indices
 from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
-from h5convert.limits import LIMITS
+from h5convert.format.encoding import Field
 from h5convert.model.selector import several
-from h5convert.reader.batching.merging import Merged
-from h5convert.reader.batching.samples import Columns, Rngs, Transform, rngs_at
+from h5convert.reader.dataset import BatchDataset, is_ours, is_plain, is_torch, iter_samples, view_of
 from h5convert.reader.datasets.agreement import common_enums, common_fields, misfit, refuse_other_meanings, unified
-from h5convert.reader.datasets.base import BatchDataset, SharedValues
-from h5convert.reader.store.fields import Field
-from h5convert.reader.store.rows import run_of
-from h5convert.reader.store.store import Store
+from h5convert.reader.datasets.shards import ShardDataset
+from h5convert.reader.fields import INTEGER
+from h5convert.reader.rows import run_of
+from h5convert.reader.samples import Rngs, SampleTransform, rngs_at
+from h5convert.reader.views import LabelledRuns, Picks, RunsOf, Scattered, SharedValues, View
 
 LABEL = "_dataset"
 
 
-_LABEL_FIELD = Field(np.dtype(np.int64), ())
+class ConcatView(View):
+    """The samples of several views. `common` has the fields in which they agree, in types that hold all values."""
 
+    def __init__(self, datasets: Sequence[BatchDataset], label: str | None, accept: set[str]) -> None:
+        self.parts = [view_of(dataset) for dataset in datasets]
+        self.starts = offsets_of(np.array([len(dataset) for dataset in datasets]))
+        self.common = common_fields(self.parts, label)
+        self.misfit = misfit(datasets, self.common, label)
+        if self.misfit and all(map(is_plain, datasets)):
+            raise InvalidArgument(self.misfit)
+        self._datasets = datasets
+        self._label = label or LABEL
+        self._accept = accept
+        self._enums = common_enums(datasets, list(self.common), accept)
+        names = [*self.common, *([] if label is None or datasets[0].as_tuple else [label])]
+        super().__init__(int(self.starts[-1]), names, (store for part in self.parts for store in part.stores))
+        refuse_other_meanings(self.stores, list(self.common), accept)
 
-class Share(NamedTuple):
-    """The samples of a batch that one part has."""
+    def _is_label(self, name: str) -> bool:
+        return name == self._label and name not in self.common
 
-    number: int
-    part: BatchDataset
-    places: Indices  # in the batch
-    at: Indices  # in the part
+    def field(self, name: str) -> Field:
+        if self._is_label(name):
+            return INTEGER
+        if name in self.common:
+            return self.common[name]
+        field = unified([part.field(name) for part in self.parts])  # one that their samples do not have
+        if field is None:
+            raise InvalidArgument(f"the field {name!r} differs in type or shape between these datasets.")
+        common_enums(self._datasets, [name], self._accept)
+        return field
 
+    def shares(self, at: Indices) -> list[tuple[int, Indices, Indices]]:
+        """For each part that has some of these samples, return its number, their places in `at`, and its positions."""
+        numbers = run_of(self.starts, at)
+        places = {number: (numbers == number).nonzero()[0] for number in np.bincount(numbers).nonzero()[0].tolist()}
+        return [(number, own, at[own] - self.starts[number]) for number, own in places.items()]
 
-class Concat(BatchDataset):
-    """The samples of several datasets, one after the other. `a + b` is `Concat([a, b])`.
+    def locate(self, names: Iterable[str], at: Indices) -> dict[str, Picks | Scattered]:
+        names = list(names)
+        stored = [name for name in names if not self._is_label(name)]
+        shares = self.shares(at) or [(0, at, at)]  # an empty batch still has its fields
+        by_part = [(places, self.parts[number].locate(stored, own)) for number, places, own in shares]
+        located: dict[str, Picks | Scattered] = {}
+        for name in names:
+            if self._is_label(name):
+                located[name] = Picks.of_values(run_of(self.starts, at))
+            elif len(shares) == 1 and self.parts[shares[0][0]].field(name) == self.field(name):
+                located[name] = by_part[0][1][name]
+            else:
+                parts = [(places, picks[name]) for places, picks in by_part]
+                located[name] = Scattered(self.field(name), parts, self.stores[0].buffers)
+        return located
 
-    The parts are ShardDatasets, views, Windows, Patches or other Concats, and keep their own transforms; `transform`
-    comes after those. A dict sample has the number of its part under `label`, and `column("_dataset")` gives it for
-    all samples. With `label=None` samples go without it, as tuples always do.
+    def batch(self, at: Indices) -> Mapping[str, Picks | Scattered]:
+        if self.misfit:
+            raise InvalidArgument(f"these datasets are alike only after their transforms: {self.misfit}")
+        return super().batch(at)
 
-    Integers of different widths come in the widest, and so do floats. Fields that differ in another way are
-    refused, unless a part has a transform. So are outputs whose numbers do not mean the same: other units or rates,
-    other names of classes or columns, or other coordinates. `accept` names the fields or side arrays that may differ.
-    """
+    def prefetch(self, at: Indices) -> None:
+        for number, _, own in self.shares(at):
+            self.parts[number].prefetch(own)
 
-    def __init__(
-        self,
-        datasets: Iterable[BatchDataset],
-        transform: Transform | None = None,
-        label: str | None = LABEL,
-        accept: str | Iterable[str] = (),
-    ) -> None:
-        self.datasets = _checked(datasets)
-        self.transform = transform
-        self.label = label
-        self._accept: set[str] = set(several(accept)).union(
-            *(part._accept for part in self.datasets if isinstance(part, Concat))
-        )
-        self.as_tuple = self.datasets[0].as_tuple
-        self._starts = offsets_of(np.array([len(part) for part in self.datasets]))
+    def field_bytes(self, name: str) -> int:
+        return INTEGER.dtype.itemsize if self._is_label(name) else max(part.field_bytes(name) for part in self.parts)
 
-        for part in self.datasets:
-            if label in part.fields and not isinstance(part, Concat):
-                raise InvalidArgument(f"{part!r} has a field {label!r} already. Give Concat another `label`.")
-        self._common = common_fields(self.datasets, label)
-        self._misfit = misfit(self.datasets, self._common, label)
-        if self._misfit and all(part.is_plain for part in self.datasets):
-            raise InvalidArgument(self._misfit)
-        self._enums = common_enums(self.datasets, list(self._common), self._accept)
-        refuse_other_meanings(self.stores, list(self._common), self._accept)
-        self._has_common_types = [self._common.items() <= part.fields.items() for part in self.datasets]
-        self._sample_bytes = max(part.sample_bytes() for part in self.datasets)
+    def sample_bytes(self) -> int:
+        return max(part.sample_bytes() for part in self.parts)
 
-    def __len__(self) -> int:
-        return int(self._starts[-1])
+    def lengths(self, name: str) -> Indices:
+        return np.concatenate([part.lengths(name) for part in self.parts])
 
-    def __repr__(self) -> str:
-        return f"<{len(self):,} samples of {' + '.join(map(repr, self.datasets))}>"
+    def shared_values(self, name: str) -> SharedValues | None:
+        if self._is_label(name):
+            sizes = np.diff(self.starts)
+            return SharedValues(np.flatnonzero(sizes), sizes[sizes > 0])
+        by_part = [part.shared_values(name) for part in self.parts]
+        if not any(by_part) or not self.size:
+            return None
+        in_full = [
+            shared or SharedValues(part.values(name), np.ones(part.size, np.int64))
+            for part, shared in zip(self.parts, by_part, strict=True)
+            if part.size
+        ]
+        return SharedValues(*map(np.concatenate, zip(*in_full, strict=True)))
 
-    @property
-    def _parts(self) -> tuple[BatchDataset, ...]:
-        return self.datasets
+    def runs(self, runs_of: RunsOf) -> LabelledRuns:
+        lengths, labels = zip(*(part.runs(runs_of) for part in self.parts), strict=True)
+        first_labels = offsets_of(np.array([each.max(initial=-1) + 1 for each in labels]))  # no two parts share one
+        return np.concatenate(lengths), np.concatenate(list(map(np.add, labels, first_labels)))
 
-    @property
-    def stores(self) -> tuple[Store, ...]:
-        return tuple(dict.fromkeys(store for part in self.datasets for store in part.stores))
-
-    @property
-    def fields(self) -> dict[str, Field]:
-        """The `dtype` and `shape` of each field in which all parts agree."""
-        if self.label is None or self.as_tuple:
-            return dict(self._common)
-        return self._common | {self.label: _LABEL_FIELD}
+    def identity(self) -> str:
+        return digest(repr([part.identity() for part in self.parts]))
 
     @property
     def enums(self) -> dict[str, dict[str, int]]:
         return self._enums
 
-    def _is_label(self, name: str) -> bool:
-        return name == (self.label or LABEL) and name not in self._common
 
-    def field_of(self, name: str) -> Field:
-        if self._is_label(name):
-            return _LABEL_FIELD
-        if name in self._common:
-            return self._common[name]
-        field = unified([part.field_of(name) for part in self.datasets])  # one that is not in their `fields`
-        if field is None:
-            raise InvalidArgument(f"the field {name!r} differs in type or shape between these datasets.")
-        common_enums(self.datasets, [name], self._accept)
-        return field
+class Concat(BatchDataset):
+    """The samples of several datasets, one after the other. `a + b` is short for `Concat([a, b])`.
 
-    def lengths(self, name: str) -> Indices:
-        """As `ShardDataset.lengths`."""
-        return np.concatenate([part.lengths(name) for part in self.datasets])
+    Integers of different widths come in the widest, and so do floats. Fields that differ in any other way are refused,
+    unless a part has a transform. So are outputs whose numbers do not mean the same: other units or rates, other names
+    of classes or columns, or other coordinates.
 
-    def value_runs(self, name: str) -> SharedValues | None:
-        if self._is_label(name):
-            sizes = np.diff(self._starts)
-            filled = np.flatnonzero(sizes)
-            return SharedValues(filled, sizes[filled])
-        field = self.field_of(name)
-        by_part = [part.value_runs(name) for part in self.datasets]
-        if not any(by_part):
-            return None
-        by_part_in_full = [
-            runs or SharedValues(part.column(name), np.ones(len(part), np.int64))
-            for part, runs in zip(self.datasets, by_part, strict=True)
-        ]
-        lengths = np.concatenate([runs.lengths for runs in by_part_in_full])
-        merged = Merged(len(lengths), {name: field}, np.empty)
-        start = 0
-        for runs in by_part_in_full:
-            stop = start + len(runs.lengths)
-            merged.put({name: runs.values}, np.arange(start, stop))
-            start = stop
-        return SharedValues(merged.columns[name], lengths)
+    Args:
+        datasets: ShardDatasets, views, Windows, Patches or other Concats. Each keeps its own transform.
+        transform: A function that gets each sample after the transform of its part.
+        label: The key under which a dict sample has the number of its part. With None, samples go without it, as
+            tuples always do. `column("_dataset")` gives it in either case.
+        accept: The names of fields or side arrays that may differ in meaning.
 
-    def _shares(self, at: Indices) -> list[Share]:
-        """Those that are not empty. An empty batch has one all the same, to give its columns."""
-        if not len(at):
-            return [Share(0, self.datasets[0], at, at)]
-        numbers = run_of(self._starts, at)
-        shares = []
-        for number in np.bincount(numbers).nonzero()[0].tolist():
-            places = (numbers == number).nonzero()[0]
-            shares.append(Share(number, self.datasets[number], places, at[places] - self._starts[number]))
-        return shares
+    Example:
+        both = Concat([ShardDataset("real"), ShardDataset("simulated")])
+        loader = ShardLoader(both, 128, shuffle=Balanced("_dataset"))
+    """
 
-    def _pieces(self, shares: list[Share]) -> Iterator[Share]:
-        """The shares, cut to the size of the scratch memory."""
-        step = max(1, LIMITS.block_bytes // max(1, self._sample_bytes))
-        for share in shares:
-            for start in range(0, max(1, len(share.at)), step):
-                yield share._replace(places=share.places[start : start + step], at=share.at[start : start + step])
+    _view: ConcatView
 
-    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
-        if self._is_label(name):
-            numbers = allocate(at.shape, _LABEL_FIELD.dtype)
-            numbers[...] = run_of(self._starts, at)
-            return numbers
-        batch = Merged(len(at), {name: self.field_of(name)}, allocate)
-        for piece in self._pieces(self._shares(at)):
-            batch.put({name: piece.part.values(name, piece.at)}, piece.places)
-        values: Array | list[Any] = batch.columns[name]
-        return values
+    def __init__(
+        self,
+        datasets: Iterable[BatchDataset],
+        transform: SampleTransform | None = None,
+        label: str | None = LABEL,
+        accept: str | Iterable[str] = (),
+    ) -> None:
+        self.datasets = _checked(datasets)
+        self._label = label
+        self._accept: set[str] = set(several(accept))
+        for part in self.datasets:
+            if isinstance(part, Concat):
+                self._accept |= part._accept
+            elif label in part.fields:
+                raise InvalidArgument(f"{part!r} has a field {label!r} already. Give Concat another `label`.")
+        view = ConcatView(self.datasets, label, self._accept)
+        super().__init__(view, transform, self.datasets[0].as_tuple, self.datasets)
 
-    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
-        if self._misfit:
-            raise InvalidArgument(f"these datasets are alike only after their transforms: {self._misfit}")
-        shares = self._shares(at)
-        if len(shares) == 1 and self._has_common_types[shares[0].number]:
-            columns = shares[0].part.gather(shares[0].at, allocate)
-        else:
-            batch = Merged(len(at), self._common, allocate)
-            for piece in self._pieces(shares):
-                batch.put(piece.part.gather(piece.at, piece.part.stores[0].buffers), piece.places)
-            columns = batch.columns
-        if self.as_tuple:
-            return columns
-
-        columns = dict.fromkeys(self._common) | columns  # in the first part's order, whichever parts this batch has
-        if self.label is not None:
-            columns[self.label] = allocate(at.shape, _LABEL_FIELD.dtype)
-            for share in shares:
-                columns[self.label][share.places] = share.number
-        return columns
+    def __repr__(self) -> str:
+        return f"<{len(self):,} samples of {' + '.join(map(repr, self.datasets))}>"
 
     def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
-        if all(part.is_plain for part in self.datasets):
+        if all(map(is_plain, self.datasets)):
             return super()._inputs(at, rngs)
         return self._transformed_by_parts(at, rngs)
 
     def _transformed_by_parts(self, at: Indices, rngs: Rngs) -> Iterator[Any]:
         sources: dict[int, Iterator[Any]] = {}  # by place in the batch
-        for share in self._shares(at):
-            samples = share.part.iter_samples(share.at, rngs_at(rngs, share.places))
-            sources |= dict.fromkeys(share.places.tolist(), samples)
-        for place, number in enumerate(run_of(self._starts, at)):
+        for number, places, own in self._view.shares(at):
+            sources |= dict.fromkeys(places.tolist(), iter_samples(self.datasets[number], own, rngs_at(rngs, places)))
+        for place, number in enumerate(run_of(self._view.starts, at)):
             sample = next(sources[place])
-            if self.label is not None and isinstance(sample, MutableMapping):
-                sample[self.label] = number
+            if self._label is not None and isinstance(sample, MutableMapping):
+                sample[self._label] = number
             yield sample
 
-    def prefetch(self, at: Indices) -> None:
-        for share in self._shares(at):
-            share.part.prefetch(share.at)
 
-    def segment_runs(self) -> tuple[Indices, Indices]:
-        return _end_to_end(part.segment_runs() for part in self.datasets)
-
-    def stored_runs(self, run_rows: Callable[[Store], int]) -> tuple[Indices, Indices]:
-        return _end_to_end(part.stored_runs(run_rows) for part in self.datasets)
-
-    def identity(self) -> str:
-        return digest(repr([part.identity() for part in self.datasets]))
-
-    def sample_bytes(self) -> int:
-        return self._sample_bytes
-
-
-def joined(first: BatchDataset, second: BatchDataset) -> Concat:
+def added(first: BatchDataset, second: BatchDataset) -> Concat:
     """`first + second`. A sum of sums is flat, so that `a + b + c` numbers its parts 0, 1 and 2."""
     parts: list[BatchDataset] = []
     for dataset in (first, second):
-        if type(dataset) is Concat and dataset.transform is None and dataset.label == LABEL:
+        if type(dataset) is Concat and dataset.transform is None and dataset._label == LABEL:
             parts += dataset.datasets
         else:
             parts.append(dataset)
@@ -240,7 +198,7 @@ def _checked(datasets: Iterable[BatchDataset]) -> tuple[BatchDataset, ...]:
     if not parts:
         raise InvalidArgument("Concat needs at least one dataset.")
     for part in parts:
-        if not issubclass(type(part), BatchDataset):
+        if not is_ours(part):
             raise InvalidArgument(
                 f"Concat joins the datasets of h5convert, not a {type(part).__name__}. "
                 "For a subset use select(); for any other, torch's ConcatDataset."
@@ -248,13 +206,18 @@ def _checked(datasets: Iterable[BatchDataset]) -> tuple[BatchDataset, ...]:
     return parts
 
 
-def _end_to_end(runs_by_part: Iterable[tuple[Indices, Indices]]) -> tuple[Indices, Indices]:
-    """The lengths and labels of the runs of all parts. No two parts share a label."""
-    all_lengths = []
-    all_labels = []
-    used = 0
-    for lengths, labels in runs_by_part:
-        all_lengths.append(lengths)
-        all_labels.append(labels + used)
-        used += int(labels.max(initial=-1)) + 1
-    return np.concatenate(all_lengths), np.concatenate(all_labels)
+# torch's Subset and ConcatDataset around our datasets
+
+
+def as_ours(dataset: Any) -> BatchDataset | None:
+    """Return a dataset of ours that has the same samples, and so can read a batch in one pass; or else None."""
+    if is_ours(dataset):
+        return dataset
+    if is_torch(dataset, "Subset") and type(dataset.dataset) is ShardDataset:
+        return dataset.dataset.select(rows=dataset.indices)
+    if is_torch(dataset, "ConcatDataset"):
+        parts = [part for part in map(as_ours, dataset.datasets) if part is not None]
+        if len(parts) == len(dataset.datasets):
+            with contextlib.suppress(InvalidArgument):  # parts whose fields differ
+                return Concat(parts, label=None)
+    return None

@@ -11,9 +11,8 @@ import numpy as np
 from h5convert.common.memory import Array, Indices
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.model.clocks import NANOSECONDS
-from h5convert.reader.datasets.base import require_one_value
-from h5convert.reader.datasets.shards import ShardDataset
-from h5convert.reader.store.rows import in_blocks
+from h5convert.reader.datasets.shards import RowsView
+from h5convert.reader.rows import in_blocks
 
 Step = float | np.timedelta64 | timedelta
 Spacing = Mapping[str, Step | tuple[Step, Step]]
@@ -33,19 +32,19 @@ _FEW = 0.25  # of the steps. If fewer fit the spacing, it is likely a mistake
 _ROUNDING = 1e-6  # of a step. Times that were stored as floats are off by less
 
 
-def rows_after_gaps(dataset: ShardDataset, spacing: Spacing, run_starts: Indices) -> Indices:
+def rows_after_gaps(view: RowsView, spacing: Spacing, run_starts: Indices) -> Indices:
     """The positions that do not follow the one before by the step of every field."""
     if not isinstance(spacing, Mapping):
         raise InvalidArgument(f'spacing must be like {{"time": np.timedelta64(6, "h")}}, not {spacing!r}.')
     found = [np.empty(0, np.int64)]
     for name, step in spacing.items():
-        require_one_value(dataset, name, "spacing")
+        view.require_one_value(name, "spacing")
         ends = step if isinstance(step, tuple | list) and len(step) == 2 else (step, step)
         in_months = all(isinstance(end, np.timedelta64) and np.datetime_data(end.dtype)[0] in "YM" for end in ends)
-        least, most = sorted(_amount(dataset, name, end, in_months) for end in ends)
+        least, most = sorted(_amount(view, name, end, in_months) for end in ends)
         fitting = total = 0
         example = None
-        for at, times in _times_in_blocks(dataset, name):
+        for at, times in _times_in_blocks(view, name):
             steps = _steps(times.astype("M8[M]").view(np.int64) if in_months else times)
             fits = (least - _slack(least, times) <= steps) & (steps <= most + _slack(most, times))
             within = ~np.isin(at + 1, run_starts)
@@ -57,13 +56,13 @@ def rows_after_gaps(dataset: ShardDataset, spacing: Spacing, run_starts: Indices
         if example is not None and fitting < _FEW * total:
             rows = f"only {fitting:,} of {total:,} pairs of rows" if fitting else "no two rows"
             message = (
-                f"{dataset.store.path}: {rows} are {step} apart in {name!r}, which advances by about "
-                f"{_duration(example, _unit_of(dataset, name) or '')}. Give the step from one row to the next, or a "
+                f"{view.output.store.path}: {rows} are {step} apart in {name!r}, which advances by about "
+                f"{_duration(example, _unit_of(view, name) or '')}. Give the step from one row to the next, or a "
                 "pair of the least and the most. To skip rows, give the window as offsets, such as [0, 6, 12]."
             )
             if not fitting:
                 raise InvalidArgument(message)
-            warnings.warn(message, H5ConvertWarning, stacklevel=3)
+            warnings.warn(message, H5ConvertWarning, stacklevel=4)
     return np.concatenate(found)
 
 
@@ -74,10 +73,10 @@ def _slack(bound: float, times: Array) -> float | Array:
     return _ROUNDING * abs(bound) if times.dtype.kind in "Mm" else 0.0
 
 
-def _amount(dataset: ShardDataset, name: str, step: Any, in_months: bool) -> float:
+def _amount(view: RowsView, name: str, step: Any, in_months: bool) -> float:
     """A step in the terms of `_steps`."""
-    kind = dataset.field_of(name).dtype.kind
-    unit = _unit_of(dataset, name)
+    kind = view.field(name).dtype.kind
+    unit = _unit_of(view, name)
     is_duration = isinstance(step, np.timedelta64 | timedelta)
     if in_months and kind == "M":
         return float(step / np.timedelta64(1, "M"))
@@ -86,52 +85,52 @@ def _amount(dataset: ShardDataset, name: str, step: Any, in_months: bool) -> flo
     if not is_duration and kind in "iuf" and isinstance(step, int | float | np.number):
         return float(step)
     raise InvalidArgument(
-        f"{dataset.store.path}: spacing has the step {step!r} for {name!r}, which is "
-        f'{dataset.field_of(name).dtype.name}. Give a duration for times, as in np.timedelta64(6, "h"), and a number '
+        f"{view.output.store.path}: spacing has the step {step!r} for {name!r}, which is "
+        f'{view.field(name).dtype.name}. Give a duration for times, as in np.timedelta64(6, "h"), and a number '
         "for numbers."
     )
 
 
-def _times_in_blocks(dataset: ShardDataset, name: str) -> Iterator[tuple[Indices, Array]]:
+def _times_in_blocks(view: RowsView, name: str) -> Iterator[tuple[Indices, Array]]:
     """All positions but the last, with their values and that of the position after them."""
-    for at in in_blocks(len(dataset) - 1):
-        yield at, np.asarray(dataset.values(name, np.append(at, at[-1] + 1))).reshape(-1)
+    for at in in_blocks(view.size - 1):
+        yield at, np.asarray(view.values(name, np.append(at, at[-1] + 1))).reshape(-1)
 
 
-def _unit_of(dataset: ShardDataset, name: str) -> str | None:
+def _unit_of(view: RowsView, name: str) -> str | None:
     """Of the steps of a field of times."""
-    if dataset.field_of(name).dtype.kind in "Mm":
+    if view.field(name).dtype.kind in "Mm":
         return "nanoseconds"
-    attrs = dataset.field_attrs.get(name, {})
+    attrs = view.attrs_of(name)
     # pandas stores an index of dates as integers.
     kind = attrs.get("index_kind" if name.endswith("/index") and "index_kind" in attrs else "kind")
     unit, since, _ = "".join(map(str, np.ravel(attrs.get("units", "")))).partition(" since ")
     return _PANDAS_UNITS.get(str(kind)) or (unit.lower().removesuffix("s") + "s" if since else None)
 
 
-def rows_after_usual_gaps(dataset: ShardDataset, run_starts: Indices) -> Indices:
+def rows_after_usual_gaps(view: RowsView, run_starts: Indices) -> Indices:
     """The positions, within these runs of rows, at which a regular field of times misses its usual step."""
     found = [np.empty(0, np.int64)]
-    for name, column in dataset.store.manifest.fields.items():
+    for name, column in view.output.store.manifest.fields.items():
         encoding = column.encoding
         is_number = encoding.uniform and encoding.shape in ((), (1,)) and column.per == "sample"
-        if is_number and np.dtype(encoding.dtype).kind in "iufM" and _holds_times(dataset, name):
-            found.append(_gaps_in(dataset, name, run_starts))
+        if is_number and np.dtype(encoding.dtype).kind in "iufM" and _holds_times(view, name):
+            found.append(_gaps_in(view, name, run_starts))
     return np.unique(np.concatenate(found))
 
 
-def _holds_times(dataset: ShardDataset, name: str) -> bool:
+def _holds_times(view: RowsView, name: str) -> bool:
     """Dates, or numbers whose `units` are seconds or the like."""
-    attrs = dataset.field_attrs.get(name, {})
+    attrs = view.attrs_of(name)
     units = "".join(map(str, np.ravel(attrs.get("units", attrs.get("unit", "")))))
-    return bool(_unit_of(dataset, name) or _UNIT_OF_TIME.fullmatch(units.strip().lower()))
+    return bool(_unit_of(view, name) or _UNIT_OF_TIME.fullmatch(units.strip().lower()))
 
 
-def _gaps_in(dataset: ShardDataset, name: str, run_starts: Indices) -> Indices:
+def _gaps_in(view: RowsView, name: str, run_starts: Indices) -> Indices:
     usual = 0.0
     steps_seen = 0
     found = [np.empty(0, np.int64)]
-    for at, times in _times_in_blocks(dataset, name):
+    for at, times in _times_in_blocks(view, name):
         steps = _steps(times)
         within = ~np.isin(at + 1, run_starts) & ~np.isnan(steps)
         steps, at = steps[within], at[within]

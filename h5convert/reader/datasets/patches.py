@@ -3,41 +3,154 @@
 import math
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from h5convert.common.digests import digest
-from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.memory import Indices
 from h5convert.common.runs import offsets_of
+from h5convert.common.words import nearest, shell_command
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.limits import LIMITS
-from h5convert.reader.batching.samples import Columns, Rngs, Transform
-from h5convert.reader.datasets.base import BatchDataset, SharedValues
-from h5convert.reader.datasets.patch_fields import CutField, CutWindowField, PatchGrid, Places, fields_to_cut
-from h5convert.reader.datasets.patch_padding import Pad, fills_of, masks_of, read_padded
-from h5convert.reader.datasets.shards import ShardDataset
-from h5convert.reader.datasets.windows import MASK, Windows
-from h5convert.reader.store.fields import Field
-from h5convert.reader.store.store import Store
+from h5convert.format.encoding import Field
+from h5convert.model.syntax import escape
+from h5convert.reader.dataset import BatchDataset, is_plain
+from h5convert.reader.datasets.patch_grid import PatchGrid
+from h5convert.reader.datasets.shards import RowsView, ShardDataset
+from h5convert.reader.datasets.windows import Windows, WindowsView
+from h5convert.reader.padding import fill_value
+from h5convert.reader.rows import in_blocks
+from h5convert.reader.samples import Rngs, SampleTransform
+from h5convert.reader.views import MASK, BoxCut, LabelledRuns, Picks, RunsOf, SharedValues, View
 
 CORNER = "_corner"
 _COLOURS = 4  # at most
+_COSTLY_FACTOR = 2  # decoding this many times the bytes of a box deserves a warning
+_NO_SAMPLES = np.empty(0, np.int64)
+
+Pad = str | Mapping[str, Any]
+"""It is "zero" or "edge"; or for each field one of those or a number."""
+
+
+class PatchesView(View):
+    """Every position of a box in the samples of another view.
+
+    Over windows, the box is cut from each row. If it has one axis more than a row, that axis is the window's.
+    """
+
+    def __init__(
+        self,
+        whole: RowsView | WindowsView,
+        cut: list[str],
+        box: tuple[int, ...],
+        stride: tuple[int, ...],
+        cover: bool,
+        pad: Pad | None,
+    ) -> None:
+        self.whole = whole
+        self.cut = cut  # the fields that are cut. The others come whole
+        self.box = box
+        self.fills = {} if pad is None else _fills(pad, {name: whole.field(name) for name in cut})
+        if self.fills and MASK in whole.names:
+            raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
+        self.extents = _common_extents({name: self._extents(name) for name in cut})
+        self.grid = PatchGrid(whole.size, self.extents, box, stride, cover, pad is not None)
+        self._variant = digest(repr((sorted(cut), box, stride))) + " covering" * bool(cover) + " padded" * bool(self.fills)
+        super().__init__(self.grid.total, [*whole.names, CORNER], whole.stores)
+
+    def _extents(self, name: str) -> Indices:
+        """Return the lengths of a field on the axes of the box: a row for each sample, or one row for all."""
+        rank = len(self.box)
+        lengths = self.whole.field(name).shape[-rank:]
+        if None not in lengths:
+            return np.array([lengths], np.int64)
+        extents = np.empty((self.whole.size, rank), np.int64)
+        for at in in_blocks(self.whole.size):
+            shapes = self.whole.locate([name], at)[name].shapes()[..., -rank:]
+            if shapes.ndim == 3:  # of each row of each window
+                if (shapes != shapes[:, :1]).any():
+                    raise InvalidArgument(
+                        f"the rows of {name!r} differ in shape within a window, so one box does not fit them all. "
+                        "Leave it out of `fields`."
+                    )
+                shapes = np.insert(shapes[:, 0], 0, shapes.shape[1], axis=1)
+            extents[at] = shapes[:, -rank:]
+        return extents
+
+    def field(self, name: str) -> Field:
+        if name == CORNER:
+            return Field(np.dtype(np.int64), (len(self.box),))
+        dtype, shape = self.whole.field(name)
+        return Field(dtype, (*shape[: -len(self.box)], *self.box) if name in self.cut else shape)
+
+    def locate(self, names: Iterable[str], at: Indices) -> dict[str, Picks]:
+        names = list(names)
+        samples, corners = self.grid.places(at)
+        located = self.whole.locate([name for name in names if name != CORNER], samples)
+        lengths = np.minimum(self.grid.extents_of(samples), self.box) if self.fills else None
+        for name in located.keys() & self.cut:
+            located[name] = with_cut(located[name], BoxCut(corners, self.box, lengths, fill=self.fills.get(name)))
+        return {name: Picks.of_values(corners) if name == CORNER else located[name] for name in names}
+
+    def field_bytes(self, name: str) -> int:
+        if name != CORNER and name not in self.cut:
+            return self.whole.field_bytes(name)
+        dtype, shape = self.field(name)
+        return dtype.itemsize * math.prod(length or 1 for length in shape)
+
+    def runs(self, runs_of: RunsOf) -> LabelledRuns:
+        lengths, labels = self.whole.runs(runs_of)
+        patches = np.diff(self.grid.patches_before(offsets_of(lengths)))
+        return patches[patches > 0], labels[patches > 0]
+
+    def shared_values(self, name: str) -> SharedValues | None:
+        if name == CORNER or name in self.cut:
+            return None
+        patches = np.diff(self.grid.patches_before(np.arange(self.whole.size + 1)))
+        samples = np.flatnonzero(patches)
+        return SharedValues(self.whole.values(name, samples), patches[samples])
+
+    def identity(self) -> str:
+        return f"{self.whole.identity()} patches {self._variant}"
+
+    @property
+    def enums(self) -> dict[str, dict[str, int]]:
+        return self.whole.enums
+
+
+def with_cut(picks: Picks, cut: BoxCut) -> Picks:
+    """Return the picks of a box of each sample. If the box has the window's axis too, that selects among the rows."""
+    if len(cut.box) <= len(picks.source.field.shape):
+        return replace(picks, cut=cut)
+    wanted = cut.corners[:, :1] + np.arange(cut.box[0])
+    clipped = np.minimum(wanted, picks.rows.shape[1] - 1)
+    of_a_row = BoxCut(cut.corners[:, 1:], cut.box[1:])
+    if cut.lengths is not None:
+        of_a_row = of_a_row._replace(lengths=cut.lengths[:, 1:], in_window=clipped == wanted, fill=cut.fill)
+    real = None if picks.real is None else np.take_along_axis(picks.real, clipped, 1)
+    return replace(picks, rows=np.take_along_axis(picks.rows, clipped, 1), real=real, cut=of_a_row)
 
 
 class Patches(BatchDataset):
-    """A dataset of every position of a box on the last axes of a dataset's fields. Only the box is read.
-
-    `dataset` is a ShardDataset, a view of one, or Windows, with no transform of its own. `fields` names those to cut,
-    all at the same place; the others come whole. By default it is each field that has enough axes. `stride` is the
-    distance between corners, for all axes or for each. `transform` is applied to each patch.
+    """A dataset with a sample for every position of a box in the samples of another. Only the box is read.
 
     `sample["_corner"]` is the first index of the box on each of its axes. Patches are numbered sample by sample, and
-    within a sample by their corners, in C order. `cover` adds the last position on each axis, where the stride misses
-    it. A sample that is smaller than the box gives no patch, unless `pad` fills it up at the far end: with "zero",
-    "edge", or a number for each field. Then `sample["_mask"][field]` is true where the box is real.
+    within a sample by their corners in C order.
 
+    Args:
+        dataset: A ShardDataset, a view of one, or Windows, with no transform of its own.
+        box: The lengths of a patch on the last axes of the fields.
+        fields: The fields to cut, all at the same place. The others come whole. By default, each with enough axes.
+        stride: The distance between two corners: one number, or one for each axis.
+        transform: A function that gets each patch.
+        cover: Add the last position on each axis where the stride misses it, so that every value is in some patch.
+        pad: By default, a sample that is smaller than the box gives no patch. "zero", "edge", or a dict with one of
+            those or a number for each field fills it up at the far end. Then `sample["_mask"][field]` is true where
+            the box is real.
+
+    Example:
         patches = Patches(ShardDataset("volumes"), (64, 64, 64), fields=["raw", "label"])
         loader = ShardLoader(patches, 8, shuffle=True, epoch_size=10_000)
     """
@@ -48,168 +161,33 @@ class Patches(BatchDataset):
         box: int | Sequence[int],
         fields: str | Iterable[str] | None = None,
         stride: int | Sequence[int] = 1,
-        transform: Transform | None = None,
+        transform: SampleTransform | None = None,
         cover: bool = False,
         pad: Pad | None = None,
     ) -> None:
         _check_dataset(dataset)
-        self.dataset = dataset
-        self.as_tuple = dataset.as_tuple
-        self.transform = transform
-        self.cover = cover
-        self.pad = pad
-        self.box = _lengths("box", box, 1)
-        self.stride = _lengths("stride", stride, len(self.box))
-        if len(self.stride) != len(self.box):
-            raise InvalidArgument(f"give one stride, or one for each axis of the box {self.box}, not {stride}.")
-
-        self._names = list(dataset.fields)
-        self.cut: dict[str, CutField | CutWindowField] = {}
-        for name in fields_to_cut(dataset, fields, len(self.box)):
-            if isinstance(dataset, Windows):
-                self.cut[name] = CutWindowField(dataset, name, self.box)
-            else:
-                self.cut[name] = CutField(dataset, name, self.box)
-        self._fills = {} if pad is None else fills_of(pad, {name: dataset.field_of(name) for name in self.cut})
-        if self._fills and MASK in dataset.fields:
-            raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
-        extents = _common_extents(self.cut.values())
-        self.grid = PatchGrid(len(dataset), extents, self.box, self.stride, cover, pad is not None)
-        self._report_small_samples(extents)
-        if (share := self.grid.covered_share()) < 1:
-            warnings.warn(
-                f"patches of {self.box} at a stride of {self.stride} cover {min(round(100 * share), 99)}% of the "
-                "samples, and the rest is never shown. For all of it, give a stride that is no longer than the box, "
-                "and cover=True.",
-                H5ConvertWarning,
-                stacklevel=2,
-            )
-        for field in self.cut.values():
-            if message := field.cost_warning():
-                warnings.warn(message, H5ConvertWarning, stacklevel=2)
-
-    def _report_small_samples(self, extents: Indices) -> None:
-        small = self.grid.samples_without
-        if not small:
-            return
-        example = tuple(extents[(extents < (1 if self._fills else self.box)).any(axis=1).argmax()].tolist())
-        remedy = "" if self._fills else ' A smaller box, or pad="zero", would use them.'
-        if not self.grid.total:
-            if example[-1] <= _COLOURS < self.box[-1]:
-                remedy = f" A box lies on the last axes, so give colours a length too: {(*self.box, example[-1])}."
-            raise InvalidArgument(f"a box of {self.box} fits no sample: the first has {example}.{remedy}")
-        warnings.warn(
-            f"{small:,} of {len(self.dataset):,} samples give no patch, since a box of {self.box} does not fit them: "
-            f"the first has {example}.{remedy}",
-            H5ConvertWarning,
-            stacklevel=3,
+        lengths = _lengths("box", box, 1)
+        strides = _lengths("stride", stride, len(lengths))
+        if len(strides) != len(lengths):
+            raise InvalidArgument(f"give one stride, or one for each axis of the box {lengths}, not {stride}.")
+        view = PatchesView(
+            dataset._view, _fields_to_cut(dataset._view, fields, len(lengths)), lengths, strides, cover, pad
         )
-
-    def __len__(self) -> int:
-        return self.grid.total
+        super().__init__(view, transform, dataset.as_tuple, [dataset])
+        self.dataset = dataset
+        self._box = lengths
+        for message in [*_small_samples(view), *_uncovered(view, strides), *_wasted_decoding(view)]:
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} patches of {self.box} from {self.dataset!r}>"
-
-    @property
-    def stores(self) -> tuple[Store, ...]:
-        return self.dataset.stores
-
-    @property
-    def _parts(self) -> tuple[BatchDataset, ...]:
-        return (self.dataset,)
-
-    @property
-    def fields(self) -> dict[str, Field]:
-        """The `dtype` and `shape` of each field of a patch, and of `_corner`."""
-        fields = dict(self.dataset.fields)
-        for name in self.cut:
-            dtype, shape = fields[name]
-            fields[name] = Field(dtype, (*shape[: -len(self.box)], *self.box))
-        fields[CORNER] = Field(np.dtype(np.int64), (len(self.box),))
-        return fields
-
-    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
-        places = self.grid.places(at)
-        columns: Columns = {name: self._values(name, places, allocate) for name in [*self._names, CORNER]}
-        if masks := self._masks(places, allocate):
-            columns[MASK] = masks
-        return columns
-
-    def _masks(self, places: Places, allocate: Allocator) -> dict[str, Array]:
-        """Of the box for the fields that are padded here, and of the rows for those that their windows pad."""
-        windows = self.dataset if isinstance(self.dataset, Windows) and self.dataset.pad else None
-        masks = {}
-        for name in self._names:
-            field = self.cut.get(name)
-            if name in self._fills:
-                masks[name] = masks_of(self._real_lengths(places), self.box, allocate)
-                if windows and isinstance(field, CutWindowField):
-                    masks[name] = _copied(field.with_real_rows(masks[name], places), allocate)
-            elif windows and isinstance(field, CutWindowField):
-                masks[name] = _copied(field.rows(places, self.box).real, allocate)
-            elif windows:
-                masks[name] = _copied(windows.rows_of(name, places.samples).real, allocate)
-        return masks
-
-    def _real_lengths(self, places: Places) -> Indices:
-        """Of the part of each box that lies in its sample."""
-        return np.minimum(self.grid.extents_of(places.samples), self.box)
-
-    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
-        return self._values(name, self.grid.places(at), allocate)
-
-    def _values(self, name: str, places: Places, allocate: Allocator) -> Array | list[Any]:
-        if name == CORNER:
-            return _copied(places.corners, allocate)
-        if name in self._fills and ((real := self._real_lengths(places)) < self.box).any():
-            return read_padded(self.cut[name], places, real, self.box, self._fills[name], allocate)
-        if name in self.cut:
-            return self.cut[name].read(places, self.box, allocate)
-        return self.dataset.values(name, places.samples, allocate)
-
-    def value_runs(self, name: str) -> SharedValues | None:
-        if name == CORNER or name in self.cut:
-            return None
-        self.dataset.field_of(name)
-        patches = np.diff(self.grid.patches_before(np.arange(len(self.dataset) + 1)))
-        samples = np.flatnonzero(patches)
-        return SharedValues(self.dataset.values(name, samples), patches[samples])
+        return f"<{len(self):,} patches of {self._box} from {self.dataset!r}>"
 
     def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
         _check_plain(self.dataset)  # it may have been given a transform since
         return super()._inputs(at, rngs)
 
-    def prefetch(self, at: Indices) -> None:
-        if self.streams and self.dataset.sample_bytes() <= LIMITS.block_bytes:
-            self.dataset.prefetch(np.unique(self.grid.places(at).samples))
 
-    def segment_runs(self) -> tuple[Indices, Indices]:
-        return self._runs_of_patches(*self.dataset.segment_runs())
-
-    def stored_runs(self, run_rows: Callable[[Store], int]) -> tuple[Indices, Indices]:
-        return self._runs_of_patches(*self.dataset.stored_runs(run_rows))
-
-    def _runs_of_patches(self, lengths: Indices, labels: Indices) -> tuple[Indices, Indices]:
-        """Labelled runs of samples, as the runs of their patches."""
-        patches = np.diff(self.grid.patches_before(offsets_of(lengths)))
-        return patches[patches > 0], labels[patches > 0]
-
-    def identity(self) -> str:
-        identity = f"{self.dataset.identity()} patches {digest(repr((sorted(self.cut), self.box, self.stride)))}"
-        return identity + " covering" * self.cover + " padded" * bool(self._fills)
-
-    def sample_bytes(self) -> int:
-        rows = self.dataset.dataset if isinstance(self.dataset, Windows) else self.dataset
-        total = len(self._fills) * math.prod(self.box)  # the masks
-        for name, (dtype, shape) in self.fields.items():
-            if name == CORNER or name in self.cut:
-                total += dtype.itemsize * math.prod(length or 1 for length in shape)
-            elif isinstance(self.dataset, Windows):
-                total += rows.sample_bytes([name]) * len(self.dataset.offsets[name])
-            else:
-                total += rows.sample_bytes([name])
-        return total
+# Checking the arguments
 
 
 def _check_dataset(dataset: object) -> None:
@@ -224,7 +202,7 @@ def _check_dataset(dataset: object) -> None:
 
 
 def _check_plain(dataset: BatchDataset) -> None:
-    if not dataset.is_plain:
+    if not is_plain(dataset):
         raise InvalidArgument(
             "Patches reads only the box, so the dataset's transform or __getitem__ would never see a whole sample. "
             "Give a plain dataset, and the function as Patches(..., transform=)."
@@ -242,28 +220,105 @@ def _lengths(option: str, given: int | Sequence[int], repeat: int) -> tuple[int,
     return lengths
 
 
-def _common_extents(fields: Iterable[CutField | CutWindowField]) -> Indices:
-    """The lengths of the axes of the box in each sample. A corner means one place only if all fields agree on them."""
-    first, *others = fields
-    extents = first.extents()
-    for other in others:
-        extents, theirs = np.broadcast_arrays(extents, other.extents())
-        differing = np.flatnonzero((extents != theirs).any(axis=1))
-        if len(differing):
-            sample = differing[0]
-            by_extents: dict[bytes, list[str]] = {}
-            for field in (first, *others):
-                by_extents.setdefault(field.extents()[0].tobytes(), []).append(field.name)
-            alike = max(by_extents.values(), key=len)
+def _fields_to_cut(view: RowsView | WindowsView, names: str | Iterable[str] | None, rank: int) -> list[str]:
+    """Return the given names if each can be cut, or else every field that has `rank` axes or more."""
+    located = view.locate(view.names, _NO_SAMPLES)
+    shapes = {name: field.shape for name, field in view.fields.items()}
+    # Of a computed or joined number, no box can be read. But its windows can be cut.
+    is_number = {name: picks.source.field.stacked_shape == () for name, picks in located.items()}
+    able = [
+        name for name, shape in shapes.items() if len(shape) >= rank and (located[name].holds_arrays or is_number[name])
+    ]
+    if names is None:
+        # Beside a field whose rows have enough axes, a window of vectors is no image.
+        chosen = [name for name in able if len(located[name].source.field.shape) >= rank] or able
+        if not chosen:
+            raise InvalidArgument(f"no field is an array of {rank} axes or more, as the box needs. They are {shapes}.")
+        return chosen
+    chosen = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    if not chosen:
+        raise InvalidArgument("name at least one field to cut, or give fields=None.")
+    for name in chosen:
+        shape = view.field(name).shape
+        if name not in able:
             raise InvalidArgument(
-                f"{first.name!r} and {other.name!r} cannot be cut at one place: in sample {sample} their last axes are "
+                f"{name!r}, of shape {shape}, is not an array of numbers with {rank} axes or more, as the box needs. "
+                "Leave it out of `fields`, and it comes whole."
+            )
+    return chosen
+
+
+def _fills(pad: Pad, fields: Mapping[str, Field]) -> dict[str, Any]:
+    """For each field that is cut, its number; or None for the values at its edge."""
+    if not isinstance(pad, Mapping) and pad not in ("zero", "edge"):
+        raise InvalidArgument(f'pad must be None, "zero", "edge" or like {{"image": -1000, "label": 0}}, not {pad!r}.')
+    given = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(fields, pad)
+    for name in given.keys() - fields.keys():
+        raise InvalidArgument(f"pad names {name!r}, which is no field that is cut. {nearest(str(name), fields)}")
+    numbers = {name: each for name, each in given.items() if each not in ("zero", "edge")}
+    return {
+        name: None if given.get(name) == "edge" else fill_value(numbers, name, field.dtype)
+        for name, field in fields.items()
+    }
+
+
+def _common_extents(by_field: Mapping[str, Indices]) -> Indices:
+    """Return the extents that all fields have. A corner means one place only if they agree."""
+    (first, extents), *others = by_field.items()
+    for other, theirs in others:
+        extents, theirs = np.broadcast_arrays(extents, theirs)
+        if (differs := (extents != theirs).any(axis=1)).any():
+            sample = differs.argmax()
+            alike: dict[bytes, list[str]] = {}
+            for name, each in by_field.items():
+                alike.setdefault(each[0].tobytes(), []).append(name)
+            raise InvalidArgument(
+                f"{first!r} and {other!r} cannot be cut at one place: in sample {sample} their last axes are "
                 f"{tuple(extents[sample].tolist())} and {tuple(theirs[sample].tolist())}. "
-                f"Name the fields to cut, as in fields={alike}; the others come whole."
+                f"Name the fields to cut, as in fields={max(alike.values(), key=len)}; the others come whole."
             )
     return extents
 
 
-def _copied(values: Array, allocate: Allocator) -> Array:
-    copy = allocate(values.shape, values.dtype)
-    copy[...] = values
-    return copy
+# Warnings
+
+
+def _small_samples(view: PatchesView) -> Iterator[str]:
+    """Warn of samples that give no patch, and refuse a box that fits none."""
+    small, box = view.grid.samples_without, view.box
+    if not small:
+        return
+    example = tuple(view.extents[(view.extents < (1 if view.fills else box)).any(axis=1).argmax()].tolist())
+    remedy = "" if view.fills else ' A smaller box, or pad="zero", would use them.'
+    if not view.size:
+        if example[-1] <= _COLOURS < box[-1]:
+            remedy = f" A box lies on the last axes, so give colours a length too: {(*box, example[-1])}."
+        raise InvalidArgument(f"a box of {box} fits no sample: the first has {example}.{remedy}")
+    yield (
+        f"{small:,} of {view.whole.size:,} samples give no patch, since a box of {box} does not fit them: "
+        f"the first has {example}.{remedy}"
+    )
+
+
+def _uncovered(view: PatchesView, stride: tuple[int, ...]) -> Iterator[str]:
+    if (share := view.grid.covered_share()) < 1:
+        yield (
+            f"patches of {view.box} at a stride of {stride} cover {min(round(100 * share), 99)}% of the samples, and "
+            "the rest is never shown. For all of it, give a stride that is no longer than the box, and cover=True."
+        )
+
+
+def _wasted_decoding(view: PatchesView) -> Iterator[str]:
+    for name, picks in view.locate(view.cut, _NO_SAMPLES).items():
+        box = picks.cut.box if picks.cut else ()
+        if not box or not view.whole.size:
+            continue
+        factor, whole = picks.stored.column.kind.waste(np.median(view.extents, axis=0)[-len(box) :], box)
+        if factor >= _COSTLY_FACTOR:
+            tile = ",".join(str(max(1, length // 2)) for length in box)
+            option = shell_command(["--chunk-shape", f"{escape(name)}={tile}"])
+            yield (
+                f"{view.stores[0].path}: {name!r} is compressed in chunks of whole {whole}, so each patch decodes "
+                f"{factor:,.0f} times its size or more. To read little more than the box, convert with {option}, or "
+                "with --format npy."
+            )

@@ -1,62 +1,123 @@
-"""ShardDataset."""
+"""ShardDataset: the rows of an output, and views of some of them."""
 
 import copy
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.memory import Indices
 from h5convert.common.moments import fill_value_warning
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.format.columns import Encoding
-from h5convert.reader.batching.padding import Padded, PadValue, fill_value, put_column
-from h5convert.reader.batching.samples import (
-    Columns,
-    Shape,
-    Transform,
-    batch_slices,
-    default_rngs,
-    sample_of,
-    transformed,
-)
-from h5convert.reader.datasets.base import BatchDataset, require_one_value
-from h5convert.reader.datasets.getters import new_rng
+from h5convert.format.encoding import Field
+from h5convert.format.kinds.base import Values
+from h5convert.format.manifest import Manifest
+from h5convert.format.sparse import SparseRows
+from h5convert.format.statistics import Stats
+from h5convert.model.syntax import parse_stats
+from h5convert.reader import joins
+from h5convert.reader.dataset import BatchDataset
 from h5convert.reader.datasets.splits import StableDraws, as_labels, has_episodes, split_rows, split_segments
-from h5convert.reader.store.fields import Field, Fields
-from h5convert.reader.store.joins import JoinedFields, On
-from h5convert.reader.store.rows import IndexLike, Rows, in_blocks, mistaken_mask
-from h5convert.reader.store.segments import Segments, rows_in_segments, segment_runs
-from h5convert.reader.store.side_arrays import LazyArray
-from h5convert.reader.store.statistics import Stats
-from h5convert.reader.store.store import Store
-from h5convert.reader.store.tables import Patterns
+from h5convert.reader.fields import OutputFields, StoredField
+from h5convert.reader.joins import On
+from h5convert.reader.rows import IndexLike, Rows, mistaken_mask
+from h5convert.reader.samples import SampleTransform
+from h5convert.reader.segments import Patterns, Segments, SegmentTables, rows_in_segments
+from h5convert.reader.side_arrays import LazyArray
+from h5convert.reader.store import Store
+from h5convert.reader.views import LabelledRuns, Picks, RunsOf, View
+
+
+class RowsView(View):
+    """Some rows of an output, each of which is a sample."""
+
+    def __init__(self, output: OutputFields, names: Iterable[str], rows: Rows, is_whole: bool = False) -> None:
+        super().__init__(rows.total, names, [output.store])
+        self.output = output
+        self.tables = output.tables
+        self.rows = rows
+        self.is_whole = is_whole  # whether it has all rows, in their order
+        self.is_split_by_row = False
+        self.stable_splits = 0  # how many it has come through
+
+    def narrowed(self, rows: Rows) -> "RowsView":
+        """Return a view of these stored rows."""
+        view = copy.copy(self)
+        view.rows, view.size, view.is_whole = rows, rows.total, False
+        return view
+
+    def field(self, name: str) -> Field:
+        return self.output[name].field
+
+    def locate(self, names: Iterable[str], at: Indices) -> dict[str, Picks]:
+        rows = at if self.is_whole else self.rows.lookup(at)
+        return {name: Picks(self.output[name], rows) for name in names}
+
+    def field_bytes(self, name: str) -> int:
+        return self.output[name].row_bytes
+
+    def runs(self, runs_of: RunsOf) -> LabelledRuns:
+        return runs_of(self.tables, self.rows)
+
+    def identity(self) -> str:
+        return f"{self.output.store.manifest.id} {self.rows.identity()}"
+
+    @property
+    def enums(self) -> dict[str, dict[str, int]]:
+        return {name: column.enum for name, column in self.output.store.manifest.fields.items() if column.enum}
+
+    def attrs_of(self, name: str) -> dict[str, Any]:
+        """Return the attributes of a field's dataset."""
+        column = self.output.store.manifest.fields.get(name)
+        return column.attrs if column else {}
+
+    def values(self, name: str, at: Indices | None = None) -> Values:
+        reader = self.output[name]
+        if at is None and self.is_whole and isinstance(reader, StoredField) and reader.column.per == "sample":
+            return reader.read_all()
+        return super().values(name, at)
+
+    def value_blocks(self, name: str, axis: int | None) -> Iterator[Values | SparseRows]:
+        reader = self.output[name]
+        for at in self._blocks(reader.column.row_bytes() if isinstance(reader, StoredField) else reader.row_bytes):
+            yield from reader.value_blocks(self.rows.lookup(at), axis)
 
 
 class ShardDataset(BatchDataset):
-    """The samples of an output of `h5convert convert`, as dicts of numpy values.
+    """The samples of an output of `h5convert convert`. Each is a dict of numpy values, which you may write to.
 
-    `path` is a folder or a URL. `fields` names those to read, and may add `_index`, `_segment`, `_row`, `_file`,
-    `_path` and `_source_index`. `transform` is applied to each sample, and gets a numpy Generator if it has a parameter
-    named `rng`. With `as_tuple`, samples and a DataLoader's batches are tuples in the order of `fields`.
+    Args:
+        path: The folder or the URL of the output.
+        fields: The names of the fields to read; by default all. They may include `_index`, `_segment`, `_row`,
+            `_file`, `_path` and `_source_index`, which say where a sample comes from.
+        transform: A function that gets each sample and returns one. If it has a parameter named `rng`, it also gets a
+            numpy Generator.
+        as_tuple: Give samples and batches as tuples, in the order of `fields`.
+        cache: The folder through which a bucket is read; by default the user's cache folder. Given a folder, a local
+            output is read through it too. With False, nothing is cached.
+        cache_size: The most that the cache may hold, such as "50GB". The default is half of its disk's free space.
+        storage_options: Settings for the bucket's client, with the names that obstore gives them.
+        decode_images: With False, an image field gives the bytes of its files in place of pixels.
+        sources: The folder that the HDF5 files of a linked output have moved to.
+        split: "train", "val", "test", "other", a list of those, or "all". It must be given if the output records
+            splits, which it does if the names of its sources tell of several.
 
-    A bucket is read through a cache in the folder `cache`, of at most `cache_size`, and so is a folder if `cache` is
-    given. `storage_options` configure the bucket's client. Without `decode_images`, an image is the bytes of its file.
-    `sources` is the folder that the sources of a linked output have moved to.
-
-    If the names of the sources tell of several splits, `split` must choose: "train", "val", "test", "other", a list of
-    those, or "all".
+    Example:
+        ds = ShardDataset("shards", fields=["image", "label"])
+        loader = torch.utils.data.DataLoader(ds, batch_size=128, shuffle=True, num_workers=2)
     """
+
+    _view: RowsView
 
     def __init__(
         self,
         path: str | os.PathLike[str],
         fields: str | Iterable[str] | None = None,
-        transform: Transform | None = None,
+        transform: SampleTransform | None = None,
         as_tuple: bool = False,
         cache: str | os.PathLike[str] | bool | None = None,
         cache_size: int | str | None = None,
@@ -65,143 +126,109 @@ class ShardDataset(BatchDataset):
         sources: str | os.PathLike[str] | None = None,
         split: str | Iterable[str] | None = None,
     ) -> None:
-        self.store = Store(path, cache, cache_size, storage_options, sources)
-        self.transform = transform
-        self.as_tuple = as_tuple
-        manifest = self.store.manifest
-        self._output = Fields(self.store, decode_images)
-        self._names = self._output.known(manifest.fields if fields is None else fields)
-        self._stored_shapes: dict[str, Shape | None] = {name: self._output.stored_shape(name) for name in self._names}
-        self._rows: Rows = Rows.of_runs([0], [manifest.samples])
-        self._is_view = False
-        self.is_split_by_row = False
-        self._stable_splits = 0  # that this view has come through
+        store = Store(path, cache, cache_size, storage_options, sources)
+        manifest = store.manifest
+        output = OutputFields(SegmentTables(store), decode_images)
+        names = output.checked(manifest.fields if fields is None else fields)
+        store.check([*(manifest.fields[name] for name in names if name in manifest.fields), *manifest.tables.values()])
+        view = RowsView(output, names, Rows.of_runs([0], [manifest.samples]), is_whole=True)
+        if (is_chosen := view.tables.in_splits(split)) is not None:
+            view = view.narrowed(*rows_in_segments(view.tables, view.rows, [is_chosen]))
+        super().__init__(view, transform, as_tuple)
+        self._store = store
+        self._use(view)
+
+    def _use(self, view: RowsView) -> None:
+        self._view = view
         self._own_stats: dict[str, Stats] = {}
-        self.segments = Segments(self._output.tables, None)
+        self._segments = Segments(view.tables, None if view.is_whole else view.rows)
 
-        columns = [manifest.fields[name] for name in self._names if name in manifest.fields]
-        self.store.check([*columns, *manifest.tables.values()])
-        if (is_chosen := self._output.tables.in_splits(split)) is not None:
-            (rows,) = rows_in_segments(self._output.tables, self._rows, [is_chosen])
-            self._narrow(rows)
-
-    def __len__(self) -> int:
-        return self._rows.total
+    def _with(self, view: RowsView) -> Self:
+        """Return a copy of this dataset, of the same class, that has another view."""
+        dataset = copy.copy(self)
+        dataset._use(view)
+        return dataset
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.store.path!r}: {len(self):,} samples of {self._names}>"
-
-    def _sample_at(self, position: int) -> Any:
-        row = int(self._rows.lookup(position)) if self._is_view else position
-        sample = sample_of([self._output.value(name, row) for name in self._names], self._stored_shapes, self.as_tuple)
-        if self.transform is None:
-            return sample
-        (result,) = transformed([sample], [position], self.transform, self._origin(), default_rngs(1, new_rng))
-        return result
+        return f"<{type(self).__name__} {self._store.path!r}: {len(self):,} samples of {self._view.names}>"
 
     # What the output says about itself
 
     @property
-    def fields(self) -> dict[str, Field]:
-        """The `dtype` and `shape` of each field of a sample, with `None` for an axis that varies."""
-        return {name: self._output.field(name) for name in self._names}
-
-    @property
     def attrs(self) -> dict[str, Any]:
-        """The attributes at the top of the sources, as far as all agree."""
-        return self.store.manifest.attrs
+        """The attributes at the top of the source files, as far as all files agree on them."""
+        return self._store.manifest.attrs
 
     @property
     def field_attrs(self) -> dict[str, dict[str, Any]]:
-        """The attributes of each field's dataset, as far as all segments agree."""
-        return {name: column.attrs for name, column in self.store.manifest.fields.items()}
-
-    @property
-    def enums(self) -> dict[str, dict[str, int]]:
-        """The names of the values of each field that was an enum or a categorical."""
-        return {name: column.enum for name, column in self.store.manifest.fields.items() if column.enum}
+        """For each field, the attributes of its HDF5 dataset, as far as all segments agree on them."""
+        return {name: column.attrs for name, column in self._store.manifest.fields.items()}
 
     @property
     def arrays(self) -> dict[str, LazyArray]:
-        """The side arrays that are the same for all segments."""
+        """The side arrays that are the same for all segments, such as the names of classes. Index one to read it."""
         return {
-            name: LazyArray(self.store, array.columns[0], 0, tuple(array.shape))
-            for name, array in self.store.manifest.arrays.items()
+            name: LazyArray(self._store, array.columns[0], 0, tuple(array.shape))
+            for name, array in self._store.manifest.arrays.items()
             if array.shape is not None
         }
 
     @property
+    def segments(self) -> Segments:
+        """A sequence of the files, groups or episodes that the samples come from, as in `ds.segments[0].file`."""
+        return self._segments
+
+    @property
     def splits(self) -> dict[str, int]:
         """The number of samples in each split of the whole output. It is empty if the output records none."""
-        return dict(self.store.manifest.splits)
+        return dict(self._store.manifest.splits)
 
     @property
     def stats(self) -> dict[str, Stats]:
         """The statistics of each field that `--stats` named. A view computes those of its own samples, once."""
-        manifest = self.store.manifest
-        if not self._is_view:
-            return {name: self._output.stats(name) for name in manifest.stats}
+        manifest = self._store.manifest
+        if self._view.is_whole:  # JSON has no NaN or infinity, so those are stored as text
+            return {
+                name: {key: np.array(value, int if "count" in key else float).tolist() for key, value in stored.items()}
+                for name, stored in manifest.stats.items()
+            }
+        axes = stats_axes(manifest)
         for name in manifest.stats.keys() - self._own_stats.keys():
-            self._own_stats[name] = self._output.compute_stats(name, self._output.stats_axis(name), self._rows, None)
+            self._own_stats[name] = super().compute_stats(name, axes[name])
         return {name: copy.deepcopy(self._own_stats[name]) for name in manifest.stats}
 
-    # Whole fields. These take any field of the output, also one that is not in `fields`.
-
-    def column(self, name: str) -> Array | list[Any]:
-        """One whole field."""
-        self.known(name)
-        column = self._output.column(name)
-        if column and column.per == "sample" and column.encoding.dense and not self._is_view:
-            return self.store.reader(column).read(0, column.rows)
-        return self.values(name, np.arange(len(self)))
-
-    def lengths(self, name: str) -> Indices:
-        """For each sample, the length of a field's first axis that varies; or of its first axis, if none does.
-
-        A text has the length of its UTF-8. The values are not read.
-        """
-        dtype, shape = self.field_of(name)
-        column = self._output.column(name)
-        if column is None and shape:
-            return super().lengths(name)
-        if column is None or not (shape or dtype.kind in "US"):
-            raise InvalidArgument(
-                f"{self.store.path}: {name!r} is a single value for each sample, so it has no length."
-            )
-        reader = self.store.reader(column)
-        lengths = np.empty(len(self), np.int64)
-        for at in in_blocks(len(self)):
-            lengths[at] = reader.lengths(self._output.column_rows(column, self._rows.lookup(at)))
-        return lengths
-
     def compute_stats(self, name: str, axis: int | None = None, quantiles: ArrayLike | None = None) -> Stats:
-        self.known(name)
-        column = self._output.column(name)
-        stats = self._output.compute_stats(name, axis, self._rows, quantiles)
-        if column and (message := fill_value_warning(name, column.attrs, stats)):
+        stats = super().compute_stats(name, axis, quantiles)
+        if message := fill_value_warning(name, self._view.attrs_of(name), stats):
             warnings.warn(message, H5ConvertWarning, stacklevel=2)
         return stats
 
     # Views
 
     def select(self, rows: IndexLike | None = None, file: Patterns | None = None, path: Patterns | None = None) -> Self:
-        """A view of these rows, as far as their segments match `file` and `path`.
+        """Return a view of some samples. Nothing is copied. With several arguments, a sample must meet them all.
 
-        `rows` is a slice, indices or a mask. `file` and `path` are each a glob, or a list of globs and names.
+        Args:
+            rows: A slice, a list of positions, or a boolean mask.
+            file: The name of a source file or a glob, or a list of those. Each must match some file.
+            path: The same for the paths of the groups that `--root` matched.
+
+        Example:
+            `ds.select(rows=ds.column("label") < 5, file="2024-*.h5")`
         """
-        if rows is not None and (message := mistaken_mask(rows, len(self))):
-            raise InvalidArgument(f"select: {message}")
-        view = self if rows is None else self._view(self._rows.take(rows))
-        if file is None and path is None:
-            return view
-        tables = self._output.tables
-        wanted = np.ones(len(self.segments), bool)
-        if file is not None:
-            wanted &= tables.matching("sources", file)
-        if path is not None:
-            wanted &= tables.matching("roots", path)
-        (kept,) = rows_in_segments(tables, view._rows, [wanted])
-        return self._view(kept)
+        view = self._view
+        if rows is not None:
+            if message := mistaken_mask(rows, len(self)):
+                raise InvalidArgument(f"select: {message}")
+            view = view.narrowed(view.rows.take(rows))
+        if file is not None or path is not None:
+            is_wanted = np.ones(len(self.segments), bool)
+            if file is not None:
+                is_wanted &= view.tables.matching("sources", file)
+            if path is not None:
+                is_wanted &= view.tables.matching("roots", path)
+            view = view.narrowed(*rows_in_segments(view.tables, view.rows, [is_wanted]))
+        return self._with(view)
 
     def split(
         self,
@@ -211,7 +238,7 @@ class ShardDataset(BatchDataset):
         stable: bool | None = None,
         stratify: str | None = None,
     ) -> list[Self]:
-        """Disjoint random views, one for each of these fractions or counts.
+        """Divide the samples at random, and return a view for each part.
 
         Args:
             fractions: Shares that add up to 1, such as `[0.9, 0.1]`; or counts that add up to the whole.
@@ -222,11 +249,14 @@ class ShardDataset(BatchDataset):
                 fractions hold only on average. With `False`, and for counts, the sizes are exact, and an update of
                 the output deals the parts anew.
             stratify: A field, each of whose values is divided as the whole is.
+
+        Example:
+            `train, val = ds.split([0.9, 0.1], by="segment")`
         """
-        tables = self._output.tables
-        if by is None and has_episodes(tables, self._rows):
+        whole, tables = self._view, self._view.tables
+        if by is None and has_episodes(tables, whole.rows):
             raise InvalidArgument(
-                f"{self.store.path}: its files hold several episodes or groups each, and a split by row would put "
+                f"{self._store.path}: its files hold several episodes or groups each, and a split by row would put "
                 'frames of one episode on both sides. Give by="segment" to keep each whole, or else by="row".'
             )
         if by not in (None, "row", "segment"):
@@ -235,137 +265,51 @@ class ShardDataset(BatchDataset):
         if stratify is not None:
             if not isinstance(stratify, str):
                 raise InvalidArgument("stratify is the name of a field. Make your values one with ds.join.")
-            require_one_value(self, stratify, "stratify")
+            whole.require_one_value(stratify, "stratify")
             labels = as_labels(stratify, self.column(stratify))
         if stable is None:
             stable = math.isclose(sum(fractions), 1)
-        draws = StableDraws(tables, fractions, seed, self._stable_splits) if stable else None
+        draws = StableDraws(tables, fractions, seed, whole.stable_splits) if stable else None
         split = split_segments if by == "segment" else split_rows
-        views = [self._view(part) for part in split(tables, self._rows, fractions, seed, draws, labels)]
+        views = [whole.narrowed(part) for part in split(tables, whole.rows, fractions, seed, draws, labels)]
         for number, (view, fraction) in enumerate(zip(views, fractions, strict=True)):
-            if fraction and len(self) and not len(view):
+            if fraction and len(self) and not view.size:
                 remedy = (
                     "Give counts or stable=False for exact sizes, or try another seed"
                     if stable
                     else "Ask for fewer parts"
                 )
                 raise InvalidArgument(
-                    f"{self.store.path}: part {number} of this split would be empty: there are too few {by or 'row'}s "
+                    f"{self._store.path}: part {number} of this split would be empty: there are too few {by or 'row'}s "
                     f"for a share of {fraction}. {remedy}."
                 )
             view.is_split_by_row |= by != "segment"
-            view._stable_splits += stable
-        return views
+            view.stable_splits += stable
+        return [self._with(view) for view in views]
 
     def join(self, table: Any, on: On, missing: str = "error") -> Self:
-        """A view with a field for each further column of a table: a DataFrame, or a dict of columns.
+        """Return a view that has a further field for each column of a table, such as labels from a CSV file.
 
-        `on` names the fields whose values pick a sample's row, or maps each to its column. On `_file` a key may be the
-        path, the name, or the name without its suffix, and on `_path` the path or its last part. A sample with no row
-        is refused, or with `missing="drop"` left out. One with two rows is refused.
+        Args:
+            table: A DataFrame, or a dict of columns.
+            on: The fields whose values pick a sample's row of the table; or a dict from each to its column. On `_file`
+                a key may be the path, the name, or the name without its suffix. On `_path` it is the path or its last
+                part. A sample that has two rows is refused.
+            missing: "error" refuses a sample that has no row, and "drop" leaves it out.
+
+        Example:
+            `ds.join(pandas.read_csv("labels.csv"), on={"_file": "name"})`
         """
         if missing not in ("error", "drop"):
             raise InvalidArgument(f'missing must be "error" or "drop", not {missing!r}.')
-        output = JoinedFields(self._output, self._rows, table, on)
-        rows = output.match(self._rows, may_drop=missing == "drop")
-        view = copy.copy(self) if rows is self._rows else self._view(rows)
-        view._output = output
-        view._names = [*self._names, *output.columns]
-        view._stored_shapes = {name: output.stored_shape(name) for name in view._names}
-        return view
+        new_fields, rows = joins.joined(self._view.output, self._view.rows, table, on, may_drop=missing == "drop")
+        view = copy.copy(self._view) if rows is self._view.rows else self._view.narrowed(rows)
+        view.output = view.output.with_joined(new_fields)
+        view.names = [*view.names, *new_fields]
+        return self._with(view)
 
-    def _view(self, rows: Rows) -> Self:
-        view = copy.copy(self)
-        view._narrow(rows)
-        return view
 
-    def _narrow(self, rows: Rows) -> None:
-        self._rows = rows
-        self._is_view = True
-        self._own_stats = {}
-        self.segments = Segments(self._output.tables, rows)
-
-    # For loaders, and for the datasets that are built on this one
-
-    @property
-    def stores(self) -> tuple[Store, ...]:
-        return (self.store,)
-
-    @property
-    def is_shuffled(self) -> bool:
-        """Whether the output was written with `--shuffle`."""
-        return self._output.tables.is_shuffled
-
-    def known(self, fields: str | Iterable[str]) -> list[str]:
-        """These names, if each is a field of the output."""
-        return self._output.known(fields)
-
-    def field_of(self, name: str) -> Field:
-        self.known(name)
-        return self._output.field(name)
-
-    def encoding_of(self, name: str) -> Encoding | None:
-        """None for a field that is not stored: a position, such as `_row`, or one that was joined."""
-        column = self._output.column(name)
-        return column.encoding if column else None
-
-    def shapes(self, name: str, at: Indices) -> Indices:
-        """A row with the shape of each of these samples' values in a stored field. Those are not read."""
-        column = self._output.column(name)
-        assert column
-        return self.store.reader(column).shapes(self._output.column_rows(column, self._rows.lookup(at)))
-
-    def boxes(
-        self, name: str, at: Indices, corners: Indices, box: Sequence[int], allocate: Allocator
-    ) -> Array | list[Any]:
-        """A box from the last axes of each of these samples' values in a stored field."""
-        return self._output.boxes(name, self._rows.lookup(at), corners, box, allocate)
-
-    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
-        return self._output.values(name, self._rows.lookup(at), allocate)
-
-    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
-        rows = self._rows.lookup(at) if self._is_view else at
-        with self._output.store.one_read():
-            return {name: self._output.values(name, rows, allocate) for name in self._names}
-
-    def gather_padded(self, at: Indices, batch_size: int, value: PadValue, allocate: Allocator) -> list[Padded]:
-        rows = self._rows.lookup(at)
-        parts = batch_slices(len(at), batch_size)
-        batches = [Padded({}, {}) for _ in parts]
-        for name in self._names:
-            column = self._output.column(name)
-            if column and column.encoding.ragged:
-                fill = fill_value(value, name, np.dtype(column.encoding.dtype))
-                padded = self._output.padded(name, rows, batch_size, fill, allocate)
-                for batch, (array, shapes) in zip(batches, padded, strict=True):
-                    batch.columns[name], batch.shapes[name] = array, shapes
-                continue
-            values = self._output.values(name, rows, allocate)
-            for batch, part in zip(batches, parts, strict=True):
-                put_column(batch, name, values[part], value, allocate)
-        return batches
-
-    def prefetch(self, at: Indices, names: Iterable[str] | None = None) -> None:
-        if self.streams:
-            rows = self._rows.lookup(at)
-            for name in names or self._names:
-                self._output.prefetch(name, rows)
-
-    def segment_runs(self) -> tuple[Indices, Indices]:
-        return segment_runs(self._output.tables, self._rows)
-
-    def consecutive_runs(self) -> Indices:
-        """The lengths of the runs of samples that follow one another in the output."""
-        return self._rows.runs(np.array([0, self.store.manifest.samples])).lengths
-
-    def stored_runs(self, run_rows: Callable[[Store], int]) -> tuple[Indices, Indices]:
-        step = run_rows(self.store)
-        runs = self._rows.runs(np.arange(0, self.store.manifest.samples + step, step))
-        return runs.lengths, runs.segments
-
-    def identity(self) -> str:
-        return f"{self.store.manifest.id} {self._rows.identity()}"
-
-    def sample_bytes(self, names: Iterable[str] | None = None) -> int:
-        return sum(map(self._output.row_bytes, names or self._names))
+def stats_axes(manifest: Manifest) -> dict[str, int | None]:
+    """Return the axis that `--stats` named for each field of an output, counted from 0."""
+    asked = ((text, None) if text in manifest.fields else parse_stats(text) for text in manifest.options["stats"])
+    return {name: None if axis is None else axis % len(manifest.fields[name].encoding.shape) for name, axis in asked}

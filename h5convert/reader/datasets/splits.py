@@ -16,16 +16,15 @@ from h5convert.common.mixing import Words, key_of, mix, permutation, permute, un
 from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
 from h5convert.model.splits import split_keys
-from h5convert.reader.store.rows import Bitmap, Rows, in_blocks, run_of
-from h5convert.reader.store.segments import rows_in_segments, segment_runs, segment_sizes
-from h5convert.reader.store.tables import Tables
+from h5convert.reader.rows import Bitmap, Rows, in_blocks, run_of
+from h5convert.reader.segments import SegmentTables, rows_in_segments, segment_runs, segment_sizes
 
 _EPOCH = -1  # which no loader has, so that a split and an order with the same seed are unrelated
 _EXPECTED = 1  # members of a label, from which on a stratified part must have some
 _SLACK = 1e-9  # so that 0.29 * 100 counts as 29
 
 
-def has_episodes(tables: Tables, rows: Rows) -> bool:
+def has_episodes(tables: SegmentTables, rows: Rows) -> bool:
     """Whether some file has several segments among these rows, and those are more than single samples."""
     manifest = tables.store.manifest
     if manifest.segments in (manifest.sources, manifest.samples):
@@ -35,7 +34,12 @@ def has_episodes(tables: Tables, rows: Rows) -> bool:
 
 
 def split_rows(
-    tables: Tables, rows: Rows, fractions: Sequence[float], seed: int, draws: "StableDraws | None", labels: Array | None
+    tables: SegmentTables,
+    rows: Rows,
+    fractions: Sequence[float],
+    seed: int,
+    draws: "StableDraws | None",
+    labels: Array | None,
 ) -> list[Rows]:
     """Parts of these rows, by `draws` if the split is stable. `labels` has a value for each, by which to stratify."""
     if draws and labels is not None:
@@ -52,7 +56,12 @@ def split_rows(
 
 
 def split_segments(
-    tables: Tables, rows: Rows, fractions: Sequence[float], seed: int, draws: "StableDraws | None", labels: Array | None
+    tables: SegmentTables,
+    rows: Rows,
+    fractions: Sequence[float],
+    seed: int,
+    draws: "StableDraws | None",
+    labels: Array | None,
 ) -> list[Rows]:
     """The same, with all the rows of a segment in one part."""
     sizes = segment_sizes(tables, rows)
@@ -112,7 +121,7 @@ def _random_rows(rows: Rows, shares: Indices, seed: int) -> list[Rows]:
 class StableDraws:
     """Gives each sample a part by a hash of its file, its root and its row in that root, and of nothing else."""
 
-    def __init__(self, tables: Tables, fractions: Sequence[float], seed: int, depth: int) -> None:
+    def __init__(self, tables: SegmentTables, fractions: Sequence[float], seed: int, depth: int) -> None:
         """`depth` counts the stable splits that the view has come through. Each needs other draws than its parent's."""
         wanted = np.array(fractions, float)
         if (wanted < 0).any() or not math.isclose(wanted.sum(), 1):
@@ -190,7 +199,7 @@ def as_labels(name: str, values: Array | list[Any]) -> Indices:
     return np.unique(array.reshape(-1), return_inverse=True)[1]
 
 
-def _segment_labels(tables: Tables, rows: Rows, labels: Array) -> Array:
+def _segment_labels(tables: SegmentTables, rows: Rows, labels: Array) -> Array:
     lengths, segments = segment_runs(tables, rows)
     segment_of_row = np.repeat(segments, lengths)
     by_segment = np.zeros(tables.store.manifest.segments, labels.dtype)

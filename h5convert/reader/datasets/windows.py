@@ -2,129 +2,97 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 
 from h5convert.common.digests import digest
-from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import offsets_of
-from h5convert.common.words import count
+from h5convert.common.words import count, nearest
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.reader.batching.samples import Columns, Key, Rngs, Transform, is_ragged, rngs_at, samples_of, takes_rng
-from h5convert.reader.datasets.base import BatchDataset
+from h5convert.format.encoding import Field
+from h5convert.reader.dataset import BatchDataset, is_plain, iter_samples
 from h5convert.reader.datasets.gaps import Spacing, rows_after_gaps, rows_after_usual_gaps
-from h5convert.reader.datasets.shards import ShardDataset
-from h5convert.reader.store.fields import Field
-from h5convert.reader.store.rows import Bitmap, IndexLike, Rows, in_blocks, mistaken_mask, positions, run_of
-from h5convert.reader.store.store import Store
+from h5convert.reader.datasets.shards import RowsView, ShardDataset
+from h5convert.reader.rows import Bitmap, IndexLike, Rows, in_blocks, mistaken_mask, positions, run_of
+from h5convert.reader.samples import Columns, Key, Rngs, SampleTransform, is_ragged, rngs_at, samples_of, takes_rng
+from h5convert.reader.segments import segment_runs
+from h5convert.reader.views import MASK, LabelledRuns, Picks, RunsOf, View, read_batch
 
-MASK = "_mask"
 _NOTABLE_SHARE = 0.1  # of the rows, or of a mask's anchors, that may be left at the ends of segments without a word
 _SCATTERED_SHARE = 0.9  # with more of its rows alone than this, a view is not made of runs
 _COSTLY_FACTOR = 2  # to read this many times the bytes of a window deserves a warning
 Offsets = int | Iterable[int]  # a length stands for its range
 
 
-class WindowRows(NamedTuple):
-    """The rows of one field in several windows. Both have the shape (windows, offsets)."""
+class WindowsView(View):
+    """Several rows of each field for each sample, at fixed offsets from an anchor row.
 
-    positions: Indices  # in the dataset; the nearest real one where a row is padding
-    real: Array
-
-
-class Windows(BatchDataset):
-    """A dataset of sequences: `window` rows of every field, or each named field at its offsets from an anchor row.
-
-    Without `pad`, anchors lie only where every offset fits. With "edge" or "zero", every row is an anchor, and
-    `sample["_mask"][field]` is true where a row is real. `stride` is the distance between anchors. `anchors`, a mask
-    or indices, keeps only the windows of those rows, in the dataset's order; they may cover other rows.
-    The dataset's own transform applies to each row, and `transform` to each window.
-
-    A window stays within one segment. With `cross_segments` it goes on into the next, for files that continue one
-    another, but never over rows that a view leaves out. It also ends at each gap in a regular field of times, unless
-    `spacing=False`. With `spacing={field: step}` it ends wherever that field does not advance by the step, or by
-    something between a pair of steps.
+    The rows are cut into runs, which no window leaves. The windows are numbered run by run.
     """
 
     one_value_remedy = "Give it one offset in the window, as in {FIELD: [0]}."
 
     def __init__(
         self,
-        dataset: ShardDataset,
-        window: Offsets | Mapping[str, Offsets],
-        stride: int = 1,
-        pad: str | None = None,
-        transform: Transform | None = None,
-        cross_segments: bool = False,
-        anchors: IndexLike | None = None,
-        spacing: Spacing | Literal[False] | None = None,
+        rows: RowsView,
+        offsets: dict[str, Indices],
+        stride: int,
+        pad: str | None,
+        cross_segments: bool,
+        anchors: IndexLike | None,
+        spacing: Spacing | Literal[False] | None,
     ) -> None:
-        _check_dataset(dataset)
-        if pad not in (None, "edge", "zero"):
-            raise InvalidArgument(f'pad must be None, "edge" or "zero", not {pad!r}.')
-        if operator.index(stride) < 1:
-            raise InvalidArgument(f"stride must be at least 1, not {stride}.")
-        self.dataset = dataset
-        self.store = dataset.store
-        self.as_tuple = dataset.as_tuple
+        self.rows = rows
+        self.offsets = offsets
         self.stride = stride
         self.pad = pad
-        self.transform = transform
-        self.cross_segments = cross_segments
-        self.spacing = spacing
-        self.offsets = _offsets(dataset, window)
-        self._every_field = not isinstance(window, Mapping)
-        if pad and MASK in self.offsets:
-            raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
+        every_offset = np.concatenate([[0], *offsets.values()])
 
-        # The dataset is cut into runs, which no window leaves.
-        lengths = _runs_in_segments(dataset)
+        lengths = _runs_in_segments(rows)
         if cross_segments:
-            lengths = dataset.consecutive_runs()
+            lengths = rows.rows.runs(np.array([0, rows.output.store.manifest.samples])).lengths
         self._run_starts = offsets_of(lengths)
         gaps = np.empty(0, np.int64)
-        if spacing is None and len(np.unique(np.concatenate([[0], *self.offsets.values()]))) > 1:
-            gaps = rows_after_usual_gaps(dataset, self._run_starts)
+        if spacing is None and every_offset.any():
+            gaps = rows_after_usual_gaps(rows, self._run_starts)
         elif spacing is not None and spacing is not False:
-            gaps = rows_after_gaps(dataset, spacing, self._run_starts)
+            gaps = rows_after_gaps(rows, spacing, self._run_starts)
         self._has_gaps = bool(len(gaps))
-        longest_run = lengths.max(initial=0)
         if self._has_gaps:
             self._run_starts = np.union1d(self._run_starts, gaps)
-            lengths = np.diff(self._run_starts)
 
         # The rows at the front and at the back of a run that cannot be anchors.
-        self._front = 0
-        back = 0
-        if not pad:
-            every_offset = np.concatenate([[0], *self.offsets.values()])
-            self._front = -int(every_offset.min())
-            back = int(every_offset.max())
-        self._window_starts = offsets_of(self._anchors_among(lengths - back))
-        if spacing is None and self._has_gaps and not self._window_starts[-1] and longest_run > self._front + back:
+        self._front, back = (0, 0) if pad else (-int(every_offset.min()), int(every_offset.max()))
+        self._window_starts = offsets_of(self._anchors_among(np.diff(self._run_starts) - back))
+        if spacing is None and self._has_gaps and not self._window_starts[-1] and lengths.max() > self._front + back:
             raise InvalidArgument(
-                f"{self.store.path}: no window of {self._front + back + 1} rows fits between the gaps in its times. "
-                "If those are meant, as weekends may be, give spacing=False; or give the steps that are "
+                f"{rows.output.store.path}: no window of {self._front + back + 1} rows fits between the gaps in its "
+                "times. If those are meant, as weekends may be, give spacing=False; or give the steps that are "
                 "allowed, as in spacing={FIELD: (least, most)}."
             )
-
-        # The numbers of the windows that are kept, among all that the runs have.
-        self._kept: Rows | None = None
+        self._kept: Rows | None = None  # with `anchors`, the numbers of their windows among all
         if anchors is None:
-            left_out = list(self._rows_left_out(lengths, back))
+            self.warnings = list(self._rows_left_out(np.diff(self._run_starts), back))
         else:
-            self._kept, left_out = self._windows_at(anchors, back)
-        for message in [*left_out, *self._warnings()]:
-            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+            self._kept, self.warnings = self._windows_at(anchors, back)
+        self._variant = " across segments" if cross_segments else ""
+        if spacing:
+            self._variant += f" between gaps {digest(self._run_starts.tobytes())}"
+        super().__init__(self._kept.total if self._kept else int(self._window_starts[-1]), offsets, rows.stores)
+
+    def _anchors_among(self, rows: Indices) -> Indices:
+        """How many anchors lie among so many rows from the start of a run."""
+        return -(-np.maximum(rows - self._front, 0) // self.stride)
 
     def _windows_at(self, anchors: IndexLike, back: int) -> tuple[Rows, list[str]]:
         """The numbers of the windows of these rows, and warnings if some rows have none."""
-        if problem := mistaken_mask(anchors, len(self.dataset)):
+        if problem := mistaken_mask(anchors, self.rows.size):
             raise InvalidArgument(f"anchors: {problem}")
         try:
-            rows = positions(anchors, len(self.dataset))
+            rows = positions(anchors, self.rows.size)
         except IndexError as error:
             raise InvalidArgument(f"anchors are rows of the dataset that is given: {error}.") from None
         total = int(self._window_starts[-1])
@@ -158,141 +126,184 @@ class Windows(BatchDataset):
                 f'since they have fewer than {span} rows. pad="edge" or pad="zero" would use them.'
             )
         tails = (lengths - span - (windows - 1) * self.stride)[windows > 0].sum()
-        if not self.pad and self.stride <= span and tails > _NOTABLE_SHARE * len(self.dataset):
+        if not self.pad and self.stride <= span and tails > _NOTABLE_SHARE * self.rows.size:
             yield (
-                f"with a stride of {self.stride}, {tails / len(self.dataset):.0%} of the rows lie behind the last "
+                f"with a stride of {self.stride}, {tails / self.rows.size:.0%} of the rows lie behind the last "
                 'window of their segment. A smaller stride, or pad="edge", would use them.'
             )
 
-    def _warnings(self) -> Iterator[str]:
-        """What the windows read in vain."""
-        rows = len(np.unique(np.concatenate(list(self.offsets.values()))))
-        if not self.dataset.is_plain and rows * self.dataset.sample_bytes() >= _COSTLY_FACTOR * self.sample_bytes() > 0:
-            yield (
-                f"the dataset's transform gets all fields of {rows} rows for each window, which is "
-                f"{rows * self.dataset.sample_bytes() / self.sample_bytes():.0f} times what the window holds. Give it "
-                "as Windows(..., transform=) instead, which gets the window's own rows of each field, stacked."
+    def field(self, name: str) -> Field:
+        if name in self.offsets:
+            dtype, shape = self.rows.field(name)
+            return Field(dtype, (len(self.offsets[name]), *shape))
+        if name in self.rows.names:
+            raise InvalidArgument(f"there is no field {name!r} in the window. Add it, as in {{{name!r}: [0]}}.")
+        raise InvalidArgument(f"there is no field {name!r}. {nearest(name, self.names)}")
+
+    def positions(self, names: Iterable[str], at: Indices) -> dict[str, tuple[Indices, Array]]:
+        """For each field, return the positions of the rows of these windows, and whether each is real.
+
+        Both have the shape (windows, offsets). A row that is padding has the position of the nearest real one.
+        """
+        if self._kept:
+            at = self._kept.lookup(at)
+        run = run_of(self._window_starts, at)
+        first, last = self._run_starts[run, None], self._run_starts[run + 1, None] - 1
+        anchors = first + self._front + (at - self._window_starts[run])[:, None] * self.stride
+        found = {}
+        for name in names:
+            wanted = anchors + self.offsets[name]
+            clipped = np.minimum(np.maximum(wanted, first), last)
+            found[name] = clipped, clipped == wanted
+        return found
+
+    def locate(self, names: Iterable[str], at: Indices) -> dict[str, Picks]:
+        located = {}
+        for name, (rows, real) in self.positions(names, at).items():
+            picks = self.rows.locate([name], rows.reshape(-1))[name]
+            located[name] = Picks(
+                picks.source, picks.rows.reshape(rows.shape), real if self.pad else None, self.pad == "zero"
             )
+        return located
 
-    def _anchors_among(self, rows: Indices) -> Indices:
-        """How many anchors lie among so many rows from the start of a run."""
-        return -(-np.maximum(rows - self._front, 0) // self.stride)
+    def field_bytes(self, name: str) -> int:
+        return self.rows.field_bytes(name) * len(self.offsets[name])
 
-    def __len__(self) -> int:
-        return self._kept.total if self._kept else int(self._window_starts[-1])
+    def runs(self, runs_of: RunsOf) -> LabelledRuns:
+        # A window belongs to the run of rows in which it is anchored.
+        lengths, labels = self.rows.runs(runs_of)
+        cuts = offsets_of(lengths)[:-1]
+        run = run_of(self._run_starts, cuts)
+        before = self._window_starts[run] + self._anchors_among(cuts - self._run_starts[run])
+        before = np.minimum(before, self._window_starts[run + 1])
+        if self._kept is None:
+            return np.diff(np.append(before, self.size)), labels
+        windows = np.zeros(len(lengths), np.int64)
+        for numbers in self._kept.blocks():
+            np.add.at(windows, run_of(before, numbers), 1)
+        return windows, labels
+
+    def identity(self) -> str:
+        offsets = {name: each.tolist() for name, each in self.offsets.items()}
+        identity = f"{self.rows.identity()} {digest(repr((offsets, self.stride, self.pad)))}{self._variant}"
+        return f"{identity} at {self._kept.identity()}" if self._kept else identity
+
+    @property
+    def enums(self) -> dict[str, dict[str, int]]:
+        return self.rows.enums
+
+
+class Windows(BatchDataset):
+    """A dataset of sequences, such as the last two frames and the next sixteen actions of an episode.
+
+    Each field of a sample gains a first axis, which has the rows of its window. A window stays within one segment.
+
+    Args:
+        dataset: A ShardDataset or a view of one. Its own transform, if it has one, is applied to each row.
+        window: A number of rows, which every field takes. Or a dict that gives some fields their offsets from an
+            anchor row: a list or a range, or a number that stands for its range.
+        stride: The distance between two anchors.
+        pad: By default, anchors lie only where every offset fits. With "edge" or "zero", every row is an anchor, and
+            `sample["_mask"][field]` is true where a row is real.
+        transform: A function that gets each whole window.
+        cross_segments: Let a window go on into the next segment, for files that continue one another. It still never
+            steps over rows that a view leaves out.
+        anchors: A boolean mask or a list of rows. Only the windows of those are kept; they may cover other rows.
+        spacing: By default, a window ends at each gap in a regular field of times. False lets it step over those. With
+            `{field: step}` it ends wherever that field does not advance by the step, or by something between a pair
+            of steps.
+
+    Example:
+        windows = Windows(ShardDataset("shards"), {"image": [-1, 0], "action": 16}, pad="edge")
+        windows[0]["action"].shape  # (16, 7)
+    """
+
+    _view: WindowsView
+
+    def __init__(
+        self,
+        dataset: ShardDataset,
+        window: Offsets | Mapping[str, Offsets],
+        stride: int = 1,
+        pad: str | None = None,
+        transform: SampleTransform | None = None,
+        cross_segments: bool = False,
+        anchors: IndexLike | None = None,
+        spacing: Spacing | Literal[False] | None = None,
+    ) -> None:
+        if not isinstance(dataset, ShardDataset):
+            raise InvalidArgument(
+                f"Windows needs a ShardDataset or a view of one, not {type(dataset).__name__}. "
+                'To split, use dataset.split(fractions, by="segment"); to join, add up the Windows of each.'
+            )
+        rows = dataset._view
+        if rows.tables.is_shuffled:
+            raise InvalidArgument(
+                f"{rows.output.store.path}: this output is shuffled, so its rows do not follow one another in time. "
+                "Convert it without --shuffle; the loader shuffles the windows."
+            )
+        if pad not in (None, "edge", "zero"):
+            raise InvalidArgument(f'pad must be None, "edge" or "zero", not {pad!r}.')
+        if operator.index(stride) < 1:
+            raise InvalidArgument(f"stride must be at least 1, not {stride}.")
+        if isinstance(window, Mapping):
+            offsets = {name: _listed(window[name]) for name in rows.output.checked(window)}
+        else:
+            offsets = dict.fromkeys(rows.names, _listed(window))
+        if pad and MASK in offsets:
+            raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
+        view = WindowsView(rows, offsets, stride, pad, cross_segments, anchors, spacing)
+        super().__init__(view, transform, dataset.as_tuple, [dataset])
+        self.dataset = dataset
+        self._has_every_field = not isinstance(window, Mapping)
+        for message in [*view.warnings, *self._wasted_reads()]:
+            warnings.warn(message, H5ConvertWarning, stacklevel=2)
+
+    def _wasted_reads(self) -> Iterator[str]:
+        view = self._view
+        rows = len(np.unique(np.concatenate(list(view.offsets.values()))))
+        read, kept = rows * view.rows.sample_bytes(), view.sample_bytes()
+        if not is_plain(self.dataset) and read >= _COSTLY_FACTOR * kept > 0:
+            yield (
+                f"the dataset's transform gets all fields of {rows} rows for each window, which is {read / kept:.0f} "
+                "times what the window holds. Give it as Windows(..., transform=) instead, which gets the window's own "
+                "rows of each field, stacked."
+            )
 
     def __repr__(self) -> str:
         return f"<{len(self):,} windows over {self.dataset!r}>"
 
-    @property
-    def stores(self) -> tuple[Store, ...]:
-        return self.dataset.stores
-
-    @property
-    def _parts(self) -> tuple[BatchDataset, ...]:
-        return (self.dataset,)
-
-    @property
-    def fields(self) -> dict[str, Field]:
-        """The `dtype` and `shape` of each field of a window, whose first axis has its rows."""
-        return {name: self.field_of(name) for name in self.offsets}
-
-    def field_of(self, name: str) -> Field:
-        if name in self.offsets:
-            dtype, shape = self.dataset.field_of(name)
-            return Field(dtype, (len(self.offsets[name]), *shape))
-        if name in self.dataset.fields:
-            raise InvalidArgument(f"there is no field {name!r} in the window. Add it, as in {{{name!r}: [0]}}.")
-        return super().field_of(name)
-
-    def rows_of(self, name: str, at: Indices) -> WindowRows:
-        """Which rows of the dataset these windows take of a field."""
-        return self._rows_of([name], at)[name]
-
-    def _rows_of(self, names: Iterable[str], at: Indices) -> dict[str, WindowRows]:
-        if self._kept:
-            at = self._kept.lookup(at)
-        run = run_of(self._window_starts, at)
-        first = self._run_starts[run, None]
-        last = self._run_starts[run + 1, None] - 1
-        window_in_run = (at - self._window_starts[run])[:, None]
-        anchors = first + self._front + window_in_run * self.stride
-        rows = {}
-        for name in names:
-            wanted = anchors + self.offsets[name]
-            nearest = np.minimum(np.maximum(wanted, first), last)
-            rows[name] = WindowRows(nearest, nearest == wanted)
-        return rows
-
-    def values(self, name: str, at: Indices, allocate: Allocator = np.empty) -> Array | list[Any]:
-        rows = self.rows_of(name, at)
-        return self.folded(self.dataset.values(name, rows.positions.reshape(-1), allocate), rows)
-
-    def lengths(self, name: str) -> Indices:
-        """As the dataset's `lengths`. Of a ragged field, it is that of each window's longest row."""
-        if None not in self.field_of(name).shape:
-            return super().lengths(name)
-        row_lengths = self.dataset.lengths(name)
-        lengths = np.empty(len(self), np.int64)
-        for at in in_blocks(len(self)):
-            lengths[at] = row_lengths[self.rows_of(name, at).positions].max(axis=1)
-        return lengths
-
-    def gather(self, at: Indices, allocate: Allocator = np.empty) -> Columns:
-        return self._gather(at, allocate, None)
+    def take(self, indices: IndexLike) -> Columns:
+        """Read several windows as one batch. The transform of their rows is applied, and that of windows is not."""
+        return self._read(positions(indices, len(self)), None)
 
     def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
-        return samples_of(self._gather(at, np.empty, rngs), self.as_tuple)
+        return samples_of(self._read(at, rngs), self.as_tuple)
 
-    def _gather(self, at: Indices, allocate: Allocator, rngs: Rngs | None) -> Columns:
-        rows = self._rows_of(self.offsets, at)
-        if self.dataset.is_plain or not len(at):
-            flat = {name: self.dataset.values(name, rows[name].positions.reshape(-1), allocate) for name in rows}
-        else:
-            flat = self._transformed_rows(rows, rngs)
+    def _read(self, at: Indices, rngs: Rngs | None) -> Columns:
+        view = self._view
+        located = view.locate(view.names, at)
+        if is_plain(self.dataset) or not len(at):
+            return read_batch(located)
+
+        # Each row is transformed once. If that takes random draws, it is once for each window, with its generator.
+        owners = np.arange(len(at))[:, None] if takes_rng(self.dataset.transform) else 0
+        tickets = {name: owners * view.rows.size + rows for name, (rows, _) in view.positions(view.names, at).items()}
+        distinct = np.unique(np.concatenate(list(tickets.values()), axis=1))
+        windows, rows = np.divmod(distinct, view.rows.size)
+        samples = list(iter_samples(self.dataset, rows, rngs_at(rngs, windows) if rngs else None))
 
         columns: Columns = {}
         masks = {}
-        for name, values in flat.items():
-            own_rows = _rows_for(name, rows)
-            columns[name] = self.folded(values, own_rows)
-            if self.pad:
-                masks[name] = allocate(own_rows.real.shape, np.dtype(bool))
-                masks[name][...] = own_rows.real
-        if self.pad:
-            columns[MASK] = masks
-        return columns
-
-    def folded(self, values: Array | list[Any], rows: WindowRows) -> Array | list[Any]:
-        """Rows that lie end to end, as windows."""
-        windows, length = rows.real.shape
-        if isinstance(values, list):
-            if self.pad == "zero":
-                values = [value if real else _blank(value) for value, real in zip(values, rows.real.flat, strict=True)]
-            return [values[start : start + length] for start in range(0, len(values), length)]
-        stacked = values.reshape(windows, length, *values.shape[1:])
-        if self.pad == "zero":
-            stacked[~rows.real] = 0
-        return stacked
-
-    def _transformed_rows(self, rows: Mapping[str, WindowRows], rngs: Rngs | None) -> Columns:
-        """The rows of each field end to end, as the dataset's own transform or `__getitem__` gives them."""
-        # Each row is transformed once. Where that takes random draws, it is once for each window, with its generator.
-        size = len(self.dataset)
-        windows = len(next(iter(rows.values())).positions)
-        owner = np.arange(windows)[:, None] if takes_rng(self.dataset.transform) else 0
-        tickets = {name: owner * size + each.positions for name, each in rows.items()}
-        distinct = np.unique(np.concatenate(list(tickets.values()), axis=1))
-        owners, at = np.divmod(distinct, size)
-        samples = list(self.dataset.iter_samples(at, rngs_at(rngs, owners) if rngs else None))
-
-        flat: Columns = {}
         for name, key in self._keys_in(samples[0]).items():
-            numbers = distinct.searchsorted(_rows_for(name, tickets).reshape(-1))
-            values = [samples[number][key] for number in numbers.tolist()]
-            is_list = is_ragged(samples[0], key) or isinstance(values[0], str | bytes)
-            flat[name] = values if is_list or len(set(map(np.shape, values))) > 1 else np.stack(values)
-        return flat
+            like = name if name in located else view.names[0]  # a field that the transform added has the usual rows
+            values = [samples[number][key] for number in distinct.searchsorted(tickets[like].reshape(-1)).tolist()]
+            is_list = (
+                is_ragged(samples[0], key) or isinstance(values[0], str | bytes) or len(set(map(np.shape, values))) > 1
+            )
+            columns[name] = located[like].as_windows(values if is_list else np.stack(values))
+            masks[name] = located[like].mask()
+        return columns | ({MASK: masks} if view.pad else {})
 
     def _keys_in(self, row: Any) -> dict[str, Key]:
         """The fields of a window, and where each is in a transformed row."""
@@ -301,83 +312,23 @@ class Windows(BatchDataset):
             keys = {name: name for name in row}
         elif isinstance(row, tuple) and len(row) == len(self.dataset.fields):
             keys = {name: position for position, name in enumerate(self.dataset.fields)}
-        if keys and self._every_field:
+        if keys and self._has_every_field:
             return keys
-        if not keys.keys() >= self.offsets.keys():
+        if not keys.keys() >= self._view.offsets.keys():
             raise InvalidArgument("the dataset's transform must keep its fields. Give it to Windows instead.")
-        return {name: keys[name] for name in self.offsets}
-
-    def prefetch(self, at: Indices) -> None:
-        if not self.streams:
-            return
-        for name, rows in self._rows_of(self.offsets, at).items():
-            names = [name] if self.dataset.is_plain else None  # a transform is given the whole row
-            self.dataset.prefetch(rows.positions.reshape(-1), names)
-
-    def segment_runs(self) -> tuple[Indices, Indices]:
-        lengths, segments = self.dataset.segment_runs()
-        return self._windows_anchored_in(lengths), segments
-
-    def stored_runs(self, run_rows: Callable[[Store], int]) -> tuple[Indices, Indices]:
-        lengths, labels = self.dataset.stored_runs(run_rows)
-        windows = self._windows_anchored_in(lengths)
-        return windows[windows > 0], labels[windows > 0]
-
-    def _windows_anchored_in(self, lengths: Indices) -> Indices:
-        """How many windows have their anchor in each stretch, if the dataset is cut into these lengths."""
-        cuts = offsets_of(lengths)[:-1]
-        run = run_of(self._run_starts, cuts)
-        before = self._window_starts[run] + self._anchors_among(cuts - self._run_starts[run])
-        before = np.minimum(before, self._window_starts[run + 1])
-        if self._kept is None:
-            return np.diff(np.append(before, len(self)))
-        windows = np.zeros(len(lengths), np.int64)
-        for numbers in self._kept.blocks():
-            np.add.at(windows, run_of(before, numbers), 1)
-        return windows
-
-    def identity(self) -> str:
-        offsets = {name: each.tolist() for name, each in self.offsets.items()}
-        identity = f"{self.dataset.identity()} {digest(repr((offsets, self.stride, self.pad)))}"
-        if self.cross_segments:
-            identity += " across segments"
-        if self.spacing:
-            identity += f" between gaps {digest(self._run_starts.tobytes())}"
-        return f"{identity} at {self._kept.identity()}" if self._kept else identity
-
-    def sample_bytes(self) -> int:
-        return sum(self.dataset.sample_bytes([name]) * len(offsets) for name, offsets in self.offsets.items())
+        return {name: keys[name] for name in self._view.offsets}
 
 
-def _check_dataset(dataset: object) -> None:
-    if not isinstance(dataset, ShardDataset):
-        raise InvalidArgument(
-            f"Windows needs a ShardDataset or a view of one, not {type(dataset).__name__}. "
-            'To split, use dataset.split(fractions, by="segment"); to join, add up the Windows of each.'
-        )
-    if dataset.is_shuffled:
-        raise InvalidArgument(
-            f"{dataset.store.path}: this output is shuffled, so its rows do not follow one another in time. "
-            "Convert it without --shuffle; the loader shuffles the windows."
-        )
-
-
-def _runs_in_segments(dataset: ShardDataset) -> Indices:
+def _runs_in_segments(view: RowsView) -> Indices:
     """The lengths of a view's runs of consecutive rows. Those that chance has left of a row split mean nothing."""
-    lengths, segments = dataset.segment_runs()
-    is_scattered = dataset.is_split_by_row or np.count_nonzero(lengths == 1) > _SCATTERED_SHARE * len(dataset)
+    lengths, segments = view.runs(segment_runs)
+    is_scattered = view.is_split_by_row or np.count_nonzero(lengths == 1) > _SCATTERED_SHARE * view.size
     if is_scattered and np.bincount(segments).max(initial=0) > 1:
         raise InvalidArgument(
             "this view scatters the rows of a segment, so windows would jump in time. "
             'Split with by="segment", select whole runs of rows, or give the rows as Windows(..., anchors=).'
         )
     return lengths
-
-
-def _offsets(dataset: ShardDataset, window: Offsets | Mapping[str, Offsets]) -> dict[str, Indices]:
-    if isinstance(window, Mapping):
-        return {name: _listed(window[name]) for name in dataset.known(window)}
-    return dict.fromkeys(dataset.fields, _listed(window))
 
 
 def _listed(offsets: Offsets) -> Indices:
@@ -387,13 +338,3 @@ def _listed(offsets: Offsets) -> Indices:
     if not len(listed):
         raise InvalidArgument("a window needs at least one row of each field.")
     return listed
-
-
-def _rows_for(name: str, by_field: Mapping[str, Any]) -> Any:
-    """A field that a transform has added has the rows of all the others."""
-    return by_field[name] if name in by_field else next(iter(by_field.values()))
-
-
-def _blank(value: Any) -> Any:
-    """An empty text or array in the place of each in `value`."""
-    return [_blank(item) for item in value] if isinstance(value, list) else value[:0]

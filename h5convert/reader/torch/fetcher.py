@@ -8,16 +8,15 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch.utils.data import StackDataset, Subset, default_collate
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from h5convert.common.memory import Allocator, Indices
-from h5convert.reader.batching.samples import Collated
-from h5convert.reader.batching.stacking import as_batch
-from h5convert.reader.torch.collate import batch_allocator, to_tensors
-from h5convert.reader.torch.pad_collate import padding_of
+from h5convert.common.memory import Indices
+from h5convert.reader.pad_collate import padding_of
+from h5convert.reader.samples import Collated
+from h5convert.reader.stacking import as_batch
+from h5convert.reader.torch.tensors import batch_allocator, to_tensors
+from h5convert.reader.views import View, read_batch
 
 _FETCH = _MapDatasetFetcher.fetch.__code__  # torchdata's loader uses it too
 _SUBSET = Subset.__getitems__.__code__
@@ -67,23 +66,14 @@ def asks_another(caller: FrameType, dataset: Any) -> bool:
     return False
 
 
-def collated(dataset: Any, at: Indices, collate_fn: Any, allocate: Allocator) -> Collated | None:
+def collated(view: View, as_tuple: bool, at: Indices, collate_fn: Any) -> Collated | None:
     """The batch that `collate_fn` would make of a plain dataset, in one pass. None if we cannot know what it makes."""
-    allocate = batch_allocator(allocate)
+    allocate = batch_allocator(view.stores[0].buffers)
     if collate_fn is default_collate:
-        batch = as_batch(dataset.gather(at, allocate), dataset.as_tuple)
+        batch = as_batch(read_batch(view.batch(at), allocate), as_tuple)
     else:
         padding = padding_of(collate_fn)
         if padding is None:
             return None
-        (batch,) = padding.gather(dataset, at, len(at), allocate)
+        (batch,) = padding.gather(view, as_tuple, at, len(at), allocate)
     return Collated(to_tensors(batch))
-
-
-def is_subset(dataset: Any) -> bool:
-    return type(dataset) is Subset
-
-
-def seeded_rng() -> np.random.Generator:
-    """A generator that follows torch's seed. A DataLoader gives each worker and each epoch another."""
-    return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))

@@ -2,7 +2,7 @@
 
 from torch.utils.data import DistributedSampler
 
-from h5convert.reader.sampling import sampler
+from h5convert.reader import sampler
 
 
 # Lightning wraps and reshuffles any sampler that is not a DistributedSampler.

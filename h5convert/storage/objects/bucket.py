@@ -15,6 +15,7 @@ from h5convert.storage.machine import private_folder, temporary_folder
 from h5convert.storage.objects.connection import Connection
 from h5convert.storage.objects.failures import Cause, RequestFailed
 from h5convert.storage.objects.lease import try_lease
+from h5convert.storage.ranges import RemoteFile
 
 
 class ObjectFile(OpenFile):
@@ -27,6 +28,9 @@ class ObjectFile(OpenFile):
 
     def size(self) -> int:
         return self._stamp.size
+
+    def version(self) -> Stamp:
+        return self._stamp
 
     def read(self, offset: int, size: int) -> bytes:
         return bytes(self.view(offset, size))
@@ -78,6 +82,12 @@ class ObjectStorage(Storage):
 
     def get_ready(self) -> None:
         self._connection.runner(self._connection.settings)
+
+    def buffered(self, file: OpenFile) -> OpenFile:
+        return RemoteFile(file, "", None)
+
+    def quote(self, name: str) -> str:
+        return name.replace("%", "%25") if self._is_web else name
 
     def stamp(self, location: str) -> Stamp | None:
         if location == self._root:

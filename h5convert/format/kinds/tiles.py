@@ -1,0 +1,164 @@
+"""Large arrays cut into tiles, so that a patch decodes little more than itself.
+
+The tiles of a row follow one another in C order, each as one Zarr chunk. Those on an edge are filled up with zeros.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5convert.common.memory import Array, Indices
+from h5convert.common.runs import ceil_divide
+from h5convert.format.arrays import StoredArray
+from h5convert.format.encoding import Encoding
+from h5convert.format.kinds.base import INDEX, Block, ColumnFiles, Kind, PartRows, ShardSoFar, same_bits
+from h5convert.format.kinds.ragged import Indexed, RowElements
+from h5convert.format.shards import ArraySpec
+from h5convert.limits import LIMITS
+
+Slab = tuple[slice, ...]
+"""A box of an array whose tiles follow one another."""
+
+
+class LargeRow(NamedTuple):
+    """Stands for an array that is read a slab at a time, since memory may not hold it."""
+
+    shape: tuple[int, ...]
+    read: Callable[[Slab], Array]
+    slab_bytes: int
+
+
+def grid_of(shape: Sequence[int], tile: Sequence[int]) -> tuple[int, ...]:
+    """The number of tiles along each axis."""
+    return tuple(map(ceil_divide, shape, tile))
+
+
+def slabs(shape: Sequence[int], tile: Sequence[int], most_values: int) -> Iterator[Slab]:
+    """An array in the order of its tiles, as slabs of at most this size, or of one tile."""
+    if not all(shape):
+        return
+    room = max(1, most_values // math.prod(tile))  # in tiles
+    steps = list(tile)
+    for axis, tiles in reversed(list(enumerate(grid_of(shape, tile)))):
+        steps[axis] *= min(tiles, room)
+        room = max(1, room // tiles)
+    cuts = [
+        [slice(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape, steps, strict=True)
+    ]
+    yield from itertools.product(*cuts)
+
+
+def in_slabs(row: Array | LargeRow, tile: Sequence[int], itemsize: int) -> Iterator[tuple[Slab, Array]]:
+    """The values of a row, in parts that memory holds."""
+    if isinstance(row, LargeRow):
+        yield from ((slab, row.read(slab)) for slab in slabs(row.shape, tile, row.slab_bytes // itemsize))
+    else:
+        yield tuple(slice(0, size) for size in row.shape), row
+
+
+class Tiled(Indexed):
+    """The part `values` has a tile in each row. If the rows differ in shape, `index` has the first tile of each."""
+
+    feature = "tiles"
+
+    def __init__(self, encoding: Encoding, files: ColumnFiles | None = None) -> None:
+        super().__init__(encoding, files)
+        assert encoding.tile
+        self._tile = encoding.tile
+        self.is_one_array = encoding.uniform
+
+    @staticmethod
+    def claims(encoding: Encoding) -> bool:
+        return encoding.tile is not None
+
+    @cached_property
+    def parts(self) -> dict[str, ArraySpec]:
+        encoding = self.encoding
+        values = ArraySpec(encoding.format, encoding.codec, self.dtype, self._tile, 1, None)
+        if not encoding.uniform:
+            return {"values": values, "index": self._part(INDEX, (1 + len(encoding.shape),))}
+        tiles_in_a_row = math.prod(grid_of(encoding.fixed_shape, self._tile))
+        return {"values": replace(values, shard_rows=(encoding.shard_rows or 0) * tiles_in_a_row)}
+
+    def _counts(self, shapes: Indices) -> Array:
+        return super()._counts(-(-shapes // self._tile))
+
+    def summary(self) -> dict[str, Any]:
+        return {"tile": list(self._tile)}
+
+    @property
+    def slab_unit(self) -> tuple[int, ...]:
+        return self._tile
+
+    def pack(self, block: Block, shard: ShardSoFar) -> PartRows:
+        assert isinstance(block, np.ndarray)
+        if not self.encoding.uniform:
+            yield "index", self._next_index(np.array([row.shape for row in block], np.int64), shard)
+        if block.dtype != object:  # all rows at once, as an array whose tiles are one row thick
+            yield from (("values", tiles[:, 0]) for tiles in _cut(block, (1, *self._tile)))
+            return
+        for row in block:
+            for _, values in in_slabs(row, self._tile, self.dtype.itemsize):
+                yield from (("values", tiles) for tiles in _cut(values, self._tile))
+                del values  # so that its memory serves the next slab
+
+    @cached_property
+    def arrays(self) -> dict[str, StoredArray]:
+        _, shards, opener, _ = self.files
+        return {
+            part: StoredArray(spec, [each[part] for each in shards], opener, of_tiles=part == "values")
+            for part, spec in self.parts.items()
+        }
+
+    def elements(self, rows: Indices) -> RowElements:
+        if self.encoding.uniform:
+            shards, within = self._shards_of(rows)
+            count = math.prod(grid_of(self.encoding.fixed_shape, self._tile))
+            return RowElements(shards, within * count, np.full(len(rows), count), Kind.shapes(self, rows))
+        elements = super().elements(rows)
+        self._verify("index", elements.shards)  # nothing else says where in its last tiles a row ends
+        return elements
+
+    def fill(self, rows: Indices, corners: Indices, outs: Array | Sequence[Array]) -> None:
+        elements = self.elements(rows)
+        self.arrays["values"].read_boxes(self._value_runs(elements).firsts, elements.shapes, corners, outs)
+
+    def _read_slab(self, row: int, slab: Slab) -> Array:
+        out = np.empty([along.stop - along.start for along in slab], self.dtype)
+        self.fill(np.array([row]), np.array([[along.start for along in slab]]), [out])
+        return out
+
+    def value_blocks(self, rows: Indices, axis: int | None) -> Iterator[Array]:
+        # In slabs, since memory may not hold a row.
+        for row, shape in zip(rows.tolist(), self.shapes(rows).tolist(), strict=True):
+            unit = [shape[each] if each == axis else length for each, length in enumerate(self._tile)]
+            yield from (self._read_slab(row, slab)[None] for slab in slabs(shape, unit, 8 * LIMITS.summed_values))
+
+    def holds(self, start: int, block: Block) -> bool:
+        assert isinstance(block, np.ndarray)
+        if self.shapes(np.arange(start, start + len(block))).tolist() != [list(row.shape) for row in block]:
+            return False
+        return all(
+            same_bits(self._read_slab(row, slab), values)
+            for row, expected in enumerate(block, start)
+            for slab, values in in_slabs(expected, self._tile, self.dtype.itemsize)
+        )
+
+
+def _cut(array: Array, tile: Sequence[int]) -> Iterator[Array]:
+    """Its tiles in order, some at a time along a new first axis."""
+    rank = len(tile)
+    for slab in slabs(array.shape, tile, LIMITS.block_bytes // array.itemsize):
+        values = array[slab]
+        grid = grid_of(values.shape, tile)
+        missing = [(0, tiles * length - size) for tiles, length, size in zip(grid, tile, values.shape, strict=True)]
+        if any(after for _, after in missing):
+            values = np.pad(values, missing)
+        paired = values.reshape([length for pair in zip(grid, tile, strict=True) for length in pair])
+        yield paired.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)).reshape(-1, *tile)

@@ -1,1 +1,0 @@
-"""From columns to samples, and from samples to batches, in numpy alone."""

@@ -1,0 +1,273 @@
+"""ShardLoader."""
+
+import contextlib
+import functools
+import itertools
+import operator
+import os
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from h5convert.common import generators
+from h5convert.common.memory import Allocator, Buffers
+from h5convert.errors import H5ConvertWarning, InvalidArgument, Refused
+from h5convert.reader.jobs import (
+    BackEnd,
+    BatchMaker,
+    CallingThread,
+    Job,
+    LoaderError,
+    NumpyOutput,
+    Promise,
+    Threads,
+    default_threads,
+)
+from h5convert.reader.orders import Shuffle
+from h5convert.reader.sampler import is_asking_to_overfit
+from h5convert.reader.schedule import Schedule
+from h5convert.reader.workers import Processes, context_of
+
+_FIELDS_OF_A_BATCH = 8  # a generous guess, for the number of buffers to keep
+_BATCHES_IN_THE_LOOP = 3
+_DRAWS_FROM_GLOBALS = (
+    "a transform draws from the global generator of random, numpy or torch. So that a seeded run repeats, its batches "
+    "are made in the calling thread, which is slow. Give the transform a parameter named `rng`, or use workers=N."
+)
+
+
+class ShardLoader:
+    """Batches in the orders of ShardSampler, made ahead of the loop by threads or by worker processes.
+
+    Each new pass is the next epoch, finished or not. Batches may be kept: a buffer is reused only when nothing
+    refers to it. A transform with a parameter named `rng` gets a numpy Generator that depends on the seed, the epoch
+    and the sample's position in the order alone.
+
+    Args:
+        dataset: A ShardDataset, a dataset built on it, or any other with `__len__` and `__getitem__`.
+        batch_size: The samples in a batch of this rank.
+        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced` or `Bucketed`.
+        seed: With the data and the epoch, it decides the order and the random draws.
+        drop_last: Leave out a last batch that is short.
+        rank: Which of the ranks this is. It must be given inside a process group.
+        world_size: The number of ranks.
+        even: Repeat a few samples so that all ranks take as many. It is the default when shuffling.
+        threads: How many make batches, if there are no workers. With 0, the calling thread does.
+        pin_memory: Give tensors in pinned memory.
+        block_size: The samples in a run of "block" or "stream". The default is a few MiB of them.
+        collate_fn: Makes a batch of a list of samples, in place of stacking them.
+        workers: Processes to use instead of threads, for transforms. They start with the first pass, with a copy of
+            the dataset, and last until `close()` or the end of the loader.
+        output: "torch" for tensors, or "numpy", which needs no torch.
+        batch_transform: Gets each stacked batch of numpy arrays and returns one, in the threads or workers.
+        epoch_size: The samples of the order that make an epoch, over all ranks. The default is `len(dataset)`.
+        multiprocessing_context: How workers start: "fork", "spawn", "forkserver" or a context. By default, as
+            Python starts processes.
+    """
+
+    batch_sampler = None  # Lightning asks anything that has a `sampler` for it
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        shuffle: Shuffle = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even: bool | None = None,
+        threads: int | None = None,
+        pin_memory: bool = False,
+        block_size: int | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        workers: int = 0,
+        output: str = "torch",
+        batch_transform: Callable[..., Any] | None = None,
+        epoch_size: int | None = None,
+        multiprocessing_context: Any = None,
+    ) -> None:
+        if threads is None:
+            threads = default_threads(dataset)
+        if operator.index(batch_size) < 1 or operator.index(threads) < 0 or operator.index(workers) < 0:
+            raise InvalidArgument(
+                "batch_size must be positive, and threads and workers not negative, "
+                f"but they are {batch_size}, {threads} and {workers}."
+            )
+        if workers and os.name != "posix":
+            raise InvalidArgument("workers need Linux or macOS. Use threads, or torch's DataLoader with ShardSampler.")
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        self.collate_fn = collate_fn
+        self.batch_transform = batch_transform
+        self.threads = threads
+        self.workers = workers
+        self.pin_memory = pin_memory
+        self.epoch = 0
+        self._output = _output_named(output, Buffers(_FIELDS_OF_A_BATCH * (threads + _BATCHES_IN_THE_LOOP)), pin_memory)
+        self._schedule = Schedule(dataset, shuffle, seed, rank, world_size, even, block_size, epoch_size)
+        self._context = multiprocessing_context and context_of(multiprocessing_context)
+        self._processes: Processes | None = None
+        self._consumed = 0  # samples of this epoch, over all ranks
+        self._is_resuming = False  # a state was loaded, and no pass has begun since
+        self._pass: object = None  # stands for the latest pass, if one of this epoch has begun
+        self._outer_epoch: int | None = None  # Lightning's, within which it may go through a short loader several times
+        self._overfits = False  # every epoch is to have the order of the first
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A state that was just loaded for this epoch stays in force."""
+        if not (self._is_resuming and epoch == self.epoch):
+            self._go_to(operator.index(epoch))
+
+    def _set_outer_epoch(self, epoch: int) -> None:
+        """A state that was saved within this epoch of Lightning's stays in force, whichever pass it is of."""
+        if not (self._is_resuming and epoch == self._outer_epoch):
+            self._go_to(operator.index(epoch))
+        self._outer_epoch = operator.index(epoch)
+
+    def _go_to(self, epoch: int, consumed: int = 0) -> None:
+        self.epoch, self._consumed = epoch, consumed
+        self._is_resuming = False
+        self._pass = None
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Where Lightning looks for a `set_epoch` to call."""
+        if is_asking_to_overfit():  # it can rebuild only a DataLoader, and passes over a loader that has no sampler
+            self._overfits = True
+            raise AttributeError("sampler")
+        return SimpleNamespace(set_epoch=self._set_outer_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loop stands, as plain JSON. It counts the batches that were yielded, not those made ahead."""
+        state = self._schedule.state(self.epoch, self._consumed)
+        is_cycled = self._consumed and self._outer_epoch not in (None, self.epoch)
+        return state | {"outer_epoch": self._outer_epoch} if is_cycled else state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass go on from there, on any number of ranks, threads or workers."""
+        self._go_to(*self._schedule.position_in(state))
+        self._outer_epoch = state.get("outer_epoch", self.epoch)
+        self._is_resuming = True
+
+    def close(self) -> None:
+        """Stop the worker processes. Another pass would start new ones."""
+        if self._processes:
+            self._processes.stop()
+        self._processes = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_processes": None}
+
+    def __len__(self) -> int:
+        """The batches of a whole epoch, also while resuming: Lightning asks once, for all epochs."""
+        return self._batches_after(0)
+
+    def _batches_after(self, consumed: int) -> int:
+        samples = len(self._schedule.positions(consumed))
+        return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, before = (self.epoch + 1, 0) if self._pass else (self.epoch, self._consumed)
+        rest = self._schedule.start(0 if self._overfits else epoch, before)
+        self._go_to(epoch, before)
+        this_pass = self._pass = object()
+
+        total = self._batches_after(before) * self.batch_size
+        maker = BatchMaker(self.dataset, self.batch_size, self.collate_fn, self.batch_transform)
+        stretches = rest.stretches(maker.job_size(rest.lookahead), total)
+        owner = os.getpid()
+        taken = 0
+        made = self._made(maker, (Job(self._schedule.seed, epoch, *stretch) for stretch in stretches))
+        with contextlib.closing(made):
+            for batches in made:
+                while batches:
+                    taken += self.batch_size
+                    if self._pass is this_pass:
+                        self._consumed = self._schedule.consumed(before, taken)
+                    yield batches.popleft()  # with no reference left here, so that its buffer can be reused
+                    if (self.threads or self.workers) and os.getpid() != owner:
+                        raise LoaderError(
+                            "this pass over a ShardLoader began before a fork, and its threads or workers stayed "
+                            "with the parent. Iterate over the loader anew in this process."
+                        )
+        if self._pass is this_pass:
+            self._go_to(epoch + 1)
+
+    def _made(self, maker: BatchMaker, jobs: Iterator[Job]) -> Generator[deque[Any], None, None]:
+        """The batches of each job, in order."""
+        work = functools.partial(_make_here, maker, self._output)
+        has_threads = bool(self.threads)
+        if has_threads and not self.workers and not maker.only_gathers:
+            # Threads would draw from a global generator in any order, so the first job shows if any code does.
+            before = generators.fingerprint()
+            first = deque(batch for job in itertools.islice(jobs, 1) for batch in work(job))
+            has_threads = generators.fingerprint() == before
+            if not has_threads:
+                warnings.warn(_DRAWS_FROM_GLOBALS, H5ConvertWarning, stacklevel=3)
+            yield first
+        back_end: BackEnd
+        if self.workers:
+            back_end = self._running_processes(maker)
+        else:
+            back_end = Threads(work, self.threads) if has_threads else CallingThread(work)
+        owner = os.getpid()
+        try:
+            yield from _in_order(back_end, jobs)
+        finally:
+            if os.getpid() == owner:
+                back_end.end_pass()
+
+    def _running_processes(self, maker: BatchMaker) -> Processes:
+        old = self._processes
+        if old and old.is_running and old.count == self.workers and old.maker.is_like(maker):
+            return old
+        self._processes = Processes(maker, self.workers, functools.partial(_finish, maker, self._output, False))
+        self._processes.start(context_of(self._context))
+        return self._processes
+
+
+class TorchMissing(Refused, ImportError):
+    """Something needs torch, and it is not installed."""
+
+
+def _output_named(name: str, allocate: Allocator, pin_memory: bool) -> NumpyOutput:
+    if name == "numpy":
+        if pin_memory:
+            raise InvalidArgument('pin_memory=True needs output="torch".')
+        return NumpyOutput(allocate)
+    if name != "torch":
+        raise InvalidArgument(f'output must be "torch" or "numpy", not {name!r}.')
+    try:
+        from h5convert.reader.torch.tensors import TorchOutput
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("torch"):
+            raise
+        raise TorchMissing(
+            'ShardLoader gives tensors by default, and torch is not installed. Install it, or pass output="numpy".'
+        ) from None
+    return TorchOutput(allocate, pin_memory)
+
+
+def _in_order(back_end: BackEnd, jobs: Iterable[Job]) -> Iterator[deque[Any]]:
+    """The batches of each job, with the back end kept busy."""
+    promises: deque[Promise] = deque()
+    for job in jobs:
+        promises.append(back_end.submit(job))
+        if len(promises) > back_end.ahead:
+            yield deque(promises.popleft()())
+    while promises:
+        yield deque(promises.popleft()())
+
+
+def _make_here(maker: BatchMaker, output: NumpyOutput, job: Job) -> list[Any]:
+    return [_finish(maker, output, maker.only_gathers, batch) for batch in maker.make(job, output.allocate)]
+
+
+def _finish(maker: BatchMaker, output: NumpyOutput, is_placed: bool, batch: Any) -> Any:
+    if maker.stacks:
+        batch = output.convert(batch)
+    return batch if is_placed else output.place(batch)

@@ -1,1 +1,0 @@
-"""Which samples come when, and on which rank."""

@@ -1,0 +1,271 @@
+"""Which samples a rank takes in an epoch, and the state that says how far it got. Sampler and loader share this."""
+
+import functools
+import operator
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5convert.common.digests import digest
+from h5convert.common.memory import Indices
+from h5convert.common.mixing import key_of
+from h5convert.common.words import format_size
+from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.limits import LIMITS
+from h5convert.reader.dataset import BatchDataset, view_of
+from h5convert.reader.datasets.concat import as_ours
+from h5convert.reader.orders import Lookup, Shuffle, order_of
+from h5convert.reader.orders.base import Order
+from h5convert.reader.views import View
+
+_CALLS_PER_DISTANCE = 4  # so that the lead never shrinks by more than a quarter
+_LEAST_ROOM = 1.5  # times the open runs. With less, the cache drops runs before all their samples have been read
+_AMPLE_ROOM = 2.5  # with the runs that come next
+_RANKS_OF_A_NODE = 8  # at most, on the usual machines
+
+
+_REQUIRED_KEYS = {"epoch", "consumed", "data", "shuffle", "seed", "block_size"}
+_WHICH_RANK = """this process is one of {world} ranks, so say which samples are its own:
+  plain DDP:  rank=torch.distributed.get_rank(), world_size=torch.distributed.get_world_size()
+  Lightning:  rank=trainer.global_rank, world_size=trainer.world_size
+  Accelerate: rank=0, world_size=1 for a DataLoader that goes through prepare(), which deals out the batches itself;
+              else rank=accelerator.process_index, world_size=accelerator.num_processes"""
+
+
+class Lookahead(NamedTuple):
+    """How one rank prefetches."""
+
+    view: View
+    distance: int  # in samples
+
+    @property
+    def stride(self) -> int:
+        """The samples that are announced in one call."""
+        return max(1, min(LIMITS.computed_indices, self.distance // _CALLS_PER_DISTANCE))
+
+
+def lookahead_for(view: View, world_size: int) -> Lookahead:
+    """A rank's share of the room that the cache has for this, since the ranks of a node share one."""
+    room = min(store.lookahead for store in view.stores if store.streams)
+    sharing = min(world_size, _RANKS_OF_A_NODE)
+    samples = room // sharing // max(1, view.sample_bytes())
+    return Lookahead(view, max(1, min(LIMITS.prefetched_samples, samples)))
+
+
+def warn_if_cache_is_outgrown(view: View, open_share: float | None, world_size: int) -> None:
+    """For an order that draws on this share of the data at a time; or, with None, on all of it at random."""
+    for store in view.stores:
+        if not store.outgrows_cache:
+            continue
+        if open_share is None:
+            problem = 'so this order downloads it anew in each epoch, in small pieces. Use shuffle="stream", or'
+            enough = store.wanted_bytes * 1.05
+        else:
+            in_use = min(store.wanted_bytes, view.size * view.sample_bytes())  # a view may be a small part
+            open_bytes = in_use * min(1, open_share) * min(1, _RANKS_OF_A_NODE / world_size)
+            if store.cache_size >= _LEAST_ROOM * open_bytes:
+                continue
+            problem = f"and this order mixes {format_size(open_bytes)} at a time, which it would fetch many times. Use"
+            enough = min(_AMPLE_ROOM * open_bytes, store.wanted_bytes * 1.05)
+        warnings.warn(
+            f"{store.path}: the data outgrows the cache, {problem} a cache_size of {format_size(enough)}.",
+            H5ConvertWarning,
+            stacklevel=4,
+        )
+
+
+class Stretch(NamedTuple):
+    """Samples that one rank takes in a row."""
+
+    positions: range  # in the epoch's order
+    indices: Indices  # in the dataset
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What is left of an epoch for one rank."""
+
+    lookup: Lookup
+    positions: range  # in the epoch's order; those that even out the ranks lie past its end, and wrap around
+    epoch_size: int
+    lookahead: Lookahead | None
+
+    def indices(self, start: int, stop: int) -> Indices:
+        """The samples that this rank takes from its `start`-th to its `stop`-th."""
+        part = self.positions[start:stop]
+        at = np.arange(part.start, part.stop, part.step)
+        if not part:
+            return at
+        if part[-1] >= self.epoch_size:
+            at %= self.epoch_size
+        return self.lookup(at)
+
+    def stretches(self, length: int, total: int) -> Iterator[Stretch]:
+        """The first `total` samples, `length` at a time. A dataset that streams hears of them ahead of time."""
+        total = min(total, len(self.positions))
+        together = length * max(1, LIMITS.computed_indices // length)
+        announced = 0
+        for start in range(0, total, together):
+            indices = self.indices(start, min(start + together, total))
+            for offset in range(0, len(indices), length):
+                part = indices[offset : offset + length]
+                first = start + offset
+                announced = self._announce(announced, first + len(part), total)
+                yield Stretch(self.positions[first : first + len(part)], part)
+
+    def _announce(self, announced: int, taken: int, total: int) -> int:
+        """Keep the dataset informed up to some way past the samples taken, and return how far that is."""
+        if self.lookahead is None:
+            return announced
+        stride = self.lookahead.stride
+        while announced < total and announced + stride <= taken + self.lookahead.distance:
+            self.lookahead.view.prefetch(self.indices(announced, min(announced + stride, total)))
+            announced += stride
+        return announced
+
+
+class Schedule:
+    """An order, dealt to ranks: rank r takes every `world_size`-th position, from r on."""
+
+    def __init__(
+        self,
+        dataset: Sized,
+        shuffle: Shuffle,
+        seed: int,
+        rank: int | None,
+        world_size: int | None,
+        even: bool | None,
+        block_size: int | None,
+        epoch_size: int | None = None,
+    ) -> None:
+        self.dataset = dataset
+        self.seed = operator.index(seed)
+        self.rank, self.world_size = _rank_and_world_size(rank, world_size)
+        self._ranks_were_given = rank is not None and world_size is not None
+        self.order = order_of(dataset, shuffle, block_size)
+        self.even = bool(shuffle) if even is None else even
+        self.size = _epoch_size(len(dataset), epoch_size)
+        self._samples = len(dataset)
+        ours = as_ours(dataset)
+        self._lookahead = None
+        if ours is not None and view_of(ours).streams:
+            self._lookahead = lookahead_for(view_of(ours), self.world_size)
+            warn_if_cache_is_outgrown(view_of(ours), self.order.open_share, self.world_size)
+
+    def positions(self, consumed: int) -> range:
+        """This rank's positions in an epoch of which all ranks together have taken `consumed` samples."""
+        if not 0 <= consumed < self.size + self.world_size:
+            raise InvalidArgument(f"consumed must be from 0 to the {self.size} samples of an epoch, not {consumed}.")
+        stop = self.size
+        if self.even and consumed < self.size:
+            stop += (consumed - self.size) % self.world_size  # up to the end of the last step
+        return range(consumed + self.rank, stop, self.world_size)
+
+    def consumed(self, before: int, taken: int) -> int:
+        """The samples over all ranks, once each has taken this many more."""
+        return min(self.size, before + taken * self.world_size)
+
+    def start(self, epoch: int, consumed: int) -> Pass:
+        if not self._ranks_were_given and (group_size := _process_group_size()) > self.world_size:
+            raise InvalidArgument(_WHICH_RANK.format(world=group_size))  # the group began after the loader was made
+        if self.size > self._samples:
+            lookup = _in_laps(self.order, self._samples, self.seed, epoch)
+        elif self.size:
+            lookup = self.order.lookup(self.seed, epoch)
+        else:
+            lookup = np.asarray
+        return Pass(lookup, self.positions(consumed), self.size, self._lookahead)
+
+    def state(self, epoch: int, consumed: int) -> dict[str, Any]:
+        return {"epoch": epoch, "consumed": consumed, **self._settings}
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, Any]:
+        """All that decides which sample a position means."""
+        settings = {"data": identity_of(self.dataset), "shuffle": None, "seed": self.seed, "block_size": None}
+        settings |= self.order.settings()
+        if self.size != self._samples:
+            settings["epoch_size"] = self.size
+        return settings
+
+    def position_in(self, state: Mapping[str, Any]) -> tuple[int, int]:
+        """The epoch and the consumed samples of a state, if it is of this data and order."""
+        missing = _REQUIRED_KEYS - state.keys()
+        if missing:
+            raise InvalidArgument(f"this is not a state from state_dict(): it lacks {sorted(missing)}.")
+        if state["data"] != self._settings["data"]:
+            raise InvalidArgument(
+                "this state was saved for other data: another output, an updated one, or another view of it. "
+                "Start the epoch anew with set_epoch()."
+            )
+        for name in (*self._settings, "epoch_size"):
+            saved = state.get(name)
+            own = self._settings.get(name)
+            if saved != own:
+                raise InvalidArgument(
+                    f"this state was saved with {name}={saved!r}, not {own!r}. "
+                    f"Give the same `{name}` as then, or start the epoch anew with set_epoch()."
+                )
+        return int(state["epoch"]), int(state["consumed"])
+
+
+def _epoch_size(samples: int, given: int | None) -> int:
+    if given is None:
+        return samples
+    if operator.index(given) < 1:
+        raise InvalidArgument(f"epoch_size must be at least 1, not {given}.")
+    if not samples:
+        raise InvalidArgument(f"epoch_size is {given}, but the dataset has no samples.")
+    return operator.index(given)
+
+
+def _in_laps(order: Order, samples: int, seed: int, epoch: int) -> Lookup:
+    """An epoch that is longer than the dataset goes through the order again, each time with another seed."""
+
+    @functools.lru_cache(maxsize=2)
+    def lookup_of(lap: int) -> Lookup:
+        return order.lookup(int(key_of(seed, lap)[0]) if lap else seed, epoch)
+
+    def samples_at(at: Indices) -> Indices:
+        laps, within = np.divmod(at, samples)
+        found = np.empty_like(at)
+        for lap in np.unique(laps).tolist():
+            inside = laps == lap
+            found[inside] = lookup_of(lap)(within[inside])
+        return found
+
+    return samples_at
+
+
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    group_size = _process_group_size()
+    if rank is None and group_size > 1:
+        raise InvalidArgument(_WHICH_RANK.format(world=group_size))
+    world_size = group_size if world_size is None else operator.index(world_size)
+    if rank is None and world_size == 1:
+        rank = 0
+    if rank is None or not 0 <= rank < world_size:
+        raise InvalidArgument(f"rank must be from 0 to world_size - 1, but rank={rank} and world_size={world_size}.")
+    return operator.index(rank), world_size
+
+
+def _process_group_size() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return 1
+
+
+def identity_of(dataset: Any) -> str:
+    """Differs between datasets whose positions mean different data, as far as we can tell."""
+    if isinstance(dataset, BatchDataset):
+        return digest(view_of(dataset).identity())
+    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):
+        indices = np.asarray(dataset.indices, np.int64)
+        return digest(indices.tobytes() + identity_of(dataset.dataset).encode())
+    parts = [identity_of(part) for part in getattr(dataset, "datasets", ())]
+    return digest(" ".join([str(len(dataset)), *parts]))

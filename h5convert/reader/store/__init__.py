@@ -1,1 +1,0 @@
-"""An opened output, by stored row: its fields, tables and side arrays."""
