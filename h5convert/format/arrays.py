@@ -8,7 +8,7 @@ import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, Lru, as_uint8
 from h5convert.common.runs import ceil_divide, groups, offsets_of
-from h5convert.format.chunks import ChunkBox, ChunkEntries, ChunkRuns, ChunkTable, Decode, PlainTable
+from h5convert.format.chunks import ChunkBox, ChunkEntries, ChunkRuns, ChunkTable, Decode, MappedRows, PlainTable
 from h5convert.format.codecs import UNCOMPRESSED, codec
 from h5convert.format.files import ByteRanges, FileSet, Opener
 from h5convert.format.shards import ArraySpec, ShardFile, npy_header, read_zarr_index
@@ -61,7 +61,7 @@ class StoredArray:
         self._tile = spec.shape if of_tiles else None
         self.lengths = np.array([shard.rows for shard in shards], np.int64)  # of each shard
         self.starts = offsets_of(self.lengths)  # the first row of each shard, and then the number of rows
-        self._slots: Array | None = None
+        self._mapped: MappedRows | None = None
         self._table: ChunkTable
         if of_tiles or (spec.format == "zarr" and spec.codec != UNCOMPRESSED):
             self.files = FileSet(shards, opener, PAGE_BYTES)
@@ -79,11 +79,8 @@ class StoredArray:
             raise self.files.damaged(int(is_short.argmax()), "is too short for the rows that the manifest gives it")
         self._first_chunks = np.arange(len(shards))
         self._table = PlainTable(self.files, self._first_chunks, np.full(len(shards), header_bytes))
-        if self.files.memory is not None and spec.row_bytes:
-            # All mapped rows lie a whole number of rows apart. Row r of shard k is `_slots[r + _shifts[k]]`.
-            values = self.files.memory[header_bytes:]
-            self._slots = np.ndarray((len(values) // spec.row_bytes, *spec.shape), spec.dtype, values)
-            self._shifts = self.files.bases // spec.row_bytes - self.starts
+        origins = header_bytes - self.starts[:-1] * spec.row_bytes
+        self._mapped = MappedRows(self.files, self._first_chunks, origins, spec.row_bytes)
 
     def shard_of(self, rows: Indices) -> Indices:
         """Return the number of the shard that holds each row."""
@@ -94,18 +91,9 @@ class StoredArray:
     def take(self, rows: Indices, allocate: Allocator = np.empty) -> Array:
         """Read these rows, in this order."""
         out = allocate((len(rows), *self.spec.shape), self.spec.dtype)
-        if not out.size:
-            return out
-        shards = self.shard_of(rows)
-        if self._slots is None or not self.files.are_mapped(shards):
+        mapped = self._mapped if out.size else None
+        if not (mapped and mapped.take(self.shard_of(rows), rows, out, lambda: self.ranges(rows, np.ones_like(rows)))):
             self.read_into(rows, np.ones_like(rows), out, np.arange(len(rows)))
-            return out
-        # One gather from the maps, with no arithmetic in bytes. Most batches of most training jobs go this way.
-        watch = self.files.before_batch(lambda: self.ranges(rows, np.ones_like(rows)))
-        slots = self._shifts.take(shards)
-        slots += rows
-        self._slots.take(slots, axis=0, out=out, mode="clip")  # "raise" would copy the result twice
-        self.files.after_batch(watch, len(rows))
         return out
 
     def read(self, start: int, stop: int) -> Array:

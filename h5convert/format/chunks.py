@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common.memory import Array, Indices
+from h5convert.common.memory import Array, Indices, as_uint8
 from h5convert.common.runs import ceil_divide, expand, offsets_of
 from h5convert.format.codecs import copy_chunks
 from h5convert.format.files import ByteRanges, FileSet
@@ -261,6 +261,35 @@ class PlainTable(ChunkTable):
     def locate(self, chunks: Indices) -> ChunkEntries:
         sizes = self._sizes.take(chunks)
         return ChunkEntries(self._numbers.take(chunks), self._offsets.take(chunks), sizes, sizes, chunks)
+
+
+class MappedRows:
+    """The one shortcut past `read_runs`: whole rows of memory-mapped files, gathered by a single `np.take`.
+
+    Most batches of most training jobs go this way. It works if all rows lie a whole number of rows apart in memory.
+    """
+
+    def __init__(self, files: FileSet, numbers: Indices, origins: Indices, row_bytes: int) -> None:
+        """Row r of series k starts at byte `origins[k] + r * row_bytes` of file `numbers[k]`."""
+        self._files = files
+        self._numbers = numbers
+        self._slots: Array | None = None  # row r of series k is `_slots[r + _shifts[k]]`
+        if files.memory is not None and row_bytes:
+            self._shifts, skips = np.divmod(files.bases[numbers] + origins, row_bytes)
+            if (skips == skips[0]).all():
+                memory = files.memory[skips[0] :]
+                self._slots = np.ndarray((len(memory) // row_bytes, row_bytes), np.uint8, memory)
+
+    def take(self, series: Indices, rows: Indices, out: Array, ranges: Callable[[], ByteRanges]) -> bool:
+        """Fill `out` with these rows, or return False. `ranges` gives their bytes, in case those must be announced."""
+        if self._slots is None or not (self._files.are_all_mapped() or self._files.are_mapped(self._numbers[series])):
+            return False
+        watch = self._files.before_batch(ranges)
+        slots = self._shifts.take(series)
+        slots += rows
+        self._slots.take(slots, 0, as_uint8(out).reshape(len(rows), -1), "clip")  # "raise" would copy twice
+        self._files.after_batch(watch, len(rows))
+        return True
 
 
 def c_strides(shapes: Indices, itemsize: int) -> Indices:

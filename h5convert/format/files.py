@@ -228,16 +228,18 @@ class FileSet:
 
     # Memory maps
 
+    def are_all_mapped(self) -> bool:
+        """Return whether every file can be read from `memory`, with no check due."""
+        return len(self._mapped) == len(self.files) and time.monotonic() < self._next_check
+
     def are_mapped(self, numbers: Indices) -> bool:
         """Map these files if need be, and return whether they can be read from `memory`.
 
         Reading the map of a file that has been cut short is a bus error, so the files are checked now and then.
         """
+        if self._region is None or self.are_all_mapped():
+            return self._region is not None
         now = time.monotonic()
-        if len(self._mapped) == len(self.files) and now < self._next_check:
-            return True
-        if self._region is None:
-            return False
         wanted = np.flatnonzero(np.bincount(numbers)).tolist()
         if now >= self._next_check:
             self._forget_unsafe_maps(wanted)

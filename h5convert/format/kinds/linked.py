@@ -11,7 +11,16 @@ from h5convert.common.memory import Allocator, Array, Indices, as_uint8
 from h5convert.common.runs import offsets_of
 from h5convert.format import filters
 from h5convert.format.arrays import StoredArray
-from h5convert.format.chunks import ChunkBox, ChunkEntries, ChunkRuns, ChunkTable, Decode, PlainTable, c_strides
+from h5convert.format.chunks import (
+    ChunkBox,
+    ChunkEntries,
+    ChunkRuns,
+    ChunkTable,
+    Decode,
+    MappedRows,
+    PlainTable,
+    c_strides,
+)
 from h5convert.format.encoding import Encoding, Field
 from h5convert.format.files import FileSet
 from h5convert.format.kinds.base import Block, ColumnFiles, Kind, LinkTables, PartRows, ShardSoFar, Values
@@ -86,8 +95,8 @@ class _WholeRows:
         self._origin = pieces.starts[along] - first_rows * pieces.step  # the index that row 0 of the column would have
         self._first_chunk = pieces.address + (across // chunks * grid_strides).sum(axis=1)
         self._first_byte = (across % chunks * strides).sum(axis=1)
-        self._byte_step = self._step * self._stride
-        self._byte_origin = self._first_byte + self._origin * self._stride
+        self.byte_step = self._step * self._stride
+        self.byte_origin = self._first_byte + self._origin * self._stride
 
     @staticmethod
     def can_find(pieces: LinkedPieces) -> bool:
@@ -102,7 +111,7 @@ class _WholeRows:
     def find(self, rows: Indices, pieces: Indices) -> tuple[Indices, Indices]:
         """Return the chunk of each row, and its first byte within that chunk."""
         if not self.is_chunked:
-            return pieces, rows * self._byte_step.take(pieces) + self._byte_origin.take(pieces)
+            return pieces, rows * self.byte_step.take(pieces) + self.byte_origin.take(pieces)
         numbers, within = np.divmod(self._origin[pieces] + rows * self._step[pieces], self._depth[pieces])
         chunks = self._first_chunk[pieces] + numbers * self._grid_stride[pieces]
         return chunks, self._first_byte[pieces] + within * self._stride[pieces]
@@ -147,6 +156,9 @@ class LinkedArrays(Kind):
         self._dtypes = [np.dtype(storing.dtype) for storing in links.link.storings]
         are_runs = self.encoding.uniform and set(self._dtypes) == {self.dtype} and _WholeRows.can_find(pieces)
         self._whole_rows = _WholeRows(pieces, self._first_rows[:-1], self.dtype.itemsize) if are_runs else None
+        self._mapped = None
+        if (rows := self._whole_rows) and not rows.is_chunked and (rows.byte_step == self._row_bytes).all():
+            self._mapped = MappedRows(self._sources, pieces.source, pieces.address + rows.byte_origin, self._row_bytes)
 
     def _pieces_of(self, rows: Indices) -> Indices:
         return rows // self._rows_in_each if self._rows_in_each else self._first_rows[1:].searchsorted(rows, "right")
@@ -164,14 +176,19 @@ class LinkedArrays(Kind):
         return self._pieces.row_shapes[self._pieces_of(rows)]
 
     def take(self, rows: Indices, allocate: Allocator = np.empty) -> Values:
-        if self._whole_rows is None:
+        if self._whole_rows is None or not len(rows):
             return super().take(rows, allocate)
         out = allocate((len(rows), *self.encoding.fixed_shape), self.dtype)
         pieces = self._pieces_of(rows)
         self._check_sources(pieces)
-        runs = ChunkRuns(*self._whole_rows.find(rows, pieces), np.full_like(rows, self._row_bytes))
-        (self._chunked or self._contiguous).read_runs(runs, as_uint8(out), np.arange(0, out.nbytes, self._row_bytes))
+        table = self._chunked or self._contiguous
+        if not (self._mapped and self._mapped.take(pieces, rows, out, lambda: table.ranges(self._runs(rows)))):
+            table.read_runs(self._runs(rows), as_uint8(out), np.arange(0, out.nbytes, self._row_bytes))
         return out
+
+    def _runs(self, rows: Indices) -> ChunkRuns:
+        assert self._whole_rows
+        return ChunkRuns(*self._whole_rows.find(rows, self._pieces_of(rows)), np.full_like(rows, self._row_bytes))
 
     def fill(self, rows: Indices, corners: Indices, outs: Array | Sequence[Array]) -> None:
         self._check_sources(self._pieces_of(rows))
@@ -182,8 +199,7 @@ class LinkedArrays(Kind):
 
     def prefetch(self, rows: Indices) -> None:
         if self._whole_rows:
-            runs = ChunkRuns(*self._whole_rows.find(rows, self._pieces_of(rows)), np.full_like(rows, self._row_bytes))
-            self._sources.prefetch((self._chunked or self._contiguous).ranges(runs))
+            self._sources.prefetch((self._chunked or self._contiguous).ranges(self._runs(rows)))
             return
         shapes = self.shapes(rows)
         stand_ins = [np.broadcast_to(0, shape) for shape in shapes.tolist()]  # of which only the shapes count

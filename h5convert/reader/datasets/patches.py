@@ -57,7 +57,9 @@ class PatchesView(View):
             raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
         self.extents = _common_extents({name: self._extents(name) for name in cut})
         self.grid = PatchGrid(whole.size, self.extents, box, stride, cover, pad is not None)
-        self._variant = digest(repr((sorted(cut), box, stride))) + " covering" * bool(cover) + " padded" * bool(self.fills)
+        self._variant = (
+            digest(repr((sorted(cut), box, stride))) + " covering" * bool(cover) + " padded" * bool(self.fills)
+        )
         super().__init__(self.grid.total, [*whole.names, CORNER], whole.stores)
 
     def _extents(self, name: str) -> Indices:
