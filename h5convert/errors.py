@@ -1,4 +1,4 @@
-"""What a user can be told."""
+"""The errors and warnings that h5convert gives its users."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,11 +11,11 @@ class H5ConvertError(Exception):
 
 
 class Refused(H5ConvertError):
-    """Bad usage, or a source that cannot be converted as asked."""
+    """A command or a call that is wrong, or a source that cannot be converted as asked. Nothing has been changed."""
 
 
 class InvalidArgument(Refused, ValueError):
-    """A value that an option or a parameter does not take."""
+    """An option or a parameter was given a value that it does not take."""
 
 
 class BadSource(Refused):
@@ -42,15 +42,15 @@ class Failed(H5ConvertError):
 
 
 class Damaged(H5ConvertError):
-    """An output that is not whole, or no longer the one that was opened."""
+    """An output is incomplete or corrupt, or has been replaced since it was opened."""
 
 
 class H5ConvertWarning(UserWarning):
-    """Something that deserves a look, though the result is right."""
+    """Something is slow or unusual, though the result is right."""
 
 
 class Skipped(NamedTuple):
-    """Something in the sources that is not in the output."""
+    """A dataset, a link or a file in the sources that is not in the output, and the reason."""
 
     file: str
     path: str
@@ -58,6 +58,6 @@ class Skipped(NamedTuple):
 
 
 def listing(headline: str, problems: Sequence[object], remedy: str = "") -> str:
-    """One message for several problems."""
+    """Join a headline, one indented line for each problem, and a remedy into one message."""
     lines = [headline, *(f"  {problem}" for problem in problems), remedy]
     return "\n".join(line for line in lines if line)

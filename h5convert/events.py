@@ -1,4 +1,4 @@
-"""How the work reports on itself. Only the command line prints."""
+"""How a conversion reports its progress and its result. Only the command line prints."""
 
 import itertools
 import sys
@@ -44,32 +44,39 @@ class Report:
 
 
 class Listener:
-    """Ignores progress, and turns warnings into Python's."""
+    """Receives the progress of `convert`. Subclass it, and pass an instance as `listener=`.
+
+    This base class ignores progress and notes, and turns warnings into `H5ConvertWarning`.
+    """
 
     def begin(self, step: str, total: int, unit: str) -> None:
-        """A step starts. Its unit is "B" or a noun."""
+        """Called when a step starts. `total` is its amount of work, and `unit` is "B" for bytes or else a noun."""
 
     def advance(self, amount: int) -> None:
-        """That much of the current step is done."""
+        """Called when `amount` more units of the current step are done."""
 
     def planned(self, report: Report) -> None:
-        """The roles are decided, and nothing is written yet."""
+        """Called once the fields and side arrays are known, before anything is written."""
 
     def note(self, message: str) -> None:
-        """What is being done, or why."""
+        """Called with a remark on what is being done, such as which reading of the files was chosen."""
 
     def warn(self, message: str) -> None:
+        """Called with each warning."""
         frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
         ours = sum(1 for _ in itertools.takewhile(lambda name: name.startswith("h5convert."), frames))
         warnings.warn(message, H5ConvertWarning, stacklevel=ours + 1)
 
 
 class Silent(Listener):
+    """A listener that ignores warnings too."""
+
     def warn(self, message: str) -> None:
         pass
 
 
 def warn_of_all(listener: Listener, messages: Sequence[str]) -> None:
+    """Pass the first few warnings on to a listener, and say how many more there are."""
     for message in messages[:_MOST_WARNINGS]:
         listener.warn(message)
     if len(messages) > _MOST_WARNINGS:

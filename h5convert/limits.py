@@ -95,6 +95,7 @@ class Limits:
     requests_at_once: int = 32
     request_bytes: int = 4 * MIB  # one connection is slower than the network, so longer ranges are cut
     download_bytes: int = 8 * MIB  # of one request, when an object is fetched whole
+    quick_retries: int = 3  # by obstore itself, of one part of an upload or of the rest of a reply
     deleted_at_once: int = 1000  # S3's limit for one request
     remote_page_bytes: int = 16 * KIB  # to which each range of a remote source is rounded
     remote_window_bytes: int = 16 * MIB  # of a remote source that are fetched ahead of a reader

@@ -11,7 +11,7 @@ from h5convert.cli.progress import Progress
 from h5convert.common.words import printable
 from h5convert.errors import Failed, H5ConvertError
 from h5convert.events import Listener, Report
-from h5convert.storage.streams import discard_output
+from h5convert.storage.machine import discard_output
 
 # As a shell reports them: 128 and the signal's number.
 _INTERRUPTED = 130

@@ -15,8 +15,8 @@ from h5convert.model.syntax import parse_for_field
 from h5convert.model.transform import parse_transform
 from h5convert.output.sources import Origin, origin_of
 from h5convert.storage import paths
+from h5convert.storage.content import is_source
 from h5convert.storage.local import LOCAL
-from h5convert.storage.signature import is_source
 
 Keywords = dict[str, Any]
 

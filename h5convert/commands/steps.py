@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from h5convert import storage
 from h5convert.commands.only_copy import dropped_sources_warning, refuse_to_lose_the_only_copy
 from h5convert.common.digests import digest
-from h5convert.common.moments import fill_value_warning
+from h5convert.common.statistics import fill_value_warning
 from h5convert.common.words import some
 from h5convert.errors import BadSource, Refused
 from h5convert.events import Listener, Report, warn_of_all

@@ -1,4 +1,4 @@
-"""Names for arrays, bounded caches and recycled buffers. None takes a lock, so a fork cannot leave one held."""
+"""Type names for arrays, a bounded cache, and recycled buffers. None takes a lock, so a fork cannot leave one held."""
 
 import math
 import weakref
@@ -15,24 +15,27 @@ Array = NDArray[Any]
 Indices = NDArray[np.int64]
 
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
-"""Gives a C-contiguous array of a shape and a dtype, with any content, as `np.empty` does."""
+"""A function like `np.empty`: it returns an uninitialised, C-contiguous array of a shape and a dtype."""
 
 
 V = TypeVar("V")
 
 
 def as_uint8(array: Array) -> Array:
-    """The bytes of a C-contiguous array of any dtype as a flat array, without a copy."""
+    """Return the bytes of a C-contiguous array of any dtype as a flat uint8 array, without a copy."""
     return array.reshape(-1).view(np.uint8)
 
 
 def as_bytes(array: Array) -> memoryview:
-    """The same as a memoryview."""
+    """Return the bytes of a C-contiguous array of any dtype as a flat memoryview, without a copy."""
     return array.reshape(-1).view(np.uint8).data
 
 
 class Lru(Generic[V]):
-    """Keeps the most recently used values up to a total weight, and always the newest one. Threads may share it."""
+    """A cache that keeps the most recently used values up to a total weight. Threads may share it.
+
+    The newest value is always kept, even if it alone weighs more than the limit.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -50,7 +53,7 @@ class Lru(Generic[V]):
         return entry[0]
 
     def put(self, key: Hashable, value: V, weight: int = 1) -> V:
-        """Keep a value, unless its key has one already, and give it back."""
+        """Store a value unless its key has one already, and return the given value."""
         entry = (value, weight)
         is_new = self._entries.setdefault(key, entry) is entry
         if is_new:
@@ -73,7 +76,10 @@ class Lru(Generic[V]):
 
 
 class Buffers:
-    """An Allocator that reuses memory once nothing refers to it, since fresh pages cost more than a copy."""
+    """An Allocator that reuses the memory of arrays that are no longer referenced.
+
+    Fresh pages cost more than a copy.
+    """
 
     def __init__(self, spare: int) -> None:
         """At most `spare` unused buffers are kept."""
@@ -98,7 +104,7 @@ class Buffers:
         self._free.append(memory)
 
     def _take(self, size: int) -> Array:
-        """The latest free buffer that is large enough and at most half wasted, or else a new one."""
+        """Return the most recently freed buffer that is large enough and at most half wasted, or else a new one."""
         for _ in range(len(self._free)):
             try:
                 memory = self._free.pop()
@@ -111,7 +117,7 @@ class Buffers:
 
 
 def objects(items: list[Any]) -> Array:
-    """A one-dimensional object array, even of arrays that could be stacked."""
+    """Return a list as a one-dimensional array of objects, even if its items are arrays that could be stacked."""
     return np.fromiter(items, object, len(items))
 
 

@@ -1,6 +1,6 @@
 """Arithmetic on runs, which are stretches of consecutive rows, values or bytes; and copying many runs at once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,14 +13,14 @@ def ceil_divide(dividend: int, divisor: int) -> int:
 
 
 def offsets_of(lengths: Indices) -> Indices:
-    """Where each run starts when they lie end to end, and then their total."""
+    """Return where each run starts when they lie end to end, and then their total: [2, 3] gives [0, 2, 5]."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     lengths.cumsum(out=offsets[1:])
     return offsets
 
 
 def expand(firsts: Indices, lengths: Indices) -> Indices:
-    """Every member of these runs, end to end: firsts [7, 2] and lengths [2, 3] give [7, 8, 2, 3, 4]."""
+    """List every member of these runs: firsts [7, 2] and lengths [2, 3] give [7, 8, 2, 3, 4]."""
     offsets = offsets_of(lengths)
     members = np.repeat(firsts - offsets[:-1], lengths)
     members += np.arange(len(members))
@@ -28,7 +28,7 @@ def expand(firsts: Indices, lengths: Indices) -> Indices:
 
 
 def merge(starts: Indices, stops: Indices, gap: int = 0) -> tuple[Indices, Indices]:
-    """The starts and stops of the same runs in order, joined where they overlap or lie at most `gap` apart."""
+    """Sort runs, join those that overlap or lie at most `gap` apart, and return the new starts and stops."""
     if len(starts) < 2:
         return starts, stops
     order = np.argsort(starts)
@@ -39,7 +39,7 @@ def merge(starts: Indices, stops: Indices, gap: int = 0) -> tuple[Indices, Indic
 
 
 def runs_among(numbers: Iterable[int], gap: int = 0, longest: int | None = None) -> list[range]:
-    """Numbers as the runs that `merge` makes of them, with those that are too long cut."""
+    """Group numbers into ranges, bridging gaps of up to `gap` and cutting ranges at the length `longest`."""
     starts = np.fromiter(numbers, np.int64)
     runs = []
     for start, stop in zip(*(ends.tolist() for ends in merge(starts, starts + 1, gap)), strict=True):
@@ -49,7 +49,7 @@ def runs_among(numbers: Iterable[int], gap: int = 0, longest: int | None = None)
 
 
 def groups(keys: Array) -> Iterator[tuple[int, Indices]]:
-    """Each distinct key in ascending order, and the places at which it occurs."""
+    """Yield each distinct key in ascending order, with the positions at which it occurs."""
     if not len(keys):
         return
     order = np.argsort(keys, kind="stable")
@@ -105,8 +105,10 @@ def _copy_in_turn(
 
 
 def _copy_by_size(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
-    """numpy gathers items of one size only. But two blocks of 2**k bytes cover any run of 2**k to 2**(k + 1) bytes:
-    one at its start and one at its end. So it takes two gathers for each power of two, however many runs there are.
+    """Copy many short runs with two numpy gathers for each power of two among their sizes.
+
+    numpy gathers items of one size only. But two blocks of 2**k bytes cover any run of 2**k to 2**(k + 1) bytes: one at
+    its start, and one at its end.
     """
     exponents = np.frexp(sizes)[1] - 1  # the largest k with 2**k <= size
     for exponent, members in groups(exponents.astype(np.uint8)):
@@ -121,5 +123,17 @@ def _copy_by_size(source: Array, starts: Indices, sizes: Indices, target: Array,
 
 
 def _blocks_at_every_byte(memory: Array, block_bytes: int) -> Array:
-    """A view whose item i is `memory[i : i + block_bytes]`."""
+    """Return a view whose item i is `memory[i : i + block_bytes]`."""
     return np.ndarray((len(memory) - block_bytes + 1,), f"V{block_bytes}", memory, strides=(1,))
+
+
+class Texts:
+    """Many strings stored in two objects. A forked worker would copy every page of a list, as it counts references."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._joined = "".join(texts)
+        self._starts = offsets_of(np.fromiter(map(len, texts), np.int64, len(texts)))
+
+    def take(self, at: Indices) -> list[str]:
+        joined, starts, stops = self._joined, self._starts[at].tolist(), self._starts[1:][at].tolist()
+        return [joined[start:stop] for start, stop in zip(starts, stops, strict=True)]

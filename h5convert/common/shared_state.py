@@ -1,4 +1,4 @@
-"""Settings of the whole process that are changed for a while, by calls that may overlap in threads."""
+"""Changes to settings of the whole process, made for a while by calls that may overlap in threads."""
 
 import contextlib
 import threading
@@ -16,7 +16,7 @@ _NEEDLESS_WARNINGS = (
 def while_any_is_inside(
     change: Callable[[], AbstractContextManager[None]],
 ) -> Callable[[], AbstractContextManager[None]]:
-    """Of a context manager, make one that the first caller enters and the last one leaves."""
+    """Wrap a context manager so that overlapping callers share it: the first enters it, and the last leaves it."""
     lock = threading.Lock()
     entered = contextlib.ExitStack()
     callers = 0
@@ -43,7 +43,10 @@ def while_any_is_inside(
 @while_any_is_inside
 @contextlib.contextmanager
 def without_needless_warnings() -> Iterator[None]:
-    """The only `catch_warnings` of a conversion: two that overlap in threads leave their filters behind."""
+    """Silence the warnings of libraries that do not concern our users.
+
+    This is the only `catch_warnings` of a conversion, because two that overlap in threads leave their filters behind.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "|".join(_NEEDLESS_WARNINGS))
         yield

@@ -14,7 +14,7 @@ _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgtp])(i?))?(b?)\
 
 
 def decode(raw: bytes) -> str:
-    """Text with no byte lost."""
+    """Decode UTF-8 without losing a byte: invalid ones become surrogates, which `encode` turns back."""
     return raw.decode("utf-8", "surrogateescape")
 
 
@@ -23,7 +23,7 @@ def encode(text: str) -> bytes:
 
 
 def printable(text: str) -> str:
-    """`text` with everything that a terminal would act on written as an escape."""
+    """Return a text with every character that a terminal would act on written as an escape."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else _escaped(char) for char in text)
@@ -34,7 +34,7 @@ def _escaped(char: str) -> str:
 
 
 def shell_command(arguments: Iterable[str]) -> str:
-    """A line that a POSIX shell splits into exactly these arguments."""
+    """Return a command line that a POSIX shell splits into exactly these arguments."""
     return " ".join(map(_shell_word, arguments))
 
 
@@ -48,12 +48,12 @@ def _shell_word(word: str) -> str:
 
 
 def natural(name: str) -> tuple[str, str]:
-    """A sort key that puts 2 before 10."""
+    """Return a sort key for a name that puts "file2" before "file10"."""
     return _DIGITS.sub(lambda match: match[0].zfill(24), name).replace("/", "\0"), name
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that helps with a mistyped name."""
+    """Return a sentence that helps with a mistyped name: the closest known name, or a list of some."""
     names = list(islice(known, 5000))
     folded = {candidate.casefold(): candidate for candidate in names}
     same_end = [each for each in folded if each.rpartition("/")[2] == name.casefold()]
@@ -63,16 +63,18 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def some(names: Sequence[str], most: int = 6) -> str:
+    """Join the first few names with commas, and say how many more there are."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 file" or "2,000 files"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def parse_size(size: int | str, option: str) -> int:
-    """Bytes from `256MiB`, `1.5 GB` or `64k`. As in `dd`, kB and MB are powers of 1000, and K and MiB of 1024."""
+    """Parse a size such as `256MiB`, `1.5 GB` or `64k`. As in `dd`, kB and MB are powers of 1000; K and MiB of 1024."""
     match = _SIZE.fullmatch(str(size))
     if match:
         number, prefix, binary, byte = match.groups()
@@ -97,5 +99,5 @@ def format_shape(shape: Iterable[int | None]) -> str:
 
 
 def short_path(path: str) -> str:
-    """`path` as seen from the working directory, if it lies below it."""
+    """Return a path relative to the working directory, if it lies below that."""
     return path.removeprefix(os.path.join(os.getcwd(), ""))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common.moments import Accumulator, Moments
+from h5convert.common.statistics import Accumulator, Moments
 from h5convert.errors import Refused
 from h5convert.execute import progress
 from h5convert.execute.task import rows_of

@@ -17,7 +17,7 @@ from h5convert.output.space import check_space
 from h5convert.output.staging import Finished, files_of
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import ShardRange, Task, plan_tasks
-from h5convert.storage.checksums import has_checksum
+from h5convert.storage.content import has_checksum
 from h5convert.storage.machine import descriptor_budget
 
 _MOST_PROBES = 100  # files that each worker is asked to see before work starts

@@ -18,12 +18,12 @@ _SEAL_BYTES = 16
 
 
 def side_file_of(name: str) -> str:
-    """Both are names below the output."""
+    """Return the name of the file with the block checksums of a shard file. Both names are relative to the output."""
     return f"{TABLES}/checksums/{name}{SUFFIX}"
 
 
 class Summer:
-    """Sums a file as it is written."""
+    """Computes the checksum of a file and of each of its blocks, while the file is written."""
 
     def __init__(self) -> None:
         self._whole = Hasher()
@@ -48,13 +48,16 @@ class Summer:
         return self._whole.hexdigest()
 
     def side_file(self) -> bytes | None:
-        """Its content, unless the file is a single block."""
+        """Return the content of the file of block checksums, or None if the shard file is a single block."""
         sums = b"".join([*self._sums, self._block.digest() if self._filled else b""])
         return sums + _seal(sums, self.checksum()) if len(sums) > _SUM_BYTES else None
 
 
 def read(storage: Storage, location: str) -> bytes | None:
-    """A side file, if there is one. To keys that may not list, a bucket says "denied" in place of "absent"."""
+    """Read a file of block checksums, or return None if there is none.
+
+    To keys that may not list, a bucket says "denied" in place of "absent".
+    """
     try:
         return storage.read(location)
     except (FileNotFoundError, NotADirectoryError, Refused):
@@ -62,12 +65,12 @@ def read(storage: Storage, location: str) -> bytes | None:
 
 
 def is_sound(side_file: bytes, checksum: str) -> bool:
-    """Whether it is whole, and belongs to the shard file with this checksum."""
+    """Return whether a file of block checksums is whole, and belongs to the shard file with this checksum."""
     return side_file[-_SEAL_BYTES:] == _seal(side_file[:-_SEAL_BYTES], checksum)
 
 
 def match(side_file: bytes, offset: int, data: memoryview) -> bool:
-    """Whether these whole blocks of a shard file are right."""
+    """Return whether some whole blocks of a shard file, from this offset on, have their checksums."""
     return side_file.startswith(_sums_of(data), offset // BLOCK_BYTES * _SUM_BYTES)
 
 

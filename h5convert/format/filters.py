@@ -24,8 +24,8 @@ _CHECKSUM_SIZE = 4
 _WIDEST_BY_PLANES = 16
 _FEWEST_BY_PLANES = 256
 
-Data = bytes | bytearray | memoryview | Array
-"""Bytes, in whatever the last step gave them."""
+ChunkData = bytes | bytearray | memoryview | Array
+"""The bytes of a chunk, in whichever type the last step of decoding returned them."""
 
 
 class Filter(NamedTuple):
@@ -37,24 +37,25 @@ class Filter(NamedTuple):
 
     @property
     def short_name(self) -> str:
-        """Plugins put a sentence into `name`."""
+        """The filter's name without the sentence that some plugins append to it."""
         return re.split(r"[; ]", self.name)[0] or str(self.id)
 
 
 class Doubtful(ValueError):
-    """A chunk about which HDF5 has to decide."""
+    """We cannot decode a chunk. Either it is damaged, or only HDF5 itself can read it."""
 
 
 def can_undo(filters: Sequence[Filter]) -> bool:
+    """Return whether `decode` can undo this pipeline of filters."""
     codes = [each.id for each in filters]
     # Between two compressors, the size of the data is not known.
     return set(codes) <= {*_DECOMPRESSORS, SHUFFLE, FLETCHER32} and sum(code in _DECOMPRESSORS for code in codes) <= 1
 
 
-def decode(data: Data, filters: Sequence[Filter], skipped: int, size: int, into: Array | None = None) -> Data:
-    """A chunk's bytes with its filters undone; or `into` itself, if they could go straight there.
+def decode(data: ChunkData, filters: Sequence[Filter], skipped: int, size: int, into: Array | None = None) -> ChunkData:
+    """Undo the filters of a chunk and return its bytes; or return `into`, if they could be written straight there.
 
-    Bit i of `skipped` says that filter i was not applied. The result should have `size` bytes: the caller checks that.
+    Bit i of `skipped` says that filter i was not applied. The caller checks that the result has `size` bytes.
     """
     applied = [each for place, each in enumerate(filters) if not skipped >> place & 1] if skipped else list(filters)
     while applied:
@@ -72,7 +73,7 @@ def decode(data: Data, filters: Sequence[Filter], skipped: int, size: int, into:
     return data
 
 
-def _inflate(data: Data, most: int) -> bytearray:
+def _inflate(data: ChunkData, most: int) -> bytearray:
     try:
         inflated: bytearray = deflate.zlib_decompress(data, most)
     except deflate.DeflateError:
@@ -80,18 +81,18 @@ def _inflate(data: Data, most: int) -> bytearray:
     return inflated
 
 
-def _unblosc(data: Data, size: int) -> Array:
+def _unblosc(data: ChunkData, size: int) -> Array:
     from h5convert.format.codecs.blosc import decode_frames
 
     frame = np.frombuffer(data, np.uint8)  # which may be followed by anything
     return _by_codec(decode_frames, frame[: int.from_bytes(frame[_BLOSC_SIZE].tobytes(), "little")], size)
 
 
-def _unzstd(data: Data, size: int) -> Array:
+def _unzstd(data: ChunkData, size: int) -> Array:
     return _by_codec(codec("zstd:1", 1).decode, data, size)
 
 
-def _by_codec(decode: Callable[[Sequence[Array], Sequence[Array]], None], data: Data, size: int) -> Array:
+def _by_codec(decode: Callable[[Sequence[Array], Sequence[Array]], None], data: ChunkData, size: int) -> Array:
     out = np.empty(size, np.uint8)
     try:
         decode([np.frombuffer(data, np.uint8)], [out])
@@ -100,7 +101,7 @@ def _by_codec(decode: Callable[[Sequence[Array], Sequence[Array]], None], data: 
     return out
 
 
-def _unlz4(data: Data, size: int) -> Array:
+def _unlz4(data: ChunkData, size: int) -> Array:
     from numcodecs import lz4
 
     view = np.frombuffer(data, np.uint8).data
@@ -123,7 +124,7 @@ def _unlz4(data: Data, size: int) -> Array:
     return out
 
 
-_DECOMPRESSORS: dict[int, Callable[[Data, int], Data]] = {
+_DECOMPRESSORS: dict[int, Callable[[ChunkData, int], ChunkData]] = {
     DEFLATE: _inflate,
     BLOSC: _unblosc,
     LZ4: _unlz4,
@@ -131,8 +132,8 @@ _DECOMPRESSORS: dict[int, Callable[[Data, int], Data]] = {
 }
 
 
-def _unshuffle(data: Data, width: int, out: Array) -> Array:
-    """A shuffle stores the first byte of every element, then the second, and so on. Bytes left over stay last."""
+def _unshuffle(data: ChunkData, width: int, out: Array) -> Array:
+    """Undo HDF5's shuffle, which stores the first byte of every element, then every second byte, and so on."""
     if not width:
         raise Doubtful
     shuffled = np.frombuffer(data, np.uint8)
@@ -157,7 +158,7 @@ def _copy_planes(planes: Array, elements: Array) -> None:
         elements[:, byte] = planes[byte]
 
 
-def _without_checksum(data: Data) -> Array:
+def _without_checksum(data: ChunkData) -> Array:
     from numcodecs import Fletcher32
 
     if len(data) <= _CHECKSUM_SIZE:

@@ -39,10 +39,12 @@ logging.getLogger("imagecodecs").addFilter(lambda record: record.pathname != __f
 
 
 class BadImage(ValueError):
-    """Its message follows the word "image" or a row's number, as in "row 7 is cut short"."""
+    """An image file that cannot be decoded. The message is a predicate, such as "is cut short", for a row's number."""
 
 
 class Header(NamedTuple):
+    """The size and the depth of an image, as its file declares them."""
+
     height: int
     width: int
     channels: int  # grey, grey and alpha, RGB or RGBA. Palettes and CMYK count as what they show
@@ -57,13 +59,13 @@ _latest: tuple[bytes, Header | None] = (b"", None)  # the start of a JPEG file, 
 
 
 def format_of(data: bytes) -> str | None:
-    """JPEG, PNG or WebP, by the first bytes."""
+    """Return "JPEG", "PNG" or "WebP" by the first bytes of a file, or None."""
     match = _SIGNATURES.match(data)
     return match.lastgroup if match else None
 
 
 def without_padding(data: bytes) -> bytes:
-    """A whole image file, less the zeros behind it. Raises BadImage."""
+    """Return an image file without the zeros that pad it. Raises BadImage unless the file is whole."""
     format = format_of(data)
     if format is None:
         start = f"begins with {data[:8]!r}" if data.strip(b"\0") else "is empty"
@@ -85,7 +87,10 @@ def without_padding(data: bytes) -> bytes:
 
 
 def _is_filled_up(webp: bytes) -> bool:
-    """Zeros decode as pixels too, and a whole file may end in any number of them. But it needs them all."""
+    """Return whether a WebP file was cut short and then filled up with zeros.
+
+    A whole file may end in zeros too, but then it needs them: changing them changes the pixels.
+    """
     at, kind = SIGNATURE_BYTES, b""
     while at + _CHUNK.size <= len(webp):
         kind, size = _CHUNK.unpack_from(webp, at)
@@ -100,7 +105,7 @@ def _is_filled_up(webp: bytes) -> bool:
 
 
 def header_of(data: bytes) -> Header:
-    """Raises BadImage."""
+    """Read the size and the depth of an image from its file. Raises BadImage."""
     header = _header_of_usual_jpeg(data)
     if header is None:
         image = _opened(data)
@@ -116,7 +121,7 @@ def header_of(data: bytes) -> Header:
 
 
 def _header_of_usual_jpeg(data: bytes) -> Header | None:
-    """The frames of one camera begin alike, so that beginning is parsed once."""
+    """Return the header of a JPEG that simplejpeg can decode, or None. Frames of one camera are parsed only once."""
     global _latest
     start, header = _latest
     if header and data.startswith(start):
@@ -134,7 +139,7 @@ def _header_of_usual_jpeg(data: bytes) -> Header | None:
 
 
 def decode(data: bytes, bgr: bool = False) -> Array:
-    """Pixels as (height, width), or with channels last. Raises BadImage."""
+    """Decode an image to (height, width), or with its channels last. Raises BadImage."""
     header = header_of(data)
     pixels = np.empty(header[:3], header.dtype)
     decode_into(data, pixels, bgr)
@@ -142,7 +147,7 @@ def decode(data: bytes, bgr: bool = False) -> Array:
 
 
 def decode_all(files: Any, bgr: bool) -> Any:
-    """One file, or nested lists of them. Those are stacked if they can be."""
+    """Decode one image file, or nested lists of them. Images of one size are stacked."""
     if isinstance(files, bytes):
         return decode(files, bgr)
     each = [decode_all(file, bgr) for file in files]
@@ -150,7 +155,7 @@ def decode_all(files: Any, bgr: bool) -> Any:
 
 
 def decode_into(data: bytes, out: Array, bgr: bool = False) -> None:
-    """`out` is contiguous, (height, width, channels), and may have colour or alpha that the image lacks."""
+    """Decode an image into a contiguous (height, width, channels) array, which may have more channels than the image."""
     header = header_of(data)
     if header[:2] != out.shape[:2] or header.channels > out.shape[2] or header.itemsize != out.itemsize:
         raise BadImage(f"has {header.height} x {header.width} x {header.channels} values, and should have {out.shape}")
@@ -174,7 +179,7 @@ def decode_into(data: bytes, out: Array, bgr: bool = False) -> None:
 
 
 def _decode_usual_jpeg(data: bytes, out: Array, bgr: bool) -> bool:
-    """False for one that is left to Pillow, which also forgives the stray bytes that webcams write."""
+    """Decode a JPEG with simplejpeg. Return False to leave it to Pillow, which forgives the stray bytes of webcams."""
     colours = {1: "GRAY", 3: "BGR" if bgr else "RGB"}.get(out.shape[2])
     if colours is None or _header_of_usual_jpeg(data) is None:
         return False
@@ -188,7 +193,7 @@ def _decode_usual_jpeg(data: bytes, out: Array, bgr: bool) -> bool:
 
 
 def _widen(pixels: Array, out: Array, bgr: bool) -> None:
-    """Grey goes into each colour, and what has no alpha is opaque."""
+    """Copy pixels into an array with more channels. Grey goes into each colour, and a missing alpha is opaque."""
     colours = pixels[..., :1] if pixels.shape[2] < 3 else pixels[..., :3]
     out[..., : 1 if out.shape[2] < 3 else 3] = colours[..., ::-1] if bgr else colours
     if out.shape[2] % 2 == 0:
@@ -196,12 +201,12 @@ def _widen(pixels: Array, out: Array, bgr: bool) -> None:
 
 
 def can_be(height: int, width: int) -> bool:
-    """Whether an image of this size can be written and read."""
+    """Return whether an image of this size can be written and read."""
     return 0 < height * width <= MOST_PIXELS and max(height, width) <= _LONGEST_JPEG_SIDE
 
 
 def encode(pixels: Array, codec: str) -> bytes:
-    """From (height, width, channels), by `png` or `jpeg:QUALITY`."""
+    """Encode a (height, width, channels) array as an image file, by the codec `png` or `jpeg:QUALITY`."""
     name, _, quality = codec.partition(":")
     height, width, _ = pixels.shape
     if not can_be(height, width):
@@ -217,7 +222,10 @@ def encode(pixels: Array, codec: str) -> bytes:
 
 
 def _opened(data: bytes) -> Any:
-    """By its own plugin, since `Image.open` would apply a limit of Pillow's in place of ours."""
+    """Open an image with Pillow's plugin for its format.
+
+    `Image.open` would apply Pillow's size limit in place of ours.
+    """
     name = {"JPEG": "Jpeg", "PNG": "Png", "WebP": "WebP"}.get(format_of(data) or "")
     if name is None:
         raise BadImage("is no JPEG, PNG or WebP file")

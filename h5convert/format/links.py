@@ -14,7 +14,7 @@ SKIPPED_SHIFT = 32  # in the table of chunks, a chunk's stored size and the filt
 
 
 class Storing(NamedTuple):
-    """What the bytes of a dataset are. Many datasets share one."""
+    """The stored dtype and the filters of a linked dataset. Many datasets share one."""
 
     dtype: str
     filters: tuple[Filter, ...]
@@ -22,14 +22,14 @@ class Storing(NamedTuple):
 
 @dataclass(frozen=True)
 class Link:
-    """What the manifest has of a linked column."""
+    """The manifest's entry for a linked column."""
 
     storings: list[Storing]
     nbytes: int  # of all its rows, uncompressed
 
 
 class LinkedSource(NamedTuple):
-    """A file as it was when it was linked."""
+    """The name and the stamp of an HDF5 file, as it was when it was linked."""
 
     name: str  # from the sources' folder; or a URL
     size: int
@@ -39,7 +39,7 @@ class LinkedSource(NamedTuple):
 
 @dataclass(frozen=True)
 class Links:
-    """What the manifest has of an output that was made with `--link`."""
+    """The manifest's entry for an output that was made with `--link`."""
 
     folder: str  # that the sources have in common: from the output, unless only one of the two is local
     place: str  # a hash of where that was
@@ -48,10 +48,10 @@ class Links:
 
 
 class LinkedPieces(NamedTuple):
-    """The table of pieces, by column. A piece is consecutive rows from one dataset.
+    """The table of a linked column's pieces, by column. A piece is consecutive rows from one dataset.
 
-    Row r is the box at `starts`, moved by `r // fold * step` along `axis`, and by `r % fold` along `fold_axis`. All
-    datasets are given one rank, by leading axes of length 1.
+    Row r of a piece is the box at `starts`, moved by `r // fold * step` along `axis`, and by `r % fold` along
+    `fold_axis`. All datasets are given one rank, by leading axes of length 1.
     """
 
     rows: Indices
@@ -77,9 +77,10 @@ class LinkedPieces(NamedTuple):
 
 
 def pieces_table(folder: str) -> str:
-    """The name of that table, for the column in this folder."""
+    """Return the name of the table of pieces, for the linked column in this folder."""
     return f"{LINKS}{folder}/pieces"
 
 
 def chunks_table(folder: str) -> str:
+    """Return the name of the table of chunks, for the linked column in this folder."""
     return f"{LINKS}{folder}/chunks"

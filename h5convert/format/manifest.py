@@ -1,4 +1,4 @@
-"""The contract between writer and reader, and its JSON. docs/format.md specifies it."""
+"""The manifest, which tells a reader all about an output, and its JSON. docs/format.md specifies it."""
 
 import dataclasses
 import json
@@ -30,7 +30,7 @@ from h5convert.format.names import (
 )
 from h5convert.format.shards import FileRecord, ShardFile
 from h5convert.storage.base import Storage
-from h5convert.storage.signature import has_signature
+from h5convert.storage.content import has_signature
 
 Json = dict[str, Any]
 
@@ -49,6 +49,8 @@ Per = Literal["sample", "segment", "root", "row"]
 
 
 class Shard(TypedDict):
+    """The manifest's entry for one shard: its number of rows, and the file of each part."""
+
     rows: int
     files: dict[str, FileRecord]  # by part
 
@@ -131,7 +133,10 @@ class Column:
 
 @dataclass(frozen=True)
 class SideArray:
-    """One array for all segments, or one for each root, end to end in a column for each type."""
+    """An array that is not cut into samples. Either all segments share one, or each root has its own.
+
+    Those of the roots lie end to end, in one column for each type.
+    """
 
     columns: list[Column]
     shape: list[int] | None = None  # of the one array
@@ -169,7 +174,7 @@ class Manifest:
         yield from self.tables.values()
 
     def files(self) -> Iterator[tuple[str, FileRecord]]:
-        """Every file of the output but the manifest itself."""
+        """Yield the name and the record of every file of the output, except the manifest itself."""
         for column in self.columns():
             yield from column.files()
         yield from self.metadata.items()
@@ -194,7 +199,7 @@ class Manifest:
 
 
 def load(out: str, storage: Storage | None = None) -> Manifest:
-    """The manifest of a whole output, checked."""
+    """Read and check the manifest of an output. Raises Damaged if it is absent or corrupt."""
     storage = storage or storages.of(out)
     location = os.path.join(out, MANIFEST)
     try:
@@ -237,7 +242,7 @@ def _check_column(column: Column) -> None:
 
 
 def _add_up(manifest: Manifest, name: str) -> bool:
-    """Whether a field's statistics count each value once. Release 0.1, which had no features, could miscount."""
+    """Return whether a field's stored statistics count each of its values once. Release 0.1 could miscount."""
     stats = manifest.stats[name]
     counted = np.sum(stats["count"]) + np.sum(stats["nan_count"])
     return bool(manifest.features or counted == manifest.fields[name].stored_values())

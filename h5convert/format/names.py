@@ -21,31 +21,36 @@ RECORD = f"{WORK}/build.json"  # what the output was built from
 
 
 def is_inside(path: str) -> bool:
-    """Whether a recorded path stays below the folder that it is joined to, on every system."""
+    """Return whether a path from a manifest or a record stays below the folder that it is joined to, on every system."""
     return all(part not in ("", ".", "..") and not set(part) & set("\\:\0") for part in path.split("/"))
 
 
 class Format(NamedTuple):
+    """What the planner and the reader need to know of npy or of Zarr."""
+
     compresses: bool  # whether it takes a codec and a chunk size
     shard_name: Callable[[str, str, int, bool, int], str]
 
 
 def npy_shard_name(folder: str, part: str, number: int, dense: bool, rank: int) -> str:
-    """The file that holds a part of shard `number`, below the output. `rank` is that of one row of the part."""
+    """Return the name of the npy file that holds a part of a shard, below the output."""
     if dense:
         return f"{folder}/{number:08d}.npy"
     return f"{folder}/{part}/{number:08d}.npy"
 
 
 def zarr_array_name(folder: str, part: str, number: int, dense: bool) -> str:
-    """A dense column is one array. The parts of the others differ in length, so each is an array of one shard."""
+    """Return the name of the Zarr array for a part of a shard.
+
+    A dense column is one array. The parts of other columns differ in length, so each is an array of one shard.
+    """
     if dense:
         return folder
     return f"{folder}/{part}/{number:08d}"
 
 
 def zarr_shard_name(folder: str, part: str, number: int, dense: bool, rank: int) -> str:
-    """Zarr names a shard by its place on each axis, and we cut the first axis alone."""
+    """Return the name of a Zarr shard file. `rank` is that of one row, and only the axis of the rows is cut."""
     first_axis = number if dense else 0
     other_axes = "/0" * rank
     return f"{zarr_array_name(folder, part, number, dense)}/c/{first_axis}{other_axes}"
@@ -69,7 +74,7 @@ def format_version(features: list[str]) -> int:
 
 
 def refuse_if_newer(content: Mapping[str, Any], location: str) -> None:
-    """Raise if a manifest needs more than this release can do."""
+    """Raise if the JSON of a manifest needs a format version or a feature that this release does not know."""
     features = content.get("features", [])
     unknown = [name for name in features if name not in FEATURES]
     if unknown:

@@ -21,7 +21,7 @@ from h5convert.format.block_checksums import Summer
 from h5convert.format.codecs import Bytes, codec
 from h5convert.format.codecs.crc import CRC_BYTES, crc_bytes, extend_crc
 from h5convert.limits import LIMITS
-from h5convert.storage.new_file import NewFile
+from h5convert.storage.scratch import NewFile
 
 SLOT_BYTES = 16  # in the index of a Zarr shard: the offset and the size of one chunk
 
@@ -34,17 +34,17 @@ _EMPTY_SLOT = b"\xff" * SLOT_BYTES
 
 
 ParallelMap = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
-"""Maps a function over items, in order, perhaps on several threads."""
+"""A function that maps a function over items and returns the results in order, perhaps using several threads."""
 
 
 def in_turn(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """The ParallelMap that uses the calling thread alone."""
+    """Map a function over items in the calling thread. This is the simplest ParallelMap."""
     return [function(item) for item in items]
 
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """A plain array, whose first axis is cut into shards."""
+    """The description of a plain array whose first axis is cut into shards."""
 
     format: str
     codec: str | None
@@ -62,7 +62,7 @@ class ArraySpec:
         return self.chunk_rows * self.row_bytes
 
     def chunks_per_shard(self, rows: int) -> int:
-        """The slots in the index of a Zarr shard of this many rows. The last shard has as many as a full one."""
+        """Return the number of slots in the index of a Zarr shard. The last shard has as many as a full one."""
         return ceil_divide(self.shard_rows or max(rows, 1), self.chunk_rows)
 
 
@@ -75,7 +75,7 @@ class FileRecord(TypedDict):
 
 
 class ShardFile(NamedTuple):
-    """A shard file, and what the manifest says of it."""
+    """The location of a shard file, and what the manifest says of it."""
 
     path: str  # a location
     rows: int
@@ -101,13 +101,13 @@ class ShardWriter(ABC):
             self._append(as_bytes(np.ascontiguousarray(block, self.spec.dtype)))
 
     def finish(self) -> FileRecord:
-        """Complete the file, sync it and close it."""
+        """Complete the file, sync it and close it. Return its entry for the manifest."""
         self._complete()
         self._file.finish()
         return {"rows": self.rows, "bytes": self.size, "xxh3": self.summer.checksum()}
 
     def abandon(self) -> None:
-        """Remove the file."""
+        """Remove the unfinished file."""
         self._file.abandon()
 
     def _write(self, data: bytes | memoryview) -> None:
@@ -117,15 +117,18 @@ class ShardWriter(ABC):
 
     @abstractmethod
     def _append(self, data: memoryview) -> None:
-        """Take the bytes of whole rows."""
+        """Write the bytes of some whole rows, or keep them until their chunk is full."""
 
     @abstractmethod
     def _complete(self) -> None:
-        """Write what is left."""
+        """Write whatever has to follow the last row."""
 
 
 def npy_header(spec: ArraySpec, rows: int) -> bytes:
-    """Written here, not by numpy, so that its bytes are the same in every release and its length for all rows."""
+    """Return the header of an npy shard.
+
+    Unlike numpy's, it is the same in every release, and as long for any `rows`.
+    """
     text = f"{{'descr': {spec.dtype.str!r}, 'fortran_order': False, 'shape': {(rows, *spec.shape)!r}, }}"
     prefix_size = len(_MAGIC) + _TEXT_SIZE.size
     longest_text = len(text) - len(str(rows)) + _MOST_DIGITS + len("\n")
@@ -134,6 +137,8 @@ def npy_header(spec: ArraySpec, rows: int) -> bytes:
 
 
 class NpyWriter(ShardWriter):
+    """Writes a file that `np.load` opens."""
+
     def __init__(self, file: NewFile, spec: ArraySpec, expected_rows: int) -> None:
         super().__init__(file, spec)
         self._expected_rows = expected_rows
@@ -153,6 +158,8 @@ class NpyWriter(ShardWriter):
 
 
 class ZarrWriter(ShardWriter):
+    """Writes a Zarr shard, encoding a few chunks at a time."""
+
     def __init__(self, file: NewFile, spec: ArraySpec, parallel_map: ParallelMap) -> None:
         super().__init__(file, spec)
         self._encode = codec(str(spec.codec), spec.dtype.itemsize).encode
@@ -189,7 +196,7 @@ class ZarrWriter(ShardWriter):
 
 
 def index_blocks(chunk_sizes: Sequence[int], slots: int) -> Iterator[bytes]:
-    """The bytes of the index of these chunks, which lie in order from the start of the file."""
+    """Yield the bytes of a Zarr shard's index, for chunks of these sizes that lie in order from the start of the file."""
     crc = 0
     for block in _slot_blocks(np.array(chunk_sizes, np.int64), slots):
         crc = extend_crc(crc, block)
@@ -207,7 +214,7 @@ def _slot_blocks(sizes: Indices, slots: int) -> Iterator[bytes]:
 
 
 def read_zarr_index(spec: ArraySpec, shard: ShardFile, read: Callable[[int, int], bytes]) -> Indices:
-    """A row of offset and size for each chunk that holds rows. Raises ValueError if the index is damaged."""
+    """Read the offset and the size of each chunk of a Zarr shard. Raises ValueError if the index is damaged."""
     file_size = shard.size
     slots = spec.chunks_per_shard(shard.rows)
     used = ceil_divide(shard.rows, spec.chunk_rows)

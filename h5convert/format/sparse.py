@@ -1,4 +1,4 @@
-"""Rows of a sparse matrix in memory: what the sources give, the shard writer takes, and the reader makes dense."""
+"""Rows of a sparse matrix in memory, as the sources give them, the writer takes them, and the reader makes them dense."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from h5convert.limits import LIMITS
 
 
 def index_dtype(columns: int) -> np.dtype[Any]:
-    """The narrowest stored type that can number this many columns."""
+    """Return the narrowest stored integer type that can number this many columns."""
     if columns <= 2**16:
         return np.dtype("<u2")
     if columns <= 2**31:
@@ -61,7 +61,7 @@ class SparseRows:
         return self.offsets.nbytes + self.indices.nbytes + self.values.nbytes
 
     def __getitem__(self, rows: slice) -> "SparseRows":
-        """A slice of the rows. Consecutive rows share their values with the original."""
+        """Return a slice of the rows. Consecutive rows share their memory with the original."""
         start, stop, step = rows.indices(len(self))
         if step != 1:
             return self.take(np.arange(start, stop, step))
@@ -70,21 +70,21 @@ class SparseRows:
         return SparseRows(offsets - offsets[0], self.indices[entries], self.values[entries], self.columns)
 
     def take(self, rows: Indices) -> "SparseRows":
-        """A copy of these rows, in this order."""
+        """Return a copy of these rows, in this order."""
         firsts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - firsts
         entries = expand(firsts, lengths)
         return SparseRows(offsets_of(lengths), self.indices[entries], self.values[entries], self.columns)
 
     def cut(self, first_columns: Indices, columns: int) -> "SparseRows":
-        """So many columns of each row, from a first column of its own."""
+        """Return `columns` consecutive columns of each row, starting at a first column of its own."""
         indices = self.indices - first_columns.repeat(np.diff(self.offsets))
         inside = (indices >= 0) & (indices < columns)
         offsets = offsets_of(inside.astype(np.int64))[self.offsets]
         return SparseRows(offsets, indices[inside], self.values[inside], columns)
 
     def to_dense(self, allocate: Allocator = np.empty) -> Array:
-        """An array of `shape`, with zeros where nothing is stored."""
+        """Return the rows as a dense array, with zeros where nothing is stored."""
         dense = allocate(self.shape, self.dtype)
         if not dense.size:
             return dense

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Array
-from h5convert.common.moments import Accumulator
-from h5convert.common.quantiles import Quantiles, bands_of
+from h5convert.common.statistics import Accumulator, Quantiles, bands_of
 from h5convert.common.words import format_shape
 from h5convert.errors import InvalidArgument
 from h5convert.format.encoding import Field

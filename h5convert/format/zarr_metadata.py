@@ -20,7 +20,7 @@ _SETTINGS = {"default_zarr_format": 3, "array.order": "C"}
 
 
 class ZarrArray(NamedTuple):
-    """An array to describe."""
+    """One Zarr array of an output, for which metadata is to be written."""
 
     path: str
     spec: ArraySpec
@@ -31,7 +31,7 @@ class ZarrArray(NamedTuple):
 
 
 def documents(arrays: Iterable[ZarrArray], attrs: dict[str, Any]) -> dict[str, bytes]:
-    """Each metadata file by its path, that of the root group last."""
+    """Return the content of each `zarr.json` by its path. That of the root group comes last."""
     store: dict[str, Any] = {}  # zarr takes a dict for a store in memory
     with zarr.config.set(_SETTINGS), without_needless_warnings():
         zarr.create_group(store, attributes=_attributes(attrs), zarr_format=3)
@@ -67,11 +67,15 @@ def _create_array(store: dict[str, Any], array: ZarrArray) -> None:
 
 
 def _canonical(document: bytes) -> bytes:
-    """The same bytes from every release of zarr."""
+    """Rewrite a JSON document so that its bytes do not depend on the release of zarr."""
     return json.dumps(json.loads(document), sort_keys=True).encode()
 
 
 def _attributes(attrs: dict[str, Any]) -> dict[str, Any]:
-    """Nested, because xarray acts on netCDF's names. Without lone surrogates, which tensorstore rejects."""
+    """Return HDF5 attributes as Zarr attributes.
+
+    They are nested under `hdf5`, because xarray acts on netCDF's names. Lone surrogates are replaced, because
+    tensorstore rejects them.
+    """
     text = json.dumps(attrs, ensure_ascii=False).encode("utf-8", "replace")
     return {"hdf5": json.loads(text)} if attrs else {}

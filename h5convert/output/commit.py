@@ -9,7 +9,7 @@ from h5convert.errors import Refused
 from h5convert.format.names import MANIFEST, WORK, ZARR_METADATA, is_inside
 from h5convert.output.workspace import Workspace
 from h5convert.storage.base import Lock
-from h5convert.storage.checksums import digest_file
+from h5convert.storage.content import digest_file
 
 
 class Move(NamedTuple):

@@ -9,7 +9,7 @@ from h5convert.events import Listener
 from h5convert.output.record import Fingerprint
 from h5convert.storage import stamps_of
 from h5convert.storage.base import Stamp, thread_pool
-from h5convert.storage.checksums import digest_file
+from h5convert.storage.content import digest_file
 from h5convert.storage.machine import usable_cpus
 
 Stamps = Mapping[str, Stamp | None]

@@ -10,7 +10,7 @@ from h5convert import storage as storages
 from h5convert.common.digests import digest
 from h5convert.storage.base import Storage
 from h5convert.storage.local import LOCAL
-from h5convert.storage.new_file import NewFile
+from h5convert.storage.scratch import NewFile
 
 if TYPE_CHECKING:
     from h5convert.format.kinds.images import ImageFacts

@@ -17,7 +17,7 @@ from h5convert.output.fingerprints import Fingerprints
 from h5convert.output.record import Fingerprint, Record, WrittenFile, load_record
 from h5convert.output.workspace import Workspace
 from h5convert.storage.base import Stamp
-from h5convert.storage.checksums import digest_file
+from h5convert.storage.content import digest_file
 
 
 class Status(NamedTuple):

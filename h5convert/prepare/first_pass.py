@@ -17,7 +17,7 @@ from h5convert.prepare.sources import Cursor, SourceRun, cursors, side_by_side
 from h5convert.prepare.spill import PageRows, SpillWriter
 from h5convert.prepare.transforming import Model, Stored, Transformer, samples
 from h5convert.prepare.values import EMPTY_LIST, ValueType, as_stored, emptied, joined_shape, shape_bytes, sparse_blob
-from h5convert.storage.new_file import NewFile
+from h5convert.storage.scratch import NewFile
 
 _SORT_BYTES = 48  # for each row of a page, while its destinations are computed and sorted
 

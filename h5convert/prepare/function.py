@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
-from h5convert.common import generators
+from h5convert.common import randomness as generators
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.common.words import nearest, some
 from h5convert.errors import Failed, Refused

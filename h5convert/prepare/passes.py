@@ -37,7 +37,7 @@ from h5convert.prepare.sources import SourceSegments, all_segments, input_column
 from h5convert.prepare.spill import INDEX_TYPE
 from h5convert.prepare.transforming import Model
 from h5convert.prepare.values import EMPTY_LIST, ValueType, joined_shape, type_of
-from h5convert.storage.checksums import has_checksum
+from h5convert.storage.content import has_checksum
 
 _DRY_RUN_PROBES = 16  # samples from which a dry run judges sizes, and the axes that vary
 _MOST_EMPTY_LISTS = 1024  # samples that are tried to learn the type of a field whose first value is []

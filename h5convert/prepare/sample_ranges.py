@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.common.mixing import Permutation, key_of
+from h5convert.common.randomness import Permutation, key_of
 from h5convert.limits import LIMITS
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import chunk_rows

@@ -16,7 +16,7 @@ from h5convert.format.kinds.base import Block
 from h5convert.limits import LIMITS
 from h5convert.prepare.values import ValueType, blobs_of, shape_bytes
 from h5convert.storage.base import OpenFile
-from h5convert.storage.new_file import NewFile
+from h5convert.storage.scratch import NewFile
 
 _BLOB_OVERHEAD = 64  # what Python needs for each, beside its bytes
 INDEX_TYPE = ValueType("number", "<i8", ())

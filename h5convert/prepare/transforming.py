@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common.generators import SampleSeeds
+from h5convert.common.randomness import SampleSeeds
 from h5convert.common.words import some
 from h5convert.errors import Refused
 from h5convert.format import images

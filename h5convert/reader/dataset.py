@@ -209,7 +209,7 @@ def iter_samples(dataset: Any, at: Indices, rngs: Rngs | None = None) -> Iterato
 
 
 def nearest_getter(kind: type) -> type:
-    """The class that has the last word on samples: the first among its bases to define either getter."""
+    """Return the first of a class's bases that defines `__getitem__` or `__getitems__`. It decides what a sample is."""
     for base in kind.__mro__:
         if "__getitem__" in vars(base) or "__getitems__" in vars(base):
             return base
@@ -217,12 +217,12 @@ def nearest_getter(kind: type) -> type:
 
 
 def gets_batches(kind: type) -> bool:
-    """Whether a class has a `__getitems__` that knows of its `__getitem__`."""
+    """Return whether a class has a `__getitems__` that was written with its `__getitem__` in mind."""
     return vars(nearest_getter(kind)).get("__getitems__") is not None
 
 
 def through_getters(dataset: Any, at: Indices, rngs: Rngs | None) -> Iterator[Any]:
-    """The samples of any map-style dataset, as its class gives them."""
+    """Yield samples of any map-style dataset, through the `__getitems__` or `__getitem__` of its own class."""
     if gets_batches(type(dataset)):
         with lending(rngs, len(at)):
             samples = dataset.__getitems__(at.tolist())
@@ -235,10 +235,10 @@ def through_getters(dataset: Any, at: Indices, rngs: Rngs | None) -> Iterator[An
 
 
 def is_forwarded(caller: FrameType, dataset: object) -> bool:
-    """Whether the code that asks a dataset for `__getitems__` passes on a question that was put to a wrapper.
+    """Return whether the code that asks a dataset for `__getitems__` is passing on a question put to a wrapper.
 
     Python does not say so. But code that means this attribute spells out its name, and code that forwards has it in a
-    variable. In doubt the answer is yes, and a loader then asks the wrapper for one sample at a time.
+    variable. In doubt the answer is True, and a loader then asks the wrapper for one sample at a time.
     """
     code = caller.f_code
     if code.co_name in ("__getattr__", "__getattribute__"):

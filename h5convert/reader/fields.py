@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, copied
-from h5convert.common.texts import Texts
+from h5convert.common.runs import Texts
 from h5convert.common.words import nearest
 from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.encoding import Field

@@ -11,7 +11,7 @@ from numpy.random import PCG64, Generator
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from h5convert.common.memory import Allocator, Indices
-from h5convert.common.mixing import Words, key_of, subkeys
+from h5convert.common.randomness import Words, key_of, subkeys
 from h5convert.errors import Failed
 from h5convert.limits import LIMITS
 from h5convert.reader.dataset import BatchDataset, is_plain, iter_samples, view_of
@@ -42,7 +42,7 @@ class LoaderError(Failed, RuntimeError):
 
 
 class Job(NamedTuple):
-    """The samples of one batch, or of a few small ones."""
+    """The samples of one batch, or of a few small batches, which one thread or worker makes in one go."""
 
     seed: int
     epoch: int
@@ -53,11 +53,11 @@ class Job(NamedTuple):
 Work = Callable[[Job], list[Any]]
 
 Promise = Callable[[], list[Any]]
-"""Waits for the batches of a job, and gives them or raises what making them raised. It is called at most once."""
+"""A function that waits for the batches of a job, and returns them or raises. It is called at most once."""
 
 
 class BackEnd(ABC):
-    """Where jobs are done."""
+    """Does the jobs of a loader: in the calling thread, on other threads, or in worker processes."""
 
     ahead: int
     """How many jobs to submit beyond the one whose batches the loop is waiting for."""
@@ -66,7 +66,7 @@ class BackEnd(ABC):
     def submit(self, job: Job) -> Promise: ...
 
     def end_pass(self) -> None:
-        """No more jobs of this pass will come, and its open promises will not be called."""
+        """Stop working on this pass. No more jobs of it will come, and its open promises will not be called."""
 
 
 def default_threads(dataset: Any) -> int:
@@ -100,7 +100,10 @@ class CallingThread(BackEnd):
 
 
 class Threads(BackEnd):
-    """They last for one pass. Copying and decoding release the GIL, so they run beside the loop."""
+    """Does jobs on threads that last for one pass.
+
+    Copying and decoding release the GIL, so they run beside the loop.
+    """
 
     def __init__(self, work: Work, count: int) -> None:
         self.ahead = count * LIMITS.jobs_per_thread - 1
@@ -139,13 +142,13 @@ class BatchMaker:
         """Whether no code of the user's runs."""
 
     def is_like(self, other: "BatchMaker") -> bool:
-        """Whether workers that have the other one can serve for this one too."""
+        """Return whether workers that were started with the other maker can do the jobs of this one too."""
         names = ("_dataset", "_transform", "_collate_fn", "batch_transform")
         is_same = all(getattr(self, name) is getattr(other, name) for name in names)
         return is_same and self._batch_size == other._batch_size
 
     def job_size(self, lookahead: Lookahead | None) -> int:
-        """The samples in a job. It is a single batch unless this `only_gathers`."""
+        """Return how many samples go into one job. That is a single batch if any code of the user's runs."""
         if self._plain is None or not self.only_gathers:
             return self._batch_size
         samples = min(LIMITS.job_samples, LIMITS.job_bytes // max(1, view_of(self._plain).sample_bytes()))
@@ -190,7 +193,7 @@ class BatchMaker:
 
 
 class SampleDraws:
-    """Gives the `rng` of the k-th of these positions."""
+    """Returns the `rng` of each sample of a job, which depends only on the seed, the epoch and the sample's position."""
 
     def __init__(self, seed: int, epoch: int, positions: range, purpose: int = _FOR_SAMPLES) -> None:
         self._numbers = (seed, epoch, purpose)
@@ -206,18 +209,18 @@ class SampleDraws:
 
 
 def batch_rng(seed: int, epoch: int, first_position: int) -> Generator:
-    """The `rng` of a `batch_transform`."""
+    """Return the `rng` of a `batch_transform`, for the batch that starts at this position."""
     return SampleDraws(seed, epoch, range(first_position, first_position + 1), _FOR_BATCHES)(0)
 
 
 def global_seeds(seed: int, epoch: int, first_position: int) -> list[int]:
-    """Seeds of a batch for `random`, `np.random` and torch. They differ, as the three use the same generator."""
+    """Return a batch's seeds for `random`, `np.random` and torch. They differ, as the three use the same algorithm."""
     seeds: list[int] = subkeys(key_of(seed, epoch, _FOR_GLOBALS, first_position), np.arange(3)).tolist()
     return seeds
 
 
 class _ReadySeed(ISpawnableSeedSequence):
-    """A state that is well mixed already. A SeedSequence would mix it again, for as long as a crop takes."""
+    """A seed whose bits are well mixed already. A SeedSequence would mix them again, for as long as a crop takes."""
 
     def __init__(self, words: Words) -> None:
         self._words = words
@@ -235,16 +238,16 @@ class _ReadySeed(ISpawnableSeedSequence):
 
 
 class NumpyOutput:
-    """Turns batches of numpy arrays into what the training loop wants. Here that is themselves."""
+    """Turns batches of numpy arrays into what the training loop gets. This base class leaves them as they are."""
 
     def __init__(self, allocate: Allocator) -> None:
         self.allocate = allocate
         """Where batches are best made, in the loop's own process."""
 
     def convert(self, batch: Any) -> Any:
-        """A batch that we have stacked."""
+        """Convert a batch that we have stacked into the arrays of the output's library."""
         return batch
 
     def place(self, batch: Any) -> Any:
-        """Move a finished batch that was not made by `allocate` to such memory, if that matters."""
+        """Move a finished batch into memory such as `allocate` gives, if that matters."""
         return batch

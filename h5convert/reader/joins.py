@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5convert.common.key_index import ABSENT, REPEATED, KeyIndex
 from h5convert.common.memory import Allocator, Array, Indices
-from h5convert.common.texts import Texts
+from h5convert.common.runs import Texts
 from h5convert.common.words import count, format_shape, nearest, some
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.format.kinds.base import Values
 from h5convert.reader.fields import FILE, PATH, POSITIONS, FieldReader, MemoryField, OutputFields
+from h5convert.reader.key_index import ABSENT, REPEATED, KeyIndex
 from h5convert.reader.rows import Bitmap, Rows, in_blocks
 from h5convert.reader.segments import segment_sizes
 from h5convert.reader.user_tables import columns_of, is_filled, typed
@@ -94,7 +94,7 @@ class Join:
             self._fields[key.name].prefetch(rows)
 
     def match(self, rows: Rows, may_drop: bool) -> Rows:
-        """Find the table's row of each of these samples, and give those that have one. It is called once."""
+        """Find the table's row for each of these rows, and return the rows that have one. Call it once."""
         table_rows = np.zeros(self._fields.store.manifest.samples, np.min_scalar_type(self._length))
         unmatched = Bitmap(rows.total)
         lost = 0
@@ -135,12 +135,12 @@ class Join:
         raise InvalidArgument(f"{problem}. {cause}{remedy}")
 
     def _named(self, rows: Indices) -> str:
-        """The distinct keys of these samples."""
+        """Return the distinct keys of these rows as text, for a message."""
         by_key = [[f"{key.name}={spelled(each)}" for each in self._fields[key.name].take(rows)] for key in self._keys]
         return some(list(dict.fromkeys(map(" ".join, zip(*by_key, strict=True)))), 4)
 
     def _near_miss(self, rows: Indices) -> str:
-        """Ids may well differ in letter case alone, so that is named, and not matched."""
+        """Return a hint if a key of the table differs from a missing one only in case, leading zeros or folder."""
         for name, column in self._table_keys.items():
             if not isinstance(column, list) or self._fields[name].field.dtype.kind != "U":
                 continue
@@ -160,7 +160,7 @@ class Join:
 
 
 def _headers(fields: OutputFields, on: On, columns: Mapping[str, Array]) -> dict[str, str]:
-    """The table's column for each field that is a key."""
+    """Return the name of the table's column for each field that is a key."""
     headers = {}
     for name in fields.checked(on):
         header = str(on[name]) if isinstance(on, Mapping) else name
@@ -174,7 +174,7 @@ def _headers(fields: OutputFields, on: On, columns: Mapping[str, Array]) -> dict
 
 
 def _last_part(text: str) -> str:
-    """Of a path, and without its suffix."""
+    """Return the last level of a path, without its suffix."""
     return text.strip().rpartition("/")[2].partition(".")[0]
 
 
@@ -183,7 +183,7 @@ def _loosely(text: str) -> str:
 
 
 class JoinKey(ABC):
-    """The samples' side."""
+    """Reads one key field of the samples as integer codes, which equal the table's codes where the values match."""
 
     def __init__(self, fields: OutputFields, name: str) -> None:
         self.fields = fields
@@ -194,19 +194,21 @@ class JoinKey(ABC):
 
 
 class TableCodes(NamedTuple):
-    """The table's side."""
+    """One key column of the table as integer codes, and whether each can match any sample at all."""
 
     codes: Indices
     can_match: Array
 
 
 class NumberKey(JoinKey):
+    """A key of numbers or times, coded by their bits."""
+
     def codes(self, rows: Indices) -> Indices:
         return _bits_of(np.asarray(self.fields[self.name].take(rows)).reshape(-1))
 
 
 class TextKey(JoinKey):
-    """Each sample has a text of its own."""
+    """A key of text that each sample has for itself."""
 
     def __init__(self, fields: OutputFields, name: str, codes: dict[str, int]) -> None:
         super().__init__(fields, name)
@@ -217,7 +219,7 @@ class TextKey(JoinKey):
 
 
 class SharedTextKey(JoinKey):
-    """The samples of a segment share a text, so it is looked up once."""
+    """A key of text that all samples of a segment share, so that it is looked up only once."""
 
     def __init__(self, fields: OutputFields, name: str, by_text: Indices) -> None:
         super().__init__(fields, name)
@@ -230,7 +232,7 @@ class SharedTextKey(JoinKey):
 def key_for(
     fields: OutputFields, name: str, rows: Rows, header: str, column: Array | list[str]
 ) -> tuple[JoinKey, TableCodes]:
-    """For the samples in these rows, and the table's column of this header."""
+    """Code a key field of these rows and the table's column for it, and refuse them if their types cannot match."""
     dtype, shape = fields[name].field
     if dtype.kind not in "biufMmU" or shape not in ([()] if dtype.kind == "U" else [(), (1,)]) or np.ndim(column) != 1:
         raise InvalidArgument(
@@ -282,7 +284,7 @@ def _kind(dtype: np.dtype[Any]) -> str:
 
 
 def spelled(value: Any) -> str:
-    """A key, for a message."""
+    """Return the value of a key as a message shows it."""
     return repr(value) if isinstance(value, str) else str(np.ravel(value)[0])
 
 
@@ -312,7 +314,7 @@ def _text_key(fields: OutputFields, name: str, rows: Rows, keys: list[str]) -> t
 
 
 def _text_numbers(fields: OutputFields, name: str, segments: Indices) -> Indices:
-    """Which of a field's shared texts each of these segments has."""
+    """Return which of a field's shared texts each of these segments has."""
     stored = fields.store.manifest.fields.get(name)
     if stored and stored.per == "segment":
         return segments
@@ -320,7 +322,7 @@ def _text_numbers(fields: OutputFields, name: str, segments: Indices) -> Indices
 
 
 def _in_full(keys: list[str], paths: set[str], folder: Callable[[], str] | None) -> list[str]:
-    """Each key as the one of these paths that it stands for. One that stands for none stays as it is.
+    """Expand each key to the one of these paths that it abbreviates. A key that fits none stays as it is.
 
     Paths of files come with the `folder` that they lie below, which a key may spell out in part or in full.
     """

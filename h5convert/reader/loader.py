@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from h5convert.common import generators
+from h5convert.common import randomness as generators
 from h5convert.common.memory import Allocator, Buffers
 from h5convert.errors import H5ConvertWarning, InvalidArgument, Refused
 from h5convert.reader.jobs import (
@@ -39,7 +39,7 @@ _DRAWS_FROM_GLOBALS = (
 
 
 class ShardLoader:
-    """Batches in the orders of ShardSampler, made ahead of the loop by threads or by worker processes.
+    """A faster stand-in for torch's DataLoader. Threads or worker processes make its batches ahead of the loop.
 
     Each new pass is the next epoch, finished or not. Batches may be kept: a buffer is reused only when nothing
     refers to it. A transform with a parameter named `rng` gets a numpy Generator that depends on the seed, the epoch
@@ -48,7 +48,7 @@ class ShardLoader:
     Args:
         dataset: A ShardDataset, a dataset built on it, or any other with `__len__` and `__getitem__`.
         batch_size: The samples in a batch of this rank.
-        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced` or `Bucketed`.
+        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced`, `Bucketed` or `Foreground`.
         seed: With the data and the epoch, it decides the order and the random draws.
         drop_last: Leave out a last batch that is short.
         rank: Which of the ranks this is. It must be given inside a process group.
@@ -65,6 +65,12 @@ class ShardLoader:
         epoch_size: The samples of the order that make an epoch, over all ranks. The default is `len(dataset)`.
         multiprocessing_context: How workers start: "fork", "spawn", "forkserver" or a context. By default, as
             Python starts processes.
+
+    Example:
+        loader = ShardLoader(ShardDataset("shards"), batch_size=128)
+        for epoch in range(10):
+            for batch in loader:
+                train_step(batch["image"], batch["label"])
     """
 
     batch_sampler = None  # Lightning asks anything that has a `sampler` for it
@@ -123,7 +129,7 @@ class ShardLoader:
             self._go_to(operator.index(epoch))
 
     def _set_outer_epoch(self, epoch: int) -> None:
-        """A state that was saved within this epoch of Lightning's stays in force, whichever pass it is of."""
+        """Take note of Lightning's epoch. A loaded state that was saved within that epoch stays in force."""
         if not (self._is_resuming and epoch == self._outer_epoch):
             self._go_to(operator.index(epoch))
         self._outer_epoch = operator.index(epoch)
@@ -135,20 +141,20 @@ class ShardLoader:
 
     @property
     def sampler(self) -> SimpleNamespace:
-        """Where Lightning looks for a `set_epoch` to call."""
+        """An object with a `set_epoch`, which Lightning looks for here and calls."""
         if is_asking_to_overfit():  # it can rebuild only a DataLoader, and passes over a loader that has no sampler
             self._overfits = True
             raise AttributeError("sampler")
         return SimpleNamespace(set_epoch=self._set_outer_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loop stands, as plain JSON. It counts the batches that were yielded, not those made ahead."""
+        """Return where the loop stands, as plain JSON. It counts the batches that were yielded, not those made ahead."""
         state = self._schedule.state(self.epoch, self._consumed)
         is_cycled = self._consumed and self._outer_epoch not in (None, self.epoch)
         return state | {"outer_epoch": self._outer_epoch} if is_cycled else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass go on from there, on any number of ranks, threads or workers."""
+        """Make the next pass go on from a saved state. The number of ranks, threads or workers may have changed."""
         self._go_to(*self._schedule.position_in(state))
         self._outer_epoch = state.get("outer_epoch", self.epoch)
         self._is_resuming = True
@@ -163,7 +169,7 @@ class ShardLoader:
         return vars(self) | {"_processes": None}
 
     def __len__(self) -> int:
-        """The batches of a whole epoch, also while resuming: Lightning asks once, for all epochs."""
+        """Return the batches of a whole epoch, even while resuming, since Lightning asks only once for all epochs."""
         return self._batches_after(0)
 
     def _batches_after(self, consumed: int) -> int:
@@ -198,7 +204,7 @@ class ShardLoader:
             self._go_to(epoch + 1)
 
     def _made(self, maker: BatchMaker, jobs: Iterator[Job]) -> Generator[deque[Any], None, None]:
-        """The batches of each job, in order."""
+        """Yield the batches of each job, in order."""
         work = functools.partial(_make_here, maker, self._output)
         has_threads = bool(self.threads)
         if has_threads and not self.workers and not maker.only_gathers:
@@ -253,7 +259,7 @@ def _output_named(name: str, allocate: Allocator, pin_memory: bool) -> NumpyOutp
 
 
 def _in_order(back_end: BackEnd, jobs: Iterable[Job]) -> Iterator[deque[Any]]:
-    """The batches of each job, with the back end kept busy."""
+    """Yield the batches of each job in order, and keep the back end busy with the jobs that follow."""
     promises: deque[Promise] = deque()
     for job in jobs:
         promises.append(back_end.submit(job))

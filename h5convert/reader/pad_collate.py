@@ -9,13 +9,23 @@ from h5convert.reader.samples import Collated
 
 
 def pad_collate(samples: Sequence[Any], value: PadValue = 0, mask: Mapping[str, str] | None = None) -> Any:
-    """A `collate_fn` that pads ragged fields, and gives their true shapes in `batch["_shape"][field]`.
+    """Stack samples into a batch, and pad ragged fields to the largest of the batch. Use it as a loader's `collate_fn`.
 
-    `value` is the number to pad with, or a mapping of field to number. `mask={"input_ids": "attention_mask"}` adds
-    that entry: booleans of the padded field's shape, true where a value is real. Set both with `functools.partial`.
+    An array that a transform has made is padded too, unless it has the name and the shape of a stored field.
 
-    An array that a transform has made is padded too, unless it has the name and the shape of a stored field. For
-    tuples, the dict of shapes comes last, keyed by position. The batch holds tensors, or without torch numpy arrays.
+    Args:
+        samples: A list of dicts or of tuples.
+        value: The number to pad with, or a dict from field to number.
+        mask: A dict from a field to the name of a further entry, which has the padded field's shape and is true where
+            a value is real.
+
+    Returns:
+        A batch of tensors, or without torch of numpy arrays. `batch["_shape"][field]` has the true shape of each
+        sample. For tuples, that dict comes last, keyed by position.
+
+    Example:
+        collate = functools.partial(pad_collate, value=-1, mask={"input_ids": "attention_mask"})
+        loader = DataLoader(ds, batch_size=32, collate_fn=collate)
     """
     if isinstance(samples[0], Collated):
         return samples[0].batch
@@ -30,7 +40,7 @@ def pad_collate(samples: Sequence[Any], value: PadValue = 0, mask: Mapping[str, 
 
 
 def padding_of(collate_fn: Any) -> Padding | None:
-    """The options of `pad_collate` or of a partial of it. None for any other function."""
+    """Return the options of `pad_collate` or of a `functools.partial` of it, and None for any other function."""
     if collate_fn is pad_collate:
         return Padding()
     if type(collate_fn) is functools.partial and collate_fn.func is pad_collate and not collate_fn.args:

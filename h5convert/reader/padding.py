@@ -10,7 +10,7 @@ import numpy as np
 from h5convert.common.memory import Allocator, Array, Indices
 from h5convert.common.words import nearest
 from h5convert.errors import InvalidArgument
-from h5convert.reader.samples import Columns, Key, batch_slices, is_ragged, sliced, stored_shape
+from h5convert.reader.samples import Columns, EntryKey, batch_slices, is_ragged, sliced, stored_shape
 from h5convert.reader.stacking import Stacker, by_entry, is_array, shapes_differ, stack_values
 from h5convert.reader.views import Picks, View, read_batch
 
@@ -19,11 +19,11 @@ _ABSENT = object()
 
 
 PadValue = Any
-"""A number, or a mapping of field to number, in which those that are not named get 0."""
+"""The number to pad with; or a mapping from field to number, in which a field that is not named gets 0."""
 
 
 class Padded(NamedTuple):
-    """Columns whose ragged arrays are padded, and for each of those the true shapes, as int64 (samples, rank)."""
+    """A batch whose ragged fields are padded, and for each of those the true shapes, as int64 (samples, rank)."""
 
     columns: dict[Any, Any]
     shapes: dict[Any, Indices]
@@ -31,7 +31,7 @@ class Padded(NamedTuple):
 
 @dataclass(frozen=True)
 class Padding:
-    """The options of `pad_collate`. Both methods give the batch that it gives, but of numpy arrays."""
+    """The options of `pad_collate`. Both methods return the batch that it returns, but of numpy arrays."""
 
     value: PadValue = 0
     mask: Mapping[str, str] | None = None
@@ -63,7 +63,7 @@ class Padding:
         return [self._finish(_by_position(batch) if as_tuple else batch, as_tuple, allocate) for batch in batches]
 
     def collate(self, samples: Sequence[Any], allocate: Allocator = np.empty, other: Stacker | None = None) -> Any:
-        """From any samples. `other` is as in `stack`."""
+        """Stack and pad samples of any kind. `other` is as in `stack`."""
         if not isinstance(samples[0], Mapping | tuple | list):
             samples = [(sample,) for sample in samples]
         padded = Padded({}, {})
@@ -110,14 +110,17 @@ def _by_position(padded: Padded) -> Padded:
     return Padded(dict(enumerate(padded.columns.values())), shapes)
 
 
-def _may_vary(samples: Sequence[Any], key: Key, value: Any) -> bool:
-    """Whether an entry whose shapes agree in this batch may have others in the next. All batches get the same keys."""
+def _may_vary(samples: Sequence[Any], key: EntryKey, value: Any) -> bool:
+    """Return whether an entry whose shapes agree in this batch may vary in the next.
+
+    If so, it is always in `_shape`.
+    """
     if not is_array(value) or not len(value.shape):
         return False
     return any(stored_shape(sample, key) != value.shape for sample in samples)
 
 
-def _check_entry(padded: Padded, key: Key, option: str) -> None:
+def _check_entry(padded: Padded, key: EntryKey, option: str) -> None:
     if key not in padded.columns:
         hint = nearest(str(key), map(str, padded.columns))
         raise InvalidArgument(f"pad_collate's {option} names {key!r}, which the samples lack. {hint}")
@@ -128,8 +131,8 @@ def _check_free(batch: Columns, name: str) -> None:
         raise InvalidArgument(f"the field {name!r} has a name that pad_collate needs. Rename it with -f NAME=PATH.")
 
 
-def fill_value(value: PadValue, key: Key, dtype: np.dtype[Any]) -> Any:
-    """What this field is padded with. A number that its type would change is refused."""
+def fill_value(value: PadValue, key: EntryKey, dtype: np.dtype[Any]) -> Any:
+    """Return the number that a field is padded with, in its dtype. A number that this dtype would change is refused."""
     number = value.get(key, 0) if isinstance(value, Mapping) else value
     try:
         fill = _converted(number, dtype)
@@ -145,7 +148,7 @@ def fill_value(value: PadValue, key: Key, dtype: np.dtype[Any]) -> Any:
 
 @functools.lru_cache(maxsize=64, typed=True)
 def _converted(number: Any, dtype: np.dtype[Any]) -> Any:
-    """None if it is not the same number in an integer type."""
+    """Return a number in a dtype, or None if an integer dtype cannot hold it exactly."""
     with np.errstate(all="ignore"):
         fill = np.asarray(number).astype(dtype)
     if fill.ndim or (dtype.kind in "biu" and fill.item() != number):
@@ -153,8 +156,8 @@ def _converted(number: Any, dtype: np.dtype[Any]) -> Any:
     return fill[()]
 
 
-def _put_padded(padded: Padded, key: Key, values: list[Any], value: PadValue, allocate: Allocator) -> None:
-    """Add arrays, or lists of them, as one array. Anything else, such as text, stays a list."""
+def _put_padded(padded: Padded, key: EntryKey, values: list[Any], value: PadValue, allocate: Allocator) -> None:
+    """Pad arrays, or nested lists of them, into one entry of a batch. Anything else, such as text, stays a list."""
     outer_shape, items = _unnested(values)
     present = [item for item in items if item is not _ABSENT]
     if not present or not all(map(is_array, present)):
@@ -182,7 +185,7 @@ def _put_padded(padded: Padded, key: Key, values: list[Any], value: PadValue, al
 
 
 def _unnested(values: list[Any]) -> tuple[list[int], list[Any]]:
-    """The shape of nested lists, and their items end to end. The shorter lists are filled up with `_ABSENT`."""
+    """Return the shape of nested lists, and their items end to end. Shorter lists are filled up with `_ABSENT`."""
     shape = [len(values)]
     while values and all(value is _ABSENT or isinstance(value, list) for value in values):
         lists: list[list[Any]] = [[] if value is _ABSENT else value for value in values]
@@ -202,7 +205,7 @@ def _shapes_of(arrays: list[Any], allocate: Allocator) -> Indices:
 
 
 def _mask_of(padded: Padded, name: str, allocate: Allocator) -> Array:
-    """Of the shape of the padded entry, and true where a value is real."""
+    """Return a boolean array in the shape of a padded entry, which is true where a value is real."""
     values = padded.columns[name]
     if not is_array(values):
         raise InvalidArgument(f"pad_collate's mask names {name!r}, which is not an array of numbers.")

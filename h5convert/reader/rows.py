@@ -1,4 +1,4 @@
-"""Which rows of an output a view has, and indices as users give them."""
+"""Which stored rows a view has, in little memory; and the indices that users give."""
 
 import contextlib
 import struct
@@ -19,7 +19,7 @@ _RUN_BYTES = 16
 
 
 def positions(indices: IndexLike, length: int) -> Indices:
-    """A slice, integers or a mask as checked, non-negative positions."""
+    """Turn a slice, a list of integers or a boolean mask into checked, non-negative positions."""
     if isinstance(indices, slice):
         return np.arange(*indices.indices(length))
     array = _as_array(indices)
@@ -40,7 +40,7 @@ def positions(indices: IndexLike, length: int) -> Indices:
 
 
 def mistaken_mask(indices: IndexLike, length: int) -> str | None:
-    """What to say of a flag for each row that is no boolean. As in numpy, it would stand for the rows 0 and 1."""
+    """Return a message if indices look like a mask of 0s and 1s. As in numpy, they would mean the rows 0 and 1."""
     if isinstance(indices, slice) or length < 3:
         return None
     array = _as_array(indices)
@@ -59,14 +59,14 @@ def _as_array(indices: Sequence[Any] | Array) -> Array:
 
 
 def in_blocks(total: int, size: int | None = None) -> Iterator[Indices]:
-    """The positions below `total`, a block at a time."""
+    """Yield the numbers below `total` as arrays, a block at a time."""
     size = size or LIMITS.block_rows
     for start in range(0, total, size):
         yield np.arange(start, min(start + size, total))
 
 
 def run_of(starts: Indices, at: Any) -> Any:
-    """The run that holds each position. Empty runs hold none."""
+    """Return the number of the run that holds each position, given where the runs start. Empty runs hold none."""
     return starts.searchsorted(at, "right") - 1
 
 
@@ -87,7 +87,7 @@ class SegmentRuns(NamedTuple):
         return SegmentRuns(self.firsts[mask], self.lengths[mask], self.segments[mask])
 
     def joined(self) -> "SegmentRuns":
-        """With each run that goes on where the one before it stops, in the same segment, added to that one."""
+        """Return these runs with neighbours joined, where one continues another within a segment."""
         stops = self.firsts + self.lengths
         is_new = np.ones(len(stops), bool)
         is_new[1:] = (self.firsts[1:] != stops[:-1]) | (self.segments[1:] != self.segments[:-1])
@@ -98,7 +98,7 @@ class SegmentRuns(NamedTuple):
 
 
 class Rows(ABC):
-    """For each position of a view, its row in the output."""
+    """The stored row of each position of a view."""
 
     total: int
 
@@ -108,10 +108,10 @@ class Rows(ABC):
 
     @abstractmethod
     def lookup(self, at: Any) -> Any:
-        """The rows at checked positions, or the row at one."""
+        """Return the stored rows of some positions that have been checked, or the row of one."""
 
     def blocks(self) -> Iterator[Indices]:
-        """All the rows in order, a block at a time."""
+        """Yield all the stored rows in the view's order, a block at a time."""
         return map(self.lookup, in_blocks(self.total))
 
     def take(self, indices: IndexLike) -> "Rows":
@@ -124,12 +124,12 @@ class Rows(ABC):
         return Stepped(self, range(self.total)[part])
 
     def runs(self, segment_starts: Indices) -> SegmentRuns:
-        """The longest runs that stay within a segment."""
+        """Cut these rows into the longest runs of consecutive rows that stay within a segment."""
         single_rows = (SegmentRuns(rows, np.ones_like(rows), run_of(segment_starts, rows)) for rows in self.blocks())
         return SegmentRuns.end_to_end(block.joined() for block in single_rows).joined()
 
     def compact(self) -> "Rows":
-        """The same rows as runs, if that takes less memory than a list."""
+        """Return the same rows as runs, if that takes less memory than a list of them."""
         most = self.total // _RUN_BYTES
         if sum(np.count_nonzero(np.diff(rows) != 1) for rows in self.blocks()) > most:
             return self
@@ -137,7 +137,7 @@ class Rows(ABC):
         return Rows.of_runs(runs.firsts, runs.lengths)
 
     def identity(self) -> str:
-        """Saved loader states hold this, so it never changes: the hash of the rows as int64."""
+        """Return a hash of the rows. Saved loader states hold it, so it never changes."""
         hasher = Hasher()
         for rows in self.blocks():
             hasher.update(rows.tobytes())
@@ -145,7 +145,7 @@ class Rows(ABC):
 
 
 class RowRuns(Rows):
-    """Runs of consecutive rows: the first row of each, and the positions at which they start, and then the total."""
+    """Rows that lie in runs. `firsts` has the first row of each run, and `starts` its position, and then the total."""
 
     def __init__(self, firsts: Indices, starts: Indices) -> None:
         self.firsts = firsts
@@ -200,7 +200,7 @@ class Stepped(Rows):
 
 
 class Listed(Rows):
-    """Any rows. Each is kept as its distance from the lowest of its group, in the narrowest type that holds them all.
+    """Any list of rows. Each is kept as its distance from the lowest of its group, in the narrowest type that fits.
 
     So the rows of a split, which ascend, take one or two bytes each.
     """
@@ -223,7 +223,7 @@ class Listed(Rows):
         self._put(done, waiting)
 
     def _put(self, start: int, rows: Indices) -> None:
-        """Keep these rows, from a position at which a group starts."""
+        """Store rows, starting at a position that is the first of a group."""
         if not len(rows):
             return
         group = 1 << self._bits
@@ -243,7 +243,7 @@ class Listed(Rows):
 
 
 class Bitmap:
-    """A set of positions, in a bit each."""
+    """A set of positions that takes one bit for each."""
 
     def __init__(self, total: int) -> None:
         self._total = total
@@ -265,7 +265,7 @@ class Bitmap:
         np.invert(self._bytes, out=self._bytes)
 
     def blocks(self) -> Iterator[Indices]:
-        """The positions in ascending order, a block at a time."""
+        """Yield the positions in the set in ascending order, a block at a time."""
         step = -(-LIMITS.block_rows // 8)
         for byte in range(0, len(self._bytes), step):
             bits = np.unpackbits(self._bytes[byte : byte + step], bitorder="little")
@@ -273,5 +273,5 @@ class Bitmap:
             yield start + np.flatnonzero(bits[: self._total - start].view(bool))
 
     def pick(self, rows: Rows) -> Rows:
-        """The rows at these positions, in their order."""
+        """Return the stored rows that a view has at the positions in this set."""
         return Listed(map(rows.lookup, self.blocks()), sum(map(len, self.blocks())))

@@ -15,7 +15,7 @@ _FRAMEWORKS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightn
 
 
 class ShardSampler:
-    """An order for the stock DataLoader that is the same on any number of ranks, and can resume anywhere.
+    """A sampler for torch's DataLoader whose order is the same on any number of ranks, and can resume anywhere.
 
     Iterating gives this rank's indices: every `world_size`-th sample of the epoch's order, from `rank` on.
     Each new pass is the next epoch, unless `set_epoch` chooses one. Where torch is installed, this is a
@@ -23,13 +23,16 @@ class ShardSampler:
 
     Args:
         dataset: Anything with a length.
-        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced` or `Bucketed`.
+        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced`, `Bucketed` or `Foreground`.
         seed: With the data and the epoch, it decides the order.
         rank: Which of the ranks this is. It must be given inside a process group.
         world_size: The number of ranks.
         even: Repeat a few samples so that all ranks take as many. It is the default when shuffling.
         block_size: The samples in a run of "block" or "stream". The default is a few MiB of them.
         epoch_size: The samples of the order that make an epoch, over all ranks. The default is `len(dataset)`.
+
+    Example:
+        `DataLoader(ds, batch_size=128, sampler=ShardSampler(ds, shuffle="block"))`
     """
 
     def __init__(
@@ -71,7 +74,7 @@ class ShardSampler:
         self.was_told = True
 
     def next_pass(self) -> tuple[int, int]:
-        """The epoch of the next pass, and the samples that it skips."""
+        """Return the epoch of the next pass, and how many samples that pass skips."""
         return (self.epoch + 1, 0) if self.has_begun else (self.epoch, self.consumed)
 
     def __len__(self) -> int:
@@ -82,9 +85,9 @@ class ShardSampler:
 
 
 class SamplerPass(Iterator[int]):
-    """One pass. StatefulDataLoader saves and loads its state, as of the batch that the loop has reached.
+    """The iterator of one pass. torchdata's StatefulDataLoader saves and loads its state.
 
-    It takes its epoch when its first index is drawn, since loaders make iterators that they never use.
+    It takes its epoch only when its first index is drawn, since loaders make iterators that they never use.
     """
 
     def __init__(self, sampler: ShardSampler) -> None:
@@ -114,7 +117,9 @@ class SamplerPass(Iterator[int]):
         return rest.stretches(length, len(rest.positions))
 
     def _is_overtaken(self, epoch: int, consumed: int) -> bool:
-        """Whether a loaded state is at the end of its epoch, and a later one has been set since, as Lightning does."""
+        """Return whether a loaded state is at the end of its epoch, and a later epoch has been set since, as by
+        Lightning.
+        """
         sampler = self._sampler
         return not sampler.schedule.positions(consumed) and not sampler.has_begun and sampler.epoch > epoch
 
@@ -133,21 +138,21 @@ class SamplerPass(Iterator[int]):
 
 
 def is_starting_a_pass() -> bool:
-    """Whether the caller's caller is the `__iter__` of a loader that Accelerate or Fabric has wrapped.
+    """Return whether `set_epoch` is being called by the `__iter__` of a loader that Accelerate or Fabric has wrapped.
 
-    Those pass their own count of passes to `set_epoch`. It starts at 0 after a resume, and Accelerate's leaves out
-    the passes that were cut short. The sampler counts for itself.
+    Those pass their own count of passes. It starts at 0 after a resume, and Accelerate's leaves out the passes that
+    were cut short. So the sampler ignores it, and counts for itself. Only the stack tells their call from a user's.
     """
     return any(frame.f_code.co_name == "__iter__" and _module(frame) in _LOADER_WRAPPERS for frame in _callers())
 
 
 def is_asking_to_overfit() -> bool:
-    """Whether the caller's caller is Lightning, about to rebuild each DataLoader for `overfit_batches`."""
+    """Return whether the caller is Lightning, about to rebuild each DataLoader for `overfit_batches`."""
     return any(frame.f_code.co_name == "_resolve_overfit_batches" for frame in _callers())
 
 
 def _callers() -> Iterator[FrameType]:
-    """The frames that led here, from the nearest one that is not ours, as long as they are a framework's."""
+    """Yield the calling frames, for as long as they belong to h5convert or to a training framework."""
     frame: FrameType | None = sys._getframe()
     while frame and _module(frame).startswith(("h5convert.", *_FRAMEWORKS)):
         yield frame

@@ -1,4 +1,4 @@
-"""Samples: how they are cut from gathered columns, how a transform is applied, and where its `rng` comes from."""
+"""Samples: how they are cut from the columns of a batch, how a transform is applied, and where its `rng` comes from."""
 
 import functools
 import inspect
@@ -13,24 +13,24 @@ from h5convert.common.memory import Indices
 from h5convert.errors import InvalidArgument
 
 Columns = dict[str, Any]
-"""For each field an array with the samples along its first axis, or a list (ragged values, text), or more Columns."""
+"""A batch by field: an array with the samples on its first axis, a list for ragged values and text, or more Columns."""
 
-Key = str | int
+EntryKey = str | int
 """The name of an entry of a sample, or its position in a tuple."""
 
-Shape = tuple[int, ...]
+StackedShape = tuple[int, ...]
 
 SampleTransform = Callable[..., Any]
 
 Rngs = Callable[[int], np.random.Generator]
-"""Gives the generator of the k-th sample of a batch."""
+"""A function that returns the random generator of the k-th sample of a batch."""
 
 
 class TransformName(NamedTuple):
-    """The transform that a dataset's samples came from, for messages."""
+    """The name of a dataset's transform, for messages about the samples that it made."""
 
     transform: str
-    told: set[Key | None]  # the entries that have had their warning
+    told: set[EntryKey | None]  # the entries that have had their warning
 
 
 class Marked:
@@ -41,12 +41,12 @@ class Marked:
     """
 
     __slots__ = ()
-    stored_shapes: Mapping[Key, Shape | None] = {}
+    stored_shapes: Mapping[EntryKey, StackedShape | None] = {}
     made_by: tuple[TransformName, int] | None = None  # a transform, and the sample's index in its dataset
 
 
 class Sample(Marked, dict[str, Any]):
-    """A dict with `stored_shapes`. What is put in the place of a ragged value no longer counts as one."""
+    """A sample as a dict. If a transform replaces a ragged value, that entry no longer counts as ragged."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         if is_ragged(self, key) and self.get(key, value) is not value:
@@ -63,44 +63,46 @@ class Sample(Marked, dict[str, Any]):
 
 
 class TupleSample(Marked, tuple[Any, ...]):
-    """A tuple with `stored_shapes`."""
+    """A sample as a tuple."""
 
 
 class Collated:
-    """A finished batch, in the place of its samples. Only a `collate_fn` that is known to unwrap it is given one."""
+    """A finished batch that stands in for its list of samples. Only a `collate_fn` that unwraps it is given one."""
 
     def __init__(self, batch: Any) -> None:
         self.batch = batch
 
 
-def is_ragged(sample: Any, key: Key) -> bool:
-    """Whether this entry holds a ragged or text field as it was read."""
+def is_ragged(sample: Any, key: EntryKey) -> bool:
+    """Return whether an entry of a sample holds a ragged or text field as it was read."""
     return isinstance(sample, Marked) and sample.stored_shapes.get(key, ()) is None
 
 
-def stored_shape(sample: Any, key: Key) -> Shape | None:
-    """The shape that is stored under this name or position, if it is the same in all samples."""
+def stored_shape(sample: Any, key: EntryKey) -> StackedShape | None:
+    """Return the shape of the stored field with this name or position, if that is the same in all samples."""
     return sample.stored_shapes.get(key) if isinstance(sample, Marked) else None
 
 
 def entries(sample: Any) -> Iterable[tuple[Any, Any]]:
-    """The keys and values of a mapping, or the positions and values of a sequence."""
+    """Return the keys and values of a mapping, or the positions and values of a sequence."""
     return sample.items() if isinstance(sample, Mapping) else enumerate(sample)
 
 
 def batch_slices(samples: int, batch_size: int) -> list[slice]:
+    """Return the slices that cut this many samples into batches."""
     return [slice(start, start + batch_size) for start in range(0, samples, batch_size)]
 
 
 def sliced(columns: Columns, part: slice) -> Columns:
+    """Return a slice of the samples of a batch."""
     return {
         name: sliced(values, part) if isinstance(values, dict) else values[part] for name, values in columns.items()
     }
 
 
 def samples_of(columns: Columns, as_tuple: bool) -> list[Any]:
-    """The samples of gathered columns. Their arrays are views of the columns."""
-    stored_shapes: dict[Key, Shape | None] = {}
+    """Cut the columns of a batch into samples. Their arrays are views of the columns."""
+    stored_shapes: dict[EntryKey, StackedShape | None] = {}
     by_field = []
     for position, (name, values) in enumerate(columns.items()):
         key = position if as_tuple else name
@@ -121,7 +123,7 @@ def samples_of(columns: Columns, as_tuple: bool) -> list[Any]:
 
 
 def takes_rng(transform: SampleTransform | None) -> bool:
-    """Whether a transform has a parameter named `rng`, to which no `functools.partial` has given a value."""
+    """Return whether a transform has a parameter named `rng` that no `functools.partial` has filled."""
     if transform is None:
         return False
     try:
@@ -154,7 +156,10 @@ def name_of(transform: SampleTransform | None) -> str:
 def transformed(
     samples: Iterable[Any], indices: list[int], transform: SampleTransform | None, origin: TransformName, rngs: Rngs
 ) -> Iterator[Any]:
-    """What a transform makes of each sample. As a generator, it turns a stray StopIteration into an error."""
+    """Yield what a transform makes of each sample.
+
+    Being a generator, this turns a stray StopIteration into an error.
+    """
     if transform is None:
         yield from samples
         return
@@ -172,9 +177,12 @@ def transformed(
 
 
 def _marked(
-    result: Any, stored_shapes: Mapping[Key, Shape | None], ragged: list[Any], made_by: tuple[TransformName, int]
+    result: Any,
+    stored_shapes: Mapping[EntryKey, StackedShape | None],
+    ragged: list[Any],
+    made_by: tuple[TransformName, int],
 ) -> Any:
-    """What a transform returned, with `stored_shapes` if it is a plain dict or tuple.
+    """Return the result of a transform with `stored_shapes` set, if it is a plain dict or tuple.
 
     A transform cannot say which of its entries are ragged, and their names do not tell: it may hand tokens on under
     another name, or decode bytes to an image under the same. So an entry counts as ragged if its value is one of the
@@ -188,7 +196,9 @@ def _marked(
         return result
 
     if ragged:
-        shapes: dict[Key, Shape | None] = {key: shape for key, shape in stored_shapes.items() if shape is not None}
+        shapes: dict[EntryKey, StackedShape | None] = {
+            key: shape for key, shape in stored_shapes.items() if shape is not None
+        }
         handed_on = set(map(id, ragged))
         for key, value in entries(result):
             if id(value) in handed_on:
@@ -209,7 +219,7 @@ _lent: ContextVar[_Lent | None] = ContextVar("lent", default=None)
 
 @contextmanager
 def lending(rngs: Rngs | None, samples: int) -> Iterator[None]:
-    """Lend generators to the datasets below someone else's `__getitem__`, which has no parameter for them."""
+    """Make random generators available to our datasets beneath a user's `__getitem__`, which cannot pass them on."""
     if rngs is None:
         yield
         return
@@ -221,7 +231,7 @@ def lending(rngs: Rngs | None, samples: int) -> Iterator[None]:
 
 
 def default_rngs(samples: int, new_rng: Callable[[], np.random.Generator]) -> Rngs:
-    """The generators that are lent; or else one new one for all the samples, made when it is first asked for."""
+    """Return the generators that a loader has lent; or else one new generator for all samples, made on first use."""
     lent = _lent.get()
     if lent is not None:
         if lent.samples == samples:
@@ -239,10 +249,10 @@ def default_rngs(samples: int, new_rng: Callable[[], np.random.Generator]) -> Rn
 
 
 def remembered(rngs: Rngs | None) -> Rngs | None:
-    """So that all the transforms of one sample draw from the same generator, one after the other."""
+    """Cache each sample's generator, so that all transforms of that sample draw from the same one."""
     return None if rngs is None else functools.cache(rngs)
 
 
 def rngs_at(rngs: Rngs, places: Indices | list[int]) -> Rngs:
-    """For a batch whose k-th sample belongs to the sample at `places[k]` of another."""
+    """Return the generators for a batch whose k-th sample belongs to the sample at `places[k]` of another batch."""
     return lambda number: rngs(int(places[number]))

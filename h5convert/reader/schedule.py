@@ -12,13 +12,13 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
-from h5convert.common.mixing import key_of
+from h5convert.common.randomness import key_of
 from h5convert.common.words import format_size
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.limits import LIMITS
 from h5convert.reader.dataset import BatchDataset, view_of
 from h5convert.reader.datasets.concat import as_ours
-from h5convert.reader.orders import Lookup, Shuffle, order_of
+from h5convert.reader.orders import OrderLookup, Shuffle, order_of
 from h5convert.reader.orders.base import Order
 from h5convert.reader.views import View
 
@@ -37,19 +37,19 @@ _WHICH_RANK = """this process is one of {world} ranks, so say which samples are 
 
 
 class Lookahead(NamedTuple):
-    """How one rank prefetches."""
+    """How far ahead of the loop one rank has its samples downloaded."""
 
     view: View
     distance: int  # in samples
 
     @property
     def stride(self) -> int:
-        """The samples that are announced in one call."""
+        """How many samples are prefetched in one call."""
         return max(1, min(LIMITS.computed_indices, self.distance // _CALLS_PER_DISTANCE))
 
 
 def lookahead_for(view: View, world_size: int) -> Lookahead:
-    """A rank's share of the room that the cache has for this, since the ranks of a node share one."""
+    """Return one rank's share of the cache's room for prefetching. The ranks of a machine share one cache."""
     room = min(store.lookahead for store in view.stores if store.streams)
     sharing = min(world_size, _RANKS_OF_A_NODE)
     samples = room // sharing // max(1, view.sample_bytes())
@@ -57,7 +57,7 @@ def lookahead_for(view: View, world_size: int) -> Lookahead:
 
 
 def warn_if_cache_is_outgrown(view: View, open_share: float | None, world_size: int) -> None:
-    """For an order that draws on this share of the data at a time; or, with None, on all of it at random."""
+    """Warn if the cache is too small for an order that mixes this share of the data at a time. None means all of it."""
     for store in view.stores:
         if not store.outgrows_cache:
             continue
@@ -79,7 +79,7 @@ def warn_if_cache_is_outgrown(view: View, open_share: float | None, world_size: 
 
 
 class Stretch(NamedTuple):
-    """Samples that one rank takes in a row."""
+    """Some consecutive samples of one rank's epoch."""
 
     positions: range  # in the epoch's order
     indices: Indices  # in the dataset
@@ -89,13 +89,13 @@ class Stretch(NamedTuple):
 class Pass:
     """What is left of an epoch for one rank."""
 
-    lookup: Lookup
+    lookup: OrderLookup
     positions: range  # in the epoch's order; those that even out the ranks lie past its end, and wrap around
     epoch_size: int
     lookahead: Lookahead | None
 
     def indices(self, start: int, stop: int) -> Indices:
-        """The samples that this rank takes from its `start`-th to its `stop`-th."""
+        """Return this rank's samples of the pass, from its `start`-th to its `stop`-th."""
         part = self.positions[start:stop]
         at = np.arange(part.start, part.stop, part.step)
         if not part:
@@ -105,7 +105,7 @@ class Pass:
         return self.lookup(at)
 
     def stretches(self, length: int, total: int) -> Iterator[Stretch]:
-        """The first `total` samples, `length` at a time. A dataset that streams hears of them ahead of time."""
+        """Yield the first `total` samples, `length` at a time, and have a streaming dataset prefetch ahead of them."""
         total = min(total, len(self.positions))
         together = length * max(1, LIMITS.computed_indices // length)
         announced = 0
@@ -118,7 +118,7 @@ class Pass:
                 yield Stretch(self.positions[first : first + len(part)], part)
 
     def _announce(self, announced: int, taken: int, total: int) -> int:
-        """Keep the dataset informed up to some way past the samples taken, and return how far that is."""
+        """Prefetch up to some way past the samples that have been taken, and return how many are prefetched by now."""
         if self.lookahead is None:
             return announced
         stride = self.lookahead.stride
@@ -129,7 +129,7 @@ class Pass:
 
 
 class Schedule:
-    """An order, dealt to ranks: rank r takes every `world_size`-th position, from r on."""
+    """Deals the order of each epoch to the ranks: rank r takes every `world_size`-th position, from r on."""
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class Schedule:
             warn_if_cache_is_outgrown(view_of(ours), self.order.open_share, self.world_size)
 
     def positions(self, consumed: int) -> range:
-        """This rank's positions in an epoch of which all ranks together have taken `consumed` samples."""
+        """Return this rank's remaining positions in an epoch of which all ranks together have taken `consumed` samples."""
         if not 0 <= consumed < self.size + self.world_size:
             raise InvalidArgument(f"consumed must be from 0 to the {self.size} samples of an epoch, not {consumed}.")
         stop = self.size
@@ -166,7 +166,7 @@ class Schedule:
         return range(consumed + self.rank, stop, self.world_size)
 
     def consumed(self, before: int, taken: int) -> int:
-        """The samples over all ranks, once each has taken this many more."""
+        """Return how many samples all ranks have taken together, once each has taken `taken` more."""
         return min(self.size, before + taken * self.world_size)
 
     def start(self, epoch: int, consumed: int) -> Pass:
@@ -185,7 +185,7 @@ class Schedule:
 
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
-        """All that decides which sample a position means."""
+        """All that decides which sample a position means. A state can be loaded only where these are the same."""
         settings = {"data": identity_of(self.dataset), "shuffle": None, "seed": self.seed, "block_size": None}
         settings |= self.order.settings()
         if self.size != self._samples:
@@ -193,7 +193,10 @@ class Schedule:
         return settings
 
     def position_in(self, state: Mapping[str, Any]) -> tuple[int, int]:
-        """The epoch and the consumed samples of a state, if it is of this data and order."""
+        """Return the epoch and the consumed samples of a saved state.
+
+        A state of other data or another order is refused.
+        """
         missing = _REQUIRED_KEYS - state.keys()
         if missing:
             raise InvalidArgument(f"this is not a state from state_dict(): it lacks {sorted(missing)}.")
@@ -223,11 +226,14 @@ def _epoch_size(samples: int, given: int | None) -> int:
     return operator.index(given)
 
 
-def _in_laps(order: Order, samples: int, seed: int, epoch: int) -> Lookup:
-    """An epoch that is longer than the dataset goes through the order again, each time with another seed."""
+def _in_laps(order: Order, samples: int, seed: int, epoch: int) -> OrderLookup:
+    """Return the order of an epoch that is longer than the dataset.
+
+    It goes round again, each time with another seed.
+    """
 
     @functools.lru_cache(maxsize=2)
-    def lookup_of(lap: int) -> Lookup:
+    def lookup_of(lap: int) -> OrderLookup:
         return order.lookup(int(key_of(seed, lap)[0]) if lap else seed, epoch)
 
     def samples_at(at: Indices) -> Indices:
@@ -261,7 +267,7 @@ def _process_group_size() -> int:
 
 
 def identity_of(dataset: Any) -> str:
-    """Differs between datasets whose positions mean different data, as far as we can tell."""
+    """Return a hash that differs between datasets whose positions mean different data, as far as we can tell."""
     if isinstance(dataset, BatchDataset):
         return digest(view_of(dataset).identity())
     if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):

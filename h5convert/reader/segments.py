@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, overload
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
-from h5convert.common.texts import Texts
+from h5convert.common.runs import Texts
 from h5convert.common.words import decode, nearest
 from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.manifest import SOURCE_INDEX, SPLITS, Column, SideArray
@@ -36,9 +36,10 @@ class _SegmentRows(NamedTuple):
 
 
 class SegmentTables:
-    """Reads each table when it is first needed.
+    """The tables that give each sample's segment, root and file. Each is read when it is first needed.
 
-    A sample's *place* is its row, or in a shuffled output the row that it had before. Segments go by places.
+    A sample's *place* is its stored row; or in a shuffled output, the row that it had before the shuffle. Segments are
+    runs of places.
     """
 
     def __init__(self, store: Store) -> None:
@@ -48,7 +49,7 @@ class SegmentTables:
         return SegmentTables, (self.store,)
 
     def read(self, column: Column, start: int, stop: int) -> Any:
-        """Rows of a table. Other reads go by them, so its checksums are checked first."""
+        """Read rows of a table, after checking its checksums, since other reads depend on it."""
         reader = self.store.reader(column)
         reader.verify()
         return reader.read(start, stop)
@@ -77,7 +78,7 @@ class SegmentTables:
         return self._segments.starts
 
     def owners(self, table: Owner) -> Indices:
-        """For each segment its row in that table."""
+        """Return the number of the root, or of the source file, that each segment belongs to."""
         return self._segments.roots if table == "roots" else self._segments.sources
 
     @property
@@ -85,6 +86,7 @@ class SegmentTables:
         return SOURCE_INDEX in self.store.manifest.tables
 
     def places(self, rows: Indices) -> Indices:
+        """Return the place of each stored row: its row before any shuffle."""
         column = self.store.manifest.tables.get(SOURCE_INDEX)
         if column is None:
             return rows
@@ -100,10 +102,11 @@ class SegmentTables:
         return segments
 
     def name(self, table: Owner, segment: int) -> str:
+        """Return the path of a segment's root, or the name of its source file."""
         return str(self._entry(table, segment)[0])
 
     def attrs(self, table: Owner, segment: int) -> dict[str, dict[str, Any]]:
-        """The attributes in a segment's root, or in the rest of its file, by the absolute path of their object."""
+        """Return the attributes in a segment's root, or in the rest of its file, by the absolute path of their object."""
         try:
             return dict(json.loads(self._entry(table, segment)[1]))
         except (ValueError, TypeError):
@@ -114,7 +117,7 @@ class SegmentTables:
         return self.read(self.store.manifest.tables[table], row, row + 1)[0]
 
     def names(self, table: Owner) -> list[str]:
-        """The path of each root, or the name of each file."""
+        """Return the path of each root, or the name of each source file."""
         column = self.store.manifest.tables[table]
         names: list[str] = []
         for start in range(0, column.rows, LIMITS.objects_at_once):
@@ -124,15 +127,16 @@ class SegmentTables:
 
     @cached_property
     def files(self) -> list[str]:
+        """The name of each source file."""
         return self.names("sources")
 
     @cached_property
     def paths(self) -> Texts:
-        """Of the roots, of which there may be millions."""
+        """The path of each root. There may be millions."""
         return Texts(self.names("roots"))
 
     def in_splits(self, choice: str | Iterable[str] | None) -> Array | None:
-        """For each segment, whether it belongs to one of these splits. None if that is all of the output."""
+        """Return a mask of the segments in the chosen splits, or None if the choice is the whole output."""
         manifest = self.store.manifest
         wanted = [choice] if isinstance(choice, str) else list(choice or ())
         if "all" in wanted or not (wanted or manifest.splits):
@@ -155,14 +159,14 @@ class SegmentTables:
         return np.isin(self.read(column, 0, column.rows), numbers)[self.owners("roots")]
 
     def source_folder(self) -> str:
-        """The folder in which the sources lay. Only the writer's record says so; without it, this is empty."""
+        """Return the folder in which the sources lay, from the writer's record. Without that, return an empty text."""
         try:
             return str(json.loads(self.store.storage.read(f"{self.store.path}/{RECORD}"))["base"])
         except (OSError, ValueError, LookupError, TypeError):
             return ""
 
     def matching(self, table: Owner, patterns: Patterns) -> Array:
-        """For each segment, whether its path or file is one of these names or matches one of these globs."""
+        """Return a mask of the segments whose root or file has one of these names, or matches one of these globs."""
         if isinstance(patterns, str | PurePath):
             patterns = [patterns]
         names = [name.lstrip("/") for name in self.names(table)]
@@ -186,7 +190,7 @@ def _all_below(numbers: Indices, limit: int) -> bool:
 
 
 def segment_runs(tables: SegmentTables, rows: Rows) -> tuple[Indices, Indices]:
-    """The lengths of the runs of these rows that share a segment, and their segments."""
+    """Cut rows into runs that each lie in one segment. Return the length and the segment of each run."""
     if tables.is_shuffled:
         blocks = (
             SegmentRuns(at, np.ones_like(at), tables.segments_of(rows.lookup(at))) for at in in_blocks(rows.total)
@@ -198,7 +202,7 @@ def segment_runs(tables: SegmentTables, rows: Rows) -> tuple[Indices, Indices]:
 
 
 def segment_sizes(tables: SegmentTables, rows: Rows) -> Indices:
-    """How many of these rows each segment has."""
+    """Return how many of these rows each segment has."""
     sizes = np.zeros(tables.store.manifest.segments, np.int64)
     if tables.is_shuffled:
         for block in rows.blocks():
@@ -210,7 +214,7 @@ def segment_sizes(tables: SegmentTables, rows: Rows) -> Indices:
 
 
 def rows_in_segments(tables: SegmentTables, rows: Rows, masks: Iterable[Array]) -> Iterator[Rows]:
-    """For each mask over the segments, those of the rows that lie in its segments, in their order."""
+    """For each mask over the segments, yield those of the rows that lie in the masked segments, in their order."""
     if not tables.is_shuffled:
         runs = rows.runs(tables.starts)
         for mask in masks:
@@ -232,7 +236,7 @@ class Bounds(NamedTuple):
 
 
 class Segments(Sequence["Segment"]):
-    """The segments, numbered as `_segment` is. So a view has them all, and those that it leaves out are empty."""
+    """The segments of a dataset, numbered as `_segment` is. A view has them all: those that it leaves out are empty."""
 
     def __init__(self, tables: SegmentTables, view: Rows | None) -> None:
         self.tables = tables
@@ -258,7 +262,7 @@ class Segments(Sequence["Segment"]):
 
     @cached_property
     def bounds(self) -> Bounds | None:
-        """None if the rows of the segments are mixed."""
+        """Where each segment starts and stops, or None if the rows of different segments are mixed."""
         if self._view is None and not self.tables.is_shuffled:
             return Bounds(self.tables.starts[:-1], self.tables.starts[1:])
         rows = self._view or Rows.of_runs([0], [self.tables.store.manifest.samples])
@@ -316,11 +320,14 @@ class Segment:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """The attributes of its root."""
+        """The attributes of its root, which is the HDF5 group that it comes from."""
         return self.attrs_of(".")
 
     def attrs_of(self, path: str) -> dict[str, Any]:
-        """The attributes of an object that was converted, or of a group above one: below the root, or absolute."""
+        """Return the attributes of a converted dataset, or of a group above one.
+
+        `path` is absolute, or below the root.
+        """
         if not path.startswith("/"):
             path = f"{self.path}/{path}"
         by_path = self._tables.attrs("sources", self.index) | self._tables.attrs("roots", self.index)
@@ -328,7 +335,7 @@ class Segment:
 
     @property
     def arrays(self) -> dict[str, LazyArray]:
-        """The side arrays that differ between segments."""
+        """Its own side arrays: those that differ between segments."""
         arrays = {}
         for name, array in self._tables.store.manifest.arrays.items():
             own = self._own_part(array, array.spans) if array.spans else None

@@ -1,4 +1,4 @@
-"""Side arrays, read lazily."""
+"""Side arrays, which hold what is not cut into samples, such as the names of classes."""
 
 import math
 import operator
@@ -79,7 +79,7 @@ class LazyArray:
 
 
 def _picks_rows(index: Any) -> bool:
-    """Whether an index applies to the first axis, and to that alone."""
+    """Return whether an index applies to the first axis, and to that axis alone."""
     if index is None or index is Ellipsis:
         return False
     is_mask = np.asarray(index).dtype == bool

@@ -10,26 +10,26 @@ import numpy as np
 from h5convert.common.memory import Allocator, Array
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.limits import LIMITS
-from h5convert.reader.samples import Columns, Key, Sample, TupleSample, entries, is_ragged
+from h5convert.reader.samples import Columns, EntryKey, Sample, TupleSample, entries, is_ragged
 
 _STAND_IN = np.uint8(0)  # takes the place in a sample of an array that is in the batch already
 _KINDS = (Sample, TupleSample)
 
 
 Stacker = Callable[[list[Any]], Any]
-"""Makes one entry of a batch from values that are not numpy's."""
+"""A function that stacks values which are not numpy's, such as tensors, into one entry of a batch."""
 
 
 def as_batch(columns: Columns, as_tuple: bool) -> Any:
-    """Gathered columns in the form of their samples."""
+    """Return the columns of a batch as a dict, or as a tuple if its samples are tuples."""
     return tuple(columns.values()) if as_tuple else columns
 
 
 def stack(samples: Sequence[Any], allocate: Allocator = np.empty, other: Stacker | None = None) -> Any:
-    """A batch with the structure of the samples, as torch's default collation makes it, but of numpy arrays.
+    """Stack samples into a batch of numpy arrays, with the structure that torch's default collation would give it.
 
-    Ragged fields, text, and arrays whose shapes differ come as lists. `other` takes over the values that are not
-    numpy's, such as tensors and Python's numbers.
+    Ragged fields, text, and arrays whose shapes differ come as lists. `other` stacks the values that are not numpy's,
+    such as tensors and Python's numbers.
     """
     first = samples[0]
     if not isinstance(first, Mapping | tuple | list):
@@ -44,7 +44,7 @@ def stack(samples: Sequence[Any], allocate: Allocator = np.empty, other: Stacker
 
 
 def by_entry(samples: Sequence[Any]) -> dict[Any, list[Any]]:
-    """For each name or position, its value in every sample."""
+    """Regroup samples into a list of values for each name or position. All must have the same entries."""
     first = samples[0]
     keys = list(first) if isinstance(first, Mapping) else range(len(first))
     try:
@@ -60,9 +60,9 @@ def by_entry(samples: Sequence[Any]) -> dict[Any, list[Any]]:
 
 
 def stack_entry(
-    samples: Sequence[Any], key: Key | None, values: list[Any], allocate: Allocator, other: Stacker | None
+    samples: Sequence[Any], key: EntryKey | None, values: list[Any], allocate: Allocator, other: Stacker | None
 ) -> Any:
-    """One entry of a batch, from its `values` in the samples."""
+    """Stack the values of one entry of some samples, and warn if a transform gave them different shapes or types."""
     if key is not None and all(is_ragged(sample, key) for sample in samples):
         return values
     if shapes_differ(values):
@@ -77,8 +77,8 @@ def stack_entry(
     return stack_values(values, allocate, other)
 
 
-def _warn_of_odd_sample(samples: Sequence[Any], key: Key | None, kinds: list[str], remedy: str) -> None:
-    """Once for each entry of a transform. `kinds` describes that entry of each sample."""
+def _warn_of_odd_sample(samples: Sequence[Any], key: EntryKey | None, kinds: list[str], remedy: str) -> None:
+    """Warn of the sample whose entry differs from the others, once for each transform. `kinds` describes each."""
     usual = Counter(kinds).most_common(1)[0][0]
     odd = next((number for number, kind in enumerate(kinds) if kind != usual), 0)
     origin, index = getattr(samples[odd], "made_by", None) or (None, 0)
@@ -93,7 +93,7 @@ def _warn_of_odd_sample(samples: Sequence[Any], key: Key | None, kinds: list[str
 
 
 def is_array(value: Any) -> bool:
-    """Whether it is a numpy array or number, or something like one, such as a tensor."""
+    """Return whether a value is a numpy array or number, or something like one, such as a tensor."""
     return hasattr(value, "__array__") and hasattr(value, "shape") and not isinstance(value, str | bytes)
 
 
@@ -102,7 +102,7 @@ def shapes_differ(values: list[Any]) -> bool:
 
 
 def stack_values(values: list[Any], allocate: Allocator, other: Stacker | None) -> Any:
-    """Values of one shape as an array with one axis more."""
+    """Stack values of one shape into an array with one more axis. Text stays a list."""
     first = values[0]
     if isinstance(first, str | bytes):
         return values
@@ -141,9 +141,13 @@ def _stack_foreign(values: list[Any], allocate: Allocator) -> Any:
 
 
 def stack_as_they_come(samples: Iterable[Any], count: int, allocate: Allocator) -> Any:
-    """What `stack` makes of these `count` samples."""
-    filled: dict[Key, Array] = {}
-    stand_ins: dict[Key, Any] = {}
+    """Stack `count` samples as `stack` does, but copy each large array as soon as its sample is made.
+
+    That array is then still in the CPU's cache. Holding a whole batch of them first would also make malloc fetch fresh
+    pages for each, which costs more than a crop.
+    """
+    filled: dict[EntryKey, Array] = {}
+    stand_ins: dict[EntryKey, Any] = {}
     rests: list[Any] = []
     for number, sample in enumerate(samples):
         if number == 0:
@@ -158,8 +162,8 @@ def stack_as_they_come(samples: Iterable[Any], count: int, allocate: Allocator) 
     return _replaced_in_batch(batch, filled) if filled else batch
 
 
-def _allocate_for(sample: Any, count: int, allocate: Allocator) -> dict[Key, Array]:
-    """An array of the batch for each large array or tensor of its first sample."""
+def _allocate_for(sample: Any, count: int, allocate: Allocator) -> dict[EntryKey, Array]:
+    """Allocate an array of the batch for each large array or tensor of its first sample."""
     if type(sample) not in _KINDS:
         return {}
     arrays = {key: _as_array(value) for key, value in entries(sample) if not is_ragged(sample, key)}
@@ -170,8 +174,8 @@ def _allocate_for(sample: Any, count: int, allocate: Allocator) -> dict[Key, Arr
     }
 
 
-def _fill(filled: Mapping[Key, Array], number: int, sample: Any) -> bool:
-    """Copy a sample's arrays into the batch, and say whether they are like those of the first sample."""
+def _fill(filled: Mapping[EntryKey, Array], number: int, sample: Any) -> bool:
+    """Copy a sample's large arrays into the batch. Return False if they are unlike those of the first sample."""
     if type(sample) not in _KINDS:
         return False
     for key, out in filled.items():
@@ -194,8 +198,8 @@ def _as_array(value: Any) -> Array | None:
         return None
 
 
-def _replaced(sample: Any, values: dict[Key, Any]) -> Any:
-    """A copy of a sample with other values under these keys. The sample itself may be one that the user keeps."""
+def _replaced(sample: Any, values: dict[EntryKey, Any]) -> Any:
+    """Return a copy of a sample with other values under some keys. The user may be keeping the sample itself."""
     copy: Any
     if type(sample) is Sample:
         copy = Sample(sample)
@@ -207,7 +211,7 @@ def _replaced(sample: Any, values: dict[Key, Any]) -> Any:
     return copy
 
 
-def _replaced_in_batch(batch: Any, filled: dict[Key, Array]) -> Any:
+def _replaced_in_batch(batch: Any, filled: dict[EntryKey, Array]) -> Any:
     if isinstance(batch, dict):
         return batch | filled
     return tuple(filled.get(key, value) for key, value in enumerate(batch))

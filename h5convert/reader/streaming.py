@@ -27,7 +27,10 @@ _SHARE_OF_FILES = 0.98  # of the cache. A block takes a little more than its byt
 
 
 def run_rows(manifest: Manifest) -> int:
-    """The stored rows in a run. It is a power of two, and runs start at its multiples."""
+    """Return how many stored rows make one run of shuffle="stream".
+
+    It is a power of two; runs start at its multiples.
+    """
     sample_bytes = stored_sample_bytes(manifest)
     longest = power_of_two_within(_LONGEST_RUN_BYTES // sample_bytes)
     shortest = power_of_two_within(_SHORTEST_RUN_BYTES // sample_bytes)
@@ -36,17 +39,17 @@ def run_rows(manifest: Manifest) -> int:
 
 
 def stored_sample_bytes(manifest: Manifest) -> int:
-    """Over all fields, so that no order depends on the format or on the fields that are read. Images count as files."""
+    """Return the mean size of a sample over all fields, with images as files. No order may depend on what is read."""
     return max(1, sum(column.undecoded.row_bytes() for column in manifest.fields.values()))
 
 
 def power_of_two_within(number: int) -> int:
-    """The largest power of two that is not above the number, and at least 1."""
+    """Return the largest power of two that is not above a number, and at least 1."""
     return 1 << max(0, number.bit_length() - 1)
 
 
 class _PartFiles(NamedTuple):
-    """The shard files of one part of a column."""
+    """All shard files of one part of a column, and their total size."""
 
     size: int
     column: Column
@@ -54,16 +57,17 @@ class _PartFiles(NamedTuple):
 
 
 def stored_bytes(manifest: Manifest, wanted: Collection[str] | None) -> int:
-    """Of the columns in these folders; by default, of all."""
+    """Return the size of the shard files of the columns in these folders, or of all columns."""
     return sum(part.size for part in _parts(manifest) if wanted is None or part.column.folder in wanted)
 
 
 def fits(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> bool:
+    """Return whether a cache of this size can hold all shard files of the columns in these folders."""
     return stored_bytes(manifest, wanted) <= cache_size * _SHARE_OF_FILES
 
 
 def shard_grids(manifest: Manifest, wanted: Collection[str] | None, cache_size: int) -> dict[str, BlockGrid]:
-    """Where each shard file is cut, by its name. It is the same in every process that reads these columns."""
+    """Return where each shard file is cut into blocks, by its name. All processes that read these columns agree."""
     all_stay = fits(manifest, wanted, cache_size)
     room = cache_size // _SHARE_THAT_STAYS
     rows_in_a_run = run_rows(manifest)
@@ -92,7 +96,7 @@ def shard_grids(manifest: Manifest, wanted: Collection[str] | None, cache_size: 
 def source_grids(
     manifest: Manifest, sources: Sequence[ShardFile], all_stay: bool, cache_size: int
 ) -> dict[str, BlockGrid]:
-    """The same for the sources of a linked output, by their locations."""
+    """Return where each source of a linked output is cut into blocks, by its location."""
     step = LIMITS.cache_block_bytes
     if not all_stay:
         mean_run_bytes = sum(each.size for each in sources) * run_rows(manifest) // max(1, manifest.samples)
@@ -102,7 +106,7 @@ def source_grids(
 
 
 def _block_size(part: _PartFiles, rows_in_a_run: int, stays: bool, cache_size: int) -> tuple[int | None, int]:
-    """The rows of a block, if blocks can follow the runs; and its bytes."""
+    """Return the rows of a block, if blocks can line up with the runs of "stream", and its bytes."""
     largest = LIMITS.cache_block_bytes if stays else min(LIMITS.cache_block_bytes, cache_size // _FEWEST_BLOCKS)
     if part.column.kind.rows_lie_in_place:
         run_bytes = rows_in_a_run * part.column.kind.parts[part.name].row_bytes
@@ -151,7 +155,7 @@ class Prefetcher:
             in_background(self._reader.prefetch, rows[members])
 
     def _with_whole_runs(self, rows: Indices) -> Indices:
-        """An order that names a run twice is reading all of it, and then one request should fetch it."""
+        """Add the rest of each run that is named twice. Such an order reads all of it, which takes one request."""
         runs, counts = np.unique(rows // self._run_rows, return_counts=True)
         is_whole = (counts > 1) | np.isin(runs, self._last_runs)
         self._last_runs = runs

@@ -11,7 +11,7 @@ import numpy as np
 
 from h5convert.common.memory import Allocator, Array
 from h5convert.limits import LIMITS
-from h5convert.storage.shared_memory import SharedMemory
+from h5convert.storage.maps import SharedMemory
 
 _ALIGNMENT = 64  # as torch and JAX align their own arrays
 
@@ -20,14 +20,14 @@ Reducer = Callable[[object], Any]
 
 
 class BufferSpan(NamedTuple):
-    """Bytes of a shared buffer."""
+    """A range of bytes in a shared buffer."""
 
     start: int
     stop: int
 
 
 class Parcel(NamedTuple):
-    """Where a job's batches lie in a shared buffer."""
+    """Says where the batches of a job lie in a shared buffer."""
 
     arrays: list[BufferSpan]
     rest: BufferSpan  # a pickle of all else, which comes last
@@ -35,7 +35,7 @@ class Parcel(NamedTuple):
 
 
 class ParcelPacker:
-    """The worker's side. It fills one shared buffer from the front with the batches of one job."""
+    """Fills one shared buffer with the batches of one job, in a worker."""
 
     def __init__(self, memory: SharedMemory) -> None:
         self._memory = memory
@@ -52,7 +52,7 @@ class ParcelPacker:
         return array
 
     def pack(self, batches: list[Any], reduce: Reducer | None) -> Parcel:
-        """`reduce` may say how to pickle an object, or give NotImplemented."""
+        """Pickle batches, with their large arrays left in the buffer. `reduce` may say how to pickle an object."""
         arrays: list[BufferSpan] = []
 
         def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -63,7 +63,7 @@ class ParcelPacker:
             return False
 
         stream = io.BytesIO()
-        pickler = _Pickler(stream, protocol=5, buffer_callback=stays_in_the_pickle)
+        pickler = _BatchPickler(stream, protocol=5, buffer_callback=stays_in_the_pickle)
         pickler.reduce = reduce
         pickler.dump(batches)
         return Parcel(arrays, self._store(stream.getbuffer()))
@@ -74,7 +74,7 @@ class ParcelPacker:
         return BufferSpan(start, self._used)
 
     def _find(self, data: memoryview) -> BufferSpan | None:
-        """Where these bytes are, if they lie within an array from `allocate`."""
+        """Return where some bytes lie in the shared buffer, if they are part of an array from `allocate`."""
         address = np.frombuffer(data, np.uint8).ctypes.data
         for array, start in self._allocated:
             offset = address - array.ctypes.data
@@ -88,7 +88,7 @@ class ParcelPacker:
         return span
 
 
-class _Pickler(pickle.Pickler):
+class _BatchPickler(pickle.Pickler):
     reduce: Reducer | None = None
 
     def reducer_override(self, value: object) -> Any:
@@ -96,7 +96,7 @@ class _Pickler(pickle.Pickler):
 
 
 def unpack_in_place(memory: SharedMemory, parcel: Parcel, release: Callable[[], None]) -> list[Any]:
-    """Batches whose large arrays lie in the shared buffer. `release` is called once nothing refers to them."""
+    """Return batches whose large arrays stay in the shared buffer. `release` is called once nothing refers to them."""
     # Every array, view and tensor that is made from `lease` keeps it alive.
     lease = np.frombuffer(memory.view(parcel.rest.stop), np.uint8)
     weakref.finalize(lease, release).atexit = False
@@ -104,7 +104,7 @@ def unpack_in_place(memory: SharedMemory, parcel: Parcel, release: Callable[[], 
 
 
 def unpack_copies(memory: SharedMemory, parcel: Parcel, allocate: Allocator) -> list[Any]:
-    """Batches that leave the shared buffer free at once."""
+    """Return copies of the batches, so that the shared buffer is free at once."""
     view = memory.view(parcel.rest.stop)
     copies = []
     for start, stop in parcel.arrays:

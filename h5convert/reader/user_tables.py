@@ -1,4 +1,4 @@
-"""A user's table, which is a DataFrame or a dict of columns, as plain arrays. pandas is never imported."""
+"""Turns a user's table, a DataFrame or a dict of columns, into plain arrays. pandas is never imported."""
 
 import contextlib
 import math
@@ -17,7 +17,10 @@ _LARGEST_EXACT = 2**53  # in float64
 
 
 def columns_of(table: Any) -> dict[str, Array]:
-    """Arrays of one length. Whatever numpy has no type for is an object, and None where it is missing."""
+    """Return the columns of a table as arrays of one length.
+
+    What numpy has no type for is an object, or None if missing.
+    """
     if not hasattr(table, "items") or getattr(table, "ndim", 2) != 2:  # a Series has items too
         raise InvalidArgument(
             f"join needs a DataFrame or a dict of columns, not a {type(table).__name__}. For a CSV file, give "
@@ -56,14 +59,14 @@ def _plain(value: Any) -> Any:
 
 
 def is_filled(column: Array) -> Array:
-    """Whether each cell of a column of keys has a value."""
+    """Return a mask of the cells of a key column that have a value."""
     if column.dtype == object:
         return np.array([value is not None and bool(str(value).strip()) for value in column], bool)
     return ~np.isnan(column) if column.dtype.kind in "fMm" else np.ones(len(column), bool)
 
 
 def typed(name: str, column: Array) -> Array | list[str]:
-    """Numbers, times or texts. What is missing is NaN, NaT or the empty text."""
+    """Return a column as numbers, times or a list of texts. A missing value becomes NaN, NaT or the empty text."""
     if column.dtype.kind in "biufcMm":
         return column.astype(column.dtype.newbyteorder("="))
     values = column.tolist()

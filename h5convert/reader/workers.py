@@ -29,7 +29,7 @@ from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.limits import LIMITS
 from h5convert.reader.jobs import BackEnd, BatchMaker, Job, LoaderError, Promise, global_seeds
 from h5convert.reader.transport import Parcel, ParcelPacker, unpack_copies, unpack_in_place
-from h5convert.storage.shared_memory import SharedMemory
+from h5convert.storage.maps import SharedMemory
 
 _PATIENCE_SECONDS = 1.0  # between two looks at whether a silent worker lives
 
@@ -38,14 +38,14 @@ _SPARE_BUFFERS = 8
 
 
 class JobTicket(NamedTuple):
-    """The job itself lies pickled in the shared buffer. A long message could block the loop's end of the pipe."""
+    """Tells a worker that a job lies pickled in a shared buffer. A longer message could block the loop's pipe."""
 
     buffer: int  # the number of the shared buffer, which the batches are to fill
     job_bytes: int
 
 
 class Failure(NamedTuple):
-    """An exception on its way to the loop."""
+    """An exception from a worker, on its way to the loop."""
 
     pickled: bytes
     traceback: str
@@ -58,7 +58,7 @@ class Failure(NamedTuple):
         return Failure(pickled, "".join(traceback.format_exception(error)).rstrip())
 
     def error(self) -> BaseException:
-        """The same exception if it survives pickling, with the worker's traceback as a note."""
+        """Return the worker's exception, with its traceback as a note; or a LoaderError, if it cannot be unpickled."""
         try:
             error: BaseException = pickle.loads(self.pickled)
         except Exception:
@@ -76,7 +76,7 @@ class _Ticket:
 
 
 class _Worker:
-    """The loop's end of one process, which answers its jobs in the order that it got them."""
+    """The loop's handle on one worker process, which answers its jobs in the order in which it got them."""
 
     def __init__(self, process: BaseProcess, connection: Connection, buffers: list[SharedMemory]) -> None:
         self.process = process
@@ -146,7 +146,7 @@ class _Worker:
 
 
 class Processes(BackEnd):
-    """Deals jobs to its workers in turn. They end with `stop`, with this object, or with this process."""
+    """Deals jobs to worker processes in turn. They end with `stop`, with this object, or with this process."""
 
     def __init__(self, maker: BatchMaker, count: int, finish: Callable[[Any], Any]) -> None:
         self.maker = maker
@@ -193,7 +193,7 @@ class Processes(BackEnd):
 
 
 def context_of(given: Any) -> Any:
-    """The multiprocessing context that a start method's name, a context or None stands for."""
+    """Return the multiprocessing context that a start method's name, a context or None stands for."""
     if given is None:
         # get_context() would fix the default for good, and so make a later set_start_method() fail.
         given = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
@@ -234,7 +234,7 @@ def _stop(workers: list[_Worker], owner: int) -> None:
 
 
 def serve(connection: Connection, maker: BatchMaker, buffers: list[SharedMemory], parent_has_torch: bool) -> None:
-    """Answer each JobTicket with a Parcel or a Failure, until the parent goes or stops us."""
+    """Run a worker: answer each JobTicket with a Parcel or a Failure, until the parent ends or stops it."""
     gc.freeze()  # to collect what a fork inherited would copy its pages, and run the parent's destructors here
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is for the loop to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the handlers of the training framework
@@ -258,7 +258,7 @@ def serve(connection: Connection, maker: BatchMaker, buffers: list[SharedMemory]
 
 
 def _collecting_our_warnings() -> list[str]:
-    """The list that they go to from now on, since a worker's own output is often not seen."""
+    """Send our warnings to a list from now on, and return that list. A worker's own output is often not seen."""
     collected: list[str] = []
     show = warnings.showwarning
 
@@ -292,7 +292,7 @@ def _seed_globals(job: Job, glue: Any) -> None:
 
 
 def _die_with_parent(first_parent: int) -> None:
-    """The end of the pipe is no sure sign: other children of the parent may hold it open, and a job may be long."""
+    """End this worker when its parent does. The pipe is no sure sign: other children may be holding it open."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     while parent.is_alive() and os.getppid() == first_parent:

@@ -39,14 +39,14 @@ def is_url(location: str) -> bool:
 
 
 def is_web(location: str) -> bool:
-    """Whether this is a web address. Those cannot be listed or written, and their names are percent-encoded."""
+    """Return whether this is a web address. Those cannot be listed or written, and their names are percent-encoded."""
     return location.startswith(("http://", "https://"))
 
 
 def location_of(given: str | os.PathLike[str]) -> str:
-    """What a user typed, as an absolute path or as a URL that a back end serves.
+    """Turn what a user typed into a location: an absolute path, or a URL that a back end serves.
 
-    A location is safe to print and to store: the query and the password of a web address are kept aside.
+    A location is safe to print and to store, since the query and the password of a web address are kept aside.
     """
     text = os.fspath(given)
     _refuse_collapsed_url(text)
@@ -73,7 +73,7 @@ def location_of(given: str | os.PathLike[str]) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """A web address without its query and password. Any other text stays as it is."""
+    """Return a web address without its query and password. Any other text is returned as it is."""
     match = _URL.match(text)
     if not match or not is_web(text.lower()):
         return text
@@ -92,7 +92,7 @@ def _keep_secrets_aside(url: str) -> str:
 
 
 def _refuse_collapsed_url(text: str) -> None:
-    """pathlib turns s3://bucket into s3:/bucket, which would be a local folder named `s3:`."""
+    """Refuse s3:/bucket, which is what pathlib makes of s3://bucket. It would be a local folder named `s3:`."""
     scheme, colon, rest = text.partition(":/")
     if colon and not rest.startswith("/") and scheme.lower() in BACK_ENDS:
         raise InvalidArgument(
@@ -105,14 +105,14 @@ def _bucket_of(url: str) -> str:
 
 
 def _with_signed_urls(bucket: str, options: StorageOptions, newer: Mapping[str, str]) -> StorageOptions:
-    """These options, and the signed URLs that have been seen for their host."""
+    """Return storage options with the signed URLs added that have been seen for their host."""
     known = _registered.get(bucket, {}).get(SIGNED_URLS, {})
     signed = {**known, **options.get(SIGNED_URLS, {}), **newer}
     return {**options, SIGNED_URLS: signed} if signed else dict(options)
 
 
 def of(location: str, options: StorageOptions | None = None) -> Storage:
-    """The back end that holds a location. Without `options`, those registered for its bucket apply."""
+    """Return the back end that holds a location. Without `options`, those registered for its bucket apply."""
     match = _URL.match(location)
     if not match:
         return LOCAL
@@ -136,7 +136,7 @@ def register(location: str, options: StorageOptions | None) -> None:
 @while_any_is_inside
 @contextlib.contextmanager
 def forgetting_options() -> Iterator[None]:
-    """Options that are registered inside do not outlast it, or a later reader would be given another's credentials."""
+    """Forget on leaving the storage options that were registered inside, so that no later call gets their keys."""
     before = dict(_registered)
     try:
         yield
@@ -147,7 +147,7 @@ def forgetting_options() -> Iterator[None]:
 
 
 def registered() -> dict[str, StorageOptions]:
-    """What a worker has to `register` in turn. It may hold secrets."""
+    """Return the registered storage options by bucket, for a worker to `register` in turn. They may hold secrets."""
     return dict(_registered)
 
 

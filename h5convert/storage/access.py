@@ -1,4 +1,4 @@
-"""Who may read local files, by their POSIX permissions; and taking that right away."""
+"""Finds out who may read local files, by their POSIX permissions, and takes access to other files away."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ _ACL = "system.posix_acl_access"
 
 
 def denied_by(sources: Iterable[str], folder: str) -> int:
-    """The permission bits that a copy in `folder` must not have, so that only readers of all these files can read it.
+    """Return the permission bits that a copy in `folder` must lack, so that only readers of all sources can read it.
 
     A folder on the way to a source counts too, unless the copy lies behind it as well.
     """
@@ -55,7 +55,7 @@ def _has_access_list(path: str) -> bool:
 
 
 def deny(paths: Iterable[str], bits: int) -> None:
-    """Clear these permission bits. What is absent, or somebody else's, stays as it is."""
+    """Clear these permission bits on each path. A file that is absent, or somebody else's, stays as it is."""
     for path in paths:
         with contextlib.suppress(FileNotFoundError, PermissionError):
             mode = stat.S_IMODE(os.stat(path).st_mode)

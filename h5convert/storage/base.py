@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 
 class Stamp(NamedTuple):
-    """What changes when a file does."""
+    """The size, time and version of a file. If the file changes, its stamp does."""
 
     size: int
     modified: int  # nanoseconds since 1970
@@ -32,7 +32,7 @@ class Stamp(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One member of a folder."""
+    """A file or a folder that lies directly in some folder."""
 
     name: str
     is_folder: bool
@@ -50,7 +50,7 @@ class OpenFile(ABC):
 
     @abstractmethod
     def read(self, offset: int, size: int) -> bytes:
-        """Exactly `size` bytes, or EOFError."""
+        """Return exactly `size` bytes from an offset, or raise EOFError."""
 
     @abstractmethod
     def read_into(self, offset: int, target: memoryview) -> None:
@@ -63,10 +63,10 @@ class OpenFile(ABC):
 
     @abstractmethod
     def will_need(self, offset: int, size: int) -> None:
-        """A hint that this range is about to be read."""
+        """Announce that this range is about to be read, so that it can be fetched ahead."""
 
     def view(self, offset: int, size: int) -> memoryview:
-        """Like `read`. A back end that can spare the copy overrides it."""
+        """Return the same bytes as `read`, without a copy where the back end can spare one."""
         return memoryview(self.read(offset, size))
 
 
@@ -84,7 +84,7 @@ class Lock(ABC):
 
 
 class Storage(ABC):
-    """A place that holds files. Instances can be pickled."""
+    """A place that holds files: the local file systems, or one bucket. Instances can be pickled."""
 
     is_local: bool
     """Whether locations are paths, which HDF5 can open and the kernel can map."""
@@ -97,27 +97,27 @@ class Storage(ABC):
 
     @abstractmethod
     def stamp(self, location: str) -> Stamp | None:
-        """None if there is nothing at this location."""
+        """Return the stamp of a file, or None if there is nothing at this location."""
 
     @abstractmethod
     def is_folder(self, location: str) -> bool:
-        """In a bucket, a folder is a prefix that has some object below it."""
+        """Return whether this is a folder. In a bucket, that is a prefix with some object below it."""
 
     @abstractmethod
     def children(self, folder: str) -> list[Entry]:
-        """What lies directly in a folder, in no particular order. Empty if there is no such folder."""
+        """List what lies directly in a folder, in no particular order. A folder that does not exist is empty."""
 
     @abstractmethod
     def files_below(self, folder: str) -> dict[str, Stamp]:
-        """Every file at any depth, by its name below the folder, with `/` between the levels."""
+        """Return the stamp of every file at any depth, by its name below the folder, with `/` between the levels."""
 
     @abstractmethod
     def open(self, location: str, expected: Stamp | None = None) -> OpenFile:
-        """Reads never mix two versions. With `expected`, a read of a replaced object raises ESTALE."""
+        """Open a file. Its reads never mix two versions: a read of an object whose stamp has changed raises ESTALE."""
 
     @abstractmethod
     def read(self, location: str) -> bytes:
-        """A whole file."""
+        """Return the content of a whole file."""
 
     @abstractmethod
     def put(self, location: str, data: bytes, durable: bool = True) -> None:
@@ -129,7 +129,7 @@ class Storage(ABC):
 
     @abstractmethod
     def move(self, origin: str, target: str) -> None:
-        """Replace `target` in one step. After a crash `origin` may still be there as well."""
+        """Rename a file, replacing `target` in one step. After a crash, `origin` may still be there as well."""
 
     @abstractmethod
     def copy(self, origin: str, target: str) -> None:
@@ -141,11 +141,11 @@ class Storage(ABC):
 
     @abstractmethod
     def try_lock(self, location: str) -> Lock | None:
-        """Take the lock of this name, or give None if a living process has it."""
+        """Take the lock of this name, or return None if a living process has it."""
 
     @abstractmethod
     def temporary_folder(self, folder: str) -> str:
-        """The local folder in which to write files that will be moved into `folder`."""
+        """Return the local folder in which to write files that will be moved into `folder`."""
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Call a function that makes a request for each item, side by side where each would wait for a reply."""
@@ -169,20 +169,20 @@ class Storage(ABC):
         return name
 
     def get_ready(self) -> None:
-        """A hint that requests are about to come. It returns at once."""
+        """Start preparing for requests that are about to come. This returns at once."""
 
     # The rest concerns real folders and times. A store of objects has neither, and keeps these defaults.
 
     def is_file(self, location: str) -> bool:
-        """Whether this is a regular file, rather than a folder or a device."""
+        """Return whether this is a regular file, rather than a folder or a device."""
         return self.stamp(location) is not None
 
     def is_taken(self, location: str) -> bool:
-        """Whether anything has this name, be it a dangling symbolic link."""
+        """Return whether anything has this name, even a dangling symbolic link."""
         return self.stamp(location) is not None
 
     def make_folder(self, folder: str) -> None:
-        """Create it, and those above it."""
+        """Create a folder, and the folders above it."""
 
     def remove_if_empty(self, folder: str) -> None:
         """Remove a folder, unless a file lies in it at any depth."""
@@ -191,16 +191,16 @@ class Storage(ABC):
         """Make the names in a folder durable."""
 
     def touch(self, location: str, time_ns: int | None = None) -> None:
-        """Set the time of modification, by default to now."""
+        """Set a file's time of modification, by default to now."""
 
     def free_space(self, folder: str) -> int | None:
-        """The bytes that can still be written there, or None if there is no known limit."""
+        """Return how many bytes can still be written to a folder, or None if there is no known limit."""
         return None
 
 
 @contextlib.contextmanager
 def thread_pool(threads: int) -> Iterator["Executor"]:
-    """After an error or Ctrl-C, it starts nothing more."""
+    """Provide a pool of threads that starts no further call after an error or Ctrl-C."""
     from concurrent.futures import ThreadPoolExecutor  # a run with nothing to do starts sooner without it
 
     pool = ThreadPoolExecutor(threads)

@@ -65,7 +65,7 @@ class Descriptor(OpenFile):
 
 
 class FileLock(Lock):
-    """An open, locked file. The kernel ends the lock when its process does."""
+    """A lock on an open local file. The kernel ends it when its process ends."""
 
     def __init__(self, fd: int, enforced: bool) -> None:
         self._fd = fd
@@ -85,7 +85,7 @@ _held_locks: set[FileLock] = set()
 
 
 def _release_inherited_locks() -> None:
-    """A forked child would keep a lock alive after its parent's death."""
+    """Close the lock files in a forked child, which would otherwise keep a lock alive after its parent's death."""
     for lock in list(_held_locks):
         lock.release()
 
@@ -95,7 +95,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _lock_exclusively(fd: int) -> bool:
-    """False if someone else has the lock. Raises OSError where locks are switched off."""
+    """Lock an open file, or return False if someone else has the lock. Raises OSError where locks are off."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -113,6 +113,8 @@ def _lock_exclusively(fd: int) -> bool:
 
 
 class LocalStorage(Storage):
+    """The local and mounted file systems."""
+
     is_local = True
     can_map = True
     checks_each_read = False
@@ -238,7 +240,7 @@ class LocalStorage(Storage):
         os.utime(location)
 
     def link_symbolically(self, link: str, target: str) -> None:
-        """Nothing happens if the link exists."""
+        """Create a symbolic link, unless that name is taken."""
         with contextlib.suppress(FileExistsError):
             os.symlink(target, link)
 

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from h5convert.limits import LIMITS
 from h5convert.storage.local import Descriptor
@@ -25,7 +25,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/PID/stat
 
 
 def disk_reads() -> int:
-    """About how many pages this thread has read from storage rather than from the page cache."""
+    """Return about how many pages this thread has read from a disk rather than from the page cache."""
     if resource is None:
         return 0
     usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
@@ -33,7 +33,7 @@ def disk_reads() -> int:
 
 
 def fits_in_page_cache(size: int) -> bool:
-    """Whether the page cache can surely hold this much, even in a container."""
+    """Return whether the page cache can surely hold this many bytes, even in a container."""
     if not hasattr(os, "sysconf"):
         return size == 0
     memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
@@ -41,7 +41,7 @@ def fits_in_page_cache(size: int) -> bool:
 
 
 def storage_reads(pids: Iterable[int]) -> int | None:
-    """The bytes that these processes have read from storage, where the system tells."""
+    """Return how many bytes these processes have read from disks, or None if the system does not tell."""
     try:
         lines = [line for pid in pids for line in Path(f"/proc/{pid}/io").read_text().splitlines()]
     except OSError:
@@ -50,7 +50,7 @@ def storage_reads(pids: Iterable[int]) -> int | None:
 
 
 def descriptor_budget() -> int:
-    """How many files one part of the program may keep open: a quarter of what the process may."""
+    """Return how many files one part of the program may keep open: a quarter of the process's limit."""
     limit = 512 if resource is None else resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if limit < 0:  # unlimited
         return LIMITS.descriptors
@@ -58,7 +58,7 @@ def descriptor_budget() -> int:
 
 
 def has_spare_descriptors() -> bool:
-    """Whether this process is some way from its limit of open files."""
+    """Return whether this process can still open a fair number of files."""
     opened = []
     try:
         for _ in range(max(_FEWEST_DESCRIPTORS, descriptor_budget() // 8)):
@@ -69,7 +69,7 @@ def has_spare_descriptors() -> bool:
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The CPUs that this process may really use: its affinity, capped by any cgroup quota above it."""
+    """Return how many CPUs this process may really use: its affinity, capped by the quota of any cgroup above it."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _groups_above(membership):
         version_1 = cgroups / "cpu" / group
@@ -88,7 +88,7 @@ def _groups_above(membership: Path) -> set[Path]:
 
 
 def _capped(cpus: int, files: list[Path]) -> int:
-    """`cpus`, or fewer if these files together hold a quota and its period."""
+    """Return `cpus`, or fewer if these cgroup files together hold a smaller quota and its period."""
     try:
         quota, period = map(int, " ".join(file.read_text() for file in files).split())
     except (OSError, ValueError):  # no such group, or a quota of "max"
@@ -97,7 +97,7 @@ def _capped(cpus: int, files: list[Path]) -> int:
 
 
 class ProcessName(NamedTuple):
-    """Tells a process from every other, on any machine and at any time."""
+    """Identifies a process among all others, on any machine and at any time."""
 
     machine: str  # this boot and this container; empty where the system does not tell
     pid: int
@@ -117,7 +117,7 @@ def _status(pid: int | str) -> _Status:
 
 
 def boot_id() -> str:
-    """Differs after each start of the machine. Empty where the system does not tell."""
+    """Return a text that differs after each start of the machine. It is empty where the system does not tell."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -133,7 +133,7 @@ def this_process() -> ProcessName:
 
 
 def has_ended(process: ProcessName) -> bool:
-    """True only if it ran on this machine, and surely runs no more."""
+    """Return True only if a process ran on this machine, and surely runs no more."""
     if not process.machine or process.machine != this_process().machine or not isinstance(process.pid, int):
         return False
     try:
@@ -146,7 +146,7 @@ def has_ended(process: ProcessName) -> bool:
 
 
 def was_forked() -> bool:
-    """Whether this process is a copy of another, rather than a freshly started program. If in doubt, yes."""
+    """Return whether this process is a fork of another, rather than a freshly started program. In doubt, True."""
     try:
         return bool(_status("self").flags & _FORKED_WITHOUT_EXEC)
     except OSError:
@@ -164,7 +164,7 @@ def user_cache_folder() -> str:
 
 
 def private_folder(parent: str) -> str:
-    """This user's own folder within one that others may share. It is made if need be."""
+    """Return this user's own folder inside one that others may share, and create it if need be."""
     user = os.getuid() if hasattr(os, "getuid") else 0  # Windows reports 0 as every file's owner
     path = os.path.join(parent, f"h5convert-{user}")
     os.makedirs(path, mode=0o700, exist_ok=True)
@@ -174,12 +174,19 @@ def private_folder(parent: str) -> str:
 
 
 def private_memory(pids: Iterable[int]) -> int | None:
-    """Anonymous memory in bytes, with pages that several processes share counted once. None if the system won't tell.
+    """Return the anonymous memory of these processes in bytes, or None if the system does not tell.
 
-    Mapped shards are page cache, and do not count.
+    Pages that several of them share count once. Mapped shards are page cache, and do not count.
     """
     try:
         reports = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
     except OSError:
         return None
     return sum(int(kibibytes) << 10 for report in reports for kibibytes in re.findall(r"Pss_Anon:\s*(\d+)", report))
+
+
+def discard_output(stream: TextIO) -> None:
+    """Send all that is still written to this stream nowhere, the flush at exit included."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, stream.fileno())
+    os.close(nowhere)

@@ -1,16 +1,18 @@
-"""Memory maps of many local files, side by side in one range of addresses.
+"""Memory maps: many local files side by side in one range of addresses, and memory that is shared with a child.
 
-They are made through libc, because Python's own maps cannot be placed, and each of those holds a descriptor.
+Files are mapped through libc, because Python's own maps cannot be placed, and each of those holds a descriptor.
 """
 
 import ctypes
 import functools
 import mmap
 import os
+import tempfile
 import weakref
 from collections.abc import Callable
+from multiprocessing import reduction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +40,7 @@ _reserved_maps: dict[int, int] = {}  # by the id of each living region
 
 
 class FileState(NamedTuple):
-    """Tells a file from one that has taken its name."""
+    """What tells a mapped file from another that has taken its name."""
 
     device: int
     inode: int
@@ -54,7 +56,7 @@ class Region:
         self.memory = np.frombuffer(reservation, np.uint8)
 
     def map(self, offset: int, file: OpenFile, size: int) -> FileState | None:
-        """Show a file at this offset, a multiple of the page size. None if the file cannot be mapped."""
+        """Map a file at this offset, which is a multiple of the page size. Return None if it cannot be mapped."""
         if not isinstance(file, Descriptor):
             return None
         # A fixed map that fails may leave a hole in the region, so first try where that does no harm.
@@ -69,13 +71,13 @@ class Region:
         return _state(os.fstat(file.fd))
 
     def will_need(self, offset: int, size: int) -> None:
-        """A hint that these bytes are about to be read."""
+        """Tell the kernel that these bytes are about to be read."""
         into_page = offset % PAGE_BYTES
         self._reservation.madvise(mmap.MADV_WILLNEED, offset - into_page, size + into_page)
 
 
 def reserve(size: int, maps: int) -> Region | None:
-    """A region with room for this many files. None where the system has no maps, or none to spare."""
+    """Reserve addresses for this many files. Return None where the system has no maps, or none to spare."""
     if not hasattr(mmap, "MAP_SHARED") or _addresses_are_limited():
         return None
     if size > MOST_ADDRESSES or sum(_reserved_maps.copy().values()) + maps > LIMITS.maps:
@@ -90,7 +92,7 @@ def reserve(size: int, maps: int) -> Region | None:
 
 
 def _addresses_are_limited() -> bool:
-    """Under `ulimit -v`, whatever we reserved would be missing from the program's own allocations."""
+    """Return whether `ulimit -v` is set. Then addresses that we reserved would be missing for the program itself."""
     return resource is not None and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
@@ -112,7 +114,7 @@ def _state(status: os.stat_result) -> FileState:
 
 @functools.cache
 def keeps_deleted_files(device: int) -> bool:
-    """Whether a map surely stays whole when its file is deleted or replaced, as it does on a local disk."""
+    """Return whether a map on this device surely stays readable when its file is deleted, as on a local disk."""
     try:
         mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
     except OSError:
@@ -138,3 +140,42 @@ def _libc() -> _Libc:
     library.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
     library.munmap.argtypes = [address, size]
     return _Libc(library.mmap, library.munmap)
+
+
+class SharedMemory:
+    """Memory that can grow, and that a child process gets by a fork or among its arguments.
+
+    It has no name, so it needs no /dev/shm, and a kill leaves nothing behind.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._view = memoryview(b"")
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+    @staticmethod
+    def create() -> "SharedMemory":
+        if hasattr(os, "memfd_create"):
+            try:
+                return SharedMemory(os.memfd_create("h5convert-batches"))
+            except OSError:
+                pass  # an old kernel or a sandbox
+        with tempfile.TemporaryFile() as file:
+            return SharedMemory(os.dup(file.fileno()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (reduction.DupFd(self._descriptor),)
+
+    def view(self, size: int) -> memoryview:
+        """Return at least the first `size` bytes, growing the memory if need be. Earlier views stay valid."""
+        if size > len(self._view):
+            length = os.fstat(self._descriptor).st_size
+            if length < size:
+                length = 2 * size  # pages cost nothing until they are touched
+                os.ftruncate(self._descriptor, length)
+            self._view = memoryview(mmap.mmap(self._descriptor, length))
+        return self._view
+
+
+def _inherit(duplicate: Any) -> SharedMemory:
+    return SharedMemory(duplicate.detach())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Member(NamedTuple):
-    """One name in a folder."""
+    """A file or a folder in a local folder."""
 
     path: str
     name: str
@@ -15,10 +15,10 @@ class Member(NamedTuple):
 
 
 def absolute(path: str, start: str | None = None) -> str:
-    """A tidy absolute path to the same file. A relative one begins at `start`, or at the working directory.
+    """Return a tidy absolute path to the same file. A relative path begins at `start`, or at the working directory.
 
-    `os.path.abspath` takes `link/..` for the folder that holds the link, where the system goes to the parent of
-    its target. So a link is resolved here if `..` follows it, and otherwise keeps its name.
+    `os.path.abspath` takes `link/..` for the folder that holds the link, where the system goes to the parent of its
+    target. So a link is resolved here if `..` follows it, and otherwise keeps its name.
     """
     if not os.path.isabs(path):
         path = os.path.join(start or os.getcwd(), path)
@@ -35,7 +35,7 @@ def absolute(path: str, start: str | None = None) -> str:
 
 
 def relative(path: str, start: str) -> str:
-    """`path` as seen from `start`. On another drive of Windows it stays absolute."""
+    """Return `path` relative to `start`. On another drive of Windows it stays absolute."""
     try:
         return os.path.relpath(path, start)
     except ValueError:
@@ -43,7 +43,7 @@ def relative(path: str, start: str) -> str:
 
 
 def nearest_folder(path: str) -> str:
-    """The existing folder that changes first when an absent file appears."""
+    """Return the closest existing folder above an absent file, whose time changes when the file appears."""
     folder = os.path.dirname(os.path.realpath(path))
     while not os.path.isdir(folder) and folder != os.path.dirname(folder):
         folder = os.path.dirname(folder)
@@ -51,7 +51,7 @@ def nearest_folder(path: str) -> str:
 
 
 def members(folder: str) -> list[Member]:
-    """Raises OSError if the folder cannot be listed."""
+    """List a folder, or raise OSError."""
     with os.scandir(folder) as entries:
         return [Member(entry.path, entry.name, _is_folder(entry), entry.is_symlink()) for entry in entries]
 
@@ -64,12 +64,12 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def expand(pattern: str, start: str | None = None) -> list[str]:
-    """The absolute paths that a glob matches, in no particular order. `**` stands for any number of levels."""
+    """Return the absolute paths that a glob matches, in no particular order. `**` stands for any number of levels."""
     return [absolute(match, start) for match in glob.glob(pattern, root_dir=start, recursive=True)]
 
 
 def from_working_folder(argument: str, start: str) -> str:
-    """A path or a glob that begins at `start`, as it would be typed in the working directory."""
+    """Rewrite a path or a glob that is relative to `start`, so that it means the same in the working directory."""
     argument = os.path.expanduser(argument)
     if start == os.getcwd():
         return argument
@@ -78,5 +78,5 @@ def from_working_folder(argument: str, start: str) -> str:
 
 
 def resolved(location: str) -> str:
-    """The same for every path that leads to one file. A URL stays as it is."""
+    """Return a path with all symbolic links resolved, so that it is the same for every way to one file. A URL stays."""
     return location.rstrip("/") if "://" in location else os.path.realpath(location)

@@ -35,7 +35,10 @@ class _Fetch:
 
 
 class _Fetches:
-    """The requests of this process. What was asked for longest ago goes first."""
+    """The pages that this process has requested from buckets.
+
+    When they take too much memory, the oldest are dropped.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -45,7 +48,10 @@ class _Fetches:
         self._count = 0
 
     def add(self, request: _Fetch) -> None:
-        """A reader that already has a request still gets its bytes after that has been forgotten."""
+        """Remember a request, and forget the oldest ones.
+
+        A reader that already holds one of those still gets its bytes.
+        """
         self.requests[request] = None
         self.by_object.setdefault(request.key, {}).update(dict.fromkeys(request.pages, request))
         self._count += len(request.pages)
@@ -62,13 +68,13 @@ class _Fetches:
 
 @functools.cache
 def _fetches_of(process: int) -> _Fetches:
-    """Threads, and requests that are under way, do not survive a fork."""
+    """Return the requests of a process. Each has its own, because threads do not survive a fork."""
     return _Fetches()
 
 
 @dataclass
 class _Streak:
-    """Reads that have followed one another."""
+    """A series of reads that have followed one another in a file."""
 
     first: int  # page
     fetched: int  # the page after the last that was asked for ahead of them
@@ -93,7 +99,7 @@ class RemoteFile(OpenFile):
         self._request([self._pages(offset, size)])
 
     def will_need_all(self, extents: Iterable[tuple[int, int]]) -> None:
-        """Start fetching these offsets and sizes, with neighbours joined. Whatever is outside the file is left out."""
+        """Start fetching these offsets and sizes, with neighbours joined. What lies outside the file is left out."""
         self._request([self._pages(offset, size) for offset, size in sorted(extents)])
 
     def read(self, offset: int, size: int) -> bytes:
@@ -132,7 +138,7 @@ class RemoteFile(OpenFile):
                 target[first - offset : last - offset] = data[first - origin : last - origin]
 
     def _read_ahead(self, pages: range, size: int, is_miss: bool) -> None:
-        """After a read of these pages. If it goes on from an earlier one, keep some way ahead of it."""
+        """Note a read of these pages. If it continues an earlier read, fetch some way ahead of it."""
         if self.expected is not None:
             self.expected = max(0, self.expected - size)
         if not pages or pages[-1] in self._streaks:
@@ -156,7 +162,7 @@ class RemoteFile(OpenFile):
             self.will_need(start * LIMITS.remote_page_bytes, (stop - start) * LIMITS.remote_page_bytes)
 
     def _request(self, runs: Iterable[range]) -> list[_Fetch]:
-        """Start fetching what is missing of these ascending runs of pages. Gives all the requests that cover them."""
+        """Start fetching the missing pages of these ascending runs, and return all the requests that cover them."""
         pages = _fetches_of(os.getpid())
         with pages.lock:
             held = pages.by_object.get(self._key, {})

@@ -24,7 +24,7 @@ _copies: ContextVar[Mapping[tuple[str, Stamp], str]] = ContextVar("copies", defa
 
 
 class Download(NamedTuple):
-    """A part of an object, and the path of its copy."""
+    """One part of an object to be downloaded, and the path of the local copy that it goes into."""
 
     location: str
     stamp: Stamp
@@ -33,12 +33,12 @@ class Download(NamedTuple):
 
 
 def copy_of(location: str, stamp: Stamp) -> str:
-    """Its path, or nothing."""
+    """Return the path of the spool's copy of an object, or an empty text if there is none."""
     return _copies.get().get((location, stamp), "")
 
 
 def fitting(stamps: Mapping[str, Stamp], size: int) -> dict[str, Stamp]:
-    """Those of these objects for which there is room: in `size`, and in half of the temporary folder's free space."""
+    """Choose objects that together fit in `size` bytes, and in half of the temporary folder's free space."""
     room = min(size, shutil.disk_usage(temporary_folder()).free // 2) if stamps else 0
     chosen = {}
     for location, stamp in stamps.items():
@@ -50,7 +50,10 @@ def fitting(stamps: Mapping[str, Stamp], size: int) -> dict[str, Stamp]:
 
 @contextlib.contextmanager
 def spooling(stamps: Mapping[str, Stamp], out: str) -> Iterator[list[Download]]:
-    """Before workers are forked. Gives the downloads, which must be done before any of these objects is read."""
+    """Set up a spool for these objects, and remove it on leaving. Enter this before workers are forked.
+
+    It provides the list of downloads, which must be done before any of these objects is read.
+    """
     if not stamps:
         yield []
         return
@@ -72,7 +75,7 @@ def spooling(stamps: Mapping[str, Stamp], out: str) -> Iterator[list[Download]]:
 
 
 def download(memory: int, parts: Sequence[Download]) -> None:
-    """Side by side, as far as `memory` allows."""
+    """Download parts of objects into their copies, as many at a time as `memory` allows."""
 
     def fetch(part: Download) -> None:
         size = min(LIMITS.download_bytes, part.stamp.size - part.offset)

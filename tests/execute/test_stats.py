@@ -10,7 +10,7 @@ import scipy.sparse
 from support import write
 
 from h5convert import H5ConvertError, ShardDataset, convert
-from h5convert.common import moments
+from h5convert.common import statistics as moments
 from h5convert.events import Listener, Silent
 
 

@@ -40,11 +40,11 @@ HOMES = {
     "tqdm": ("cli/",),
     "distributed": ("execute/cluster.py",),
     "obstore": ("storage/objects/",),
-    "botocore": ("storage/objects/aws.py",),
+    "botocore": ("storage/objects/settings.py",),
     **dict.fromkeys(["xarray", "cftime"], ("model/clocks.py",)),
     "matplotlib": ("commands/show/",),
     # Only between our own processes and into a hash, never for what a file holds.
-    "pickle": ("reader/loader/", "storage/objects/helper.py", "model/state.py"),
+    "pickle": ("reader/workers.py", "reader/transport.py", "storage/objects/helper.py", "model/state.py"),
     **dict.fromkeys(["shutil", "tempfile", "mmap", "fcntl"], ("storage/",)),
 }
 FILE_CALL = re.compile(

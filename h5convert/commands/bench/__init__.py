@@ -21,7 +21,7 @@ from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.reader.loader import ShardLoader
 from h5convert.reader.streaming import power_of_two_within
 from h5convert.reader.torch.sampler import ShardSampler
-from h5convert.storage.checksums import digest_file
+from h5convert.storage.content import digest_file
 from h5convert.storage.machine import fits_in_page_cache, usable_cpus
 
 SHARED_MEMORY = "/dev/shm"

@@ -6,7 +6,7 @@ import numpy as np
 
 from h5convert.commands.show.labels import Names
 from h5convert.common.memory import Array
-from h5convert.common.moments import Accumulator
+from h5convert.common.statistics import Accumulator
 from h5convert.common.words import format_size, some
 from h5convert.format import images
 

@@ -14,7 +14,7 @@ from h5convert.limits import LIMITS
 from h5convert.output.record import load_record
 from h5convert.output.workspace import Workspace
 from h5convert.reader.store import Store
-from h5convert.storage.checksums import digest_file
+from h5convert.storage.content import digest_file
 
 
 class _Expected(NamedTuple):

@@ -17,9 +17,9 @@ UNCOMPRESSED = "none"
 
 
 class Codec(NamedTuple):
-    """Threads may call both functions at once. Encoded chunks carry a checksum, so damage cannot read as a value.
+    """The functions of a codec, which threads may call at once. Each encoded chunk carries a checksum.
 
-    `decode` fills a vector of bytes from each chunk, and raises ValueError on damage. It gets many at once so that it
+    `decode` fills one buffer from each chunk, and raises ValueError on damage. It gets many chunks at once, so that it
     can do each step for all: threads that take turns at the GIL several times for each chunk are no faster than one.
     """
 
@@ -29,7 +29,7 @@ class Codec(NamedTuple):
 
 
 class CodecEntry(NamedTuple):
-    """What is known of a codec before its module is loaded."""
+    """The levels and limits of a codec, which are known without loading its module."""
 
     module: str
     levels: range
@@ -51,7 +51,7 @@ IMAGE_CODECS = {  # for a field of pixels, in any format. format/images.py has t
 
 @functools.cache
 def codec(spelled: str, itemsize: int) -> Codec:
-    """The codec for `NAME:LEVEL` or `none`, and values of `itemsize` bytes."""
+    """Return the codec that `NAME:LEVEL` or `none` stands for, set up for values of `itemsize` bytes."""
     if spelled == UNCOMPRESSED:
         return Codec(lambda data: data, copy_chunks, [])
     name, _, level = spelled.partition(":")
@@ -61,5 +61,6 @@ def codec(spelled: str, itemsize: int) -> Codec:
 
 
 def copy_chunks(chunks: "Sequence[Array]", outs: "Sequence[Array]") -> None:
+    """Decode chunks that have no codec, by copying them."""
     for chunk, out in zip(chunks, outs, strict=True):
         out.data[:] = chunk.data

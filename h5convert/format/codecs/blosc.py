@@ -18,7 +18,7 @@ blosc.get_mutex = lambda: None
 
 
 def decode_frames(frames: Sequence[Array], outs: Sequence[Array]) -> None:
-    """Raises ValueError."""
+    """Fill one buffer from each Blosc frame, or raise ValueError."""
     for frame, out in zip(frames, outs, strict=True):  # the library trusts the sizes that a frame states
         if len(frame) < _HEADER.size or _HEADER.unpack_from(frame.data) != (len(out), len(frame)):
             raise ValueError("the frame states a wrong size")

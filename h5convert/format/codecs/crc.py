@@ -10,7 +10,7 @@ CRC_BYTES = 4
 
 
 def extend_crc(crc: int, data: bytes) -> int:
-    """The CRC of some bytes and then `data`, given the CRC of those bytes. That of no bytes is 0."""
+    """Continue a CRC over more data. The CRC of no bytes is 0."""
     return int(google_crc32c.extend(crc, data))
 
 
@@ -23,7 +23,7 @@ def with_crc(data: bytes) -> bytes:
 
 
 def without_crcs(chunks: Sequence[Array]) -> list[Array]:
-    """Raises ValueError unless each has the right CRC."""
+    """Return chunks without their trailing CRCs, or raise ValueError if one of those is wrong."""
     bodies = [chunk[:-CRC_BYTES] for chunk in chunks]
     stated = [int.from_bytes(chunk[-CRC_BYTES:].data, "little") for chunk in chunks]
     if list(map(google_crc32c.value, bodies)) != stated:

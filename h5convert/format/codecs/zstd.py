@@ -12,7 +12,7 @@ _UNSTATED = -1  # a frame's size, if a streaming writer made it
 
 
 class _Contexts(threading.local):
-    """A context is costly to make and must not be shared, so each thread keeps its own."""
+    """The zstd contexts of one thread. They are costly to make, and must not be shared."""
 
     def __init__(self, level: int) -> None:
         self.compressor = zstandard.ZstdCompressor(level=level, write_checksum=True)

@@ -266,7 +266,7 @@ def same_bits(stored: Array, expected: Array) -> bool:
 
 
 class PaddedBatches(NamedTuple):
-    """Room for some rows, in one buffer that holds the padding already."""
+    """Room for some batches of ragged rows, in one buffer that is filled with the padding already."""
 
     batches: list[tuple[Array, Indices]]  # each an array, and the shapes of its rows
     flat: Array
@@ -274,7 +274,7 @@ class PaddedBatches(NamedTuple):
     keeps_runs: bool  # whether only the first axis is padded, so that each row's values stay together
 
     def rows(self) -> list[Array]:
-        """For each row, the view that its values go into."""
+        """Return for each row the view of its batch that its values go into."""
         return [
             room[tuple(map(slice, shape))]
             for batch, shapes in self.batches
@@ -285,6 +285,7 @@ class PaddedBatches(NamedTuple):
 def padded_batches(
     shapes: Indices, batch_size: int, value: Any, dtype: np.dtype[Any], allocate: Allocator
 ) -> PaddedBatches:
+    """Allocate padded batches for rows of these shapes. Each batch is as large as its largest row on each axis."""
     firsts = np.arange(0, len(shapes), batch_size)
     counts = np.diff(firsts, append=len(shapes))
     rooms = np.maximum.reduceat(shapes, firsts) if len(shapes) else shapes
@@ -302,7 +303,7 @@ def padded_batches(
 
 
 def _fill(flat: Array, value: Any) -> None:
-    """As bytes if that can be, which takes a quarter of the time."""
+    """Fill a flat array with a value; as bytes if that is possible, which takes a quarter of the time."""
     item = np.array(value, flat.dtype).tobytes()
     if len(set(item)) == 1:
         as_uint8(flat).fill(item[0])

@@ -22,11 +22,11 @@ from h5convert.format.shards import ArraySpec
 from h5convert.limits import LIMITS
 
 Slab = tuple[slice, ...]
-"""A box of an array whose tiles follow one another."""
+"""A box of an array that consists of whole tiles which follow one another."""
 
 
 class LargeRow(NamedTuple):
-    """Stands for an array that is read a slab at a time, since memory may not hold it."""
+    """Stands in for an array that is read one slab at a time, because memory may not hold all of it."""
 
     shape: tuple[int, ...]
     read: Callable[[Slab], Array]
@@ -34,12 +34,12 @@ class LargeRow(NamedTuple):
 
 
 def grid_of(shape: Sequence[int], tile: Sequence[int]) -> tuple[int, ...]:
-    """The number of tiles along each axis."""
+    """Return the number of tiles along each axis."""
     return tuple(map(ceil_divide, shape, tile))
 
 
 def slabs(shape: Sequence[int], tile: Sequence[int], most_values: int) -> Iterator[Slab]:
-    """An array in the order of its tiles, as slabs of at most this size, or of one tile."""
+    """Cut an array into slabs of at most `most_values` values or of one tile, in the order of its tiles."""
     if not all(shape):
         return
     room = max(1, most_values // math.prod(tile))  # in tiles
@@ -55,7 +55,7 @@ def slabs(shape: Sequence[int], tile: Sequence[int], most_values: int) -> Iterat
 
 
 def in_slabs(row: Array | LargeRow, tile: Sequence[int], itemsize: int) -> Iterator[tuple[Slab, Array]]:
-    """The values of a row, in parts that memory holds."""
+    """Yield each slab of a row with its values. A row that is in memory is one slab."""
     if isinstance(row, LargeRow):
         yield from ((slab, row.read(slab)) for slab in slabs(row.shape, tile, row.slab_bytes // itemsize))
     else:
@@ -152,7 +152,7 @@ class Tiled(Indexed):
 
 
 def _cut(array: Array, tile: Sequence[int]) -> Iterator[Array]:
-    """Its tiles in order, some at a time along a new first axis."""
+    """Yield the tiles of an array in order, some at a time along a new first axis."""
     rank = len(tile)
     for slab in slabs(array.shape, tile, LIMITS.block_bytes // array.itemsize):
         values = array[slab]

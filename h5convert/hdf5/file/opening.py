@@ -15,8 +15,8 @@ from h5convert.errors import BadSource
 from h5convert.hdf5.file import remote
 from h5convert.storage import spool
 from h5convert.storage.base import OpenFile, Stamp
+from h5convert.storage.content import has_signature
 from h5convert.storage.ranges import RemoteFile
-from h5convert.storage.signature import has_signature
 
 HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, NotImplementedError, OverflowError)
 """h5py maps a failure of the library to any of these."""

@@ -13,8 +13,8 @@ from h5convert.hdf5.find.pairing import partners_by_key
 from h5convert.hdf5.find.search import Search, located, url_beside
 from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.storage.base import Stamp
+from h5convert.storage.content import is_source
 from h5convert.storage.paths import resolved
-from h5convert.storage.signature import is_source
 
 __all__ = ["Found", "discover", "is_source"]
 

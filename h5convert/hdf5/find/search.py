@@ -12,7 +12,7 @@ from h5convert.format.names import WORK
 from h5convert.model import globs
 from h5convert.storage import paths
 from h5convert.storage.base import Stamp
-from h5convert.storage.signature import has_suffix, is_source
+from h5convert.storage.content import has_suffix, is_source
 
 
 def located(argument: str, start: str | None) -> str:

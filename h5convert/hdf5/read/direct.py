@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert import storage
+from h5convert.cli.render import Data
 from h5convert.common.memory import Array, Buffers, Lru
-from h5convert.format.filters import Data, Doubtful, decode
+from h5convert.format.filters import Doubtful, decode
 from h5convert.format.shards import ParallelMap
 from h5convert.hdf5.file.chunk_index import index_of
 from h5convert.hdf5.file.opening import HDF5_ERRORS

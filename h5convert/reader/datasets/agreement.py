@@ -1,4 +1,4 @@
-"""Whether datasets may be joined: their fields must fit, and their numbers must mean the same."""
+"""Checks whether datasets may be concatenated: their fields must fit, and their numbers must mean the same."""
 
 import functools
 import math
@@ -25,7 +25,7 @@ from h5convert.reader.side_arrays import LazyArray
 from h5convert.reader.store import Store
 from h5convert.reader.views import View, read_batch
 
-Enum = dict[str, int]
+ValueNames = dict[str, int]
 
 _MOST_NAMES = 1 << 20  # a longer side array is data, and no list of names or coordinates
 _PROBED = 64  # samples that show whether a transform changes a field
@@ -33,7 +33,7 @@ _REMEDY = "Convert the sources into one output, or give the datasets transforms 
 
 
 def common_fields(parts: Sequence[View], ignored: str | None) -> dict[str, Field]:
-    """The fields in which all parts agree, in a type that holds the values of each."""
+    """Return the fields that all parts have in compatible types, each in a type that holds the values of all."""
     by_part = [part.fields for part in parts]
     common = {}
     for name in by_part[0]:
@@ -45,7 +45,7 @@ def common_fields(parts: Sequence[View], ignored: str | None) -> dict[str, Field
 
 
 def unified(fields: Sequence[Field]) -> Field | None:
-    """One type for all of these, if no value changes in it."""
+    """Return one type that holds the values of all these fields unchanged, or None if there is none."""
     dtype = _lossless_dtype([field.dtype for field in fields])
     if dtype is None or len({len(field.shape) for field in fields}) > 1:
         return None
@@ -72,7 +72,7 @@ def _lossless_dtype(dtypes: list[np.dtype[Any]]) -> np.dtype[Any] | None:
 
 
 def misfit(parts: Sequence[BatchDataset], common: dict[str, Field], ignored: str | None) -> str | None:
-    """Why the stored samples of these parts cannot share a batch, if they cannot."""
+    """Return the reason why the stored samples of these parts cannot share a batch, or None if they can."""
     by_part = [part.fields for part in parts]
     for number, fields in enumerate(by_part):
         for name in fields:
@@ -112,8 +112,11 @@ def _where(part: BatchDataset) -> str:
     return some([store.path for store in view_of(part).stores], 2)
 
 
-def common_enums(parts: Sequence[BatchDataset], names: Sequence[str], accept: Collection[str]) -> dict[str, Enum]:
-    """The names of each field's values over all parts. Two numberings are refused, unless a transform renumbers."""
+def common_enums(parts: Sequence[BatchDataset], names: Sequence[str], accept: Collection[str]) -> dict[str, ValueNames]:
+    """Merge the names of each field's values over all parts.
+
+    Two numberings are refused, unless a transform renumbers.
+    """
     enums = {}
     for name in names:
         named = [part for part in parts if name in part.enums]
@@ -134,7 +137,7 @@ def common_enums(parts: Sequence[BatchDataset], names: Sequence[str], accept: Co
 
 
 def _is_changed(part: BatchDataset, name: str) -> bool:
-    """Whether the transforms of a dataset change or drop a field. To hand it on under another name is no change."""
+    """Return whether a dataset's transforms change or drop a field. Handing it on under another name is no change."""
     if is_plain(part) or not len(part):
         return False
     at = np.unique(np.linspace(0, len(part) - 1, _PROBED).astype(np.int64))
@@ -153,7 +156,7 @@ def _accepting(name: str) -> str:
 
 
 def _clash(parts: Sequence[BatchDataset], name: str) -> str | None:
-    """How two of the parts number a field's values differently, if they do."""
+    """Return a sentence on how two parts number a field's values differently, or None if they agree."""
     values: dict[str, tuple[int, BatchDataset]] = {}
     labels: dict[int, tuple[str, BatchDataset]] = {}
     for part in parts:
@@ -177,7 +180,7 @@ def refuse_other_meanings(stores: Sequence[Store], names: Sequence[str], accept:
 
 
 def _contradictions(first: Store, other: Store, names: Sequence[str]) -> Iterator[tuple[list[str], str]]:
-    """Each with the fields or side arrays that it concerns."""
+    """Yield each way in which two outputs differ in meaning, with the fields or side arrays that it concerns."""
     pair, both = (first, other), f"{first.path} and {other.path}"
     stored = [name for name in names if all(name in store.manifest.fields for store in pair)]
     is_setting = functools.partial(must_agree, of_one_sample=first.manifest.options.get("sample") == "segment")
@@ -214,7 +217,7 @@ def _image_bits(store: Store, name: str) -> int | None:
 
 
 def _small_array(store: Store, name: str) -> Array | None:
-    """A side array, if it is one vector or one value for all segments."""
+    """Read a side array if it is one vector or one value that all segments share, and otherwise return None."""
     array = store.manifest.arrays.get(name)
     if array is None or array.shape is None or len(array.shape) > 1 or math.prod(array.shape) > _MOST_NAMES:
         return None

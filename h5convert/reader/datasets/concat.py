@@ -181,7 +181,7 @@ class Concat(BatchDataset):
 
 
 def added(first: BatchDataset, second: BatchDataset) -> Concat:
-    """`first + second`. A sum of sums is flat, so that `a + b + c` numbers its parts 0, 1 and 2."""
+    """Return `first + second`. A sum of sums is flat, so that `a + b + c` numbers its parts 0, 1 and 2."""
     parts: list[BatchDataset] = []
     for dataset in (first, second):
         if type(dataset) is Concat and dataset.transform is None and dataset._label == LABEL:

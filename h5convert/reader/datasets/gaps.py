@@ -1,4 +1,4 @@
-"""Gaps in time between rows: those that `spacing` describes, and those in any regular field of times."""
+"""Finds the gaps in time at which windows end: those that `spacing` describes, or those in any regular field of times."""
 
 import re
 import warnings
@@ -14,9 +14,9 @@ from h5convert.model.clocks import NANOSECONDS
 from h5convert.reader.datasets.shards import RowsView
 from h5convert.reader.rows import in_blocks
 
-Step = float | np.timedelta64 | timedelta
-Spacing = Mapping[str, Step | tuple[Step, Step]]
-"""By field: the step from one row to the next, or the least and the most."""
+TimeStep = float | np.timedelta64 | timedelta
+Spacing = Mapping[str, TimeStep | tuple[TimeStep, TimeStep]]
+"""For each field, the step from one row to the next, or a pair of the least and the greatest step."""
 
 _PANDAS_UNITS = {
     "date": "days",
@@ -33,7 +33,7 @@ _ROUNDING = 1e-6  # of a step. Times that were stored as floats are off by less
 
 
 def rows_after_gaps(view: RowsView, spacing: Spacing, run_starts: Indices) -> Indices:
-    """The positions that do not follow the one before by the step of every field."""
+    """Return the positions at which some field does not advance from the row before by its step in `spacing`."""
     if not isinstance(spacing, Mapping):
         raise InvalidArgument(f'spacing must be like {{"time": np.timedelta64(6, "h")}}, not {spacing!r}.')
     found = [np.empty(0, np.int64)]
@@ -67,14 +67,14 @@ def rows_after_gaps(view: RowsView, spacing: Spacing, run_starts: Indices) -> In
 
 
 def _slack(bound: float, times: Array) -> float | Array:
-    """How far each step may miss a bound because of rounding."""
+    """Return how far each step between these times may miss a bound because of rounding."""
     if times.dtype.kind == "f":  # the later the time, the coarser
         return np.asarray(np.clip(2 * np.spacing(np.abs(times[1:])), _ROUNDING * abs(bound), _TOLERANCE * abs(bound)))
     return _ROUNDING * abs(bound) if times.dtype.kind in "Mm" else 0.0
 
 
 def _amount(view: RowsView, name: str, step: Any, in_months: bool) -> float:
-    """A step in the terms of `_steps`."""
+    """Convert a step that a user gave into the unit in which `_steps` measures a field."""
     kind = view.field(name).dtype.kind
     unit = _unit_of(view, name)
     is_duration = isinstance(step, np.timedelta64 | timedelta)
@@ -92,13 +92,13 @@ def _amount(view: RowsView, name: str, step: Any, in_months: bool) -> float:
 
 
 def _times_in_blocks(view: RowsView, name: str) -> Iterator[tuple[Indices, Array]]:
-    """All positions but the last, with their values and that of the position after them."""
+    """Yield blocks of positions, with the times at those positions and at the one that follows the last."""
     for at in in_blocks(view.size - 1):
         yield at, np.asarray(view.values(name, np.append(at, at[-1] + 1))).reshape(-1)
 
 
 def _unit_of(view: RowsView, name: str) -> str | None:
-    """Of the steps of a field of times."""
+    """Return the unit of a field of times, such as "seconds", or None if it declares none."""
     if view.field(name).dtype.kind in "Mm":
         return "nanoseconds"
     attrs = view.attrs_of(name)
@@ -109,7 +109,7 @@ def _unit_of(view: RowsView, name: str) -> str | None:
 
 
 def rows_after_usual_gaps(view: RowsView, run_starts: Indices) -> Indices:
-    """The positions, within these runs of rows, at which a regular field of times misses its usual step."""
+    """Return the positions, within these runs of rows, at which a regular field of times misses its usual step."""
     found = [np.empty(0, np.int64)]
     for name, column in view.output.store.manifest.fields.items():
         encoding = column.encoding
@@ -120,7 +120,7 @@ def rows_after_usual_gaps(view: RowsView, run_starts: Indices) -> Indices:
 
 
 def _holds_times(view: RowsView, name: str) -> bool:
-    """Dates, or numbers whose `units` are seconds or the like."""
+    """Return whether a field holds dates, or numbers whose `units` are seconds or the like."""
     attrs = view.attrs_of(name)
     units = "".join(map(str, np.ravel(attrs.get("units", attrs.get("unit", "")))))
     return bool(_unit_of(view, name) or _UNIT_OF_TIME.fullmatch(units.strip().lower()))
@@ -143,14 +143,14 @@ def _gaps_in(view: RowsView, name: str, run_starts: Indices) -> Indices:
 
 
 def _steps(times: Array) -> Array:
-    """As floats, and for datetime64 in nanoseconds. They are NaN beside a time that is missing."""
+    """Return the differences of consecutive times as floats, in nanoseconds for dates. Beside a missing time, NaN."""
     if times.dtype.kind in "Mm":
         return np.asarray(np.diff(times) / np.timedelta64(1, "ns"))
     return np.diff(times.astype(np.float64 if times.dtype.kind == "f" else np.int64)).astype(np.float64)
 
 
 def _duration(amount: float, unit: str) -> str:
-    """In the largest unit of which it is at least one."""
+    """Spell a duration in the largest unit of which it is at least one, as in "6 hours"."""
     if unit in NANOSECONDS:
         nanoseconds = amount * NANOSECONDS[unit]
         unit = next((name for name, size in NANOSECONDS.items() if abs(nanoseconds) >= size), unit)

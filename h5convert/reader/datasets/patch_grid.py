@@ -18,7 +18,7 @@ class PatchPlaces(NamedTuple):
 
 
 class PatchGrid:
-    """Patches are numbered sample by sample, and within a sample by their corners in C order."""
+    """Numbers the patches of a dataset: sample by sample, and within a sample by their corners in C order."""
 
     def __init__(
         self, samples: int, extents: Indices, box: tuple[int, ...], stride: tuple[int, ...], cover: bool, pads: bool
@@ -46,7 +46,7 @@ class PatchGrid:
         return np.broadcast_to(table, (len(samples), table.shape[1])) if self._is_uniform else table[samples]
 
     def covered_share(self) -> float:
-        """The share of the values that lie in some patch, among the samples that have one."""
+        """Return the share of the values that lie in some patch, among the samples that have a patch."""
         used = self._counts.all(axis=1)
         extents = self._extents[used]
         steps, rest = np.divmod(self._room[used], self._stride)
@@ -57,12 +57,13 @@ class PatchGrid:
         return float(covered.prod(axis=1, dtype=np.float64).sum() / whole) if whole else 1.0
 
     def patches_before(self, samples: Indices) -> Indices:
-        """The number of the first patch of each of these samples."""
+        """Return the number of the first patch of each of these samples."""
         if self._is_uniform:
             return samples * math.prod(self._counts[0].tolist())
         return self._starts[samples]
 
     def places(self, at: Indices) -> PatchPlaces:
+        """Return the sample and the corner of each of these patches."""
         if self._is_uniform:
             samples = at // max(1, self._starts.item(1))
             counts = self._counts
@@ -73,7 +74,7 @@ class PatchGrid:
         return PatchPlaces(samples, np.minimum(corners, self._of(self._room, samples)) if self._cover else corners)
 
     def patches_around(self, samples: Indices, places: Indices) -> Indices:
-        """The numbers of the patches whose centres lie nearest to these places, in C order, of these samples."""
+        """Return the patches whose centres lie nearest to some voxels, each given by its sample and its flat index."""
         voxels = _unravelled(places, self.extents_of(samples))
         counts = self._of(self._counts, samples)
         steps = np.clip((voxels - self._box // 2 + self._stride // 2) // self._stride, 0, counts - 1)
@@ -84,7 +85,7 @@ class PatchGrid:
 
 
 def _unravelled(numbers: Indices, shapes: Indices) -> Indices:
-    """As `np.unravel_index`, but `shapes` may have a row for each number."""
+    """Turn flat indices into indices on each axis, like `np.unravel_index`, but with a shape for each if need be."""
     indices = np.empty((len(numbers), shapes.shape[1]), np.int64)
     for axis in reversed(range(shapes.shape[1])):
         numbers, indices[:, axis] = np.divmod(numbers, shapes[:, axis])

@@ -212,7 +212,7 @@ def _check_plain(dataset: BatchDataset) -> None:
 
 
 def _lengths(option: str, given: int | Sequence[int], repeat: int) -> tuple[int, ...]:
-    """Positive integers. A single one stands for `repeat` of them."""
+    """Check that an option has positive integers, and return them. A single one stands for `repeat` of them."""
     try:
         lengths = tuple(map(operator.index, given if isinstance(given, Iterable) else [given] * repeat))
     except TypeError:
@@ -251,7 +251,7 @@ def _fields_to_cut(view: RowsView | WindowsView, names: str | Iterable[str] | No
 
 
 def _fills(pad: Pad, fields: Mapping[str, Field]) -> dict[str, Any]:
-    """For each field that is cut, its number; or None for the values at its edge."""
+    """Return the number that each cut field is padded with, or None for a field that repeats its edge."""
     if not isinstance(pad, Mapping) and pad not in ("zero", "edge"):
         raise InvalidArgument(f'pad must be None, "zero", "edge" or like {{"image": -1000, "label": 0}}, not {pad!r}.')
     given = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(fields, pad)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Indices
-from h5convert.common.moments import fill_value_warning
+from h5convert.common.statistics import fill_value_warning
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.format.encoding import Field
 from h5convert.format.kinds.base import Values

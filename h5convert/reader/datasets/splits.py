@@ -12,7 +12,7 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
-from h5convert.common.mixing import Words, key_of, mix, permutation, permute, uniform
+from h5convert.common.randomness import Words, key_of, mix, permutation, permute, uniform
 from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
 from h5convert.model.splits import split_keys
@@ -25,7 +25,7 @@ _SLACK = 1e-9  # so that 0.29 * 100 counts as 29
 
 
 def has_episodes(tables: SegmentTables, rows: Rows) -> bool:
-    """Whether some file has several segments among these rows, and those are more than single samples."""
+    """Return whether some file has several segments among these rows, and those are more than single samples."""
     manifest = tables.store.manifest
     if manifest.segments in (manifest.sources, manifest.samples):
         return False
@@ -41,7 +41,7 @@ def split_rows(
     draws: "StableDraws | None",
     labels: Array | None,
 ) -> list[Rows]:
-    """Parts of these rows, by `draws` if the split is stable. `labels` has a value for each, by which to stratify."""
+    """Divide rows into parts: by `draws` if the split is stable. `labels` has a value to stratify by for each row."""
     if draws and labels is not None:
         parts = draws.stratified_parts(tables.places(rows.lookup(np.arange(rows.total))), labels)
     elif draws:
@@ -63,7 +63,7 @@ def split_segments(
     draws: "StableDraws | None",
     labels: Array | None,
 ) -> list[Rows]:
-    """The same, with all the rows of a segment in one part."""
+    """Divide rows into parts as `split_rows` does, but keep all rows of a segment in one part."""
     sizes = segment_sizes(tables, rows)
     present = np.flatnonzero(sizes)
     parts = np.full(len(sizes), -1)
@@ -82,7 +82,7 @@ def split_segments(
 
 
 def _shares(fractions: Sequence[float], total: int, unit: str) -> Indices:
-    """Counts that add up to `total`. A part that asks for something gets something, if there is enough."""
+    """Turn fractions into counts that add up to `total`. No part that asks for something stays empty, if possible."""
     wanted = np.array(fractions, float)
     are_counts = (wanted == wanted.round()).all() and wanted.sum() == total
     if (wanted < 0).any() or not (are_counts or math.isclose(wanted.sum(), 1)):
@@ -100,7 +100,7 @@ def _shares(fractions: Sequence[float], total: int, unit: str) -> Indices:
 
 
 def _random_rows(rows: Rows, shares: Indices, seed: int) -> list[Rows]:
-    """Each part has one stretch of a permutation, which is never in memory. The largest is what the others leave."""
+    """Deal rows into parts of exact sizes. Each part gets a stretch of a permutation, which is never in memory."""
     starts = offsets_of(shares)
     largest = int(shares.argmax())
     key = key_of(seed, _EPOCH)
@@ -119,7 +119,7 @@ def _random_rows(rows: Rows, shares: Indices, seed: int) -> list[Rows]:
 
 
 class StableDraws:
-    """Gives each sample a part by a hash of its file, its root and its row in that root, and of nothing else."""
+    """Assigns each sample to a part by a hash of its file, its root and its row in that root, and of nothing else."""
 
     def __init__(self, tables: SegmentTables, fractions: Sequence[float], seed: int, depth: int) -> None:
         """`depth` counts the stable splits that the view has come through. Each needs other draws than its parent's."""
@@ -136,9 +136,10 @@ class StableDraws:
         return self._limits.searchsorted(self._draws(places, self._keys), "right")
 
     def stratified_parts(self, places: Indices, labels: Array) -> Indices:
-        """Divide each label within each file as evenly as can be, so that other files still have no say.
+        """Assign samples to parts so that each label is divided as evenly as possible within each file.
 
-        The members of one file and label are put into a random order, and spaced evenly from a random start.
+        The samples of one file and label are put into a random order, and spaced evenly from a random start. Other
+        files have no influence, so the split stays stable.
         """
         if not len(places):
             return places
@@ -155,7 +156,7 @@ class StableDraws:
         return parts
 
     def _refuse_lopsided(self, labels: Array, parts: Indices) -> None:
-        """Across files the shares are left to chance, which may deny a part a label that it should have."""
+        """Refuse a split that, by chance, gives a part no sample of a label of which it should have some."""
         shares = np.diff(self._limits, prepend=0, append=1)
         counts = np.bincount(labels * len(shares) + parts, minlength=(labels.max() + 1) * len(shares))
         counts = counts.reshape(-1, len(shares))
@@ -191,7 +192,7 @@ def _hashes(names: list[str], kind: str) -> Words:
 
 
 def as_labels(name: str, values: Array | list[Any]) -> Indices:
-    """A number for each distinct value of a field, for each sample."""
+    """Number the distinct values of a field, and return the number of each sample's value."""
     is_text = isinstance(values, list) and all(isinstance(value, str | bytes) for value in values)
     array = np.array(values, object) if is_text else values
     if isinstance(array, list) or array.size != len(array):
@@ -215,7 +216,7 @@ def _segment_labels(tables: SegmentTables, rows: Rows, labels: Array) -> Array:
 
 
 def _stratified_parts(labels: Array, shares: Indices, seed: int) -> Indices:
-    """A part for each item, so that every label is divided as the whole is."""
+    """Assign each item to a part of an exact size, so that every label is divided as the whole is."""
     if not len(labels):
         return np.empty(0, np.int64)
     # Labels are renumbered at random, or the seed would have no say in which of the rare ones go where.
@@ -231,7 +232,7 @@ def _stratified_parts(labels: Array, shares: Indices, seed: int) -> Indices:
 
 
 def _divided(sizes: Indices, shares: Indices) -> Iterator[Indices]:
-    """For each class, how many of its items each part gets. Over all classes, that is just `shares`."""
+    """For each class, yield how many of its items each part gets. Over all classes, those add up to `shares`."""
     total = int(shares.sum())
     rounded_down, remainders = np.divmod(sizes[:, None] * shares, total)
     lacking = shares - rounded_down.sum(axis=0)

@@ -17,7 +17,7 @@ from h5convert.reader.dataset import BatchDataset, is_plain, iter_samples
 from h5convert.reader.datasets.gaps import Spacing, rows_after_gaps, rows_after_usual_gaps
 from h5convert.reader.datasets.shards import RowsView, ShardDataset
 from h5convert.reader.rows import Bitmap, IndexLike, Rows, in_blocks, mistaken_mask, positions, run_of
-from h5convert.reader.samples import Columns, Key, Rngs, SampleTransform, is_ragged, rngs_at, samples_of, takes_rng
+from h5convert.reader.samples import Columns, EntryKey, Rngs, SampleTransform, is_ragged, rngs_at, samples_of, takes_rng
 from h5convert.reader.segments import segment_runs
 from h5convert.reader.views import MASK, LabelledRuns, Picks, RunsOf, View, read_batch
 
@@ -84,11 +84,11 @@ class WindowsView(View):
         super().__init__(self._kept.total if self._kept else int(self._window_starts[-1]), offsets, rows.stores)
 
     def _anchors_among(self, rows: Indices) -> Indices:
-        """How many anchors lie among so many rows from the start of a run."""
+        """Return how many anchors lie among the first so many rows of a run."""
         return -(-np.maximum(rows - self._front, 0) // self.stride)
 
     def _windows_at(self, anchors: IndexLike, back: int) -> tuple[Rows, list[str]]:
-        """The numbers of the windows of these rows, and warnings if some rows have none."""
+        """Return the numbers of the windows that are anchored at these rows, and warnings if some rows have none."""
         if problem := mistaken_mask(anchors, self.rows.size):
             raise InvalidArgument(f"anchors: {problem}")
         try:
@@ -305,9 +305,9 @@ class Windows(BatchDataset):
             masks[name] = located[like].mask()
         return columns | ({MASK: masks} if view.pad else {})
 
-    def _keys_in(self, row: Any) -> dict[str, Key]:
-        """The fields of a window, and where each is in a transformed row."""
-        keys: dict[str, Key] = {}
+    def _keys_in(self, row: Any) -> dict[str, EntryKey]:
+        """Return the fields of a window, each with its name or position in a transformed row."""
+        keys: dict[str, EntryKey] = {}
         if isinstance(row, Mapping):
             keys = {name: name for name in row}
         elif isinstance(row, tuple) and len(row) == len(self.dataset.fields):
@@ -320,7 +320,10 @@ class Windows(BatchDataset):
 
 
 def _runs_in_segments(view: RowsView) -> Indices:
-    """The lengths of a view's runs of consecutive rows. Those that chance has left of a row split mean nothing."""
+    """Return the lengths of a view's runs of consecutive rows.
+
+    A view that scatters the rows of a segment is refused.
+    """
     lengths, segments = view.runs(segment_runs)
     is_scattered = view.is_split_by_row or np.count_nonzero(lengths == 1) > _SCATTERED_SHARE * view.size
     if is_scattered and np.bincount(segments).max(initial=0) > 1:

@@ -4,14 +4,14 @@ import operator
 from collections.abc import Callable, Sized
 
 from h5convert.errors import InvalidArgument
-from h5convert.reader.orders.base import Lookup, Order, Sampling
+from h5convert.reader.orders.base import Order, OrderLookup, Sampling
 from h5convert.reader.orders.bucketed import Bucketed
 from h5convert.reader.orders.foreground import Foreground
 from h5convert.reader.orders.shuffles import block_order, segment_order, shuffled_order, stored_order
 from h5convert.reader.orders.stream import stream_order
 from h5convert.reader.orders.weighted import Balanced, Weighted
 
-__all__ = ["Balanced", "Bucketed", "Foreground", "Lookup", "Order", "Sampling", "Shuffle", "Weighted", "order_of"]
+__all__ = ["Balanced", "Bucketed", "Foreground", "Order", "OrderLookup", "Sampling", "Shuffle", "Weighted", "order_of"]
 
 Shuffle = bool | str | Sampling
 
@@ -26,7 +26,7 @@ NAMED: dict[bool | str, Callable[[Sized, int | None], Order]] = {
 
 
 def order_of(dataset: Sized, shuffle: Shuffle, block_size: int | None) -> Order:
-    """The order that a value of `shuffle` stands for."""
+    """Return the order of a dataset that a value of `shuffle` stands for."""
     if block_size is not None:
         block_size = operator.index(block_size)
         if block_size < 1:

@@ -11,8 +11,8 @@ from h5convert.common.memory import Array, Indices
 from h5convert.errors import InvalidArgument
 from h5convert.reader.dataset import BatchDataset, is_torch, view_of
 
-Lookup = Callable[[Indices], Indices]
-"""Gives the sample at each of these positions, which lie in `range(len(dataset))`. Threads may share it."""
+OrderLookup = Callable[[Indices], Indices]
+"""A function that returns the sample at each of some positions of an epoch. Threads may share it."""
 
 
 class Order(ABC):
@@ -28,12 +28,12 @@ class Order(ABC):
         return None
 
     @abstractmethod
-    def lookup(self, seed: int, epoch: int) -> Lookup:
-        """The order of one epoch. It is not asked of an empty dataset."""
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
+        """Return the order of one epoch. This is never called for an empty dataset."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """JSON values that tell this order from any other, under "shuffle" and further keys. A state holds them."""
+        """Return JSON values that tell this order from any other, under "shuffle" and further keys, for saved states."""
 
 
 class Sampling(ABC):
@@ -53,13 +53,16 @@ PerSample = str | ArrayLike
 
 
 def values_of(dataset: Sized, given: PerSample, order: str, method: str = "column") -> Array:
-    """One value for each sample. `method` is what to ask of the dataset for a field, and `order` is for messages."""
+    """Return one value for each sample: the given array, or what the dataset's `method` returns for a field's name.
+
+    `order` is the name of the caller, for messages.
+    """
     found = _ask(dataset, method, given, order) if isinstance(given, str) else given
     return _one_each(found, len(dataset), given, order)
 
 
 def runs_of(dataset: Sized, given: PerSample, order: str) -> tuple[Array, Indices] | None:
-    """The values and lengths of a field's runs, if the dataset knows them. Patches are too many to list."""
+    """Return a field as values and lengths of runs, if the dataset knows those. Patches are too many to list."""
     if not isinstance(given, str) or not isinstance(dataset, BatchDataset):
         return None
     view_of(dataset).require_one_value(given, order)

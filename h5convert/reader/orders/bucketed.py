@@ -15,10 +15,10 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
-from h5convert.common.mixing import Words, key_of, permute, subkeys, uniform
+from h5convert.common.randomness import Words, key_of, permute, subkeys, uniform
 from h5convert.errors import InvalidArgument
 from h5convert.limits import LIMITS
-from h5convert.reader.orders.base import Lookup, Order, PerSample, Sampling, values_of
+from h5convert.reader.orders.base import Order, OrderLookup, PerSample, Sampling, values_of
 from h5convert.reader.streaming import power_of_two_within
 
 _NOISE = 1 / 32  # of a length; it makes other batches in each epoch, and costs half as much in padding
@@ -28,11 +28,17 @@ _BANDS_IN_A_SWEEP = 16  # at least; fewer would make the jumps between them larg
 
 
 class Bucketed(Sampling):
-    """Put samples of like lengths into the same step, on all ranks: `shuffle=Bucketed("tokens")`.
+    """An order that puts samples of similar lengths into the same step on all ranks, so that batches need little padding.
 
-    `field` is the name of a ragged field, or a length for each sample. Each sample comes once in an epoch, and the
-    batches differ from epoch to epoch. Lengths rise and fall in waves over the epoch, which suits any batch size.
-    With `step`, the samples in one step over all ranks, the steps come in random order instead.
+    Each sample comes once in an epoch, and the batches differ from epoch to epoch.
+
+    Args:
+        field: The name of a ragged field, or an array with a length for each sample.
+        step: The samples in one step, over all ranks. If it is given, the steps come in a random order. By default,
+            lengths rise and fall in waves over the epoch, which suits any batch size.
+
+    Example:
+        `ShardLoader(ds, 32, shuffle=Bucketed("tokens"), collate_fn=pad_collate)`
     """
 
     def __init__(self, field: PerSample, step: int | None = None) -> None:
@@ -53,7 +59,7 @@ class BucketedOrder(Order):
     lengths: Indices
     step: int | None
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
         size = len(self.lengths)
         pool_size = (
             LIMITS.sorted_samples if self.step is None else self.step * max(1, LIMITS.sorted_samples // self.step)
@@ -103,7 +109,7 @@ class BucketedOrder(Order):
 
 
 def _sweeps(count: int, key: Words) -> list[tuple[int, bool]]:
-    """Each band, and whether it is on a rising sweep. The sweeps come in pairs, so the sequence is a closed loop."""
+    """Return each band, and whether its sweep rises. Sweeps come in pairs, so the sequence is a closed loop."""
     sweeps = 2 * max(1, count // (2 * _BANDS_IN_A_SWEEP))
     # Of every `sweeps` neighbouring bands, each sweep gets one at random.
     neighbourhood, place = np.divmod(np.arange(count), sweeps)

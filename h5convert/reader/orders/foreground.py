@@ -16,7 +16,7 @@ from numpy.lib.npyio import NpzFile
 from h5convert import storage as storages
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
-from h5convert.common.mixing import Words, key_of, subkeys, uniform
+from h5convert.common.randomness import Words, key_of, subkeys, uniform
 from h5convert.common.runs import groups, offsets_of
 from h5convert.common.words import nearest
 from h5convert.errors import InvalidArgument
@@ -24,7 +24,7 @@ from h5convert.limits import LIMITS
 from h5convert.reader.dataset import is_ours, view_of
 from h5convert.reader.datasets.concat import Concat, as_ours
 from h5convert.reader.datasets.patches import PatchesView, with_cut
-from h5convert.reader.orders.base import Lookup, Order, Sampling
+from h5convert.reader.orders.base import Order, OrderLookup, Sampling
 from h5convert.reader.rows import in_blocks, run_of
 from h5convert.reader.views import BoxCut
 from h5convert.storage.machine import private_folder, user_cache_folder
@@ -34,13 +34,18 @@ FEWEST_OF_A_SAMPLE = 16
 
 
 class Foreground(Sampling):
-    """An order for `Patches`, with replacement: `ShardLoader(patches, 2, shuffle=Foreground("label"), epoch_size=500)`.
+    """An order for `Patches` that centres a share of them on a labelled voxel. It draws with replacement.
 
-    Each draw picks a sample evenly. For `share` of the draws, it then picks one of that sample's non-zero classes in
-    `field` evenly, and centres the box on a voxel of it, as far as the edges and the stride allow. The other patches,
-    and all of a sample that has no foreground, lie anywhere.
+    Each draw picks a sample evenly. For `share` of the draws, it then picks one of that sample's non-zero classes
+    evenly, and centres the box on a voxel of it, as far as the edges and the stride allow. The other patches lie
+    anywhere. The field is read once, and some voxels of each class are kept in the user's cache folder.
 
-    The field is read once, and some voxels of each class are kept in the user's cache folder.
+    Args:
+        field: The name of a field of labels that is cut into patches. Its value 0 is the background.
+        share: A number from 0 to 1.
+
+    Example:
+        `ShardLoader(patches, 2, shuffle=Foreground("label"), epoch_size=500)`
     """
 
     def __init__(self, field: str, share: float = 1 / 3) -> None:
@@ -63,6 +68,8 @@ class Foreground(Sampling):
 
 
 class Centred(NamedTuple):
+    """For the samples of one Patches: the patches that are centred on the kept voxels of each class."""
+
     sizes: Indices  # the patches of each sample
     classes: Indices  # of each sample
     counts: Indices  # the voxels of each class
@@ -78,7 +85,7 @@ class ForegroundOrder(Order):
     voxel_starts: Indices  # by class
     centred: Indices  # the patch around each voxel
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
         for_sample, for_kind, for_class, for_place = (key_of(seed, epoch, step) for step in range(4))
 
         def patches_at(at: Indices) -> Indices:
@@ -98,7 +105,7 @@ class ForegroundOrder(Order):
 
 
 def _one_of_each(starts: Indices, runs: Indices, key: Words, at: Indices) -> Indices:
-    """A random member of each of these runs."""
+    """Return a random member of each of these runs."""
     firsts = starts[runs]
     return firsts + (uniform(key, at) * (starts[runs + 1] - firsts)).astype(np.int64)
 
@@ -114,7 +121,7 @@ def _patches_in(dataset: object) -> Iterator[PatchesView]:
 
 
 def _centred(patches: PatchesView, name: str, first: int) -> Centred:
-    """`first` is the number of its first patch."""
+    """Find the patches that are centred on a field's foreground. `first` is the number of this part's first patch."""
     if name not in patches.cut:
         raise InvalidArgument(f"Foreground needs a field that is cut into patches. {nearest(name, patches.cut)}")
     grid = patches.grid
@@ -128,7 +135,7 @@ def _centred(patches: PatchesView, name: str, first: int) -> Centred:
 
 
 class Voxels(NamedTuple):
-    """By sample, and within a sample by class."""
+    """Some voxels of each class in each sample, ordered by sample and then by class."""
 
     classes: Indices  # how many each sample has
     counts: Indices  # of the voxels of each class
@@ -136,7 +143,10 @@ class Voxels(NamedTuple):
 
 
 def foreground_voxels(patches: PatchesView, name: str) -> Voxels:
-    """They do not depend on the size of the box, or on the stride. A cache that cannot be used is passed over."""
+    """Find some voxels of each non-zero class of a field, or load them from the user's cache folder.
+
+    They depend on neither the size of the box nor the stride. A cache folder that cannot be used is passed over.
+    """
     rule = (name, len(patches.box), LIMITS.kept_voxels, MOST_OF_A_CLASS, FEWEST_OF_A_SAMPLE)
     file = f"{digest(ascii((patches.whole.identity(), *rule)))}.npz"
     try:
@@ -171,7 +181,7 @@ def _found(patches: PatchesView, name: str) -> Voxels:
 
 
 def _of_a_sample(patches: PatchesView, name: str, sample: int, allowance: int) -> list[Indices]:
-    """Of each class, the voxels whose places have the lowest hashes: a fair draw, however the blocks are cut."""
+    """Return the voxels of each class whose flat indices have the lowest hashes: a fair draw, however blocks are cut."""
     key = key_of(sample)
     kept: dict[int, Indices] = {}
     most = MOST_OF_A_CLASS
@@ -188,7 +198,7 @@ def _lowest(places: Indices, key: Words, most: int) -> Indices:
 
 
 def _nonzero_blocks(patches: PatchesView, name: str, sample: int) -> Iterator[tuple[Indices, Array]]:
-    """The places and the labels of a sample's foreground, a block at a time."""
+    """Yield the flat indices and the labels of a sample's non-zero voxels, a block at a time."""
     extents = patches.grid.extents_of(np.array([sample]))[0].tolist()
     block = _block_for(extents)
     for corner in itertools.product(*(range(0, extent, step) for extent, step in zip(extents, block, strict=True))):
@@ -207,7 +217,7 @@ def _nonzero_blocks(patches: PatchesView, name: str, sample: int) -> Iterator[tu
 
 
 def _in_the_sample(places: Indices, corner: tuple[int, ...], box: tuple[int, ...], extents: list[int]) -> Indices:
-    """Places in a box, as places in its sample."""
+    """Convert flat indices within a box into flat indices within its sample."""
     lines = np.ravel_multi_index(np.ix_(*map(range, corner[:-1], np.add(corner, box)), [corner[-1]]), extents)
     line, along = np.divmod(places, box[-1])
     in_the_sample: Indices = np.reshape(lines, -1)[line] + along
@@ -215,7 +225,7 @@ def _in_the_sample(places: Indices, corner: tuple[int, ...], box: tuple[int, ...
 
 
 def _block_for(extents: list[int]) -> list[int]:
-    """Near a cube, and in powers of two, so that it seldom cuts through a tile or a chunk."""
+    """Return a block shape that is nearly a cube, in powers of two, so that it seldom cuts through a tile or a chunk."""
     block = [1 << max(extent - 1, 0).bit_length() for extent in extents]
     while math.prod(map(min, block, extents)) > LIMITS.searched_voxels:
         block[block.index(max(block))] //= 2

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.common.mixing import Permutation, Words, key_of, permutation, permute, subkeys
+from h5convert.common.randomness import Permutation, Words, key_of, permutation, permute, subkeys
 from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
 from h5convert.reader.dataset import BatchDataset, view_of
-from h5convert.reader.orders.base import Lookup, Order
+from h5convert.reader.orders.base import Order, OrderLookup
 from h5convert.reader.rows import Rows, run_of
 from h5convert.reader.segments import segment_runs
 from h5convert.reader.streaming import power_of_two_within, stored_sample_bytes
@@ -32,7 +32,7 @@ class StoredOrder(Order):
     def open_share(self) -> float:
         return 0
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
         return np.asarray
 
     def settings(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def stored_order(dataset: Sized, block_size: int | None) -> Order:
 class ShuffledOrder(Order):
     size: int
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
         return Permutation(self.size, key_of(seed, epoch))
 
     def settings(self) -> dict[str, Any]:
@@ -81,15 +81,15 @@ class Groups(NamedTuple):
         return Groups(lengths, np.arange(len(lengths)), len(lengths))
 
     def shuffled(self, seed: int, epoch: int) -> tuple[Rows, Indices]:
-        """The samples group after group, in a random sequence of groups; and where each group starts in that."""
+        """Put the groups into a random sequence. Return their samples in that sequence, and where each group starts."""
         places = permutation(self.total, seed, epoch)[self.numbers]
         sequence = np.argsort(places, kind="stable")
         samples = Rows.of_runs(offsets_of(self.lengths)[sequence], self.lengths[sequence])
         sizes = np.bincount(places, self.lengths).astype(np.int64)
         return samples, offsets_of(sizes)
 
-    def mixed(self, at_a_time: int, seed: int, epoch: int) -> Lookup:
-        """Groups in random sequence, with the samples of several at a time mixed."""
+    def mixed(self, at_a_time: int, seed: int, epoch: int) -> OrderLookup:
+        """Return an order that takes the groups in a random sequence, and mixes the samples of a few at a time."""
         samples, group_starts = self.shuffled(seed, epoch)
         window_starts = np.append(group_starts[:-1:at_a_time], group_starts[-1])
         key = key_of(seed, epoch, 1)
@@ -97,7 +97,7 @@ class Groups(NamedTuple):
 
 
 def mix_within(window_starts: Indices, at: Indices, key: Words) -> Indices:
-    """Send each position to a random one of the same window."""
+    """Send each position to a random position of the same window. No two are sent to the same."""
     window = run_of(window_starts, at)
     start = window_starts[window]
     size = window_starts[window + 1] - start
@@ -119,13 +119,15 @@ def keep_chunks_decoded(dataset: Sized, samples: int, runs: int, most_bytes: int
 
 @dataclass
 class SegmentOrder(Order):
+    """The segments in a random sequence, with the samples of each in a random order."""
+
     segments: Groups
 
     @property
     def open_share(self) -> float:
         return 1 / max(1, self.segments.total)
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
         return self.segments.mixed(1, seed, epoch)
 
     def settings(self) -> dict[str, Any]:
@@ -142,6 +144,8 @@ def segment_order(dataset: Sized, block_size: int | None) -> Order:
 
 @dataclass
 class BlockOrder(Order):
+    """Blocks of consecutive samples in a random sequence, with the samples of a few blocks at a time mixed."""
+
     size: int
     block_size: int
 
@@ -149,8 +153,8 @@ class BlockOrder(Order):
     def open_share(self) -> float:
         return MIXED_BLOCKS * self.block_size / max(1, self.size)
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
-        """Computed from the position alone, since the patches of a few volumes make billions of blocks."""
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
+        """Compute the order from the position alone, since the patches of a few volumes make billions of blocks."""
         size, block_size = self.size, self.block_size
         blocks = -(-size // block_size)
         block_key, window_key = key_of(seed, epoch), key_of(seed, epoch, 1)
@@ -187,7 +191,7 @@ class BlockOrder(Order):
 
 
 def _distinct(windows: Indices) -> tuple[Indices, Indices]:
-    """These numbers, each once; and where each is among those. Mostly they are a short range, which needs no sort."""
+    """Return the distinct numbers, and the position of each number among those. A short range needs no sort."""
     if len(windows) and (lowest := windows.min()) + len(windows) > (highest := windows.max()):
         return np.arange(lowest, highest + 1), windows - lowest
     return np.unique(windows, return_inverse=True)

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.common.mixing import key_of
+from h5convert.common.randomness import key_of
 from h5convert.common.runs import offsets_of
 from h5convert.reader.dataset import BatchDataset, view_of
-from h5convert.reader.orders.base import Lookup, Order
+from h5convert.reader.orders.base import Order, OrderLookup
 from h5convert.reader.orders.shuffles import UNKNOWN_BLOCK, Groups, keep_chunks_decoded, mix_within
 from h5convert.reader.rows import Rows, run_of
 from h5convert.reader.segments import SegmentTables
@@ -39,7 +39,7 @@ class StreamOrder(Order):
     def open_share(self) -> float:
         return self.substreams * self.mixed_runs / max(1, self.runs.total)
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
         samples, run_starts = self.runs.shuffled(seed, epoch)
         substream_starts = _substream_starts(self.substreams, samples.total)
         pieces, window_starts = _windows(run_starts, substream_starts, self.mixed_runs)
@@ -58,10 +58,10 @@ class StreamOrder(Order):
 
 
 def _substream_starts(substreams: int, size: int) -> Indices:
-    """Where each substream's stretch of the shuffled samples begins. It holds just the positions that fall to it.
+    """Return where each substream's stretch of the shuffled samples begins.
 
-    Neighbouring stretches share the run that is cut between them. So the substreams lie by their bits in reverse, which
-    puts those side by side that one of 2, 4 or 8 ranks takes.
+    Neighbouring stretches share the run that is cut between them. So the substreams are ordered by their bits in
+    reverse, which puts side by side those that one of 2, 4 or 8 ranks takes.
     """
     sequence = np.array(sorted(range(substreams), key=lambda substream: f"{substream:016b}"[::-1]))
     sizes = (size - sequence + substreams - 1) // substreams
@@ -71,9 +71,10 @@ def _substream_starts(substreams: int, size: int) -> Indices:
 
 
 def _windows(run_starts: Indices, substream_starts: Indices, mixed_runs: int) -> tuple[Rows, Indices]:
-    """Arrange each substream's stretch as its whole runs, and then the pieces of cut runs; and say where windows start.
+    """Arrange each substream's stretch as its whole runs and then the pieces of cut runs, and say where windows start.
 
-    The pieces make up the last window, so that the two substreams that share a run read it at the same time.
+    A window is the samples that are mixed together. The pieces make up the last one, so that the two substreams that
+    share a run read it at the same time.
     """
     cuts = np.union1d(run_starts, substream_starts)
     starts = cuts[:-1]

@@ -9,20 +9,25 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
-from h5convert.common.mixing import Permutation, key_of, permute, subkeys, uniform
+from h5convert.common.randomness import Permutation, key_of, permute, subkeys, uniform
 from h5convert.common.runs import offsets_of
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.reader.orders.base import Lookup, Order, PerSample, Sampling, runs_of, values_of
+from h5convert.reader.orders.base import Order, OrderLookup, PerSample, Sampling, runs_of, values_of
 from h5convert.reader.rows import RowRuns, Rows, run_of
 
 _SHOWN_VALUES = 10  # in a message
 
 
 class Weighted(Sampling):
-    """Draw samples with replacement, each as likely as its weight: `ShardLoader(ds, 128, shuffle=Weighted(w))`.
+    """An order that draws samples with replacement, each as likely as its weight.
 
-    `weights` is a number for each sample, or the name of a field that holds them. They need not add up to 1.
     An epoch has `len(dataset)` draws, unless the loader is given an `epoch_size`.
+
+    Args:
+        weights: A number for each sample, or the name of a field that holds them. They need not add up to 1.
+
+    Example:
+        `ShardLoader(ds, 128, shuffle=Weighted("difficulty"))`
     """
 
     def __init__(self, weights: PerSample) -> None:
@@ -41,7 +46,7 @@ class Weighted(Sampling):
 class WeightedOrder(Order):
     bounds: Array  # sample k is drawn for numbers from bounds[k - 1] up to bounds[k]
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
         key = key_of(seed, epoch)
 
         def samples_at(at: Indices) -> Indices:
@@ -55,12 +60,12 @@ class WeightedOrder(Order):
 
 @dataclass
 class WeightedRunsOrder(Order):
-    """Draws a run of samples that have the same weight, and then one of its samples."""
+    """Draws a run of samples that all have the same weight, and then one of its samples."""
 
     runs: WeightedOrder
     starts: Indices  # of each run, and then the total
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
         runs_at = self.runs.lookup(seed, epoch)
         lengths = np.diff(self.starts)
         key = key_of(seed, epoch, 1)
@@ -76,7 +81,7 @@ class WeightedRunsOrder(Order):
 
 
 def running_shares(weights: Array, subject: str, repeats: Indices | int = 1) -> Array:
-    """The running sums of checked weights, each counted `repeats` times, scaled so that the last is exactly 1."""
+    """Check weights, each of which counts `repeats` times, and return their running sums, scaled to end at exactly 1."""
     if weights.dtype.kind not in "biuf":
         raise InvalidArgument(f"{subject} must be real numbers, not {weights.dtype}.")
     weights = weights.astype(np.float64)
@@ -95,13 +100,18 @@ def running_shares(weights: Array, subject: str, repeats: Indices | int = 1) -> 
 
 
 class Balanced(Sampling):
-    """Draw each value of a field equally often: `ShardLoader(ds, 128, shuffle=Balanced("label"))`.
-
-    `field` is a field's name, or a value for each sample. `Balanced("_dataset")` mixes the parts of a `Concat`.
-    `shares` maps each value, or its name in `ds.enums`, to its share of the draws; they need not add up to 1.
+    """An order that draws each value of a field equally often, so that rare classes come as often as common ones.
 
     In `len(dataset)` draws every value gets its share to within one sample, and no sample comes again before all
     others of its value have come.
+
+    Args:
+        field: The name of a field, or an array with a value for each sample. "_dataset" mixes the parts of a `Concat`.
+        shares: A dict from each value, or from its name in `ds.enums`, to its share of the draws. They need not add
+            up to 1. By default, all are equal.
+
+    Example:
+        `ShardLoader(ds, 128, shuffle=Balanced("label"))`
     """
 
     def __init__(self, field: PerSample, shares: Mapping[Any, float] | None = None) -> None:
@@ -119,7 +129,7 @@ class Balanced(Sampling):
 
 
 class Classes(NamedTuple):
-    """The samples, sorted by their value."""
+    """The samples of a dataset, grouped by their value of one field."""
 
     values: list[Any]  # those that occur
     starts: Indices  # of each value's samples in `members`, and then their total
@@ -128,12 +138,12 @@ class Classes(NamedTuple):
 
 @dataclass
 class BalancedOrder(Order):
-    """An epoch has a slot for each draw, and each class a range of slots. The positions are a shuffle of the slots."""
+    """An epoch has a slot for each draw, and each class gets its share of the slots. The slots are then shuffled."""
 
     classes: Classes
     bounds: Array  # the running sums of the shares
 
-    def lookup(self, seed: int, epoch: int) -> Lookup:
+    def lookup(self, seed: int, epoch: int) -> OrderLookup:
         _, starts, members = self.classes
         size = int(starts[-1])
         counts = np.diff(starts)

@@ -1,1 +1,1 @@
-"""Where the reader meets torch."""
+"""The parts of the reader that need torch."""

@@ -1,4 +1,4 @@
-"""What torch's DataLoader and Subset are doing when they ask for a batch.
+"""Finds out what torch's DataLoader and Subset are doing when they ask for a batch.
 
 `__getitems__` is told neither whether a wrapper stands between the loader and the dataset, nor which `collate_fn` will
 get its result. Only the calling frames say so. Where they are not the ones that we know, the plain path is taken.
@@ -33,7 +33,7 @@ class Fetch(NamedTuple):
 
 
 def calling_fetch(caller: FrameType | None, dataset: Any) -> Fetch | None:
-    """The request that this call of `dataset.__getitems__` answers. None unless its result goes straight to it."""
+    """Return the DataLoader's request that this call of `__getitems__` answers, or None if the result goes elsewhere."""
     is_direct = True
     while caller is not None and caller.f_code in (_SUBSET, _FETCH):
         variables = caller.f_locals
@@ -51,14 +51,14 @@ def calling_fetch(caller: FrameType | None, dataset: Any) -> Fetch | None:
 
 
 def _overrides_getitem_alone(kind: type) -> bool:
-    """Whether it is a subclass of Subset that its own `__getitems__` bypasses. Only newer torch refuses those."""
+    """Return whether a subclass of Subset has a `__getitem__` that its inherited `__getitems__` bypasses."""
     if not issubclass(kind, Subset):
         return False
     return kind.__getitems__ is Subset.__getitems__ and kind.__getitem__ is not Subset.__getitem__
 
 
 def asks_another(caller: FrameType, dataset: Any) -> bool:
-    """Whether torch asked another object for `__getitems__`, and a proxy without a frame passed the question on."""
+    """Return whether torch asked another object for `__getitems__`, and a proxy passed the question on to a dataset."""
     if caller.f_code in (_SUBSET, _FETCH):
         return getattr(caller.f_locals.get("self"), "dataset", None) is not dataset
     if caller.f_code is _STACK:
@@ -67,7 +67,7 @@ def asks_another(caller: FrameType, dataset: Any) -> bool:
 
 
 def collated(view: View, as_tuple: bool, at: Indices, collate_fn: Any) -> Collated | None:
-    """The batch that `collate_fn` would make of a plain dataset, in one pass. None if we cannot know what it makes."""
+    """Read and collate a batch in one pass, as `collate_fn` would. Return None if we do not know that function."""
     allocate = batch_allocator(view.stores[0].buffers)
     if collate_fn is default_collate:
         batch = as_batch(read_batch(view.batch(at), allocate), as_tuple)

@@ -33,7 +33,7 @@ def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
 
 
 def _in_tensor(make: Callable[[int, torch.dtype], torch.Tensor], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An array in the memory of a flat tensor, which `to_tensor` finds again."""
+    """Return an array that lives in the memory of a new flat tensor, which `to_tensor` finds again."""
     size = math.prod(shape)
     torch_dtype = _torch_dtype(dtype)
     if size == 0 or torch_dtype is None:
@@ -52,22 +52,28 @@ def _pinned_tensor(size: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An allocator of memory that a DataLoader's worker sends without a copy."""
+    """Allocate an array in shared memory, which a DataLoader's worker can send without a copy."""
     return _in_tensor(_shared_tensor, shape, dtype)
 
 
 def pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An allocator of page-locked memory."""
+    """Allocate an array in page-locked memory."""
     return _in_tensor(_pinned_tensor, shape, dtype)
 
 
 def batch_allocator(otherwise: Allocator = np.empty) -> Allocator:
-    """A worker gathers straight into shared memory. That saves a copy, and a full /dev/shm raises, not hangs."""
+    """Return `shared` in a DataLoader's worker.
+
+    That saves a copy, and a full /dev/shm then raises instead of hanging.
+    """
     return shared if get_worker_info() else otherwise
 
 
 def to_tensor(array: Array) -> Any:
-    """Without a copy. Memory that came from torch stays in its storage, which knows that it is shared or pinned."""
+    """Return an array as a tensor, without a copy.
+
+    Memory from torch keeps its storage, and so stays shared or pinned.
+    """
     if _torch_dtype(array.dtype) is None:
         return array
     owner: Any = array.base
@@ -82,13 +88,16 @@ def to_tensor(array: Array) -> Any:
 
 
 def _is_part_of(array: Array, tensor: torch.Tensor) -> bool:
-    """Whether an array in the memory of a tensor is a plain slice of it."""
+    """Return whether an array in the memory of a tensor is a plain slice of that tensor."""
     is_flat = tensor.ndim == 1 and tensor.is_contiguous()
     return is_flat and array.size > 0 and array.flags.c_contiguous and tensor.dtype == _torch_dtype(array.dtype)
 
 
 def to_tensors(batch: Any, allocate: Allocator | None = None) -> Any:
-    """A batch with tensors in the place of its arrays. Lists of arrays are copied, into memory from `allocate`."""
+    """Return a batch with tensors in the place of its arrays.
+
+    Lists of arrays are copied, into memory from `allocate`.
+    """
     if isinstance(batch, np.ndarray):
         return to_tensor(batch)
     if isinstance(batch, list):
@@ -102,7 +111,7 @@ def to_tensors(batch: Any, allocate: Allocator | None = None) -> Any:
 
 
 def _list_to_tensors(values: list[Any], allocate: Allocator | None) -> list[Any]:
-    """Nested lists of arrays as lists of tensors that share one piece of memory. Text stays as it is."""
+    """Turn nested lists of arrays into lists of tensors that share one piece of memory. Text stays as it is."""
     if not values or isinstance(values[0], str | bytes):
         return values
     leaves = list(_leaves(values))
@@ -149,7 +158,7 @@ def _filled(outline: Outline, pieces: Iterator[torch.Tensor]) -> list[Any]:
 
 
 class _Packed(list[Any]):
-    """A list that leaves a worker as one tensor. Each tensor sent by itself would take a file descriptor."""
+    """A list of tensors that leaves a worker as one tensor. Sent by itself, each would take a file descriptor."""
 
     def __init__(self, flat: torch.Tensor, sizes: list[int], outline: Outline) -> None:
         super().__init__(_unpack(flat, sizes, outline))
@@ -195,7 +204,7 @@ class TorchOutput(NumpyOutput):
 
 
 def use_one_thread() -> None:
-    """The workers share out the cores. Besides, torch's pool of threads does not survive a fork."""
+    """Limit torch to one thread in a worker. The workers share the cores, and torch's threads do not survive a fork."""
     torch.set_num_threads(1)
 
 
@@ -204,7 +213,10 @@ def seed(number: int) -> None:
 
 
 def reduce_tensor(value: object) -> Any:
-    """How to pickle a plain tensor as its array, which can then travel in shared memory; else NotImplemented."""
+    """Tell pickle to send a plain tensor as its array, which can travel in shared memory.
+
+    Else return NotImplemented.
+    """
     if type(value) is not torch.Tensor:
         return NotImplemented
     try:
@@ -214,5 +226,5 @@ def reduce_tensor(value: object) -> Any:
 
 
 def seeded_rng() -> np.random.Generator:
-    """A generator that follows torch's seed. A DataLoader gives each worker and each epoch another."""
+    """Return a numpy generator that follows torch's seed. A DataLoader gives each worker and each epoch another."""
     return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))

@@ -30,7 +30,10 @@ _connected: dict[str, list[_Connected]] = {}  # by bucket
 
 
 def connect(location: str, options: StorageOptions) -> ObjectStorage:
-    """The storage of a location's bucket. It is shared, so that its connections are reused. No request is made."""
+    """Return the storage of a location's bucket.
+
+    It is shared, so that its connections are reused. No request is made.
+    """
     root = "/".join(location.split("/")[:3])
     variables = {name: value for name in os.environ if name.startswith(_VARIABLES) and (value := os.getenv(name))}
     known = _connected.setdefault(root, [])

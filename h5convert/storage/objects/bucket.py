@@ -13,8 +13,8 @@ from h5convert.limits import LIMITS
 from h5convert.storage.base import Entry, Lock, OpenFile, Stamp, Storage
 from h5convert.storage.machine import private_folder, temporary_folder
 from h5convert.storage.objects.connection import Connection
-from h5convert.storage.objects.failures import Cause, RequestFailed
 from h5convert.storage.objects.lease import try_lease
+from h5convert.storage.objects.requests import Cause, RequestFailed
 from h5convert.storage.ranges import RemoteFile
 
 
@@ -39,7 +39,6 @@ class ObjectFile(OpenFile):
         target[:] = self.view(offset, target.nbytes)
 
     def view(self, offset: int, size: int) -> memoryview:
-        """Like `read`, without the copy."""
         if not size:
             return memoryview(b"")
         if offset + size > self._stamp.size:
@@ -161,7 +160,7 @@ class ObjectStorage(Storage):
         return try_lease(self._writer(location), location)
 
     def temporary_folder(self, folder: str) -> str:
-        """The same folder for each run on this machine, so that a run can clear what a killed one left."""
+        """Return a folder that is the same for each run on this machine, so that one clears what a killed one left."""
         name = digest(f"{self._connection.settings.endpoint} {folder}")[:16]
         path = os.path.join(private_folder(temporary_folder()), f"uploads-{name}")
         os.makedirs(path, exist_ok=True)

@@ -14,12 +14,11 @@ from obstore.exceptions import BaseError
 from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 
 from h5convert.errors import InvalidArgument, Refused
+from h5convert.limits import LIMITS
 from h5convert.storage import is_web
 from h5convert.storage.base import Entry, Stamp
-from h5convert.storage.objects.aws import RenewedKeys
-from h5convert.storage.objects.calls import Call, Reply, Version
-from h5convert.storage.objects.failures import Cause, RequestFailed, explain
-from h5convert.storage.objects.settings import Settings, without_empty_variables
+from h5convert.storage.objects.requests import Call, Cause, ObjectVersion, Reply, RequestFailed, explain
+from h5convert.storage.objects.settings import RenewedKeys, Settings, without_empty_variables
 
 PART_BYTES = 8 << 20  # of a multipart upload. S3 takes no less than 5 MiB
 PARTS_AT_ONCE = 4  # so an upload holds 32 MiB
@@ -27,7 +26,6 @@ _MOST_PARTS = 10_000  # S3's limit
 _STORES: dict[str, Any] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
 
 # obstore's own retries repeat one part of an upload, or resume a body. The long wait is the connection's job.
-QUICK_RETRIES = 3
 _BACKOFF = {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=1), "base": 2}
 
 
@@ -37,12 +35,14 @@ class _Target(NamedTuple):
 
 
 class Client:
+    """Makes requests to one bucket or host through obstore, in this process."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._stores: dict[tuple[float, str], Any] = {}  # by timeout and signed URL
 
     def run(self, call: Call) -> Reply:
-        """Make one attempt. Raises RequestFailed."""
+        """Make one attempt at a request, and raise RequestFailed if it fails."""
         target = self._target(call.location, call.timeout)
         try:
             reply: Reply = _OPERATIONS[call.operation](target, *call.arguments)
@@ -74,7 +74,7 @@ class Client:
         return _Target(self._stores[timeout, signed_url], key)
 
     def _signed_url(self, location: str) -> str:
-        """The one that was given for this location, or for the nearest folder above it."""
+        """Return the signed URL that the user gave for this location, or for the nearest folder above it."""
         while location and location not in self._settings.signed_urls:
             location = location.rpartition("/")[0]
         return self._settings.signed_urls.get(location, "")
@@ -88,7 +88,11 @@ class Client:
             "timeout": timedelta(days=1),  # of a whole request: a slow body is fine as long as it moves
         }
         client_options |= settings.client_options
-        quick = {"max_retries": QUICK_RETRIES, "retry_timeout": timedelta(seconds=timeout / 2), "backoff": _BACKOFF}
+        quick = {
+            "max_retries": LIMITS.quick_retries,
+            "retry_timeout": timedelta(seconds=timeout / 2),
+            "backoff": _BACKOFF,
+        }
         retry_config: Any = settings.retry_config or quick
         if isinstance(settings.credential_provider, RenewedKeys):
             settings.credential_provider()  # inside obstore, its refusal would lose its words
@@ -118,7 +122,7 @@ def _web_store(root: str, signed_url: str, client_options: Any, retry_config: An
 
 
 def _complaint(error: Exception, settings: Settings) -> str:
-    """What is wrong with the options, without their values."""
+    """Say what obstore finds wrong with the storage options, without showing their values."""
     if unknown := re.search(r"Configuration key: '(\w+)'", str(error)):
         return f"{unknown[1]!r} is not a storage option of {settings.scheme}://. They have obstore's names."
     text = str(error).partition("\n")[0]
@@ -139,7 +143,7 @@ def _head(target: _Target) -> Reply:
 
 
 def _peek(target: _Target) -> Reply:
-    """A stamp from a GET: a signed URL allows no other method, and only a GET's refusal says why."""
+    """Get an object's stamp by a GET of one byte. A signed URL allows no HEAD, and only a refused GET says why."""
     try:
         result = obstore.get(*target, options={"range": (0, 1)})
     except BaseError as error:
@@ -163,7 +167,7 @@ def _get(target: _Target, span: tuple[int, int] | None) -> Reply:
 
 def _get_versioned(target: _Target) -> Reply:
     result = obstore.get(*target)
-    version = Version(result.meta["e_tag"], result.meta["version"], _stamp(result.meta))
+    version = ObjectVersion(result.meta["e_tag"], result.meta["version"], _stamp(result.meta))
     return Reply(version, memoryview(result.bytes()))
 
 
@@ -196,7 +200,7 @@ def _put(target: _Target, data: bytes) -> Reply:
     return Reply(None)
 
 
-def _put_if(target: _Target, data: bytes, current: Version | None) -> Reply:
+def _put_if(target: _Target, data: bytes, current: ObjectVersion | None) -> Reply:
     mode: Any = "create"
     if current:
         known = {"e_tag": current.e_tag, "version": current.generation}

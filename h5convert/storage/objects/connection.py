@@ -1,4 +1,4 @@
-"""Requests that outlast a bad spell of the network, and plain words for those that cannot succeed."""
+"""Tries requests again through a bad spell of the network, and explains those that cannot succeed."""
 
 import errno
 import os
@@ -12,9 +12,8 @@ from typing import Any
 from h5convert.errors import Failed, Refused
 from h5convert.limits import LIMITS
 from h5convert.storage import is_web, without_secrets
-from h5convert.storage.objects.calls import Call, Reply, Runner
-from h5convert.storage.objects.failures import Cause, RequestFailed
 from h5convert.storage.objects.helper import new_runner
+from h5convert.storage.objects.requests import Call, Cause, Reply, RequestFailed, Runner
 from h5convert.storage.objects.settings import Settings, may_ask_the_machine
 
 LONGEST_PAUSE = 10.0
@@ -30,6 +29,8 @@ _HOW_TO_LOG_IN = {
 
 
 class Connection:
+    """The way to one bucket or host."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.bucket_exists = False  # as far as a request has shown
@@ -41,7 +42,7 @@ class Connection:
     def call(
         self, operation: str, location: str, *arguments: Any, expect: Collection[Cause] = (), patient: bool = True
     ) -> Reply:
-        """Make a request, as often as it takes. Only the causes in `expect` come out as RequestFailed."""
+        """Make a request, as often as it takes. A failure with a cause in `expect` is raised as RequestFailed."""
         started = time.monotonic()
         pause = LIMITS.first_pause
         call = Call(operation, location, arguments, LIMITS.stall)
@@ -82,9 +83,9 @@ class Connection:
         return LIMITS.patience if cause in (Cause.PASSING, Cause.STALLED) else 0
 
     def _log_in(self, unsigned: Settings, location: str) -> bool:
-        """Whether this is a cloud machine with credentials of its own, which are used from now on.
+        """After an unsigned request was refused, try the keys of the cloud machine. Return whether it has any.
 
-        It is asked only after a refusal, so that public data never waits for it.
+        The machine is asked only then, so that public data never waits for it.
         """
         if may_ask_the_machine() and not self._asked_the_machine:
             signed = unsigned.with_machine_credentials()

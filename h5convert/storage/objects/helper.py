@@ -19,8 +19,7 @@ from typing import Any
 from h5convert.errors import InvalidArgument
 from h5convert.storage import expects_forks
 from h5convert.storage.machine import was_forked
-from h5convert.storage.objects.calls import Call, Reply, Runner
-from h5convert.storage.objects.failures import Cause, RequestFailed
+from h5convert.storage.objects.requests import Call, Cause, Reply, RequestFailed, Runner
 from h5convert.storage.objects.settings import Settings
 
 _SIZES = struct.Struct("<QQ")  # of a message's pickled value, and of its body
@@ -43,7 +42,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def new_runner(settings: Settings) -> Runner:
-    """Something that makes requests safely in this process."""
+    """Return a client, or a helper process if obstore cannot be used safely in this process."""
     if _obstore_is_inherited or (expects_forks() and hasattr(os, "fork") and "obstore" not in sys.modules):
         return Helper(settings)
     from h5convert.storage.objects.client import Client
@@ -52,6 +51,8 @@ def new_runner(settings: Settings) -> Runner:
 
 
 class Helper:
+    """Sends requests to a freshly started Python process, which makes them."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._process: subprocess.Popen[bytes] | None = None
@@ -102,7 +103,7 @@ class Helper:
 
 
 def _import_path() -> list[str]:
-    """Ours, and the folder of this package, which an editable install may not have put there."""
+    """Return `sys.path` with the folder of this package added, which an editable install may not have put there."""
     package = os.path.dirname(sys.modules["h5convert"].__path__[0])
     return [*map(str, sys.path), package]
 
@@ -142,7 +143,7 @@ def _receive_exactly(line: socket.socket, size: int) -> bytes:
 
 
 def serve(descriptor: int) -> None:
-    """The helper's main function."""
+    """Run the helper process: answer requests on each socket that the owner sends, until the owner ends."""
     from h5convert.storage.objects.client import Client
 
     control = socket.socket(fileno=descriptor)

@@ -10,20 +10,19 @@ from h5convert.errors import H5ConvertError
 from h5convert.limits import LIMITS
 from h5convert.storage.base import Lock
 from h5convert.storage.machine import ProcessName, has_ended, this_process
-from h5convert.storage.objects.calls import Version
 from h5convert.storage.objects.connection import Connection
-from h5convert.storage.objects.failures import Cause, RequestFailed
+from h5convert.storage.objects.requests import Cause, ObjectVersion, RequestFailed
 
 
-class _Record:
-    """The object of a lease, as one claimant sees it."""
+class _LeaseObject:
+    """The object in the bucket that stands for a lease, as one claimant reads and writes it."""
 
     def __init__(self, connection: Connection, location: str) -> None:
         self._connection = connection
         self.location = location
         self.token = os.urandom(12).hex()
 
-    def read(self, patient: bool = True) -> tuple[dict[str, object], Version | None]:
+    def read(self, patient: bool = True) -> tuple[dict[str, object], ObjectVersion | None]:
         try:
             reply = self._connection.call("get_versioned", self.location, patient=patient)
         except FileNotFoundError:
@@ -33,8 +32,8 @@ class _Record:
         except (ValueError, TypeError):  # such as the empty lock file of a folder that was copied here
             return {}, reply.value
 
-    def write(self, current: Version | None) -> bool:
-        """Claim it, if it is still `current`. Gives whether it is ours now."""
+    def write(self, current: ObjectVersion | None) -> bool:
+        """Claim the lease if its object is still at the version `current`, and return whether it is ours now."""
         # Each write differs, so that the ETag does.
         content = {"token": self.token, "process": this_process(), "renewal": os.urandom(6).hex()}
         try:
@@ -44,8 +43,8 @@ class _Record:
             return self.read()[0].get("token") == self.token
         return True
 
-    def age(self, version: Version) -> float:
-        """In seconds by the server's clock, since those of two machines may differ by more than a lease lasts."""
+    def age(self, version: ObjectVersion) -> float:
+        """Return the seconds since a version was written, by the server's clock. Those of two machines may differ."""
         clock = f"{self.location}.clock"
         self._connection.call("put", clock, b"")
         try:
@@ -61,7 +60,8 @@ class _Record:
 
 
 def try_lease(connection: Connection, location: str) -> "Lease | None":
-    record = _Record(connection, location)
+    """Take the lease at a location, or return None if another writer holds it."""
+    record = _LeaseObject(connection, location)
     content, version = record.read()
     if content and version and not _holder_has_ended(content) and record.age(version) <= LIMITS.lease_lifetime:
         return None
@@ -80,7 +80,9 @@ def _holder_has_ended(content: dict[str, object]) -> bool:
 
 
 class Lease(Lock):
-    def __init__(self, record: _Record) -> None:
+    """A lease that this process holds. A thread renews it until it is released."""
+
+    def __init__(self, record: _LeaseObject) -> None:
         self._record = record
         self._pid = os.getpid()
         self._released = threading.Event()
@@ -93,7 +95,7 @@ class Lease(Lock):
                 self.check()
 
     def check(self) -> None:
-        """Renews it too, so that after a check it lasts for a whole lifetime."""
+        """Renew the lease, so that it lasts for a whole lifetime from now, or raise OSError if it has been lost."""
         with self._renewing:
             if not self._lost and not self._released.is_set():
                 self._lost = not self._renew()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.common.mixing import key_of, subkeys
+from h5convert.common.randomness import key_of, subkeys
 from h5convert.common.runs import offsets_of
 
 ABSENT = -1
@@ -15,8 +15,10 @@ _SPARE_BITS = 2  # with four buckets or more to a key, most keys come first in t
 
 
 class KeyIndex:
+    """Maps keys to rows. A key is one integer from each of several columns."""
+
     def __init__(self, columns: Sequence[Indices], rows: Indices) -> None:
-        """`rows` is what `find` gives for each key."""
+        """`rows` has the result of `find` for each key."""
         order = np.lexsort(columns)
         is_new = np.ones(len(order), bool)
         is_new[1:] = np.any([np.diff(column[order]) != 0 for column in columns], axis=0)
@@ -41,7 +43,7 @@ class KeyIndex:
         return (hashes >> np.uint64(64 - self._bits)).view(np.int64)
 
     def find(self, columns: Sequence[Indices]) -> Indices:
-        """For each key its row, ABSENT or REPEATED."""
+        """Return the row of each key; or ABSENT; or REPEATED, if the index has that key more than once."""
         if not len(self._rows):
             return np.full(len(columns[0]), ABSENT)
         buckets = self._buckets(columns)

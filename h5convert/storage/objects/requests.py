@@ -1,11 +1,47 @@
-"""Why a request failed. obstore says so in prose that may hold a signed URL; none of that prose leaves this file."""
+"""What passes between a connection and its client: a request, its reply, and the cause of its failure.
+
+obstore explains a failure in prose that may hold a signed URL. None of that prose leaves this module.
+"""
 
 import re
 from enum import Enum, auto
 from http import HTTPStatus
+from typing import Any, NamedTuple, Protocol
+
+from h5convert.storage.base import Stamp
+
+
+class Call(NamedTuple):
+    """One request, as a client is asked to make it."""
+
+    operation: str  # one of the client's
+    location: str
+    arguments: tuple[Any, ...]
+    timeout: float  # the seconds of silence after which an attempt counts as stalled
+
+
+class Reply(NamedTuple):
+    value: Any
+    body: memoryview = memoryview(b"")  # apart from the value, so that it is never pickled
+
+
+class ObjectVersion(NamedTuple):
+    """The version that a conditional write compares: the ETag on S3 and Azure, or the generation on Google Cloud."""
+
+    e_tag: str | None
+    generation: str | None
+    stamp: Stamp
+
+
+class Runner(Protocol):
+    """Something that makes one attempt at a request: a client, or a helper process with a client."""
+
+    def run(self, call: Call) -> Reply: ...
 
 
 class Cause(Enum):
+    """The reasons for which a request can fail."""
+
     ABSENT = auto()
     NO_BUCKET = auto()
     DENIED = auto()
@@ -21,6 +57,8 @@ class Cause(Enum):
 
 
 class RequestFailed(Exception):
+    """One attempt at a request has failed. `detail` is safe to show."""
+
     def __init__(self, cause: Cause, detail: str) -> None:
         super().__init__(cause, detail)
         self.cause = cause
@@ -74,7 +112,7 @@ _KEY_SERVICES = re.compile(r"/latest/api/token|/latest/meta-data|/computeMetadat
 
 
 def explain(error: Exception) -> RequestFailed:
-    """What one of obstore's exceptions means."""
+    """Translate an exception of obstore into a cause, and a few words that hold no secret."""
     text = str(error)
     if _KEY_SERVICES.search(text):
         return RequestFailed(Cause.NO_CREDENTIALS, "no keys could be had")

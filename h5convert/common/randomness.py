@@ -1,12 +1,20 @@
-"""Randomness as a function of the position, in integer arithmetic alone, so that no numpy release can change it.
+"""Random numbers that are a function of a seed and a position, and the global generators that transforms may use.
 
-Checkpoints and splits rely on these values. They never change, and tests pin them.
+Only integer arithmetic is used, so that no numpy release can change the values. Saved loader states and splits rely on
+them: they never change, and tests pin them.
 """
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from h5convert.common.memory import Indices
+from h5convert.common.shared_state import while_any_is_inside
 from h5convert.limits import LIMITS
 
 Words = NDArray[np.uint64]
@@ -21,7 +29,7 @@ _ONE = np.uint64(1)
 
 
 def mix(words: Words) -> Words:
-    """SplitMix64: each bit of a result depends on every bit of its word."""
+    """Scramble 64-bit words by SplitMix64, so that each bit of a result depends on every bit of its word."""
     words = words + _GOLDEN
     words = (words ^ (words >> np.uint64(30))) * _FIRST_FACTOR
     words = (words ^ (words >> np.uint64(27))) * _SECOND_FACTOR
@@ -29,7 +37,7 @@ def mix(words: Words) -> Words:
 
 
 def key_of(*numbers: int) -> Words:
-    """One word, in an array, that depends on all these integers and on their sequence."""
+    """Hash some integers, in their order, into a random key: an array of one 64-bit word."""
     key = np.zeros(1, np.uint64)
     for number in numbers:
         key = mix(key ^ np.uint64(int(number) % 2**64))
@@ -37,17 +45,17 @@ def key_of(*numbers: int) -> Words:
 
 
 def subkeys(key: Words, numbers: Indices) -> Words:
-    """An unrelated word for each number."""
+    """Derive an independent random word from a key for each of these numbers."""
     return mix(key ^ numbers.astype(np.uint64))
 
 
 def uniform(key: Words, numbers: Indices) -> NDArray[np.float64]:
-    """For each number a draw from [0, 1), made of the 53 bits that a float holds exactly."""
+    """Return a random float in [0, 1) for each of these numbers. It depends only on the key and the number."""
     return (subkeys(key, numbers) >> np.uint64(11)) * 2.0**-53
 
 
 def permutation(size: int, seed: int, epoch: int) -> Indices:
-    """All of `range(size)`, shuffled."""
+    """Return the numbers of `range(size)` in the random order of this seed and epoch."""
     return permute(np.arange(size), max(size, 1), key_of(seed, epoch))
 
 
@@ -71,7 +79,7 @@ def permute(at: Indices, size: int | Indices, key: Words, inverse: bool = False)
 
 
 class Permutation:
-    """`permute` for one size and key. Where the halves of a word are short, it looks their hashes up in tables."""
+    """Computes `permute` for one size and one key, faster, by keeping the hashes of half-words in tables."""
 
     def __init__(self, size: int, key: Words) -> None:
         self._size = size
@@ -116,7 +124,7 @@ def _entries(values: Words, places: Indices) -> Words:
 
 
 def _feistel(words: Words, bits: Words, key: Words) -> Words:
-    """Each round changes one half of a word by a hash of the other, which the same step would undo."""
+    """Permute words of this many bits. Each round changes one half of a word by a hash of the other half."""
     low_bits = bits >> _ONE
     high_bits = bits - low_bits
     low = words & ((_ONE << low_bits) - _ONE)
@@ -152,3 +160,38 @@ def _hash(words: Words, key: Words, bits: Words) -> Words:
     noise *= _SECOND_FACTOR
     noise >>= np.uint64(64) - bits
     return noise
+
+
+def fingerprint() -> object:
+    """Return the states of the global generators of `random`, numpy and torch, to see whether code draws from them."""
+    _, words, *position = np.random.get_state()
+    torch = sys.modules.get("torch")
+    return random.getstate(), np.asarray(words).tobytes(), position, torch and torch.get_rng_state().numpy().tobytes()
+
+
+class SampleSeeds:
+    """Seeds the global generators of `random`, numpy and torch, so that each sample gets draws of its own."""
+
+    def __init__(self, seed: int) -> None:
+        self._key = int(key_of(seed)[0])
+
+    def seed_for(self, index: int) -> None:
+        random.seed(self._key << 64 | index)
+        np.random.seed([*divmod(self._key, 2**32), *divmod(index, 2**32), 1])
+        if torch := sys.modules.get("torch"):  # which uses only 32 bits of its seed, so a hash would repeat
+            torch.default_generator.manual_seed((self._key + index) % 2**32)
+
+
+@while_any_is_inside
+@contextlib.contextmanager
+def restored_afterwards() -> Iterator[None]:
+    """Restore the global generators on leaving, so that the calling program goes on with its own random streams."""
+    torch: Any = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
