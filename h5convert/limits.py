@@ -100,6 +100,7 @@ class Limits:
     remote_page_bytes: int = 16 * KIB  # to which each range of a remote source is rounded
     remote_window_bytes: int = 16 * MIB  # of a remote source that are fetched ahead of a reader
     remote_head_bytes: int = 64 * KIB  # at the start of a remote source, which often hold all of its metadata
+    spool_bytes: int = 2 << 30  # the default of `--spool`
     small_object_bytes: int = 256 * KIB  # a remote source up to this size is fetched whole
 
     # The cache

@@ -28,8 +28,8 @@ from h5convert.hdf5.find.discover import Found, discover
 from h5convert.model.options import Request
 from h5convert.model.selector import Several
 from h5convert.output.finish import finish_unchanged
+from h5convert.output.folder import Output
 from h5convert.output.status import Status, assess
-from h5convert.output.workspace import Workspace, refuse_foreign_folder
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -207,47 +207,47 @@ OPTIONS = options_of(convert)
 def _run(request: Request, listener: Listener) -> Report:
     """discover -> is it stale? -> scan -> plan -> prepare -> reconcile -> write -> commit"""
     started = time.time_ns()
-    workspace = Workspace(request.out)
-    refuse_foreign_folder(workspace)
-    _start_early(request, workspace)
+    output = Output(request.out)
+    output.refuse_if_foreign()
+    _start_early(request, output)
     found = discover(request.arguments, request.options.selector, request.out, request.start, request.depends)
-    status = assess(request, workspace, found, listener)
+    status = assess(request, output, found, listener)
     if request.check or (status.is_current and not request.dry_run):
-        return _without_work(request, workspace, found, status, listener)
+        return _without_work(request, output, found, status, listener)
 
     from h5convert.commands import steps  # numpy and h5py load only now that there is work
 
-    with steps.taking_turn(request, workspace, found, status, listener) as (lock, status_now):
+    with steps.taking_turn(request, output, found, status, listener) as status_now:
         if status_now.is_current and not request.dry_run:  # another conversion has just done it
-            return _without_work(request, workspace, found, status_now, listener)
-        with steps.starting(request, workspace, found, status_now, listener) as conversion:
+            return _without_work(request, output, found, status_now, listener)
+        with steps.starting(request, output, found, status_now, listener) as conversion:
             interpretation = steps.scan(conversion)
             while True:
                 try:
                     planned = steps.plan(conversion, interpretation)
-                    if lock is None:  # only a dry run has none
+                    if request.dry_run:
                         return steps.dry_run(conversion, planned)
-                    planned = steps.prepare(conversion, planned)
+                    planned.source.prepare(conversion.context)
                     inventory = steps.reconcile(conversion, planned)
                     written = steps.write(conversion, planned, inventory)
-                    return steps.commit(conversion, lock, planned, written, started)
+                    return steps.commit(conversion, planned, written, started)
                 except BadSource as error:  # some damage shows only when the values are read
                     interpretation = steps.skip_or_raise(conversion, interpretation, error)
 
 
-def _start_early(request: Request, workspace: Workspace) -> None:
+def _start_early(request: Request, output: Output) -> None:
     """A first conversion surely has work. So it loads numpy and h5py while the client of a bucket starts."""
-    urls = list(filter(storage.is_url, request.arguments))
-    if urls and not request.check and not workspace.exists(workspace.manifest):
+    urls = [each for each in request.arguments if not storage.local_ones([each])]
+    if urls and not request.check and not output.exists(output.manifest):
         storage.of(storage.location_of(urls[0])).get_ready()
         import_module("h5convert.commands.steps")
 
 
-def _without_work(request: Request, workspace: Workspace, found: Found, status: Status, listener: Listener) -> Report:
+def _without_work(request: Request, output: Output, found: Found, status: Status, listener: Listener) -> Report:
     if not status.is_current:
         return Report(request.target, ignored_files=found.ignored, reasons=status.reasons)
     if not request.check:
-        finish_unchanged(request, workspace, found, status)
+        finish_unchanged(request, output, found, status)
     summary, warnings = status.record.summary, status.record.warnings
     report = Report(request.target, ignored_files=found.ignored, up_to_date=True, warnings=warnings, **summary)
     warn_of_all(listener, warnings)

@@ -9,12 +9,12 @@ from h5convert.commands.options import Option
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.format.codecs import IMAGE_CODECS
-from h5convert.model.options import MEMORY, SPOOL, Request, Resources, parse_options
+from h5convert.limits import LIMITS
+from h5convert.model.options import MEMORY, Request, Resources, parse_options
 from h5convert.model.selector import decoding_of, one_of, several
 from h5convert.model.syntax import parse_for_field
 from h5convert.model.transform import parse_transform
-from h5convert.output.sources import Origin, origin_of
-from h5convert.storage import paths
+from h5convert.output.origin import Origin, origin_of
 from h5convert.storage.content import is_source
 from h5convert.storage.local import LOCAL
 
@@ -37,7 +37,7 @@ def parse_request(given: Keywords, options: Mapping[str, Option]) -> Request:
         origin = _origin_to_repeat(target, out, keywords)
         if "depends" in keywords:  # unlike all that was recorded, these begin at the working directory
             typed = _locations(keywords, "depends")
-            keywords["depends"] = [each if storage.is_url(each) else paths.absolute(each) for each in typed]
+            keywords["depends"] = list(map(storage.absolute, typed))
         keywords = _as_before(origin, keywords)
         start = origin.start
     arguments = _locations(keywords, "sources")
@@ -50,7 +50,7 @@ def parse_request(given: Keywords, options: Mapping[str, Option]) -> Request:
     if keywords.get("check") and (keywords.get("force") or keywords.get("dry_run")):
         raise InvalidArgument("--check only reports. Use it without --force and --dry-run.")
     memory = parse_size(keywords.get("memory", MEMORY), "--memory")
-    spool = parse_size(keywords.get("spool", SPOOL), "--spool")
+    spool = parse_size(keywords.get("spool", LIMITS.spool_bytes), "--spool")
     return Request(
         arguments=arguments,
         start=start,
@@ -86,21 +86,16 @@ def _output(keywords: Keywords) -> tuple[str, str]:
     out = storage.location_of(typed)
     if out.startswith(("http://", "https://")):
         raise InvalidArgument(f"{out}: a web server can only be read. Give -o a folder, or a bucket such as s3://NAME.")
-    _register(typed, keywords)
-    return (out if storage.is_url(typed) else typed), out
+    storage.register(typed, keywords.get("storage_options"))
+    return storage.as_recorded(typed), out
 
 
 def _locations(keywords: Keywords, name: str) -> list[str]:
     given = keywords.get(name, [])
     arguments = [os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
     for argument in arguments:
-        _register(argument, keywords)
+        storage.register(argument, keywords.get("storage_options"))
     return arguments
-
-
-def _register(typed: str, keywords: Keywords) -> None:
-    if storage.is_url(typed):
-        storage.register(storage.location_of(typed), keywords.get("storage_options"))
 
 
 def _origin_to_repeat(target: str, out: str, keywords: Keywords) -> Origin:
@@ -138,7 +133,7 @@ def _depfile(keywords: Keywords, out: str) -> str | None:
     if not keywords.get("depfile"):
         return None
     path = os.fspath(keywords["depfile"])
-    if storage.is_url(path) or storage.is_url(out):
+    if storage.local_ones([path, out]) != [path, out]:
         raise InvalidArgument("--depfile is for Make, which sees only local files. With a bucket, run convert always.")
     if LOCAL.is_folder(path) or (LOCAL.stamp(path) and is_source(path)):
         raise Refused(f"--depfile {path} would replace data. Give it a name of its own, such as shards.d")

@@ -11,10 +11,10 @@ from h5convert.common.words import count, short_path
 from h5convert.errors import Damaged, Refused, Skipped
 from h5convert.hdf5.find.discover import Found
 from h5convert.model.options import Request
+from h5convert.output.folder import Output
+from h5convert.output.origin import origin_of
 from h5convert.output.record import Fingerprint
-from h5convert.output.sources import origin_of
 from h5convert.output.status import Status
-from h5convert.output.workspace import Workspace
 from h5convert.plan.preflight import BAD_SOURCE
 from h5convert.reader.segments import SegmentTables
 from h5convert.reader.store import Store
@@ -22,10 +22,10 @@ from h5convert.reader.store import Store
 
 def refuse_to_lose_the_only_copy(request: Request, found: Found, status: Status, skipped: Sequence[Skipped]) -> None:
     """Refuse if most samples of the output come from sources that are no longer there, or no longer readable."""
-    workspace = Workspace(request.out)
+    output = Output(request.out)
     unreadable = {file for file, _, reason in skipped if reason.startswith(BAD_SOURCE)}
     has_all = status.record.sources and found.names.keys() - unreadable >= set(status.record.sources)
-    if has_all or status.record.summary.get("linked") or not workspace.exists(workspace.manifest):
+    if has_all or status.record.summary.get("linked") or not output.exists(output.manifest):
         return
     samples = _samples_by_source(request.out)
     is_there = _presence(request, found, status, unreadable)

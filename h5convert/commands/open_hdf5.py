@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from h5convert import storage
 from h5convert.commands.convert import OPTIONS, PathOrUrl, convert
 from h5convert.commands.keywords import parse_request
 from h5convert.common.digests import digest
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.reader.datasets.shards import ShardDataset
-from h5convert.storage import is_url, paths, without_secrets
+from h5convert.storage import without_secrets
 from h5convert.storage.machine import private_folder, user_cache_folder
 
 _OF_THE_DATASET = inspect.signature(ShardDataset).parameters.keys() - {"path", "fields", "sources"}
@@ -36,7 +37,7 @@ def open_hdf5(sources: PathOrUrl | Iterable[PathOrUrl], **options: Any) -> Shard
             f"{user_cache_folder()}: this cannot hold the cache: {error.strerror}. Name another as XDG_CACHE_HOME."
         ) from None
     request = parse_request(keywords | {"out": parent}, OPTIONS)
-    locations = [without_secrets(each) if is_url(each) else paths.absolute(each) for each in request.arguments]
+    locations = [without_secrets(storage.absolute(each)) for each in request.arguments]
     out = os.path.join(parent, digest(ascii([locations, request.options.to_json()])))
     convert(out=out, **keywords)
     return ShardDataset(out, **for_dataset)

@@ -10,7 +10,7 @@ from h5convert.format.manifest import Manifest
 from h5convert.layouts.sources import Sources
 from h5convert.model.labels import Declarations
 from h5convert.model.options import Options
-from h5convert.output.sources import required_origin
+from h5convert.output.origin import required_origin
 from h5convert.plan.borrowing import BORROWED
 from h5convert.plan.output import Plan
 from h5convert.plan.preflight import BAD_SOURCE, preflight

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from h5convert import storage
 from h5convert.commands.only_copy import dropped_sources_warning, refuse_to_lose_the_only_copy
@@ -15,10 +16,11 @@ from h5convert.common.statistics import fill_value_warning
 from h5convert.common.words import some
 from h5convert.errors import BadSource, Refused
 from h5convert.events import Listener, Report, warn_of_all
-from h5convert.execute import linking, writing
+from h5convert.execute.linking import with_stamps
 from h5convert.execute.pools import is_importing_main, start_workers
 from h5convert.execute.survey import make_plan, young_gc_only
-from h5convert.execute.workers import Context, InputStamps
+from h5convert.execute.workers import InputStamps, Step
+from h5convert.format.manifest import Column
 from h5convert.hdf5.find.discover import Found
 from h5convert.layouts.decision import Interpretation, interpret
 from h5convert.layouts.sources import Sources
@@ -27,29 +29,27 @@ from h5convert.model.catalog import Scan
 from h5convert.model.options import Options, Request, selector_from_json
 from h5convert.model.selector import SHARED_DATA, WHAT_DISAGREES
 from h5convert.model.splits import split_keys
-from h5convert.output import reconcile as reconciling
-from h5convert.output.commit import finish_commit
 from h5convert.output.fingerprints import check_unchanged
 from h5convert.output.finish import discover_again, finish_written, update_depfile, with_inputs
-from h5convert.output.permissions import restrict_files, restrict_folders
+from h5convert.output.folder import Output
 from h5convert.output.publish import Written, publish
-from h5convert.output.reconcile import PlannedOutput, ShardInventory
+from h5convert.output.reconcile import PlannedOutput, ShardInventory, staged_shards, take_inventory
 from h5convert.output.record import Fingerprint, Record, RecordedReading
-from h5convert.output.space import check_space
-from h5convert.output.staging import Finished
+from h5convert.output.staging import Finished, files_of
 from h5convert.output.status import Status, assess
-from h5convert.output.workspace import Workspace, locked
+from h5convert.pipeline.function import inherited_by_forks, leaving_no_modules
+from h5convert.pipeline.source import Context, Source, largest_source
+from h5convert.pipeline.statistics import output_statistics
 from h5convert.plan.chronology import sort_by_time
 from h5convert.plan.output import Plan, stats_axis
 from h5convert.plan.preflight import Survey, preflight
 from h5convert.plan.summary import summarize
 from h5convert.plan.tasks import each_shard
-from h5convert.prepare.function import inherited_by_forks, leaving_no_modules
-from h5convert.storage import paths, spool
-from h5convert.storage.base import Lock, Stamp
+from h5convert.storage import spool
+from h5convert.storage.base import Stamp
+from h5convert.storage.content import have_checksums
 
-if TYPE_CHECKING:  # most conversions do not prepare, and need not load its code
-    from h5convert.prepare.preparation import Preparation
+_MOST_PROBES = 100  # files that each worker is asked to see before work starts
 
 
 class Conversion(NamedTuple):
@@ -65,10 +65,7 @@ class Planned(NamedTuple):
     """What the plan step has decided."""
 
     interpretation: Interpretation
-    plan: Plan  # how each column is filled from the sources
-    preparation: "Preparation | None"  # for the fields that pass through a transform or a shuffle
-    planned_output: PlannedOutput
-    stamps: InputStamps
+    source: Source
     warnings: list[str]
     options: Options  # as the output records them
     sources: list[str]  # those that have samples, in their order
@@ -76,29 +73,25 @@ class Planned(NamedTuple):
 
 
 @contextlib.contextmanager
-def taking_turn(
-    request: Request, workspace: Workspace, found: Found, status: Status, listener: Listener
-) -> Iterator[tuple[Lock | None, Status]]:
-    """Lock the output, unless this is a dry run. Gives its status as of then."""
+def taking_turn(request: Request, output: Output, found: Found, status: Status, listener: Listener) -> Iterator[Status]:
+    """Lock the output, unless this is a dry run, and provide its status as of then."""
     if request.dry_run:
-        yield None, status
+        yield status
         return
     wait = request.wait and not is_importing_main()  # or it would wait for its parent, which waits for it
-    with locked(workspace, wait, listener) as lock:
-        finished_another = finish_commit(workspace, lock)
+    with output.locked(wait, listener):
+        finished_another = output.finish_commit()
         if finished_another:
             listener.note("finished a commit that had been cut short")
-        if finished_another or status.is_outdated(workspace):
-            status = assess(request, workspace, found, listener)
-        yield lock, status
+        yield assess(request, output, found, listener) if finished_another or status.is_outdated(output) else status
 
 
 @contextlib.contextmanager
 def starting(
-    request: Request, workspace: Workspace, found: Found, status: Status, listener: Listener
+    request: Request, output: Output, found: Found, status: Status, listener: Listener
 ) -> Iterator[Conversion]:
     """Start the workers."""
-    if status.reasons and (status.record.files or workspace.exists(workspace.manifest)):
+    if status.reasons and (status.record.files or output.exists(output.manifest)):
         listener.note(f"{request.target} is out of date: {some(status.reasons, 4)}")
     to_spool = _to_spool(request, found, status)
     with (
@@ -111,7 +104,7 @@ def starting(
         if downloads:
             download = functools.partial(spool.download, request.resources.memory // (2 * workers.jobs))
             list(workers.map(download, [downloads[job :: workers.jobs] for job in range(workers.jobs)], 1))
-        yield Conversion(request, found, status, Context(workspace, workers, request.resources.memory, listener))
+        yield Conversion(request, found, status, Context(output, workers, request.resources.memory, listener))
 
 
 def scan(conversion: Conversion) -> Interpretation:
@@ -120,11 +113,9 @@ def scan(conversion: Conversion) -> Interpretation:
     fingerprints = conversion.status.fingerprints
     fingerprints.take(_named_files(found), found.stamps)  # first, so that a change during the scan is noticed
     present = [file for file in _named_files(found) if fingerprints[file].stamp]
-    writing.check_workers(context, present, may_write=not request.dry_run)
+    _check_workers(context, present, may_write=not request.dry_run)
     selector = request.options.selector
-    arguments = [
-        each if storage.is_url(each) else paths.from_working_folder(each, request.start) for each in request.arguments
-    ]
+    arguments = [storage.from_working_folder(each, request.start) for each in request.arguments]
     sources = Sources(arguments, found, selector, context.workers, context.listener)
     interpretation = interpret(sources, request.target, _kind_before(conversion))
     for note in [*interpretation.found.notes, *interpretation.notes]:
@@ -150,9 +141,7 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
     manifest = replace(plan.manifest, options=options.to_public_json(), split_keys=unusual_keys)
     if manifest.links:
         seen = {file: stamp for reached in stamps.values() for file, stamp in reached.items()}
-        manifest = replace(
-            manifest, links=linking.with_stamps(manifest.links, seen, conversion.found.base, request.out)
-        )
+        manifest = replace(manifest, links=with_stamps(manifest.links, seen, conversion.found.base, request.out))
     keys: dict[str, list[str]] = {column.column.folder: [] for column in plan.linked}
     planned_output = PlannedOutput(
         manifest=manifest,
@@ -160,90 +149,77 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
         stats=plan.stats,
         nbytes=plan.nbytes,
     )
-    preparation = None
+    source = Source(plan, planned_output, stamps)
     if request.options.prepares:
-        from h5convert.prepare.passes import plan_preparation
+        from h5convert.pipeline.prepared import PreparedSource  # most conversions need not load its code
 
-        context = conversion.context
         identity = conversion.status.fingerprints.identity
         read = [f"{os.path.basename(file)} {identity(file)}" for file in conversion.found.dependencies]
-        preparation = plan_preparation(
-            context, request, conversion.status, plan, planned_output, identities, stamps, read
-        )
-        planned_output = preparation.planned_output()
+        source = PreparedSource(source, conversion.context, request, conversion.status, identities, read)
 
     warnings = [*conversion.found.warnings, *survey.warnings, *interpretation.warnings, *space_warnings]
-    planned = Planned(interpretation, plan, preparation, planned_output, stamps, warnings, options, sources, split_keys)
+    planned = Planned(interpretation, source, warnings, options, sources, split_keys)
     _announce(conversion, planned, survey.notes)
     if not request.dry_run:  # before anything is written
-        restrict_folders(conversion.context.workspace, [*_named_files(conversion.found), *chain(*stamps.values())])
+        conversion.context.output.restrict_folders([*_named_files(conversion.found), *chain(*stamps.values())])
     return planned
 
 
 def dry_run(conversion: Conversion, planned: Planned) -> Report:
     inventory = reconcile(conversion, planned)
-    to_write = sum(slot.is_data and slot.key in inventory.missing for slot in planned.planned_output.slots())
-    report = _report(conversion, planned)
+    to_write = sum(slot.is_data and slot.key in inventory.missing for slot in planned.source.planned.slots())
+    report = _report(conversion, planned, planned.source.planned)
     return replace(report, shards_to_write=to_write, shards_reused=report.shards - to_write)
-
-
-def prepare(conversion: Conversion, planned: Planned) -> Planned:
-    """Transform the samples, and deal them out for a shuffle. Only then is it certain what will be stored."""
-    if planned.preparation is None:
-        return planned
-    from h5convert.prepare import passes
-
-    preparation = passes.first_pass(conversion.context, planned.preparation)
-    return planned._replace(preparation=preparation, planned_output=preparation.planned_output())
 
 
 def reconcile(conversion: Conversion, planned: Planned) -> ShardInventory:
     """Find the shards that exist: published by an earlier conversion, or staged by one that was cut short."""
-    workspace = conversion.context.workspace
-    staged = {}
-    if not (conversion.request.force and conversion.request.transform):  # what the transform imports may have changed
-        staged = writing.undamaged(conversion.context, reconciling.staged_shards(workspace, planned.planned_output))
-    inventory = reconciling.reconcile(planned.planned_output, workspace, conversion.status, staged)
-    return planned.preparation.in_whole_groups(inventory) if planned.preparation else inventory
+    output, workers, _, listener = conversion.context
+    planned_output = planned.source.planned
+    is_trusted = not (conversion.request.force and conversion.request.transform)  # its imports may have changed
+    staged = staged_shards(output, planned_output) if is_trusted else {}
+    if staged:
+        files = [
+            {each.locations[name]: file["xxh3"] for name, file in files_of(each.receipt).items()}
+            for each in staged.values()
+        ]
+        sizes = [sum(file["bytes"] for file in each.receipt["files"].values()) for each in staged.values()]
+        verdicts = workers.metered(have_checksums, files, Step("checking staged shards", sizes), listener)
+        staged = dict(itertools.compress(staged.items(), verdicts))
+    return planned.source.to_write(take_inventory(planned_output, output, conversion.status, staged))
 
 
 def write(conversion: Conversion, planned: Planned, inventory: ShardInventory) -> Written:
     """Write the missing shards, and compute the statistics."""
-    context, preparation = conversion.context, planned.preparation
-    columns = preparation.untouched_columns if preparation else planned.plan.columns
-    destination = writing.make_room(context, inventory, preparation.sample_range_keys if preparation else ())
-    prepared = {}
-    if preparation:
-        from h5convert.prepare import passes
+    context, source = conversion.context, planned.source
+    places = {} if context.output.storage.renames else {key: slot.names for key, slot in inventory.missing.items()}
+    destination = context.output.start_writing(places, keep=[*inventory.staged, *source.scratch_keys])
+    new_shards, warnings = source.write(context, inventory, destination)
+    shards = inventory.published | inventory.staged | new_shards
+    output = _settled(conversion, source, shards)
 
-        prepared = passes.second_pass(context, preparation, inventory, destination)
-    direct, warnings = writing.write_columns(
-        context, columns, planned.planned_output, inventory, planned.stamps, destination
-    )
-    shards = inventory.published | inventory.staged | prepared | direct
-    output = _with_images_seen(conversion, planned, shards)
-    known = conversion.status.record.moments
-    identities = _identities(conversion, planned.stamps) if planned.plan.linked else {}
+    identities = _identities(conversion, source.stamps) if source.plan.linked else {}
     linked = {
         each.name: each_shard(each, list(each.keys(identities)))
-        for each in planned.plan.linked
+        for each in source.plan.linked
         if each.name in output.stats
     }
-    moments, stats = writing.statistics(context, output, shards, known, inventory.missing, linked)
+    moments, stats = output_statistics(
+        context, output, shards, conversion.status.record.moments, inventory.missing, linked
+    )
     fields = output.manifest.fields
     warnings += filter(None, (fill_value_warning(name, fields[name].attrs, own) for name, own in stats.items()))
     warn_of_all(context.listener, warnings)
     return Written(output, inventory, shards, moments, stats, warnings)
 
 
-def commit(conversion: Conversion, lock: Lock, planned: Planned, written: Written, started: int) -> Report:
+def commit(conversion: Conversion, planned: Planned, written: Written, started: int) -> Report:
     """Put the new output in the place of the old one."""
     request, found, context = conversion.request, conversion.found, conversion.context
-    planned = planned._replace(planned_output=written.planned_output)
     scans = planned.interpretation.scans
-    read = [planned.stamps[file] for each in scans if not each.bad for file in each.depends]
+    read = [planned.source.stamps[file] for each in scans if not each.bad for file in each.depends]
     listed = discover_again(request).stamps if found.stamps else {}
-    opened = planned.preparation.opened if planned.preparation else {}
+    opened = planned.source.opened
     check_unchanged({file: stamp for stamps in (*read, opened) for file, stamp in stamps.items()}, listed)
     conversion.status.fingerprints.take(opened, opened)
 
@@ -256,17 +232,17 @@ def commit(conversion: Conversion, lock: Lock, planned: Planned, written: Writte
         warnings=[*planned.warnings, *written.warnings],
         to_retry=[each.file for each in scans if any(error.passing for error in each.bad)],
         moments=written.moments,
-        lots=planned.preparation.recorded() if planned.preparation else {},
-        summary=_summary(planned.planned_output),
+        lots=planned.source.recorded(),
+        summary=_summary(written.planned_output),
     )
     record = with_inputs(record, request, found, _inputs(conversion, planned, opened))
     update_depfile(request, found, record.inputs)  # first, or Make might be left with a new output and an old list
-    shards_written = publish(context.workspace, lock, conversion.status, written, record)
-    restrict_files(context.workspace, record.inputs)
-    late_warnings = finish_written(request, context.workspace, found, record, started)
+    shards_written = publish(context.output, conversion.status, written, record)
+    context.output.restrict_files(record.inputs)
+    late_warnings = finish_written(request, context.output, found, record, started)
     warn_of_all(context.listener, late_warnings)
 
-    report = _report(conversion, planned)
+    report = _report(conversion, planned, written.planned_output)
     return replace(
         report,
         shards_written=shards_written,
@@ -286,26 +262,22 @@ def skip_or_raise(conversion: Conversion, interpretation: Interpretation, error:
     return interpretation._replace(scans=scans)
 
 
-def _with_images_seen(conversion: Conversion, planned: Planned, shards: Mapping[str, Finished]) -> PlannedOutput:
-    """The planned output, in which image fields now have the type and shape of their pixels."""
-    output = planned.planned_output
-    fields = dict(output.manifest.fields)
-    sources = {column.column.folder: column for column in planned.plan.data}
-    for name, column in output.manifest.fields.items():
-        receipts = [
-            (shards[key].receipt["rows"], shards[key].receipt)
-            for key in output.keys.get(column.folder, ())
-            if key in shards
-        ]
-        source = None if planned.preparation else sources.get(column.folder)
-        settled = column.kind.settled(
-            name, receipts, source.place_of if source else lambda _: conversion.request.target
+def _settled(conversion: Conversion, source: Source, shards: Mapping[str, Finished]) -> PlannedOutput:
+    """Return the planned output with what only its written shards show, such as the size of an image field's pixels."""
+    output = source.planned
+
+    def settled(name: str, column: Column) -> Column:
+        receipts = [shards[key].receipt for key in output.keys[column.folder]]
+        encoding, decoded_values, worst_psnr, notes = column.kind.settled(
+            name,
+            [(each["rows"], each) for each in receipts],
+            lambda row: source.place_of(column, row) or conversion.request.target,
         )
-        fields[name] = replace(
-            column, encoding=settled.encoding, decoded_values=settled.decoded_values, worst_psnr=settled.worst_psnr
-        )
-        for note in settled.notes:
+        for note in notes:
             conversion.context.listener.note(note)
+        return replace(column, encoding=encoding, decoded_values=decoded_values, worst_psnr=worst_psnr)
+
+    fields = {name: settled(name, column) for name, column in output.manifest.fields.items()}
     stats = dict(stats_axis(text, fields) for text in conversion.request.options.stats)
     return output._replace(manifest=replace(output.manifest, fields=fields), stats=stats)
 
@@ -348,7 +320,7 @@ def _beside(file: str, folder: str) -> str:
 
 def _announce(conversion: Conversion, planned: Planned, notes: Sequence[str]) -> None:
     listener = conversion.context.listener
-    report = _report(conversion, planned)
+    report = _report(conversion, planned, planned.source.planned)
     listener.planned(report)
     for note in notes:
         listener.note(note)
@@ -382,7 +354,7 @@ def _identities(conversion: Conversion, stamps: InputStamps) -> dict[str, str]:
 
 
 def _inputs(conversion: Conversion, planned: Planned, opened: Iterable[str]) -> dict[str, Fingerprint]:
-    files = [*_named_files(conversion.found), *chain(*planned.stamps.values()), *opened]
+    files = [*_named_files(conversion.found), *chain(*planned.source.stamps.values()), *opened]
     return {file: conversion.status.fingerprints[file] for file in files}
 
 
@@ -428,11 +400,11 @@ def _split_keys(record: Record, found: Found, sources: Sequence[str]) -> tuple[d
 
 def _check_rough_space(conversion: Conversion, rough: Plan) -> list[str]:
     """Refuses. Only a dry run, which writes nothing, gets a warning instead."""
-    workspace = conversion.context.workspace
-    may_exist = conversion.status.record.summary.get("bytes", 0) + workspace.staging.size()
+    output = conversion.context.output
+    may_exist = conversion.status.record.summary.get("bytes", 0) + output.staging.size()
     compresses = conversion.request.options.compresses
     try:
-        check_space(workspace, rough.nbytes - may_exist, writing.largest_source(rough.data), compresses)
+        output.check_space(rough.nbytes - may_exist, largest_source(rough.data), compresses)
     except Refused as error:
         if not conversion.request.dry_run:
             raise
@@ -444,12 +416,20 @@ def _summary(planned_output: PlannedOutput) -> dict[str, Any]:
     return summarize(planned_output.manifest) | {"bytes": planned_output.nbytes, "shards": planned_output.data_shards}
 
 
-def _report(conversion: Conversion, planned: Planned) -> Report:
+def _report(conversion: Conversion, planned: Planned, planned_output: PlannedOutput) -> Report:
     return Report(
         conversion.request.target,
         ignored_files=conversion.found.ignored,
         up_to_date=conversion.status.is_current,
         reasons=conversion.status.reasons,
         warnings=[*dropped_sources_warning(conversion.request, conversion.found, conversion.status), *planned.warnings],
-        **_summary(planned.planned_output),
+        **_summary(planned_output),
     )
+
+
+def _check_workers(context: Context, sources: Sequence[str], may_write: bool) -> None:
+    """Workers must see one source in each folder, and a file that only this very output has."""
+    locations = list({os.path.dirname(file): file for file in sources}.values())[:_MOST_PROBES]
+    if may_write and not context.workers.inherits_memory:
+        locations.insert(0, context.output.staging.write(b""))
+    context.workers.check(locations)

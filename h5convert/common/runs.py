@@ -137,3 +137,8 @@ class Texts:
     def take(self, at: Indices) -> list[str]:
         joined, starts, stops = self._joined, self._starts[at].tolist(), self._starts[1:][at].tolist()
         return [joined[start:stop] for start, stop in zip(starts, stops, strict=True)]
+
+
+def power_of_two_within(number: int) -> int:
+    """Return the largest power of two that is not above a number, and at least 1."""
+    return 1 << max(0, number.bit_length() - 1)

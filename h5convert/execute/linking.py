@@ -23,7 +23,6 @@ from h5convert.plan.column_specs import column_spec
 from h5convert.plan.output import Plan, plan_table
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tables import table
-from h5convert.storage import paths
 from h5convert.storage.base import Stamp
 
 MOST_DECODED = 2.5  # times its own bytes, for a sample. Twice, and some room for chunks that jut out over an edge
@@ -65,23 +64,15 @@ def with_links(plan: Plan, options: Options) -> Plan:
 
 def with_stamps(links: Links, stamps: Mapping[str, Stamp | None], folder: str, out: str) -> Links:
     """The sources as the manifest has them. `folder` is the one that they have in common."""
-
-    def relative(location: str, start: str) -> str:
-        if storage.is_url(location) or storage.is_url(start):
-            return location.removeprefix(start) if start.endswith("/") else location
-        return paths.relative(location, start).replace(os.sep, "/") if start else location
-
     # The reader takes `..` as text, so the way from the output must have no symbolic link in it.
-    real_folder, real_out = (
-        each if storage.is_url(each) or not each else os.path.realpath(each) for each in (folder, out)
-    )
+    real_folder, real_out = (storage.real(each) if each else each for each in (folder, out))
     sources = []
     for source in links.sources:
-        name = relative(source.name, folder)
+        name = storage.relative(source.name, folder)
         if name.startswith("../"):
-            name = relative(os.path.realpath(source.name), real_folder)
+            name = storage.relative(os.path.realpath(source.name), real_folder)
         sources.append(LinkedSource(name, *stamps[source.name] or Stamp(0, 0, 0)))
-    return Links(relative(real_folder, real_out), place_of(folder), sources, links.copied)
+    return Links(storage.relative(real_folder, real_out), place_of(folder), sources, links.copied)
 
 
 def _linkable_pieces(column: ColumnPlan, options: Options) -> list[Piece]:

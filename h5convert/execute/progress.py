@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from h5convert.events import Listener
 from h5convert.limits import LIMITS
 
-Report = Callable[[int], None]
+SendProgress = Callable[[int], None]
 
 
 class _Tally(threading.local):
     """What the task in this thread has done, and has not yet reported."""
 
-    report: Report | None = None
+    report: SendProgress | None = None
     amount = 0
     due = 0.0
 
@@ -34,7 +34,7 @@ def count(amount: int) -> None:
 
 
 @contextlib.contextmanager
-def reporting_to(report: Report | None) -> Iterator[None]:
+def reporting_to(report: SendProgress | None) -> Iterator[None]:
     """Around a task: where its `count` goes."""
     _tally.report = report
     _tally.amount = 0

@@ -13,12 +13,12 @@ from h5convert.execute import progress
 from h5convert.execute.progress import Meter
 from h5convert.limits import LIMITS
 from h5convert.output.fingerprints import Stamps
-from h5convert.output.workspace import Workspace
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import Budget, fit_memory
 
 T = TypeVar("T")
 R = TypeVar("R")
+
 
 Running = dict[futures.Future[list[R]], int]
 """Batches in flight, each with the number of its first item."""
@@ -201,10 +201,3 @@ def lost_worker(error: BaseException) -> H5ConvertError:
         f"a worker was lost ({type(error).__name__}), perhaps for lack of memory or to a crash in a filter plugin "
         "or a --transform. Run the command again to resume, with fewer --jobs if it recurs."
     )
-
-
-class Context(NamedTuple):
-    workspace: Workspace
-    workers: Workers
-    memory: int
-    listener: Listener

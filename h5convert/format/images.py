@@ -155,7 +155,9 @@ def decode_all(files: Any, bgr: bool) -> Any:
 
 
 def decode_into(data: bytes, out: Array, bgr: bool = False) -> None:
-    """Decode an image into a contiguous (height, width, channels) array, which may have more channels than the image."""
+    """Decode an image into a contiguous (height, width, channels) array, which may have more channels than
+    the image.
+    """
     header = header_of(data)
     if header[:2] != out.shape[:2] or header.channels > out.shape[2] or header.itemsize != out.itemsize:
         raise BadImage(f"has {header.height} x {header.width} x {header.channels} values, and should have {out.shape}")

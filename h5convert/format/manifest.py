@@ -23,12 +23,13 @@ from h5convert.format.names import (
     FORMATS,
     MANIFEST,
     WORK,
+    FileRecord,
     format_version,
     is_inside,
     refuse_if_newer,
     zarr_array_name,
 )
-from h5convert.format.shards import FileRecord, ShardFile
+from h5convert.format.shards import ShardFile
 from h5convert.storage.base import Storage
 from h5convert.storage.content import has_signature
 

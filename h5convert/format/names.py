@@ -4,7 +4,7 @@ Options are checked against these on every start, so this module does not import
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from h5convert.errors import Damaged, Refused
 
@@ -21,7 +21,9 @@ RECORD = f"{WORK}/build.json"  # what the output was built from
 
 
 def is_inside(path: str) -> bool:
-    """Return whether a path from a manifest or a record stays below the folder that it is joined to, on every system."""
+    """Return whether a path from a manifest or a record stays below the folder that it is joined to, on every
+    system.
+    """
     return all(part not in ("", ".", "..") and not set(part) & set("\\:\0") for part in path.split("/"))
 
 
@@ -86,3 +88,11 @@ def refuse_if_newer(content: Mapping[str, Any], location: str) -> None:
             f"{location}: a newer h5convert wrote this output: its format version {version} is newer than this one "
             "reads. Upgrade h5convert."
         )
+
+
+class FileRecord(TypedDict):
+    """A shard file, as the manifest lists it."""
+
+    rows: int
+    bytes: int
+    xxh3: str

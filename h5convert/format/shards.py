@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from h5convert.common.runs import ceil_divide, offsets_of
 from h5convert.format.block_checksums import Summer
 from h5convert.format.codecs import Bytes, codec
 from h5convert.format.codecs.crc import CRC_BYTES, crc_bytes, extend_crc
+from h5convert.format.names import FileRecord
 from h5convert.limits import LIMITS
 from h5convert.storage.scratch import NewFile
 
@@ -64,14 +65,6 @@ class ArraySpec:
     def chunks_per_shard(self, rows: int) -> int:
         """Return the number of slots in the index of a Zarr shard. The last shard has as many as a full one."""
         return ceil_divide(self.shard_rows or max(rows, 1), self.chunk_rows)
-
-
-class FileRecord(TypedDict):
-    """A shard file, as the manifest lists it."""
-
-    rows: int
-    bytes: int
-    xxh3: str
 
 
 class ShardFile(NamedTuple):
@@ -196,7 +189,9 @@ class ZarrWriter(ShardWriter):
 
 
 def index_blocks(chunk_sizes: Sequence[int], slots: int) -> Iterator[bytes]:
-    """Yield the bytes of a Zarr shard's index, for chunks of these sizes that lie in order from the start of the file."""
+    """Yield the bytes of a Zarr shard's index, for chunks of these sizes that lie in order from the start of
+    the file.
+    """
     crc = 0
     for block in _slot_blocks(np.array(chunk_sizes, np.int64), slots):
         crc = extend_crc(crc, block)

@@ -1,4 +1,6 @@
-"""Rows of a sparse matrix in memory, as the sources give them, the writer takes them, and the reader makes them dense."""
+"""Rows of a sparse matrix in memory, as the sources give them, the writer takes them, and the reader makes
+them dense.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -25,8 +25,6 @@ DEFAULT_CODEC = "zstd:1"
 TILE_CODEC = "blosc-lz4:5"  # it shuffles bytes, so on scans it is as small as zstd and decodes in half the time
 MEMORY = 1 << 30
 
-SPOOL = 2 << 30
-
 
 # Every manifest lists these. Any other option is listed only where it is used, so that its absence changes no byte.
 _ALWAYS_LISTED = (
@@ -220,7 +218,7 @@ class Resources:
     memory: int = MEMORY
     executor: "Executor | None" = None
     scheduler: str | None = None
-    spool: int = SPOOL  # bytes of the local disk, for sources in a bucket
+    spool: int = 0  # bytes of the local disk, for sources in a bucket
 
     def __post_init__(self) -> None:
         if self.jobs is not None and self.jobs < 1:

@@ -74,8 +74,8 @@ class Fingerprints:
 
 
 def _content(location: str, stamp: Stamp, abandoned: Callable[[], bool]) -> str:
-    if storage.is_url(location):
-        return f"{stamp.size} {stamp.version}"  # the ETag stands for the content, and costs no download
+    if known := storage.of(location).content_id(location, stamp):
+        return known
     try:
         return digest_file(location, abandoned) if storage.of(location).is_file(location) else "not a file"
     except OSError as error:

@@ -13,10 +13,9 @@ from h5convert.hdf5.find.discover import Found, discover
 from h5convert.model.options import Request
 from h5convert.output.depfile import Prerequisites, write_depfile
 from h5convert.output.fingerprints import changed_since
-from h5convert.output.permissions import restrict_files
+from h5convert.output.folder import Output
 from h5convert.output.record import Fingerprint, Record
 from h5convert.output.status import Status
-from h5convert.output.workspace import Workspace
 from h5convert.storage.local import LOCAL
 
 _SECOND = 10**9
@@ -26,8 +25,8 @@ def with_inputs(record: Record, request: Request, found: Found, inputs: Mapping[
     """`record`, with the inputs where and as they are now."""
     return replace(
         record,
-        arguments=list(map(_without_secrets, request.arguments)),
-        depends=list(map(_without_secrets, request.depends)),
+        arguments=list(map(storage.as_recorded, request.arguments)),
+        depends=list(map(storage.as_recorded, request.depends)),
         dependencies=found.dependencies,
         start=request.start,
         by_content=request.by_content,
@@ -40,35 +39,31 @@ def with_inputs(record: Record, request: Request, found: Found, inputs: Mapping[
     )
 
 
-def _without_secrets(argument: str) -> str:
-    return storage.location_of(argument) if storage.is_url(argument) else argument
-
-
 def update_depfile(request: Request, found: Found, inputs: Mapping[str, Fingerprint]) -> None:
     if request.depfile is None:
         return
-    local = {file: each.stamp for file, each in inputs.items() if not storage.is_url(file)}
+    local = {file: inputs[file].stamp for file in storage.local_ones(inputs)}
     files = [file for file, stamp in local.items() if stamp] + _transform_files(request)
     absent = [file for file, stamp in local.items() if not stamp]
-    folders = [folder for folder in found.folders if not storage.is_url(folder)]
+    folders = storage.local_ones(found.folders)
     prerequisites = Prerequisites(files, folders, absent, has_remote=len(local) < len(inputs))
     write_depfile(request.depfile, os.path.join(request.target, MANIFEST), prerequisites)
 
 
-def finish_unchanged(request: Request, workspace: Workspace, found: Found, status: Status) -> None:
+def finish_unchanged(request: Request, output: Output, found: Found, status: Status) -> None:
     """After a run with nothing to do. All of it is optional for the output, which may be read-only or in use."""
     inputs = status.fingerprints.all()
     update_depfile(request, found, inputs)
     record = replace(_moved_along(status.record, found), opened=list(status.opened))
     record = with_inputs(record, request, found, inputs)
     with contextlib.suppress(OSError, H5ConvertError):
+        needs_tidying = _matters(record, status.record) or output.staging.names()
         # A bucket has no times to set, so there a new record is the only way to say that the files were checked.
-        must_say_checked = status.was_rehashed and not workspace.storage.is_local
-        if _matters(record, status.record) or must_say_checked or workspace.staging.names():
-            _tidy(workspace, record, status)
+        if needs_tidying or (status.was_rehashed and not output.storage.touch(output.record)):
+            output.tidy(record, status.record_stamp)
         if record.inputs != status.record.inputs:  # their content is the same, but perhaps not who may read it
-            restrict_files(workspace, inputs)
-        _touch(workspace, _after_inputs(request, found, inputs))
+            output.restrict_files(inputs)
+        _touch(output, _after_inputs(request, found, inputs))
 
 
 def _moved_along(record: Record, found: Found) -> Record:
@@ -90,36 +85,22 @@ def _matters(now: Record, before: Record) -> bool:
     return replace(now, start=before.start, arguments=before.arguments, depends=before.depends) != before
 
 
-def _tidy(workspace: Workspace, record: Record, status: Status) -> None:
-    """Save the record, and drop what an abandoned conversion has staged. That can wait if someone else is at work."""
-    workspace.storage.make_folder(workspace.staging.folder)
-    lock = workspace.storage.try_lock(workspace.lock)
-    if lock is None:
-        return
-    try:
-        if workspace.storage.stamp(workspace.record) == status.record_stamp and not workspace.exists(workspace.journal):
-            workspace.staging.clear()
-            workspace.storage.move(workspace.staging.write(record.dumps()), workspace.record)
-    finally:
-        lock.release()
-
-
-def finish_written(request: Request, workspace: Workspace, found: Found, record: Record, started: int) -> list[str]:
+def finish_written(request: Request, output: Output, found: Found, record: Record, started: int) -> list[str]:
     """After a commit. Returns a warning if the sources did not hold still."""
     if _sources_moved_on(request, found, record):
-        _touch(workspace, started - _SECOND)
+        _touch(output, started - _SECOND)
         return ["sources were added, removed or changed during the run. Run the command again."]
     skipped = [stamp.modified for file in record.to_retry if (stamp := record.inputs[file].stamp)]
     if skipped:  # older than the sources that are to be tried again, so that Make does try
-        _touch(workspace, max(0, min(skipped) - _SECOND))
+        _touch(output, max(0, min(skipped) - _SECOND))
     else:
-        _touch(workspace, _after_inputs(request, found, record.inputs))
+        _touch(output, _after_inputs(request, found, record.inputs))
     return []
 
 
-def _touch(workspace: Workspace, manifest_time: int) -> None:
-    workspace.storage.touch(workspace.record)  # our files have been checked up to now
-    workspace.storage.touch(workspace.manifest, manifest_time)
+def _touch(output: Output, manifest_time: int) -> None:
+    output.storage.touch(output.record)  # our files have been checked up to now
+    output.storage.touch(output.manifest, manifest_time)
 
 
 def _after_inputs(request: Request, found: Found, inputs: Mapping[str, Fingerprint]) -> int:

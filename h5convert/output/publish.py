@@ -9,15 +9,12 @@ from h5convert.errors import Damaged
 from h5convert.format import manifest as manifests
 from h5convert.format.block_checksums import side_file_of
 from h5convert.format.manifest import Column, Manifest, Shard, SideArray
-from h5convert.format.names import MANIFEST, RECORD
-from h5convert.format.shards import FileRecord
-from h5convert.output.commit import commit
-from h5convert.output.reconcile import PlannedOutput, ShardInventory, claimed_names
-from h5convert.output.record import Moments, PublishedShard, Record, WrittenFile
+from h5convert.format.names import MANIFEST, RECORD, FileRecord
+from h5convert.output.folder import Output
+from h5convert.output.reconcile import PlannedOutput, ShardInventory
+from h5convert.output.record import PublishedShard, Record, ShardMoments, WrittenFile
 from h5convert.output.staging import Finished, files_of
 from h5convert.output.status import Status
-from h5convert.output.workspace import Workspace
-from h5convert.storage.base import Lock
 
 
 class Written(NamedTuple):
@@ -26,14 +23,14 @@ class Written(NamedTuple):
     planned_output: PlannedOutput
     inventory: ShardInventory
     shards: dict[str, Finished]  # every one of the planned output, by key
-    moments: dict[str, Moments]
+    moments: dict[str, ShardMoments]
     stats: dict[str, dict[str, Any]]
     warnings: list[str]
 
 
-def publish(workspace: Workspace, lock: Lock, status: Status, written: Written, record: Record) -> int:
+def publish(output: Output, status: Status, written: Written, record: Record) -> int:
     """Commit the output. `record` says what it was made from. Returns the number of shards that were written."""
-    incoming, shards_written = _incoming_shards(workspace, status, written)
+    incoming, shards_written = _incoming_shards(output, status, written)
     manifest = _with_shards(written)
     documents = _zarr_metadata(manifest) if manifest.format == "zarr" else {}
     manifest = replace(manifest, metadata={name: _file_record(data) for name, data in documents.items()})
@@ -47,18 +44,18 @@ def publish(workspace: Workspace, lock: Lock, status: Status, written: Written, 
         shards[slot.key] = PublishedShard(receipt, {kind: names[kind] for kind in files_of(receipt)})
         for kind, file in receipt.get("side_files", {}).items():
             files[names[kind]] = WrittenFile(file["bytes"], file["xxh3"])
-    owned = {*(status.record.files or _files_of_manifest(workspace.out)), *claimed_names(workspace)}
+    owned = {*(status.record.files or _files_of_manifest(output.out)), *output.claimed_names()}
     if not incoming and files == status.record.files and status.intact == owned:
         documents = {}  # readers need not notice a thing
     documents[RECORD] = replace(record, files=files, shards=shards).dumps()
 
-    staged = workspace.storage.map(workspace.staging.write, documents.values())
+    staged = output.storage.map(output.staging.write, documents.values())
     incoming.update(zip(documents, staged, strict=True))
-    commit(workspace, lock, incoming, owned - files.keys(), owned)
+    output.commit(incoming, owned - files.keys(), owned)
     return shards_written
 
 
-def _incoming_shards(workspace: Workspace, status: Status, written: Written) -> tuple[dict[str, str], int]:
+def _incoming_shards(output: Output, status: Status, written: Written) -> tuple[dict[str, str], int]:
     """The files to move into the output, by their names there; and the number of new shards."""
     incoming = {}
     shards_written = 0
@@ -72,7 +69,7 @@ def _incoming_shards(workspace: Workspace, status: Status, written: Written) -> 
             if name in status.intact and status.record.files[name].checksum == file["xxh3"]:
                 continue
             differs = differs or kind in receipt["files"]
-            was_written_in_place = locations[kind] == workspace.location(name)
+            was_written_in_place = locations[kind] == output.location(name)
             if not was_written_in_place:
                 incoming[name] = locations[kind]
         if differs and slot.is_data and slot.key in written.inventory.missing:

@@ -1,20 +1,15 @@
 """Compares the shards that an output should have with those that exist. Resume and update are both this."""
 
-import json
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from h5convert.format.block_checksums import SUFFIX, side_file_of
 from h5convert.format.manifest import Column, Manifest
-from h5convert.format.names import TABLES, is_inside
+from h5convert.format.names import TABLES
 from h5convert.model.options import Options
-from h5convert.output.commit import refuse_to_overwrite
+from h5convert.output.folder import Output
 from h5convert.output.staging import Finished, files_of
 from h5convert.output.status import Status
-from h5convert.output.workspace import Workspace
-
-_CLAIMS = "claims"
 
 
 class Slot(NamedTuple):
@@ -75,66 +70,34 @@ class ShardInventory(NamedTuple):
         return wanted
 
 
-def staged_shards(workspace: Workspace, planned_output: PlannedOutput) -> dict[str, Finished]:
+def staged_shards(output: Output, planned_output: PlannedOutput) -> dict[str, Finished]:
     """The shards that an earlier run finished for this planned output, by their receipts. They are not yet checked."""
-    receipts = workspace.staging.receipts()
+    receipts = output.staging.receipts()
     found = {}
     for slot in planned_output.slots() if receipts else ():
         content = receipts.get(slot.key)
         if content is None or slot.key in found:
             continue
         if not content["in_place"]:
-            locations = {kind: workspace.staging.location(slot.key, kind) for kind in files_of(content["shard"])}
+            locations = {kind: output.staging.location(slot.key, kind) for kind in files_of(content["shard"])}
         elif content["in_place"] == slot.names:
-            locations = {kind: workspace.location(slot.names[kind]) for kind in files_of(content["shard"])}
+            locations = {kind: output.location(slot.names[kind]) for kind in files_of(content["shard"])}
         else:
             continue  # it lies in the place of what is now another shard
         found[slot.key] = Finished(content["shard"], locations)
     return found
 
 
-def reconcile(
-    planned_output: PlannedOutput, workspace: Workspace, status: Status, staged: dict[str, Finished]
+def take_inventory(
+    planned_output: PlannedOutput, output: Output, status: Status, staged: dict[str, Finished]
 ) -> ShardInventory:
     """`staged` are the staged shards that have passed their checksums."""
     published = {}
     for key, (receipt, names) in status.record.shards.items() if status.reuses_shards else ():
         if status.intact.issuperset(names.values()):
-            published[key] = Finished(receipt, {part: workspace.location(name) for part, name in names.items()})
+            published[key] = Finished(receipt, {part: output.location(name) for part, name in names.items()})
     missing: dict[str, Slot] = {}
     for slot in planned_output.slots():
         if slot.key not in published and slot.key not in staged:
             missing.setdefault(slot.key, slot)
     return ShardInventory(published, staged, missing)
-
-
-def claim_places(workspace: Workspace, inventory: ShardInventory) -> dict[str, dict[str, str]]:
-    """The names of the missing shards, by key, if they may be written straight to their places.
-
-    In a bucket a move is a copy, and a first conversion has no old output to protect. The names are put down
-    beforehand, so that a later run knows such files for ours, whenever this one is killed.
-    """
-    if workspace.storage.is_local or workspace.exists(workspace.record) or workspace.exists(workspace.manifest):
-        return {}
-    places = {key: slot.names for key, slot in inventory.missing.items()}
-    names = [name for parts in places.values() for name in parts.values()]
-    claimed = claimed_names(workspace)
-    refuse_to_overwrite(workspace, dict.fromkeys(names), claimed)
-    workspace.storage.put(_claims(workspace), json.dumps(sorted(claimed.union(names))).encode())
-    return places
-
-
-def claimed_names(workspace: Workspace) -> set[str]:
-    try:
-        return set(filter(is_inside, json.loads(workspace.storage.read(_claims(workspace)))))
-    except (FileNotFoundError, ValueError):
-        return set()
-
-
-def keys_to_keep(inventory: ShardInventory) -> set[str]:
-    """What a conversion leaves in the staging folder before it writes."""
-    return {_CLAIMS, *inventory.staged}
-
-
-def _claims(workspace: Workspace) -> str:
-    return os.path.join(workspace.staging.folder, _CLAIMS)

@@ -1,18 +1,18 @@
 """What an output was built from. Imports no numpy, so that a run with nothing to do is quick."""
 
 import json
-import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
+from h5convert import storage as storages
 from h5convert.common.digests import digest
 from h5convert.format.names import REVISION, is_inside
 from h5convert.output.staging import Receipt
-from h5convert.output.workspace import Workspace
-from h5convert.storage import paths
 from h5convert.storage.base import Stamp
 
-Moments = list[list[float]]
+ShardMoments = list[list[float]]
 """What statistics need to know of one shard."""
 
 
@@ -73,7 +73,7 @@ class Record:
     # What it wrote.
     files: dict[str, WrittenFile] = field(default_factory=dict)
     shards: dict[str, PublishedShard] = field(default_factory=dict)  # by key
-    moments: dict[str, Moments] = field(default_factory=dict)  # the statistics of single shards
+    moments: dict[str, ShardMoments] = field(default_factory=dict)  # the statistics of single shards
     lots: dict[str, dict[str, Any]] = field(default_factory=dict)  # what a transform made of each sample range, by key
     summary: dict[str, Any] = field(default_factory=dict)  # part of the Report
     warnings: list[str] = field(default_factory=list)  # which a run with nothing to do repeats
@@ -82,33 +82,17 @@ class Record:
         body = json.dumps(vars(self))
         return f'{body[:-1]}, "checksum": "{digest(body)}"}}'.encode()
 
-    def moved(self, location: str, base: str) -> str:
-        """Where a file would be if it had moved along with the sources, to `base`."""
-        if base == self.base or "://" in location or "://" in base:
-            return location
-        return os.path.normpath(os.path.join(base, paths.relative(location, self.base)))
-
-
-def load_record(workspace: Workspace) -> Record | None:
-    """None if it is absent or damaged."""
-    try:
-        content = json.loads(workspace.storage.read(workspace.record))
-        if content.pop("checksum") != digest(json.dumps(content)) or not all(map(is_inside, content["files"])):
-            return None
-        return _from_json(content)
-    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, AttributeError):
+    @staticmethod
+    def loads(data: bytes) -> "Record | None":
+        """Parse what `dumps` returned, or return None if it is damaged."""
+        try:
+            content = json.loads(data)
+            if content.pop("checksum") == digest(json.dumps(content)) and all(map(is_inside, content["files"])):
+                return msgspec.convert(content, Record)
+        except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError):
+            pass
         return None
 
-
-def _from_json(content: dict[str, Any]) -> Record:
-    known = {name: value for name, value in content.items() if name in Record.__dataclass_fields__}
-    typed: dict[str, Any] = {
-        "reading": RecordedReading(*content["reading"]) if content.get("reading") else None,
-        "inputs": {
-            location: Fingerprint(Stamp(*stamp) if stamp else None, hashed)
-            for location, (stamp, hashed) in content["inputs"].items()
-        },
-        "files": {name: WrittenFile(*written) for name, written in content["files"].items()},
-        "shards": {key: PublishedShard(*shard) for key, shard in content["shards"].items()},
-    }
-    return Record(**known | typed)
+    def moved(self, location: str, base: str) -> str:
+        """Where a file would be if it had moved along with the sources, to `base`."""
+        return location if base == self.base else storages.moved_along(location, self.base, base)

@@ -4,17 +4,12 @@ import contextlib
 import json
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from h5convert import storage as storages
 from h5convert.common.digests import digest
+from h5convert.format.names import FileRecord
 from h5convert.storage.base import Storage
-from h5convert.storage.local import LOCAL
-from h5convert.storage.scratch import NewFile
-
-if TYPE_CHECKING:
-    from h5convert.format.kinds.images import ImageFacts
-    from h5convert.format.shards import FileRecord
 
 _RECEIPT = "json"
 
@@ -23,12 +18,12 @@ class Receipt(TypedDict):
     """A shard as the manifest lists it, and the files of its block checksums, which earlier releases did not write."""
 
     rows: int
-    files: dict[str, "FileRecord"]  # by part
-    side_files: NotRequired[dict[str, "FileRecord"]]
-    images: NotRequired["ImageFacts"]
+    files: dict[str, FileRecord]  # by part
+    side_files: NotRequired[dict[str, FileRecord]]
+    images: NotRequired[dict[str, Any]]
 
 
-def files_of(receipt: Receipt) -> dict[str, "FileRecord"]:
+def files_of(receipt: Receipt) -> dict[str, FileRecord]:
     """All files of a shard, by kind: a part, or a part's checksums."""
     return receipt["files"] | receipt.get("side_files", {})
 
@@ -68,12 +63,7 @@ class Staging(NamedTuple):
     def write(self, data: bytes) -> str:
         """Put these bytes at a new temporary location."""
         location = self.temporary()
-        if self.storage.is_local:  # nobody looks at a temporary name, so it needs no rename
-            file = NewFile.create(location)
-            file.append(data)
-            file.finish()
-        else:
-            self.storage.put(location, data)
+        self.storage.put_temporary(location, data)
         return location
 
     def write_receipt(self, key: str, content: Any, kind: str = _RECEIPT) -> None:
@@ -110,10 +100,3 @@ class Staging(NamedTuple):
             if key not in keep and (kinds is None or kind in kinds):
                 unwanted.append(os.path.join(self.folder, name))
         self.storage.delete(unwanted)
-
-    def clear_temporary_folder(self) -> None:
-        """The temporary folder of a bucket is a local folder of its own, which a killed conversion leaves files in."""
-        if not self.storage.is_local:
-            temporary_folder = self.temporary_folder
-            LOCAL.delete(os.path.join(temporary_folder, name) for name in LOCAL.files_below(temporary_folder))
-            LOCAL.remove_if_empty(temporary_folder)

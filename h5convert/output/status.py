@@ -14,8 +14,8 @@ from h5convert.hdf5.find.discover import Found
 from h5convert.model.options import Request
 from h5convert.model.splits import split_of
 from h5convert.output.fingerprints import Fingerprints
-from h5convert.output.record import Fingerprint, Record, WrittenFile, load_record
-from h5convert.output.workspace import Workspace
+from h5convert.output.folder import Output
+from h5convert.output.record import Fingerprint, Record, WrittenFile
 from h5convert.storage.base import Stamp
 from h5convert.storage.content import digest_file
 
@@ -36,29 +36,29 @@ class Status(NamedTuple):
     def is_current(self) -> bool:
         return not self.reasons
 
-    def is_outdated(self, workspace: Workspace) -> bool:
+    def is_outdated(self, output: Output) -> bool:
         """Whether someone may have changed the output since. A commit may have been under way when we looked."""
         is_whole = self.record.files.keys() == self.intact
-        return workspace.storage.stamp(workspace.record) != self.record_stamp or not is_whole
+        return output.storage.stamp(output.record) != self.record_stamp or not is_whole
 
 
-def assess(request: Request, workspace: Workspace, found: Found, listener: Listener) -> Status:
-    record_stamp = workspace.storage.stamp(workspace.record)
-    record = load_record(workspace) or Record()
+def assess(request: Request, output: Output, found: Found, listener: Listener) -> Status:
+    record_stamp = output.storage.stamp(output.record)
+    record = output.load_record() or Record()
     fingerprints = Fingerprints(request.by_content, {} if request.force else record.inputs, listener)
-    stamps = workspace.stamps(record.files)
+    stamps = output.stamps(record.files)
     touched = _touched_since(record_stamp, stamps)
     faults = {
         name: fault
         for name, written in record.files.items()
-        if (fault := _fault(workspace.location(name), written, stamps[name], name in touched or name == MANIFEST))
+        if (fault := _fault(output.location(name), written, stamps[name], name in touched or name == MANIFEST))
     }
     if not record.files or MANIFEST in faults:
-        _refuse_newer_output(workspace)
+        _refuse_newer_output(output)
 
     if request.force:
         return Status(["--force was given"], record, record_stamp, fingerprints, frozenset(), False)
-    if workspace.exists(workspace.journal):
+    if output.exists(output.journal):
         reasons = ["a commit was cut short"]
     elif record.revision != REVISION:
         reasons = ["it was written by another release of h5convert, which read the sources differently"]
@@ -69,7 +69,7 @@ def assess(request: Request, workspace: Workspace, found: Found, listener: Liste
             *_broken_links(record, request, found, fingerprints),
             *(f"{os.path.join(request.target, name)} {fault}" for name, fault in faults.items()),
         ]
-    elif workspace.exists(workspace.manifest):
+    elif output.exists(output.manifest):
         reasons = ["the record of its sources is lost"]
     else:
         reasons = ["there is no output yet"]
@@ -103,14 +103,14 @@ def _fault(location: str, written: WrittenFile, stamp: Stamp | None, must_read: 
     try:
         return "is damaged" if must_read and digest_file(location) != written.checksum else None
     except OSError:
-        if storage.is_url(location):  # a network that fails says nothing about the file
+        if storage.of(location).checks_each_read:  # a network that fails says nothing about the file
             raise
         return "is damaged"
 
 
-def _refuse_newer_output(workspace: Workspace) -> None:
+def _refuse_newer_output(output: Output) -> None:
     try:
-        refuse_if_newer(json.loads(workspace.storage.read(workspace.manifest)), workspace.manifest)
+        refuse_if_newer(json.loads(output.storage.read(output.manifest)), output.manifest)
     except Damaged as error:
         raise Refused(f"{error} Or give another -o.") from None
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -11,7 +11,7 @@ from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
 from h5convert.model.structures import episodes_of, held_values
 
-Fingerprints = Mapping[str, str]
+SourceIdentities = Mapping[str, str]
 """For each source file, a hash that changes when it does."""
 
 
@@ -22,7 +22,7 @@ def encoding_text(encoding: Encoding) -> str:
 class PieceText:
     """Describes rows of one piece. What all its rows share is worked out once."""
 
-    def __init__(self, piece: Piece, fingerprints: Fingerprints) -> None:
+    def __init__(self, piece: Piece, fingerprints: SourceIdentities) -> None:
         node, self._view, _ = piece
         self._episodes = episodes = episodes_of(node)
         if episodes:
@@ -40,7 +40,7 @@ class PieceText:
         return "".join(f"{self._shared} {first} {end};" for first, end in runs)
 
 
-def _node_text(node: Node, fingerprints: Fingerprints) -> str:
+def _node_text(node: Node, fingerprints: SourceIdentities) -> str:
     if node.structure:
         parts = " ".join(_node_text(part, fingerprints) for part in node.structure.parts)
         recipe = node.structure.recipe()

@@ -18,7 +18,7 @@ from h5convert.model.options import Options
 from h5convert.model.structures import uneven_entries
 from h5convert.plan.column_specs import ColumnSpec
 from h5convert.plan.encodings import as_asked, check_storable, with_sizes
-from h5convert.plan.keys import Fingerprints, PieceText, encoding_text
+from h5convert.plan.keys import PieceText, SourceIdentities, encoding_text
 
 
 class ColumnPlan:
@@ -131,15 +131,15 @@ class ColumnPlan:
         """The numbers of the pieces that hold these rows."""
         return range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
 
-    def keys(self, fingerprints: Fingerprints) -> Iterator[str]:
+    def keys(self, fingerprints: SourceIdentities) -> Iterator[str]:
         """For each shard a hash of all that decides its bytes. Its name and position are not among that."""
         return self._keys(map(self.bounds, range(len(self.firsts))), fingerprints)
 
-    def key_of(self, start: int, stop: int, fingerprints: Fingerprints) -> str:
+    def key_of(self, start: int, stop: int, fingerprints: SourceIdentities) -> str:
         """The key that a shard of these rows would have."""
         return next(self._keys([(start, stop)], fingerprints))
 
-    def _keys(self, shards: Iterable[tuple[int, int]], fingerprints: Fingerprints) -> Iterator[str]:
+    def _keys(self, shards: Iterable[tuple[int, int]], fingerprints: SourceIdentities) -> Iterator[str]:
         common = encoding_text(self.encoding).encode()
         texts: dict[int, PieceText] = {}  # of the latest piece, which the next shard may share
         for start, stop in shards:

@@ -193,7 +193,9 @@ class BatchMaker:
 
 
 class SampleDraws:
-    """Returns the `rng` of each sample of a job, which depends only on the seed, the epoch and the sample's position."""
+    """Returns the `rng` of each sample of a job, which depends only on the seed, the epoch and the sample's
+    position.
+    """
 
     def __init__(self, seed: int, epoch: int, positions: range, purpose: int = _FOR_SAMPLES) -> None:
         self._numbers = (seed, epoch, purpose)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from h5convert.common import randomness as generators
+from h5convert.common import randomness
 from h5convert.common.memory import Allocator, Buffers
 from h5convert.errors import H5ConvertWarning, InvalidArgument, Refused
 from h5convert.reader.jobs import (
@@ -148,7 +148,9 @@ class ShardLoader:
         return SimpleNamespace(set_epoch=self._set_outer_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return where the loop stands, as plain JSON. It counts the batches that were yielded, not those made ahead."""
+        """Return where the loop stands, as plain JSON. It counts the batches that were yielded, not those
+        made ahead.
+        """
         state = self._schedule.state(self.epoch, self._consumed)
         is_cycled = self._consumed and self._outer_epoch not in (None, self.epoch)
         return state | {"outer_epoch": self._outer_epoch} if is_cycled else state
@@ -209,9 +211,9 @@ class ShardLoader:
         has_threads = bool(self.threads)
         if has_threads and not self.workers and not maker.only_gathers:
             # Threads would draw from a global generator in any order, so the first job shows if any code does.
-            before = generators.fingerprint()
+            before = randomness.fingerprint()
             first = deque(batch for job in itertools.islice(jobs, 1) for batch in work(job))
-            has_threads = generators.fingerprint() == before
+            has_threads = randomness.fingerprint() == before
             if not has_threads:
                 warnings.warn(_DRAWS_FROM_GLOBALS, H5ConvertWarning, stacklevel=3)
             yield first

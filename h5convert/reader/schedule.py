@@ -157,7 +157,9 @@ class Schedule:
             warn_if_cache_is_outgrown(view_of(ours), self.order.open_share, self.world_size)
 
     def positions(self, consumed: int) -> range:
-        """Return this rank's remaining positions in an epoch of which all ranks together have taken `consumed` samples."""
+        """Return this rank's remaining positions in an epoch of which all ranks together have taken
+        `consumed` samples.
+        """
         if not 0 <= consumed < self.size + self.world_size:
             raise InvalidArgument(f"consumed must be from 0 to the {self.size} samples of an epoch, not {consumed}.")
         stop = self.size

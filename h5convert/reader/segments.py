@@ -106,7 +106,9 @@ class SegmentTables:
         return str(self._entry(table, segment)[0])
 
     def attrs(self, table: Owner, segment: int) -> dict[str, dict[str, Any]]:
-        """Return the attributes in a segment's root, or in the rest of its file, by the absolute path of their object."""
+        """Return the attributes in a segment's root, or in the rest of its file, by the absolute path of
+        their object.
+        """
         try:
             return dict(json.loads(self._entry(table, segment)[1]))
         except (ValueError, TypeError):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.common.runs import expand, groups
+from h5convert.common.runs import expand, groups, power_of_two_within
 from h5convert.format.block_checksums import BLOCK_BYTES as CHECKED_BYTES
 from h5convert.format.files import Opener
 from h5convert.format.kinds.base import Kind
@@ -41,11 +41,6 @@ def run_rows(manifest: Manifest) -> int:
 def stored_sample_bytes(manifest: Manifest) -> int:
     """Return the mean size of a sample over all fields, with images as files. No order may depend on what is read."""
     return max(1, sum(column.undecoded.row_bytes() for column in manifest.fields.values()))
-
-
-def power_of_two_within(number: int) -> int:
-    """Return the largest power of two that is not above a number, and at least 1."""
-    return 1 << max(0, number.bit_length() - 1)
 
 
 class _PartFiles(NamedTuple):

@@ -10,9 +10,9 @@ from urllib.parse import unquote
 
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.errors import InvalidArgument
+from h5convert.storage import paths
 from h5convert.storage.base import OpenFile, Stamp, Storage
 from h5convert.storage.local import LOCAL
-from h5convert.storage.paths import absolute
 
 StorageOptions = Mapping[str, Any]
 
@@ -52,10 +52,10 @@ def location_of(given: str | os.PathLike[str]) -> str:
     _refuse_collapsed_url(text)
     match = _URL.match(text)
     if not match:
-        return absolute(os.path.expanduser(text))
+        return paths.absolute(os.path.expanduser(text))
     scheme = match[1].lower()
     if scheme == "file":
-        return absolute(unquote(text[match.end() :]))
+        return paths.absolute(unquote(text[match.end() :]))
     if scheme not in BACK_ENDS:
         known = ", ".join(f"{each}://" for each in (*BACK_ENDS, "file"))
         raise InvalidArgument(f"{scheme}:// is not a kind of storage that h5convert knows. Use a path, or {known}.")
@@ -129,7 +129,7 @@ def register(location: str, options: StorageOptions | None) -> None:
     A source names other files, and those name more, so a conversion passes locations around rather than back ends.
     """
     if is_url(location):
-        bucket = _bucket_of(location)
+        bucket = _bucket_of(location_of(location))
         _registered[bucket] = _with_signed_urls(bucket, options or {}, {})
 
 
@@ -192,3 +192,42 @@ def local_folder(given: str | os.PathLike[str], option: str) -> str:
     if is_url(folder):
         raise InvalidArgument(f"{option}={folder!r}: the {option} must be a folder on a local disk.")
     return folder
+
+
+def local_ones(locations: Iterable[str]) -> list[str]:
+    """Return those of these locations that are paths on this machine."""
+    return [location for location in locations if not is_url(location)]
+
+
+def as_recorded(typed: str) -> str:
+    """Return what a user typed, in a form that is safe to print and to store. A path keeps its spelling."""
+    return location_of(typed) if is_url(typed) else typed
+
+
+def absolute(typed: str) -> str:
+    """Return a path or a glob as an absolute one. A URL stays as it is."""
+    return typed if is_url(typed) else paths.absolute(typed)
+
+
+def from_working_folder(typed: str, start: str) -> str:
+    """Rewrite a path or a glob that is relative to `start` for the working directory. A URL stays as it is."""
+    return typed if is_url(typed) else paths.from_working_folder(typed, start)
+
+
+def relative(location: str, start: str) -> str:
+    """Return a location as seen from a folder, with `/` between its levels. If no way leads there, it stays whole."""
+    if is_url(location) or is_url(start):
+        return location.removeprefix(start) if start.endswith("/") else location
+    return paths.relative(location, start).replace(os.sep, "/") if start else location
+
+
+def moved_along(location: str, old_folder: str, new_folder: str) -> str:
+    """Return where a file would be if it had moved together with a folder. Nothing moves in or out of a bucket."""
+    if any(map(is_url, (location, old_folder, new_folder))):
+        return location
+    return os.path.normpath(os.path.join(new_folder, paths.relative(location, old_folder)))
+
+
+def real(location: str) -> str:
+    """Return a path with its symbolic links resolved. A URL stays as it is."""
+    return location if is_url(location) else os.path.realpath(location)

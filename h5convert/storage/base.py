@@ -86,18 +86,22 @@ class Lock(ABC):
 class Storage(ABC):
     """A place that holds files: the local file systems, or one bucket. Instances can be pickled."""
 
-    is_local: bool
-    """Whether locations are paths, which HDF5 can open and the kernel can map."""
-
     can_map = False
     """Whether the kernel can map its files into memory, and keeps them in its page cache."""
 
     checks_each_read = True
     """Whether each read of an open file raises if that file has changed. If not, a reader has to look for itself."""
 
+    renames = False
+    """Whether `move` is a rename. If not, it copies the file, so a new file is best written straight to its place."""
+
     @abstractmethod
     def stamp(self, location: str) -> Stamp | None:
         """Return the stamp of a file, or None if there is nothing at this location."""
+
+    def content_id(self, location: str, stamp: Stamp) -> str | None:
+        """Return text that stands for the content of a file, if that can be had without reading it."""
+        return f"{stamp.size} {stamp.version}"  # an object's ETag
 
     @abstractmethod
     def is_folder(self, location: str) -> bool:
@@ -123,6 +127,10 @@ class Storage(ABC):
     def put(self, location: str, data: bytes, durable: bool = True) -> None:
         """Write a whole file. Readers see the old one or the new one; if it is `durable`, also after a power cut."""
 
+    def put_temporary(self, location: str, data: bytes) -> None:
+        """Write a whole file durably, under a name that nobody reads until this has returned."""
+        self.put(location, data)
+
     @abstractmethod
     def move_in(self, path: str, location: str) -> None:
         """Put a finished, synced file from `temporary_folder` at its location, and remove the original."""
@@ -146,6 +154,9 @@ class Storage(ABC):
     @abstractmethod
     def temporary_folder(self, folder: str) -> str:
         """Return the local folder in which to write files that will be moved into `folder`."""
+
+    def clear_temporary_folder(self, folder: str) -> None:
+        """Remove what a killed process has left in `temporary_folder`, if that is a folder of its own."""
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Call a function that makes a request for each item, side by side where each would wait for a reply."""
@@ -184,14 +195,27 @@ class Storage(ABC):
     def make_folder(self, folder: str) -> None:
         """Create a folder, and the folders above it."""
 
+    def absent_folders(self, folder: str) -> list[str]:
+        """Return the folders that `make_folder` would create, the deepest first."""
+        return []
+
+    def obstacles(self, folder: str, name: str) -> list[str]:
+        """Return the names, below a folder, of whatever keeps a new file of this name from being created there."""
+        return []  # in a bucket, a name may be an object and a prefix at once
+
+    def restrict(self, locations: Iterable[str], folder: str, inputs: Iterable[str]) -> bool:
+        """Take from some files in a folder all access that one of the `inputs` denies. Return whether any does."""
+        return False  # a bucket's own policy decides
+
     def remove_if_empty(self, folder: str) -> None:
         """Remove a folder, unless a file lies in it at any depth."""
 
     def sync_folder(self, folder: str) -> None:
         """Make the names in a folder durable."""
 
-    def touch(self, location: str, time_ns: int | None = None) -> None:
-        """Set a file's time of modification, by default to now."""
+    def touch(self, location: str, time_ns: int | None = None) -> bool:
+        """Set a file's time of modification, by default to now. Return False where times cannot be set."""
+        return False
 
     def free_space(self, folder: str) -> int | None:
         """Return how many bytes can still be written to a folder, or None if there is no known limit."""

@@ -1,7 +1,7 @@
 """Looks into a file, wherever it lies: whether it is HDF5, and what its checksum is."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from h5convert import storage
 from h5convert import storage as storages
@@ -73,9 +73,9 @@ def digest_file(location: str, abandoned: Callable[[], bool] | None = None, stor
     return hasher.hexdigest()
 
 
-def has_checksum(location: str, checksum: str) -> bool:
-    """Return whether a file exists and has this checksum."""
+def have_checksums(checksums: Mapping[str, str]) -> bool:
+    """Return whether the file at each of these locations exists, and has its checksum."""
     try:
-        return digest_file(location) == checksum
+        return all(digest_file(location) == checksum for location, checksum in checksums.items())
     except FileNotFoundError:
         return False

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
+from h5convert.storage.access import denied_by, deny
 from h5convert.storage.base import Entry, Lock, OpenFile, R, Stamp, Storage, T
 
 BINARY = getattr(os, "O_BINARY", 0)
@@ -115,9 +116,9 @@ def _lock_exclusively(fd: int) -> bool:
 class LocalStorage(Storage):
     """The local and mounted file systems."""
 
-    is_local = True
     can_map = True
     checks_each_read = False
+    renames = True
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return [function(item) for item in items]
@@ -171,6 +172,12 @@ class LocalStorage(Storage):
             self.delete([partial])
             raise
 
+    def put_temporary(self, location: str, data: bytes) -> None:
+        with open(location, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
     def move_in(self, path: str, location: str) -> None:
         os.replace(path, location)
 
@@ -216,6 +223,24 @@ class LocalStorage(Storage):
     def make_folder(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
 
+    def absent_folders(self, folder: str) -> list[str]:
+        return [] if self.stamp(folder) else [folder, *self.absent_folders(os.path.dirname(folder))]
+
+    def obstacles(self, folder: str, name: str) -> list[str]:
+        location = os.path.join(folder, name)
+        if self.is_folder(location):
+            return [f"{name}/{below}" for below in self.files_below(location)]
+        if self.is_taken(location):
+            return [name]
+        parents = [name[:end] for end in range(len(name)) if name[end] == "/"]
+        return [parent for parent in parents if self.is_file(os.path.join(folder, parent))]
+
+    def restrict(self, locations: Iterable[str], folder: str, inputs: Iterable[str]) -> bool:
+        bits = denied_by(filter(os.path.isabs, inputs), folder)  # which leaves out URLs
+        if bits:
+            deny(locations, bits)
+        return bool(bits)
+
     def remove_if_empty(self, folder: str) -> None:
         if any(files for _, _, files in os.walk(folder)):
             return
@@ -232,12 +257,16 @@ class LocalStorage(Storage):
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):
                     raise
 
-    def touch(self, location: str, time_ns: int | None = None) -> None:
+    def touch(self, location: str, time_ns: int | None = None) -> bool:
         if time_ns is not None:
             with contextlib.suppress(PermissionError):  # only its owner may choose the time
                 os.utime(location, ns=(time_ns, time_ns))
-                return
+                return True
         os.utime(location)
+        return True
+
+    def content_id(self, location: str, stamp: Stamp) -> None:
+        return None
 
     def link_symbolically(self, link: str, target: str) -> None:
         """Create a symbolic link, unless that name is taken."""

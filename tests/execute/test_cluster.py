@@ -18,7 +18,7 @@ from support import cli, published, write
 
 import h5convert
 from h5convert import H5ConvertError, convert
-from h5convert.execute import cluster as clusters
+from h5convert.limits import LIMITS
 
 distributed = pytest.importorskip("distributed")
 
@@ -169,7 +169,7 @@ def test_a_worker_that_is_killed_in_the_middle_of_a_shard(dask, raw, tmp_path):
 
 
 def test_an_unreachable_scheduler(raw, tmp_path, limits):
-    assert clusters.CONNECT_SECONDS <= 10
+    assert LIMITS.first_contact <= 10
     limits(first_contact=0.3)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # ours, and nothing listens on it

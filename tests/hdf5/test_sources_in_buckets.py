@@ -28,9 +28,9 @@ def raw(tmp_path):
 
 
 @pytest.fixture(params=["spooled", "streamed"])
-def either_way(request, monkeypatch):
+def either_way(request, limits):
     if request.param == "streamed":
-        monkeypatch.setattr("h5convert.commands.keywords.SPOOL", 1)
+        limits(spool_bytes=1)
 
 
 def noise(*shape):

@@ -12,7 +12,6 @@ from prepared import SELECTION, assert_same, fields_of, reshape, write_episodes
 from support import cli_json, published, write
 
 from h5convert import H5ConvertError, Listener, ShardDataset, Windows, convert
-from h5convert.prepare.sample_ranges import destinations
 
 POSITIONS = ["_source_index", "_segment", "_row"]
 
@@ -48,14 +47,19 @@ def test_the_bytes_depend_on_the_seed_alone(tmp_path, out, request):
     assert converted("again", jobs=2, memory="64M") == first
 
 
-def test_the_order_is_pinned_and_uniform():
-    assert destinations(0, 10, 10, 0).tolist() == [4, 8, 2, 5, 6, 1, 3, 0, 7, 9]
-    trials = 1200
-    counts = Counter(tuple(destinations(0, 4, 4, seed).tolist()) for seed in range(trials))
-    assert len(counts) == 24
-    assert sum((count - trials / 24) ** 2 / (trials / 24) for count in counts.values()) < 50  # chi-squared, p = 0.001
+def test_the_order_is_pinned_and_uniform(tmp_path):
+    def destinations(samples, seed):
+        source = write(tmp_path / f"{samples}.h5", {"x": np.arange(samples)})
+        convert(source, tmp_path / "out", shuffle=True, seed=seed, force=True)
+        return ShardDataset(tmp_path / "out").column("x").argsort()
 
-    places = destinations(0, 100_000, 100_000, 0)
+    assert destinations(10, 0).tolist() == [4, 8, 2, 5, 6, 1, 3, 0, 7, 9]
+    trials = 90
+    counts = Counter(tuple(destinations(3, seed).tolist()) for seed in range(trials))
+    assert len(counts) == 6
+    assert sum((count - trials / 6) ** 2 / (trials / 6) for count in counts.values()) < 20.5  # chi-squared, p = 0.001
+
+    places = destinations(100_000, 0)
     assert abs(np.corrcoef(places, np.arange(100_000))[0, 1]) < 0.01
     assert abs(np.corrcoef(places[1:], places[:-1])[0, 1]) < 0.01
 

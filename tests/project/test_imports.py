@@ -28,8 +28,8 @@ MAY_IMPORT = {
     "output": CONTRACT | {"hdf5"},
     "execute": WRITER | {"__version__"},
     "layouts": WRITER,
-    "prepare": WRITER | {"reader"},
-    "commands": WRITER | {"reader", "layouts", "prepare"},
+    "pipeline": WRITER | {"reader"},
+    "commands": WRITER | {"reader", "layouts", "pipeline"},
 }
 HOMES = {
     "h5py": ("hdf5/", "commands/bench/baseline.py"),

@@ -24,10 +24,8 @@ DATA = np.random.default_rng(0).bytes(300_000)
 
 
 @pytest.fixture
-def hurry(monkeypatch, limits):
-    limits(first_pause=0.001)
-    limits(stall=0.3)
-    monkeypatch.setattr("h5convert.storage.objects.client.QUICK_RETRIES", 0)
+def hurry(limits):
+    limits(first_pause=0.001, stall=0.3, quick_retries=0)
 
 
 @pytest.fixture

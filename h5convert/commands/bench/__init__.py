@@ -12,6 +12,7 @@ from h5convert.commands.bench.advice import BASELINE, OURS, STOCK, advice_for, c
 from h5convert.commands.bench.baseline import H5Dataset
 from h5convert.commands.bench.timing import Result, measure
 from h5convert.commands.replan import replan
+from h5convert.common.runs import power_of_two_within
 from h5convert.common.words import format_size
 from h5convert.errors import H5ConvertError, InvalidArgument
 from h5convert.events import Listener, Silent
@@ -19,7 +20,6 @@ from h5convert.execute.pools import LocalWorkers
 from h5convert.reader.dataset import view_of
 from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.reader.loader import ShardLoader
-from h5convert.reader.streaming import power_of_two_within
 from h5convert.reader.torch.sampler import ShardSampler
 from h5convert.storage.content import digest_file
 from h5convert.storage.machine import fits_in_page_cache, usable_cpus

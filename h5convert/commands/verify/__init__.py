@@ -3,13 +3,16 @@
 Files are read where they lie, never from a cache.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from h5convert import storage
 from h5convert.commands.replan import replan
 from h5convert.commands.verify.files import check_files, check_links
 from h5convert.commands.verify.stats import check_stats
-from h5convert.commands.verify.values import compare_structure, compare_values
+from h5convert.common.words import format_shape
 from h5convert.errors import BadSource, Damaged, InvalidArgument, Refused
 from h5convert.events import Listener
 from h5convert.execute.survey import young_gc_only
@@ -19,11 +22,12 @@ from h5convert.format.links import LINKS
 from h5convert.format.manifest import SOURCE_INDEX, Column, Manifest
 from h5convert.format.names import MANIFEST, TABLES, WORK
 from h5convert.model.transform import parse_transform
-from h5convert.output.sources import required_origin, sources_of
+from h5convert.output.origin import required_origin, sources_of
+from h5convert.pipeline.function import leaving_no_modules
+from h5convert.pipeline.prepared import compare_prepared
+from h5convert.pipeline.source import compare_columns
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
-from h5convert.prepare.function import leaving_no_modules
-from h5convert.prepare.verify import compare_prepared
 from h5convert.reader.store import Store
 
 _TABLES_OF_ATTRIBUTES = (f"{TABLES}/roots", f"{TABLES}/sources")
@@ -133,13 +137,14 @@ def _against_sources(
             in_order = _in_source_order(plan, is_transformed, is_shuffled)
             if required_origin(location).predates_checked_defaults:  # which stored another choice of attributes
                 in_order = [each for each in in_order if each.column.folder not in _TABLES_OF_ATTRIBUTES]
-            problems = compare_values(location, manifest, in_order, workers, memory, listener)
+            problems = compare_columns(location, in_order, workers, memory, listener)
     except Refused as error:  # the sources no longer convert as they did
         return [str(error)]
     if problems or not (is_transformed or is_shuffled):
         return problems
     try:
-        return compare_prepared(Store(location, cache=False), plan, transform, workers, memory, listener)
+        function = parse_transform(transform) if transform else None
+        return compare_prepared(location, manifest, plan, function, workers, memory, listener)
     except BadSource as error:  # any other refusal is about the --transform that was given
         return [str(error)]
 
@@ -160,3 +165,25 @@ def _in_source_order(plan: Plan, is_transformed: bool, is_shuffled: bool) -> lis
     if is_shuffled:
         folders -= {column.folder for column in plan.manifest.fields.values() if column.per == "sample"}
     return [each for each in plan.columns if each.column.folder in folders]
+
+
+def compare_structure(stored: Iterable[Column], planned: Iterable[Column]) -> list[str]:
+    """How the columns differ in their types and lengths, and in the names of their values."""
+    in_output = {column.folder: column for column in stored}
+    in_sources = {column.folder: column for column in planned}
+    problems = []
+    for name in in_output | in_sources:
+        ours = _outline(in_output.get(name))
+        theirs = _outline(in_sources.get(name))
+        if ours != theirs:
+            problems.append(f"{name}: the output has {ours}, and the sources {theirs}")
+        elif in_output[name].enum != in_sources[name].enum:
+            problems.append(f"{name}: its values have other names in the sources")
+    return problems
+
+
+def _outline(column: Column | None) -> str:
+    if column is None:
+        return "nothing"
+    encoding = column.kind.as_in_sources
+    return f"{column.rows:,} rows of {encoding.element} {np.dtype(encoding.dtype)} {format_shape(encoding.shape)}"

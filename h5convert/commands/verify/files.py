@@ -1,6 +1,5 @@
 """An output's files: where they lie, and whether they have their sizes and checksums."""
 
-import os
 from typing import NamedTuple
 
 from h5convert import storage
@@ -9,10 +8,9 @@ from h5convert.events import Listener
 from h5convert.execute.workers import Workers
 from h5convert.format import block_checksums
 from h5convert.format.manifest import Manifest
-from h5convert.format.shards import FileRecord
+from h5convert.format.names import FileRecord
 from h5convert.limits import LIMITS
-from h5convert.output.record import load_record
-from h5convert.output.workspace import Workspace
+from h5convert.output.folder import Output
 from h5convert.reader.store import Store
 from h5convert.storage.content import digest_file
 
@@ -25,12 +23,14 @@ class _Expected(NamedTuple):
 
 
 def check_files(location: str, manifest: Manifest, workers: Workers, listener: Listener) -> list[str]:
-    made = load_record(Workspace(location))
+    made = Output(location).load_record()
     files = []
     for name, record in manifest.files():
         side_file = block_checksums.side_file_of(name)
         is_recorded = made is not None and side_file in made.files
-        files.append(_Expected(_below(location, name), record, _below(location, side_file), is_recorded))
+        files.append(
+            _Expected(storage.joined(location, name), record, storage.joined(location, side_file), is_recorded)
+        )
     listener.begin("checksums", sum(file.record["bytes"] for file in files), "B")
     problems = []
     for file, fault in zip(files, workers.map(_problem_of, files, LIMITS.small_batch), strict=True):
@@ -49,10 +49,6 @@ def check_links(store: Store) -> list[str]:
         except Damaged as error:
             problems.append(str(error))
     return problems
-
-
-def _below(location: str, name: str) -> str:
-    return f"{location}/{name}" if storage.is_url(location) else os.path.join(location, name)
 
 
 def _problem_of(file: _Expected) -> str | None:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from h5convert.events import Listener
-from h5convert.execute.statistics import StatsJob, shard_moments, summarize
 from h5convert.execute.workers import Step, Workers
 from h5convert.format.manifest import Manifest
+from h5convert.pipeline.statistics import StatsJob, shard_moments, summarize
 from h5convert.reader.datasets.shards import ShardDataset, stats_axes
 
 # Another numpy or processor may round a sum otherwise. This is far above that, and far below any use of a mean.

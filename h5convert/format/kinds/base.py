@@ -179,6 +179,10 @@ class Kind(ABC):
         """Return what a reader gets of a row that was written. It differs only behind a lossy codec."""
         return row
 
+    def from_source(self, value: Any) -> Any:
+        """Return what a reader would get of a value as the sources have it. That differs only for image files."""
+        return value
+
     # Reading
 
     def open(self, files: ColumnFiles) -> Self:
@@ -223,6 +227,11 @@ class Kind(ABC):
         """Read the rows from `start` to `stop`."""
         return self.take(np.arange(start, stop))
 
+    def _scan(self, rows: Indices) -> Values:
+        """Read rows in a pass over all of them. Consecutive ones go through `read`, which need not map them."""
+        is_one_run = len(rows) and (np.diff(rows) == 1).all()
+        return self.read(rows.item(0), rows.item(-1) + 1) if is_one_run else self.take(rows)
+
     def for_samples(self, values: Values) -> Values:
         """Turn the result of `take` into what samples and batches hold."""
         return values
@@ -238,12 +247,12 @@ class Kind(ABC):
 
     def value_blocks(self, rows: Indices, axis: int | None) -> Iterator[Values | SparseRows]:
         """Yield all values of these rows for statistics, in blocks of samples that are whole along `axis`."""
-        yield self.for_samples(self.take(rows))
+        yield self.for_samples(self._scan(rows))
 
-    def holds(self, start: int, block: Block) -> bool:
-        """Return whether the rows from `start` on are those that were made of this block."""
+    def holds(self, rows: Indices, block: Block) -> bool:
+        """Return whether these rows are those that were made of this block."""
         assert isinstance(block, np.ndarray)
-        stored = self.read(start, start + len(block))
+        stored = self._scan(rows)
         if isinstance(stored, np.ndarray) and block.dtype != object:
             return same_bits(stored, block)
         return all(map(same_bits, stored, block))

@@ -1,7 +1,7 @@
 """Rows that are numbers of one shape, stored as they are."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -51,8 +51,3 @@ class Dense(Kind):
 
     def prefetch(self, rows: Indices) -> None:
         self.arrays["values"].prefetch(rows, np.ones_like(rows))
-
-    def value_blocks(self, rows: Indices, axis: int | None) -> Iterator[Array]:
-        # Consecutive rows are read by a call, so that a pass over all of them does not map them into this process.
-        is_one_run = len(rows) and (np.diff(rows) == 1).all()
-        yield self.read(rows.item(0), rows.item(-1) + 1) if is_one_run else self.take(rows)

@@ -180,6 +180,9 @@ class Images(Kind):
             pictures[place] = images.decode(file).reshape(pictures.shape[-3:])
         return result
 
+    def from_source(self, value: Any) -> Any:
+        return images.decode_all(value, self._coding.bgr)
+
     # Reading
 
     def shapes(self, rows: Indices) -> Indices:
@@ -233,11 +236,12 @@ class Images(Kind):
     def prefetch(self, rows: Indices) -> None:
         self._as_files.prefetch(rows)
 
-    def holds(self, start: int, block: Block) -> bool:
+    def holds(self, rows: Indices, block: Block) -> bool:
         assert isinstance(block, np.ndarray)
         try:
             return all(
-                same_bits(self.read(row, row + 1)[0], self.as_read(each)) for row, each in enumerate(block, start)
+                same_bits(self.read(row, row + 1)[0], self.as_read(each))
+                for row, each in zip(rows.tolist(), block, strict=True)
             )
         except UnreadableRow:
             return False

@@ -271,9 +271,9 @@ class LinkedFiles(Kind):
     def prefetch(self, rows: Indices) -> None:
         self._padded_rows.prefetch(rows)
 
-    def holds(self, start: int, block: Block) -> bool:
+    def holds(self, rows: Indices, block: Block) -> bool:
         assert isinstance(block, np.ndarray)
-        return bool(self.take(np.arange(start, start + len(block))) == block.tolist())
+        return bool(self.take(rows) == block.tolist())
 
 
 def _chunks_or_whole(pieces: LinkedPieces) -> Indices:

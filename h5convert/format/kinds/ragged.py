@@ -184,11 +184,11 @@ class Indexed(Kind):
         for part in self.parts.keys() - {"index", "offsets"}:
             self.arrays[part].prefetch(*runs)
 
-    def holds(self, start: int, block: Block) -> bool:
+    def holds(self, rows: Indices, block: Block) -> bool:
         # In the flat form that is stored, so that no text has to be decoded.
         assert isinstance(block, np.ndarray)
         shapes, values = self.shapes_and_elements(block)
-        stored = self.elements(np.arange(start, start + len(block)))
+        stored = self.elements(rows)
         if not np.array_equal(stored.shapes, shapes):
             return False
         runs = self._value_runs(stored)

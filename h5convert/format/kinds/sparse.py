@@ -64,7 +64,7 @@ class Sparse(Indexed):
     def value_blocks(self, rows: Indices, axis: int | None) -> Iterator[SparseRows]:
         yield self.take_sparse(rows)
 
-    def holds(self, start: int, block: Block) -> bool:
+    def holds(self, rows: Indices, block: Block) -> bool:
         assert isinstance(block, SparseRows)
-        stored = self.take_sparse(np.arange(start, start + len(block)))
+        stored = self.take_sparse(rows)
         return all(same_bits(getattr(stored, part), getattr(block, part)) for part in ("offsets", "indices", "values"))

@@ -140,13 +140,13 @@ class Tiled(Indexed):
             unit = [shape[each] if each == axis else length for each, length in enumerate(self._tile)]
             yield from (self._read_slab(row, slab)[None] for slab in slabs(shape, unit, 8 * LIMITS.summed_values))
 
-    def holds(self, start: int, block: Block) -> bool:
+    def holds(self, rows: Indices, block: Block) -> bool:
         assert isinstance(block, np.ndarray)
-        if self.shapes(np.arange(start, start + len(block))).tolist() != [list(row.shape) for row in block]:
+        if self.shapes(rows).tolist() != [list(row.shape) for row in block]:
             return False
         return all(
             same_bits(self._read_slab(row, slab), values)
-            for row, expected in enumerate(block, start)
+            for row, expected in zip(rows.tolist(), block, strict=True)
             for slab, values in in_slabs(expected, self._tile, self.dtype.itemsize)
         )
 

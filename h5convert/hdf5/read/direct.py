@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from h5convert import storage
-from h5convert.cli.render import Data
 from h5convert.common.memory import Array, Buffers, Lru
-from h5convert.format.filters import Doubtful, decode
+from h5convert.format.filters import ChunkData, Doubtful, decode
 from h5convert.format.shards import ParallelMap
 from h5convert.hdf5.file.chunk_index import index_of
 from h5convert.hdf5.file.opening import HDF5_ERRORS
@@ -53,7 +52,7 @@ class _Chunks(NamedTuple):
         """No filter of ours makes a chunk larger than this, so an index that says so is damaged."""
         return 2 * self.size + 4096
 
-    def stored(self, numbers: tuple[int, ...]) -> tuple[int, Data]:
+    def stored(self, numbers: tuple[int, ...]) -> tuple[int, ChunkData]:
         """The mask of skipped filters and the stored bytes of the chunk at this place in the grid."""
         if self.entries is not None:
             address, size, skipped = self.entries.item(numbers)
@@ -77,7 +76,7 @@ class Direct:
         self._library = library
         self._shared = shared
         self._parallel_map = parallel_map
-        self._decoded: Lru[Data] = Lru(0)
+        self._decoded: Lru[ChunkData] = Lru(0)
         self._most_cached = cache
         self._files: Lru[OpenFile] = Lru(2)
         self._buffers = Buffers(2)
@@ -215,7 +214,7 @@ def _decode_all(chunks: _Chunks, entries: Array) -> bytes:
     first = int(addresses.min())
     extent = int((addresses + sizes).max()) - first
     filters = chunks.node.placement.filters
-    decoded: list[Data]
+    decoded: list[ChunkData]
     if extent <= int(sizes.sum()) + len(sizes) * _BYTES_PER_CALL:
         span = chunks.file.read(first, extent)
         starts = addresses - first
@@ -230,7 +229,7 @@ def _decode_all(chunks: _Chunks, entries: Array) -> bytes:
     return b"".join(decoded)  # type: ignore[arg-type]  # numpy declares its arrays buffers only from 3.12 on
 
 
-def _elements(data: Data, shape: tuple[int, ...], node: Node) -> Array:
+def _elements(data: ChunkData, shape: tuple[int, ...], node: Node) -> Array:
     """A node's leaf, as a view of the file's bytes."""
     records: Array = np.ndarray(shape, node.leaf.record, data)
     while records.dtype.names:

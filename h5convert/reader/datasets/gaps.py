@@ -1,4 +1,6 @@
-"""Finds the gaps in time at which windows end: those that `spacing` describes, or those in any regular field of times."""
+"""Finds the gaps in time at which windows end: those that `spacing` describes, or those in any regular field
+of times.
+"""
 
 import re
 import warnings

@@ -33,7 +33,9 @@ class Order(ABC):
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """Return JSON values that tell this order from any other, under "shuffle" and further keys, for saved states."""
+        """Return JSON values that tell this order from any other, under "shuffle" and further keys, for saved
+        states.
+        """
 
 
 class Sampling(ABC):

@@ -16,10 +16,10 @@ import numpy as np
 from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
 from h5convert.common.randomness import Words, key_of, permute, subkeys, uniform
+from h5convert.common.runs import power_of_two_within
 from h5convert.errors import InvalidArgument
 from h5convert.limits import LIMITS
 from h5convert.reader.orders.base import Order, OrderLookup, PerSample, Sampling, values_of
-from h5convert.reader.streaming import power_of_two_within
 
 _NOISE = 1 / 32  # of a length; it makes other batches in each epoch, and costs half as much in padding
 _WIDEST_BAND = 2048  # a step that divides a band straddles nothing, so bands are powers of two
@@ -28,7 +28,7 @@ _BANDS_IN_A_SWEEP = 16  # at least; fewer would make the jumps between them larg
 
 
 class Bucketed(Sampling):
-    """An order that puts samples of similar lengths into the same step on all ranks, so that batches need little padding.
+    """An order that puts samples of similar lengths into the same step, so that batches need little padding.
 
     Each sample comes once in an epoch, and the batches differ from epoch to epoch.
 

@@ -181,7 +181,9 @@ def _found(patches: PatchesView, name: str) -> Voxels:
 
 
 def _of_a_sample(patches: PatchesView, name: str, sample: int, allowance: int) -> list[Indices]:
-    """Return the voxels of each class whose flat indices have the lowest hashes: a fair draw, however blocks are cut."""
+    """Return the voxels of each class whose flat indices have the lowest hashes: a fair draw, however blocks
+    are cut.
+    """
     key = key_of(sample)
     kept: dict[int, Indices] = {}
     most = MOST_OF_A_CLASS
@@ -225,7 +227,9 @@ def _in_the_sample(places: Indices, corner: tuple[int, ...], box: tuple[int, ...
 
 
 def _block_for(extents: list[int]) -> list[int]:
-    """Return a block shape that is nearly a cube, in powers of two, so that it seldom cuts through a tile or a chunk."""
+    """Return a block shape that is nearly a cube, in powers of two, so that it seldom cuts through a tile or
+    a chunk.
+    """
     block = [1 << max(extent - 1, 0).bit_length() for extent in extents]
     while math.prod(map(min, block, extents)) > LIMITS.searched_voxels:
         block[block.index(max(block))] //= 2

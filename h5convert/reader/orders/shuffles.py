@@ -8,13 +8,13 @@ import numpy as np
 
 from h5convert.common.memory import Indices
 from h5convert.common.randomness import Permutation, Words, key_of, permutation, permute, subkeys
-from h5convert.common.runs import offsets_of
+from h5convert.common.runs import offsets_of, power_of_two_within
 from h5convert.errors import InvalidArgument
 from h5convert.reader.dataset import BatchDataset, view_of
 from h5convert.reader.orders.base import Order, OrderLookup
 from h5convert.reader.rows import Rows, run_of
 from h5convert.reader.segments import segment_runs
-from h5convert.reader.streaming import power_of_two_within, stored_sample_bytes
+from h5convert.reader.streaming import stored_sample_bytes
 
 UNKNOWN_BLOCK = 1024  # the samples in a block of a dataset that is not ours, whose sample size we cannot know
 _MOST_BLOCKS = 1 << 28  # shuffling them takes some 15 GiB; the patches of a few volumes could make many more

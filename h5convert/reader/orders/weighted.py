@@ -81,7 +81,9 @@ class WeightedRunsOrder(Order):
 
 
 def running_shares(weights: Array, subject: str, repeats: Indices | int = 1) -> Array:
-    """Check weights, each of which counts `repeats` times, and return their running sums, scaled to end at exactly 1."""
+    """Check weights, each of which counts `repeats` times, and return their running sums, scaled to end at
+    exactly 1.
+    """
     if weights.dtype.kind not in "biuf":
         raise InvalidArgument(f"{subject} must be real numbers, not {weights.dtype}.")
     weights = weights.astype(np.float64)
@@ -100,7 +102,7 @@ def running_shares(weights: Array, subject: str, repeats: Indices | int = 1) -> 
 
 
 class Balanced(Sampling):
-    """An order that draws each value of a field equally often, so that rare classes come as often as common ones.
+    """An order that draws each value of a field equally often, such as rare classes and common ones.
 
     In `len(dataset)` draws every value gets its share to within one sample, and no sample comes again before all
     others of its value have come.

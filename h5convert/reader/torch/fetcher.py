@@ -33,7 +33,9 @@ class Fetch(NamedTuple):
 
 
 def calling_fetch(caller: FrameType | None, dataset: Any) -> Fetch | None:
-    """Return the DataLoader's request that this call of `__getitems__` answers, or None if the result goes elsewhere."""
+    """Return the DataLoader's request that this call of `__getitems__` answers, or None if the result goes
+    elsewhere.
+    """
     is_direct = True
     while caller is not None and caller.f_code in (_SUBSET, _FETCH):
         variables = caller.f_locals

@@ -11,6 +11,7 @@ from h5convert.common.digests import digest
 from h5convert.errors import Refused
 from h5convert.limits import LIMITS
 from h5convert.storage.base import Entry, Lock, OpenFile, Stamp, Storage
+from h5convert.storage.local import LOCAL
 from h5convert.storage.machine import private_folder, temporary_folder
 from h5convert.storage.objects.connection import Connection
 from h5convert.storage.objects.lease import try_lease
@@ -67,8 +68,6 @@ def _same_content(one: Stamp, other: Stamp) -> bool:
 
 class ObjectStorage(Storage):
     """One bucket or host. It pickles as its options, and so may carry secrets to a worker."""
-
-    is_local = False
 
     def __init__(self, connection: Connection, options: storage.StorageOptions) -> None:
         self._connection = connection
@@ -165,6 +164,11 @@ class ObjectStorage(Storage):
         path = os.path.join(private_folder(temporary_folder()), f"uploads-{name}")
         os.makedirs(path, exist_ok=True)
         return path
+
+    def clear_temporary_folder(self, folder: str) -> None:
+        path = self.temporary_folder(folder)
+        LOCAL.delete(os.path.join(path, name) for name in LOCAL.files_below(path))
+        LOCAL.remove_if_empty(path)
 
     def _key(self, location: str) -> str:
         if not location.startswith(self._root + "/"):

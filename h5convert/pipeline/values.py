@@ -20,9 +20,8 @@ from h5convert.common.words import decode, encode, format_shape
 from h5convert.format.encoding import Element, Encoding
 from h5convert.format.kinds.base import Block
 from h5convert.format.sparse import SparseRows, index_dtype
-from h5convert.model.catalog import type_name
+from h5convert.model.catalog import Shape, type_name
 
-Shape = tuple[int | None, ...]
 _BYTE = "|u1"
 _INT64 = np.dtype("<i8")
 
@@ -40,6 +39,11 @@ class ValueType(NamedTuple):
     def row_bytes(self) -> int:
         """Of a dense type."""
         return math.prod(size or 0 for size in self.shape) * np.dtype(self.dtype).itemsize
+
+    def as_returned(self) -> "ValueType":
+        """Return the type of one value as a transform returns it, for a field that is stored with this type."""
+        element = "number" if self.element == "sparse" else self.element
+        return ValueType(element, self.dtype, tuple(size or 0 for size in self.shape))
 
     def __str__(self) -> str:
         return f"{type_name(self.element, self.dtype)} of the shape {format_shape(self.shape)}"
@@ -161,6 +165,17 @@ def block_of(blobs: list[bytes], value_type: ValueType) -> Block:
         return objects([_element(blob, value_type) for blob in blobs])
     rows = [_row(blob, value_type) for blob in blobs]
     return objects(rows) if None in value_type.shape else np.stack(rows)
+
+
+def block_of_values(values: Sequence[tuple[ValueType, bytes]], value_type: ValueType) -> tuple[Block, int]:
+    """Join values from `as_stored` into a block of this type. Also return the bytes that they will take in a shard."""
+    data = [sparse_blob(each, found) if value_type.element == "sparse" else each for found, each in values]
+    size = sum(map(len, data))
+    if value_type.is_dense:
+        return np.frombuffer(b"".join(data), value_type.dtype).reshape(len(values), *values[0][0].shape), size
+    if value_type.element == "number":
+        data = [shape_bytes(found.shape) + each for found, each in values]
+    return block_of(data, value_type), size
 
 
 def _element(data: bytes, value_type: ValueType) -> bytes | Array:

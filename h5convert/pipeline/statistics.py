@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from h5convert.common.statistics import Accumulator, Moments
 from h5convert.errors import Refused
 from h5convert.execute import progress
-from h5convert.execute.task import rows_of
+from h5convert.execute.workers import Step
 from h5convert.format.encoding import Encoding
 from h5convert.format.files import Opener
 from h5convert.format.kinds import kind_of
@@ -20,12 +20,14 @@ from h5convert.format.sparse import SparseRows
 from h5convert.format.statistics import add_blocks
 from h5convert.hdf5.read.reader import Reader
 from h5convert.limits import LIMITS
+from h5convert.output.reconcile import PlannedOutput
+from h5convert.output.record import ShardMoments
+from h5convert.output.staging import Finished
+from h5convert.pipeline.feeds import rows_of
+from h5convert.pipeline.source import Context
 from h5convert.plan.tasks import ShardRange
 
 _STEPS_IN_A_BLOCK = 4  # of summing, in one read
-
-ShardMoments = list[list[float]]
-"""The members of `Moments` as lists, which the record of an output keeps for each shard."""
 
 
 class StatsJob(NamedTuple):
@@ -108,3 +110,48 @@ def _strict_json(value: float | list[float]) -> Any:
     if isinstance(value, list):
         return [_strict_json(number) for number in value]
     return value if math.isfinite(value) else json.dumps(value)
+
+
+def output_statistics(
+    context: Context,
+    planned_output: PlannedOutput,
+    shards: Mapping[str, Finished],
+    known: Mapping[str, ShardMoments],
+    rewritten: Collection[str],
+    linked: Mapping[str, Sequence[ShardRange]],
+) -> tuple[dict[str, ShardMoments], dict[str, dict[str, Any]]]:
+    """The moments of each shard, for the record, and the statistics of each field. `known` are those of last time.
+
+    `linked` has the rows of each linked field, as the shards that it would have.
+    """
+    moments: dict[str, ShardMoments] = {}
+    labels: dict[str, list[str]] = {}
+    jobs: dict[str, StatsJob | SourceStatsJob] = {}
+    for name, axis in planned_output.stats.items():
+        column = planned_output.manifest.fields[name]
+        labels[name] = []
+        in_sources = {rows.keys[0]: rows for rows in linked.get(name, ())}
+        for key in [rows.keys[0] for rows in linked.get(name, ())] or planned_output.keys[column.folder]:
+            label = f"{key} {axis}{column.kind.decoding}"
+            labels[name].append(label)
+            if label in known and key not in rewritten:
+                moments[label] = known[label]
+            elif key in in_sources:
+                jobs[label] = SourceStatsJob(in_sources[key], axis)
+            else:
+                jobs[label] = StatsJob(column.encoding, shards[key].receipt["rows"], _files(shards[key]), axis)
+    if jobs:
+        step = Step("statistics", [job.nbytes for job in jobs.values()])
+        results = context.workers.metered(shard_moments, list(jobs.values()), step, context.listener)
+        moments.update(zip(jobs, results, strict=True))
+    summaries = {
+        name: summarize((moments[label] for label in own), planned_output.stats[name] is not None)
+        for name, own in labels.items()
+        if own
+    }
+    return moments, summaries
+
+
+def _files(shard: Finished) -> dict[str, ShardFile]:
+    files = shard.receipt["files"]
+    return {part: ShardFile(shard.locations[part], file["rows"], file["bytes"]) for part, file in files.items()}

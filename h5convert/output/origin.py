@@ -7,8 +7,8 @@ from h5convert import storage
 from h5convert.errors import Refused
 from h5convert.hdf5.find.discover import Found
 from h5convert.model.selector import ALL_ATTRIBUTES, CF_ALONE, WHAT_DISAGREES
-from h5convert.output.record import Record, load_record
-from h5convert.output.workspace import Workspace
+from h5convert.output.folder import Output
+from h5convert.output.record import Record
 from h5convert.storage import paths
 
 
@@ -74,13 +74,12 @@ class Origin(NamedTuple):
 
 def origin_of(out: str) -> Origin | None:
     """None if the output has no record. In a copy of a project, the sources are the copy's own."""
-    workspace = Workspace(storage.location_of(out))
-    record = load_record(workspace)
+    output = Output(storage.location_of(out))
+    record = output.load_record()
     if record is None:
         return None
-    is_local = not any(map(storage.is_url, (workspace.out, record.out, record.base)))
-    if is_local and workspace.out != record.out and record.base:
-        beside = os.path.join(os.path.normpath(workspace.location(paths.relative(record.base, record.out))), "")
+    if output.out != record.out and record.base:
+        beside = os.path.join(storage.moved_along(record.base, record.out, output.out), "")
         if any(storage.stamp(record.moved(file, beside)) for file in record.sources):
             return Origin(record, beside)
     return Origin(record, record.base)
