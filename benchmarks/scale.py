@@ -29,7 +29,7 @@ for path in pathlib.Path(sys.argv[1]).iterdir():
 """
 AGREEMENT = {
     "h5convert.layouts.conventions.netcdf": ["_labels"],
-    "h5convert.hdf5.structures.times": ["period_of"],
+    "h5convert.hdf5.conventions.times": ["period_of"],
     "h5convert.plan.agreement": ["differing_labels", "differing_attributes", "differing_settings"],
     "h5convert.plan.select": ["time_going_back"],
 }

@@ -24,7 +24,7 @@ from h5convert.commands.options import (
 from h5convert.errors import BadSource, Failed
 from h5convert.events import Listener, Report, warn_of_all
 from h5convert.format.codecs import CODECS, UNCOMPRESSED
-from h5convert.hdf5.find.discover import Found, discover
+from h5convert.hdf5.discover import Found, discover
 from h5convert.model.options import Request
 from h5convert.model.selector import Several
 from h5convert.output.finish import finish_unchanged
@@ -236,10 +236,9 @@ def _run(request: Request, listener: Listener) -> Report:
 
 
 def _start_early(request: Request, output: Output) -> None:
-    """A first conversion surely has work. So it loads numpy and h5py while the client of a bucket starts."""
-    urls = [each for each in request.arguments if not storage.local_ones([each])]
-    if urls and not request.check and not output.exists(output.manifest):
-        storage.of(storage.location_of(urls[0])).get_ready()
+    """Load numpy and h5py while the client of a bucket starts, if this is a first conversion and so has work to do."""
+    if request.arguments and not request.check and not output.exists(output.manifest):
+        storage.of(storage.as_recorded(request.arguments[0])).get_ready()
         import_module("h5convert.commands.steps")
 
 

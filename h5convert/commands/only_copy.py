@@ -9,7 +9,7 @@ import numpy as np
 from h5convert import storage
 from h5convert.common.words import count, short_path
 from h5convert.errors import Damaged, Refused, Skipped
-from h5convert.hdf5.find.discover import Found
+from h5convert.hdf5.discover import Found
 from h5convert.model.options import Request
 from h5convert.output.folder import Output
 from h5convert.output.origin import origin_of

@@ -21,7 +21,7 @@ from h5convert.execute.pools import is_importing_main, start_workers
 from h5convert.execute.survey import make_plan, young_gc_only
 from h5convert.execute.workers import InputStamps, Step
 from h5convert.format.manifest import Column
-from h5convert.hdf5.find.discover import Found
+from h5convert.hdf5.discover import Found
 from h5convert.layouts.decision import Interpretation, interpret
 from h5convert.layouts.sources import Sources
 from h5convert.limits import LIMITS
@@ -232,7 +232,7 @@ def commit(conversion: Conversion, planned: Planned, written: Written, started: 
         warnings=[*planned.warnings, *written.warnings],
         to_retry=[each.file for each in scans if any(error.passing for error in each.bad)],
         moments=written.moments,
-        lots=planned.source.recorded(),
+        range_results=planned.source.recorded(),
         summary=_summary(written.planned_output),
     )
     record = with_inputs(record, request, found, _inputs(conversion, planned, opened))

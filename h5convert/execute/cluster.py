@@ -1,4 +1,4 @@
-"""The same workers on `dask.distributed`."""
+"""Workers on a `dask.distributed` cluster."""
 
 import time
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from h5convert.errors import Failed, Refused
-from h5convert.execute.workers import R, Workers, coordinator, lost_worker, probe, refuse_workers
+from h5convert.execute.workers import R, Workers, check_worker, coordinator, lost_worker, refuse_workers
 from h5convert.limits import LIMITS
 from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import Budget, fit_memory
@@ -26,7 +26,7 @@ class Cluster(Workers):
 
     @staticmethod
     def connect(address: str) -> "Cluster":
-        """Waits until the scheduler has a worker."""
+        """Connect to a scheduler, and wait until it has a worker."""
         try:
             import distributed
         except ImportError:
@@ -64,14 +64,14 @@ class Cluster(Workers):
         return int(threads)
 
     def budget(self, columns: Sequence[ColumnPlan], memory: int) -> Budget:
-        """`memory` is for each task."""
+        """Plan the memory of the jobs. On a cluster, `memory` is for each task."""
         return fit_memory(columns, 1, memory)._replace(jobs=self.jobs)
 
     def watch(self) -> None:
         self.jobs = self._threads() or self.jobs
 
     def check(self, locations: Sequence[str]) -> None:
-        answers = self._client.run(probe, coordinator(), list(locations), on_error="return")
+        answers = self._client.run(check_worker, coordinator(), list(locations), on_error="return")
         refuse_workers(
             [
                 f"{worker} {problem}"

@@ -1,4 +1,4 @@
-"""`--link`: decides which fields stay in the sources, and plans the tables that say where they lie."""
+"""Plans `--link`: decides which fields stay in the sources, and builds the tables that say where their bytes lie."""
 
 import math
 import os
@@ -31,11 +31,14 @@ _LONGEST_FILL = 8  # bytes: it takes the place of an address
 
 
 class _Copy(Exception):
-    """Why a field is not linked."""
+    """A field cannot be linked, and has to be copied. The message says why."""
 
 
 def with_links(plan: Plan, options: Options) -> Plan:
-    """The plan in which each field that suits it is linked. Its sources have their locations, and no stamps yet."""
+    """Return a plan in which each field that suits it is linked.
+
+    `with_stamps` has yet to complete its list of sources.
+    """
     by_folder = {column.column.folder: column for column in plan.data}
     fields = dict(plan.manifest.fields)
     tables: dict[str, ColumnPlan] = {}
@@ -63,7 +66,7 @@ def with_links(plan: Plan, options: Options) -> Plan:
 
 
 def with_stamps(links: Links, stamps: Mapping[str, Stamp | None], folder: str, out: str) -> Links:
-    """The sources as the manifest has them. `folder` is the one that they have in common."""
+    """Give the linked sources their stamps, and names relative to `folder`, which they have in common."""
     # The reader takes `..` as text, so the way from the output must have no symbolic link in it.
     real_folder, real_out = (storage.real(each) if each else each for each in (folder, out))
     sources = []
@@ -76,7 +79,7 @@ def with_stamps(links: Links, stamps: Mapping[str, Stamp | None], folder: str, o
 
 
 def _linkable_pieces(column: ColumnPlan, options: Options) -> list[Piece]:
-    """Its pieces, each a box of plain numbers. Raises _Copy."""
+    """Return the pieces of a column as boxes of plain numbers, or raise _Copy."""
     if options.prepares:
         raise _Copy("it passes through --transform" if options.transform else "--shuffle stores its rows anew")
     if column.name in options.tiles or column.name in options.codecs:
@@ -100,7 +103,7 @@ def _linkable_pieces(column: ColumnPlan, options: Options) -> list[Piece]:
 
 
 def _plain_pieces(piece: Piece) -> Iterator[Piece]:
-    """Whole episodes one by one, and image files as their padded rows."""
+    """Yield a piece as plain boxes: whole episodes one by one, and image files as their padded rows."""
     node, view, _ = piece
     if runs := episodes_of(node):
         for start, stop in runs.bounds[as_slice(view.box[0])].tolist():
@@ -150,7 +153,10 @@ def _first_row(view: RowBox) -> Box:
 
 
 def _fold_axis(view: RowBox) -> int | None:
-    """The second axis that counts rows, where one index of the first gives several."""
+    """Return the second axis that counts rows, where one index of the sample axis gives several.
+
+    Otherwise return None.
+    """
     later_axes = range((view.axis or 0) + 1, len(view.box))
     return next(axis for axis in later_axes if len(view.box[axis]) > 1) if view.fold > 1 else None
 
@@ -160,7 +166,7 @@ def _chunk_shape(node: Node) -> tuple[int, ...]:
 
 
 def _values_decoded(piece: Piece) -> int:
-    """For one of its rows."""
+    """Return how many values have to be decoded to read one row of a piece."""
     node, view, _ = piece
     row, chunk = _first_row(view), _chunk_shape(node)
     # Without filters, a row that is one run of its chunk is read by itself.
@@ -173,7 +179,10 @@ def _values_decoded(piece: Piece) -> int:
 
 
 def _link(column: ColumnPlan, pieces: list[Piece], sources: dict[str, int]) -> tuple[Column, dict[str, ColumnPlan]]:
-    """The linked column, and its tables by name. `sources` numbers the files, and gains those that are new."""
+    """Return a column as a linked one, and its tables by name.
+
+    `sources` numbers the files, and new ones are added to it.
+    """
     rank = max(1, *(len(piece.node.shape) for piece in pieces))
     storings: dict[Storing, int] = {}
     first_chunks: dict[tuple[str, str], int] = {}  # by dataset

@@ -26,7 +26,11 @@ _PROGRESS = struct.Struct("qq")  # so small that writes of several workers to on
 
 
 def start_workers(resources: Resources, waits_for_requests: bool = False) -> Workers:
-    """By default a job for each CPU; or two, so that one decodes while the other waits for a bucket."""
+    """Return the workers that the resources ask for: a cluster, the caller's executor, or local processes.
+
+    The default is one job for each CPU. If the jobs will wait for a bucket it is two, so that one decodes while the
+    other waits.
+    """
     if resources.scheduler:
         from h5convert.execute.cluster import Cluster
 
@@ -37,12 +41,15 @@ def start_workers(resources: Resources, waits_for_requests: bool = False) -> Wor
 
 
 def _size_of(executor: futures.Executor | None) -> int | None:
-    """`Executor` has no public size. The standard ones keep it here; for any other we go by the CPUs."""
+    """Return how many workers an executor has, or None.
+
+    `Executor` has no public size, but the standard ones keep it here.
+    """
     return getattr(executor, "_max_workers", None)
 
 
 class LocalWorkers(Workers):
-    """Processes on this machine, started when there is first more than one thing to do."""
+    """Processes on this machine. They start when there is first more than one thing to do."""
 
     def __init__(self, jobs: int) -> None:
         super().__init__(None, jobs)
@@ -108,19 +115,19 @@ class LocalWorkers(Workers):
             self._stop()
 
     def _stop(self) -> None:
-        """At once. Whatever a worker has finished is safe, and the rest is in temporary files."""
+        """Kill the workers at once. Whatever they have finished is staged, and the rest is in temporary files."""
         if isinstance(self._executor, futures.ProcessPoolExecutor):
             _kill(self._executor)
             self._executor = None
 
 
 def is_importing_main() -> bool:
-    """Whether this is a spawned process that still runs the top level of its parent's script."""
+    """Return whether this is a spawned process that is still running the top level of its parent's script."""
     return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 def _kill(pool: futures.ProcessPoolExecutor) -> None:
-    """Before Python 3.14 a pool has no public way to end running work. Without these attributes we wait for it."""
+    """End the running work of a pool. Before Python 3.14 that takes private attributes, and without them we wait."""
     for process in list((getattr(pool, "_processes", None) or {}).values()):
         process.kill()
     results = getattr(getattr(pool, "_result_queue", None), "_writer", None)

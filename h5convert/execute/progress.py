@@ -1,4 +1,4 @@
-"""Progress from inside a task, so that the bar moves while a large shard is being written."""
+"""Reports progress from inside a task, so that the bar moves while a large shard is being written."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ SendProgress = Callable[[int], None]
 
 
 class _Tally(threading.local):
-    """What the task in this thread has done, and has not yet reported."""
+    """The progress that the task in this thread has made, and has not yet reported."""
 
     report: SendProgress | None = None
     amount = 0
@@ -23,7 +23,7 @@ _tally = _Tally()
 
 
 def count(amount: int) -> None:
-    """Called by a task. It costs nothing where nobody listens, as on a cluster."""
+    """Add to the progress of the running task. This costs nothing where nobody listens, as on a cluster."""
     if _tally.report is None:
         return
     _tally.amount += amount
@@ -35,7 +35,7 @@ def count(amount: int) -> None:
 
 @contextlib.contextmanager
 def reporting_to(report: SendProgress | None) -> Iterator[None]:
-    """Around a task: where its `count` goes."""
+    """Send the progress that is counted inside this block to `report`."""
     _tally.report = report
     _tally.amount = 0
     _tally.due = time.monotonic() + LIMITS.progress_report

@@ -1,4 +1,4 @@
-"""From source files to a plan: scans them on the workers, and measures what planning needs."""
+"""Turns source files into a plan: scans them on the workers, and measures the values that planning needs."""
 
 import contextlib
 import functools
@@ -12,8 +12,8 @@ from h5convert.events import Listener, Silent
 from h5convert.execute.linking import with_links
 from h5convert.execute.unwritten import never_written, without_blank_ends
 from h5convert.execute.workers import Workers
+from h5convert.hdf5.discover import Found
 from h5convert.hdf5.file.remote import will_scan
-from h5convert.hdf5.find.discover import Found
 from h5convert.hdf5.read.measure import content_digest, measured_pieces
 from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.scan.source import ScanRequest, root_batches, scan_file
@@ -25,11 +25,9 @@ from h5convert.model.selector import Selector
 from h5convert.plan.agreement import differing_side_array
 from h5convert.plan.column_specs import ColumnSpec
 from h5convert.plan.output import Plan, plan_output
-from h5convert.plan.preflight import BAD_SOURCE, Survey, preflight
+from h5convert.plan.preflight import Survey
 from h5convert.plan.select import Selection, select
 from h5convert.plan.side_arrays import SideArraySpec, distinct, look_alike, side_array_specs
-
-__all__ = ["BAD_SOURCE", "Survey", "make_plan", "preflight", "scan_sources", "young_gc_only"]
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,7 +39,10 @@ _LARGEST_GRAIN = 4 << 20  # a task holds a grain in memory
 @while_any_is_inside
 @contextlib.contextmanager
 def young_gc_only() -> Iterator[None]:
-    """A plan is millions of long-lived tuples. Walking them in full collections would double the time."""
+    """Turn off full garbage collections.
+
+    A plan is millions of long-lived tuples, and walking them would double the time.
+    """
     thresholds = gc.get_threshold()
     gc.set_threshold(thresholds[0], thresholds[1], 1 << 30)
     try:
@@ -73,7 +74,10 @@ def scan_sources(
     direct: bool = True,
     only: Mapping[str, Sequence[str]] | None = None,
 ) -> list[Scan]:
-    """A scan of each source, or `only` of some roots by file. Without `direct`, values are read through HDF5 alone."""
+    """Return a scan of each source or, with `only`, of some roots in some files.
+
+    Without `direct`, HDF5 decodes all values.
+    """
     shared = ScanRequest(selector, found.companions, direct, base=found.base)
     jobs = [
         _ScanJob(_request_for(shared, found, number), file, only[file] if only else None)
@@ -104,7 +108,7 @@ def scan_sources(
 
 
 def _request_for(shared: ScanRequest, found: Found, number: int) -> ScanRequest:
-    """With the partners and the stamps of one source alone, since it travels with that."""
+    """Return the request for one source, with only its own partners and stamps, so that it is small to send."""
     if not found.partners and not found.stamps:
         return shared
     partners = {glob: files[number] for glob, files in found.partners.items()}
@@ -114,7 +118,7 @@ def _request_for(shared: ScanRequest, found: Found, number: int) -> ScanRequest:
 
 
 def _batches(items: Sequence[T], most: int, workers: Workers) -> list[Sequence[T]]:
-    """Neighbours together, but in enough batches for every worker."""
+    """Cut items into batches of neighbours, small enough that every worker gets some."""
     size = max(1, min(most, len(items) // (2 * workers.jobs)))
     return [items[start : start + size] for start in range(0, len(items), size)]
 
@@ -130,8 +134,8 @@ def make_plan(
 ) -> Plan:
     """Plan an output, and add to the survey's warnings and notes.
 
-    `check` sees a plan made from metadata alone, before any value is read. Without workers, that is the result.
-    Without `compare`, side arrays of one shape and type are taken to be equal in all roots.
+    `check` is given a rough plan, made from metadata before any value is read. Without workers, that plan is the
+    result. Without `compare`, side arrays of one shape and type are assumed to be equal in all roots.
     """
     selection = select(survey, options.selector)
     has_plain_rows = options.selector.sample != "segment" and not options.selector.segments
@@ -173,7 +177,7 @@ def make_plan(
 
 
 def _odd_side_arrays(selection: Selection, alike: set[str], workers: Workers) -> dict[str, tuple[Node, Node]]:
-    """For each side array that is not the same in all roots that have it: the first, and one that differs."""
+    """Find the side arrays that differ between roots. Return for each its first node, and one that differs from it."""
     pairs = {}
     for name, in_each_root in selection.side_arrays.items():
         first, *others = nodes = distinct(in_each_root)
@@ -192,7 +196,10 @@ def _values(node: Node) -> Array:
 
 
 def _with_other_values(nodes: list[Node], workers: Workers) -> Node | None:
-    """One that is unlike the first. Arrays that differ mostly do so from the start, which spares reading them twice."""
+    """Return a node whose values differ from those of the first, or None.
+
+    Their heads are compared first, which is mostly enough.
+    """
     for head_only in (True, False) if nodes[0].nbytes > LIMITS.head_bytes else (False,):
         digests = list(_in_batches(workers, functools.partial(content_digest, head_only=head_only), nodes))
         if len(set(digests)) > 1:
@@ -201,7 +208,7 @@ def _with_other_values(nodes: list[Node], workers: Workers) -> Node | None:
 
 
 def _measure(column_specs: Sequence[ColumnSpec], shard_size: int, workers: Workers, listener: Listener) -> None:
-    """Replace the pieces of these column specs by smaller ones that know their sizes."""
+    """Replace the pieces of these columns by smaller ones that know their sizes."""
     grain = max(1, min(shard_size // _GRAINS_PER_SHARD, _LARGEST_GRAIN))
     listener.begin("measuring", sum(column_spec.rows for column_spec in column_specs), "row")
     for column_spec in column_specs:
@@ -214,7 +221,7 @@ def _measure(column_specs: Sequence[ColumnSpec], shard_size: int, workers: Worke
 
 
 def _in_batches(workers: Workers, function: Callable[[Reader, T], R], items: Sequence[T]) -> Iterator[R]:
-    """Map over neighbours with one reader."""
+    """Map a function over items on the workers, with one reader for each batch of neighbours."""
     batches = _batches(items, LIMITS.arrays_per_reader, workers)
     for results in workers.map(functools.partial(_with_reader, function), batches, 1):
         yield from results

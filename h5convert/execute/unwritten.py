@@ -1,4 +1,4 @@
-"""Finds samples that were never written: the rows of datasets that were made ahead, and then not filled."""
+"""Finds samples that were never written: rows of datasets that were created at their full size, and then not filled."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,13 +27,15 @@ _LEAST_BLANK_BYTES = 64 << 10  # at the end of a contiguous dataset. Fewer zeros
 class _Blank(NamedTuple):
     """A run of samples of which no field was written."""
 
-    field: "_Field"  # in which it was found
+    field: "_NumberedField"  # in which it was found
     piece: Piece
     rows: range  # within the piece
 
 
 def never_written(fields: Mapping[str, ColumnSpec], selector: Selector) -> Iterator[Objection | str]:
-    """An objection to the first samples of which no field was written, or else a warning for each field with gaps."""
+    """Yield an objection to the first samples of which no field was written or, if there are none, a warning for each
+    field with gaps.
+    """
     if blank := next(_blank_runs(fields), None):
         yield _objection(blank, [name for name, column in fields.items() if column.per == "sample"], selector)
         return
@@ -43,7 +45,9 @@ def never_written(fields: Mapping[str, ColumnSpec], selector: Selector) -> Itera
 
 
 def without_blank_ends(selection: Selection, scans: Sequence[Scan]) -> list[Scan] | None:
-    """The scans, with each root ending at its last written sample. None if no root ends in unwritten ones."""
+    """Return the scans with each root cut after its last written sample, or None if no root ends in unwritten
+    samples.
+    """
     ends = {}
     for _, piece, rows in _blank_runs(selection.fields):
         if _ends_a_root(piece, rows):
@@ -64,12 +68,13 @@ def _ends_a_root(piece: Piece, rows: range) -> bool:
 
 
 def _blank_runs(fields: Mapping[str, ColumnSpec]) -> Iterator[_Blank]:
-    """HDF5 records which chunks were written, so zeros in a written chunk are samples like any other.
+    """Yield the runs of samples of which no field was written.
 
-    But it stores a whole chunk or dataset once any of it is written. So where one field has a gap, another that holds
-    nothing but its fill value over the whole gap counts as not written either.
+    HDF5 records which chunks were written, so zeros in a written chunk are samples like any other. But it stores a
+    whole chunk or dataset once any of it is written. So where one field has a gap, another that holds nothing but its
+    fill value over the whole gap counts as not written either.
     """
-    per_sample = [_Field(column) for column in fields.values() if column.per == "sample"]
+    per_sample = [_NumberedField(column) for column in fields.values() if column.per == "sample"]
     if not per_sample:
         return
     with Reader() as reader:
@@ -122,27 +127,31 @@ def _objection(blank: _Blank, fields: Sequence[str], selector: Selector) -> Obje
     return Objection(names, ". ".join([cause, *remedies]))
 
 
-class _Field:
-    """A column, by the numbers of its rows."""
+class _NumberedField:
+    """A field, whose rows are numbered across all of its pieces."""
 
     def __init__(self, column: ColumnSpec) -> None:
         self.column = column
         self._starts = [0, *accumulate(piece.view.rows for piece in column.pieces)]
 
     def gaps(self) -> Iterator[tuple[Piece, int, range]]:
-        """Each run of rows that HDF5 has no storage for: its piece, that piece's first row, and the run."""
+        """Yield each run of rows that HDF5 has no storage for, after its piece and the number of that piece's first
+        row.
+        """
         for piece, first in zip(self.column.pieces, self._starts, strict=False):
             for run in _unwritten_rows(piece):
                 yield piece, first, range(first + run.start, first + run.stop)
 
     def blank_ends(self, reader: Reader) -> Iterator[tuple[Piece, int, range]]:
-        """The same for contiguous datasets that were made ahead, of which HDF5 keeps no such record."""
+        """Yield, as `gaps` does, the zeros at the end of contiguous datasets, for which HDF5 does not record what was
+        written.
+        """
         for piece, first in zip(self.column.pieces, self._starts, strict=False):
             if (start := _abrupt_end(piece, reader)) is not None:
                 yield piece, first, range(first + start, first + piece.view.rows)
 
     def is_blank(self, rows: range, reader: Reader) -> bool:
-        """Whether these rows hold nothing but the fill value."""
+        """Return whether these rows hold nothing but the fill value."""
         for at in range(bisect_right(self._starts, rows.start) - 1, bisect_right(self._starts, rows.stop - 1)):
             piece, first = self.column.pieces[at], self._starts[at]
             own = range(max(0, rows.start - first), min(piece.view.rows, rows.stop - first))
@@ -158,14 +167,15 @@ class _Field:
 
 
 def _abrupt_end(piece: Piece, reader: Reader) -> int | None:
-    """The row from which on a contiguous dataset holds only zeros, if it is dense in its first row and up to there.
+    """Return the row from which on a contiguous dataset holds only zeros, if the rows before it are dense. Otherwise
+    return None.
 
-    The slices of a scan are not: they fade in and out of an empty background.
+    The slices of a scan do not count, because they fade in and out of an empty background.
     """
     node, view, _ = piece
     placement = node.placement
-    is_local_array = placement.kind == "contiguous" and placement.direct and not (placement.stamp or node.structure)
-    if not is_local_array or node.leaf.element != "number" or node.nbytes <= _LEAST_BLANK_BYTES:
+    is_plain_array = placement.kind == "contiguous" and placement.direct and not (placement.stamp or node.structure)
+    if not is_plain_array or node.leaf.element != "number" or node.nbytes <= _LEAST_BLANK_BYTES:
         return None
     if view.axis != 0 or view.fold > 1 or view.rows < 3:
         return None
@@ -185,14 +195,14 @@ def _abrupt_end(piece: Piece, reader: Reader) -> int | None:
 
 
 def _stored(node: Node) -> Node:
-    """The dataset whose rows a node's values are computed from, one by one."""
+    """Return the dataset from which a node's values are computed row by row."""
     while isinstance(node.structure, Unpacked | Categorical | Masked | ImageFiles | EncodedText):
         node = node.structure.parts[0]
     return node
 
 
 def _unwritten_rows(piece: Piece) -> list[range]:
-    """The runs of a piece's rows that lie wholly in gaps."""
+    """Return the runs of a piece's rows that lie wholly in unwritten chunks."""
     node, view = _stored(piece.node), piece.view
     if isinstance(node.structure, Runs) and not node.structure.index:
         return _unwritten_episodes(node.structure, view.box[0])
@@ -207,7 +217,7 @@ def _unwritten_rows(piece: Piece) -> list[range]:
 
 
 def _unwritten_episodes(runs: Runs, episodes: range) -> list[range]:
-    """The same for a field whose samples are whole episodes."""
+    """Return the samples that lie wholly in unwritten chunks, for a field whose samples are whole episodes."""
     starts, stops = runs.bounds[as_slice(episodes)].T
     gaps = _unwritten_rows(Piece(runs.values, runs.cropped.along(runs.axis)))
     inside = (np.flatnonzero((gap.start <= starts) & (starts < stops) & (stops <= gap.stop)) for gap in gaps)
@@ -215,7 +225,7 @@ def _unwritten_episodes(runs: Runs, episodes: range) -> list[range]:
 
 
 def _within(indices: range, gaps: tuple[range, ...]) -> list[range]:
-    """For each gap, the positions in `indices` of those that lie in it."""
+    """Return, for each gap, the positions of the `indices` that lie in it."""
     rising = indices if indices.step > 0 else indices[::-1]
     runs = [range(bisect_left(rising, gap.start), bisect_left(rising, gap.stop)) for gap in gaps]
     if indices.step < 0:
@@ -224,7 +234,10 @@ def _within(indices: range, gaps: tuple[range, ...]) -> list[range]:
 
 
 def _has_gap_within(piece: Piece) -> bool:
-    """Whether a piece may hold fill values. It does not if a crop leaves out the rows that were never written."""
+    """Return whether a piece may hold fill values.
+
+    It does not if a crop leaves out the rows that were never written.
+    """
     if isinstance(runs := piece.node.structure, Runs):
         rows = runs.cropped.along(runs.axis).cut(int(runs.bounds.min(initial=0)), int(runs.bounds.max(initial=0)))
         return _has_gap_within(Piece(runs.values, rows))
@@ -241,7 +254,10 @@ def _rows_in_a_chunk(piece: Piece) -> int:
 
 
 def _boxes(piece: Piece, rows: range) -> Iterator[Box]:
-    """These rows of the stored dataset, in blocks. The first is a single row, which mostly settles the question."""
+    """Yield these rows of the stored dataset as boxes.
+
+    The first is a single row, which mostly shows that they are not blank.
+    """
     node = _stored(piece.node)
     view = piece.view._replace(box=(*piece.view.box, *map(range, node.shape[len(piece.view.box) :])))
     if view.axis is None:
@@ -255,7 +271,10 @@ def _boxes(piece: Piece, rows: range) -> Iterator[Box]:
 
 
 def _is_filled_with(fill: object, values: Array) -> bool:
-    """Sequences, which have no `fill`, are empty where they were never written."""
+    """Return whether all values are the fill value.
+
+    Sequences have none, and are empty where they were never written.
+    """
     if fill is None or (values.dtype == object and not fill):
         return not any(map(len, values.flat))
     return bool(np.all((values == fill) | (values != values)))

@@ -1,4 +1,4 @@
-"""Runs functions on any `concurrent.futures.Executor`. pools.py and cluster.py have the executors that are ours."""
+"""Runs functions on any `concurrent.futures.Executor`, with progress, and with a bounded number of calls in flight."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,13 +21,13 @@ R = TypeVar("R")
 
 
 Running = dict[futures.Future[list[R]], int]
-"""Batches in flight, each with the number of its first item."""
+"""The batches in flight, each with the number of its first item."""
 
 _to_coordinator: Callable[[int, int], None] | None = None  # set in a worker that can report progress
 
 
 InputStamps = Mapping[str, Stamps]
-"""For each file that the scan opened: its stamp, and those of the files that it leads to."""
+"""For each file that the scan opened: its own stamp, and the stamps of the files that it refers to."""
 
 
 class Step(NamedTuple):
@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
 
 class Workers:
-    """Someone else's executor."""
+    """Runs tasks on an executor that the caller has given. Subclasses run them on local processes, or on Dask."""
 
     inherits_memory = False  # whether workers see the objects that this process had when they started
 
@@ -59,23 +59,23 @@ class Workers:
         return self._executor
 
     def threads(self, share: float, jobs: int) -> int:
-        """The threads for a task that is this share of all the work."""
+        """Return how many threads to give a task that is this share of all the work."""
         return 1
 
     def check(self, locations: Sequence[str]) -> None:
         """Refuse, before any work, workers that cannot see these files or have another version."""
-        problems = next(self.map(functools.partial(probe, coordinator()), [list(locations)]))
+        problems = next(self.map(functools.partial(check_worker, coordinator()), [list(locations)]))
         refuse_workers([f"a worker {problem}" for problem in problems])
 
     def budget(self, columns: Sequence[ColumnPlan], memory: int) -> Budget:
-        """`memory` is for all jobs together."""
+        """Decide how many jobs to run for these columns, and the memory of each. `memory` is for all jobs together."""
         return fit_memory(columns, self.jobs, memory)
 
     def watch(self) -> None:
-        """Called while waiting. Raises if the wait is hopeless."""
+        """Raise if waiting for the workers has become hopeless. This is called regularly while waiting."""
 
     def map(self, function: Callable[[T], R], items: Sequence[T], batch: int = 64) -> Iterator[R]:
-        """Results in order."""
+        """Call a function on each item, and yield the results in order. Up to `batch` items travel in one call."""
         early: dict[int, R] = {}
         due = 0
         for number, result in self.each(function, items, batch):
@@ -85,7 +85,7 @@ class Workers:
                 due += 1
 
     def apart(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Results in order, for a function that may leave a process unfit to fork, as a transform's threads do."""
+        """Map a function that may leave a process unfit to fork, as the threads of a transform do."""
         return list(self.map(function, items))
 
     def metered(
@@ -97,7 +97,7 @@ class Workers:
         batch: int = 1,
         jobs: int | None = None,
     ) -> list[R]:
-        """All results in order, with progress for the listener. A task may report its own, by `progress.count`."""
+        """Map a function, and report progress to the listener. A task may report its own with `progress.count`."""
         listener.begin(step.name, sum(step.sizes), step.unit)
         self._meter = meter = Meter(listener, step.sizes)
         results: dict[int, R] = {}
@@ -112,7 +112,7 @@ class Workers:
     def each(
         self, function: Callable[[T], R], items: Sequence[T], batch: int = 1, jobs: int | None = None
     ) -> Iterator[tuple[int, R]]:
-        """Numbered results as they finish, with a bounded number in flight. Small items travel in batches."""
+        """Yield each item's number and result as it finishes. At most `jobs` calls run at once."""
         batch = max(1, min(batch, len(items) // (4 * self.jobs)))
         # A second batch for each worker hides the round trip. But with fewer `jobs` than workers, all would run.
         in_flight = jobs if jobs and jobs < self.jobs else 2 * self.jobs
@@ -141,7 +141,7 @@ class Workers:
             yield from enumerate(self._result(future), running.pop(future))
 
     def _collect_progress(self) -> None:
-        """Only our own processes have a way to send any."""
+        """Pass on the progress that workers have sent. Only local processes can send any."""
 
     def _advance(self, number: int, amount: int) -> None:
         if self._meter:
@@ -156,7 +156,9 @@ class Workers:
 
 
 class Coordinator(NamedTuple):
-    """What every call tells a worker, which may have joined late."""
+    """What every call tells a worker about the process that runs the conversion, since the worker may have
+    joined late.
+    """
 
     version: str
     storage_options: Mapping[str, storage.StorageOptions]
@@ -167,13 +169,13 @@ def coordinator() -> Coordinator:
 
 
 def send_progress_through(send: Callable[[int, int], None]) -> None:
-    """Called once in a worker. `send` takes an item's number, and how much more of it is done."""
+    """Tell a new worker how to report progress. `send` takes an item's number, and how much more of it is done."""
     global _to_coordinator
     _to_coordinator = send
 
 
 def _call(sender: Coordinator, function: Callable[[T], R], first: int, items: Sequence[T]) -> list[R]:
-    refuse_workers([f"a worker {problem}" for problem in probe(sender, [])])
+    refuse_workers([f"a worker {problem}" for problem in check_worker(sender, [])])
     results = []
     for number, item in enumerate(items, first):
         with progress.reporting_to(functools.partial(_to_coordinator, number) if _to_coordinator else None):
@@ -181,8 +183,8 @@ def _call(sender: Coordinator, function: Callable[[T], R], first: int, items: Se
     return results
 
 
-def probe(sender: Coordinator, locations: Sequence[str]) -> list[str]:
-    """Get ready to work for a coordinator. Returns what keeps this process from that."""
+def check_worker(sender: Coordinator, locations: Sequence[str]) -> list[str]:
+    """Prepare this process to work for a coordinator, and return the reasons why it cannot."""
     if h5convert.__version__ != sender.version:
         return [f"has h5convert version {h5convert.__version__}, not {sender.version}"]
     for bucket, options in sender.storage_options.items():

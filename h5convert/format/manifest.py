@@ -22,7 +22,6 @@ from h5convert.format.names import (
     FEATURES,
     FORMATS,
     MANIFEST,
-    WORK,
     FileRecord,
     format_version,
     is_inside,
@@ -32,6 +31,7 @@ from h5convert.format.names import (
 from h5convert.format.shards import ShardFile
 from h5convert.storage.base import Storage
 from h5convert.storage.content import has_signature
+from h5convert.storage.search import WORK
 
 Json = dict[str, Any]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from h5convert.errors import Damaged, Refused
+from h5convert.storage.search import WORK
 
 # It enters every shard's key. Raise it with a change to the values that are read from sources: every older output is
 # then converted again.
@@ -16,7 +17,6 @@ MANIFEST = "manifest.json"
 ZARR_METADATA = "zarr.json"
 ARRAYS = "_arrays"
 TABLES = "_segments"
-WORK = ".h5convert"  # the writer's own: its presence marks the folder as ours, and readers need none of it
 RECORD = f"{WORK}/build.json"  # what the output was built from
 
 

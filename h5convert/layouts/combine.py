@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from h5convert.common import globs
 from h5convert.common.words import shell_command, short_path, some
 from h5convert.errors import Refused
-from h5convert.hdf5.find.discover import Found
+from h5convert.hdf5.discover import Found
 from h5convert.layouts.conventions.base import FieldOption, Reading
 from h5convert.layouts.patterns import partner_glob
-from h5convert.model import globs
 from h5convert.model.selector import FixableRefusal, Selector
 
 ByFile = Mapping[str, Reading]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from h5convert.common.words import count, format_shape, shell_command, short_path, some
 from h5convert.errors import Refused, Skipped
-from h5convert.hdf5.find.discover import Found
+from h5convert.hdf5.discover import Found
 from h5convert.layouts.advice import Layout, Suggestion, has_bad_sources, suggest
 from h5convert.layouts.images import ON_COLOURS, holds_images, with_images
 from h5convert.layouts.meaning import AS_SELECTED, Meaning, understand

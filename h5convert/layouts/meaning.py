@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+from h5convert.common import globs
 from h5convert.common.words import short_path
 from h5convert.errors import Refused
 from h5convert.layouts.advice import Layout
@@ -17,7 +18,6 @@ from h5convert.layouts.readings.measures import CLOSE, ranked
 from h5convert.layouts.readings.pairs import inputs_and_targets, paired_datasets, paired_files
 from h5convert.layouts.readings.selectors import as_layout
 from h5convert.layouts.sources import Sources, with_data
-from h5convert.model import globs
 from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
 

@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from h5convert.common import globs
 from h5convert.common.words import natural, short_path
-from h5convert.model import globs
 from h5convert.model.splits import SPLIT, words_in
 
 _TARGET = re.compile(r"y|ys|gt|hr|(label|target|mask|seg|segmentation|truth|groundtruth|annotation|output)s?")

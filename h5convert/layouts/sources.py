@@ -10,8 +10,8 @@ from h5convert.errors import BadSource, Refused, Skipped
 from h5convert.events import Listener
 from h5convert.execute.survey import scan_sources
 from h5convert.execute.workers import Workers
+from h5convert.hdf5.discover import Found, discover
 from h5convert.hdf5.file.declared import look_at
-from h5convert.hdf5.find.discover import Found, discover
 from h5convert.layouts.conventions import CONVENTIONS
 from h5convert.layouts.conventions.base import Reading
 from h5convert.layouts.patterns import glob_for_files

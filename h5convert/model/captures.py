@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 
-from h5convert.model import globs
+from h5convert.common import globs
 from h5convert.model.syntax import escape
 
 # Adjoining wildcards count as one, so that `[0-9]*` stands for the whole number and not for its tail.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from h5convert.common.globs import levels, matcher
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.model.conditions import Condition, parse_condition
-from h5convert.model.globs import levels, matcher
 from h5convert.model.syntax import EpisodeRule, FieldSpec, parse_field, parse_segments
 
 Several = str | Iterable[str] | None

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from h5convert.common.globs import levels
 from h5convert.errors import InvalidArgument
-from h5convert.model.globs import levels
 
 Slice = tuple[int | None, int | None, int | None]
 CropItem = int | Slice | Literal["*", "...", "None"]

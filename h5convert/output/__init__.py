@@ -1,1 +1,3 @@
-"""An output folder: what it was built from, its staged shards, and the commit."""
+"""The output of a conversion: its record, whether it is current, which shards it lacks, and how new ones are
+published.
+"""

@@ -1,4 +1,4 @@
-"""Make dependencies."""
+"""Writes the file of dependencies that `--depfile` gives to Make."""
 
 import contextlib
 import os
@@ -15,6 +15,8 @@ _STALE = ".h5convert-run-again"  # a phony target, so that whatever depends on i
 
 
 class Prerequisites(NamedTuple):
+    """Everything that should make Make run a conversion again."""
+
     files: Sequence[str]
     folders: Sequence[str]
     absent: Sequence[str]  # files that the conversion would have read, had they been there
@@ -22,6 +24,10 @@ class Prerequisites(NamedTuple):
 
 
 def write_depfile(path: str, target: str, inputs: Prerequisites) -> None:
+    """Write the rules that make `target` depend on these inputs.
+
+    A file that already says the same is left untouched.
+    """
     files = [_alias(file, path) if file.endswith(")") else file for file in inputs.files]
     text = os.fsencode("\n".join(_lines(target, inputs._replace(files=files))) + "\n")
     with contextlib.suppress(FileNotFoundError):
@@ -32,7 +38,10 @@ def write_depfile(path: str, target: str, inputs: Prerequisites) -> None:
 
 
 def _alias(file: str, depfile: str) -> str:
-    """Make takes `train.h5 (1)` for a member of an archive, however it is spelled. It does follow a link to it."""
+    """Return a symbolic link to a file whose name ends in `)`.
+
+    Make would take `train.h5 (1)` for a member of an archive.
+    """
     folder, name = os.path.split(paths.absolute(depfile))
     link = os.path.join(folder, f".{name}.links", digest(file))
     LOCAL.make_folder(os.path.dirname(link))
@@ -63,7 +72,7 @@ def _lines(target: str, inputs: Prerequisites) -> Iterable[str]:
 
 
 def _pattern(name: str) -> str | None:
-    """A pattern that matches this file, and as few of the user's own targets as it can."""
+    """Return a Make pattern that matches this file, and as few of the user's own targets as it can."""
     suffix = re.search(r"(?<=[^/])\.\w+$", name)
     if suffix:
         return "%" + suffix[0]

@@ -1,4 +1,4 @@
-"""How the inputs of a conversion are now. Each is looked at once."""
+"""Notices changes of the input files, by their stamps or by hashes of their content."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +16,10 @@ Stamps = Mapping[str, Stamp | None]
 
 
 class Fingerprints:
-    """A memo of fingerprints. A hash from the `known` ones is reused while the file's stamp stays the same."""
+    """The fingerprints of the inputs as they are now. Each file is looked at once.
+
+    A hash among the `known` fingerprints is reused as long as the file's stamp has stayed the same.
+    """
 
     def __init__(self, by_content: bool, known: Mapping[str, Fingerprint], listener: Listener) -> None:
         self.by_content = by_content
@@ -31,7 +34,7 @@ class Fingerprints:
         return dict(self._taken)
 
     def take(self, locations: Iterable[str], seen: Stamps) -> None:
-        """Look at these files. `seen` has the stamps of those that were already listed or read."""
+        """Take the fingerprints of these files. `seen` has the stamps of those that were already listed or read."""
         new = [location for location in dict.fromkeys(locations) if location not in self._taken]
         stamps = stamps_of(location for location in new if location not in seen)
         unhashed = []
@@ -58,7 +61,7 @@ class Fingerprints:
                 over.set()
 
     def identity(self, location: str) -> str:
-        """What stands for this file in the keys of shards."""
+        """Return the text that stands for this file in the keys of shards."""
         stamp, content = self._taken[location]
         if self.by_content:
             return str(content)
@@ -67,6 +70,7 @@ class Fingerprints:
         return f"{location!a} ({stamp.size}, {stamp.modified}, {stamp.version})"
 
     def matches(self, location: str, before: Fingerprint) -> bool:
+        """Return whether a file is still as an earlier fingerprint describes it."""
         now = self._taken[location]
         if self.by_content and before.content:
             return now.content == before.content
@@ -83,12 +87,16 @@ def _content(location: str, stamp: Stamp, abandoned: Callable[[], bool]) -> str:
 
 
 def changed_since(stamps: Stamps, listed: Stamps | None = None) -> list[str]:
-    """The files that no longer have these stamps. A fresh listing spares a request for each object that it shows."""
+    """Return the files that no longer have these stamps.
+
+    A fresh listing, `listed`, saves a request for each object in it.
+    """
     now = dict(listed or {})
     now |= stamps_of(location for location in stamps if location not in now)
     return [location for location, stamp in stamps.items() if now[location] != stamp]
 
 
 def check_unchanged(stamps: Stamps, listed: Stamps | None = None) -> None:
+    """Raise if one of these files no longer has its stamp."""
     for location in changed_since(stamps, listed):
         raise Failed(f"{location}: it changed while it was being read. Run the command again once it is at rest.")

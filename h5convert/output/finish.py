@@ -1,4 +1,6 @@
-"""The end of every conversion: the record knows the inputs as they are now, and Make sees the truth."""
+"""Ends a conversion: updates the record, the depfile and the manifest's time, so that Make and later runs see the
+truth.
+"""
 
 import contextlib
 import os
@@ -9,7 +11,7 @@ from dataclasses import replace
 from h5convert import storage
 from h5convert.errors import H5ConvertError, Refused
 from h5convert.format.names import MANIFEST
-from h5convert.hdf5.find.discover import Found, discover
+from h5convert.hdf5.discover import Found, discover
 from h5convert.model.options import Request
 from h5convert.output.depfile import Prerequisites, write_depfile
 from h5convert.output.fingerprints import changed_since
@@ -22,7 +24,7 @@ _SECOND = 10**9
 
 
 def with_inputs(record: Record, request: Request, found: Found, inputs: Mapping[str, Fingerprint]) -> Record:
-    """`record`, with the inputs where and as they are now."""
+    """Return a copy of a record that has the inputs where and as they are now."""
     return replace(
         record,
         arguments=list(map(storage.as_recorded, request.arguments)),
@@ -51,7 +53,10 @@ def update_depfile(request: Request, found: Found, inputs: Mapping[str, Fingerpr
 
 
 def finish_unchanged(request: Request, output: Output, found: Found, status: Status) -> None:
-    """After a run with nothing to do. All of it is optional for the output, which may be read-only or in use."""
+    """End a run that had nothing to do.
+
+    None of this is essential, so an output that is read-only or in use is no error.
+    """
     inputs = status.fingerprints.all()
     update_depfile(request, found, inputs)
     record = replace(_moved_along(status.record, found), opened=list(status.opened))
@@ -67,7 +72,7 @@ def finish_unchanged(request: Request, output: Output, found: Found, status: Sta
 
 
 def _moved_along(record: Record, found: Found) -> Record:
-    """The same record, with the files that only it names where they are now, if the sources have moved."""
+    """Return a record in which the reading and the split keys name the sources where they are now."""
 
     def moved(file: str) -> str:
         return record.moved(file, found.base)
@@ -81,12 +86,12 @@ def _moved_along(record: Record, found: Found) -> Record:
 
 
 def _matters(now: Record, before: Record) -> bool:
-    """Whether the new record would spare a later run some work, or lead it elsewhere. Another spelling does not."""
+    """Return whether a new record differs from the old one in more than the spelling of the arguments."""
     return replace(now, start=before.start, arguments=before.arguments, depends=before.depends) != before
 
 
 def finish_written(request: Request, output: Output, found: Found, record: Record, started: int) -> list[str]:
-    """After a commit. Returns a warning if the sources did not hold still."""
+    """End a run after its commit. Return a warning if the sources changed while it ran."""
     if _sources_moved_on(request, found, record):
         _touch(output, started - _SECOND)
         return ["sources were added, removed or changed during the run. Run the command again."]
@@ -104,7 +109,7 @@ def _touch(output: Output, manifest_time: int) -> None:
 
 
 def _after_inputs(request: Request, found: Found, inputs: Mapping[str, Fingerprint]) -> int:
-    """Now; or later, if an input comes from a machine whose clock is ahead."""
+    """Return the time to give the manifest: now, or later if an input comes from a machine whose clock is ahead."""
     others = [LOCAL.stamp(path) for path in (*found.folders, *_transform_files(request))]
     stamps = [*(each.stamp for each in inputs.values()), *others]
     newest = max((stamp.modified for stamp in stamps if stamp), default=0)
@@ -116,7 +121,7 @@ def _transform_files(request: Request) -> list[str]:
 
 
 def discover_again(request: Request) -> Found:
-    """The sources as they are by now. None are found if an argument no longer names any."""
+    """Find the sources once more. The result is empty if an argument no longer names any."""
     try:
         return discover(request.arguments, request.options.selector, request.out, request.start, request.depends)
     except Refused:

@@ -18,11 +18,12 @@ from h5convert import storage as storages
 from h5convert.common.words import format_size, some
 from h5convert.errors import Damaged, Failed, Refused
 from h5convert.events import Listener
-from h5convert.format.names import MANIFEST, RECORD, WORK, ZARR_METADATA, is_inside
+from h5convert.format.names import MANIFEST, RECORD, ZARR_METADATA, is_inside
 from h5convert.output.record import Record
 from h5convert.output.staging import Receipt, Staging, files_of
 from h5convert.storage.base import Lock, Stamp, Storage
 from h5convert.storage.content import digest_file
+from h5convert.storage.search import WORK
 
 _HARMLESS = {"lost+found", ".DS_Store"}  # a folder that holds only these counts as empty
 _WAIT_SECONDS = 0.25  # between two tries for the lock
@@ -31,13 +32,18 @@ _CLAIMS = "claims"  # the staged list of the files that are being written straig
 
 
 class Move(NamedTuple):
+    """A file that a commit moves from the staging folder to its place."""
+
     staged: str  # a name in the staging folder
     name: str  # below the output
 
 
 @dataclass
 class Journal:
-    """All that a commit does. Once it is written, the commit will happen, if need be in a later run."""
+    """Everything that a commit will do.
+
+    Once the journal is written, the commit will happen, if need be in a later run.
+    """
 
     remove: list[str]
     move: list[Move]
@@ -85,7 +91,7 @@ class Output:
     # Before anything is written
 
     def refuse_if_foreign(self) -> None:
-        """We write only into a folder that is absent, empty, or ours."""
+        """Refuse to write into a folder unless it is absent, empty, or an output of h5convert."""
         storage, out = self.storage, self.out
         names = sorted({entry.name for entry in storage.children(out)} - _HARMLESS)
         if WORK in names and storage.is_folder(self.work):
@@ -105,7 +111,7 @@ class Output:
             ) from None
 
     def check_space(self, nbytes: int, largest: str, compresses: bool, scratch: int = 0) -> list[str]:
-        """Refuse what cannot fit. Returns a warning if that depends on compression.
+        """Refuse a conversion that cannot fit on the disk, and return a warning if that depends on compression.
 
         `largest` names the largest dataset. `scratch` counts the temporary files that stay until the end.
         """
@@ -121,7 +127,7 @@ class Output:
         )
 
     def refuse_to_overwrite(self, incoming: Mapping[str, str | None], owned: Collection[str]) -> None:
-        """Refuse if a file that is not ours lies where one of these goes, unless it already has the same bytes."""
+        """Refuse if a file that we do not own lies where a new one goes, unless it already has the same bytes."""
         new = [name for name in incoming if name not in owned and name != MANIFEST and not name.startswith(WORK + "/")]
         for name, stamp in self.stamps(new).items():
             location, origin = self.location(name), incoming[name]
@@ -150,8 +156,9 @@ class Output:
 
     @contextlib.contextmanager
     def locked(self, wait: bool, listener: Listener) -> Iterator[None]:
-        """Mark the folder as ours, and keep other conversions out. One that fails with nothing staged leaves
-        no trace.
+        """Mark the folder as ours, and keep other conversions out.
+
+        A first conversion that fails early leaves no trace.
         """
         created = self.storage.absent_folders(self.work)
         self._lock = lock = self._acquire(wait, listener)
@@ -203,7 +210,10 @@ class Output:
             self.storage.remove_if_empty(folder)
 
     def tidy(self, record: Record, record_stamp: Stamp | None) -> None:
-        """Save a new record, and drop what an abandoned conversion has staged; unless someone else is at work."""
+        """Save a new record, and delete what an abandoned conversion has staged.
+
+        Do nothing if another conversion is at work.
+        """
         self.storage.make_folder(self.staging.folder)
         lock = self.storage.try_lock(self._lock_file)
         if lock is None:
@@ -243,7 +253,11 @@ class Output:
     # The commit
 
     def commit(self, incoming: Mapping[str, str], obsolete: Collection[str], owned: Collection[str]) -> None:
-        """`incoming` maps each name in OUT to the finished file that it will be. Only `owned` files are replaced."""
+        """Replace the old output by the new one, in a way that a later run can finish if this one is killed.
+
+        `incoming` maps each new name to the finished file that it will be. Only the files in `owned` may be replaced,
+        and those in `obsolete` are deleted.
+        """
         self.refuse_to_overwrite(incoming, owned)
         journal = Journal(sorted(obsolete), self._staged_moves(incoming))
         staged = self.staging.write(json.dumps(vars(journal)).encode())
@@ -254,7 +268,10 @@ class Output:
         self.finish_commit()
 
     def _staged_moves(self, incoming: Mapping[str, str]) -> list[Move]:
-        """A file that is published already, or wanted under two names, is copied first."""
+        """Return the moves for a journal.
+
+        A file that is already published, or is wanted under two names, is copied first.
+        """
         staging = self.staging
         moves = []
         copies = {}
@@ -271,7 +288,10 @@ class Output:
         return moves
 
     def finish_commit(self) -> bool:
-        """Carry out the journal, if there is one. Every step can be repeated, so a rerun ends what was cut short."""
+        """Carry out the journal, and return False if there is none.
+
+        Every step can be repeated, so a rerun ends what was cut short.
+        """
         journal = self._read_journal()
         if journal is None:
             return False
@@ -330,7 +350,7 @@ class Output:
         storage.map(place, moves)
 
     def _folders(self, names: Collection[str]) -> set[str]:
-        """The folders below the output that lead to these files."""
+        """Return the folders below the output that lead to these files."""
         folders = set()
         for parent in {name.rpartition("/")[0] for name in names}:
             while parent:
@@ -355,7 +375,7 @@ class Destination(NamedTuple):
     token: str | None  # a staged file that exists as long as this conversion is the output's writer
 
     def only(self, keys: list[str]) -> "Destination":
-        """As much of it as a task with these shards needs."""
+        """Return a copy with only what a task that writes these shards needs."""
         return self._replace(in_place={key: self.in_place[key] for key in keys if key in self.in_place})
 
     def locations(self, key: str, receipt: Receipt) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from h5convert import storage
 from h5convert.errors import Refused
-from h5convert.hdf5.find.discover import Found
+from h5convert.hdf5.discover import Found
 from h5convert.model.selector import ALL_ATTRIBUTES, CF_ALONE, WHAT_DISAGREES
 from h5convert.output.folder import Output
 from h5convert.output.record import Record
@@ -28,7 +28,7 @@ class Origin(NamedTuple):
 
     @property
     def arguments(self) -> list[str]:
-        """The sources as they were typed, unless that spelled out a folder which has been renamed."""
+        """The sources as they were typed, or rewritten if the folder that they name has moved."""
         record = self.record
         if not record.arguments:  # release 0.1 recorded only the files
             return self.found.files
@@ -49,7 +49,7 @@ class Origin(NamedTuple):
 
     @property
     def options_as_read(self) -> dict[str, Any]:
-        """The same, with the selection spelled out as it was worked out then."""
+        """The same keywords as `options`, with the selection that was worked out then spelled out."""
         record = self.record
         options = record.options | (record.reading.selector if record.reading else {})
         if not self.predates_checked_defaults:
@@ -63,6 +63,7 @@ class Origin(NamedTuple):
 
     @property
     def found(self) -> Found:
+        """The source files, where they are now."""
         record, base = self
         read = record.reading or record
         return Found(
@@ -73,7 +74,10 @@ class Origin(NamedTuple):
 
 
 def origin_of(out: str) -> Origin | None:
-    """None if the output has no record. In a copy of a project, the sources are the copy's own."""
+    """Return the origin of an output, or None if it has no record.
+
+    In a copy of a project, the sources are the copy's own.
+    """
     output = Output(storage.location_of(out))
     record = output.load_record()
     if record is None:
@@ -86,6 +90,7 @@ def origin_of(out: str) -> Origin | None:
 
 
 def required_origin(out: str) -> Origin:
+    """Return the origin of an output, and refuse one that has lost its record."""
     origin = origin_of(out)
     if origin is None:
         raise Refused(f"{out}: the record of its sources is lost. Run `h5convert convert` again to restore it.")
@@ -93,5 +98,5 @@ def required_origin(out: str) -> Origin:
 
 
 def sources_of(out: str) -> Found:
-    """The files that an output was converted from."""
+    """Return the files that an output was converted from."""
     return required_origin(out).found

@@ -1,4 +1,4 @@
-"""Turns finished shards into an output: its manifest, Zarr metadata and record, and the commit of them all."""
+"""Turns finished shards into an output: writes its manifest, its Zarr metadata and its record, and commits them all."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +18,7 @@ from h5convert.output.status import Status
 
 
 class Written(NamedTuple):
-    """All that goes into a commit."""
+    """The result of writing: everything that goes into a commit."""
 
     planned_output: PlannedOutput
     inventory: ShardInventory
@@ -29,7 +29,10 @@ class Written(NamedTuple):
 
 
 def publish(output: Output, status: Status, written: Written, record: Record) -> int:
-    """Commit the output. `record` says what it was made from. Returns the number of shards that were written."""
+    """Commit the output, and return the number of shards that were written anew.
+
+    `record` says what it was made from.
+    """
     incoming, shards_written = _incoming_shards(output, status, written)
     manifest = _with_shards(written)
     documents = _zarr_metadata(manifest) if manifest.format == "zarr" else {}
@@ -56,7 +59,7 @@ def publish(output: Output, status: Status, written: Written, record: Record) ->
 
 
 def _incoming_shards(output: Output, status: Status, written: Written) -> tuple[dict[str, str], int]:
-    """The files to move into the output, by their names there; and the number of new shards."""
+    """Return the files to move into the output, by their names there, and the number of new shards."""
     incoming = {}
     shards_written = 0
     for slot in written.planned_output.slots():
@@ -78,6 +81,8 @@ def _incoming_shards(output: Output, status: Status, written: Written) -> tuple[
 
 
 def _with_shards(written: Written) -> Manifest:
+    """Return the planned manifest with its shards and statistics filled in."""
+
     def filled(column: Column) -> Column:
         receipts = (written.shards[key].receipt for key in written.planned_output.keys[column.folder])
         return replace(column, shards=[Shard(rows=each["rows"], files=each["files"]) for each in receipts])
@@ -100,7 +105,7 @@ def _file_record(data: bytes) -> FileRecord:
 
 
 def _files_of_manifest(out: str) -> set[str]:
-    """What we own in an output that has lost its record."""
+    """Return the files that an output's manifest lists. They are ours even if the record is lost."""
     try:
         return {each for name, _ in manifests.load(out).files() for each in (name, side_file_of(name))}
     except Damaged:
@@ -128,5 +133,5 @@ def _zarr_metadata(manifest: Manifest) -> dict[str, bytes]:
 
 
 def _own_dimension(folder: str) -> str:
-    """A name for a first axis that no other array shares."""
+    """Return a name for the first axis of an array that no other array shares."""
     return folder.replace("/", ".") + ":0"

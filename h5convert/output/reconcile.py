@@ -1,4 +1,4 @@
-"""Compares the shards that an output should have with those that exist. Resume and update are both this."""
+"""Compares the shards that an output should have with those that exist. Resuming and updating are both just this."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,13 +21,13 @@ class Slot(NamedTuple):
 
     @property
     def names(self) -> dict[str, str]:
-        """Below the output, the file of each part, and that of its checksums, which a small one does not have."""
+        """The names of its files below the output: one for each part, and one for each part's block checksums."""
         names = {part: self.column.path(part, self.number) for part in self.column.kind.parts}
         return names | {part + SUFFIX: side_file_of(name) for part, name in names.items()}
 
     @property
     def is_data(self) -> bool:
-        """Reports count the shards of fields and side arrays, and not those of our own tables."""
+        """Whether it belongs to a field or a side array. Reports do not count the shards of our own tables."""
         return not self.column.folder.startswith(TABLES + "/")
 
 
@@ -61,7 +61,9 @@ class ShardInventory(NamedTuple):
     missing: dict[str, Slot]  # with the first slot that needs each
 
     def wanted(self, column: Column, keys: list[str]) -> list[str]:
-        """For each shard of a column its key if it is to be written for that very slot, and else ""."""
+        """Return, for each shard of a column, its key if it has to be written for that slot, and an empty string if
+        not.
+        """
         wanted = [""] * len(keys)
         for number, key in enumerate(keys):
             slot = self.missing.get(key)
@@ -71,7 +73,10 @@ class ShardInventory(NamedTuple):
 
 
 def staged_shards(output: Output, planned_output: PlannedOutput) -> dict[str, Finished]:
-    """The shards that an earlier run finished for this planned output, by their receipts. They are not yet checked."""
+    """Return the shards that an earlier run has staged for this planned output.
+
+    Their checksums are not checked here.
+    """
     receipts = output.staging.receipts()
     found = {}
     for slot in planned_output.slots() if receipts else ():
@@ -91,7 +96,7 @@ def staged_shards(output: Output, planned_output: PlannedOutput) -> dict[str, Fi
 def take_inventory(
     planned_output: PlannedOutput, output: Output, status: Status, staged: dict[str, Finished]
 ) -> ShardInventory:
-    """`staged` are the staged shards that have passed their checksums."""
+    """Sort the shards of a planned output into published, staged and missing. `staged` have passed their checksums."""
     published = {}
     for key, (receipt, names) in status.record.shards.items() if status.reuses_shards else ():
         if status.intact.issuperset(names.values()):

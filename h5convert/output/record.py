@@ -1,4 +1,4 @@
-"""What an output was built from. Imports no numpy, so that a run with nothing to do is quick."""
+"""The record of what an output was built from. This imports no numpy, so that a run with nothing to do is quick."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,11 +13,11 @@ from h5convert.output.staging import Receipt
 from h5convert.storage.base import Stamp
 
 ShardMoments = list[list[float]]
-"""What statistics need to know of one shard."""
+"""The count, sums and extremes of one shard, from which the statistics of a field are combined."""
 
 
 class Fingerprint(NamedTuple):
-    """How an input was when it was read."""
+    """The state of an input file when it was read."""
 
     stamp: Stamp | None  # None if it was absent, and we would have read it otherwise
     content: str | None  # its hash, if that was taken
@@ -34,7 +34,7 @@ class PublishedShard(NamedTuple):
 
 
 class RecordedReading(NamedTuple):
-    """How the sources were read: the options that were given or worked out, and the files in their order."""
+    """How the sources were read: the selection that was given or worked out, and the files in their order."""
 
     selector: dict[str, Any]
     sources: list[str]
@@ -45,7 +45,10 @@ class RecordedReading(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """Unlike the manifest, this knows paths and times. Losing it costs a rebuild, and nothing else."""
+    """What an output was built from, with the paths and times that the manifest leaves out.
+
+    Losing it only costs a rebuild.
+    """
 
     revision: int = REVISION
 
@@ -74,7 +77,9 @@ class Record:
     files: dict[str, WrittenFile] = field(default_factory=dict)
     shards: dict[str, PublishedShard] = field(default_factory=dict)  # by key
     moments: dict[str, ShardMoments] = field(default_factory=dict)  # the statistics of single shards
-    lots: dict[str, dict[str, Any]] = field(default_factory=dict)  # what a transform made of each sample range, by key
+    range_results: dict[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # what a transform made of each sample range, by key
     summary: dict[str, Any] = field(default_factory=dict)  # part of the Report
     warnings: list[str] = field(default_factory=list)  # which a run with nothing to do repeats
 
@@ -94,5 +99,5 @@ class Record:
         return None
 
     def moved(self, location: str, base: str) -> str:
-        """Where a file would be if it had moved along with the sources, to `base`."""
+        """Return where a file would be if it had moved along with the sources, whose folder is now `base`."""
         return location if base == self.base else storages.moved_along(location, self.base, base)

@@ -1,4 +1,4 @@
-"""Finished shards that await the commit, named by their keys."""
+"""The staging folder, where finished shards wait for the commit under the names of their keys."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ _RECEIPT = "json"
 
 
 class Receipt(TypedDict):
-    """A shard as the manifest lists it, and the files of its block checksums, which earlier releases did not write."""
+    """The description of a finished shard: what the manifest will list, and the files of its block checksums."""
 
     rows: int
     files: dict[str, FileRecord]  # by part
@@ -24,7 +24,7 @@ class Receipt(TypedDict):
 
 
 def files_of(receipt: Receipt) -> dict[str, FileRecord]:
-    """All files of a shard, by kind: a part, or a part's checksums."""
+    """Return all files of a shard by kind. A kind is the name of a part, or of a part's block checksums."""
     return receipt["files"] | receipt.get("side_files", {})
 
 
@@ -48,7 +48,7 @@ class Staging(NamedTuple):
         return os.path.join(self.folder, f"{key}.{kind}")
 
     def temporary(self) -> str:
-        """A free location in this folder."""
+        """Return an unused location in this folder."""
         return self.location(os.urandom(12).hex(), "tmp")
 
     @property
@@ -57,11 +57,11 @@ class Staging(NamedTuple):
         return self.storage.temporary_folder(self.folder)
 
     def temporary_path(self) -> str:
-        """A free local path. It is random, so that a task may run twice at once."""
+        """Return an unused local path. It is random, so that two runs of the same task do not collide."""
         return os.path.join(self.temporary_folder, f"{os.urandom(12).hex()}.tmp")
 
     def write(self, data: bytes) -> str:
-        """Put these bytes at a new temporary location."""
+        """Write these bytes to a new temporary location, and return that location."""
         location = self.temporary()
         self.storage.put_temporary(location, data)
         return location
@@ -71,7 +71,7 @@ class Staging(NamedTuple):
         self.storage.put(self.location(key, kind), f"{digest(text)}\n{text}".encode(), durable=False)
 
     def receipts(self, kind: str = _RECEIPT) -> dict[str, Any]:
-        """Those that are whole, by key. The files that one vouches for may have been damaged, so callers check them."""
+        """Return the undamaged receipts by key. The files that they describe may be damaged, so callers check those."""
         keys = [name.removesuffix(f".{kind}") for name in self.names() if name.endswith(f".{kind}")]
         contents = self.storage.map(lambda key: self._receipt(key, kind), keys)
         return {key: content for key, content in zip(keys, contents, strict=True) if content}
@@ -93,7 +93,10 @@ class Staging(NamedTuple):
         return sum(stamp.size for stamp in self.storage.files_below(self.folder).values())
 
     def clear(self, keep: Collection[str] = (), kinds: Collection[str] | None = None) -> None:
-        """Delete all but the files with these keys; with `kinds`, only among the files of those."""
+        """Delete all files except those with the keys in `keep`.
+
+        With `kinds`, only files of those kinds are deleted.
+        """
         unwanted = []
         for name in self.names():
             key, _, kind = name.partition(".")

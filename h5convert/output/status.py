@@ -1,4 +1,4 @@
-"""Is an output stale, and why? Imports no numpy, so that a run with nothing to do is quick."""
+"""Decides whether an output is stale, and why. This imports no numpy, so that a run with nothing to do is quick."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from h5convert.common.words import short_path
 from h5convert.errors import Damaged, Refused
 from h5convert.events import Listener
 from h5convert.format.names import MANIFEST, REVISION, refuse_if_newer
-from h5convert.hdf5.find.discover import Found
+from h5convert.hdf5.discover import Found
 from h5convert.model.options import Request
 from h5convert.model.splits import split_of
 from h5convert.output.fingerprints import Fingerprints
@@ -21,7 +21,7 @@ from h5convert.storage.content import digest_file
 
 
 class Status(NamedTuple):
-    """How an output stands to its sources and options."""
+    """Whether an output is current for its sources and options, and which of its files can be reused."""
 
     reasons: list[str]  # why it is stale
     record: Record  # an empty one if it has none
@@ -37,12 +37,13 @@ class Status(NamedTuple):
         return not self.reasons
 
     def is_outdated(self, output: Output) -> bool:
-        """Whether someone may have changed the output since. A commit may have been under way when we looked."""
+        """Return whether this status may no longer hold, because another conversion has committed or was committing."""
         is_whole = self.record.files.keys() == self.intact
         return output.storage.stamp(output.record) != self.record_stamp or not is_whole
 
 
 def assess(request: Request, output: Output, found: Found, listener: Listener) -> Status:
+    """Compare an output with the sources and the options of a request."""
     record_stamp = output.storage.stamp(output.record)
     record = output.load_record() or Record()
     fingerprints = Fingerprints(request.by_content, {} if request.force else record.inputs, listener)
@@ -82,7 +83,7 @@ def assess(request: Request, output: Output, found: Found, listener: Listener) -
 
 
 def _opened_now(record: Record, found: Found, fingerprints: Fingerprints) -> dict[str, Fingerprint]:
-    """How each file that the transform read was then, by the place where it is now."""
+    """Return the recorded fingerprint of each file that the transform read, by the location that the file has now."""
     places = _present_places(record, found, _present_base(record, found, fingerprints)) if record.opened else {}
     opened = {file: record.inputs[old] for old in record.opened for file in places[old]}
     fingerprints.take(opened, found.stamps)
@@ -90,12 +91,16 @@ def _opened_now(record: Record, found: Found, fingerprints: Fingerprints) -> dic
 
 
 def _touched_since(record: Stamp | None, stamps: dict[str, Stamp | None]) -> set[str]:
-    """The record is written or touched whenever our files have been checked. Only newer ones need reading."""
+    """Return the files that have changed since the record.
+
+    It is touched after each check, so only newer files need hashing.
+    """
     checked = record.modified if record else 0
     return {name for name, stamp in stamps.items() if stamp and stamp.last_change > checked}
 
 
 def _fault(location: str, written: WrittenFile, stamp: Stamp | None, must_read: bool) -> str | None:
+    """Return what is wrong with a file of the output, or None. Its content is hashed only if `must_read`."""
     if stamp is None:
         return "is missing"
     if stamp.size != written.size:
@@ -133,7 +138,10 @@ def _changed_options(record: Record, request: Request) -> Iterator[str]:
 
 
 def _present_base(record: Record, found: Found, fingerprints: Fingerprints) -> str:
-    """Where the folder of the recorded sources is now. Only their contents can show that they have moved."""
+    """Return the folder in which the recorded sources are now.
+
+    Only hashes of their content can show that they have moved.
+    """
     has_moved = fingerprints.by_content and found.names.keys().isdisjoint(record.sources)
     return found.base if has_moved else record.base
 
@@ -166,7 +174,10 @@ def _changed_sources(record: Record, found: Found, fingerprints: Fingerprints) -
 
 
 def _broken_links(record: Record, request: Request, found: Found, fingerprints: Fingerprints) -> Iterator[str]:
-    """Its readers go by the sources' stamps and by the way to them, whatever the sources hold."""
+    """Yield reasons why a linked output is stale although its sources have the same content.
+
+    Readers check stamps and paths.
+    """
     if not record.summary.get("linked"):
         return
     if (record.out, record.base) != (request.out, found.base):
@@ -178,7 +189,7 @@ def _broken_links(record: Record, request: Request, found: Found, fingerprints: 
 
 
 def _present_places(record: Record, found: Found, base: str) -> dict[str, list[str]]:
-    """For each input of the record, the files that stand in its place now."""
+    """Map each input of the record to the files that stand in its place now."""
     places = {}
     for old in record.sources:
         moved = record.moved(old, base)

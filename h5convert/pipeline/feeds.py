@@ -1,4 +1,4 @@
-"""Feeds, which yield the rows of one task in batches; and the feeds that read HDF5 files."""
+"""Feeds, which yield the rows of one task in batches. The feeds here read HDF5 files, or shuffle another feed."""
 
 import contextlib
 import heapq
@@ -47,7 +47,7 @@ class RowBatch(NamedTuple):
 
 
 class Allowance(NamedTuple):
-    """What one task may use."""
+    """The memory, the scratch folder and the threads that one task may use."""
 
     memory: int
     scratch: str | None = None  # a local folder
@@ -68,7 +68,7 @@ class Feed(ABC):
         """Yield all rows. A caller drops each batch before it asks for the next, so that the memory is used again."""
 
     def check_sources(self) -> None:
-        """Raise if a source has changed since it was scanned. This comes before a receipt vouches for its rows."""
+        """Raise if a source has changed since it was scanned. A writer calls this before it stages a shard."""
         self._check(self.stamps)
 
     def _check(self, files: Iterable[str]) -> None:
@@ -78,9 +78,7 @@ class Feed(ABC):
 
     @contextlib.contextmanager
     def reading(self, allowance: Allowance) -> Iterator[Iterator[RowBatch]]:
-        """Provide the batches. A source that is being rewritten looks damaged, so an error then says that it
-        changed.
-        """
+        """Provide the batches. If reading fails because a source is being rewritten, the error says so."""
         try:
             with contextlib.closing(self.batches(allowance)) as batches:
                 yield batches
@@ -129,7 +127,7 @@ def _place_of_piece(piece: Piece, row: int) -> str:
 
 
 def rows_of(shards: ShardRange, reader: Reader, scratch: str | None) -> Iterator[tuple[Piece, Block]]:
-    """The rows of a range of shards, in blocks, each with the piece that it comes from."""
+    """Yield the rows of a range of shards in blocks, each after the piece that it comes from."""
     reader.will_read(_cut(piece, start, stop) for piece, start, stop in _parts(shards))
     for piece, start, stop in _parts(shards):
         dtype = shards.encoding.dtype
@@ -140,7 +138,7 @@ def rows_of(shards: ShardRange, reader: Reader, scratch: str | None) -> Iterator
 
 
 def _parts(shards: ShardRange) -> Iterator[tuple[Piece, int, int]]:
-    """Each piece, with the start and the stop of its rows that belong to these shards."""
+    """Yield each piece with the start and the stop of those of its rows that belong to these shards."""
     start = shards.skip
     left = shards.cuts[-1] - shards.cuts[0]
     for piece in shards.pieces:
@@ -171,11 +169,11 @@ class SourceSegments:
     paths: list[str]
 
     def of(self, sample: int) -> int:
-        """The place in these lists of a sample's segment."""
+        """Return the position in these lists of the segment that holds a sample."""
         return int(self.starts.searchsorted(sample, "right")) - 1
 
     def around(self, start: int, stop: int) -> "SourceSegments":
-        """Those that hold these samples."""
+        """Return the segments that hold samples `start` to `stop`."""
         first, end = self.of(start), self.of(stop - 1) + 1
         cut = slice(first, end)
         starts = self.starts[first : end + 1]
@@ -184,23 +182,27 @@ class SourceSegments:
         )
 
     def rows(self, per: Per) -> tuple[int, int]:
-        """Their rows in a column that has one for each segment, or for each root."""
+        """Return their first and end row in a column that has one row for each segment, or for each root."""
         if per == "root":
             return int(self.roots[0]), int(self.roots[-1]) + 1
         return self.first, self.first + len(self.roots)
 
     def place(self, sample: int) -> str:
-        """Where a user finds this sample."""
+        """Name the file, the group and the row of a sample, for a message."""
         at = self.of(sample)
         path = "" if self.paths[at] == "/" else f": {self.paths[at]}"
         return f"{self.files[at]}{path}: row {sample - self.root_starts[at]}"
 
     def digest(self) -> str:
-        """Of all that a transform can learn from them. The end of the last, which added rows move, is left out."""
+        """Return a hash of all that a transform can learn from them.
+
+        Their end is left out, because added rows move it.
+        """
         return digest(json.dumps([self.first, self.starts[:-1].tolist(), self.files]))
 
 
 def all_segments(plan: Plan) -> SourceSegments:
+    """Return the segments of a plan."""
     table, roots, sources = (_table(plan, name) for name in ("segments", "roots", "sources"))
     firsts, root_numbers, source_numbers = table.T
     files = [decode(name) for name in sources[:, 0]]
@@ -246,7 +248,7 @@ class _Cursor:
         self._first = field.rows.cuts[0]  # the row at which the block starts
 
     def from_row(self, row: int) -> Block:
-        """This row, and as many after it as are in memory. Rows are asked for in ascending order."""
+        """Return this row, and as many after it as are in memory. Rows must be asked for in ascending order."""
         while row >= self._first + len(self._block):
             self._first += len(self._block)
             self._block = np.empty(0)  # so that its memory serves the next

@@ -95,7 +95,7 @@ class PreparedSource(Source):
 
         if status.reuses_shards and status.record.transform_digest == (request.transform and request.transform.digest):
             self.opened |= {file: status.fingerprints[file].stamp for file in status.opened}
-        known = msgspec.convert(status.record.lots if status.reuses_shards else {}, dict[str, RangeResult])
+        known = msgspec.convert(status.record.range_results if status.reuses_shards else {}, dict[str, RangeResult])
         known |= {key: spilled.result for key, spilled in self._staged.items() if spilled.result}
         self._results = {key: known[key] for _, _, key in self._ranges if key in known and self._transform}
         if (
@@ -431,7 +431,10 @@ def compare_prepared(
 
 
 def _input_columns(plan: Plan, transforms: bool) -> dict[str, ColumnPlan]:
-    """The fields that are prepared. A shuffle alone leaves those of whole segments as they are."""
+    """Return the fields that pass through the transform or the shuffle.
+
+    A shuffle alone skips those of whole segments.
+    """
     by_folder = {column.column.folder: column for column in plan.data}
     fields = plan.manifest.fields.items()
     return {name: by_folder[field.folder] for name, field in fields if transforms or field.per == "sample"}
@@ -456,7 +459,7 @@ def _range_bounds(columns: Iterable[ColumnPlan], samples: int, shuffle: bool) ->
 
 
 def _in_tasks(ranges: Sequence[SampleRange], columns: Sequence[ColumnPlan], jobs: int) -> list[list[SampleRange]]:
-    """Neighbours together, as far as they come from the same chunks and there are tasks enough for all jobs."""
+    """Group neighbouring ranges that share source chunks into tasks, but leave enough tasks for all jobs."""
     per_sample = [column for column in columns if column.column.per == "sample"]
     shared_bytes = sum(max(map(chunk_rows, column.pieces)) * column.nbytes for column in per_sample)
     shared = shared_bytes / max(1, sum(column.nbytes for column in per_sample))  # samples, weighted by their bytes

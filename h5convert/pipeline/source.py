@@ -111,9 +111,7 @@ def run_writes(
 def compare_columns(
     out: str, columns: Sequence[ColumnPlan], workers: Workers, memory: int, listener: Listener
 ) -> list[str]:
-    """Compare columns that an output stores row for row with their sources. Return the first difference of
-    each task.
-    """
+    """Compare the columns that an output stores row for row with their sources. Return each task's first difference."""
     budget = workers.budget(columns, memory)
     wanted = [(each, [each.column.folder] * len(each.firsts)) for each in columns]  # its folder stands in for each key
     jobs = [
@@ -124,7 +122,7 @@ def compare_columns(
 
 
 def largest_source(columns: Sequence[ColumnPlan]) -> str:
-    """Where the largest of these columns comes from, for a message."""
+    """Name the dataset that the largest of these columns comes from, for a message."""
     largest = max(columns, key=lambda column: column.nbytes, default=None)
     if largest is None:
         return "the tables"

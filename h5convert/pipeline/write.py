@@ -114,7 +114,7 @@ class _ColumnWriter:
 
 @contextlib.contextmanager
 def _threads(count: int) -> Iterator[ParallelMap]:
-    """Lets one large task use the cores that have no task of their own."""
+    """Provide a map over `count` threads, so that one large task can use the cores that have no task of their own."""
     if count == 1:
         yield in_turn
         return

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from h5convert.common.globs import groups_above
 from h5convert.common.memory import Array
 from h5convert.common.words import short_path
 from h5convert.model.catalog import Node, Root, Scan
-from h5convert.model.globs import groups_above
 from h5convert.model.labels import Declarations, Labels, Weight
 from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.model.settings import Topic, differences, in_snake_case, labels_an_axis, must_agree, topic_of

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from h5convert.common import globs
 from h5convert.common.memory import Indices
 from h5convert.common.words import count, format_shape, shell_command
 from h5convert.errors import Refused
-from h5convert.model import globs
 from h5convert.model.boxes import Cropped, Piece, RowBox
 from h5convert.model.catalog import Node, Root
 from h5convert.model.selector import FixableRefusal

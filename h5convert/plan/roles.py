@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from h5convert.common import globs
 from h5convert.common.words import format_shape, shell_command, some
 from h5convert.errors import Refused
-from h5convert.model import globs
 from h5convert.model.boxes import Cropped, crop
 from h5convert.model.catalog import Node, Root
 from h5convert.model.selector import FixableRefusal, Selector

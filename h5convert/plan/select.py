@@ -6,11 +6,11 @@ from itertools import chain
 
 import numpy as np
 
+from h5convert.common import globs
 from h5convert.common.memory import Indices
 from h5convert.common.words import count, shell_command, some
 from h5convert.errors import Refused
 from h5convert.format.manifest import Per
-from h5convert.model import globs
 from h5convert.model.boxes import Piece, crop
 from h5convert.model.catalog import Node, Root
 from h5convert.model.selector import FixableRefusal, Selector

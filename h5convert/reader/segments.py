@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
+from h5convert.common.globs import levels
 from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import Texts
 from h5convert.common.words import decode, nearest
@@ -20,7 +21,6 @@ from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.manifest import SOURCE_INDEX, SPLITS, Column, SideArray
 from h5convert.format.names import RECORD
 from h5convert.limits import LIMITS
-from h5convert.model.globs import levels
 from h5convert.reader.rows import Bitmap, Rows, SegmentRuns, in_blocks, run_of
 from h5convert.reader.side_arrays import LazyArray
 from h5convert.reader.store import Store

@@ -92,6 +92,9 @@ class Storage(ABC):
     checks_each_read = True
     """Whether each read of an open file raises if that file has changed. If not, a reader has to look for itself."""
 
+    has_paths = False
+    """Whether another library, such as HDF5, can open its files by their locations."""
+
     renames = False
     """Whether `move` is a rename. If not, it copies the file, so a new file is best written straight to its place."""
 

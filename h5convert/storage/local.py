@@ -118,6 +118,7 @@ class LocalStorage(Storage):
 
     can_map = True
     checks_each_read = False
+    has_paths = True
     renames = True
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:

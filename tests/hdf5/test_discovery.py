@@ -3,7 +3,7 @@
 import pytest
 
 from h5convert import H5ConvertError
-from h5convert.hdf5.find.discover import discover
+from h5convert.hdf5.discover import discover
 from h5convert.model.selector import Selector
 
 

@@ -8,8 +8,8 @@ import pytest
 from support import write
 
 from h5convert import ShardDataset, convert
+from h5convert.hdf5.discover import discover
 from h5convert.hdf5.file.tree import Tree
-from h5convert.hdf5.find.discover import discover
 from h5convert.model.catalog import Scan
 from h5convert.model.selector import Selector
 from h5convert.storage import paths

@@ -11,8 +11,8 @@ from support import cli, published, write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, convert
 from h5convert.events import Listener
+from h5convert.hdf5.discover import discover
 from h5convert.hdf5.file.opening import open_source
-from h5convert.hdf5.find.discover import discover
 from h5convert.model.selector import Selector
 from h5convert.storage import spool
 

@@ -118,7 +118,7 @@ def _baseline(dataset: ShardDataset, problems: list[str]) -> H5Dataset | None:
         with LocalWorkers(usable_cpus()) as workers:
             plan = replan(view_of(dataset).stores[0].path, manifest, workers, Silent(), exact=False)
         sources = H5Dataset([column for column in plan.data if column.column.per == "sample"])
-        if any(map(storage.is_url, sources.files)):
+        if not all(storage.of(file).has_paths for file in sources.files):
             raise InvalidArgument("they are not on a file system, where h5py could open them.")
     except H5ConvertError as error:
         problems.append(f"the sources are not measured: {error}")

@@ -9,16 +9,16 @@ from h5convert.commands.inspect.diagnose import diagnose
 from h5convert.commands.inspect.glimpses import sizes_on_disk
 from h5convert.commands.inspect.linking import if_linked
 from h5convert.commands.inspect.outline import differences, outline
+from h5convert.common import globs
 from h5convert.errors import Refused
 from h5convert.events import Listener
 from h5convert.execute.survey import young_gc_only
 from h5convert.execute.workers import Workers
-from h5convert.hdf5.find.discover import discover
+from h5convert.hdf5.discover import discover
 from h5convert.layouts.advice import Suggestion, has_bad_sources
 from h5convert.layouts.decision import rank
 from h5convert.layouts.meaning import understand
 from h5convert.layouts.sources import Sources, with_data
-from h5convert.model import globs
 from h5convert.model.boxes import cells
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.options import SHARD_SIZE

@@ -20,7 +20,7 @@ from h5convert.execute.workers import Workers
 from h5convert.format import manifest as manifests
 from h5convert.format.links import LINKS
 from h5convert.format.manifest import SOURCE_INDEX, Column, Manifest
-from h5convert.format.names import MANIFEST, TABLES, WORK
+from h5convert.format.names import MANIFEST, TABLES
 from h5convert.model.transform import parse_transform
 from h5convert.output.origin import required_origin, sources_of
 from h5convert.pipeline.function import leaving_no_modules
@@ -29,6 +29,7 @@ from h5convert.pipeline.source import compare_columns
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
 from h5convert.reader.store import Store
+from h5convert.storage.search import WORK
 
 _TABLES_OF_ATTRIBUTES = (f"{TABLES}/roots", f"{TABLES}/sources")
 

@@ -1,4 +1,4 @@
-"""Attributes, as arrays and as strict JSON."""
+"""Reads HDF5 attributes, as arrays and as strict JSON."""
 
 import json
 import math
@@ -29,11 +29,11 @@ Attrs = dict[str, Any]
 """An object's attributes, as values that JSON can hold."""
 
 Skip = Callable[[str, str], None]
-"""Hears the name of something that is lost, and the cause."""
+"""A function that is told the name of an attribute that cannot be kept, and the cause."""
 
 
 class Unusable(Exception):
-    """An attribute that cannot be kept, and why."""
+    """An attribute cannot be kept. The message says why."""
 
 
 class _LeafReader(NamedTuple):
@@ -52,11 +52,15 @@ dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def names(obj: Object) -> list[str]:
+    """Return the names of an object's attributes."""
     return [decode(h5a.open(obj, index=number).name) for number in range(h5a.get_num_attrs(obj))]
 
 
 def read(attribute: h5a.AttrID, skip: Skip | None = None) -> list[tuple[Leaf, Array]]:
-    """Each leaf with its values; none for a null dataspace. `skip` hears of a compound's members that are lost."""
+    """Return each leaf of an attribute with its values. A null dataspace gives none.
+
+    `skip` is told of each member of a compound that cannot be read.
+    """
     shape = attribute.shape
     if shape is None:
         return []
@@ -99,7 +103,7 @@ def _reader(type_id: h5t.TypeID) -> _TypeReader:
 
 
 def array(obj: Object, name: str) -> Array | None:
-    """One attribute in its own dtype, if it is there and of a plain type."""
+    """Return an attribute in its own dtype, or None if it is absent, unreadable or a compound."""
     if not h5a.exists(obj, encode(name)):
         return None
     try:
@@ -110,7 +114,10 @@ def array(obj: Object, name: str) -> Array | None:
 
 
 def number(obj: Object, name: str) -> np.number[Any] | None:
-    """A factor or an offset in its own dtype, which decides the precision of the arithmetic. Raises Undecodable."""
+    """Return a scale factor or an offset, or None if it is absent. Raises Undecodable.
+
+    It keeps its own dtype, because that decides the precision of the arithmetic.
+    """
     values = array(obj, name)
     if values is None:
         return None
@@ -121,13 +128,13 @@ def number(obj: Object, name: str) -> np.number[Any] | None:
 
 
 def value(obj: Object, name: str) -> Any:
-    """One attribute as JSON would hold it, or None."""
+    """Return an attribute as a JSON value, or None if it is absent."""
     values = array(obj, name)
     return None if values is None else plain(values)
 
 
 def read_all(obj: Object, skip: Skip) -> Attrs:
-    """All attributes of an object, apart from bookkeeping."""
+    """Return all attributes of an object as JSON values, except the bookkeeping of libraries."""
     attrs: Attrs = {}
     for number in range(h5a.get_num_attrs(obj)):
         name = f"#{number}"  # until we know better
@@ -154,13 +161,13 @@ def _is_bookkeeping(name: str, attribute: h5a.AttrID) -> bool:
 
 
 def as_json(obj: Object, skip: Skip) -> str | None:
-    """All attributes of an object as a document, or None if it has none."""
+    """Return all attributes of an object as JSON text, or None if it has none."""
     attrs = read_all(obj, skip)
     return dumps(attrs) if attrs else None
 
 
 def plain(value: Any) -> Any:
-    """The same in the types that strict JSON has."""
+    """Convert a numpy value, bytes or a complex number to the types that strict JSON has."""
     if isinstance(value, np.ndarray):
         if value.dtype.kind in "mM":
             return value.astype(str).tolist()

@@ -1,4 +1,4 @@
-"""Where the chunks of a dataset lie in its file."""
+"""Lists the address and the size of each chunk of a dataset."""
 
 import array
 import itertools
@@ -26,16 +26,17 @@ _indexes: Lru[Array] = Lru(16 << 20)  # for the whole process, so that its tasks
 
 
 def grid_of(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
-    """The number of chunks along each axis."""
+    """Return the number of chunks along each axis."""
     return tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=False))
 
 
 def can_list(dataset: h5d.DatasetID) -> bool:
+    """Return whether this h5py can list a dataset's chunks in one pass."""
     return hasattr(dataset, "chunk_iter")
 
 
 def is_listed_rightly(dataset: h5d.DatasetID, source: SourceFile) -> bool:
-    """Whether HDF5's list of chunks can be trusted."""
+    """Return whether this version of HDF5 lists the right coordinates and addresses for a dataset's chunks."""
     if not _lists_right_coordinates(dataset):
         return False
     # Older versions leave the user block out of the addresses. No probe can tell: zeros match the zeros before them.
@@ -43,13 +44,16 @@ def is_listed_rightly(dataset: h5d.DatasetID, source: SourceFile) -> bool:
 
 
 def _lists_right_coordinates(dataset: h5d.DatasetID) -> bool:
-    """HDF5 gets them wrong if the only unlimited axis is not the first."""
+    """Return False if the only unlimited axis is not the first, where HDF5 gets the coordinates wrong."""
     limits = dataset.get_space().get_simple_extent_dims(True)
     return can_list(dataset) and not (limits.count(h5s.UNLIMITED) == 1 and limits[0] != h5s.UNLIMITED)
 
 
 def is_written(dataset: h5d.DatasetID, corner: Sequence[int]) -> bool:
-    """HDF5 refuses to read a chunk into a buffer that is too small, and in another way one that was never written."""
+    """Return whether the chunk that starts at `corner` was ever written, without reading it.
+
+    HDF5 refuses to read a chunk into a one-byte buffer, and the type of the error shows whether the chunk exists.
+    """
     try:
         dataset.read_direct_chunk(tuple(corner), out=bytearray(1))
     except ValueError:
@@ -60,7 +64,7 @@ def is_written(dataset: h5d.DatasetID, corner: Sequence[int]) -> bool:
 
 
 def written_starts(dataset: h5d.DatasetID, shape: tuple[int, ...], chunks: tuple[int, ...]) -> list[set[int]]:
-    """For each axis, the indices at which some written chunk starts."""
+    """Return, for each axis, the indices at which some written chunk starts."""
     starts: list[set[int]] = [set() for _ in shape]
 
     def note(corner: Sequence[int]) -> None:
@@ -80,18 +84,19 @@ def written_starts(dataset: h5d.DatasetID, shape: tuple[int, ...], chunks: tuple
 
 
 def list_chunks(dataset: h5d.DatasetID) -> "array.array[int]":
-    """A row for each written chunk, one after the other."""
+    """Return the address, size, filter mask and coordinates of each written chunk, all in one flat array."""
     rows = array.array("q")
     dataset.chunk_iter(lambda chunk: rows.extend((chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk[0])))
     return rows
 
 
 def count_listed(rows: "array.array[int]", rank: int) -> int:
+    """Return the number of chunks in the result of `list_chunks`."""
     return len(rows) // (_FIELDS + rank)
 
 
 def index_of(node: Node, open_dataset: Callable[[Node], h5d.DatasetID]) -> Array:
-    """An `ENTRY` for each chunk of the grid."""
+    """Return an array with an `ENTRY` for each chunk of a dataset, in the shape of its grid of chunks."""
     version = node.address or node.placement.stamp or stamp(node.placement.home or node.file)
     key = (node.file, node.path, version, node.shape[: len(node.placement.chunks)])
     index = _indexes.get(key)
@@ -126,6 +131,7 @@ def _list_into(index: Array, node: Node, dataset: h5d.DatasetID) -> None:
 
 
 def _enter(listed: "bytes | array.array[int]", node: Node, index: Array) -> None:
+    """Write chunks that were listed as by `list_chunks` into their places in an index."""
     rows = np.frombuffer(listed, np.int64).reshape(-1, _FIELDS + index.ndim)
     is_inside = (rows[:, _FIELDS:] < node.shape[: index.ndim]).all(axis=1)  # a dataset may have been shrunk
     fits_an_entry = rows[:, 1] < 1 << 32  # HDF5 reads a larger chunk, as it does an unwritten one

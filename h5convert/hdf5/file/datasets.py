@@ -1,4 +1,4 @@
-"""The datasets of one open file as plain nodes: what the scan, and the finders of structures, start from."""
+"""Describes the datasets of one open file as plain nodes, before any convention is applied."""
 
 import posixpath
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from h5py import h5a, h5d, h5g, h5r, h5t
 
+from h5convert.common import globs
 from h5convert.common.memory import Array
 from h5convert.common.words import encode, shell_command
 from h5convert.errors import BadSource
@@ -14,18 +15,17 @@ from h5convert.hdf5.file import attributes, placement, types
 from h5convert.hdf5.file.links import Absent, Dangling, Object
 from h5convert.hdf5.file.opening import Unreadable
 from h5convert.hdf5.file.tree import Tree, join
-from h5convert.model import globs
 from h5convert.model.boxes import Box, crop
 from h5convert.model.catalog import Leaf, Node
 
 Read = Callable[[Node, Box], Array]
-"""`Reader.read`."""
+"""A function that returns the values in a box of a node, as `Reader.read` does."""
 
 _VARIABLE_ELEMENT = 16  # the bytes that the file holds for one: its length, and where its values are
 
 
 class Opened(NamedTuple):
-    """An open dataset, with what HDF5 has said about it. There may be millions, so it is asked once."""
+    """An open dataset with its shape and type. A file may have millions, so HDF5 is asked for these only once."""
 
     id: h5d.DatasetID
     path: str
@@ -38,7 +38,7 @@ def opened(dataset: h5d.DatasetID, path: str) -> Opened:
 
 
 class Datasets:
-    """Looks up datasets by path, and reports those that cannot be read."""
+    """Looks up the datasets of one file by path, and reports those that cannot be read."""
 
     def __init__(self, tree: Tree, direct: bool, excluded: Callable[[str], bool], read: Read) -> None:
         self.tree = tree
@@ -48,7 +48,7 @@ class Datasets:
         self._last_group: tuple[str, Object] = ("", None)
 
     def nodes(self, dataset: Opened, leaves: Sequence[Leaf]) -> list[Node]:
-        """A node for each of these leaves of a dataset that can be read."""
+        """Return a node for each of these leaves of a dataset, and report those that cannot be read."""
         _, path, shape, type_id = dataset
         readable = []
         for leaf in leaves:
@@ -69,12 +69,12 @@ class Datasets:
         return [Node(self.tree.file, path, shape + leaf.shape, leaf, where, address, stored) for leaf in readable]
 
     def refuse(self, path: str, cause: str, passing: bool = False) -> None:
-        """Report something that makes the file a bad source, unless it is left out."""
+        """Report an object that makes the file a bad source, unless the user excludes that object."""
         remedy = f"To convert the rest, add {shell_command(['--exclude', globs.escape(path)])}"
         self.tree.scan.bad.append(BadSource(self.tree.file, path, f"{cause}. {remedy}", passing=passing))
 
     def get(self, path: str) -> Object | None:
-        """The object at an absolute path, if there is one."""
+        """Return the object at an absolute path, or None."""
         try:
             obj, _, members = self.tree.descend(self.tree.get("/"), "/", globs.levels(path))
         except (Absent, Dangling):
@@ -82,7 +82,7 @@ class Datasets:
         return None if members else obj
 
     def has(self, path: str) -> bool:
-        """Whether the group of an object that exists has this other member."""
+        """Return whether an object exists at this path. Its group must exist."""
         return bool(self._group_of(path).links.exists(encode(posixpath.basename(path))))
 
     def _group_of(self, path: str) -> h5g.GroupID:
@@ -92,7 +92,10 @@ class Datasets:
         return self._last_group[1]
 
     def plain(self, path: str, members: tuple[str, ...] = ()) -> Node | None:
-        """The dataset at an absolute path, or this member of it, if it exists and holds values."""
+        """Return the node of the dataset at an absolute path, or of one of its members.
+
+        Return None if there is none.
+        """
         obj = self.get(path)
         if not isinstance(obj, h5d.DatasetID):
             return None
@@ -101,11 +104,13 @@ class Datasets:
         return next(iter(self.nodes(dataset, leaves)), None)
 
     def attribute_of_group(self, path: str, name: str) -> object:
-        """An attribute of the group that holds the object at this path."""
+        """Return an attribute of the group that holds the object at this path, or None."""
         return attributes.value(self._group_of(path), name)
 
     def sibling_named_by(self, obj: Object, path: str, attribute: str) -> str | None:
-        """The path of the object to which an attribute of the one at `path` refers, if that lies in the same group."""
+        """Follow a reference in an attribute, and return the path of its target if that lies in the same group as
+        `path`.
+        """
         if not h5a.exists(obj, encode(attribute)):
             return None
         reference = h5a.open(obj, encode(attribute))
@@ -119,7 +124,7 @@ class Datasets:
         return next((sibling for sibling in siblings if target is not None and self.get(sibling) == target), None)
 
     def values(self, node: Node, box: Box | None = None) -> Array:
-        """A copy of a node's values, by default of all."""
+        """Return a copy of a node's values: those in a box, or by default all."""
         return self._read(node, box or crop(node.shape).box).copy()
 
 

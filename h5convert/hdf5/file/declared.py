@@ -1,4 +1,4 @@
-"""A look at what a file says about itself: its attributes, dimension scales and small arrays.
+"""Lazy access to what a file says about itself: its attributes, dimension scales and small arrays.
 
 Nothing is read before it is asked for, so asking "is this an AnnData file?" costs the same for any size of file.
 """
@@ -19,7 +19,7 @@ from h5convert.common.memory import Array
 from h5convert.common.words import decode, encode, natural
 from h5convert.errors import BadSource
 from h5convert.hdf5.file import attributes, types
-from h5convert.hdf5.file.links import Absent, Dangling, Links
+from h5convert.hdf5.file.links import Absent, Dangling, LinkFollower
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail, open_source
 from h5convert.hdf5.file.placement import load_plugins
 from h5convert.limits import LIMITS
@@ -30,8 +30,8 @@ _DEEPEST = 32  # no convention nests its groups further
 
 @contextlib.contextmanager
 def look_at(file: str) -> Iterator["Item"]:
-    """The root group of a file. Raises BadSource."""
-    links = Links(open_source(file))
+    """Open a file, and provide its root group. Raises BadSource."""
+    links = LinkFollower(open_source(file))
     try:
         with _reading(file, "/"):
             root = h5g.open(links.source.handle, b"/")
@@ -49,9 +49,9 @@ def _reading(file: str, path: str) -> Iterator[None]:
 
 
 class Item:
-    """A group or a dataset. What is absent, or of an unexpected type, reads as None or as empty."""
+    """A group or a dataset. Whatever is absent, or of an unexpected type, reads as None or as empty."""
 
-    def __init__(self, links: Links, path: str, object_id: Any) -> None:
+    def __init__(self, links: LinkFollower, path: str, object_id: Any) -> None:
         self.file = links.source.location
         self.path = path
         self.name = path.rpartition("/")[2]
@@ -63,14 +63,17 @@ class Item:
 
     @cached_property
     def identity(self) -> int:
-        """The same for every name of one object."""
+        """A number that is the same under every name of one object."""
         with _reading(self.file, self.path):
             return hash(self._id)
 
     # Groups
 
     def names(self, most: int | None = None) -> list[str]:
-        """Of the members, in natural order. With `most`, of any that many."""
+        """Return the names of a group's members in natural order.
+
+        With `most`, return only that many, and not the first.
+        """
         raw: list[bytes] = []
 
         def collect(name: bytes) -> bool | None:
@@ -85,7 +88,7 @@ class Item:
         return sorted(map(decode, raw), key=natural)
 
     def get(self, path: str) -> "Item | None":
-        """What lies at a path below this group."""
+        """Return the item at a path below this group, or None."""
         name, _, rest = path.partition("/")
         if name not in self._members:
             self._members[name] = self._open(name)
@@ -109,18 +112,19 @@ class Item:
         return Item(self._links, f"{self.path.rstrip('/')}/{name}", object_id)
 
     def member_number(self, number: int) -> "Item | None":
-        """The member at this position, in a group whose members AnnData has numbered."""
+        """Return the member at this position of a group whose members AnnData has numbered."""
         names = list(self._links.stored_names(self._id) or ())
         return self.get(names[number]) if 0 <= number < len(names) else None
 
     def holds(self, *paths: str) -> bool:
+        """Return whether all of these paths exist below this group."""
         return all(self.get(path) for path in paths)
 
     def members(self, most: int | None = None) -> list["Item"]:
         return [member for member in map(self.get, self.names(most)) if member]
 
     def walk(self, enter: Callable[["Item"], bool] = lambda group: True) -> Iterator["Item"]:
-        """All that lies below this group. Each group for which `enter` holds is entered once, under its first name."""
+        """Yield everything below this group. A group is entered if `enter` allows it, and only under its first name."""
         return self._walk(enter, {self.identity})
 
     def _walk(self, enter: Callable[["Item"], bool], entered: set[int]) -> Iterator["Item"]:
@@ -138,7 +142,7 @@ class Item:
             return bool(h5a.exists(self._id, encode(attribute)))
 
     def _attribute(self, name: str, *classes: int) -> Array | None:
-        """The values of an attribute, if its type is of one of these classes."""
+        """Return the values of an attribute as a vector, or None unless its HDF5 type has one of these classes."""
         try:
             if not h5a.exists(self._id, encode(name)):
                 return None
@@ -165,7 +169,7 @@ class Item:
         return None if values is None else float(values[0])
 
     def settings(self) -> list[str]:
-        """Each attribute of text or numbers, as its name and its values. HDF5's own are left out."""
+        """Return each attribute that holds text or numbers, as one string of its name and its values."""
         with _reading(self.file, self.path):
             names = attributes.names(self._id)
         found = {name: self._attribute(name, h5t.STRING, h5t.INTEGER, h5t.FLOAT) for name in names}
@@ -176,14 +180,14 @@ class Item:
         ]
 
     def scales(self) -> list[int | None]:
-        """For each axis, the identity of the dimension scale that is attached to it."""
+        """Return, for each axis, the identity of the dimension scale that is attached to it, or None."""
         attached = self._attribute("DIMENSION_LIST", h5t.VLEN)
         if attached is None or len(attached) != len(self.shape):
             return [None] * len(self.shape)
         return [self._follow(references[0]) if len(references) else None for references in attached]
 
     def target(self, attribute: str) -> int | None:
-        """The identity of the object to which an attribute refers."""
+        """Return the identity of the object to which an attribute refers, or None."""
         references = self._attribute(attribute, h5t.REFERENCE)
         return None if references is None else self._follow(references[0])
 
@@ -207,7 +211,7 @@ class Item:
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """Void for a group, and for a type that numpy lacks."""
+        """The dtype of a dataset. It is void for a group, and for a type that numpy lacks."""
         try:
             return np.dtype("V1") if self.is_group else np.dtype(self._id.dtype)
         except HDF5_ERRORS:
@@ -215,7 +219,7 @@ class Item:
 
     @cached_property
     def columns(self) -> list[str]:
-        """The members of a compound."""
+        """The names of the members of a compound dataset."""
         if self.is_group:
             return []
         with _reading(self.file, self.path):
@@ -239,7 +243,7 @@ class Item:
             return bool(self.shape and self._id.get_space().get_simple_extent_dims(True)[0] == h5s.UNLIMITED)
 
     def values(self, member: str | None = None) -> Array:
-        """All of a small dataset, or of one member of its compound, on one axis. Text comes as `str`."""
+        """Return all values of a small dataset, or of one member of its compound, as a vector. Text comes as `str`."""
         if self.is_group or math.prod(self.shape) > _MOST_VALUES:
             return np.empty(0)
         return self._read(..., member)
@@ -248,7 +252,7 @@ class Item:
         return self._read(slice(rows), None)
 
     def digest(self, member: str | None = None) -> str:
-        """Of the values of a dataset of any length."""
+        """Return a hash of the values of a dataset of any length."""
         hasher = Hasher()
         for start in range(0, self.rows, LIMITS.block_rows):
             block = self._read(slice(start, start + LIMITS.block_rows), member)
@@ -271,7 +275,7 @@ class Item:
         return values
 
     def _read_column(self, rows: slice | EllipsisType, member: str) -> Array:
-        """By its own type, since numpy may lack that of another member."""
+        """Read one member of a compound without the others, whose types numpy may lack."""
         type_id = self._id.get_type()
         leaf = next(leaf for leaf in types.leaves(type_id) if leaf.members[0] == member)
         wanted = range(self.rows) if rows is ... else range(self.rows)[rows]

@@ -1,4 +1,7 @@
-"""Checks data that lies in other files. HDF5 reads whatever is missing there as zeros or fill, in silence."""
+"""Checks the other files that external and virtual datasets take their values from.
+
+HDF5 reads whatever is missing there as zeros or as the fill value, and reports nothing.
+"""
 
 import contextlib
 import math
@@ -12,24 +15,27 @@ from h5py import h5d, h5f, h5p, h5s
 
 from h5convert import storage
 from h5convert.errors import BadSource
-from h5convert.hdf5.file.links import Absent, Dangling, Lookup, look_for, prefixes_in
+from h5convert.hdf5.file.links import Absent, Dangling
 from h5convert.hdf5.file.opening import HDF5_ERRORS, SourceFile, Unreadable, not_from_a_bucket
 from h5convert.hdf5.file.tree import Tree
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Placement
 from h5convert.storage import paths
+from h5convert.storage.search import Lookup, look_for, prefixes_in
 
 _LONGEST_GAP = 100  # how far past the last numbered source to look for more
 _SUBSTITUTION = re.compile(r"%[%b]")  # in the names of a virtual source: a percent sign, or the number of the block
 
-Examine = Callable[[Tree, h5d.DatasetID, str], Placement]
+_Examine = Callable[[Tree, h5d.DatasetID, str], Placement]
 
 
 def check_external(tree: Tree, home: str, plist: h5p.PropDCID, size: int, beside_file: bool) -> str:
-    """Check the raw files that hold a dataset of `size` bytes. Returns the folder that their names start from."""
+    """Check the raw files that hold a dataset of `size` bytes, and return the folder that their names are
+    relative to.
+    """
     slots = [plist.get_external(number) for number in range(plist.get_external_count())]
     first_name = os.fsdecode(slots[0][0])
-    if storage.is_url(home):
+    if not storage.of(home).has_paths:
         raise not_from_a_bucket(f"its values lie in the external file {first_name}")
     folder = _folder_of_raw_files(tree, home, first_name, beside_file)
     for name, offset, room in slots:
@@ -41,7 +47,10 @@ def check_external(tree: Tree, home: str, plist: h5p.PropDCID, size: int, beside
 
 
 def _folder_of_raw_files(tree: Tree, home: str, name: str, beside_file: bool) -> str:
-    """HDF5 looks in the working directory. Where we open the dataset ourselves, beside its file comes first."""
+    """Find the folder of the raw files.
+
+    HDF5 tries only the working directory; with `beside_file`, we try beside the file first.
+    """
     forced = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", os.path.dirname(home))
     if forced:
         folders = [forced]
@@ -70,7 +79,7 @@ def _check_raw_file(tree: Tree, file: str, needed: int) -> None:
         raise Unreadable(f"{what}, which is too short: it has {size:,} of {needed:,} bytes. Restore that file")
 
 
-class _Source(NamedTuple):
+class _VirtualSource(NamedTuple):
     """A dataset that a virtual one takes values from."""
 
     lookup: Lookup
@@ -78,7 +87,7 @@ class _Source(NamedTuple):
 
     @property
     def file(self) -> str:
-        """Where it is, or else where it was expected."""
+        """The location of the source's file or, if it is missing, where it was expected."""
         return self.lookup.found or next(iter(self.lookup.tried))
 
     def __str__(self) -> str:
@@ -96,16 +105,16 @@ class _Mapping(NamedTuple):
     def is_numbered(self) -> bool:
         return _is_numbered(self.file) or _is_numbered(self.path)
 
-    def source(self, block: int) -> _Source:
+    def source(self, block: int) -> _VirtualSource:
         file = _substituted(self.file, block)
         path = "/" + _substituted(self.path, block).strip("/")
         origin = self.home.location
         if file == ".":
-            return _Source(Lookup(file, origin, {}), path)
-        if storage.is_url(origin):
+            return _VirtualSource(Lookup(file, origin, {}), path)
+        if not storage.of(origin).has_paths:
             raise not_from_a_bucket(f"it is a virtual dataset with a source in {file}")
         prefixes = [each.replace("${ORIGIN}", os.path.dirname(origin)) for each in prefixes_in("HDF5_VDS_PREFIX")]
-        return _Source(look_for(file, origin, prefixes), path)
+        return _VirtualSource(look_for(file, origin, prefixes), path)
 
 
 def _is_numbered(name: str) -> bool:
@@ -117,9 +126,12 @@ def _substituted(name: str, block: int) -> str:
 
 
 def check_virtual(
-    tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.PropDCID, examine: Examine
+    tree: Tree, dataset: h5d.DatasetID, path: str, plist: h5p.PropDCID, examine: _Examine
 ) -> list[Box] | None:
-    """Open and `examine` every source. Returns boxes that bound the values which were written; None if all were."""
+    """Open and `examine` every source of a virtual dataset.
+
+    Return boxes that enclose the values which were written, or None if all were.
+    """
     home = tree.source_of(dataset)
     shape = dataset.shape
     unmapped = math.prod(shape)
@@ -151,7 +163,7 @@ def check_virtual(
 
 
 def _up_to_the_gap(filled: Box, taken: Box, source: Placement) -> Box:
-    """A box of the virtual dataset, less the rows at its end that the source has never written."""
+    """Shorten a box of a virtual dataset by the rows at its end that its source has never written."""
     gaps = source.unwritten[0] if source.unwritten else ()
     if not gaps or list(map(len, filled)) != list(map(len, taken)) or gaps[-1].stop < taken[0].stop:
         return filled
@@ -169,7 +181,7 @@ def _bounds(selection: h5s.SpaceID, shape: tuple[int, ...]) -> Box:
 
 
 @contextlib.contextmanager
-def _opened(tree: Tree, home: SourceFile, source: _Source) -> Iterator[tuple[Tree, h5d.DatasetID]]:
+def _opened(tree: Tree, home: SourceFile, source: _VirtualSource) -> Iterator[tuple[Tree, h5d.DatasetID]]:
     what = f"its virtual source {source}"
     tree.depend_on_all(source.lookup.tried)
     if source.lookup.found is None:
@@ -197,7 +209,7 @@ def _opened(tree: Tree, home: SourceFile, source: _Source) -> Iterator[tuple[Tre
 
 
 def _check_hdf5_can_open(home: SourceFile, source: SourceFile) -> None:
-    """HDF5 opens the sources itself, in the way that the virtual dataset's file was opened."""
+    """Refuse a source that HDF5 will fail to open, as it does so with the settings of the virtual dataset's file."""
     if source.location == home.location:
         return
     if source.stamp:
@@ -210,7 +222,10 @@ def _check_hdf5_can_open(home: SourceFile, source: SourceFile) -> None:
 
 
 def _count_numbered(tree: Tree, mapping: _Mapping, filled: h5s.SpaceID, shape: tuple[int, ...]) -> int:
-    """How many sources a series has. HDF5 ends the dataset at the first that is missing, so look past that."""
+    """Count the sources of a numbered series.
+
+    HDF5 ends the dataset at the first missing one, so refuse a series with a gap.
+    """
     starts, strides, counts, _ = filled.get_regular_hyperslab()
     axis = counts.index(h5s.UNLIMITED)
     blocks = len(range(starts[axis], shape[axis], strides[axis]))
@@ -226,7 +241,7 @@ def _count_numbered(tree: Tree, mapping: _Mapping, filled: h5s.SpaceID, shape: t
     return blocks
 
 
-def _has_dataset(tree: Tree, home: SourceFile, source: _Source) -> bool:
+def _has_dataset(tree: Tree, home: SourceFile, source: _VirtualSource) -> bool:
     try:
         with _opened(tree, home, source):
             return True
@@ -242,7 +257,7 @@ def _is_unlimited(space: h5s.SpaceID) -> bool:
 
 
 def _points(space: h5s.SpaceID, shape: tuple[int, ...]) -> int:
-    """How much of a dataset of this shape a selection takes."""
+    """Return how many elements of a dataset of this shape a selection takes."""
     if not _is_unlimited(space):
         return int(space.get_select_npoints())
     points = 1
@@ -260,7 +275,7 @@ def _points(space: h5s.SpaceID, shape: tuple[int, ...]) -> int:
 
 
 def _fits(taken: h5s.SpaceID, shape: tuple[int, ...], needed: int) -> bool:
-    """Whether a source of this shape has the `needed` values where a mapping takes them."""
+    """Return whether a source of this shape has the `needed` values at the place where a mapping takes them."""
     if not needed:
         return True
     if _is_unlimited(taken):

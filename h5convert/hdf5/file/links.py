@@ -5,21 +5,18 @@ failed, and it cannot open a second object in a bucket.
 """
 
 import os
-from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
-from h5convert import storage
+from h5convert.common import globs
 from h5convert.common.words import decode, encode
 from h5convert.errors import BadSource
-from h5convert.hdf5.file import anndata
+from h5convert.hdf5.file import encodings
 from h5convert.hdf5.file.opening import HDF5_ERRORS, OpenObject, SourceFile, open_source
-from h5convert.hdf5.find.search import url_beside
 from h5convert.limits import LIMITS
-from h5convert.model import globs
-from h5convert.storage import paths
 from h5convert.storage.base import Stamp
+from h5convert.storage.search import Lookup, look_for, prefixes_in
 
 _MOST_HOPS = 16  # HDF5's own limit, which ends a circle of links
 
@@ -28,11 +25,11 @@ Object: TypeAlias = h5g.GroupID | h5d.DatasetID | h5t.TypeID
 
 
 class Absent(Exception):
-    """There is no such object. A message, if there is one, helps with a mistyped name."""
+    """There is no such object. The message, if there is one, suggests a similar name."""
 
 
 class Dangling(Exception):
-    """A link that leads nowhere."""
+    """A link leads nowhere."""
 
 
 class HardLink(NamedTuple):
@@ -42,52 +39,8 @@ class HardLink(NamedTuple):
     name: bytes
 
 
-class Lookup(NamedTuple):
-    """The search for a file that another one names."""
-
-    name: str
-    found: str | None
-    tried: dict[str, Stamp | None]  # in order, up to the one found; a file that appears at any of them matters
-
-    @property
-    def found_namesake(self) -> bool:
-        """Whether an absolute name led to another folder. It is tried first on a file system, and never in a bucket."""
-        if self.found is None or not os.path.isabs(self.name):
-            return False
-        return len(self.tried) > 1 or storage.is_url(self.found)
-
-
-def look_for(name: str, origin: str, prefixes: list[str]) -> Lookup:
-    """Look where HDF5 does for a file that the file `origin` names. `prefixes` are folders to try first."""
-    tried = {}
-    for place in _places(name, origin, prefixes):
-        tried[place] = storage.stamp(place)
-        if tried[place] and (storage.is_url(place) or os.path.isfile(place)):
-            return Lookup(name, place, tried)
-    return Lookup(name, None, tried)
-
-
-def prefixes_in(variable: str) -> list[str]:
-    return [folder for folder in os.environ.get(variable, "").split(os.pathsep) if folder]
-
-
-def _places(name: str, origin: str, prefixes: list[str]) -> Iterator[str]:
-    relative = os.path.basename(name) if os.path.isabs(name) else name
-    if storage.is_url(origin):  # an object never leads to a file on this machine
-        url = url_beside(origin, relative)
-        if url:
-            yield url
-        return
-    if os.path.isabs(name):
-        yield paths.absolute(name)
-    for folder in (*prefixes, os.path.dirname(origin), os.getcwd()):
-        yield paths.absolute(os.path.join(folder, relative))
-    if os.path.islink(origin):
-        yield paths.absolute(relative, os.path.dirname(os.path.realpath(origin)))
-
-
-class Links:
-    """One open file, and those that its links have led to."""
+class LinkFollower:
+    """Follows the links of one open file, and keeps open the files that they lead to."""
 
     def __init__(self, source: SourceFile, opener: OpenObject | None = None) -> None:
         self.source = source
@@ -104,23 +57,28 @@ class Links:
         self._linked.clear()
 
     def source_of(self, obj: Object) -> SourceFile:
-        """The file that really holds an object."""
+        """Return the file that really holds an object, which may have been reached through an external link."""
         if not self._linked:
             return self.source
         return self._linked.get(os.fsdecode(h5f.get_name(obj)), self.source)
 
     def child(self, group: Object, name: str) -> Object:
-        """Raises Absent, Dangling, BadSource for a linked file that does not open, or what HDF5 raises."""
+        """Open a member of a group.
+
+        Raises Absent, Dangling, BadSource for a linked file that does not open, or an error of HDF5.
+        """
         return h5o.open(*self._start(group, name))
 
     def stored_names(self, group: Object) -> dict[str, str] | None:
-        """For a group whose members AnnData has numbered, the stored name of each by its real one."""
+        """Map the real names of a group's members to AnnData's numbered ones, or return None if they are not
+        numbered.
+        """
         if group is not self._last_group[0]:
-            self._last_group = (group, anndata.stored_names(group) if isinstance(group, h5g.GroupID) else None)
+            self._last_group = (group, encodings.stored_names(group) if isinstance(group, h5g.GroupID) else None)
         return self._last_group[1]
 
     def resolve(self, path: str) -> HardLink:
-        """Where an absolute path leads. Raises as `child` does."""
+        """Follow an absolute path to the hard link at its end. Raises as `child` does."""
         link = _root(self.source.handle)
         for name in globs.levels(path):
             link = self._start(h5o.open(*link), name)
@@ -176,7 +134,7 @@ class Links:
         return link
 
     def _open(self, location: str, stamp: Stamp | None) -> SourceFile:
-        """A file is opened once, so that a group which is reached again is known to be the same."""
+        """Open a linked file. Each is opened once, so that a group which is reached again is known to be the same."""
         if location == self.source.location:
             return self.source
         if location not in self._linked:
@@ -195,5 +153,5 @@ def _root(within: Object | h5f.FileID) -> HardLink:
 
 
 def through_link(file: str, path: str, error: BadSource) -> BadSource:
-    """The trouble with a linked file, as that of the source which links to it."""
+    """Restate an error about a linked file as an error about the source that links to it."""
     return BadSource(file, path, f"it links to {error}", error.passing)

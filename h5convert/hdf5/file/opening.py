@@ -26,11 +26,14 @@ _OTHER_FORMATS = {b"\x0e\x03\x13\x01": "HDF4", b"CDF": "netCDF-3", b"MATLAB 5": 
 
 
 OpenObject = Callable[[str, Stamp], RemoteFile]
-"""Opens one version of an object."""
+"""A function that opens one version of an object in a bucket."""
 
 
 class Unreadable(Exception):
-    """Why a dataset's values cannot be had, and the remedy. A `passing` cause may go away by itself."""
+    """A dataset's values cannot be read.
+
+    The message has the cause and the remedy, and a `passing` cause may go away by itself.
+    """
 
     def __init__(self, cause: str, passing: bool = False) -> None:
         super().__init__(cause)
@@ -59,7 +62,7 @@ class SourceFile(NamedTuple):
     handle: h5f.FileID
     locking: Locking | None = None  # None for HDF5's default
     stamp: Stamp | None = None  # of an object: every read is of this version
-    stream: remote.Stream | None = None  # through which HDF5 reads an object
+    stream: remote.ObjectStream | None = None  # through which HDF5 reads an object
     copy: str = ""  # or else the path of the object's copy in the spool
 
     @property
@@ -67,7 +70,7 @@ class SourceFile(NamedTuple):
         return int(self.handle.get_create_plist().get_userblock())
 
     def close(self) -> None:
-        """With all that was opened through it, which a traceback may still refer to."""
+        """Close the file and every object that was opened through it, since a traceback may still refer to those."""
         if not self.handle.valid:
             return
         for each in (*self.open_objects(), self.handle):
@@ -82,8 +85,11 @@ class SourceFile(NamedTuple):
 
 
 def open_source(location: str, stamp: Stamp | None = None, opener: OpenObject | None = None) -> SourceFile:
-    """Raises BadSource. An object is read in the version that `stamp` names, or else in the present one."""
-    if storage.is_url(location):
+    """Open an HDF5 file, or raise BadSource.
+
+    An object in a bucket is read in the version that `stamp` names, if it is given.
+    """
+    if not storage.of(location).has_paths:
         return _open_object(location, stamp or storage.stamp(location), opener)
     if not os.path.isfile(location) and os.path.exists(location):
         raise BadSource(location, "", "this is not a regular file. HDF5 cannot be read from a pipe or a device.")
@@ -98,7 +104,9 @@ def open_source(location: str, stamp: Stamp | None = None, opener: OpenObject | 
 
 
 def _open_path(path: str) -> SourceFile:
-    """Through the low-level API: `h5py.File` would add a third to the scan of a small file."""
+    """Open a local file through the low-level API. `h5py.File` would add a third to the time of scanning a
+    small file.
+    """
     try:
         return SourceFile(path, h5f.open(os.fsencode(path), h5f.ACC_RDONLY))
     except OSError as error:
@@ -135,7 +143,7 @@ def _open_object(url: str, stamp: Stamp | None, opener: OpenObject | None) -> So
         except HDF5_ERRORS as error:
             raise _diagnose(url, error, storage.open_file(copy)) from None
     file = (opener or remote.open_object)(url, stamp)
-    stream = remote.Stream(url, file)
+    stream = remote.ObjectStream(url, file)
     access = h5p.create(h5p.FILE_ACCESS)
     try:
         access.set_fileobj_driver(h5fd.fileobj_driver, stream)
@@ -154,14 +162,14 @@ def _open_object(url: str, stamp: Stamp | None, opener: OpenObject | None) -> So
 
 
 def detail(error: BaseException) -> str:
-    """The part of HDF5's message that says what happened."""
+    """Return the part of HDF5's message that says what happened."""
     message = str(error.args[-1]) if error.args else repr(error)
     match = re.search(r"^(?:Unable to|Can't) [^(]*\((.*)\)$", message, re.DOTALL)
     return match[1] if match else message
 
 
 def error_number(error: BaseException) -> int | None:
-    """The errno of the system call behind a failure of HDF5, if there was one."""
+    """Return the errno of the system call behind a failure of HDF5, or None."""
     match = re.search(r"errno = (\d+),", str(error))
     if not match or int(match[1]) == 0:
         return None
@@ -169,7 +177,7 @@ def error_number(error: BaseException) -> int | None:
 
 
 def damage(file: str, path: str, error: BaseException) -> BadSource:
-    """What to say when HDF5 fails on the metadata of an open file."""
+    """Return the error to raise when HDF5 fails on the metadata of an open file."""
     number = error_number(error)
     if number:
         return BadSource(file, path, f"it cannot be read: {os.strerror(number)}.", passing=True)
@@ -185,6 +193,7 @@ def _inaccessible(location: str, error: OSError) -> BadSource:
 
 
 def _diagnose(location: str, error: BaseException, file: OpenFile | None = None) -> BadSource:
+    """Return the error to raise when a file does not open."""
     busy = _why_busy(error)
     if busy:
         return BadSource(location, "", busy, passing=True)
@@ -231,7 +240,9 @@ def _what_is_wrong(file: OpenFile, error: BaseException) -> str:
 
 
 def audit_opens() -> None:
-    """From now on, `h5py.File` raises the audit event that Python's `open` does."""
+    """Make `h5py.File` raise the same audit event as Python's `open`, so that we can see which files a
+    transform reads.
+    """
     open_in_c = h5f.open
 
     def audited(name: bytes, flags: int = h5f.ACC_RDWR, fapl: Any = None) -> h5f.FileID:

@@ -1,4 +1,4 @@
-"""How a dataset is stored, whether all its bytes are there, and whether they can be read without HDF5."""
+"""Finds out how a dataset is stored, whether all of it was written, and whether we can decode it without HDF5."""
 
 import ctypes
 import functools
@@ -31,7 +31,10 @@ class Examined(NamedTuple):
 def examine(
     tree: Tree, dataset: h5d.DatasetID, path: str, shape: tuple[int, ...], itemsize: int, depth: int = 0
 ) -> Examined:
-    """Raises Unreadable. `depth` counts the virtual datasets through which this one was reached."""
+    """Describe how a dataset is stored, or raise Unreadable.
+
+    `depth` counts the virtual datasets through which it was reached.
+    """
     source = tree.source_of(dataset)
     home = "" if source.location == tree.file else source.location
     size = math.prod(shape) * itemsize
@@ -90,7 +93,10 @@ def _examine_source(tree: Tree, source: h5d.DatasetID, path: str, depth: int) ->
 
 @functools.lru_cache(1024)
 def _interned(placement: Placement) -> Placement:
-    """Millions of nodes may be placed alike. They share one tuple, in memory and in a pickle."""
+    """Return one shared tuple for equal placements.
+
+    That saves memory and pickling when a file has millions of datasets.
+    """
     return placement
 
 
@@ -135,14 +141,14 @@ def _examine_chunks(
 def _unwritten(
     dataset: h5d.DatasetID, shape: tuple[int, ...], chunks: tuple[int, ...]
 ) -> tuple[tuple[range, ...], ...]:
-    """For each axis, the runs of indices that no written chunk touches."""
+    """Return, for each axis, the runs of indices that no written chunk touches."""
     starts = chunk_index.written_starts(dataset, shape, chunks)
     by_axis = zip(starts, chunks, shape, strict=True)
     return tuple(_gaps((range(start, start + length) for start in own), size) for own, length, size in by_axis)
 
 
 def _gaps(runs: Iterable[range], size: int) -> tuple[range, ...]:
-    """The runs of indices below `size` that none of these covers."""
+    """Return the runs of indices below `size` that none of these runs covers."""
     gaps, reached = [], 0
     for run in (*sorted(runs, key=lambda run: run.start), range(size, size)):
         if reached < min(run.start, size):
@@ -160,7 +166,7 @@ def _filters(plist: h5p.PropDCID) -> tuple[Filter, ...]:
 
 
 def _uses_snappy(plist: h5p.PropDCID, filters: tuple[Filter, ...]) -> bool:
-    """The one compressor that HDF5's Blosc has, and ours lacks."""
+    """Return whether Blosc uses Snappy here, the one compressor that HDF5's plugin has and our decoder lacks."""
     return any(each.id == BLOSC for each in filters) and plist.get_filter_by_id(BLOSC)[1][6:7] == (_SNAPPY,)
 
 
@@ -175,7 +181,7 @@ def _require(filters: tuple[Filter, ...]) -> None:
 
 
 def has_filter(code: int) -> bool:
-    """Loads the plugins if that is what it takes."""
+    """Return whether HDF5 has a filter. This loads the plugins if it takes those."""
     if not h5z.filter_avail(code):
         load_plugins()
     return bool(h5z.filter_avail(code))
@@ -186,7 +192,9 @@ def load_plugins() -> None:
 
 
 def _may_skip_edges(plist: h5p.PropDCID) -> bool:
-    """Whether "don't filter partial chunks" may be set. h5py has no getter, so we ask the library that it uses."""
+    """Return whether chunks at the edges may be stored unfiltered. h5py has no call for this, so we ask its HDF5
+    library.
+    """
     getter = _chunk_options_getter()
     if getter is None:
         return True

@@ -22,6 +22,7 @@ def open_object(location: str, stamp: Stamp) -> RemoteFile:
 
 
 def will_open(file: RemoteFile) -> None:
+    """Start fetching the head of an object, where HDF5 reads first. A small object is fetched whole."""
     file.will_need(0, file.size() if file.size() <= LIMITS.small_object_bytes else LIMITS.remote_head_bytes)
 
 
@@ -33,7 +34,7 @@ def will_scan(stamps: Mapping[str, Stamp]) -> None:
 
 
 def failure(location: str, error: OSError | EOFError) -> Failed:
-    """A request that fails stops the run. It says nothing about the file, and must not pass for damage."""
+    """Return the error for a failed request. It stops the run, because it must not be taken for damage to the file."""
     if isinstance(error, EOFError) or error.errno == errno.ESTALE:
         return Failed(f"{location}: it changed while it was being read. Run the command again once it is at rest.")
     cause = str(error.strerror or error).rstrip(".")
@@ -43,8 +44,10 @@ def failure(location: str, error: OSError | EOFError) -> Failed:
 @while_any_is_inside
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """HDF5 waits for the threads that fetch while it holds h5py's lock. A garbage collection starts in whichever
-    thread allocates, and needs that lock if it frees an h5py object: a deadlock. There is no switch for one thread.
+    """Pause the garbage collector in all threads, to prevent a deadlock.
+
+    HDF5 holds h5py's lock while it waits for the threads that fetch. A collection may start in one of those, and it
+    needs the same lock if it frees an h5py object.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -56,13 +59,16 @@ def _collector_paused() -> Iterator[None]:
 
 
 def collect_if_due() -> None:
-    """For a reading thread, at a point where it holds no lock."""
+    """Collect garbage while the collector is paused. Call this only where the thread does not hold h5py's lock."""
     if gc.get_count()[0] > _MOST_UNCOLLECTED and not gc.isenabled():
         gc.collect(1)
 
 
-class Stream:
-    """The file object through which HDF5 reads an object. Those reads hold h5py's lock, so few should have to wait."""
+class ObjectStream:
+    """The file object through which HDF5 reads an object.
+
+    Its reads hold h5py's lock, so few of them should have to wait.
+    """
 
     def __init__(self, location: str, file: RemoteFile) -> None:
         self.is_open = False  # whether HDF5 has opened it
@@ -78,9 +84,10 @@ class Stream:
         self._pause.close()
 
     def found_datasets(self, sizes: Iterable[int]) -> None:
-        """The scan takes datasets of these sizes. If small ones are most of the file so far, fetch what follows.
+        """Note the sizes of the datasets that the scan has found. If most of the file so far is small ones, fetch what
+        follows.
 
-        Their metadata lies between their values, and to wait for each would take longer than to fetch them too.
+        Their metadata lies between their values, and a request for each would take longer than fetching the values too.
         """
         self._taken += sum(size for size in sizes if size <= LIMITS.remote_window_bytes // 2)
         if self._taken and 2 * self._taken >= self._position:
@@ -105,7 +112,7 @@ class Stream:
         return self._position
 
     def readinto(self, buffer: memoryview) -> int:
-        """Fills all of the buffer or raises, because h5py takes a short read for zeros."""
+        """Fill the whole buffer or raise, because h5py takes a short read for zeros."""
         target = memoryview(buffer).cast("B")
         size = max(0, min(target.nbytes, self._file.size() - self._position))
         target[size:] = bytes(target.nbytes - size)  # HDF5 guesses at sizes, and its own driver pads like this

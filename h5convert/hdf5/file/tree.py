@@ -6,16 +6,15 @@ from itertools import islice
 from h5py import h5d, h5f, h5g
 
 from h5convert import storage
+from h5convert.common import globs
 from h5convert.common.words import decode, encode, natural, nearest, shell_command, short_path
 from h5convert.errors import BadSource, Skipped
-from h5convert.hdf5.file.links import Absent, Dangling, Links, Lookup, Object, through_link
+from h5convert.hdf5.file.links import Dangling, LinkFollower, Object, through_link
 from h5convert.hdf5.file.opening import HDF5_ERRORS, SourceFile, damage, not_from_a_bucket, open_source
 from h5convert.limits import LIMITS
-from h5convert.model import globs
 from h5convert.model.catalog import Scan
 from h5convert.storage.base import Stamp
-
-__all__ = ["Absent", "Dangling", "Object", "Tree", "join"]
+from h5convert.storage.search import Lookup
 
 DEEPEST = 100
 MOST_OBJECTS = 5_000_000
@@ -25,7 +24,7 @@ _VISITS_PER_GROUP = 10
 _HINTS_SEARCHED = 2000  # objects
 
 Prune = Callable[[str], bool]
-"""Whether to leave out the object at a path, with all below it."""
+"""A function that says whether to leave out the object at a path, and all below it."""
 
 
 def join(path: str, name: str) -> str:
@@ -52,14 +51,17 @@ class _Visits:
 
 
 class Tree:
-    """An open source. What is met on the way goes into a `Scan`: skipped objects, warnings and other files."""
+    """An open source file. It records skipped objects, warnings and the other files that it reaches in a `Scan`."""
 
     def __init__(self, file: str, scan: Scan, stamp: Stamp | None = None) -> None:
-        """Opens the file, as `h5py.File` does; `close` it. `stamp` spares a request for an object that was listed."""
+        """Open the file.
+
+        The caller has to `close` it. Giving the `stamp` of an object from a listing saves a request.
+        """
         self.file = file
         self.scan = scan
         self.depends = scan.depends.setdefault(file, {})
-        self._links = Links(open_source(file, stamp))
+        self._links = LinkFollower(open_source(file, stamp))
         self._names: dict[str, list[str]] = {}
         try:
             self._groups: dict[str, Object] = {"/": h5g.open(self.handle, b"/")}
@@ -80,7 +82,7 @@ class Tree:
         return self._links.source.user_block
 
     def source_of(self, obj: Object) -> SourceFile:
-        """The file that really holds an object."""
+        """Return the file that really holds an object, which may have been reached through an external link."""
         return self._links.source_of(obj)
 
     def home(self, obj: Object) -> str:
@@ -89,7 +91,7 @@ class Tree:
     # What goes into the scan
 
     def depend(self, file: str) -> None:
-        """The output depends on this file, even while it is absent."""
+        """Record that the output depends on another file, even if that file is absent."""
         if file != self.file and file not in self.depends:
             self.depends[file] = storage.stamp(file)
 
@@ -110,7 +112,7 @@ class Tree:
     # Single objects
 
     def names(self, group: Object, path: str) -> list[str]:
-        """The members of the group at `path`, in natural order."""
+        """Return the names of the members of the group at `path`, in natural order."""
         if path in self._names:
             return self._names[path]
         raw: list[bytes] = []
@@ -129,7 +131,7 @@ class Tree:
         return names
 
     def child(self, group: Object, path: str, name: str) -> Object:
-        """A member of the group at `path`. Raises Absent, Dangling or BadSource."""
+        """Open a member of the group at `path`. Raises Absent, Dangling or BadSource."""
         try:
             child = self._links.child(group, name)
         except BadSource as error:
@@ -144,7 +146,7 @@ class Tree:
         return child
 
     def _check_has_shape(self, dataset: h5d.DatasetID, path: str) -> None:
-        """A growing virtual dataset asks its sources for its very shape, which fails in a bucket."""
+        """Refuse a growing virtual dataset in a bucket. HDF5 has to open its sources even to tell its shape."""
         try:
             dataset.get_space()
         except HDF5_ERRORS as error:
@@ -161,7 +163,10 @@ class Tree:
             self.warn(path, f"it links to {lookup.name}, which is gone; {lookup.found} is read instead")
 
     def descend(self, obj: Object, path: str, names: list[str]) -> tuple[Object, str, list[str]]:
-        """Follow names as far as there are groups. What is left may be members of a compound."""
+        """Follow names down through groups.
+
+        Return the object reached, its path, and the names left, which may be members of a compound.
+        """
         for depth, name in enumerate(names):
             if not isinstance(obj, h5g.GroupID):
                 return obj, path, names[depth:]
@@ -170,7 +175,7 @@ class Tree:
         return obj, path, []
 
     def get(self, path: str) -> Object:
-        """The object at an absolute path. Its parent stays open, for its siblings."""
+        """Open the object at an absolute path. Its parent stays open, which makes opening its siblings quick."""
         if path in self._groups:
             return self._groups[path]
         parent, _, name = path.rpartition("/")
@@ -183,7 +188,7 @@ class Tree:
     # Searches
 
     def glob(self, obj: Object, path: str, pattern: list[str]) -> Iterator[str]:
-        """The paths below the object at `path` that match these levels, in natural order."""
+        """Yield the paths below an object that match the levels of a pattern, in natural order."""
         return self._glob(obj, path, pattern, _Visits(self.file))
 
     def _glob(self, obj: Object, path: str, pattern: list[str], visits: _Visits) -> Iterator[str]:
@@ -218,12 +223,15 @@ class Tree:
         return [name] if group.links.exists(encode(name)) else []
 
     def hint(self, wanted: str, origin: str) -> str:
-        """Help with a mistyped path or glob below `origin`."""
+        """Return a sentence that suggests a path below `origin` which is similar to a mistyped one."""
         lead = "/" if wanted.startswith("/") else ""
         return nearest(wanted, (lead + path[len(origin) :].lstrip("/") for path, _ in self.glance(origin)[1:]))
 
     def glance(self, path: str = "/") -> list[tuple[str, Object]]:
-        """The first objects at and below a path. They are not selected, so what is odd about them is not reported."""
+        """Return the first objects at and below a path, for a hint.
+
+        They are not selected, so nothing about them is reported.
+        """
         scan, self.scan = self.scan, Scan(self.file)
         try:
             return list(islice(self.walk(self.get(path), path, _keep_all), _HINTS_SEARCHED))
@@ -231,7 +239,10 @@ class Tree:
             self.scan = scan
 
     def walk(self, obj: Object, path: str, prune: Prune) -> Iterator[tuple[str, Object]]:
-        """`obj` and everything below it, under every name that it has, in natural order."""
+        """Yield an object and everything below it with their paths, in natural order.
+
+        An object with several names comes under each.
+        """
         return self._walk(obj, path, prune, (), _Visits(self.file))
 
     def _walk(
@@ -258,7 +269,10 @@ class Tree:
 
 
 def _check_names(group: Object, names: list[bytes]) -> None:
-    """Older files have no checksums. A damaged name is listed, and then leads to nothing or to another member."""
+    """Raise if a listed name is damaged.
+
+    Older files have no checksums, so such a name may lead to nothing or to another member.
+    """
     seen = set()
     for name in names:
         if name in seen or name in (b"", b".") or b"/" in name or not group.links.exists(name):

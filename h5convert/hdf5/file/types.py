@@ -1,4 +1,7 @@
-"""HDF5 types as leaves of plain values, and how each leaf is read without h5py's pitfalls."""
+"""Splits HDF5 types into leaves, and reads each leaf into a plain array.
+
+A *leaf* is a type that is not a compound: the whole type of most datasets, or one member of a compound at any depth.
+"""
 
 import functools
 import io
@@ -20,7 +23,7 @@ _known: Lru[tuple[Leaf, ...]] = Lru(1024)  # so that the nodes of one type share
 
 
 def leaves(type_id: h5t.TypeID) -> tuple[Leaf, ...]:
-    """The plain values in a type: itself, or the members of a compound at any depth."""
+    """Return the leaves of a type."""
     key = type_id.encode()
     if known := _known.get(key):
         return known
@@ -71,7 +74,7 @@ def _in_array(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
 
 
 def _in_compound(leaf: Leaf, compound: h5t.TypeID, number: int) -> Leaf:
-    """Its record spans the whole compound, and has this member alone."""
+    """Return a leaf as a member of a compound. Its `record` spans the whole compound, and has only this member."""
     record = None
     if leaf.record is not None:
         offset = compound.get_member_offset(number)
@@ -97,7 +100,10 @@ def _in_sequence(leaf: Leaf) -> Leaf:
 
 
 def _plain(type_id: h5t.TypeID, kind: int) -> Leaf:
-    """Raises one of HDF5_ERRORS if numpy has no such type."""
+    """Return the leaf of a type that is neither a compound, an array nor a sequence.
+
+    Raises if numpy has no such type.
+    """
     if kind == h5t.STRING:
         return _string(type_id)
     if kind == h5t.ENUM:
@@ -141,7 +147,9 @@ def _enum(type_id: h5t.TypeID) -> Leaf:
 
 
 def _opaque(type_id: h5t.TypeID) -> Leaf:
-    """h5py tags an opaque type with the numpy dtype that it holds. Any other is its bytes, on a new axis."""
+    """Return the leaf of an opaque type: the numpy dtype that h5py has tagged it with, or else its bytes on a
+    new axis.
+    """
     size = type_id.get_size()
     try:
         dtype = np.dtype(type_id.dtype.str)
@@ -157,9 +165,9 @@ def _opaque(type_id: h5t.TypeID) -> Leaf:
 def memory_type(
     type_id: h5t.TypeID, leaf: Leaf, depth: int = 0, as_objects: bool = True
 ) -> tuple[h5t.TypeID, tuple[str, ...]]:
-    """A type that has HDF5 deliver this leaf alone, as a plain array; and the members inside its sequences.
+    """Return the type that makes HDF5 deliver only this leaf, and the names of the leaf's members inside a sequence.
 
-    Elements of variable length come as Python objects, or else as they do in C.
+    With `as_objects`, variable-length elements come as Python objects, and otherwise as C pointers.
     """
     kind = type_id.get_class()
     if kind == h5t.ARRAY:
@@ -184,12 +192,15 @@ def memory_type(
 
 
 def blank(leaf: Leaf, shape: tuple[int, ...]) -> Array:
-    """A buffer for HDF5 to fill. Zeroed, because it leaves unwritten chunks untouched if they have no fill."""
+    """Return a buffer for HDF5 to fill.
+
+    It is zeroed, because HDF5 leaves unwritten chunks alone if they have no fill value.
+    """
     return np.zeros(shape + leaf.shape, leaf.stored if leaf.width else object)
 
 
 def unwrap_sequences(array: Array, leaf: Leaf, members: tuple[str, ...]) -> Array:
-    """Elements of variable length as h5py gives them, made right."""
+    """Turn the variable-length sequences that h5py has read into native arrays of the leaf's own member."""
     if leaf.element != "sequence":
         return array
 
@@ -208,7 +219,7 @@ def unwrap_sequences(array: Array, leaf: Leaf, members: tuple[str, ...]) -> Arra
 
 @functools.cache
 def _h5py_forgets_to_swap() -> bool:
-    """h5py labels sequences of the other byte order as native. Ask it, so that a fixed h5py stays right."""
+    """Return whether this h5py labels sequences of the other byte order as native, without swapping their bytes."""
     with h5py.File(io.BytesIO(), "w") as file:
         dataset = file.create_dataset("probe", (2,), h5py.vlen_dtype(np.dtype("i4").newbyteorder()))
         dataset[0] = [1, 1]
@@ -216,7 +227,7 @@ def _h5py_forgets_to_swap() -> bool:
 
 
 def finish(array: Array, leaf: Leaf) -> Array:
-    """From elements as they are stored to the values that they mean."""
+    """Convert elements as they are stored to native values: swap bytes, widen small floats, and normalize booleans."""
     return _numbers(array, leaf) if leaf.element == "number" else array
 
 
@@ -243,7 +254,7 @@ BY_LAYOUT = {
 
 
 def widen(bits: Array, name: str) -> Array:
-    """The values of these unsigned integers. Two of the kinds are the upper half of a wider float."""
+    """Convert the bits of small floats, given as unsigned integers, to the numpy float that holds them exactly."""
     if name == "bfloat16":
         return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
     if name == "e5m2":
@@ -253,7 +264,7 @@ def widen(bits: Array, name: str) -> Array:
 
 @functools.cache
 def _e4m3() -> Array:
-    """All 256 values of the OCP 8-bit float, which has no infinity."""
+    """Return all 256 values of the OCP 8-bit float, which has no infinity."""
     exponent, mantissa = np.divmod(np.arange(128), 8)
     normal = (1 + mantissa / 8) * 2.0 ** (exponent - 7)
     subnormal = mantissa / 8 * 2.0**-6

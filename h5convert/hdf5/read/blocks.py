@@ -1,8 +1,10 @@
 """Streams a piece as blocks of rows. Whatever is converted or compared passes through here."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +13,14 @@ from h5convert.common.runs import offsets_of
 from h5convert.format.kinds.base import Block
 from h5convert.format.kinds.tiles import LargeRow, Slab
 from h5convert.format.sparse import SparseRows
-from h5convert.hdf5.read.bands import bands
 from h5convert.hdf5.read.casts import cast
 from h5convert.hdf5.read.reader import Reader
-from h5convert.hdf5.read.sparse_blocks import sparse_blocks
-from h5convert.hdf5.read.sparse_lines import cut_by_entries
+from h5convert.hdf5.read.sparse import cut_by_entries, sparse_blocks
 from h5convert.limits import LIMITS
-from h5convert.model.boxes import Piece, RowBox, as_slice
+from h5convert.model.boxes import Box, Piece, RowBox, as_slice, cells, on_grid, with_axis
 from h5convert.model.catalog import Node
 from h5convert.model.structures import Entries, Runs, SparseMatrix, Sparsified, episodes_of, uneven_entries
+from h5convert.storage.scratch import Scratch
 
 _PYTHON_OBJECT = 120  # the bytes that a string or an array costs beyond its values
 
@@ -27,7 +28,10 @@ _PYTHON_OBJECT = 120  # the bytes that a string or an array costs beyond its val
 def blocks(
     reader: Reader, piece: Piece, dtype: str, start: int = 0, stop: int | None = None, scratch: str | None = None
 ) -> Iterator[Block]:
-    """Rows `start` to `stop` of a piece, cast to `dtype`. What memory cannot hold passes through `scratch`."""
+    """Yield rows `start` to `stop` of a piece in blocks, cast to `dtype`.
+
+    What does not fit in memory passes through `scratch`.
+    """
     if isinstance(piece.node.structure, Sparsified):
         dense = Piece(piece.node.structure.dense, piece.view)
         return map(SparseRows.of_dense, array_blocks(reader, dense, dtype, start, stop, scratch))
@@ -40,7 +44,7 @@ def blocks(
 def array_blocks(
     reader: Reader, piece: Piece, dtype: str, start: int = 0, stop: int | None = None, scratch: str | None = None
 ) -> Iterator[Array]:
-    """`blocks`, for a piece that is not sparse."""
+    """Yield the blocks of a piece that is not sparse, as `blocks` does."""
     node, view, _ = piece
     if view.axis is None:
         yield cast(reader.read(node, view.box), dtype, node, view.box, 0).reshape(1, *view.shape)
@@ -67,7 +71,7 @@ def array_blocks(
 
 
 def large_rows(reader: Reader, piece: Piece, dtype: str, start: int, stop: int) -> Iterator[Array] | None:
-    """Blocks of one `LargeRow` each, if these rows of numbers are too large to be read whole."""
+    """Return blocks that hold one `LargeRow` each, which is read in slabs. Return None if these rows fit in memory."""
     node, view, _ = piece
     most_bytes = min(reader.largest_block, LIMITS.whole_row_bytes)
     views: Iterable[RowBox]
@@ -95,7 +99,7 @@ def _read_slab(reader: Reader, node: Node, dtype: str, row: RowBox, slab: Slab) 
 
 
 def _cost(piece: Piece, dtype: str) -> int:
-    """The bytes that one index of the sample axis takes in memory."""
+    """Return the bytes that one index of the sample axis takes in memory."""
     node, view, measured = piece
     elements = math.prod(view.shape) * view.fold
     if measured is None:
@@ -111,7 +115,7 @@ def _element_cost(node: Node, dtype: str) -> int:
 
 
 def _entry_blocks(reader: Reader, node: Node, entries: Entries, indices: range, dtype: str) -> Iterator[Array]:
-    """Rows that are arrays of their own. If all of a node's have one shape, they come stacked."""
+    """Yield rows that are each an array of their own. They are stacked if all rows of the node have one shape."""
     holder = entries.values if isinstance(entries, Runs) else node
     costs = entries.sizes(indices) * _element_cost(holder, dtype) + _PYTHON_OBJECT
     for first, last in cut_by_entries(offsets_of(costs), reader.best_block):
@@ -124,7 +128,10 @@ def _entry_blocks(reader: Reader, node: Node, entries: Entries, indices: range, 
 
 
 def _read_runs(reader: Reader, runs: Runs, indices: range, dtype: str) -> list[Array]:
-    """Runs that touch are read as one. What lies between the others is not read, and so need not fit a cast."""
+    """Read some runs of rows, such as episodes, with one read for those that touch.
+
+    The rows between the others are not read, so their values need not fit the cast.
+    """
     bounds = runs.bounds[as_slice(indices)]
     gaps = np.flatnonzero(bounds[1:, 0] != bounds[:-1, 1]) + 1
     axis = runs.axis - 1 if runs.cropped.is_whole else runs.axis
@@ -138,3 +145,84 @@ def _read_runs(reader: Reader, runs: Runs, indices: range, dtype: str) -> list[A
         cuts = map(slice, *(touching - origin).T.tolist())
         rows += [values[(*leading, cut)] for cut in cuts] if leading else [values[cut] for cut in cuts]
     return rows
+
+
+Tile = tuple[slice, ...]
+"""A part of a band, as one slice for each axis."""
+
+
+class Band(NamedTuple):
+    """Consecutive indices of one axis of a box, with all of its other axes."""
+
+    box: Box
+    values: Array
+
+
+def bands(reader: Reader, node: Node, box: Box, axis: int, cost: int, scratch: str | None) -> Iterator[Band]:
+    """Read a box in bands along one axis, cut at the source's chunks so that each chunk is decoded once.
+
+    `cost` is the memory that one index of that axis takes. A band that does not fit passes through a file in `scratch`.
+    """
+    indices = box[axis]
+    chunks = node.placement.chunks
+    chunk = chunks[axis] if axis < len(chunks) and node.leaf.width else 1
+    # Across the grain of a contiguous dataset every band is another pass over it, so few are best.
+    is_across = not chunks and cells(box[:axis]) > 1
+    size = reader.largest_block if is_across else reader.best_block
+    whole_chunks = max(1, size // cost * abs(indices.step) // chunk)
+    most_rows = max(1, reader.largest_block // cost)
+    for first, last in on_grid(indices, whole_chunks * chunk):
+        band = with_axis(box, axis, indices[first:last])
+        tiles = _tiles(node, band, axis, reader.largest_block) if last - first > 2 * most_rows else []
+        if len(tiles) > 1:
+            yield from _through_scratch(reader, node, band, axis, tiles, most_rows, scratch)
+        else:
+            yield Band(band, reader.read(node, band))
+
+
+def _tiles(node: Node, band: Box, axis: int, size: int) -> list[Tile]:
+    """Cut a band across its other axes into groups of whole chunks, each of about `size` bytes."""
+    chunks = node.placement.chunks
+    steps = [*chunks, *node.shape[len(chunks) :]]
+    room = max(1, size // max(1, math.prod(chunks) * node.placement.itemsize))  # in chunks
+    for other in reversed(range(len(chunks))):
+        if other != axis:
+            taken = max(1, min(room, math.ceil(node.shape[other] / chunks[other])))
+            steps[other] *= taken
+            room //= taken
+    cuts = [[slice(*cut) for cut in on_grid(indices, step)] for indices, step in zip(band, steps, strict=True)]
+    cuts[axis] = [slice(None)]
+    return list(itertools.product(*cuts))
+
+
+class _StoredTile(NamedTuple):
+    """A tile in the scratch file, with the sample axis first."""
+
+    offset: int
+    row_shape: tuple[int, ...]
+    target: Tile  # its place in a block of rows
+
+
+def _through_scratch(
+    reader: Reader, node: Node, band: Box, axis: int, tiles: list[Tile], most_rows: int, folder: str | None
+) -> Iterator[Band]:
+    """Decode a band that is too large for memory tile by tile, and then gather its rows from the tiles."""
+    with Scratch(folder) as scratch:
+        stored = []
+        for tile in tiles:
+            values = reader.read(node, tuple(indices[cut] for indices, cut in zip(band, tile, strict=True)))
+            values = np.moveaxis(values, axis, 0)
+            target = (slice(None), *tile[:axis], *tile[axis + 1 :])
+            stored.append(_StoredTile(scratch.append(values), values.shape[1:], target))
+            dtype = values.dtype
+            del values  # so that its memory serves the next
+        row_shape = tuple(map(len, band[:axis] + band[axis + 1 :]))
+        for first in range(0, len(band[axis]), most_rows):
+            indices = band[axis][first : first + most_rows]
+            block = np.empty((len(indices), *row_shape), dtype)
+            for each in stored:
+                row = math.prod(each.row_shape)
+                flat = scratch.read(each.offset, first * row, (first + len(indices)) * row, dtype)
+                block[each.target] = flat.reshape(-1, *each.row_shape)
+            yield Band(with_axis(band, axis, indices), np.moveaxis(block, 0, axis))
+            del block

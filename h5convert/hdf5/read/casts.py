@@ -12,7 +12,7 @@ from h5convert.model.catalog import Node
 
 
 class _Changed(Exception):
-    """The first value that a cast would change."""
+    """A cast would change a value. This holds the first such value, and its position."""
 
     def __init__(self, position: int, value: object) -> None:
         self.position = position
@@ -26,7 +26,7 @@ class _Changed(Exception):
 
 
 def cast(values: Array, dtype: str, node: Node, box: Box, axis: int) -> Array:
-    """`values`, which are this box of a node, as `dtype`. A refusal names the row along `axis`."""
+    """Cast the values of a box of a node to `dtype`. If one would change, refuse and name its row along `axis`."""
     if dtype == node.leaf.dtype:
         return values
     try:
@@ -37,7 +37,7 @@ def cast(values: Array, dtype: str, node: Node, box: Box, axis: int) -> Array:
 
 
 def cast_sparse(block: SparseRows, dtype: str, node: Node, rows: range) -> SparseRows:
-    """A block that begins with these rows of a node, as `dtype`."""
+    """Cast a block of sparse rows to `dtype`, as `cast` does. `rows` are the node's rows from the block's first on."""
     if dtype == node.leaf.dtype:
         return block
     try:
@@ -69,7 +69,7 @@ def _checked(numbers: Array, dtype: str) -> Array:
 
 
 def _where_changed(before: Array, after: Array) -> Array | None:
-    """Where a cast lost more than a float's precision; None if it cannot have."""
+    """Return a mask of where a cast lost more than a float's precision, or None if it cannot have."""
     if before.dtype.kind in "mM":  # a finer unit spans fewer years
         return (
             np.asarray((after.astype(before.dtype) != before) & ~np.isnat(before)) if after.dtype.kind in "mM" else None

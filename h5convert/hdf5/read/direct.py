@@ -1,4 +1,4 @@
-"""Reads, inflates and unshuffles HDF5's bytes outside its lock."""
+"""Reads and decodes the bytes of a dataset without HDF5, whose global lock would allow only one thread to do so."""
 
 import itertools
 import math
@@ -16,8 +16,8 @@ from h5convert.hdf5.file.chunk_index import index_of
 from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.hdf5.file.types import MEMBER
 from h5convert.hdf5.read import geometry
-from h5convert.hdf5.read.geometry import Cut
-from h5convert.hdf5.read.h5py_reader import H5pyReader, unreadable
+from h5convert.hdf5.read.geometry import ChunkCut
+from h5convert.hdf5.read.library import LibraryReader, unreadable
 from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, as_slice
 from h5convert.model.catalog import Node
@@ -28,18 +28,18 @@ _ENTRY_OVERHEAD = 512  # what a cached block costs beyond its bytes
 _LONGEST_SHORT_RUN = 64  # bytes; numpy's inner loop takes longer to start than to copy these
 
 Fallback = Callable[[Node, Box], Array]
-"""Reads a box through HDF5."""
+"""A function that reads a box through HDF5."""
 
 
 def is_direct(node: Node, box: Box) -> bool:
-    """The one test of whether a box is read here, or by HDF5."""
+    """Return whether this box can be read without HDF5. Every caller uses this one test."""
     if not node.placement.direct or node.leaf.record is None:
         return False
     return bool(node.placement.chunks) or geometry.span_of(node.shape[: len(box)], box).is_dense
 
 
-class _Chunks(NamedTuple):
-    """The chunks of one dataset, and what it takes to get at them."""
+class _StoredChunks(NamedTuple):
+    """The chunks of one dataset, and the means to read their stored bytes."""
 
     node: Node
     file: OpenFile
@@ -49,11 +49,11 @@ class _Chunks(NamedTuple):
 
     @property
     def largest_stored(self) -> int:
-        """No filter of ours makes a chunk larger than this, so an index that says so is damaged."""
+        """The most bytes that any of our filters makes of a chunk. An index that gives more is damaged."""
         return 2 * self.size + 4096
 
     def stored(self, numbers: tuple[int, ...]) -> tuple[int, ChunkData]:
-        """The mask of skipped filters and the stored bytes of the chunk at this place in the grid."""
+        """Return the mask of skipped filters and the stored bytes of the chunk at this place in the grid."""
         if self.entries is not None:
             address, size, skipped = self.entries.item(numbers)
             if address < 0 or not 0 < size <= self.largest_stored:
@@ -68,10 +68,10 @@ class _Chunks(NamedTuple):
             raise Doubtful from None
 
 
-class Direct:
+class DirectReader:
     """Reads the boxes for which `is_direct` holds."""
 
-    def __init__(self, library: H5pyReader, cache: int, shared: bool, parallel_map: ParallelMap) -> None:
+    def __init__(self, library: LibraryReader, cache: int, shared: bool, parallel_map: ParallelMap) -> None:
         """`cache` bounds the decoded bytes that are kept. `shared` says that several columns will ask for them."""
         self._library = library
         self._shared = shared
@@ -82,7 +82,10 @@ class Direct:
         self._buffers = Buffers(2)
 
     def read(self, node: Node, box: Box, fallback: Fallback) -> Array:
-        """The elements in an ascending, non-empty box over HDF5's own axes, as they are stored."""
+        """Return the elements of an ascending, non-empty box as they are stored.
+
+        `fallback` reads any chunk that looks unusual.
+        """
         file = self._file(node)
         try:
             if node.placement.chunks:
@@ -98,7 +101,10 @@ class Direct:
         return self._files.get(path) or self._files.put(path, storage.open_file(path))
 
     def _make_room(self, nbytes: int) -> None:
-        """Only the last read or two are asked for again. A larger cache would cost fresh pages, and save nothing."""
+        """Let the cache hold two reads of this size.
+
+        Older ones are not asked for again, and would only cost fresh pages.
+        """
         self._decoded.limit = min(self._most_cached, max(self._decoded.limit, 2 * nbytes))
 
     def _read_contiguous(self, file: OpenFile, node: Node, box: Box) -> Array:
@@ -120,9 +126,9 @@ class Direct:
         placement = node.placement
         size = math.prod(placement.chunks) * placement.itemsize
         if placement.indexed:
-            chunks = _Chunks(node, file, index_of(node, self._library.dataset), None, size)
+            chunks = _StoredChunks(node, file, index_of(node, self._library.dataset), None, size)
         else:
-            chunks = _Chunks(node, file, None, self._library.dataset(node).read_direct_chunk, size)
+            chunks = _StoredChunks(node, file, None, self._library.dataset(node).read_direct_chunk, size)
         out = self._buffers((*map(len, box), *node.leaf.shape), node.leaf.stored)
         self._make_room(geometry.count_chunks(box, placement.chunks) * (size + _ENTRY_OVERHEAD))
         for part in geometry.in_few_chunks(box, placement.chunks):
@@ -133,10 +139,10 @@ class Direct:
                 out[geometry.place_of(doubtful, box)] = fallback(node, doubtful)
         return out
 
-    def _fill_chunk_by_chunk(self, chunks: _Chunks, box: Box, out: Array) -> list[Box]:
-        """Returns the parts of the box about which HDF5 has to decide."""
+    def _fill_chunk_by_chunk(self, chunks: _StoredChunks, box: Box, out: Array) -> list[Box]:
+        """Copy a box into `out` from one chunk after another. Return the parts that have to be left to HDF5."""
 
-        def fill(cuts: tuple[Cut, ...]) -> Box | None:
+        def fill(cuts: tuple[ChunkCut, ...]) -> Box | None:
             try:
                 self._fill_from_chunk(chunks, cuts, box, out)
             except Doubtful:
@@ -147,7 +153,7 @@ class Direct:
         met = list(itertools.product(*map(geometry.cuts_along, box, node.placement.chunks, node.shape)))
         return [part for part in self._parallel_map(fill, met) if part is not None]
 
-    def _fill_from_chunk(self, chunks: _Chunks, cuts: tuple[Cut, ...], box: Box, out: Array) -> None:
+    def _fill_from_chunk(self, chunks: _StoredChunks, cuts: tuple[ChunkCut, ...], box: Box, out: Array) -> None:
         node = chunks.node
         numbers, taken, place, is_whole, is_edge = zip(*cuts, strict=True)
         if node.placement.raw_edges and any(is_edge):
@@ -170,14 +176,17 @@ class Direct:
         _copy(_elements(data, node.placement.chunks, node)[taken], target)
 
 
-def _is_laid_out_like_a_chunk(target: Array, chunks: _Chunks) -> bool:
+def _is_laid_out_like_a_chunk(target: Array, chunks: _StoredChunks) -> bool:
     record = chunks.node.leaf.record
     is_member = record is not None and record.base.names is not None
     return not is_member and target.nbytes == chunks.size and target.flags.c_contiguous
 
 
-def _fill_from_small_chunks(chunks: _Chunks, box: Box, out: Array) -> bool:
-    """False if this way does not suit the box, or if anything about a chunk is unusual."""
+def _fill_from_small_chunks(chunks: _StoredChunks, box: Box, out: Array) -> bool:
+    """Decode many small chunks, and put them in place with one copy.
+
+    Return False if the box or a chunk does not suit that.
+    """
     node = chunks.node
     shape = node.placement.chunks
     if chunks.entries is None or chunks.size > LIMITS.small_chunk_bytes or node.placement.raw_edges:
@@ -203,8 +212,8 @@ def _fill_from_small_chunks(chunks: _Chunks, box: Box, out: Array) -> bool:
     return True
 
 
-def _decode_all(chunks: _Chunks, entries: Array) -> bytes:
-    """The decoded bytes of these chunks, one after the other."""
+def _decode_all(chunks: _StoredChunks, entries: Array) -> bytes:
+    """Return the decoded bytes of these chunks, end to end."""
     addresses = entries["address"]
     sizes = entries["size"].astype(np.int64)
     if addresses.min() < 0 or sizes.min() == 0 or sizes.max() > chunks.largest_stored:
@@ -230,7 +239,7 @@ def _decode_all(chunks: _Chunks, entries: Array) -> bytes:
 
 
 def _elements(data: ChunkData, shape: tuple[int, ...], node: Node) -> Array:
-    """A node's leaf, as a view of the file's bytes."""
+    """Return a view of a node's leaf within decoded bytes."""
     records: Array = np.ndarray(shape, node.leaf.record, data)
     while records.dtype.names:
         records = records[MEMBER]

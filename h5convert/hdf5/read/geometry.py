@@ -1,4 +1,4 @@
-"""How a box meets a dataset's chunks, or its consecutive elements. All boxes here are ascending and not empty."""
+"""Works out which chunks or which bytes of a dataset a box touches. All boxes here are ascending and not empty."""
 
 import functools
 import math
@@ -23,7 +23,10 @@ class Span(NamedTuple):
 
 @functools.lru_cache(256)
 def span_of(shape: tuple[int, ...], box: Box) -> Span:
-    """Leading axes with one index each fix the start. The next axis is cut to the box, and all later ones are whole."""
+    """Return the consecutive elements that surround a box.
+
+    Leading axes with one index each fix the start. The next axis is cut to the box, and all later axes are whole.
+    """
     if not box:
         return Span(0, (), (), is_dense=True)
     cut_axis = next((axis for axis, indices in enumerate(box) if len(indices) > 1), len(box) - 1)
@@ -43,7 +46,7 @@ def span_of(shape: tuple[int, ...], box: Box) -> Span:
     return Span(start, tuple(lengths), tuple(within), is_dense=math.prod(lengths) <= 2 * cells(box))
 
 
-class Cut(NamedTuple):
+class ChunkCut(NamedTuple):
     """Where a box meets one chunk, along one axis."""
 
     number: int  # of the chunk
@@ -54,24 +57,26 @@ class Cut(NamedTuple):
 
 
 @functools.lru_cache(16)
-def cuts_along(indices: range, chunk: int, size: int) -> list[Cut]:
+def cuts_along(indices: range, chunk: int, size: int) -> list[ChunkCut]:
+    """Return where some indices of one axis meet each chunk. `size` is the length of that axis."""
     cuts = []
     for start, stop in on_grid(indices, chunk):
         number = indices[start] // chunk
         inside = min(chunk, size - number * chunk)
         taken = as_slice(indices[start:stop], origin=number * chunk)
-        cuts.append(Cut(number, taken, slice(start, stop), stop - start == inside, inside < chunk))
+        cuts.append(ChunkCut(number, taken, slice(start, stop), stop - start == inside, inside < chunk))
     return cuts
 
 
 def chunk_numbers(indices: range, chunk: int) -> Sequence[int]:
-    """The chunks that are met along one axis."""
+    """Return the numbers of the chunks that some indices of one axis touch."""
     if indices.step > chunk:
         return [index // chunk for index in indices]
     return range(indices[0] // chunk, indices[-1] // chunk + 1)
 
 
 def count_chunks(box: Box, chunks: tuple[int, ...]) -> int:
+    """Return how many chunks a box touches."""
     total = 1
     for indices, chunk in zip(box, chunks, strict=False):
         total *= min(len(indices), indices[-1] // chunk - indices[0] // chunk + 1)
@@ -79,7 +84,10 @@ def count_chunks(box: Box, chunks: tuple[int, ...]) -> int:
 
 
 def halves(box: Box, axis: int, chunk: int = 1) -> list[Box]:
-    """A box cut between two chunks, near its middle. Empty if it lies within one chunk on this axis."""
+    """Cut a box in two between chunks, near the middle of one axis.
+
+    Return no boxes if it lies within one chunk there.
+    """
     indices = box[axis]
     first = indices[0] // chunk
     last = indices[-1] // chunk
@@ -103,21 +111,23 @@ def parts(box: Box, chunks: tuple[int, ...], is_small: Callable[[Box], bool], ax
 
 
 def in_few_chunks(box: Box, chunks: tuple[int, ...]) -> Iterator[Box]:
+    """Cut a box into parts that each touch a bounded number of chunks."""
     return parts(box, chunks, lambda part: count_chunks(part, chunks) <= LIMITS.objects_at_once, range(len(chunks)))
 
 
 def place_of(part: Box, box: Box) -> tuple[slice, ...]:
-    """Where a part lies in the array of a box."""
+    """Return the slices at which a part lies within the array of a box."""
     starts = [whole.index(indices[0]) for indices, whole in zip(part, box, strict=True)]
     return tuple(slice(start, start + len(indices)) for start, indices in zip(starts, part, strict=True))
 
 
 def part_at(box: Box, place: Sequence[slice]) -> Box:
+    """Return the part of a box that lies at these slices of its array."""
     return tuple(indices[cut] for indices, cut in zip(box, place, strict=True))
 
 
 def assemble(box: Box, pieces: Iterator[tuple[Box, Array]]) -> Array:
-    """The array of a box from those of its parts. Elements may have axes of their own."""
+    """Put the array of a box together from the arrays of its parts."""
     part, values = next(pieces)
     if part == box:
         return values

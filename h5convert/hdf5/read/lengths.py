@@ -1,7 +1,7 @@
-"""The lengths of variable-length elements, without their values.
+"""Reads the lengths of variable-length elements without their values.
 
-The values lie in heaps. The dataset itself holds a descriptor for each element, which begins with its length.
-HDF5 never hands that out, and it reads all the values of a selection at once, however large they turn out to be.
+The values lie in heaps. The dataset itself holds a *descriptor* for each element, which begins with its length. HDF5
+has no call that returns it, and reads all values of a selection at once, however large they turn out to be.
 """
 
 import io
@@ -25,7 +25,7 @@ _USUAL_DESCRIPTOR = 16  # the length, an address of 8 bytes, and a number within
 
 
 def can_be_seen(node: Node) -> bool:
-    """Whether the descriptors of a node are bytes that we can get at."""
+    """Return whether we can get at the bytes of a node's descriptors."""
     placement = node.placement
     if node.leaf.shape or placement.kind not in ("contiguous", "chunked"):
         return False
@@ -33,17 +33,20 @@ def can_be_seen(node: Node) -> bool:
 
 
 def is_plain(node: Node) -> bool:
-    """Whether the scan has already found all that is needed to decode them."""
+    """Return whether the descriptors can be decoded with what the scan has already found."""
     return node.placement.direct and not node.leaf.members
 
 
 def of_plain(node: Node) -> Node:
-    """A node that has the lengths of this one's elements as its values."""
+    """Return a node whose values are the lengths of this node's elements. `is_plain` must hold."""
     return node._replace(leaf=_leaf(0, _USUAL_DESCRIPTOR))
 
 
 def of_any(node: Node, dataset: h5d.DatasetID) -> Node | None:
-    """The same for a member of a compound, or behind any filter. None if the file's bytes are not as expected."""
+    """Do as `of_plain` for a member of a compound, or behind any filter.
+
+    Return None if the file's bytes are not as expected.
+    """
     address_size = h5i.get_file_id(dataset).get_create_plist().get_sizes()[0]
     descriptor = _USUAL_DESCRIPTOR - 8 + address_size
     type_id = dataset.get_type()
@@ -66,7 +69,9 @@ def _leaf(offset: int, itemsize: int) -> Leaf:
 
 
 def _stored_size(type_id: h5t.TypeID, descriptor: int) -> int:
-    """h5py shows a type as it is in memory, where a pointer stands in the place of a descriptor."""
+    """Return the size of a type in the file. h5py gives its size in memory, where a pointer replaces each
+    descriptor.
+    """
     kind = type_id.get_class()
     if kind == h5t.VLEN or (kind == h5t.STRING and type_id.is_variable_str()):
         return descriptor
@@ -79,14 +84,14 @@ def _stored_size(type_id: h5t.TypeID, descriptor: int) -> int:
 
 
 def _growth(compound: h5t.TypeID, before: int, descriptor: int) -> int:
-    """How much longer in the file those members are that begin before this offset."""
+    """Return how much longer in the file than in memory the members are that begin before this offset."""
     numbers = (number for number in range(compound.get_nmembers()) if compound.get_member_offset(number) < before)
     members = map(compound.get_member_type, numbers)
     return sum(_stored_size(member, descriptor) - member.get_size() for member in members)
 
 
 def _stored_offset(type_id: h5t.TypeID, members: tuple[str, ...], descriptor: int) -> int:
-    """Where the descriptor of a leaf lies in an element. Its last members may be inside the sequence."""
+    """Return the offset of a leaf's descriptor within a stored element."""
     if type_id.get_class() != h5t.COMPOUND:
         return 0
     number = type_id.get_member_index(encode(members[0]))
@@ -96,7 +101,10 @@ def _stored_offset(type_id: h5t.TypeID, members: tuple[str, ...], descriptor: in
 
 
 def through_filters(dataset: h5d.DatasetID, lengths: Node, box: Box, fallback: Fallback) -> Array:
-    """A rising box of lengths whose chunks only HDF5 can decode. It does so for a twin that holds plain bytes."""
+    """Read a box of lengths from chunks that only HDF5 can decode.
+
+    Each chunk is copied into a twin dataset in memory, which has the same filters and holds plain bytes.
+    """
     chunks = lengths.placement.chunks
     records = np.empty(chunks, lengths.leaf.record)
     out = np.empty(tuple(map(len, box)), _LENGTH)
@@ -120,7 +128,7 @@ def through_filters(dataset: h5d.DatasetID, lengths: Node, box: Box, fallback: F
 
 
 def _twin(file: h5py.File, dataset: h5d.DatasetID, skipped: int, records: Array) -> h5d.DatasetID:
-    """A dataset of one chunk with those filters of another that a chunk did not skip."""
+    """Create a dataset of one chunk, with those filters of another dataset that a chunk did not skip."""
     original = dataset.get_create_plist()
     plist = h5p.create(h5p.DATASET_CREATE)
     plist.set_chunk(records.shape)

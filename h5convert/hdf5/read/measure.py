@@ -1,4 +1,4 @@
-"""What planning has to know about values: how long variable-length ones are, and which arrays are equal."""
+"""Reads what planning has to know about values: the sizes of variable-length rows, and which arrays are equal."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ from h5convert.format.kinds.ragged import flatten
 from h5convert.format.sparse import index_dtype
 from h5convert.hdf5.read.blocks import array_blocks
 from h5convert.hdf5.read.reader import Reader
-from h5convert.hdf5.read.sparse_blocks import entries_in_rows
+from h5convert.hdf5.read.sparse import entries_in_rows
 from h5convert.limits import LIMITS
 from h5convert.model.boxes import Piece, as_rows, crop
 from h5convert.model.catalog import Node
@@ -32,7 +32,7 @@ class _Mark(NamedTuple):
 
 
 def typical_width(node: Node) -> int:
-    """The mean bytes of the first few elements of variable length."""
+    """Return the mean size in bytes of the first few elements of a variable-length dataset."""
     whole = crop(node.shape).box
     box = tuple(indices[: _SAMPLED_ACROSS if axis else _SAMPLED_ROWS] for axis, indices in enumerate(whole))
     with Reader() as reader:
@@ -40,7 +40,9 @@ def typical_width(node: Node) -> int:
 
 
 def measured_pieces(reader: Reader, piece: Piece, dtype: str, grain: int) -> list[Piece]:
-    """A piece in parts of about `grain` bytes as `dtype`, each of which knows its size."""
+    """Cut a piece of variable-length rows into pieces of about `grain` bytes as `dtype`, and record the size of
+    each.
+    """
     node, view, _ = piece
     itemsize = np.dtype(dtype).itemsize
     if not node.needs_measuring:
@@ -63,7 +65,7 @@ def measured_pieces(reader: Reader, piece: Piece, dtype: str, grain: int) -> lis
 
 
 def _marks(sizes: Iterable[Indices], overhead: int, grain: int) -> list[_Mark]:
-    """The start, the end, and each place where the sizes with their overhead have passed a multiple of `grain`."""
+    """Return the start, the end, and each place where the running total of sizes passes a multiple of `grain`."""
     marks = [_Mark(0, 0)]
     indices = 0
     total = 0
@@ -81,7 +83,7 @@ def _marks(sizes: Iterable[Indices], overhead: int, grain: int) -> list[_Mark]:
 
 
 def _row_lengths(reader: Reader, piece: Piece, itemsize: int) -> Iterator[Indices]:
-    """For each index of the sample axis, the lengths of its elements added up."""
+    """Yield, in blocks, the total length of the elements at each index of the sample axis."""
     node, view, _ = piece
     assert view.axis is not None
     others = tuple(axis for axis in range(len(view.box)) if axis != view.axis)
@@ -100,7 +102,7 @@ def _row_lengths(reader: Reader, piece: Piece, itemsize: int) -> Iterator[Indice
 
 
 def content_digest(reader: Reader, node: Node, head_only: bool) -> str:
-    """A hash of an array's values, or of its first rows."""
+    """Return a hash of an array's values, or with `head_only` of its first rows."""
     piece = as_rows(node)
     if head_only and node.shape:
         rows = max(1, LIMITS.head_bytes * node.shape[0] // max(1, node.nbytes))
@@ -117,7 +119,7 @@ def content_digest(reader: Reader, node: Node, head_only: bool) -> str:
 
 
 def _flat(block: Array, node: Node) -> tuple[Array, Indices]:
-    """The values of a block of objects end to end, and their lengths or shapes."""
+    """Return the values of an object array end to end, and the length or the shape of each element."""
     if node.leaf.element != "number":
         return flatten(block, np.dtype(node.leaf.dtype))
     return np.concatenate([row.reshape(-1) for row in block]), np.array([row.shape for row in block], np.int64)

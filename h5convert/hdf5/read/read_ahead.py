@@ -12,8 +12,8 @@ from h5convert.common.memory import Array
 from h5convert.hdf5.file import chunk_index, remote
 from h5convert.hdf5.file.chunk_index import grid_of
 from h5convert.hdf5.read import geometry
-from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
-from h5convert.hdf5.read.h5py_reader import H5pyReader
+from h5convert.hdf5.read.direct import DirectReader, Fallback, is_direct
+from h5convert.hdf5.read.library import LibraryReader
 from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, Piece
 from h5convert.model.catalog import Node
@@ -57,7 +57,7 @@ class ReadAhead:
     reading ahead brings them, and their index with them. If that misses as often as the index has nodes, it is listed.
     """
 
-    def __init__(self, library: H5pyReader, direct: Direct, memory: int, columns: int) -> None:
+    def __init__(self, library: LibraryReader, direct: DirectReader, memory: int, columns: int) -> None:
         """`columns` are read side by side, and share `memory`."""
         self._library = library
         self._direct = direct

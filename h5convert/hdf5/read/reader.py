@@ -1,4 +1,4 @@
-"""Reads any box of any node as native values."""
+"""Reads any box of any node, and applies the node's convention."""
 
 import contextlib
 import functools
@@ -14,14 +14,14 @@ from h5convert.common.memory import Array, Lru
 from h5convert.errors import BadSource
 from h5convert.format.links import SKIPPED_SHIFT
 from h5convert.format.shards import ParallelMap, in_turn
+from h5convert.hdf5.conventions import anndata, images, matlab, netcdf, text
 from h5convert.hdf5.file import types
 from h5convert.hdf5.file.chunk_index import index_of
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
 from h5convert.hdf5.read import lengths
-from h5convert.hdf5.read.direct import Direct, Fallback, is_direct
-from h5convert.hdf5.read.h5py_reader import H5pyReader, unreadable
+from h5convert.hdf5.read.direct import DirectReader, Fallback, is_direct
+from h5convert.hdf5.read.library import LibraryReader, unreadable
 from h5convert.hdf5.read.read_ahead import ReadAhead
-from h5convert.hdf5.structures import categorical, cells, images, matlab, nullable, packing, picks, text
 from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, Piece, as_slice
 from h5convert.model.catalog import Node
@@ -53,8 +53,8 @@ class Reader:
         cache = memory // 4 if is_shared else min(memory // 4, LIMITS.source_chunk_cache)
         self._memory = memory
         self._parallel_map = parallel_map
-        self._library = H5pyReader(cache)
-        self._direct = Direct(self._library, cache, is_shared, parallel_map)
+        self._library = LibraryReader(cache)
+        self._direct = DirectReader(self._library, cache, is_shared, parallel_map)
         self._ahead = ReadAhead(self._library, self._direct, memory, columns)
         self._others: dict[str, Reader] = {}
         self._picked: Lru[Array] = Lru(3)  # a file's own, the one that all files share, and the next file's
@@ -69,11 +69,13 @@ class Reader:
 
     @property
     def warnings(self) -> set[str]:
-        """Of what only the values could show."""
+        """Warnings about what only reading the values could show."""
         return self._library.warnings.union(*(other.warnings for other in self._others.values()))
 
     def aside(self, purpose: str) -> "Reader":
-        """A reader for a dataset that is read in turns with another, so that neither evicts the other's chunks."""
+        """Return a second reader, for a dataset that is read in turns with another, so that neither evicts the other's
+        chunks.
+        """
         if purpose not in self._others:
             self._others[purpose] = Reader(self._memory, 1, self._parallel_map)
         return self._others[purpose]
@@ -85,9 +87,10 @@ class Reader:
             self._ahead.announce(in_buckets)
 
     def read(self, node: Node, box: Box) -> Array:
-        """An array with one axis for each of the box. It may be shared, so it must not be written to.
+        """Return the values in a box, with one axis for each of its ranges. The array may be shared, so do not write to
+        it.
 
-        Sparse matrices and runs are not boxes of values: `blocks` reads those.
+        Sparse matrices and runs of rows are not boxes of values. `blocks` reads those.
         """
         if not all(box):
             return np.empty(tuple(map(len, box)), node.leaf.dtype if node.leaf.element == "number" else object)
@@ -100,13 +103,13 @@ class Reader:
     def _structured(self, node: Node, box: Box) -> Array:
         match node.structure:
             case Categorical() as structure:
-                return categorical.read(self.read, node, structure, box)
+                return anndata.read_categorical(self.read, node, structure, box)
             case Unpacked() as structure:
-                return packing.read(self.read, node, structure, box)
+                return netcdf.read_packed(self.read, node, structure, box)
             case Masked() as structure:
-                return nullable.read(self.read, node, structure, box)
+                return anndata.read_nullable(self.read, node, structure, box)
             case EncodedText() as structure:
-                return text.read(self.read, node, structure, box)
+                return text.read_text(self.read, node, structure, box)
             case ImageFiles() as structure:
                 return images.read(self.read, node, structure, box)
             case Picked() as structure:
@@ -117,20 +120,23 @@ class Reader:
                 return matlab.read_chars(self.read, structure, box)
             case Cells() as structure:
                 try:
-                    return cells.read(self._library.dataset(structure.references), node, structure, box)
-                except (cells.Mixed, *HDF5_ERRORS) as error:
+                    return matlab.read_cells(self._library.dataset(structure.references), node, structure, box)
+                except (matlab.MixedCells, *HDF5_ERRORS) as error:
                     raise unreadable(node, box, detail(error)) from None
         raise TypeError(f"{node.place} can only be read in blocks")
 
     def _read_picked(self, node: Node, structure: Picked, box: Box) -> Array:
         if structure.axis or node.nbytes > min(LIMITS.whole_picked_bytes, self.largest_block):
-            return picks.read(self.read, node, structure, box)
+            return anndata.read_picked(self.read, node, structure, box)
         whole = self._picked.get(structure)
         if whole is None:
-            whole = self._picked.put(structure, picks.read(self.read, node, structure, tuple(map(range, node.shape))))
+            whole = self._picked.put(
+                structure, anndata.read_picked(self.read, node, structure, tuple(map(range, node.shape)))
+            )
         return _boxed(whole, box)
 
     def _chunk_table(self, node: Node, rows: range) -> Array:
+        """Return the address and the size of some chunks of a dataset, as the table of a linked field stores them."""
         index = index_of(node, self._library.dataset)
         entries = index.reshape(-1)[as_slice(rows)]
         skipped = entries["skipped"].astype(np.int64) & ((1 << len(node.placement.filters)) - 1)
@@ -143,12 +149,12 @@ class Reader:
         return table
 
     def fill_value(self, node: Node) -> Any:
-        """What the dataset of a plain node reads as, where nothing was written."""
+        """Return the value that a plain node's dataset has where nothing was written."""
         fill = h5py.Dataset(self._library.dataset(node)).fillvalue
         return functools.reduce(operator.getitem, node.leaf.members, fill)
 
     def has_lengths(self, node: Node) -> bool:
-        """Whether `lengths` can be expected to do without reading the values."""
+        """Return whether `lengths` can probably do without reading the values."""
         if isinstance(node.structure, ImageFiles):
             return self.has_lengths(node.structure.stored)
         if node.structure:
@@ -156,7 +162,7 @@ class Reader:
         return lengths.can_be_seen(node)
 
     def lengths(self, node: Node, box: Box) -> Array:
-        """The length of each element of variable length."""
+        """Return the length of each variable-length element in a box."""
         if isinstance(node.structure, ImageFiles):
             return self.lengths(node.structure.stored, box)
         if isinstance(node.structure, Cells):
@@ -182,7 +188,10 @@ class Reader:
         return self._stored(described, box, by_reading if described.placement.direct else through_filters)
 
     def _stored(self, node: Node, box: Box, library: Fallback) -> Array:
-        """The elements as they are stored. HDF5 selects only upwards, and not inside an array type."""
+        """Return the elements in any box as they are stored.
+
+        HDF5 selects only upwards and not inside an array type, so numpy does the rest.
+        """
         outer = box[: node.rank]
         is_backwards = any(indices.step < 0 for indices in outer)
         rising = outer
@@ -201,7 +210,7 @@ class Reader:
 
 
 def _boxed(values: Array, box: Box) -> Array:
-    """The ellipsis keeps a scalar an array."""
+    """Return a box of an array in memory. The ellipsis keeps a scalar an array."""
     key: tuple[slice | EllipsisType, ...] = (*map(as_slice, box), ...)
     return values[key]
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from h5py import h5d, h5g
 
+from h5convert.common import globs
 from h5convert.common.memory import Array
 from h5convert.common.words import nearest
 from h5convert.errors import BadSource, Refused
+from h5convert.hdf5.conventions import anndata
 from h5convert.hdf5.file import attributes
 from h5convert.hdf5.file.datasets import Datasets
 from h5convert.hdf5.file.links import Dangling, Object
@@ -18,14 +20,9 @@ from h5convert.hdf5.file.tree import Tree, join
 from h5convert.hdf5.read.measure import typical_width
 from h5convert.hdf5.read.reader import Reader
 from h5convert.hdf5.scan import where
-from h5convert.hdf5.scan.episodes import read_episodes
-from h5convert.hdf5.scan.fields import Lacking, Unfit, look_up, origin_node, with_captures
-from h5convert.hdf5.scan.legends import legends_in
-from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions
-from h5convert.hdf5.scan.roots import is_internal, match_roots
-from h5convert.hdf5.structures import modalities
+from h5convert.hdf5.scan.fields import Lacking, Unfit, legends_in, look_up, origin_node, read_episodes, with_captures
+from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions, is_internal, match_roots
 from h5convert.limits import LIMITS
-from h5convert.model import globs
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Episodes, Incomplete, Mistake, Node, Root, Scan, Verdicts
 from h5convert.model.conditions import Condition
@@ -48,7 +45,10 @@ class ScanRequest(NamedTuple):
 
 
 def scan_file(request: ScanRequest, file: str, roots: Sequence[str] | None = None) -> Scan:
-    """Scan these roots, or else match them first. Too many for one worker come back as `pending`."""
+    """Scan these roots of a file, or by default all that match.
+
+    If those are too many for one worker, they come back as `pending`.
+    """
     scan = Scan(file)
     try:
         with contextlib.ExitStack() as stack:
@@ -71,7 +71,7 @@ def scan_file(request: ScanRequest, file: str, roots: Sequence[str] | None = Non
 
 
 def root_batches(scan: Scan) -> list[list[str]]:
-    """The pending roots of a scan, as many in each batch as one worker should take."""
+    """Cut the pending roots of a scan into batches, one for each call of a worker."""
     return [
         scan.pending[start : start + LIMITS.roots_per_scan]
         for start in range(0, len(scan.pending), LIMITS.roots_per_scan)
@@ -99,7 +99,7 @@ class _Scanner:
         self._joins_sparse = by_rows and bool(selector.fields or not selector.segments)
 
     def finder(self, file: str) -> NodeFinder:
-        """Opens the file, if it is not open yet."""
+        """Return the finder of a file, and open that file if this is its first use."""
         if file not in self._finders:
             tree = Tree(file, self._scan, self._request.stamps.get(file))
             self._stack.callback(tree.close)
@@ -122,9 +122,10 @@ class _Scanner:
         return bool(hits)
 
     def look_for_unmatched(self) -> None:
-        """For each `--exclude` and `--keep @NAME` that has not matched, search the file, and else find a near name.
+        """Search the file for each `--exclude` and `--keep @NAME` that has matched nothing so far, and note a similar
+        name.
 
-        What `-f` does not select is never visited, and it is no mistake to exclude that.
+        The scan never visits what `-f` does not select, and it is no mistake to exclude that.
         """
         selector, scan, tree = self._selector, self._scan, self.finder(self._scan.file).tree
         wanted = [*(("--exclude", glob) for glob in selector.excluded_data), *selector.attribute_globs]
@@ -159,7 +160,7 @@ class _Scanner:
                 self._scan.roots.append(root)
 
     def _scan_root(self, obj: Object) -> Root | None:
-        """None if it fails a condition; or if it is incomplete, and may be left out."""
+        """Scan the current root. Return None if it fails a condition, or is incomplete and may be left out."""
         if not isinstance(obj, h5g.GroupID | h5d.DatasetID):
             raise Dangling("a named type holds no data")
         selector = self._selector
@@ -174,8 +175,8 @@ class _Scanner:
                 return None
             nodes = named
             self._add_attrs_above(nodes)
-            if self._root == "/" and self._joins_ragged and modalities.is_mudata(self._attrs.get("/", "")):
-                nodes = modalities.aligned(finder.datasets, nodes, selector)
+            if self._root == "/" and self._joins_ragged and anndata.is_mudata(self._attrs.get("/", "")):
+                nodes = anndata.align_modalities(finder.datasets, nodes, selector)
         else:
             reading = NodeOptions(self._attrs, self._joins_sparse, self._joins_ragged)
             nodes = finder.below(obj, self._root, "", reading)
@@ -202,7 +203,7 @@ class _Scanner:
                 finder.attrs(finder.tree.get(group), group, self._attrs)
 
     def _legends(self, root: Object, selected: Mapping[str, Node]) -> dict[str, str]:
-        """The small datasets such as `class_names` that `-f` passes over, at the top of the file and in the root."""
+        """Return the legends that `-f` passes over, from the top of the file and from the root."""
         finder = self.finder(self._scan.file)
         if self._top_legends is None:
             self._top_legends = legends_in(finder.datasets, finder.tree.get("/"), "/")
@@ -212,7 +213,10 @@ class _Scanner:
         return {posixpath.basename(path): document for path, document in found.items() if path not in taken}
 
     def _verdicts(self, root: Object) -> tuple[Verdicts, ...] | None:
-        """The verdicts of the conditions that have a value for each episode. None if the whole root is left out."""
+        """Apply `--where` to a root.
+
+        Return None if it is left out, and else the verdicts of conditions that judge each episode.
+        """
         by_episode = []
         unfit: list[tuple[Condition, Unfit]] = []
         for condition in self._selector.conditions:
@@ -239,7 +243,7 @@ class _Scanner:
         return None if unfit else tuple(by_episode)
 
     def _judged(self, root: Object, condition: Condition) -> tuple[Array, Array]:
-        """The values that it names, and whether each passes. Raises Unfit."""
+        """Return the values that a condition names, and whether each passes. Raises Unfit."""
         nodes = list(self._look_up(root, condition.subject, NodeOptions({})).values())
         values = where.subject_values(condition, nodes, bool(self._selector.segments), self._read)
         return values, where.passing(condition, nodes[0], values, self._scan.warnings.append)
@@ -249,7 +253,7 @@ class _Scanner:
         return Mistake(file, message)
 
     def _named(self, root: Object) -> dict[str, Node] | None:
-        """The fields of `-f`. None if some are lacking, and the root may be left out."""
+        """Return the nodes that `-f` names. Return None if some are lacking and the root may be left out."""
         nodes: dict[str, Node] = {}
         lacking: dict[str, Mistake] = {}
         foreign: dict[str, dict[str, str]] = {}  # the attributes from other files
@@ -276,7 +280,9 @@ class _Scanner:
         return nodes
 
     def _add_foreign_attrs(self, foreign: Mapping[str, Mapping[str, str]], nodes: Mapping[str, Node]) -> None:
-        """They go by their path too; but by `FILE::PATH` where that would mix up the datasets of two files."""
+        """Keep the attributes from other files by their paths, or by `FILE::PATH` where two files have the same
+        path.
+        """
         files_at: dict[str, set[str]] = {path: {self._scan.file} for path in self._attrs}
         for node in nodes.values():
             files_at.setdefault(node.path, set()).add(node.file)
@@ -290,7 +296,10 @@ class _Scanner:
                     self._attrs[f"{public_name(name)}::{path}"] = "{}"
 
     def _look_up(self, root: Object, spec: FieldSpec, reading: NodeOptions) -> dict[str, Node]:
-        """Raises Unfit."""
+        """Return the nodes of one field, or raise Unfit.
+
+        A field with an absolute path is looked up once for all roots.
+        """
         if spec.origin:
             return {spec.name: origin_node(spec, reading.spec, self._scan.file, self._root, self._request.base)}
         finder = self.finder(self._request.companions[spec.file] if spec.file else self._scan.file)
@@ -307,7 +316,7 @@ class _Scanner:
         return self._same_for_all_roots[key]
 
     def _kept(self, root: Object, fields: dict[str, Node]) -> dict[str, Node]:
-        """The side arrays that `--keep` asks for. Without `-f`, they are taken out of `fields`."""
+        """Return the side arrays that `--keep` asks for. Without `-f`, they are also removed from `fields`."""
         tree = self.finder(self._scan.file).tree
         kept: dict[str, Node] = {}
         for glob in self._selector.kept_data:
@@ -332,7 +341,7 @@ class _Scanner:
         return kept
 
     def _take_out(self, fields: dict[str, Node], glob: str, found: set[str]) -> dict[str, Node]:
-        """Remove the fields that a glob covers. Gives those of their datasets that are not among the paths `found`."""
+        """Remove the fields that a glob covers, and return those of their datasets whose paths are not in `found`."""
         taken: dict[str, Node] = {}
         for name, node in list(fields.items()):
             if globs.covers(glob, node.full_path, self._root):
@@ -378,7 +387,7 @@ class _Scanner:
 
 
 def _weigh(nodes: dict[str, Node]) -> None:
-    """The largest dataset sets the row count, so elements of variable length need a size."""
+    """Estimate the sizes of variable-length datasets, because the largest dataset decides how many rows a root has."""
     if len({node.shape[:1] for node in nodes.values()}) > 1:
         for name, node in nodes.items():
             if not node.leaf.width and not node.structure and all(node.shape):

@@ -1,4 +1,4 @@
-"""Holds the values that a root has against a condition of `--where`."""
+"""Tests the values of a root against a condition of `--where`."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,10 @@ _LISTED = 30
 def subject_values(
     condition: Condition, nodes: list[Node], has_episodes: bool, read: Callable[[Node, Box], Array]
 ) -> Array:
-    """The one value that a condition names; or, with `has_episodes`, perhaps one for each. Raises Unfit."""
+    """Return the one value that a condition names or, with `has_episodes`, perhaps one for each episode.
+
+    Raises Unfit.
+    """
     node = nodes[0]
     if len(nodes) > 1 or node.entry_shape or node.leaf.element not in ("number", "text"):
         raise Unfit(f"{node.path} is neither a number nor a text. Name an attribute or a scalar dataset.")
@@ -52,7 +55,7 @@ def subject_values(
 
 
 def passing(condition: Condition, node: Node, values: Array, warn: Callable[[str], None]) -> Array:
-    """Whether each of these values of a node passes. Raises Unfit."""
+    """Return whether each of these values of a node passes a condition. Raises Unfit."""
     names = {number: name for name, number in node.leaf.enum or ()}
     is_by_name = names and any(number_in(each) is None or each in names.values() for each in condition.values)
     if node.leaf.element == "text":
@@ -121,19 +124,19 @@ def _text_passes(condition: Condition, text: str, warn: Callable[[str], None]) -
 
 
 def _meaning(text: str) -> object:
-    """The same for two spellings of a number, a time or a word."""
+    """Return a value that is the same for two spellings of a number, a time or a word."""
     number, time = number_in(text), time_in(text)
     return number if number is not None else _in_utc(time) if time else text.casefold()
 
 
 def spelled(condition: Condition, values: Array) -> str:
-    """The value that fails, for a message."""
+    """Describe the value that failed a condition, for a message."""
     value = repr(decode(values[0])) if values.dtype == object else values[0]
     return f"{condition.subject.name} is {value}"
 
 
 def names_in(tree: Tree, root: Object, path: str) -> str:
-    """A sentence that lists what a condition on this root can name."""
+    """Return a sentence that lists the attributes and scalars which a condition on this root could name."""
     names = []
     for place, member in islice(tree.walk(root, path, lambda path: False), _SEARCHED):
         below = escape(place[len(path) :].lstrip("/"))

@@ -11,9 +11,9 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.common.words import some
-from h5convert.hdf5.file.anndata import INDEX
+from h5convert.hdf5.conventions.sparse import COMPRESSED_AXIS
 from h5convert.hdf5.file.declared import Item
-from h5convert.hdf5.structures.sparse import COMPRESSED_AXIS
+from h5convert.hdf5.file.encodings import INDEX
 from h5convert.layouts.conventions.base import FieldOption, Reading, filled
 from h5convert.layouts.conventions.counts import whole_or_not
 from h5convert.model.labels import Genes, Labels

@@ -11,8 +11,8 @@ from itertools import pairwise
 
 from h5convert.common.memory import Array
 from h5convert.common.words import encode
+from h5convert.hdf5.conventions.text import text_encoding
 from h5convert.hdf5.file.declared import Item
-from h5convert.hdf5.structures.text import text_encoding
 from h5convert.layouts.conventions.pytables import is_pickled
 from h5convert.model.labels import Labels, Weight
 

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from h5convert.common.globs import groups_above
 from h5convert.common.memory import Array
 from h5convert.common.words import some
+from h5convert.hdf5.conventions.text import NO_VARIABLE
 from h5convert.hdf5.file.declared import Item
-from h5convert.hdf5.structures.text import NO_VARIABLE
 from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
 from h5convert.layouts.patterns import globs_for_paths
 from h5convert.model.catalog import Period
-from h5convert.model.globs import groups_above
 from h5convert.model.labels import Labels, Weight
 
 _RENAMED = "_nc4_non_coord_"  # before the name of a variable that is named like a dimension, and is not its coordinate

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from h5convert.common.words import some
+from h5convert.format.block_checksums import SUFFIX
 from h5convert.hdf5.file.declared import Item
-from h5convert.hdf5.structures.indexed import SUFFIX
 from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
 from h5convert.model.labels import Labels, Weight
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from h5convert.common import globs
 from h5convert.common.words import some
 from h5convert.hdf5.file.declared import Item
 from h5convert.layouts.conventions.base import Reading, along
-from h5convert.model import globs
 
 HIDDEN = ("/**/_i_*", "/**/_p_*")  # indexes, and the log of undoable changes
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from h5convert.common import globs
 from h5convert.common.memory import Array
 from h5convert.errors import BadSource
 from h5convert.hdf5.read.reader import Reader
 from h5convert.layouts.readings.groupings import ITSELF, Dataset, Grouping, Shape, Unit
-from h5convert.model import globs
 
 CHANNELS = 16  # at most
 _COORDINATES = 3

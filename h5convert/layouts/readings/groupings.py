@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from h5convert.common.globs import groups_above
 from h5convert.layouts.patterns import blanked, stem
 from h5convert.model.catalog import Node, Scan
-from h5convert.model.globs import groups_above
 from h5convert.model.selector import Selector
 from h5convert.model.splits import split_of
 from h5convert.plan.roles import dataset_bytes

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from h5convert.hdf5.find.pairing import partners_by_key
+from h5convert.common import globs
+from h5convert.hdf5.pairing import partners_by_key
 from h5convert.layouts.conventions.base import path_in
 from h5convert.layouts.patterns import blanked, globs_beside, partner_glob, strays, target_in
 from h5convert.layouts.readings.groupings import MANY, Contents, Dataset, Grouping, Unit
-from h5convert.model import globs
 from h5convert.model.selector import Selector
 from h5convert.model.splits import SPLIT, SPLITS
 from h5convert.model.syntax import escape

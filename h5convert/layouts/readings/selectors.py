@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from h5convert.common import globs
 from h5convert.common.words import some
 from h5convert.layouts.advice import Layout, Trial
 from h5convert.layouts.conventions.base import marking
@@ -14,7 +15,6 @@ from h5convert.layouts.patterns import globs_beside, globs_for_paths, stem, targ
 from h5convert.layouts.readings.cuts import Cut, Role, Take, is_as_long
 from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping, are_numbered_parts
 from h5convert.limits import LIMITS
-from h5convert.model import globs
 from h5convert.model.captures import path_above
 from h5convert.model.selector import Selector
 from h5convert.model.settings import Topic, topic_of

@@ -1,22 +1,24 @@
-"""Finds sparse matrices: a group with the values, their indices, and a pointer to where each line starts."""
+"""Sparse matrices of AnnData, Cell Ranger and MATLAB: a group with the values, their indices, and a pointer to each
+line.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 from h5py import h5g
 
+from h5convert.hdf5.conventions import matlab
 from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, is_integer_vector
 from h5convert.hdf5.file.tree import join
-from h5convert.hdf5.structures import matlab
 from h5convert.model.catalog import Leaf, Node, Placement, in_memory
 from h5convert.model.structures import SparseMatrix
 
 COMPRESSED_AXIS = {"csr_matrix": 0, "csc_matrix": 1, "csr": 0, "csc": 1}
 
 
-class _Declared(NamedTuple):
-    """What a group says about itself. Nothing of it has been checked."""
+class _DeclaredMatrix(NamedTuple):
+    """What a group says about the matrix in it. None of this has been checked yet."""
 
     shape: object
     compressed: int
@@ -27,7 +29,7 @@ class _Declared(NamedTuple):
 
 
 def find(datasets: Datasets, group: h5g.GroupID, path: str, attrs: Attrs) -> Node | None:
-    """The matrix that a group is, if it is one."""
+    """Return the node of a sparse matrix, if this group is one."""
     declared = _anndata(datasets, path, attrs) or _matlab(datasets, path, attrs) or _tenx(datasets, group, path)
     if not declared:
         return None
@@ -51,6 +53,7 @@ def find(datasets: Datasets, group: h5g.GroupID, path: str, attrs: Attrs) -> Nod
 
 
 def _fault(matrix: SparseMatrix, lines: int) -> str | None:
+    """Return what is wrong with the parts of a matrix, or None."""
     data = matrix.data
     if len(data.shape) != 1 or data.leaf.element != "number":
         return f"{data.path} is not a vector of numbers"
@@ -64,17 +67,20 @@ def _fault(matrix: SparseMatrix, lines: int) -> str | None:
     return None
 
 
-def _anndata(datasets: Datasets, path: str, attrs: Attrs) -> _Declared | None:
+def _anndata(datasets: Datasets, path: str, attrs: Attrs) -> _DeclaredMatrix | None:
     kind = attrs.get("encoding-type") or attrs.get("h5sparse_format")
     if not isinstance(kind, str) or kind not in COMPRESSED_AXIS:
         return None
     data, indices, pointers = (datasets.plain(join(path, name)) for name in ("data", "indices", "indptr"))
     shape = attrs.get("shape", attrs.get("h5sparse_shape"))
-    return _Declared(shape, COMPRESSED_AXIS[kind], data, indices, pointers)
+    return _DeclaredMatrix(shape, COMPRESSED_AXIS[kind], data, indices, pointers)
 
 
-def _tenx(datasets: Datasets, group: h5g.GroupID, path: str) -> _Declared | None:
-    """Cell Ranger stores genes by cells, column by column. We give the transpose, so that a row is a cell."""
+def _tenx(datasets: Datasets, group: h5g.GroupID, path: str) -> _DeclaredMatrix | None:
+    """Recognize Cell Ranger's matrix, which is genes by cells in columns.
+
+    We give its transpose, so that a row is a cell.
+    """
     names = ("indptr", "indices", "data", "shape")
     if not all(group.links.exists(name.encode()) for name in names):
         return None
@@ -85,11 +91,14 @@ def _tenx(datasets: Datasets, group: h5g.GroupID, path: str) -> _Declared | None
     # No attribute declares this form. With the same names, other programs store rows, or do not say which.
     if pointers.shape != (cells + 1,) or (genes == cells and not group.links.exists(b"barcodes")):
         return None
-    return _Declared([cells, genes], 0, data, indices, pointers)
+    return _DeclaredMatrix([cells, genes], 0, data, indices, pointers)
 
 
-def _matlab(datasets: Datasets, path: str, attrs: Attrs) -> _Declared | None:
-    """MATLAB stores columns. We give the transpose, as HDF5 does for its dense arrays."""
+def _matlab(datasets: Datasets, path: str, attrs: Attrs) -> _DeclaredMatrix | None:
+    """Recognize MATLAB's matrix, which is stored in columns.
+
+    We give its transpose, as HDF5 does for MATLAB's dense arrays.
+    """
     if "MATLAB_sparse" not in attrs:
         return None
     pointers = datasets.plain(join(path, "jc"))
@@ -103,4 +112,4 @@ def _matlab(datasets: Datasets, path: str, attrs: Attrs) -> _Declared | None:
     if data and attrs.get("MATLAB_class") == "logical":
         data = matlab.as_logical(data)
     shape = pointers and [pointers.shape[0] - 1, attrs["MATLAB_sparse"]]
-    return _Declared(shape, 0, data, indices, pointers, ("data", "ir", "jc"))
+    return _DeclaredMatrix(shape, 0, data, indices, pointers, ("data", "ir", "jc"))

@@ -1,12 +1,12 @@
-"""The values of a pandas frame as pandas gives them: times, and text with its encoding and its missing values."""
+"""pandas frames: times, and text with its encoding and its missing values, as pandas gives them."""
 
 import re
 
 import numpy as np
 
+from h5convert.hdf5.conventions.text import text_encoding
 from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets
-from h5convert.hdf5.structures.text import text_encoding
 from h5convert.model.catalog import Node, number_leaf
 from h5convert.model.structures import EncodedText, Unpacked
 
@@ -16,7 +16,10 @@ _USUAL_MARKER = "nan"
 
 
 def times(datasets: Datasets, attrs: Attrs, node: Node) -> Node | None:
-    """A column or an index of times, durations or dates, which pandas stores as integers. Zoned times are in UTC."""
+    """Return the node of times, durations or dates, which pandas stores as integers.
+
+    Times with a zone are given in UTC.
+    """
     if node.leaf.element != "number" or node.leaf.dtype[1] != "i":
         return None
     if members := node.leaf.members:
@@ -32,7 +35,9 @@ def times(datasets: Datasets, attrs: Attrs, node: Node) -> Node | None:
 
 
 def text(datasets: Datasets, node: Node, attrs: Attrs | None = None) -> Node | None:
-    """Text in another encoding than UTF-8. With the `attrs` of its dataset, also text in which some may be missing."""
+    """Return the node of text that needs decoding: it is not UTF-8 or, given its dataset's `attrs`, may have missing
+    values.
+    """
     if node.leaf.element != "text" or not datasets.attribute_of_group(node.path, "pandas_type"):
         return None
     encoding = text_encoding(datasets.attribute_of_group(node.path, "encoding")) or "utf-8"
@@ -43,7 +48,7 @@ def text(datasets: Datasets, node: Node, attrs: Attrs | None = None) -> Node | N
 
 
 def _marker(datasets: Datasets, node: Node, attrs: Attrs) -> str | None:
-    """The text that stands for a missing one. Since pandas 3.1 each column has its own, or none."""
+    """Return the text that stands for a missing value. Since pandas 3.1 each column has its own marker, or none."""
     column = node.leaf.members[0] if node.leaf.members else ""
     own = f"{column}_nan_rep" if column else "nan_rep"
     if own in attrs:

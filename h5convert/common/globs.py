@@ -10,22 +10,22 @@ _ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
 
 def escape(name: str) -> str:
-    """A pattern that matches `name` alone."""
+    """Return a pattern that matches only `name`."""
     return re.sub(r"[\\*?\[]|^@", r"\\\g<0>", name)
 
 
 def levels(path: str) -> list[str]:
-    """The names between the slashes, without those that lead nowhere."""
+    """Split a path at its slashes, and drop the empty levels and `.`."""
     return [level for level in path.split("/") if level not in ("", ".")]
 
 
 def groups_above(path: str) -> list[str]:
-    """Those on the way to an absolute path, from the top down and without `/`."""
+    """Return the groups that lead to an absolute path, from the top down. `/a/b/c` gives `/a` and `/a/b`."""
     return [path[: slash.start()] for slash in re.finditer("(?<=.)/", path)]
 
 
 def literal(level: str) -> str | None:
-    """The name that one level of a pattern spells, if it has no wildcard."""
+    """Return the name that one level of a pattern spells, or None if it has a wildcard."""
     unescaped_characters = _ESCAPED.sub("", level)
     if any(wildcard in unescaped_characters for wildcard in _WILDCARDS):
         return None
@@ -33,20 +33,23 @@ def literal(level: str) -> str | None:
 
 
 def _quoted_for_fnmatch(escaped: re.Match[str]) -> str:
-    """fnmatch knows no backslash. It takes a wildcard as text when that stands in brackets."""
+    """Rewrite a character that follows a backslash for fnmatch, which quotes wildcards with brackets."""
     character = escaped[1]
     return f"[{character}]" if character in _WILDCARDS else character
 
 
 @functools.cache
 def matcher(level: str) -> Callable[[str], bool]:
-    """A test of names against one level. A name with brackets also matches as it is typed."""
+    """Return a function that tests a name against one level of a pattern.
+
+    A name with brackets also matches as it is typed.
+    """
     expression = re.compile(fnmatch.translate(_ESCAPED.sub(_quoted_for_fnmatch, level)))
     return lambda name: name == level or expression.match(name) is not None
 
 
 def matches(pattern: Sequence[str], path: Sequence[str]) -> bool:
-    """Whether the levels of a pattern match those of a path. `**` stands for any number of levels."""
+    """Return whether the levels of a pattern match those of a path. `**` stands for any number of levels."""
     if not pattern:
         return not path
     if pattern[0] == "**":
@@ -57,7 +60,7 @@ def matches(pattern: Sequence[str], path: Sequence[str]) -> bool:
 
 
 def covers(pattern: str, path: str, root: str) -> bool:
-    """Whether a pattern, absolute or below `root`, matches the absolute `path` or a group above it."""
+    """Return whether a pattern matches the absolute `path` or a group above it. A relative pattern starts at `root`."""
     wanted = [*levels(pattern), "**"]
     found = levels(path)
     if pattern.startswith("/"):

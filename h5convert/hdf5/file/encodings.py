@@ -1,4 +1,4 @@
-"""The versions of AnnData's encodings, and the names behind the numbered members of the newest.
+"""Checks the versions of AnnData's encodings, and gives the numbered members of the newest their real names.
 
 With `compat="0.14"`, a data frame has the members `column_0`, `column_1` and so on, and a dict has `item_0`. A list
 beside them holds their names. The rest of h5convert sees only those names, as it does in the files of older versions.
@@ -34,7 +34,7 @@ _NUMBERED = {
 
 
 def unknown_encoding(attrs: Mapping[str, Any]) -> str:
-    """Why an element with these attributes cannot be read safely, if it cannot."""
+    """Return why an AnnData element with these attributes cannot be read safely, or an empty string if it can."""
     kind, version = str(attrs.get("encoding-type")), attrs["encoding-version"]
     known = _KNOWN_VERSIONS.get(kind, _USUAL_VERSIONS)
     if version in known:
@@ -46,7 +46,7 @@ def unknown_encoding(attrs: Mapping[str, Any]) -> str:
 
 
 def stored_names(group: h5g.GroupID) -> dict[str, str] | None:
-    """For a group with numbered members, the stored name of each by its real one. None for any other group."""
+    """Map the real names of a group's members to their numbered names. Return None if they are not numbered."""
     if not h5a.exists(group, b"encoding-version"):
         return None
     element = h5py.Group(group)

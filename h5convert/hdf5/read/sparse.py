@@ -1,6 +1,9 @@
-"""Reads a sparse matrix along its compressed axis, and checks every pointer and index on the way."""
+"""Streams any crop of a sparse matrix as blocks of rows, along either axis, and checks every pointer and index.
 
-from collections.abc import Iterator
+A *line* is a row of a CSR matrix or a column of a CSC matrix: one index of its compressed axis.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +11,65 @@ import numpy as np
 from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import offsets_of
 from h5convert.errors import BadSource, Refused
-from h5convert.format.sparse import SparseRows
+from h5convert.format.sparse import SparseRows, index_dtype
+from h5convert.hdf5.read.casts import cast_sparse
 from h5convert.hdf5.read.reader import Reader
 from h5convert.limits import LIMITS
+from h5convert.model.boxes import Piece, RowBox, as_slice
 from h5convert.model.catalog import Node
 from h5convert.model.structures import SparseMatrix
+from h5convert.storage.scratch import Scratch
+
+ENTRY_BYTES = 8  # as read: an index and a value
+SORTED_ENTRY_BYTES = 24  # with the keys and the order of a sort. A block's budget is a quarter of the memory
+
+
+def sparse_blocks(reader: Reader, node: Node, view: RowBox, dtype: str, scratch: str | None) -> Iterator[SparseRows]:
+    """Yield all rows of a view of a sparse matrix in blocks, cast to `dtype`."""
+    assert view.axis is not None
+    rows = view.box[view.axis]
+    columns = view.box[1 - view.axis]
+    if view.axis == matrix_of(node).compressed:
+        blocks = _along(reader, node, rows, columns, max(1, reader.best_block // ENTRY_BYTES))
+    else:
+        most_entries = max(1, reader.largest_block // SORTED_ENTRY_BYTES)
+        slabs = _along(reader, node, columns, rows, most_entries)
+        blocks = transposed(slabs, (len(rows), len(columns)), node.leaf.dtype, most_entries, scratch)
+    done = 0
+    for block in blocks:
+        yield cast_sparse(canonical(block, node), dtype, node, rows[done:])
+        done += len(block)
+
+
+def _along(reader: Reader, node: Node, lines: range, across: range, most_entries: int) -> Iterator[SparseRows]:
+    """Yield these lines of the compressed axis, cropped to the indices `across` of the other axis."""
+    if not lines:
+        return
+    if lines.step > 0:
+        for first, block in read_lines(reader, node, lines[0], lines[-1] + 1, most_entries):
+            wanted = block[(lines[0] - first) % lines.step :: lines.step]
+            if len(wanted):
+                yield crop_columns(wanted, across)
+        return
+    for start in range(0, len(lines), LIMITS.backward_lines):
+        forward = lines[start : start + LIMITS.backward_lines][::-1]
+        for block in reversed(list(_along(reader, node, forward, across, most_entries))):
+            yield block[::-1]
+
+
+def entries_in_rows(reader: Reader, piece: Piece) -> Iterator[Indices]:
+    """Yield, in blocks, how many entries each row of a piece has before its columns are cropped."""
+    node, view, _ = piece
+    matrix = matrix_of(node)
+    lines = view.box[matrix.compressed]
+    picks = matrix.picks[matrix.compressed]
+    if picks is not None:
+        yield entries_in_picked_lines(reader, node, picks[as_slice(lines)])
+        return
+    for first, pointers in pointer_blocks(reader, node, lines[0], lines[-1] + 1):
+        counts = np.diff(pointers)[(lines[0] - first) % lines.step :: lines.step]
+        if len(counts):
+            yield counts
 
 
 class Lines(NamedTuple):
@@ -23,7 +80,7 @@ class Lines(NamedTuple):
 
 
 def pointer_blocks(reader: Reader, node: Node, start: int, stop: int) -> Iterator[tuple[int, Indices]]:
-    """These lines in blocks: the first line of each, and its pointers, which are one more than its lines."""
+    """Yield the checked pointers of these lines in blocks, each with the number of its first line."""
     matrix = matrix_of(node)
     stored = matrix.data.shape[0]
     for first in range(start, stop, LIMITS.block_rows):
@@ -40,7 +97,7 @@ def pointer_blocks(reader: Reader, node: Node, start: int, stop: int) -> Iterato
 
 
 def read_lines(reader: Reader, node: Node, start: int, stop: int, most_entries: int) -> Iterator[Lines]:
-    """These lines, in blocks that have one line at least."""
+    """Yield lines `start` to `stop` in blocks of at most `most_entries` entries, or of one line."""
     matrix = matrix_of(node)
     read = _stored_lines if matrix.picks[matrix.compressed] is None else _picked_lines
     blocks = read(reader, node, start, stop, most_entries)
@@ -88,7 +145,10 @@ def _stored_lines(reader: Reader, node: Node, start: int, stop: int, most_entrie
 
 
 def cut_by_entries(offsets: Indices, most_entries: int) -> Iterator[tuple[int, int]]:
-    """Runs of lines that have at most this many entries, or are a single line."""
+    """Cut lines into runs that have at most this many entries, or are a single line.
+
+    Yield each run's start and stop.
+    """
     first = 0
     while first < len(offsets) - 1:
         fitting = int(np.searchsorted(offsets, offsets[first] + most_entries, "right")) - 1
@@ -107,12 +167,12 @@ def _damaged(part: Node, fault: str) -> BadSource:
 
 
 def row_numbers(rows: SparseRows) -> Indices:
-    """The row of each entry."""
+    """Return the row of each entry."""
     return np.repeat(np.arange(len(rows)), np.diff(rows.offsets))
 
 
 def positions_in(wanted: range, indices: Array) -> tuple[Array, Indices]:
-    """Which of these indices lie in a range, and the position in it of each that does."""
+    """Return a mask of the indices that lie in a range, and the position in the range of each that does."""
     positions, off_step = np.divmod(indices.astype(np.int64) - wanted.start, wanted.step)
     inside = (off_step == 0) & (positions >= 0) & (positions < len(wanted))
     return inside, positions[inside]
@@ -127,14 +187,14 @@ def crop_columns(rows: SparseRows, columns: range) -> SparseRows:
 
 
 def _in_other_columns(rows: SparseRows, places: Indices, columns: int) -> SparseRows:
-    """`places` has the new column of each, or -1."""
+    """Move entries to other columns. `places` has the new column of each old one, or -1 to drop it."""
     moved = places[rows.indices]
     inside = moved >= 0
     return SparseRows(np.append(0, np.cumsum(inside))[rows.offsets], moved[inside], rows.values[inside], columns)
 
 
 def stable_order(keys: Array, limit: int) -> Indices:
-    """`np.argsort(keys, kind="stable")` for keys from 0 to below `limit`, and several times as fast."""
+    """Return `np.argsort(keys, kind="stable")` for keys from 0 to below `limit`, several times as fast."""
     position_bits = len(keys).bit_length()
     if limit.bit_length() + position_bits > 63:
         return np.argsort(keys, kind="stable")
@@ -148,7 +208,7 @@ def stable_order(keys: Array, limit: int) -> Indices:
 
 
 def canonical(rows: SparseRows, node: Node) -> SparseRows:
-    """The same matrix with rising indices in each row. Entries in one place are added up, as scipy does."""
+    """Sort the entries of each row by column, and add up those in the same place, as scipy does."""
     if _rises(rows):
         return rows
     places = row_numbers(rows) * rows.columns + rows.indices.astype(np.int64)
@@ -162,7 +222,7 @@ def canonical(rows: SparseRows, node: Node) -> SparseRows:
 
 
 def _rises(rows: SparseRows) -> bool:
-    """Whether each index is above the one before it in its row."""
+    """Return whether the indices rise strictly within each row."""
     is_fine = np.ones(len(rows.indices) + 1, bool)
     np.greater(rows.indices[1:], rows.indices[:-1], out=is_fine[1:-1])
     is_fine[rows.offsets] = True
@@ -180,3 +240,63 @@ def _sums(values: Array, firsts: Indices, node: Node) -> Array:
                 "Write the matrix again in a wider dtype."
             )
     return sums
+
+
+class _StoredSlab(NamedTuple):
+    """Where the three arrays of a slab begin in the scratch file."""
+
+    entries: int
+    rows: int
+    columns: int
+    values: int
+
+
+def transposed(
+    slabs: Iterable[SparseRows], shape: tuple[int, int], dtype: str, most_entries: int, folder: str | None
+) -> Iterator[SparseRows]:
+    """Turn consecutive blocks of a matrix's columns into blocks of its rows, in one pass and in bounded memory.
+
+    Each block of columns, a *slab*, is sorted by row and set aside in a scratch file. A block of rows is then one run
+    of each slab.
+    """
+    rows, columns = shape
+    row_dtype = index_dtype(rows)
+    column_dtype = index_dtype(columns)
+    with Scratch(folder) as scratch:
+        counts = np.zeros(rows, np.int64)
+        stored = []
+        first_column = 0
+        for slab in slabs:
+            order = stable_order(slab.indices, rows)
+            slab_rows = slab.indices.astype(row_dtype)[order]
+            slab_columns = (row_numbers(slab) + first_column).astype(column_dtype)[order]
+            places = [scratch.append(each) for each in (slab_rows, slab_columns, slab.values[order])]
+            stored.append(_StoredSlab(len(order), *places))
+            np.add.at(counts, slab_rows, 1)
+            first_column += len(slab)
+
+        offsets = offsets_of(counts)
+        blocks = list(cut_by_entries(offsets, most_entries))
+        edges = [0, *(last for _, last in blocks)]
+        # For each slab, the entry at which each block begins.
+        starts = np.empty((len(stored), len(edges)), np.int64)
+        for number, each in enumerate(stored):
+            starts[number] = np.searchsorted(scratch.read(each.rows, 0, each.entries, row_dtype), edges)
+
+        for number, (first, last) in enumerate(blocks):
+            begins = starts[:, number]
+            ends = starts[:, number + 1]
+            block_rows = _gather(scratch, [each.rows for each in stored], begins, ends, row_dtype.str)
+            block_columns = _gather(scratch, [each.columns for each in stored], begins, ends, column_dtype.str)
+            values = _gather(scratch, [each.values for each in stored], begins, ends, dtype)
+            order = stable_order(block_rows, rows)
+            yield SparseRows(offsets[first : last + 1] - offsets[first], block_columns[order], values[order], columns)
+
+
+def _gather(scratch: Scratch, arrays: list[int], begins: Indices, ends: Indices, dtype: str) -> Array:
+    """Read one run of each of these arrays in the scratch file, and return them end to end."""
+    targets = offsets_of(ends - begins).tolist()
+    gathered = np.empty(targets[-1], dtype)
+    for number in np.flatnonzero(ends > begins).tolist():
+        scratch.read_into(arrays[number], int(begins[number]), gathered[targets[number] : targets[number + 1]])
+    return gathered

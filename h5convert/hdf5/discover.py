@@ -1,6 +1,8 @@
-"""From files, folders, globs and URLs to a list of sources. Imports no h5py: a run with nothing to do ends here."""
+"""Turns the arguments of a command into a list of source files.
 
-import glob
+It imports no h5py, so a run with nothing to do is quick.
+"""
+
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,21 +11,22 @@ from functools import cached_property
 from h5convert import storage
 from h5convert.common.words import count, natural, short_path, some
 from h5convert.errors import Refused, Skipped, listing
-from h5convert.hdf5.find.pairing import partners_by_key
-from h5convert.hdf5.find.search import Search, located, url_beside
+from h5convert.hdf5.pairing import partners_by_key
 from h5convert.model.selector import FixableRefusal, Selector
 from h5convert.storage.base import Stamp
-from h5convert.storage.content import is_source
 from h5convert.storage.paths import resolved
-
-__all__ = ["Found", "discover", "is_source"]
+from h5convert.storage.search import Search, existing_file, is_pattern, located, matches_of
 
 _MOST_NAMED = 20  # files in a message
 
 
 @dataclass
 class Found:
-    """The inputs of a conversion, as locations."""
+    """The input files of a conversion, as absolute paths and URLs.
+
+    A *companion* is the one file that `-f FILE::PATH` names. A *partner* is the file that `-f GLOB::PATH` pairs with a
+    source.
+    """
 
     files: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)  # the local ones in which another source may appear
@@ -39,18 +42,18 @@ class Found:
 
     @cached_property
     def base(self) -> str:
-        """The folder that the files have in common, with a trailing separator. Empty if there is none."""
+        """The folder that all sources have in common, with a trailing separator. It is empty if there is none."""
         shared = os.path.commonprefix(self.files)  # noqa: RUF071 (commonpath would spoil a URL)
         last_separator = max(shared.rfind("/"), shared.rfind(os.sep))
         return shared[: last_separator + 1]
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """Each file's name below `base`."""
+        """The name of each source below `base`, by its location."""
         return {file: file.removeprefix(self.base).replace(os.sep, "/") for file in self.files}
 
     def only(self, files: Sequence[str]) -> "Found":
-        """The same with these sources alone, in this order, and their partners."""
+        """Return a copy that has only these sources, in this order, and their partners."""
         places = {file: number for number, file in enumerate(self.files)}
         partners = {glob: [matches[places[file]] for file in files] for glob, matches in self.partners.items()}
         return replace(self, files=list(files), partners=partners)
@@ -63,9 +66,9 @@ def discover(
     start: str | None = None,
     depends: Sequence[str] = (),
 ) -> Found:
-    """The sources that these arguments name, apart from anything inside `out`.
+    """Find the sources that these arguments name, and the other files that `-f` and `--depends` name.
 
-    Relative paths begin at `start`, or at the working directory.
+    Nothing inside `out` is a source. Relative paths begin at `start`, or at the working directory.
     """
     if not arguments:
         raise Refused("no source was given. Name a file, a folder or a glob.")
@@ -83,11 +86,11 @@ def discover(
     found.folders += read.folders
 
     for name in _files_named_by_fields(selector):
-        existing = _existing(name, found.files[0], start)
-        if existing or storage.is_web(name) or not glob.has_magic(name):
+        existing = existing_file(name, found.files[0], start)
+        if existing or not is_pattern(name):
             found.companions[name] = existing or located(name, start)
             continue
-        matches = _matches(name, found.files[0], out, start)
+        matches = matches_of(name, found.files[0], out, start)
         found.partners[name] = matches.files
         found.folders += matches.folders
         found.stamps |= matches.stamps
@@ -114,45 +117,16 @@ def _files_named_by_fields(selector: Selector) -> list[str]:
     return names
 
 
-def _existing(name: str, source: str, start: str | None) -> str | None:
-    """The file of this very name: from the working directory, or else beside a source."""
-    location = located(name, start)
-    if not storage.stamp(location):
-        location = _beside(source, name)
-    return location if storage.stamp(location) else None
-
-
-def _beside(source: str, name: str) -> str:
-    """Where `name` lies, if it is relative to a source's folder."""
-    if storage.is_url(source) and not storage.is_url(name) and not os.path.isabs(name):
-        url = url_beside(source, name)
-        if url is None:
-            raise Refused(f"-f {name}::PATH: there is no such file, and from {source} that name leaves the bucket.")
-        return url
-    return located(name, os.path.dirname(source))
-
-
-def _matches(glob: str, source: str, out: str | None, start: str | None) -> Search:
-    """From the working directory, or else beside a source."""
-    search = Search(out, start)
-    search.add_matches(glob)
-    if search.files or storage.is_url(glob) or storage.is_web(source):
-        return search
-    if storage.is_url(source):
-        search.add_matches(_beside(source, glob))
-        return search
-    search = Search(out, os.path.dirname(source))
-    search.add_matches(glob)
-    return search
-
-
 def _without(files: Iterable[str], others: Iterable[str]) -> list[str]:
     unwanted = set(map(resolved, others))
     return [file for file in files if resolved(file) not in unwanted]
 
 
 def _sources_alone(found: Found) -> list[str]:
-    """Companions and partners are no sources, unless nothing else is: then the fields name all the files."""
+    """Return the sources without the companions and partners.
+
+    If that leaves none, the first glob's matches are the sources.
+    """
     partners = [file for matches in found.partners.values() for file in matches]
     sources = _without(found.files, [*found.companions.values(), *partners])
     if sources:
@@ -166,7 +140,7 @@ def _sources_alone(found: Found) -> list[str]:
 
 
 def _pair(found: Found, selector: Selector) -> None:
-    """Put the matches of each glob in the order of the sources."""
+    """Give each source its partner from each glob. Refuse a file that has none, unless incomplete ones are skipped."""
     by_glob = {}
     for pattern, matches in found.partners.items():
         pairs = partners_by_key(found.files, matches) if matches else {}
@@ -188,6 +162,7 @@ def _pair(found: Found, selector: Selector) -> None:
 
 
 def _by_position(found: Found, glob: str) -> list[str]:
+    """Pair the matches of a glob with the sources in their natural order, for names that share no key."""
     sources = found.files
     matches = found.partners[glob]
     if len(matches) != len(sources):

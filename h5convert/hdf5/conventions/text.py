@@ -21,8 +21,11 @@ from h5convert.model.structures import EncodedText
 NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"  # how the name of such a dimension scale begins
 
 
-def of_letters(dataset: h5d.DatasetID, attrs: Attrs, node: Node) -> Node | None:
-    """The strings that a netCDF array of letters spells, where xarray would join them. Raises Undecodable."""
+def join_letters(dataset: h5d.DatasetID, attrs: Attrs, node: Node) -> Node | None:
+    """Return the node of the strings that a netCDF array of letters spells, where xarray would join them.
+
+    Raises Undecodable.
+    """
     if node.leaf.element != "text" or node.leaf.width != 1 or node.leaf.members or not node.shape:
         return None
     if "_Encoding" not in attrs and not _last_axis_only_spells(dataset):
@@ -43,7 +46,7 @@ def of_letters(dataset: h5d.DatasetID, attrs: Attrs, node: Node) -> Node | None:
 
 
 def _last_axis_only_spells(dataset: h5d.DatasetID) -> bool:
-    """Whether its last dimension has no coordinate, and belongs to arrays of letters alone."""
+    """Return whether the last dimension of a dataset has no coordinate, and is used only by arrays of letters."""
     letters = h5py.Dataset(dataset)
     try:
         dimension = letters.dims[letters.ndim - 1][0]
@@ -55,7 +58,7 @@ def _last_axis_only_spells(dataset: h5d.DatasetID) -> bool:
 
 
 def text_encoding(name: object) -> str | None:
-    """Python's own name for an encoding of text, if this is one."""
+    """Return Python's own name for a text encoding, or None if this is no such encoding."""
     try:
         "".encode(str(name))  # which refuses the codecs that are not for text
     except (LookupError, ValueError):
@@ -63,8 +66,8 @@ def text_encoding(name: object) -> str | None:
     return codecs.lookup(str(name)).name
 
 
-def read(read_part: Read, node: Node, text: EncodedText, box: Box) -> Array:
-    """The strings in a box, as UTF-8."""
+def read_text(read_part: Read, node: Node, text: EncodedText, box: Box) -> Array:
+    """Return the strings in a box, as UTF-8."""
     if text.in_letters:
         letters = np.ascontiguousarray(read_part(text.stored, (*box, range(text.stored.shape[-1]))), "S1")
         strings = letters.view(f"S{letters.shape[-1]}") if letters.size else np.zeros(letters.shape[:-1], "S1")

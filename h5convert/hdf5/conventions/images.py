@@ -1,4 +1,4 @@
-"""`:image`: datasets whose values are image files, as bytes of variable length or as rows padded with zeros."""
+"""Datasets that `:image` marks as image files: bytes of variable length, or rows that are padded with zeros."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from h5convert.model.structures import ImageFiles
 
 
 def find(node: Node, field: str) -> Node | None:
-    """None unless its values are bytes."""
+    """Return a node whose values are image files, or None if this dataset does not hold bytes."""
     leaf = node.leaf
     if leaf.dtype not in ("|u1", "|i1") or leaf.element == "sparse" or node.entry_shape:
         return None
@@ -38,7 +38,7 @@ def find(node: Node, field: str) -> Node | None:
 
 
 def read(read_part: Callable[[Node, Box], Array], node: Node, structure: ImageFiles, box: Box) -> Array:
-    """The files in a box, each checked and without its padding."""
+    """Return the image files in a box, each checked and without its padding."""
     stored = structure.stored
     if structure.in_rows:
         values = read_part(stored, (*box, range(stored.shape[-1])))

@@ -1,4 +1,4 @@
-"""Which files belong together, by what differs between the names on each side: `image_7` and `mask_7`."""
+"""Pairs files by the parts of their names that vary, so that `image_7.h5` goes with `mask_7.h5`."""
 
 import os
 import re
@@ -11,11 +11,12 @@ _TOKEN = re.compile(r"[0-9]+|[A-Z]?[^\W\dA-Z_]+|[A-Z]+")
 _MOST_RESTORED = 2  # numbers that are the same on one side only because it lacks some files
 _MOST_CONSTANTS = 6  # that are tried for that
 
-Key = tuple[str, ...]
+
+_Key = tuple[str, ...]
 
 
 def partners_by_key(sources: Sequence[str], others: Sequence[str]) -> dict[str, str]:
-    """The partner of each source that has one. Empty if the names share no key."""
+    """Return the partner among `others` of each source that has one. The result is empty if the names share no key."""
     shared = len(os.path.commonprefix([*sources, *others]).rpartition("/")[0])  # noqa: RUF071 (they may be URLs)
     sides = [[_tokens(file[shared:]) for file in files] for files in (sources, others)]
     # A word that every name on one side has says what that side is, and not which file.
@@ -33,13 +34,18 @@ def partners_by_key(sources: Sequence[str], others: Sequence[str]) -> dict[str, 
     return best
 
 
-def _tokens(name: str) -> Key:
+def _tokens(name: str) -> _Key:
+    """Split a name into lowercase words and numbers, without its suffix and without leading zeros."""
     spaced = SPLIT.sub(r" \g<0> ", os.path.splitext(name)[0])
     return tuple(token.lower().lstrip("0") or "0" for token in _TOKEN.findall(spaced))
 
 
-def _keyings(names: Sequence[Key]) -> Iterator[list[Key]]:
-    """Distinct keys for these names: first without all that they have in common, and then with a little of it."""
+def _keyings(names: Sequence[_Key]) -> Iterator[list[_Key]]:
+    """Yield ways to give each name a key of its own.
+
+    The first drops every token that all names share. Later ones keep a few, since a number may be constant on one side
+    only because that side lacks some files.
+    """
     shortest = min(map(len, names))
     places = range(-shortest if shortest < max(map(len, names)) else 0, shortest)
     constant = [place for place in places if all(name[place] == names[0][place] for name in names)]

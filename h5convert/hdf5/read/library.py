@@ -18,7 +18,7 @@ from h5convert.common.words import encode, short_path
 from h5convert.errors import BadSource, Failed
 from h5convert.hdf5.file import remote, types
 from h5convert.hdf5.file.chunk_index import is_written
-from h5convert.hdf5.file.links import Absent, Dangling, HardLink, Links, through_link
+from h5convert.hdf5.file.links import Absent, Dangling, HardLink, LinkFollower, through_link
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail, error_number, open_source
 from h5convert.hdf5.file.placement import has_filter, load_plugins
 from h5convert.hdf5.read import geometry
@@ -37,12 +37,13 @@ _DEFAULT_TRANSFER = 0  # H5P_DEFAULT
 
 
 def unreadable(node: Node, box: Box, cause: str) -> BadSource:
+    """Return the error for a box whose values are damaged."""
     rows = f"rows {box[0][0]:,} to {box[0][-1]:,}" if box else "its value"
     return BadSource(node.file, node.path, f"{rows} cannot be read: {cause}. Restore the file from a copy.")
 
 
 def _tried_to_write(error: BaseException) -> bool:
-    """To give the fill value of unwritten text, HDF5 tries to write it to the file."""
+    """Return whether HDF5 failed because it tried to write the fill value of unwritten text to a read-only file."""
     return "no write intent" in str(error)
 
 
@@ -51,7 +52,7 @@ def _lacks_a_chunk(dataset: h5d.DatasetID, chunks: tuple[int, ...], box: Box) ->
     return not all(is_written(dataset, np.multiply(each, chunks).tolist()) for each in numbers)
 
 
-def open_dataset(links: Links, node: Node, chunk_cache: int) -> h5d.DatasetID:
+def open_dataset(links: LinkFollower, node: Node, chunk_cache: int) -> h5d.DatasetID:
     """Open a node's dataset for reading through HDF5, with a chunk cache of this many bytes."""
     placement = node.placement
     for each in placement.filters:
@@ -68,8 +69,8 @@ def open_dataset(links: Links, node: Node, chunk_cache: int) -> h5d.DatasetID:
     return h5d.open(*_as_scanned(links, node), access)
 
 
-def _as_scanned(links: Links, node: Node) -> HardLink:
-    """Where a node's path leads, provided that this is still the file that was fingerprinted."""
+def _as_scanned(links: LinkFollower, node: Node) -> HardLink:
+    """Follow a node's path, and raise unless it still leads into the file that was scanned."""
     home = node.placement.home or node.file
     changed = Failed(f"{home}: it changed while it was being read. Run the command again once it is at rest.")
     try:
@@ -85,7 +86,9 @@ def _as_scanned(links: Links, node: Node) -> HardLink:
 
 
 class _Mappings(NamedTuple):
-    """For each mapping of a virtual dataset: a number for its source's file, and the corners of what it fills."""
+    """The mappings of a virtual dataset: for each, the number of its source file and the corners of the box that it
+    fills.
+    """
 
     files: Array
     firsts: Array
@@ -113,15 +116,15 @@ def _mappings_of(dataset: h5d.DatasetID, shape: tuple[int, ...]) -> _Mappings:
     return _Mappings(files, firsts, lasts)
 
 
-class H5pyReader:
-    """Keeps one dataset open, with its chunk cache."""
+class LibraryReader:
+    """Reads through HDF5. It keeps one dataset open, with its chunk cache."""
 
     def __init__(self, cache: int) -> None:
-        """`cache` is the bytes of that chunk cache."""
+        """`cache` is the size of the chunk cache in bytes."""
         self.warnings: set[str] = set()
         self._cache = cache
         self._objects: Lru[RemoteFile] = Lru(256)
-        self._links: Links | None = None
+        self._links: LinkFollower | None = None
         self._dataset: h5d.DatasetID | None = None
         # These describe the open dataset.
         self._opened: tuple[str, str] | None = None
@@ -136,12 +139,12 @@ class H5pyReader:
             self._links = None
 
     def _close_dataset(self) -> None:
-        """HDF5 then closes its virtual sources too."""
+        """Close the open dataset. HDF5 then closes its virtual sources too."""
         self._dataset = None
         self._open_sources = set()
 
     def object_of(self, node: Node) -> RemoteFile:
-        """The object that holds a node's values."""
+        """Return the object in a bucket that holds a node's values."""
         assert node.placement.stamp is not None
         return self._object(node.placement.home or node.file, node.placement.stamp)
 
@@ -150,6 +153,7 @@ class H5pyReader:
         return self._objects.get(key) or self._objects.put(key, remote.open_object(url, stamp))
 
     def dataset(self, node: Node) -> h5d.DatasetID:
+        """Return a node's dataset, and close the one that was open before."""
         if self._opened != (node.file, node.path):
             self._close_dataset()  # first, since HDF5 shares an open dataset, and with it the old access properties
             self._opened = (node.file, node.path)
@@ -159,12 +163,12 @@ class H5pyReader:
             if self._links is None or self._links.source.location != node.file:
                 self.close()
                 stamp = None if node.placement.home else node.placement.stamp
-                self._links = Links(open_source(node.file, stamp, self._object), self._object)
+                self._links = LinkFollower(open_source(node.file, stamp, self._object), self._object)
             self._dataset = open_dataset(self._links, node, self._cache)
         return self._dataset
 
     def read(self, node: Node, box: Box) -> Array:
-        """The elements in an ascending, non-empty box over HDF5's own axes, as they are stored."""
+        """Return the elements of an ascending, non-empty box as they are stored."""
         parts = geometry.in_few_chunks(box, node.placement.chunks)
         return geometry.assemble(box, ((part, self._read_or_explain(node, part)) for part in parts))
 
@@ -187,7 +191,7 @@ class H5pyReader:
             raise unreadable(node, self._first_failing(node, box), detail(error)) from None
 
     def _first_failing(self, node: Node, box: Box) -> Box:
-        """The rows of the first chunk in a box that cannot be read."""
+        """Return the rows of the first chunk in a box that cannot be read."""
         if not node.placement.chunks:
             return box
         for start, stop in on_grid(box[0], node.placement.chunks[0]):
@@ -218,7 +222,7 @@ class H5pyReader:
         return types.unwrap_sequences(out, leaf, inner_members)
 
     def _read_around_fill(self, node: Node, box: Box) -> Array:
-        """Chunk by chunk, with the fill value for each that HDF5 would have to write."""
+        """Read text chunk by chunk, and give the fill value for each chunk that HDF5 would try to write."""
         out = types.blank(node.leaf, tuple(map(len, box)))
         for cuts in itertools.product(*map(on_grid, box, node.placement.chunks or node.shape)):
             place = tuple(slice(start, stop) for start, stop in cuts)
@@ -231,7 +235,10 @@ class H5pyReader:
         return out
 
     def _read_virtual(self, node: Node, box: Box) -> Array:
-        """HDF5 keeps every source open, and gives the fill value once it runs out of descriptors. So read few."""
+        """Read a virtual dataset from a few sources at a time.
+
+        HDF5 keeps every source open, and silently gives the fill value once it runs out of file descriptors.
+        """
         if self._mappings is None or self._opened != (node.file, node.path):
             self._mappings = _mappings_of(self.dataset(node), node.shape[: len(box)])
         files_in = self._mappings.files_in
@@ -250,7 +257,10 @@ class H5pyReader:
         return np.concatenate([self._read_virtual(node, half) for half in splits[best]], best)
 
     def _read_within_descriptors(self, node: Node, box: Box, sources: set[int]) -> Array | None:
-        """None if descriptors ran short. Nested and numbered sources are more files than the mappings show."""
+        """Read a box, or return None if descriptors ran short.
+
+        Nested and numbered sources are more files than the mappings show.
+        """
         if len(self._open_sources | sources) > descriptor_budget():
             self._close_dataset()
         self._open_sources |= sources
@@ -268,7 +278,10 @@ class H5pyReader:
 def read_leaf(
     dataset: h5d.DatasetID, in_memory: h5s.SpaceID, in_file: h5s.SpaceID, out: Array, wanted: h5t.TypeID, leaf: Leaf
 ) -> None:
-    """`dataset.read` into all of a blank array, with the `types.memory_type` of a leaf."""
+    """Read one leaf of a dataset into a blank array. `wanted` is its `types.memory_type`.
+
+    For one member of a compound, h5py also loads every member of variable length. So then we call HDF5 ourselves.
+    """
     if not _would_load_others(dataset, leaf) or not _read_alone(dataset, in_memory, in_file, out, wanted, leaf):
         dataset.read(in_memory, in_file, out, wanted)  # after a failure too, since h5py tells the cause
 
@@ -282,7 +295,7 @@ def _would_load_others(dataset: h5d.DatasetID, leaf: Leaf) -> bool:
 def _read_alone(
     dataset: h5d.DatasetID, in_memory: h5s.SpaceID, in_file: h5s.SpaceID, out: Array, wanted: h5t.TypeID, leaf: Leaf
 ) -> bool:
-    """Whether it succeeded."""
+    """Read a leaf with HDF5's own `H5Dread`, and return whether that succeeded."""
     if leaf.width:
         return _library_read(dataset, wanted, in_memory, in_file, out)
     # Elements of variable length come as C pointers, which h5py's own conversion turns into objects, in place.
@@ -308,7 +321,7 @@ def _library_read(
 
 @functools.cache
 def _h5dread() -> Callable[..., int] | None:
-    """From the very library that h5py uses."""
+    """Return `H5Dread` from the very library that h5py uses, or None if it cannot be found."""
     try:
         function = ctypes.PyDLL(h5py.defs.__file__).H5Dread
     except (OSError, AttributeError):

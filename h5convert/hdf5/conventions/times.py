@@ -1,4 +1,4 @@
-"""Numbers that count time: what they span, and their values as xarray gives them."""
+"""Decodes numbers that count time, with the rounding of xarray and cftime."""
 
 import contextlib
 
@@ -16,7 +16,10 @@ _LAST = np.iinfo(np.int64).max
 
 
 def period_of(datasets: Datasets, attrs: Attrs, node: Node) -> Period | None:
-    """The first and the last value of a time with CF's units, or of a pandas index or column of dates."""
+    """Return the first and the last value of a time with CF's units, or of pandas dates.
+
+    Return None for any other node.
+    """
     if members := node.leaf.members:
         units = attrs.get("index_kind" if members == ("index",) else f"{members[0]}_dtype")
     else:
@@ -38,7 +41,10 @@ def period_of(datasets: Datasets, attrs: Attrs, node: Node) -> Period | None:
 
 
 def as_times(numbers: Array, clock: Clock, node: Node) -> Array:
-    """Nanoseconds since 1970; on a model's calendar, microseconds. NaN and the lowest int64 become NaT."""
+    """Convert counts to nanoseconds since 1970, or to microseconds on a model's calendar.
+
+    NaN and the lowest int64 become NaT.
+    """
     missing = np.isnan(numbers) if numbers.dtype.kind == "f" else numbers == NOT_A_TIME
     counts = numbers[~missing]
     origin = clock.origin or 0
@@ -61,7 +67,7 @@ def as_times(numbers: Array, clock: Clock, node: Node) -> Array:
 
 
 def _nanoseconds(counts: Array, unit: int, origin: int) -> Array:
-    """Modulo 2**64, and rounded as xarray rounds."""
+    """Convert counts of a unit to nanoseconds modulo 2**64, rounded as xarray rounds."""
     if counts.dtype.kind != "f":
         return counts.astype(np.int64) * unit
     nanoseconds = counts.astype(np.float64) * unit
@@ -71,7 +77,10 @@ def _nanoseconds(counts: Array, unit: int, origin: int) -> Array:
 
 
 def _microseconds(counts: Array, unit: int) -> Array:
-    """Rounded as cftime rounds: to the microsecond, and if that is one off, to the second."""
+    """Convert counts of a unit to microseconds.
+
+    As in cftime, a result within one microsecond of a second becomes that second.
+    """
     if counts.dtype.kind != "f":
         return counts.astype(np.int64) * (unit // 1000)
     microseconds: Array = np.rint(counts.astype(np.longdouble) * unit / 1000).astype(np.int64)

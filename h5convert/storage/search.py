@@ -1,22 +1,28 @@
-"""Finds the HDF5 files that a path, a folder, a glob or a URL names."""
+"""Searches for files: those that a path, a folder, a glob or a URL names, and those that another file refers to."""
 
 import glob
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 from urllib.parse import quote
 
 from h5convert import storage
+from h5convert.common import globs
 from h5convert.common.words import natural, nearest
 from h5convert.errors import Refused
-from h5convert.format.names import WORK
-from h5convert.model import globs
 from h5convert.storage import paths
 from h5convert.storage.base import Stamp
 from h5convert.storage.content import has_suffix, is_source
 
+WORK = ".h5convert"
+"""The hidden folder that marks a folder as an output. A search never enters an output."""
+
 
 def located(argument: str, start: str | None) -> str:
-    """An argument as a location. A signed URL loses its query here."""
+    """Turn a command-line argument into a location.
+
+    A relative path begins at `start`, and a signed URL loses its query.
+    """
     if ":/" in argument:  # a URL, or one that has lost a slash and is refused
         location = storage.location_of(argument)
         if storage.is_url(argument):
@@ -24,8 +30,13 @@ def located(argument: str, start: str | None) -> str:
     return paths.absolute(os.path.expanduser(argument), start)
 
 
+def is_pattern(name: str) -> bool:
+    """Return whether a name is a glob. A web address never is, since a web server cannot be searched."""
+    return glob.has_magic(name) and not storage.is_web(name)
+
+
 def url_beside(url: str, name: str) -> str | None:
-    """The URL that a relative name leads to from an object. None if it would leave the bucket or the host."""
+    """Return the URL of a name that is relative to an object, or None if it would leave the bucket or the host."""
     scheme, _, rest = url.partition("://")
     bucket, *levels = rest.split("/")
     levels = levels[:-1]
@@ -40,7 +51,7 @@ def url_beside(url: str, name: str) -> str | None:
 
 
 class Search:
-    """Collects sources, each once, in the order in which they are asked for."""
+    """Collects source files in the order in which they are asked for. A file that is named twice is taken once."""
 
     def __init__(self, out: str | None, start: str | None, any_file: bool = False) -> None:
         """Nothing inside `out` is a source. Relative paths begin at `start`, or at the working directory."""
@@ -58,7 +69,7 @@ class Search:
         self._real_folders: dict[str, str] = {}
 
     def add(self, argument: str) -> None:
-        """Add what an argument names. Refuses one that names no HDF5 file."""
+        """Add the files that an argument names, and refuse an argument that names none."""
         location = located(argument, self._start)
         shown = location if storage.is_url(location) else argument
         before = self._matches
@@ -75,7 +86,7 @@ class Search:
             raise Refused(f"{shown}: no {kind} was found there. Check the path, and that the data has arrived.")
 
     def add_matches(self, pattern: str) -> None:
-        """Add what a glob matches, which may be nothing."""
+        """Add the files that a glob matches, which may be none."""
         if storage.is_url(pattern):
             pattern = storage.location_of(pattern)
         if storage.is_url(pattern):
@@ -121,7 +132,7 @@ class Search:
             self.ignored += 1
 
     def _folders_on_the_way(self, pattern: str) -> list[str]:
-        """A match may appear in any folder that the first levels of a glob match."""
+        """Return the folders in which a new match of a glob could appear: all that its first levels match."""
         folders = []
         level = os.path.dirname(pattern)
         while True:
@@ -138,7 +149,10 @@ class Search:
         return [path]
 
     def _walk(self, folder: str, above: tuple[str, ...]) -> Iterator[str]:
-        """`above` has the real paths of the folders that lead here, so that a circle of links ends."""
+        """Yield the files below a folder.
+
+        `above` has the real paths of the folders that lead here, to end a circle of links.
+        """
         real = self._real(folder)
         if real in above or self._is_output(folder):
             return
@@ -160,12 +174,15 @@ class Search:
                 yield member.path
 
     def _watch_if_dangling(self, path: str) -> None:
-        """When the target of a link arrives, the folder that holds the link does not change. Another one does."""
+        """Watch the folder in which the target of a dangling link would appear.
+
+        The link's own folder would not change.
+        """
         if not os.path.exists(path):
             self.folders.append(paths.nearest_folder(path))
 
     def _real(self, path: str) -> str:
-        """Resolves each folder once, however many files it has."""
+        """Return a path with its symbolic links resolved. Each folder is resolved once, however many files it has."""
         if os.path.islink(path):
             return os.path.realpath(path)
         folder, name = os.path.split(path)
@@ -174,7 +191,7 @@ class Search:
         return os.path.join(self._real_folders[folder], name)
 
     def _is_output(self, folder: str) -> bool:
-        """Whether a folder is, or lies in, the output of this conversion or of another."""
+        """Return whether a folder is, or lies in, the output of this conversion or of another."""
         if folder not in self._outputs:
             parent = os.path.dirname(folder)
             self._outputs[folder] = self._is_top_of_output(folder) or (parent != folder and self._is_output(parent))
@@ -201,7 +218,7 @@ class Search:
             self._add_objects(url)
 
     def _add_objects(self, url: str) -> None:
-        """Add the objects below a prefix, or at and below the matches of a glob, from one listing."""
+        """Add the objects below a prefix, or those at and below the matches of a glob. This takes one listing."""
         prefix, pattern = _split_at_wildcard(url)
         listed = storage.of(prefix).files_below(prefix)
         outputs = _outputs_among(prefix, list(listed))
@@ -233,19 +250,19 @@ def _inside_output(argument: str) -> Refused:
 
 
 def _neighbour(path: str) -> str:
-    """Help with a mistyped name."""
+    """Return a sentence that suggests a similar name in the same folder, or an empty string."""
     folder, name = os.path.split(path)
     names = [entry.name for entry in storage.of(folder).children(folder)]
     return nearest(name, names) if names else ""
 
 
 def _is_finder_data(name: str) -> bool:
-    """macOS leaves `._NAME` beside each file that it copies."""
+    """Return whether this is one of the `._NAME` files that macOS leaves beside each file that it copies."""
     return name.startswith("._")
 
 
 def _split_at_wildcard(url: str) -> tuple[str, list[str]]:
-    """The prefix to list, and the levels of the glob below it."""
+    """Split a URL into the prefix to list, and the levels of the glob below it."""
     scheme, _, rest = url.partition("://")
     bucket, *levels = rest.split("/")
     plain = next((number for number, level in enumerate(levels) if glob.has_magic(level)), len(levels))
@@ -253,13 +270,13 @@ def _split_at_wildcard(url: str) -> tuple[str, list[str]]:
 
 
 def _outputs_among(prefix: str, names: list[str]) -> tuple[str, ...]:
-    """The folders, each with a slash, that hold the working folder of a conversion."""
+    """Return the outputs of h5convert that a listing contains, each as a prefix that ends in a slash."""
     marker = f"/{WORK}/"
     return tuple({f"{prefix}/{name}".rpartition(marker)[0] + "/" for name in names if marker in f"/{name}"})
 
 
 def _is_hidden(levels: list[str], pattern: list[str]) -> bool:
-    """As in a shell, a name that starts with a dot is matched only by a pattern that starts with one."""
+    """Return whether a name is hidden. As in a shell, a name that starts with a dot needs a pattern that does."""
     asked = [globs.matcher(level) for level in pattern if level.startswith(".")]
     return any(level.startswith(".") and not any(matches(level) for matches in asked) for level in levels)
 
@@ -271,3 +288,85 @@ def _sources_among(objects: dict[str, Stamp]) -> list[str]:
     )
     others = {location for location, verdict in zip(unknown, verdicts, strict=True) if not verdict}
     return [location for location in objects if location not in others]
+
+
+def existing_file(name: str, source: str, start: str | None) -> str | None:
+    """Return the location of the file with exactly this name, in the working directory or else beside a source."""
+    location = located(name, start)
+    if not storage.stamp(location):
+        location = _beside(source, name)
+    return location if storage.stamp(location) else None
+
+
+def _beside(source: str, name: str) -> str:
+    """Return the location of a name that is relative to the folder of a source."""
+    if storage.is_url(source) and not storage.is_url(name) and not os.path.isabs(name):
+        url = url_beside(source, name)
+        if url is None:
+            raise Refused(f"-f {name}::PATH: there is no such file, and from {source} that name leaves the bucket.")
+        return url
+    return located(name, os.path.dirname(source))
+
+
+def matches_of(pattern: str, source: str, out: str | None, start: str | None) -> Search:
+    """Search for the matches of a glob in the working directory or, if there are none, beside a source."""
+    search = Search(out, start)
+    search.add_matches(pattern)
+    if search.files or storage.is_url(pattern) or storage.is_web(source):
+        return search
+    if storage.is_url(source):
+        search.add_matches(_beside(source, pattern))
+        return search
+    search = Search(out, os.path.dirname(source))
+    search.add_matches(pattern)
+    return search
+
+
+class Lookup(NamedTuple):
+    """The result of a search for a file that another file names, as an external link does."""
+
+    name: str
+    found: str | None
+    tried: dict[str, Stamp | None]  # in order, up to the one found; a file that appears at any of them matters
+
+    @property
+    def found_namesake(self) -> bool:
+        """Whether an absolute name was not found, and a file of the same name in another folder was taken in
+        its place.
+        """
+        if self.found is None or not os.path.isabs(self.name):
+            return False
+        return len(self.tried) > 1 or storage.is_url(self.found)
+
+
+def look_for(name: str, origin: str, prefixes: list[str]) -> Lookup:
+    """Search for a file that the file `origin` names, in the places where HDF5 would.
+
+    `prefixes` are folders to try first.
+    """
+    tried = {}
+    for place in _places(name, origin, prefixes):
+        tried[place] = storage.stamp(place)
+        if tried[place] and (storage.is_url(place) or os.path.isfile(place)):
+            return Lookup(name, place, tried)
+    return Lookup(name, None, tried)
+
+
+def prefixes_in(variable: str) -> list[str]:
+    """Return the folders that an environment variable lists."""
+    return [folder for folder in os.environ.get(variable, "").split(os.pathsep) if folder]
+
+
+def _places(name: str, origin: str, prefixes: list[str]) -> Iterator[str]:
+    relative = os.path.basename(name) if os.path.isabs(name) else name
+    if storage.is_url(origin):  # an object never leads to a file on this machine
+        url = url_beside(origin, relative)
+        if url:
+            yield url
+        return
+    if os.path.isabs(name):
+        yield paths.absolute(name)
+    for folder in (*prefixes, os.path.dirname(origin), os.getcwd()):
+        yield paths.absolute(os.path.join(folder, relative))
+    if os.path.islink(origin):
+        yield paths.absolute(relative, os.path.dirname(os.path.realpath(origin)))
