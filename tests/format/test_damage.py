@@ -48,7 +48,9 @@ def test_a_damaged_shard_is_named(out, shard, state):
     opened = ShardDataset(out)
     DAMAGE[state](shard)
     message = f"{re.escape(str(shard))}.*{state}"
-    _, _, error, _ = outcomes(iter(DataLoader(opened, batch_size=10, num_workers=1, timeout=100)))
+    _, _, error, _ = outcomes(
+        iter(DataLoader(opened, batch_size=10, num_workers=1, timeout=100, multiprocessing_context="fork"))
+    )
     assert re.search(message, error)
     for read in (lambda: ShardDataset(out), lambda: opened[25], lambda: opened.column("x")):
         with pytest.raises(H5ConvertError, match=message):
@@ -129,7 +131,9 @@ def test_an_update_never_mixes_old_and_new(out, shard):
 
 
 def test_an_update_under_a_worker_reaches_the_loop_as_an_error(out, shard):
-    batches = iter(DataLoader(ShardDataset(out), batch_size=2, num_workers=1, timeout=100))
+    batches = iter(
+        DataLoader(ShardDataset(out), batch_size=2, num_workers=1, timeout=100, multiprocessing_context="fork")
+    )
     next(batches)
     build(out, -X)
     rest = list(outcomes(batches))
@@ -158,7 +162,8 @@ from h5convert import ShardDataset, ShardLoader
 for name in ("out", "out.zarr"):
     ds = ShardDataset(name)
     assert len(ds.column("x")) == 300
-    for loader in (DataLoader(ds, batch_size=100, shuffle=True, num_workers=2, timeout=100), ShardLoader(ds, 100)):
+    stock = DataLoader(ds, batch_size=100, shuffle=True, num_workers=2, timeout=100, multiprocessing_context="fork")
+    for loader in (stock, ShardLoader(ds, 100)):
         assert sorted(row for batch in loader for row in batch["x"][:, 0].tolist()) == list(range(300))
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, preexec_fn=few_descriptors, check=True, timeout=200)
@@ -174,7 +179,7 @@ from torch.utils.data import DataLoader
 from h5convert import ShardDataset, ShardLoader, pad_collate
 for name, transform, collate in [("out", None, None), ("out.zarr", None, pad_collate), ("out", dict, None)]:
     ds = ShardDataset(name, transform=transform)
-    batches = iter(DataLoader(ds, batch_size=4, num_workers=1, collate_fn=collate, timeout=60))
+    batches = iter(DataLoader(ds, 4, num_workers=1, collate_fn=collate, timeout=60, multiprocessing_context="fork"))
     with pytest.raises(RuntimeError, match="No space left|File too large"):
         next(batches)
     assert list(batches) == []

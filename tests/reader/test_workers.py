@@ -23,7 +23,14 @@ from support import write
 from h5convert import H5ConvertError, ShardDataset, ShardLoader, Windows, convert, pad_collate
 
 N = 60
-BACK_ENDS = [{"threads": 0}, {"threads": 2}, {"workers": 2}]
+
+
+def forked(workers):
+    """Workers that inherit closures, patches and limits, and that start quickly."""
+    return {"workers": workers, "multiprocessing_context": "fork"}
+
+
+BACK_ENDS = [{"threads": 0}, {"threads": 2}, forked(2)]
 in_every_back_end = pytest.mark.parametrize("back_end", BACK_ENDS, ids=str)
 
 
@@ -78,7 +85,7 @@ def two_epochs(loader):
 
 def test_workers_give_the_batches_that_threads_give_and_kept_ones_stay_right(shards, tuning):
     in_threads = loaders(shards, threads=2)
-    in_workers = loaders(shards, workers=2)
+    in_workers = loaders(shards, **forked(2))
     for threads, workers in zip(in_threads, in_workers, strict=True):
         assert plain(two_epochs(workers)) == plain(two_epochs(threads))
 
@@ -120,7 +127,7 @@ def test_tensors_from_a_transform_or_a_collate_fn(shards):
         return {"x": x.flip(0), "half": x.bfloat16(), "y": int(sample["y"])}
 
     for collate_fn in (None, torch.utils.data.default_collate):
-        for batch in list(ShardLoader(ShardDataset(shards, transform=tensors), 16, workers=1, collate_fn=collate_fn)):
+        for batch in list(ShardLoader(ShardDataset(shards, transform=tensors), 16, collate_fn=collate_fn, **forked(1))):
             assert (batch["x"].dtype, batch["half"].dtype) == (torch.float32, torch.bfloat16)
             assert (batch["x"] == batch["y"][:, None]).all()
             assert (batch["half"] == batch["x"]).all()
@@ -128,7 +135,7 @@ def test_tensors_from_a_transform_or_a_collate_fn(shards):
 
 def test_workers_last_and_recycle_their_buffers_even_if_labels_are_kept(shards):
     ds = ShardDataset(shards, transform=lambda sample: sample | {"pid": os.getpid()})
-    loader = ShardLoader(ds, 4, workers=2, output="numpy")
+    loader = ShardLoader(ds, 4, output="numpy", **forked(2))
     kept = [(batch["pid"], batch["x"].ctypes.data) for _ in range(4) for batch in loader]
     pids = set(np.concatenate([pids for pids, _ in kept]).tolist())
     assert len(pids - {os.getpid()}) == 2
@@ -143,7 +150,7 @@ def test_workers_last_and_recycle_their_buffers_even_if_labels_are_kept(shards):
 
 def test_a_new_transform_reaches_the_workers(shards):
     ds = ShardDataset(shards, fields=["y"])
-    loader = ShardLoader(ds, N, shuffle=False, workers=1)
+    loader = ShardLoader(ds, N, shuffle=False, **forked(1))
     assert next(iter(loader))["y"][-1] == N - 1
     ds.transform = lambda sample: {"y": -sample["y"]}
     assert next(iter(loader))["y"][-1] == 1 - N
@@ -153,7 +160,7 @@ def test_abandoned_passes_and_two_at_once(shards, tuning):
     ds = ShardDataset(shards, transform=augment)
     in_this_thread = ShardLoader(ds, 4, threads=0)
     epochs = [plain(list(in_this_thread)) for _ in range(5)]
-    loader = ShardLoader(ds, 4, workers=2)
+    loader = ShardLoader(ds, 4, **forked(2))
     for epoch, steps in enumerate((1, 3, 2)):
         assert plain(list(itertools.islice(loader, steps))) == epochs[epoch][:steps]
     assert plain(list(zip(loader, loader, strict=True))) == list(map(list, zip(*epochs[3:], strict=True)))
@@ -166,10 +173,10 @@ def test_the_global_generators_are_seeded_for_each_batch(shards):
     def draws(loader):
         return np.concatenate([batch["draws"] for batch in loader]).ravel().tolist()
 
-    one, three = ShardLoader(ds, 4, workers=1), ShardLoader(ds, 4, workers=3)
+    one, three = ShardLoader(ds, 4, **forked(1)), ShardLoader(ds, 4, **forked(3))
     first = draws(one)
     assert draws(three) == first
-    other_rank = ShardLoader(ds, 4, workers=1, seed=1, rank=1, world_size=2)
+    other_rank = ShardLoader(ds, 4, seed=1, rank=1, world_size=2, **forked(1))
     everything = first + draws(one) + draws(other_rank)
     assert len(set(everything)) == len(everything)
 
@@ -206,7 +213,7 @@ def test_an_exception_reaches_the_loop_in_its_turn_with_its_traceback(shards, er
             raise error
         return sample
 
-    loader = ShardLoader(ShardDataset(shards, "y", the_transform_that_fails), 10, shuffle=False, workers=2)
+    loader = ShardLoader(ShardDataset(shards, "y", the_transform_that_fails), 10, shuffle=False, **forked(2))
     for _ in range(2):
         with pytest.raises(arrives, match="lost") as caught:
             list(loader)
@@ -236,7 +243,7 @@ def test_a_dead_worker_is_an_error_and_the_next_pass_has_new_ones(shards, tmp_pa
             end()
         return sample
 
-    loader = ShardLoader(ShardDataset(shards, "y", dies_once), 5, shuffle=False, workers=2)
+    loader = ShardLoader(ShardDataset(shards, "y", dies_once), 5, shuffle=False, **forked(2))
     with pytest.raises(H5ConvertError, match=message):
         list(loader)
     assert [y for batch in loader for y in batch["y"].tolist()] == list(range(N))
@@ -262,7 +269,7 @@ def test_a_forked_child_cannot_go_on_with_a_pass_but_can_begin_one(shards, back_
 
 
 def test_a_loader_with_running_workers_can_be_pickled(shards):
-    loader = ShardLoader(ShardDataset(shards), 8, workers=1)
+    loader = ShardLoader(ShardDataset(shards), 8, **forked(1))
     list(loader)
     assert plain(list(pickle.loads(pickle.dumps(loader)))) == plain(list(loader))
 
@@ -270,7 +277,7 @@ def test_a_loader_with_running_workers_can_be_pickled(shards):
 def test_shared_memory_without_memfd(shards, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     ds = ShardDataset(shards)
-    assert plain(list(ShardLoader(ds, 8, workers=1))) == plain(list(ShardLoader(ds, 8)))
+    assert plain(list(ShardLoader(ds, 8, **forked(1)))) == plain(list(ShardLoader(ds, 8)))
 
 
 def test_a_lambda_under_spawn_is_refused_with_the_remedy(shards):
