@@ -9,6 +9,7 @@ epoch starts with an empty cache on disk, in the order "stream", and includes op
 
 import contextlib
 import functools
+import json
 import os
 import sys
 import time
@@ -91,7 +92,7 @@ def from_a_bucket(setup: Setup, name: str, source: Path, *options: str) -> Itera
                 trials["all"] = functools.partial(straight, 1)
             with mock.patch.dict(os.environ, buckets.variables(endpoint), TMPDIR=str(setup.scratch)):
                 times = in_turns(trials, setup.repeat)
-            agree(ShardDataset(ours).store.manifest.id, ShardDataset(theirs).store.manifest.id, "the download")
+            agree(*(json.loads((out / "manifest.json").read_text())["id"] for out in (ours, theirs)), "the download")
             what = f"converting {name}{distance}"
             yield faster(f"{what}, against download and convert", times["half"], times["download"], 0.95)
         yield faster("the same, when they fit the spool", times["all"], times["download"])

@@ -1,6 +1,7 @@
 """`h5convert bench` measures every loader, and ends with a line that runs. No test depends on a speed."""
 
 import json
+import os
 import shutil
 import time
 
@@ -84,12 +85,12 @@ def test_the_baseline_reads_the_same_samples(tmp_path):
     assert [set(baseline[row]["x"].flat) for row in range(len(baseline))] == list(map(set, ds.column("x")))
 
 
-def test_it_says_so_when_conversion_did_not_help(shards, monkeypatch):
+def test_it_says_so_when_conversion_did_not_help(shards, monkeypatch, limits):
     monkeypatch.setattr(H5Dataset, "__getitem__", lambda self, index: {"y": np.int64(index)})
-    clock, gather = time.perf_counter, ShardDataset.gather
-    gathered = []
-    monkeypatch.setattr(ShardDataset, "gather", lambda *arguments: gathered.append(1) or gather(*arguments))
-    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000 * len(gathered))
+    limits(maps=0)
+    clock, preadv, reads = time.perf_counter, os.preadv, []
+    monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(1) or preadv(*arguments))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000 * len(reads))  # each read of a shard is slow
     assert "did not help" in run(shards, "--workers", "0", "--batch-size", "40").stdout
 
 

@@ -1,6 +1,7 @@
 """A linked field gives what h5py reads, and what a copy gives."""
 
 import io
+import os
 import pickle
 import subprocess
 import sys
@@ -15,7 +16,6 @@ from support import cli_json, invoke, write
 from torch.utils.data import DataLoader
 
 from h5convert import H5ConvertError, Patches, ShardDataset, ShardLoader, Windows, convert, pad_collate
-from h5convert.format import filters
 
 equal = np.testing.assert_array_equal
 
@@ -249,13 +249,19 @@ def test_padded_rows_are_linked_as_images(tmp_path, stored):
     assert cli_json("verify", out, "--source")["ok"]
 
 
-def test_a_patch_decodes_only_the_chunks_that_it_touches(tmp_path, monkeypatch):
+def test_a_patch_reads_only_the_chunks_that_it_touches(tmp_path, monkeypatch, limits):
     values = np.arange(2 * 32**3, dtype="i4").reshape(2, 32, 32, 32)
     convert(write(tmp_path / "a.h5", {"x": values}, chunks=(1, 8, 8, 8), compression=1), tmp_path / "out", link=True)
-    calls, decode = [], filters.decode
-    monkeypatch.setattr(filters, "decode", lambda *given: calls.append(1) or decode(*given))
-    equal(Patches(ShardDataset(tmp_path / "out"), (8, 8, 9))[0]["x"], values[0, :8, :8, :9])
-    assert len(calls) == 2
+    limits(maps=0, gap_bytes=0)
+    patches = Patches(ShardDataset(tmp_path / "out"), (8, 8, 9))
+    patches[-1]  # reads the tables
+    sizes, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: sizes.append(preadv(*given)) or sizes[-1])
+    equal(patches[0]["x"], values[0, :8, :8, :9])
+    read = sum(sizes)
+    with h5py.File(tmp_path / "a.h5") as file:
+        touched = sum(file["x"].id.get_chunk_info_by_coord((0, 0, 0, start)).size for start in (0, 8))
+    assert touched <= read <= touched + 64  # with their rows in the table of chunks
 
 
 def test_a_damaged_chunk_is_named(tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from h5convert import H5ConvertError, ShardDataset, Windows, convert
+from h5convert import H5ConvertError, ShardDataset, ShardLoader, Windows, convert, pad_collate
 
 ROWS = 6
 MUTATIONS = 28  # of each part
@@ -39,7 +39,8 @@ def write_source(path, rng):
 def read_everything(out):
     ds = ShardDataset(out)
     rows = np.arange(len(ds))
-    padded = ShardDataset(out, ["tokens", "images"]).gather_padded(rows, len(rows), 0, np.empty)[0]
+    ragged = ShardDataset(out, ["tokens", "images"])
+    padded = ShardLoader(ragged, len(rows), shuffle=False, threads=0, collate_fn=pad_collate, output="numpy")
     return [
         ds.take(rows[::-1]),
         ShardDataset(out, ["_segment", "_row"]).take(rows),

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -23,10 +24,6 @@ from h5convert import (
     convert,
     pad_collate,
 )
-from h5convert.commands.verify import verify
-from h5convert.events import Listener
-from h5convert.execute.pools import LocalWorkers
-from h5convert.format.codecs import blosc
 
 pytestmark = pytest.mark.filterwarnings("ignore:the indexes of the Zarr shards")
 
@@ -37,7 +34,7 @@ def out(tmp_path):
 
 
 def problems(out):
-    return verify(str(out), True, LocalWorkers(1), 1 << 30, Listener()).problems
+    return cli_json("verify", out, "--source", "--jobs", 1)["problems"]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -101,15 +98,19 @@ def test_other_libraries_read_dense_tiles(out, volumes):
     assert convert(out=out).up_to_date
 
 
-def test_only_the_tiles_that_a_box_touches_are_decoded(out, volumes, monkeypatch):
-    decoded = []
-    decode = blosc.decode_frames
-    monkeypatch.setattr(blosc, "decode_frames", lambda frames, outs: decoded.extend(frames) or decode(frames, outs))
-    dataset = ShardDataset(out, "x")
+def test_only_the_tiles_that_a_box_touches_are_read(tmp_path, out, monkeypatch, limits):
+    volumes = np.random.default_rng(0).integers(1000, size=(5, 2, 20, 30, 17), dtype="i2")
+    convert(write(tmp_path / "a.h5", {"x": volumes}), out, chunk_shape="x=8,8,8", codec="none")
+    tile_bytes = volumes[0, :, :8, :8, :8].nbytes
+    limits(maps=0, gap_bytes=0)
+    dataset = ShardDataset(out)
+    Patches(dataset, (1, 1, 1))[-1]  # reads the shard's index
+    sizes, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: sizes.append(preadv(*given)) or sizes[-1])
     np.testing.assert_array_equal(Patches(dataset, (8, 8, 8))[1]["x"], volumes[0, :, :8, :8, 1:9])
-    assert len(decoded) == 2
+    assert sum(sizes) // tile_bytes == 2
     np.testing.assert_array_equal(Patches(Windows(dataset, 3), (8, 8, 8))[0]["x"], volumes[:3, :, :8, :8, :8])
-    assert len(decoded) == 5
+    assert sum(sizes) // tile_bytes == 4  # the tile of the first row was kept
 
 
 def test_verify_finds_a_changed_voxel(tmp_path, out, volumes):

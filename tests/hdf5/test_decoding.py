@@ -115,7 +115,7 @@ def test_each_file_is_decoded_by_its_own_attributes(tmp_path):
     ds = ShardDataset(tmp_path / "out")
     assert ds.column("t").tolist() == [261, 262, 296, 297]
     assert ds.column("time")[2] == np.datetime64("2020-01-02")
-    assert ds.store.manifest.fields["t"].attrs == {"units": "K"}
+    assert ds.field_attrs["t"] == {"units": "K"}
     assert report.warnings == []
 
 
@@ -163,7 +163,7 @@ def test_the_bookkeeping_of_dimension_scales_goes_without_a_word(tmp_path):
     report = convert(source, tmp_path / "out", root="/", jobs=1)
 
     assert (report.warnings, report.skipped) == ([], [])
-    assert [field.attrs for field in ShardDataset(tmp_path / "out").store.manifest.fields.values()] == [{}, {}]
+    assert list(ShardDataset(tmp_path / "out").field_attrs.values()) == [{}, {}]
 
 
 def test_only_unusual_times_need_the_extra(tmp_path, monkeypatch):

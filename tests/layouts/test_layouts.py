@@ -1,19 +1,23 @@
 """The layouts that people train on, from the command line to the batches of a DataLoader with workers."""
 
+import os
 import shlex
+import sys
 import zlib
+from collections import Counter
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 import torch
-from h5convert.reader.store.fields import Fields
 from support import invoke, write
 from torch.utils.data import DataLoader, random_split
 
 from h5convert import ShardDataset, ShardSampler, Windows, pad_collate
 
 equal = np.testing.assert_array_equal
+UNCOMPRESSED = {"": "", ".zarr": " --codec none"}  # so that the bytes read tell the rows read
 
 
 @pytest.fixture
@@ -29,15 +33,20 @@ def run(out, monkeypatch):
 
 
 @pytest.fixture
-def rows_read(monkeypatch):
-    """The rows that this process takes from each column."""
-    counts, take = {}, Fields._take
+def bytes_read(out, monkeypatch, limits):
+    """The bytes that this process reads from the shards of each field. No file is mapped."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    limits(maps=0, gap_bytes=0)
+    counts, preadv = Counter(), os.preadv
 
-    def counting(self, column, rows, *rest):
-        counts[column.folder] = counts.get(column.folder, 0) + len(rows)
-        return take(self, column, rows, *rest)
+    def counting(descriptor, buffers, offset):
+        path, size = Path(os.readlink(f"/proc/self/fd/{descriptor}")), preadv(descriptor, buffers, offset)
+        if path.is_relative_to(out) and path.relative_to(out).parts[0] != "_segments":
+            counts[path.relative_to(out).as_posix().partition("/c/")[0].partition("/0000")[0]] += size
+        return size
 
-    monkeypatch.setattr(Fields, "_take", counting)
+    monkeypatch.setattr(os, "preadv", counting)
     return counts
 
 
@@ -97,15 +106,15 @@ def test_flat_rows_with_episode_offsets(run):
     equal(got["_mask"]["states"][42], np.arange(33) < 3)
 
 
-def test_two_of_many_channels(run, rows_read):
+def test_two_of_many_channels(run, out, bytes_read):
     channels = {f"Chn{k}": noise(10, 32, seed=k) for k in range(1, 13)}
     write("radar.h5", {"Image": noise(10, 4, 4), **channels})
-    ds = run("convert radar.h5", fields=["Image", "Chn3"])
+    ds = run("convert radar.h5" + UNCOMPRESSED[out.suffix], fields=["Image", "Chn3"])
     got = epoch(ds)
     assert list(got) == ["Image", "Chn3"]
     equal(got["Chn3"], channels["Chn3"])
     ds.take([1, 2])
-    assert rows_read == {"Image": 2, "Chn3": 2}
+    assert bytes_read == {"Image": got["Image"][1:3].nbytes, "Chn3": got["Chn3"][1:3].nbytes}
 
 
 def test_splits_and_a_table_of_pixels(run, out):
@@ -160,18 +169,18 @@ def test_robomimic(run):
     assert (len(one), len(other), one | other) == (8, 3, set(range(11)))
 
 
-def test_aloha_reads_one_frame_for_a_hundred_actions(run, rows_read):
+def test_aloha_reads_one_frame_for_a_hundred_actions(run, out, bytes_read):
     cameras = [f"observations/images/{name}" for name in ("cam_high", "cam_low", "cam_left_wrist", "cam_right_wrist")]
     frames, actions = noise(2, 102, 4, 4, 3, dtype="u1"), noise(2, 102, 14)
     for n in range(2):
         write(f"episodes/episode_{n}.hdf5", {"action": actions[n], **dict.fromkeys(cameras, frames[n])})
-    windows = Windows(run("convert episodes/"), {cameras[0]: [0], "action": range(100)})
+    windows = Windows(run("convert episodes/" + UNCOMPRESSED[out.suffix]), {cameras[0]: [0], "action": range(100)})
     got = epoch(windows)
     equal(got[cameras[0]], frames[:, :3].reshape(6, 1, 4, 4, 3))
     equal(got["action"][4], actions[1, 1:101])
-    rows_read.clear()
+    bytes_read.clear()
     windows[4]
-    assert rows_read == {cameras[0]: 1, "action": 100}
+    assert bytes_read == {cameras[0]: frames[0, 0].nbytes, "action": actions[0, :100].nbytes}
 
 
 def test_d4rl(run):

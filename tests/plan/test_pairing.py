@@ -81,7 +81,7 @@ def test_a_glob_pairs_files_in_order_and_each_keeps_its_attributes(tmp_path):
 
     ds = ShardDataset(tmp_path / "out")
     assert ds.column("z").tolist() == [100, 100, 200, 200, 1000, 1000]
-    assert [field.attrs["long_name"] for field in ds.store.manifest.fields.values()] == ["t", "z"]
+    assert [attrs["long_name"] for attrs in ds.field_attrs.values()] == ["t", "z"]
     write(tmp_path / "z" / "2.nc", {"v": [1.0]})
     with pytest.raises(H5ConvertError, match=r"t/2\.nc: /v has 2 rows, but .*z/2\.nc: /v has 1"):
         convert(tmp_path / "t", tmp_path / "out", **options)

@@ -11,13 +11,12 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from observing import calls_made
 from support import write
 from torch.utils.data import DataLoader, StackDataset, Subset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
-from h5convert.reader.datasets import base
-from h5convert.reader.stacking import stack
+from h5convert import H5ConvertError, ShardDataset, ShardLoader, Windows, convert, pad_collate
 
 Y = np.arange(8)
 TOKENS = [list(range(1, size + 1)) for size in (2, 2, 1, 3, 0, 0, 4, 2)]  # some pairs are equally long
@@ -33,6 +32,12 @@ def shards(tmp_path_factory):
 
 def whole(dataset, **options):
     return next(iter(DataLoader(dataset, batch_size=len(dataset), **options)))
+
+
+def loaded(dataset, **options):
+    """All samples as one batch of a ShardLoader."""
+    (batch,) = ShardLoader(dataset, len(dataset), shuffle=False, output="numpy", **options)
+    return batch
 
 
 class Negating:
@@ -84,7 +89,7 @@ def test_a_wrapper_is_not_bypassed_however_it_forwards(shards, wrapper):
     assert whole(Subset(wrapper(ds), [3, 1]))["y"].tolist() == [-3, -1]
     assert whole(wrapper(Subset(ds, [3, 1])))["y"].tolist() == [-3, -1]
     assert whole(StackDataset(wrapper(ds)))[0]["y"].tolist() == list(-Y)
-    assert [each["y"] for each in base.fetch(Subset(wrapper(ds), [3, 1]), np.array([1, 0]))] == [-1, -3]
+    assert loaded(Subset(wrapper(ds), [3, 1]))["y"].tolist() == [-3, -1]
 
 
 def test_a_subclass_of_subset_is_not_bypassed(shards):
@@ -122,10 +127,13 @@ def test_a_collate_fn_gets_a_real_list(shards, view):
 
 @pytest.mark.parametrize("loader", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("collate", [None, pad_collate, functools.partial(pad_collate, value=9)])
-def test_known_collation_makes_no_samples(shards, monkeypatch, loader, collate):
-    monkeypatch.delattr("h5convert.reader.datasets.base.samples_of")
-    ds = Subset(Subset(ShardDataset(shards), range(1, 8)), [2, 0])
-    assert next(iter(loader(ds, batch_size=2, collate_fn=collate)))["y"].tolist() == [3, 1]
+def test_known_collation_makes_no_samples(shards, loader, collate):
+    ds = Subset(Subset(ShardDataset(shards, ["x", "y"]), range(1, 8)), [2, 0] * 500)
+    batches = iter(loader(ds, batch_size=500, collate_fn=collate))
+    assert next(batches)["y"].tolist() == [3, 1] * 250
+    assert calls_made(lambda: next(batches)) < 500
+    ragged = Subset(Subset(ShardDataset(shards), range(1, 8)), [2, 0])
+    assert next(iter(loader(ragged, batch_size=2, collate_fn=collate)))["y"].tolist() == [3, 1]
 
 
 def test_a_stop_iteration_in_a_transform_does_not_end_the_epoch(shards):
@@ -223,13 +231,13 @@ def test_stacking_in_numpy_agrees_with_torch():
         {"a": (n, n / 2, n > 0), "b": {"c": torch.full((2,), n)}, "d": [np.int8(n), np.ones(2)], "e": str(n)}
         for n in range(3)
     ]
-    ours, theirs = stack(samples), default_collate(samples)
+    ours, theirs = loaded(samples), default_collate(samples)
     assert ours.pop("e") == theirs.pop("e")
     arrays = [*ours["a"], ours["b"]["c"], *ours["d"]]
     for array, tensor in zip(arrays, [*theirs["a"], theirs["b"]["c"], *theirs["d"]], strict=True):
         np.testing.assert_array_equal(array, tensor.numpy(), strict=True)
     with pytest.raises(H5ConvertError, match="same entries"):
-        stack([{"a": 1}, {"b": 1}])
+        loaded([{"a": 1}, {"b": 1}])
 
 
 def draw(sample, rng):
@@ -261,16 +269,17 @@ def test_each_sample_has_its_own_generator_through_windows_sums_and_wrappers(sha
         def __getitem__(self, index):
             return self.inner[index]
 
-    def draws(dataset, at):
-        samples = base.fetch(dataset, np.array(at), np.random.default_rng)
-        return [np.ravel(sample["draw"]).tolist() for sample in samples]
+    def draws(dataset):
+        return [np.ravel(sample["draw"]).tolist() for sample in loaded(dataset, collate_fn=list)]
 
+    thrice = ShardDataset(shards, transform=lambda sample, rng: {"draw": rng.random(3)})
+    expected = draws(Subset(thrice, [0, 1, 2]))
+    assert len(set(np.ravel(expected))) == 9
     ds = ShardDataset(shards, transform=draw)
-    expected = [np.random.default_rng(seed).random(3).tolist() for seed in range(3)]
     for dataset in (ds, Subset(ds, range(8)), Plain(ds), ds.select(rows=[0, 1]) + ds):
-        assert draws(dataset, [5, 0, 5]) == [each[:1] for each in expected]
+        assert draws(Subset(dataset, [5, 0, 5])) == [each[:1] for each in expected]
     windows = Windows(ds, 2, transform=lambda window, rng: {"draw": [*window["draw"], rng.random()]})
-    assert draws(windows, [3, 4, 3]) == expected
+    assert draws(Subset(windows, [3, 4, 3])) == expected
 
 
 def test_padding_and_rng_need_no_torch(shards):

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
+from observing import assert_goes_by_segment, identity
 from support import write
 
 from h5convert import Balanced, H5ConvertError, H5ConvertWarning, ShardDataset, ShardLoader, Windows, convert
@@ -55,8 +56,7 @@ def test_windows_are_those_of_a_plain_loop(tmp_path, seed, tuning):
     assert batch["_index"].tolist() == [rows[at].tolist() for _, at, _ in expected]
     if pad:
         assert batch["_mask"]["t"].tolist() == [real.tolist() for _, _, real in expected]
-    lengths, segments = windows.segment_runs()
-    assert segments.repeat(lengths).tolist() == ds.column("_segment")[[each[0] for each in expected]].tolist()
+    assert_goes_by_segment(windows, ds.column("_segment")[[each[0] for each in expected]])
     for order in (True, "block", "segment", "stream"):
         seen = [row for each in ShardLoader(windows, 7, shuffle=order) for row in each["_index"].tolist()]
         assert sorted(seen) == sorted(batch["_index"].tolist())
@@ -120,7 +120,7 @@ def test_a_state_tells_other_anchors_and_gaps_apart(tmp_path):
     ds = dataset(tmp_path, [0, 1, 3, 4, 6])
     options = [{"anchors": [0, 1]}, {"anchors": [0, 2]}, {"spacing": {"t": 1}}, {"spacing": {"t": 2}}]
 
-    assert len({Windows(ds, 2, **each).identity() for each in options}) == 4
+    assert len({identity(Windows(ds, 2, **each)) for each in options}) == 4
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pickle
 import h5py
 import numpy as np
 import pytest
+from observing import assert_goes_by_segment, identity, order
 from support import write
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
@@ -60,8 +61,8 @@ def test_batches_are_the_samples_of_the_parts(pair, tuning, kind):
     assert [plain(sample) for sample in both] == expected
     assert both.column("_dataset").tolist() == [sample["_dataset"] for sample in expected]
     orders = [np.random.default_rng(0).integers(len(both), size=40).tolist(), [0], [-1, -2]]
-    for order, batch in zip(orders, DataLoader(both, batch_sampler=orders), strict=True):
-        assert plain(batch) == stacked([expected[at] for at in order])
+    for picked, batch in zip(orders, DataLoader(both, batch_sampler=orders), strict=True):
+        assert plain(batch) == stacked([expected[at] for at in picked])
 
 
 def test_narrow_types_are_widened_in_every_batch(pair):
@@ -80,9 +81,16 @@ def test_whole_fields_and_runs(pair):
     assert three.column("text") == [f"t{row}" for row in rows]
     assert three.lengths("runs").tolist() == [row % 3 for row in rows]
     assert three.compute_stats("x", axis=0)["mean"] == pytest.approx([np.mean(rows), -np.mean(rows)])
-    assert plain(three.segment_runs()) == [[9, 6, 1], [0, 1, 2]]
-    assert plain(three.stored_runs(lambda store: 8)) == [[8, 1, 6, 1], [0, 1, 2, 3]]
-    assert (a + b).identity() == pickle.loads(pickle.dumps(a + b)).identity() != (b + a).identity()
+    assert_goes_by_segment(three, three.column("_dataset"))
+    assert identity(a + b) == identity(pickle.loads(pickle.dumps(a + b))) != identity(b + a)
+
+
+def test_the_orders_by_segment_and_by_run_never_change(tmp_path):
+    a, b = (converted(tmp_path, str(rows), {"x": np.zeros((rows, 1 << 15), "u1")}) for rows in (17, 6))  # runs of 8
+    three = a + b + a.select(rows=[5])
+    by_segment = [18, 19, 22, 17, 21, 20, 12, 11, 10, 13, 14, 8, 9, 16, 7, 5, 3, 2, 0, 4, 1, 15, 6, 23]
+    by_run = [9, 21, 22, 8, 17, 11, 23, 12, 16, 20, 15, 13, 19, 14, 10, 18, 2, 3, 1, 6, 4, 7, 5, 0]
+    assert (order(three, "segment"), order(three, "stream")) == (by_segment, by_run)
 
 
 def test_tuples_and_unlabelled_samples_are_those_of_torch(pair):
@@ -113,8 +121,7 @@ def test_transformed_rows_are_never_cast_back_to_their_stored_type(pair):
     halved = Windows(ShardDataset(pair[0], "x", lambda row: {"x": row["x"] / 2}), 2)
     both = halved + halved
     assert plain(next(iter(DataLoader(both, batch_sampler=[[0, 8]])))["x"]) == [[[0, 0], [0.5, -0.5]]] * 2
-    with pytest.raises(H5ConvertError, match="change 'x'"):
-        both.take([0, 8])
+    np.testing.assert_array_equal(both.take([0, 8])["x"], np.array([[[0, 0], [1, -1]]] * 2, "i2"), strict=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*each patch decodes")

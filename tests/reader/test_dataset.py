@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from observing import watch_reads
 from support import write
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, default_collate, random_split
 
 from h5convert import H5ConvertError, ShardDataset, Windows, convert, pad_collate
-from h5convert.reader.store import Store
 
 equal = np.testing.assert_array_equal
 X = np.arange(60, dtype="f4").reshape(20, 3)
@@ -187,17 +187,18 @@ def test_every_dtype_of_torch_collates(tmp_path, out, workers, transform):
         equal(batch[name].numpy(), expected, strict=True)
 
 
-def test_a_batch_is_gathered_in_one_pass_also_through_subsets(shards, monkeypatch):
-    calls, gather = [], ShardDataset.gather
-    monkeypatch.setattr(
-        ShardDataset, "gather", lambda self, at, *rest: calls.append(len(at)) or gather(self, at, *rest)
-    )
-    ds = ShardDataset(shards)
+def test_a_batch_is_gathered_in_one_pass_also_through_subsets(tmp_path, monkeypatch, limits):
+    convert(write(tmp_path / "a.h5", {"y": Y}), tmp_path / "out")
+    reads = watch_reads(monkeypatch, limits)
+    limits(gap_bytes=Y.nbytes)
+    ds = ShardDataset(tmp_path / "out")
+    ds[0]  # opens the shard
     part, _ = random_split(ds, [8, 12])
-    equal(whole(ds)["y"], Y)
-    equal(whole(part)["y"], part.indices)
-    equal(whole(Subset(Subset(ds, torch.arange(5, 15)), np.array([3, 1])))["y"], [8, 6])
-    assert calls == [20, 8, 2]
+    nested = Subset(Subset(ds, torch.arange(5, 15)), np.array([3, 1]))
+    for dataset, expected in [(ds, Y), (part, part.indices), (nested, [8, 6])]:
+        reads.clear()
+        equal(whole(dataset)["y"], expected)
+        assert len(reads) == 1
 
 
 def sorts(samples):
@@ -263,7 +264,7 @@ class Wrapper:
 @pytest.mark.parametrize("make", [lambda path: ShardDataset(path, transform=add_one), Subclass, Wrapper])
 def test_a_change_in_place_applies_once_in_every_epoch(shards, make):
     ds = make(shards)
-    loader = DataLoader(ds, batch_size=8, num_workers=2, persistent_workers=True)
+    loader = DataLoader(ds, batch_size=8, num_workers=2, persistent_workers=True, multiprocessing_context="fork")
     for _ in range(2):
         equal(torch.cat([batch["x"] for batch in loader]), X + 1)
         equal(whole(Subset(ds, [3, 1]))["x"], X[[3, 1]] + 1)
@@ -288,7 +289,7 @@ def test_a_sparse_field_is_dense_everywhere(tmp_path, out, tuning):
     ds = ShardDataset(out)
     view = ds.select(rows=[7, 2, 3])
 
-    assert (ds.fields["X"], ds.sample_bytes(), ds.lengths("X").tolist()) == (("f4", (7,)), 28, [7] * 9)
+    assert (ds.fields["X"], ds.lengths("X").tolist()) == (("f4", (7,)), [7] * 9)
     equal(ds[4]["X"], dense[4], strict=True)
     equal(ds.column("X"), dense, strict=True)
     equal(whole(view)["X"], dense[[7, 2, 3]])
@@ -299,19 +300,12 @@ def test_a_sparse_field_is_dense_everywhere(tmp_path, out, tuning):
     assert view.compute_stats("X")["mean"] == pytest.approx(dense[[7, 2, 3]].mean(dtype="f8"))
 
 
-def test_prefetch_asks_for_the_stored_rows_of_views_windows_and_sums(shards, tmp_path, monkeypatch):
-    asked = []
-    monkeypatch.setattr(Store, "prefetch", lambda self, column, rows: asked.append((column.folder, rows.tolist())))
-    local = ShardDataset(shards, fields=["x", "y", "_row"])
+def test_a_pickled_view_reads_through_its_cache(shards, tmp_path):
     cached = ShardDataset(shards, fields=["x", "y", "_row"], cache=tmp_path / "cache", cache_size="64MB")
-    view = cached.select(rows=slice(12, None))
-    assert (local.streams, view.streams, (local + view).streams) == (False, True, True)
-
-    (local + view).prefetch(np.array([21, 3, 20]))
-    Windows(view, {"y": [0, 2]}).prefetch(np.array([1]))
-    assert asked == [("x", [13, 12]), ("y", [13, 12]), ("y", [13, 15])]
-    equal(pickle.loads(pickle.dumps(view)).column("x"), X[12:])
-    assert any((tmp_path / "cache").rglob("*"))
+    view = pickle.loads(pickle.dumps(cached.select(rows=slice(12, None))))
+    before = set(tmp_path.rglob("*.block"))
+    equal(view.column("x"), X[12:])
+    assert set(tmp_path.rglob("*.block")) > before
 
 
 def test_a_pickle_holds_no_data(tmp_path, out):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from observing import watch_reads
 from support import write
 
 from h5convert import Foreground, H5ConvertError, Patches, ShardDataset, ShardLoader, ShardSampler, Windows, convert
-from h5convert.reader.orders import foreground as voxels
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
 STORED = {"npy": {}, "tiles": {"format": "zarr", "chunk_shape": {"label": (4, 4, 4)}}, "linked": {"link": True}}
@@ -105,15 +105,18 @@ def test_the_order_never_changes(tmp_path, tuning):
     assert draws(patches, Foreground("label", 0.5), 6).tolist() == [2932, 12157, 12635, 3266, 12942, 10927]
 
 
-def test_the_voxels_are_found_once_for_each_content(tmp_path, cache, monkeypatch):
-    searches = []
-    monkeypatch.setattr(voxels, "_found", lambda *given, found=voxels._found: searches.append(1) or found(*given))
+def test_the_voxels_are_found_once_for_each_content(tmp_path, cache, monkeypatch, limits):
+    reads, searches = watch_reads(monkeypatch, limits), []
     label = np.zeros((9, 9), "u1")
     label[2, 2] = 1
 
     def corners(ds, side):
         patches = Patches(ds, (side, side))
-        return np.unique(patches.take(draws(patches, Foreground("label", 1), 9))["_corner"]).tolist()
+        reads.clear()
+        drawn = draws(patches, Foreground("label", 1), 9)
+        if any(path.is_relative_to(tmp_path / "out/label") for path, _ in reads):
+            searches.append(side)
+        return np.unique(patches.take(drawn)["_corner"]).tolist()
 
     ds = dataset(tmp_path, [label])
     assert (corners(ds, 1), corners(ds, 3), len(searches)) == ([2], [1], 1)
@@ -130,10 +133,11 @@ def test_few_voxels_are_kept_of_many_and_they_lie_all_over(tmp_path, limits):
     label = np.ones((256, 256), "u1")
     label[7, 7] = 2
 
-    kept = voxels.foreground_voxels(Patches(dataset(tmp_path, [label] * 2), (1, 1)), "label")
+    drawn = np.unique(draws(Patches(dataset(tmp_path, [label] * 2), (1, 1)), Foreground("label", 1), 40_000))
 
-    assert kept.counts.tolist() == [500, 1, 500, 1]
-    assert np.histogram2d(*np.divmod(kept.places, 256), bins=4)[0].min() > 35
+    samples, places = np.divmod(drawn, label.size)
+    assert np.bincount(2 * samples + label.flat[places] - 1).tolist() == [500, 1, 500, 1]
+    assert np.histogram2d(*np.divmod(places, 256), bins=4)[0].min() > 35
 
 
 @pytest.mark.parametrize(

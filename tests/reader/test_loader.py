@@ -10,8 +10,9 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from observing import calls_made, watch_reads
 from support import write
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from h5convert import (
     H5ConvertError,
@@ -23,10 +24,10 @@ from h5convert import (
     convert,
     pad_collate,
 )
-from h5convert.format import arrays
 
 MODES = [False, True, "block", "segment"]
 Y = np.arange(101)
+NOISE = np.random.default_rng(0).integers(256, size=1024, dtype="u1")
 
 
 @pytest.fixture(scope="module", params=["npy", "zarr"])
@@ -168,34 +169,16 @@ def test_tuples_collate_fn_and_datasets_of_torch(shards, ds):
     assert rows(ShardLoader(Subset(ds, [5, 3]), 50, shuffle=False)) == [5, 3]
 
 
-def test_torchs_wrappers_of_our_datasets_are_gathered_in_one_pass(shards, monkeypatch):
+def test_torchs_wrappers_of_our_datasets_are_gathered_in_one_pass(shards):
     ds = ShardDataset(shards)
-    wrapped = ConcatDataset([ds, Subset(ds, [5, 3])])
-    monkeypatch.setattr(ShardDataset, "_transformed", None)  # through which every single sample would go
-    (batch,) = ShardLoader(wrapped, 200, shuffle=False)
+    (batch,) = ShardLoader(ConcatDataset([ds, Subset(ds, [5, 3])]), 200, shuffle=False)
     assert list(batch) == list(ds.fields)
     assert batch["y"].tolist() == list(map(int, batch["text"])) == [*Y, 5, 3]
 
-
-@pytest.mark.parametrize("kind", ["loader", "workers", "sampler", "subset"])
-def test_a_dataset_that_streams_hears_of_each_sample_once_and_ahead_of_time(
-    shards, tmp_path, monkeypatch, limits, kind
-):
-    announced, prefetch = [], ShardDataset.prefetch
-    monkeypatch.setattr(ShardDataset, "prefetch", lambda self, at: announced.extend(at.tolist()) or prefetch(self, at))
-    limits(prefetched_samples=12)
-    ds = ShardDataset(shards, fields=["y"], transform=dict, cache=tmp_path, cache_size="64MiB")
-    ranks = {"rank": 1, "world_size": 2}
-    if kind == "sampler":
-        batches = DataLoader(ds, 2, sampler=ShardSampler(ds, "stream", **ranks))
-    else:
-        data = Subset(ds, Y) if kind == "subset" else ds
-        batches = ShardLoader(data, 2, "stream", threads=0, workers=kind == "workers", **ranks)
-    seen = []
-    for batch in batches:
-        seen += batch["y"].tolist()
-        assert min(len(seen) + 9, 51) <= len(announced) <= len(seen) + 16
-    assert announced == seen
+    ds = ShardDataset(shards, "y")
+    loader = ShardLoader(ConcatDataset([ds, Subset(ds, [5, 3] * 2500)]), 6000, shuffle=False, threads=0)
+    assert rows(loader) == [*Y, *[5, 3] * 2500]
+    assert calls_made(lambda: list(loader)) < 5000
 
 
 def test_a_full_shuffle_of_data_that_outgrows_its_cache_warns_and_names_stream(tmp_path):
@@ -230,19 +213,14 @@ def test_a_break_stops_the_threads(ds):
 
 
 @pytest.mark.parametrize(("threads", "world"), [(0, 1), (1, 2), (2, 1)])
-def test_the_block_shuffle_decodes_each_chunk_about_once(tmp_path, monkeypatch, threads, world):
-    convert([write(tmp_path / "a.h5", {"x": np.zeros((49_152, 1024), "u1")})], tmp_path / "out.zarr")
-    decoded, codec = [], arrays.codec
-
-    def counting(*arguments):
-        real = codec(*arguments)
-        return real._replace(decode=lambda *given: decoded.append(1) or real.decode(*given))
-
-    monkeypatch.setattr(arrays, "codec", counting)
+def test_the_block_shuffle_decodes_each_chunk_about_once(tmp_path, monkeypatch, limits, threads, world):
+    convert([write(tmp_path / "a.h5", {"x": np.tile(NOISE, (49_152, 1))})], tmp_path / "out.zarr")
+    reads = watch_reads(monkeypatch, limits)  # a chunk is read each time that it is decoded
     loader = ShardLoader(ShardDataset(tmp_path / "out.zarr"), 256, "block", threads=threads, rank=0, world_size=world)
     assert sum(len(batch["x"]) for batch in loader) == 49_152 // world
     # Two threads that want a chunk at the same moment may each decode it.
-    assert 0.99 < len(decoded) / (49_152 / 16) < 1.01 * max(1, threads)
+    stored = sum(path.stat().st_size for path in (tmp_path / "out.zarr/x/c").rglob("*") if path.is_file())
+    assert 0.99 < sum(size for _, size in reads) / stored < 1.01 * max(1, threads)
 
 
 @pytest.mark.parametrize("transform", [None, dict])

@@ -1,5 +1,6 @@
 """Weighted, Balanced, Bucketed, "stream" and epoch_size; and what every order promises on ranks and resuming."""
 
+import hashlib
 import itertools
 import json
 import pickle
@@ -24,7 +25,6 @@ from h5convert import (
     Windows,
     convert,
 )
-from h5convert.reader.orders.shuffles import MIXED_BLOCKS, BlockOrder, Groups
 
 N = 101
 LABELS = np.repeat([0, 1, 2], [80, 15, 6])
@@ -91,7 +91,7 @@ def test_an_order_resumes_anywhere_on_any_ranks_threads_or_workers_with_the_same
         seen, state = [], None
         back_ends = [{"threads": 0}, {"threads": 2}, {"threads": 1}]
         if epoch_size is None:  # a fork takes the most time here
-            back_ends[-1] = {"workers": int(rng.integers(1, 3))}
+            back_ends[-1] = {"workers": int(rng.integers(1, 3)), "multiprocessing_context": "fork"}
         for steps, back_end in zip((*rng.integers(1, 3, size=2), None), rng.permutation(back_ends), strict=True):
             world, size = int(rng.integers(1, 3 if "workers" in back_end else 6)), int(rng.integers(1, 5))
             shares = []
@@ -204,14 +204,23 @@ def test_more_blocks_than_memory_can_hold_are_refused():
         next(iter(ShardSampler(range(10**13), "stream")))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_block_order_equals_one_made_from_a_table_of_its_blocks(seed):
-    rng = np.random.default_rng(seed)
-    size, block_size = int(rng.integers(1, 5000)), int(rng.integers(1, 80))
-    expected = Groups.of_blocks(size, block_size).mixed(MIXED_BLOCKS, seed, 0)(np.arange(size))
-    assert list(ShardSampler(range(size), "block", seed, block_size=block_size)) == expected.tolist()
-    scattered = rng.integers(size, size=3)
-    assert BlockOrder(size, block_size).lookup(seed, 0)(scattered).tolist() == expected[scattered].tolist()
+def test_the_block_order_mixes_16_whole_blocks_at_a_time_and_never_changes():
+    orders = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        size, block_size = int(rng.integers(1, 5000)), int(rng.integers(1, 80))
+        whole = order(range(size), "block", seed=seed, block_size=block_size)
+        assert sorted(whole) == list(range(size))
+        blocks, sizes = whole // block_size, np.bincount(whole // block_size)
+        while len(blocks):
+            mixed = list(dict.fromkeys(blocks.tolist()))[:16]
+            window, blocks = np.split(blocks, [sizes[mixed].sum()])
+            assert set(window) == set(mixed)
+        ranks = {"rank": size // 7, "world_size": size // 3 + 1, "even": False}  # a few positions that lie far apart
+        scattered = order(range(size), "block", seed=seed, block_size=block_size, **ranks)
+        assert scattered.tolist() == whole[size // 7 :: size // 3 + 1].tolist()
+        orders.append(whole.tolist())
+    assert hashlib.sha256(json.dumps(orders).encode()).hexdigest()[:16] == "a9cb134091e4df58"
 
 
 def test_fields_are_read_through_views_and_wrappers(ds):

@@ -5,11 +5,11 @@ import pickle
 
 import numpy as np
 import pytest
+from observing import assert_goes_by_segment, identity, watch_reads
 from support import write
 from torch.utils.data import DataLoader
 
 from h5convert import H5ConvertError, H5ConvertWarning, Patches, ShardDataset, ShardLoader, Windows, convert
-from h5convert.storage.local import Descriptor
 
 FORMATS = {"npy": ("out", None), "zarr": ("out.zarr", "none"), "zstd": ("out.zarr", "zstd")}
 ignore_cost = pytest.mark.filterwarnings("ignore:.*chunks of whole samples")
@@ -184,19 +184,20 @@ def test_loaders_give_each_patch_once_with_the_transform_applied(tmp_path):
         assert sorted(raw.sum(dtype="f8") for batch in loader for raw in batch["raw"].numpy()) == sums
     summed = Patches(ds, (2, 3), transform=lambda patch: {"sum": patch["raw"].sum(dtype="f8")})
     assert sorted(total for batch in ShardLoader(summed, 7) for total in batch["sum"].tolist()) == sums
-    assert len({plain.identity(), Patches(ds, (3, 2)).identity(), Patches(ds, (2, 3), stride=2).identity()}) == 3
+    assert len({identity(plain), identity(Patches(ds, (3, 2))), identity(Patches(ds, (2, 3), stride=2))}) == 3
 
 
 def test_patches_can_be_joined_and_read_through_a_cache(tmp_path):
     ds, samples = build(tmp_path, [(4, 5), (6, 3)])
     expected = by_numpy(samples, (2, 3), (1, 1), ["raw", "label"])
     cached = Patches(ShardDataset(tmp_path / "out", cache=tmp_path / "cache"), (2, 3))
-    assert cached.streams
+    before = set(tmp_path.rglob("*.block"))
     joined = Patches(ds, (2, 3)) + cached
     batches = list(ShardLoader(joined, 7, shuffle=False, output="numpy"))
     for name in ("raw", "label", "_corner"):
         wanted = [patch[name] for patch in expected] * 2
         np.testing.assert_array_equal(np.concatenate([batch[name] for batch in batches]), wanted)
+    assert set(tmp_path.rglob("*.block")) > before
 
 
 @pytest.mark.parametrize(("codec", "most"), [("none", 1), ("zstd", 8)])
@@ -205,16 +206,14 @@ def test_little_more_than_the_box_is_read(tmp_path, monkeypatch, limits, codec, 
     volumes = [rng.integers(256, size=(1, 40, 30, side), dtype="u1") for side in (400, 401)]
     sources = [write(tmp_path / f"{number}.h5", {"x": volume}) for number, volume in enumerate(volumes)]
     convert(sources, tmp_path / "out.zarr", ragged=True, codec=codec, chunk_size=256, jobs=1)
-    limits(maps=0)
+    reads = watch_reads(monkeypatch, limits)
     limits(gap_bytes=64)
     patches = Patches(ShardDataset(tmp_path / "out.zarr"), (4, 4, 100))
     patches[0]  # opens the files
 
-    sizes, read, read_into = [], Descriptor.read, Descriptor.read_into
-    monkeypatch.setattr(Descriptor, "read", lambda file, at, size: sizes.append(size) or read(file, at, size))
-    monkeypatch.setattr(Descriptor, "read_into", lambda file, at, to: sizes.append(len(to)) or read_into(file, at, to))
+    reads.clear()
     np.testing.assert_array_equal(patches[-1]["x"], volumes[1][0, -4:, -4:, -100:])
-    assert 1600 <= sum(sizes) <= most * 1600 + 100
+    assert 1600 <= sum(size for _, size in reads) <= most * 1600 + 100
 
 
 def test_chunks_of_whole_samples_get_a_warning_with_the_remedy(tmp_path):
@@ -228,7 +227,14 @@ def test_samples_that_are_smaller_than_the_box_are_counted_in_a_warning(tmp_path
     with pytest.warns(H5ConvertWarning, match=r"6 of 9 samples.*\(4, 2\)"):
         patches = Patches(ds, (3, 3))
     assert_patches(patches, by_numpy(samples, (3, 3), (1, 1), ["raw", "label"]), np.random.default_rng(0))
-    assert [each.tolist() for each in patches.segment_runs()] == [[18], [1]]
+    assert_goes_by_segment(patches, [1] * 18)
+
+
+def test_patches_go_by_the_segments_of_their_samples(tmp_path):
+    ds, _ = build(tmp_path, [(4, 2), (4, 5), (1, 9), (3, 4)])
+    with pytest.warns(H5ConvertWarning, match="6 of 12 samples"):
+        patches = Patches(ds, (3, 3))
+    assert_goes_by_segment(patches, [1] * 18 + [3] * 6)
 
 
 def test_what_cannot_be_cut_is_refused_with_a_remedy(tmp_path):

@@ -6,14 +6,16 @@ import pickle
 import tracemalloc
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import xxhash
+from observing import assert_goes_by_segment, identity, order
 from support import write
 
 from h5convert import H5ConvertError, ShardDataset, Windows, convert
-from h5convert.format import manifest
 
 EDGES = [0, 40, 41, 41, 300, 310, 700, 1000]
 ROWS = np.arange(1000)
@@ -21,12 +23,18 @@ EPISODE = np.repeat(np.arange(7), np.diff(EDGES))
 
 
 @pytest.fixture(scope="module")
-def episodes(tmp_path_factory):
+def shards(tmp_path_factory):
+    """`bulk` makes a sample 4 KiB, so that the order "stream" has runs of 64 rows."""
     folder = tmp_path_factory.mktemp("views")
     for number, (start, stop) in enumerate(pairwise(EDGES)):
-        write(folder / f"raw/{number}.h5", {"y": ROWS[start:stop]})
+        write(folder / f"raw/{number}.h5", {"y": ROWS[start:stop], "bulk": np.zeros((stop - start, 4088), "u1")})
     convert(folder / "raw", folder / "out", jobs=1)
-    return ShardDataset(folder / "out")
+    return folder / "out"
+
+
+@pytest.fixture(scope="module")
+def episodes(shards):
+    return ShardDataset(shards, "y")
 
 
 def members(view):
@@ -63,32 +71,43 @@ VIEWS = {
 
 
 def fingerprint(view):
-    """Its members, its runs of segments, and its identity without that of the output."""
-    runs = [each.tolist() for each in view.segment_runs()]
-    return [view.take(slice(None))["y"].tolist(), runs, view.identity().split(" ")[1:]]
+    """Its members, and the orders that go by its segments and by its stored rows."""
+    return [view.take(slice(None))["y"].tolist(), order(view, "segment"), order(view, "stream")]
 
 
 def hashed(value):
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-# As release 0.1 gave them.
+# Saved loader states rely on these. The members and the identities are those of release 0.1.
 RELEASED = {
-    "whole": "c8648aa49bc5dc03",
-    "slices": "46559d9eb756c8be",
-    "lists": "311dbdbfbfde13a2",
-    "files": "86c3ec038ed07547",
-    "nested": "da42d48c388550b7",
-    "by row": "6bfdfaa6dbbb734b",
-    "by segment": "766da5feefba5a1d",
-    "splits of views": "77124251cda737fd",
-    "windows": "1633342f0aef815b",
+    "whole": "57f37a9e2bc88867",
+    "slices": "88544289407f17b9",
+    "lists": "4d4ca4f5f01eaa72",
+    "files": "a146216f149c93ac",
+    "nested": "7b0dbb65797121b1",
+    "by row": "1271c7ebacc35305",
+    "by segment": "deeab71ca9e35ac2",
+    "splits of views": "ec900c9ae3591866",
+    "windows": "8942a4813b1b80b8",
 }
+IDENTITIES = json.loads(Path(__file__).with_name("view_identities.json").read_text())
 
 
 @pytest.mark.parametrize("kind", VIEWS)
-def test_views_have_the_members_and_the_identity_that_the_release_gave(episodes, tuning, kind):
-    assert hashed([fingerprint(view) for view in VIEWS[kind](episodes)]) == RELEASED[kind]
+def test_views_have_the_members_the_orders_and_the_identity_that_the_release_gave(shards, episodes, tuning, kind):
+    views = VIEWS[kind](episodes)
+    assert hashed(list(map(fingerprint, views))) == RELEASED[kind]
+    output = json.loads((shards / "manifest.json").read_text())["id"]
+    assert list(map(identity, views)) == [
+        xxhash.xxh3_128_hexdigest(f"{output} {each}".encode()) for each in IDENTITIES[kind]
+    ]
+
+
+def most_open(labels):
+    """The most labels that have begun and not yet ended, at any one place."""
+    spans = [np.flatnonzero(labels == label)[[0, -1]] for label in set(labels)]
+    return max((sum(first <= start <= last for first, last in spans) for start, _ in spans), default=0)
 
 
 def test_any_chain_of_selections_agrees_with_numpy(episodes, tuning):
@@ -109,10 +128,10 @@ def test_any_chain_of_selections_agrees_with_numpy(episodes, tuning):
             if rng.random() < 0.3:
                 view, expected = view.select(file="[0356].h5"), expected[np.isin(EPISODE[expected], [0, 3, 5, 6])]
         assert members(pickle.loads(pickle.dumps(view))) == expected.tolist()
-        lengths, segments = view.segment_runs()
-        assert np.repeat(segments, lengths).tolist() == EPISODE[expected].tolist()
-        lengths, blocks = view.stored_runs(lambda store: 64)
-        assert np.repeat(blocks, lengths).tolist() == (expected // 64).tolist()
+        assert_goes_by_segment(view, EPISODE[expected])
+        streamed = expected[order(view, "stream")]
+        assert sorted(streamed) == sorted(expected)
+        assert most_open(streamed // 64) <= 4  # it mixes that many runs at a time
 
 
 def test_a_split_takes_a_few_bytes_a_row_and_a_stepped_slice_none(tmp_path):
@@ -341,9 +360,11 @@ def test_lengths_read_no_values(tmp_path):
 def test_statistics_that_counted_values_twice_are_left_out(tmp_path):
     images, out = np.random.default_rng(0).integers(0, 256, (10, 3, 4), np.uint8), tmp_path / "out"
     convert(write(tmp_path / "a.h5", {"x": images, "y": np.arange(10)}), out, stats=["x:0", "y"], jobs=1)
-    spoiled = manifest.load(str(out))
-    spoiled.stats["x"] |= {"count": [90, 90, 90], "mean": [66.0, 66.0, 66.0]}
-    (out / "manifest.json").write_text(spoiled.dumps())
+    spoiled = json.loads((out / "manifest.json").read_text())
+    del spoiled["id"]
+    spoiled["stats"]["x"] |= {"count": [90, 90, 90], "mean": [66.0, 66.0, 66.0]}
+    body = json.dumps(spoiled, separators=(",", ":"))
+    (out / "manifest.json").write_text(f'{body[:-1]},"id":"{xxhash.xxh3_128_hexdigest(body.encode())}"}}\n')
     ds = ShardDataset(out)
     assert list(ds.stats) == ["y"]
     assert_stats(ds.stats["y"], numpy_stats(np.arange(10)))

@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 import pytest
-from h5convert.format.read.chunk_reader import ChunkReader
+from observing import assert_goes_by_segment, identity, order, watch_reads
 from support import write
 from torch.utils.data import DataLoader, Subset
 
@@ -79,9 +79,9 @@ def test_windows_agree_with_a_plain_loop(shards, pad, transform):
         windows = Windows(view, offsets, stride, pad)
         expected = list(by_loop(view.column("_index"), offsets, stride, pad))
         assert [plain(window) for window in windows] == expected, (seed, offsets, stride)
-        if order := rng.permutation(len(expected)).tolist():
-            (batch,) = DataLoader(windows, batch_sampler=[order])
-            assert plain(batch) == plain(windows.take(order)) == stacked([expected[at] for at in order])
+        if picked := rng.permutation(len(expected)).tolist():
+            (batch,) = DataLoader(windows, batch_sampler=[picked])
+            assert plain(batch) == plain(windows.take(picked)) == stacked([expected[at] for at in picked])
 
 
 def test_a_length_means_every_field(shards):
@@ -90,12 +90,15 @@ def test_a_length_means_every_field(shards):
     assert len(Windows(ShardDataset(shards), 17)) == 0
 
 
-def test_only_the_rows_asked_for_are_read_and_in_one_pass(shards, monkeypatch):
-    windows = Windows(ShardDataset(shards), {"x": [0, 8]})
-    reads, take = [], ChunkReader.take
-    monkeypatch.setattr(ChunkReader, "take", lambda self, at, *rest: reads.append(list(at)) or take(self, at, *rest))
-    list(DataLoader(windows, batch_sampler=[[2, 0]]))
-    assert reads == [[15, 23, 0, 8]]
+def test_only_the_rows_asked_for_are_read_and_in_one_pass(tmp_path, monkeypatch, limits):
+    convert(write(tmp_path / "a.h5", {"x": ROWS, "other": -ROWS}), tmp_path / "out")
+    reads = watch_reads(monkeypatch, limits)
+    windows = Windows(ShardDataset(tmp_path / "out"), {"x": [0, 8]})
+    windows[0]  # opens the shard
+    reads.clear()
+    (batch,) = DataLoader(windows, batch_sampler=[[2, 0, 1]])
+    assert batch["x"].tolist() == [[2, 10], [0, 8], [1, 9]]
+    assert [(path.parent.name, size) for path, size in reads] == [("x", 3 * ROWS.itemsize)] * 2
 
 
 def test_the_transform_of_the_dataset_sees_rows_and_that_of_windows_sees_windows(shards):
@@ -141,11 +144,19 @@ def test_windows_cross_segments_but_not_the_gaps_of_a_view(shards, pad):
         expected = np.array([np.clip([at - 1, at, at + 2], run[0], run[-1]) for run, at in anchors])
         assert plain(windows.column("_index")) == plain(expected)
         assert plain(windows.take(slice(None))["goal"]) == plain(EPISODE[expected] + 50)
-        lengths, segments = windows.segment_runs()
-        assert plain(np.repeat(segments, lengths)) == plain(EPISODE[expected[:, 1]])
-        lengths, blocks = windows.stored_runs(lambda store: 4)
-        assert plain(np.repeat(blocks, lengths)) == plain(expected[:, 1] // 4)
-    assert Windows(ds, 2, cross_segments=True).identity() != Windows(ds, 2).identity()
+        assert_goes_by_segment(windows, EPISODE[expected[:, 1]])
+    assert identity(Windows(ds, 2, cross_segments=True)) != identity(Windows(ds, 2))
+
+
+@pytest.mark.parametrize("pad", [None, "edge"])
+def test_windows_stream_as_their_anchors_do(tmp_path, pad):
+    source = write(tmp_path / "a.h5", {"x": np.zeros((32, 1 << 16), "u1"), "at": OFFSETS})  # 4 rows make a run
+    convert(source, tmp_path / "out", fields="x", segments="offsets:at")
+    ds = ShardDataset(tmp_path / "out", "_index")
+    for view in (ds, ds.select(rows=np.r_[3:10, 14:32])):
+        windows = Windows(view, [-1, 0, 2], stride=2, pad=pad, cross_segments=True)
+        anchors = ds.select(rows=windows.column("_index")[:, 1])
+        assert order(windows, "stream") == order(anchors, "stream") != order(range(len(anchors)), "stream")
 
 
 def test_windows_have_fields_lengths_and_statistics(shards):

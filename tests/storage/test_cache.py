@@ -17,8 +17,7 @@ import pytest
 from buckets import SECRET
 from support import write
 
-from h5convert import H5ConvertError, ShardDataset, ShardLoader, ShardSampler, convert
-from h5convert.errors import Damaged, H5ConvertWarning
+from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, ShardLoader, ShardSampler, Windows, convert
 
 ROWS = 1200
 X = np.random.default_rng(0).integers(0, 256, (ROWS, 5000), np.uint8)  # rows straddle pages and blocks
@@ -79,23 +78,24 @@ def bytes_in(cache):
     return total
 
 
+@pytest.mark.filterwarnings("ignore:.*outgrows the cache")
 @pytest.mark.parametrize("format", ["npy", "zarr"])
 @pytest.mark.parametrize("cache_size", ["1GB", QUARTER, 100], ids=["fits", "a quarter", "no room"])
 def test_every_kind_of_field_through_a_cache_in_front_of_a_folder(outputs, tmp_path, tuning, format, cache_size):
     dataset = ShardDataset(outputs / format, cache=tmp_path, cache_size=cache_size)
     dataset = pickle.loads(pickle.dumps(dataset))
-    assert dataset.streams
     rng = np.random.default_rng(1)
     for rows in (rng.integers(ROWS, size=size) for size in (1, 7, 80, 7)):
-        dataset.prefetch(rng.integers(ROWS, size=20))
+        next(iter(ShardSampler(dataset.select(rows=rng.integers(ROWS, size=20)), False)))  # starts downloads
         batch = dataset.take(rows)
         assert check(batch) == rows.tolist()
         assert batch["50%41"] == [WORDS[row] for row in rows]
         assert [tokens.tolist() for tokens in batch["tokens"]] == [TOKENS[row].tolist() for row in rows]
         np.testing.assert_array_equal(dataset[int(rows[0])]["x"], X[rows[0]])
-    across_shards = dataset.store.reader(dataset.store.manifest.fields["x"]).read(370, 430)
-    np.testing.assert_array_equal(across_shards, X[370:430])
-    assert bytes_in(tmp_path) <= dataset.store.cache_size
+    np.testing.assert_array_equal(dataset.take(range(370, 430))["x"], X[370:430])  # across shards
+    assert dataset.select(rows=range(370, 430)).compute_stats("x")["mean"] == pytest.approx(X[370:430].mean())
+    assert bytes_in(tmp_path) <= (10**9 if cache_size == "1GB" else cache_size)
+    assert cache_size == 100 or blocks_in(tmp_path)
 
 
 @pytest.mark.parametrize("format", ["npy", "zarr"])
@@ -107,6 +107,60 @@ def test_data_that_fits_is_fetched_once_and_comes_in_the_local_order(s3, bucket,
     proxy.reset_counts()
     assert sorted(epoch(ShardDataset(bucket, ["x", "label"]))) == list(range(ROWS))
     assert proxy.bytes_sent("/x/") == proxy.bytes_sent("/label/") == 0
+
+
+@pytest.fixture
+def large_rows(s3, bucket, tmp_path):
+    """An output in a bucket, each of whose 60 rows of `x` is a shard, and so one download."""
+    x = np.arange(60, dtype="u1").repeat(1 << 18).reshape(60, -1)
+    convert(write(tmp_path / "a.h5", {"x": x, "other": x[:, :9]}), tmp_path / "out", shard_size=1 << 18, jobs=1)
+    return s3.upload(tmp_path / "out", bucket)
+
+
+def rows_fetched(proxy, awaited):
+    """The rows of `large_rows` that have been downloaded, once those that are awaited are among them."""
+    deadline = time.monotonic() + 30
+    while True:
+        paths = [request.path for request, size in list(proxy.sent) if size >= 1 << 18]
+        fetched = [int(path.rpartition("/x/")[2].removesuffix(".npy")) for path in paths]
+        if set(fetched) >= set(awaited):
+            return sorted(fetched)
+        assert time.monotonic() < deadline, (fetched, awaited)
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("kind", ["loader", "workers", "sampler", "subset"])
+def test_each_sample_is_fetched_once_and_ahead_of_time(large_rows, proxy, tmp_path, limits, kind):
+    from torch.utils.data import DataLoader, Subset
+
+    limits(prefetched_samples=12)
+    dataset = ShardDataset(large_rows, "x", transform=dict)
+    options = {"shuffle": "stream", "rank": 1, "world_size": 2}
+    data = Subset(dataset, range(60)) if kind == "subset" else dataset
+    if kind == "sampler":
+        batches = DataLoader(data, 2, sampler=ShardSampler(data, **options))
+    else:
+        batches = ShardLoader(data, 2, threads=0, workers=kind == "workers", multiprocessing_context="fork", **options)
+    local = ShardDataset(tmp_path / "out", "x")
+    order, seen = list(ShardSampler(range(60) if kind == "subset" else local, **options)), []
+    for batch in batches:
+        seen += batch["x"][:, 0].tolist()
+        assert set(rows_fetched(proxy, order[: len(seen) + 9])) <= set(order[: len(seen) + 16])
+    assert seen == order
+    assert rows_fetched(proxy, seen) == sorted(seen)
+
+
+def test_the_stored_rows_of_views_windows_and_sums_are_fetched_ahead(large_rows, proxy, tmp_path):
+    local = ShardDataset(tmp_path / "out", ["x", "_row"])
+    cached = ShardDataset(large_rows, ["x", "_row"])
+    for dataset, rows in [
+        (local.select(rows=[3, 4]) + cached.select(rows=[13, 12]), [12, 13]),
+        (Windows(cached.select(rows=slice(20, 25)), {"x": [0, 3]}), [20, 21, 23, 24]),
+    ]:
+        proxy.reset_counts()
+        next(iter(ShardSampler(dataset, shuffle=False)))  # which reads no sample
+        assert rows_fetched(proxy, rows) == rows
+    assert proxy.bytes_sent("/other/") == 0
 
 
 def test_nodes_with_small_caches_fetch_little_more_than_the_data(s3, bucket, proxy, tmp_path):
@@ -147,9 +201,8 @@ def test_bad_replies_are_never_served(url, proxy, limits):
     assert not waiting
 
 
-def test_an_outage_reaches_the_training_loop_and_the_reader_recovers(url, proxy, monkeypatch, limits):
-    limits(patience=0)
-    monkeypatch.setattr("h5convert.storage.objects.client.QUICK_RETRIES", 0)
+def test_an_outage_reaches_the_training_loop_and_the_reader_recovers(url, proxy, limits):
+    limits(patience=0, first_pause=0.001)
     dataset = ShardDataset(url, ["x", "label"])
     proxy.fault = lambda request: 503
     with pytest.raises(H5ConvertError, match=f"{url}/.*gave up") as raised:
@@ -166,10 +219,10 @@ def test_a_damaged_object_is_reported_and_not_kept(s3, url, tmp_path, request, i
     shard = f"{url}/x/00000001.npy"
     whole = s3.get(shard)
     s3.put(shard, whole[:-1] + bytes([whole[-1] ^ 1]))
-    with pytest.raises(Damaged, match=r"00000001\.npy.*checksum"):
+    with pytest.raises(H5ConvertError, match=r"00000001\.npy.*checksum"):
         ShardDataset(url).column("x")
     s3.put(shard, whole[:-1])
-    with pytest.raises(Damaged, match=r"00000001\.npy.*truncated"):
+    with pytest.raises(H5ConvertError, match=r"00000001\.npy.*truncated"):
         ShardDataset(url)
     s3.put(shard, whole)
     np.testing.assert_array_equal(ShardDataset(url).column("x"), X)
@@ -187,7 +240,7 @@ def test_an_update_while_reading_never_mixes_old_and_new(s3, bucket, tmp_path, s
     publish(~X[:300])
     np.testing.assert_array_equal(old[1]["x"], X[1])
     for row in (150, 299):  # in the shard that it has begun to read, and in another
-        with pytest.raises(Damaged, match="updated"):
+        with pytest.raises(H5ConvertError, match="updated"):
             old[row]
     np.testing.assert_array_equal(ShardDataset(location, cache=tmp_path / "cache").column("x"), ~X[:300])
 
