@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 from typer.testing import CliRunner
 
 from h5convert.cli.app import app
+from h5convert.limits import Limits, limited
 
 MARGINS = [0, 0.25, 0.49, 0.75, 1, 2]
 TESTS = Path(__file__).parent.parent / "tests"
@@ -31,7 +31,7 @@ def layouts() -> Iterator[Callable[[], int]]:
 
 
 def outcome(samples: int, margin: float) -> str:
-    with mock.patch("h5convert.layouts.decision.CLOSE", margin):
+    with limited(Limits(close_margin=margin)):
         found = json.loads(CliRunner().invoke(app, ["inspect", "raw", "--json", "--jobs", "1"]).stdout)
     return "refused" if found["doubt"] else "right" if found["samples"] == samples else "wrong"
 

@@ -51,22 +51,20 @@ _HOMES = {
     "Weighted": "reader.orders",
     "ShardDataset": "reader.datasets.shards",
     "ShardLoader": "reader.loader",
-    "ShardSampler": "reader.sampler",
+    "ShardSampler": "reader.torch.sampler",
     "Windows": "reader.datasets.windows",
     "convert": "commands.convert",
     "open_hdf5": "commands.open_hdf5",
     "pad_collate": "reader.pad_collate",
 }
-_HOMES_WITH_TORCH = {"ShardSampler": "reader.torch.sampler"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'h5convert' has no attribute {name!r}")
-    home = _HOMES[name]
-    if name in _HOMES_WITH_TORCH and _has_torch():
-        home = _HOMES_WITH_TORCH[name]
-    return getattr(import_module(f"h5convert.{home}"), name)
+    if name == "ShardSampler" and not _has_torch():
+        return import_module("h5convert.reader.sampler").PlainSampler
+    return getattr(import_module(f"h5convert.{_HOMES[name]}"), name)
 
 
 def _has_torch() -> bool:

@@ -15,7 +15,24 @@ _MOST_WARNINGS = 20  # told one by one; the report has them all
 
 @dataclass
 class Report:
-    """The result of `convert()`. `convert --json` prints the same names."""
+    """The result of `convert()`. `convert --json` prints the same names.
+
+    Attributes:
+        out: The output's folder or URL.
+        format: "npy" or "zarr".
+        samples: The number of samples. `segments` and `sources` count the segments and the files that they come from.
+        ignored_files: How many files in the source folders were not HDF5.
+        fields: The `dtype` and the `shape` of each field, by name. `arrays` has the same for the side arrays.
+        bytes: The size of the data before compression.
+        shards: The number of shards, of which `shards_written` were written now and `shards_reused` existed.
+        shards_to_write: For a dry run, the shards that a real run would write.
+        up_to_date: Whether the output was current before this run. If not, `reasons` says why.
+        skipped: What was left out, each as a dict of `file`, `path` and `reason`.
+        warnings: The text of each warning.
+        linked: With `link`, the fields that stay in the sources. `copied` says for each other field why it does not.
+        filtered: The number of segments that `where` has left out.
+        splits: The number of samples in each split, if the names of the sources give several.
+    """
 
     out: str
     format: str = "npy"
@@ -25,19 +42,19 @@ class Report:
     ignored_files: int = 0
     fields: dict[str, dict[str, Any]] = field(default_factory=dict)
     arrays: dict[str, dict[str, Any]] = field(default_factory=dict)
-    bytes: int = 0  # before compression
+    bytes: int = 0
     shards: int = 0
     shards_written: int = 0
     shards_reused: int = 0
-    shards_to_write: int = 0  # of a dry run
-    up_to_date: bool = False  # before this run
-    reasons: list[str] = field(default_factory=list)  # why not
-    skipped: list[dict[str, str]] = field(default_factory=list)  # each: file, path, reason
+    shards_to_write: int = 0
+    up_to_date: bool = False
+    reasons: list[str] = field(default_factory=list)
+    skipped: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    linked: list[str] = field(default_factory=list)  # with `link`, the fields that stay in the sources
-    copied: dict[str, str] = field(default_factory=dict)  # and for each other field, why it does not
-    filtered: int = 0  # the segments that `where` has left out
-    splits: dict[str, int] = field(default_factory=dict)  # the samples in each, if the sources' names give several
+    linked: list[str] = field(default_factory=list)
+    copied: dict[str, str] = field(default_factory=dict)
+    filtered: int = 0
+    splits: dict[str, int] = field(default_factory=dict)
 
     def skipped_as_warnings(self) -> list[str]:
         return [f"skipped {': '.join(filter(None, item.values()))}" for item in self.skipped]

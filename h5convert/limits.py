@@ -29,6 +29,7 @@ class Limits:
     arrays_per_reader: int = 256  # that a worker measures in one call. They mostly lie in one file
     head_bytes: int = 4096  # at the start of two arrays, which tell most that differ apart
     tried_units: int = 256  # a reading of more groups or files is tried on a sample of them
+    close_margin: float = 0.49  # points. If two readings differ by less, `convert` refuses; see docs/benchmarks.md
     long_listing: int = 1000  # names in a group, from which on its sorted listing is cached
     open_groups: int = 8  # of one file
     idle_files: int = 4  # targets of external links that stay open while unused
@@ -120,6 +121,7 @@ class Limits:
     lease_lifetime: float = 30.0  # without a renewal, after which another writer may take an output in a bucket over
     lease_renewal: float = 5.0  # between renewals. Several may fail before the lease ends
     progress_report: float = 0.25  # between two reports of a worker
+    progress_bar: float = 0.3  # before a step shows its bar. A quicker step does not even load tqdm
     progress_line: float = 10.0  # between two lines of progress, where there is no terminal
 
 

@@ -1,4 +1,4 @@
-"""The command line: it parses, calls and prints. Each command has a module, which app.py lists."""
+"""The command line, which only parses arguments, calls `commands` and prints. Each command has a module."""
 
 import gc
 import os

@@ -4,23 +4,16 @@ Typer's contexts and formatters are typed `Any` here: its releases take them fro
 """
 
 import contextlib
-import inspect
-import sys
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
 import h5convert
-from h5convert.cli.console import console, print_json_error
-from h5convert.cli.options import parameters_of
+from h5convert.cli import bench, convert, info, inspect, show, verify
+from h5convert.cli.console import print_json_error
 from h5convert.errors import Refused
-
-# Each is a module here, and only the one that is asked for is loaded. It has the text `EXAMPLES`, the names of the
-# options that it has in common with `convert()` as `SHARED`, and the function `run`, which gives the exit code.
-COMMANDS = ("inspect", "convert", "info", "show", "verify", "bench")
 
 EXAMPLES = """
 h5convert inspect raw/              # what is inside, and the command to run
@@ -35,14 +28,14 @@ _LONGEST_BESIDE_ITS_HELP = 24  # a longer option has its help on the next line
 
 
 def _write_examples(examples: str, formatter: Any) -> None:
-    """As they are, where the formatter would reflow them."""
+    """Write examples line for line, where the formatter would reflow them."""
     with formatter.section("Examples"):
         for line in examples.strip().splitlines():
             formatter.write(f"  {line}".rstrip() + "\n")
 
 
 class Command(TyperCommand):
-    """Its help has the options in groups, and ends with examples."""
+    """A command whose help has the options under headings, and ends with examples."""
 
     def format_usage(self, ctx: Any, formatter: Any) -> None:
         arguments = [param.metavar for param in self.params if param.param_type_name == "argument"]
@@ -67,17 +60,7 @@ class Command(TyperCommand):
 
 
 class Program(TyperGroup):
-    """Loads commands as they are needed, and gives `--json` its object for a syntax error too."""
-
-    def list_commands(self, ctx: Any) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        needed = [cmd_name] if cmd_name in COMMANDS else COMMANDS  # typer suggests the nearest of those loaded
-        for name in needed:
-            if name not in self.commands:
-                self.add_command(_load_command(name))
-        return self.commands.get(cmd_name)
+    """The group of all commands. With `--json`, it prints an object for a syntax error too."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta[_WANTS_JSON] = "--json" in args
@@ -102,27 +85,6 @@ def _syntax_error_as_json(ctx: Any) -> Iterator[None]:
         raise
 
 
-def _load_command(name: str) -> Any:
-    module = import_module(f"h5convert.cli.{name}")
-
-    def command(json: bool, quiet: bool, debug: bool, **options: Any) -> None:
-        with console(json, quiet, debug) as terminal:
-            if options["storage_options"]:
-                from h5convert.commands.config import parse_storage_options
-
-                options["storage_options"] = parse_storage_options(options["storage_options"])
-            code = module.run(terminal, **options)
-        if code:
-            sys.exit(code)
-
-    parameters = parameters_of(module.run, module.SHARED)
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in parameters}
-    single = typer.Typer(add_completion=False, rich_markup_mode=None)
-    single.command(name, cls=Command, help=inspect.getdoc(module.run), epilog=module.EXAMPLES)(command)
-    return typer.main.get_command(single)
-
-
 def _print_version(asked: bool) -> None:
     if asked:
         print(f"h5convert {h5convert.__version__}")
@@ -142,3 +104,12 @@ Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_
 @app.callback()
 def program(version: Version = False) -> None:
     """Stream HDF5 datasets into npy or Zarr shards that load fast in PyTorch."""
+
+
+# A command imports what does its work only when it runs, so that every other command starts quickly.
+app.command(cls=Command, epilog=inspect.EXAMPLES)(inspect.inspect)
+app.command(cls=Command, epilog=convert.EXAMPLES)(convert.convert)
+app.command(cls=Command, epilog=info.EXAMPLES)(info.info)
+app.command(cls=Command, epilog=show.EXAMPLES)(show.show)
+app.command(cls=Command, epilog=verify.EXAMPLES)(verify.verify)
+app.command(cls=Command, epilog=bench.EXAMPLES)(bench.bench)

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Annotated, Any
+from typing import Annotated
 
 from h5convert.cli import options as shared
-from h5convert.cli.console import Console
+from h5convert.cli.console import console
+from h5convert.cli.options import (
+    MAIN,
+    Number,
+    option,
+)
 from h5convert.cli.render import Data, table
-from h5convert.commands.options import MAIN, Kind, Option
 from h5convert.common.words import format_size
 from h5convert.errors import Refused
 
@@ -16,28 +20,29 @@ h5convert bench shards
 h5convert bench shards --batch-size 256 --workers 0 --workers 8
 """
 
-SHARED = ()
 
-
-def run(
-    terminal: Console,
+def bench(
     out: shared.Out,
-    batch_size: Annotated[int | None, Option(Kind.NUMBER, MAIN, "N", "Default: by the size of a sample.")] = None,
+    batch_size: Annotated[Number, option("--batch-size", "N", MAIN, "Default: by the size of a sample.")] = None,
     workers: Annotated[
         list[int] | None,
-        Option(Kind.NUMBER, MAIN, "N", "A worker count to try. Repeatable. Default: 0, 2, 4 and so on."),
+        option("--workers", "N", MAIN, "A worker count to try. Repeatable. Default: 0, 2, 4 and so on."),
     ] = None,
-    seconds: Annotated[float, Option(Kind.NUMBER, MAIN, "S", "For each measurement. Default: 2")] = 2.0,
-    **options: Any,
+    seconds: Annotated[float, option("--seconds", "S", MAIN, "For each measurement. Default: 2")] = 2.0,
+    storage_options: shared.StoragePairs = None,
+    json: shared.JsonFlag = False,
+    quiet: shared.QuietFlag = False,
+    debug: shared.DebugFlag = False,
 ) -> None:
     """Measure loading speed here: the sources against the shards."""
-    if not find_spec("torch"):
-        raise Refused("bench measures PyTorch's DataLoader, and torch is not installed. Install it first.")
-    from h5convert.commands.bench import bench
+    with console(json, quiet, debug) as terminal:
+        if not find_spec("torch"):
+            raise Refused("bench measures PyTorch's DataLoader, and torch is not installed. Install it first.")
+        from h5convert.commands.bench import compare_loaders
 
-    shared.register_storage([out], options)
-    measured = bench(out, batch_size, workers, seconds, terminal)
-    terminal.result(measured, _lines(measured))
+        shared.register_storage([out], storage_options)
+        measured = compare_loaders(out, batch_size, workers, seconds, terminal)
+        terminal.result(measured, _lines(measured))
 
 
 def _lines(measured: Data) -> Iterator[str]:

@@ -1,16 +1,20 @@
-"""Everything that reaches the terminal passes through here, and is made printable."""
+"""Prints results, messages and progress.
+
+All text passes through here, so that names from a file cannot control a terminal.
+"""
 
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
 from h5convert.cli import render
-from h5convert.cli.progress import Progress
-from h5convert.common.words import printable
+from h5convert.common.words import format_size, printable
 from h5convert.errors import Failed, H5ConvertError
 from h5convert.events import Listener, Report
+from h5convert.limits import LIMITS
 from h5convert.storage.machine import discard_output
 
 # As a shell reports them: 128 and the signal's number.
@@ -23,7 +27,7 @@ class Terminated(KeyboardInterrupt):
 
 
 class Console(Listener):
-    """Results go to stdout. Progress, warnings and errors go to stderr."""
+    """The listener of a command. Results go to stdout, and progress, warnings and errors to stderr."""
 
     def __init__(self, as_json: bool, quiet: bool) -> None:
         self._as_json = as_json
@@ -56,7 +60,7 @@ class Console(Listener):
         self._print(f"error: {message}".split("\n"), sys.stderr)
 
     def result(self, data: dict[str, Any], lines: Iterable[str]) -> None:
-        """Print the one or the other."""
+        """Print `data` as JSON if `--json` was given, and otherwise `lines`."""
         self._hide_progress()
         if self._as_json:
             _print_json(data, self._stdout)
@@ -76,7 +80,7 @@ class Console(Listener):
 
 @contextlib.contextmanager
 def console(as_json: bool, quiet: bool, debug: bool) -> Iterator[Console]:
-    """A console for one command. Whatever goes wrong becomes a message and an exit code."""
+    """Provide the console of one command. Any error inside becomes a message and an exit code."""
     terminal = Console(as_json, quiet)
     try:
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # a transform may print
@@ -123,3 +127,55 @@ def _write(text: str, stream: TextIO) -> None:
         stream.flush()
     except BrokenPipeError:  # nobody reads it any more; the work and the exit code still count
         discard_output(stream)
+
+
+class Progress:
+    """The progress of one step, on stderr: a bar on a terminal, and a line now and then in a log."""
+
+    def __init__(self, step: str, total: int, unit: str, print_line: Callable[[str], None]) -> None:
+        """`unit` is "B" or a noun."""
+        self._step = step
+        self._total = total
+        self._unit = unit
+        self._print_line = print_line
+        self._done = 0
+        self._on_terminal = sys.stderr.isatty()
+        self._due = time.monotonic() + (LIMITS.progress_bar if self._on_terminal else LIMITS.progress_line)
+        self._bar: Any = None
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if self._bar is not None:
+            self._bar.update(amount)
+            return
+        if time.monotonic() < self._due or self._done >= self._total:
+            return
+        if self._on_terminal:
+            self._bar = self._new_bar()
+        else:
+            self._due = time.monotonic() + LIMITS.progress_line
+            self._print_line(self._line())
+
+    def hide(self) -> None:
+        """Make way for a message. The bar comes back with the next advance."""
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def _new_bar(self) -> Any:
+        from tqdm import tqdm
+
+        tqdm.monitor_interval = 0  # or it starts a thread, and workers are forked
+        return tqdm(
+            desc=self._step,
+            total=self._total,
+            initial=self._done,
+            unit=self._unit,
+            unit_scale=self._unit == "B",
+            unit_divisor=1024,
+            leave=False,
+        )
+
+    def _line(self) -> str:
+        total = format_size(self._total) if self._unit == "B" else f"{self._total:,} {self._unit}s"
+        return f"{self._step}: {self._done / self._total:.0%} of {total}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from h5convert.cli import options as shared
-from h5convert.cli.console import Console
+from h5convert.cli.console import console
 from h5convert.cli.render import Data, counts, losses, role_rows, section, skipped_lines, table
 from h5convert.common.words import count, format_size, some
 
@@ -14,16 +14,20 @@ h5convert info s3://bucket/shards --json
 """
 
 
-SHARED = ()
-
-
-def run(terminal: Console, out: shared.Out, **options: Any) -> None:
+def info(
+    out: shared.Out,
+    storage_options: shared.StoragePairs = None,
+    json: shared.JsonFlag = False,
+    quiet: shared.QuietFlag = False,
+    debug: shared.DebugFlag = False,
+) -> None:
     """Describe an output: fields, sizes, sources and statistics."""
-    from h5convert.commands.info import describe
+    with console(json, quiet, debug) as terminal:
+        from h5convert.commands.info import describe
 
-    shared.register_storage([out], options)
-    described = describe(out)
-    terminal.result(described, _lines(described))
+        shared.register_storage([out], storage_options)
+        described = describe(out)
+        terminal.result(described, _lines(described))
 
 
 def _lines(info: Data) -> Iterator[str]:

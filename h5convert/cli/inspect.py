@@ -1,14 +1,19 @@
 """`h5convert inspect`."""
 
+import sys
 from collections.abc import Iterator
-from dataclasses import fields
-from typing import Annotated, Any
+from typing import Annotated
 
 from h5convert.cli import options as shared
-from h5convert.cli.console import Console
-from h5convert.cli.options import argument
+from h5convert.cli.console import console
+from h5convert.cli.options import (
+    MAIN,
+    Text,
+    argument,
+    option,
+)
 from h5convert.cli.render import Data, roles, section, skipped_lines, table
-from h5convert.commands.options import MAIN, Kind, Option
+from h5convert.commands.config import check_replaceable, save_config
 from h5convert.common.words import count, format_shape, format_size, printable, shell_command, some
 from h5convert.errors import Refused
 from h5convert.model.options import selector_from_json
@@ -22,41 +27,58 @@ h5convert inspect raw/ --config-out job.toml
 
 _TREE_ROWS = 20
 
-SHARED = (*(each.name for each in fields(Selector)), "no_decode", "jobs", "memory")
 
-
-def run(
-    terminal: Console,
+def inspect(
     sources: Annotated[list[str], argument("SRC...", "HDF5 files, folders to search, quoted globs or URLs.")],
     config_out: Annotated[
-        str | None, Option(Kind.TEXT, MAIN, "FILE", "Save the suggested command, for `convert --config`.")
+        Text, option("--config-out", "FILE", MAIN, "Save the suggested command, for `convert --config`.")
     ] = None,
-    **options: Any,
-) -> int:
+    fields: shared.Fields = None,
+    keep: shared.Keep = None,
+    exclude: shared.Exclude = None,
+    root: shared.Roots = None,
+    sample: shared.SampleUnit = None,
+    segments: shared.SegmentRule = None,
+    axis: shared.SampleAxis = None,
+    where: shared.Where = None,
+    ragged: shared.RaggedFlag = False,
+    decode: shared.DecodeFlag = False,
+    no_decode: shared.NoDecodeFlag = False,
+    accept: shared.Accept = None,
+    genes: shared.GeneRule = None,
+    skip_incomplete: shared.SkipIncompleteFlag = False,
+    jobs: shared.JobCount = None,
+    memory: shared.Memory = None,
+    storage_options: shared.StoragePairs = None,
+    json: shared.JsonFlag = False,
+    quiet: shared.QuietFlag = False,
+    debug: shared.DebugFlag = False,
+) -> None:
     """Show what is in HDF5 files, and the command to run.
 
     It works out what a sample is, and says why the files load slowly.
     """
-    from h5convert.commands.config_out import check_replaceable, save_config
-    from h5convert.commands.inspect import inspect
-    from h5convert.execute.pools import start_workers
+    options = shared.given(locals())
+    with console(json, quiet, debug) as terminal:
+        from h5convert.commands.inspect import inspect_sources
+        from h5convert.execute.pools import start_workers
 
-    shared.register_storage(sources, options)
-    selector = selector_from_json({name: value for name, value in options.items() if value is not False})
-    if config_out is not None:
-        check_replaceable(config_out)
-    with start_workers(shared.resources_for_reading(options)) as workers:
-        found = inspect(sources, selector, workers, terminal)
-    if config_out is not None and found["command"]:
-        save_config(found["command"], config_out)
-        terminal.note("saved the command for: " + shell_command(["h5convert", "convert", "--config", config_out]))
-    terminal.result(found, inspection(found))
-    if found["problem"]:
-        terminal.error(found["problem"])
-    return Refused.exit_code if found["problem"] and selector != Selector() else 0
+        shared.register_storage(sources, storage_options)
+        selector = selector_from_json(options)
+        if config_out is not None:
+            check_replaceable(config_out)
+        with start_workers(shared.resources_for_reading(jobs, memory)) as workers:
+            found = inspect_sources(sources, selector, workers, terminal)
+        if config_out is not None and found["command"]:
+            save_config(found["command"], config_out)
+            terminal.note("saved the command for: " + shell_command(["h5convert", "convert", "--config", config_out]))
+        terminal.result(found, _lines(found))
+        if found["problem"]:
+            terminal.error(found["problem"])
+    sys.exit(Refused.exit_code if found["problem"] and selector != Selector() else 0)
 
 
-def inspection(data: Data) -> Iterator[str]:
+def _lines(data: Data) -> Iterator[str]:
     yield f"{count(data['files'], 'HDF5 file')}:"
     yield from table([_tree_row(entry) for entry in data["tree"]], _TREE_ROWS)
     yield from section("Differences between the files:", data["differences"], 3)

@@ -1,75 +1,141 @@
-"""From the options of `convert()`, and those of a command's own, to the parameters that typer wants."""
+"""The arguments and options that several commands have."""
 
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from h5convert import storage
-from h5convert.commands.convert import OPTIONS
-from h5convert.commands.options import MESSAGES, Kind, Option, flag, options_of
 from h5convert.common.words import parse_size
 from h5convert.model.options import Resources
 
+# The headings of --help
+MAIN = "Main options"
+SELECTION = "What to convert"
+PREPARING = "Preparing"
+STORAGE = "How it is stored"
+RERUNS = "Running it again"
+RESOURCES = "Resources"
+MESSAGES = "Messages"
+
 _MEMORY_OF_A_JOB = 32 << 20  # enough for one that reads metadata, or compares small blocks
-_TYPES = {Kind.FLAG: bool, Kind.NUMBER: int | None} | dict.fromkeys(
-    [Kind.TEXTS, Kind.BY_FIELD, Kind.TABLE], list[str] | None
-)
-_OF_EVERY_COMMAND = {
-    "storage_options": OPTIONS["storage_options"],
-    "json": flag(MESSAGES, "Print one JSON object on stdout.", ["--json"]),
-    "quiet": flag(MESSAGES, "Print only warnings and errors.", ["-q", "--quiet"]),
-    "debug": flag(MESSAGES, "Show the traceback of an error.", ["--debug"]),
-}
+
+Text = str | None
+Repeated = list[str] | None
+Number = int | None
 
 
 def argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help, show_default=False, rich_help_panel="Arguments")
 
 
+def option(flags: str, metavar: str | None, heading: str, help: str, choices: Sequence[str] = ()) -> Any:
+    """Return a typer option. The shell completes its value from `choices`, or from a metavar such as `npy|zarr`."""
+    words = list(choices) or (metavar.split("|") if metavar and "|" in metavar else [])
+    return typer.Option(
+        *flags.split(),
+        metavar=metavar,
+        help=help,
+        show_default=False,
+        rich_help_panel=heading,
+        autocompletion=(lambda: words) if words else None,
+    )
+
+
+def flag(flags: str, heading: str, help: str) -> Any:
+    return option(flags, None, heading, help)
+
+
 Out = Annotated[str, argument("OUT", "A folder or URL that `convert` wrote.")]
 
+Fields = Annotated[
+    Repeated,
+    option(
+        "-f --field",
+        "FIELD",
+        SELECTION,
+        "[NAME=]PATH[CROP][:DTYPE], such as 'x=obs/image[:,8:72]:float32', y=@label or y=@@folder. "
+        "Repeatable. With any, only what is named is converted.",
+    ),
+]
+Keep = Annotated[
+    Repeated,
+    option(
+        "--keep",
+        "GLOB",
+        SELECTION,
+        "Store these datasets as side arrays. @NAME keeps an attribute of files and groups.",
+    ),
+]
+Exclude = Annotated[Repeated, option("--exclude", "GLOB", SELECTION, "Leave these out. @NAME is an attribute.")]
+Roots = Annotated[Repeated, option("--root", "GLOB", SELECTION, "Each match is a segment. Default: /")]
+SampleUnit = Annotated[
+    Text, option("--sample", "row|segment", SELECTION, "A sample is one row (default), or a whole segment.")
+]
+SegmentRule = Annotated[
+    Text,
+    option(
+        "--segments",
+        "RULE",
+        SELECTION,
+        "Episodes inside the arrays: ends:FLAGS[,FLAGS], offsets:PATH, stops:PATH, lengths:PATH or axis.",
+    ),
+]
+SampleAxis = Annotated[Number, option("--axis", "N", SELECTION, "The sample axis. Default: 0")]
+Where = Annotated[
+    Repeated,
+    option(
+        "--where",
+        "CONDITION",
+        SELECTION,
+        "Only the segments that pass, as in @success, '@snr >= 10' or 'kind in quake,blast'. Repeatable.",
+    ),
+]
+RaggedFlag = Annotated[bool, flag("--ragged", SELECTION, "Allow a field's shape to differ between samples.")]
+DecodeFlag = Annotated[
+    bool, flag("--decode", SELECTION, "Apply CF's scale_factor, fill values and times in a file that is not netCDF.")
+]
+NoDecodeFlag = Annotated[
+    bool, flag("--no-decode", SELECTION, "Store the raw values, whatever the file declares about them.")
+]
+Accept = Annotated[
+    Repeated, option("--accept", "NAME", SELECTION, "Go on despite what a refusal says of this field. Repeatable.")
+]
+GeneRule = Annotated[Text, option("--genes", "union|intersection", SELECTION, "Align cell files whose genes differ.")]
+SkipIncompleteFlag = Annotated[
+    bool, flag("--skip-incomplete", SELECTION, "Leave out segments that lack a field, and record each.")
+]
 
-def parameters_of(run: Callable[..., Any], shared: Iterable[str]) -> list[inspect.Parameter]:
-    """Those of a command's `run` after its console; these options of `convert()`; and those that all commands have."""
-    own = options_of(run)
-    parameters = [
-        _parameter(each.name, own[each.name], each.annotation.__origin__, each.default) if each.name in own else each
-        for each in list(inspect.signature(run).parameters.values())[1:]
-        if each.kind is each.POSITIONAL_OR_KEYWORD
-    ]
-    for name, option in ({name: OPTIONS[name] for name in shared} | _OF_EVERY_COMMAND).items():
-        default = False if option.kind is Kind.FLAG else None
-        parameters.append(_parameter(name, option, _TYPES.get(option.kind, str | None), default))
-    return parameters
+JobCount = Annotated[Number, option("-j --jobs", "N", RESOURCES, "Default: the CPUs this process may use.")]
+Memory = Annotated[Text, option("--memory", "SIZE", RESOURCES, "For all jobs together. Default: 1GiB")]
+Scheduler = Annotated[Text, option("--scheduler", "ADDRESS", RESOURCES, "Run on this Dask cluster.")]
+StoragePairs = Annotated[
+    Repeated,
+    option(
+        "--storage-option",
+        "KEY=VALUE",
+        RESOURCES,
+        "For buckets, by obstore's names, such as region=eu-west-1. Repeatable.",
+    ),
+]
+
+JsonFlag = Annotated[bool, flag("--json", MESSAGES, "Print one JSON object on stdout.")]
+QuietFlag = Annotated[bool, flag("-q --quiet", MESSAGES, "Print only warnings and errors.")]
+DebugFlag = Annotated[bool, flag("--debug", MESSAGES, "Show the traceback of an error.")]
 
 
-def _parameter(name: str, option: Option, value_type: Any, default: object) -> inspect.Parameter:
-    alternatives = (option.metavar or "").split("|")
-    choices = list(option.choices) or (alternatives if len(alternatives) > 1 else [])
-    described = typer.Option(
-        *option.flags,
-        help=option.help,
-        metavar=option.metavar,
-        show_default=False,
-        rich_help_panel=option.group,
-        autocompletion=(lambda: choices) if choices else None,
-    )
-    annotation = Annotated[value_type, described]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Return those of a command's options that were typed."""
+    return {name: value for name, value in options.items() if value is not None and value is not False and value != []}
 
 
-def resources_for_reading(options: dict[str, Any]) -> Resources:
-    """For `inspect` and `verify`. A --memory that is given limits the jobs; the default makes room for them."""
-    jobs, memory = options["jobs"], options["memory"]
+def resources_for_reading(jobs: Number, memory: Text, scheduler: Text = None) -> Resources:
+    """Return the resources of `inspect` or `verify`. A --memory limits the jobs, and its default makes room for all."""
     default = max(Resources().memory, (jobs or 0) * _MEMORY_OF_A_JOB)
-    return Resources(
-        jobs, default if memory is None else parse_size(memory, "--memory"), None, options.get("scheduler")
-    )
+    return Resources(jobs, default if memory is None else parse_size(memory, "--memory"), None, scheduler)
 
 
-def register_storage(locations: Iterable[str], options: dict[str, Any]) -> None:
-    """Have these locations reached with the --storage-option values."""
-    for location in locations if options["storage_options"] else ():
-        storage.register(storage.location_of(location), options["storage_options"])
+def register_storage(locations: Iterable[str], pairs: Repeated) -> None:
+    """Have these locations reached with the settings of --storage-option."""
+    for location in locations if pairs else ():
+        storage.register(storage.location_of(location), storage.parse_options(pairs or []))

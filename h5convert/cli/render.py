@@ -13,14 +13,14 @@ _WIDEST_COLUMN = 48  # a longer cell pushes its own row aside, and not all other
 
 
 class RoleRow(NamedTuple):
-    """A field or a side array."""
+    """The row of a field or a side array in a table, and its entry in the result."""
 
     cells: list[str]  # name, type, shape and role
     entry: Data
 
 
 def table(rows: Sequence[Sequence[str]], most: int | None = None) -> Iterator[str]:
-    """Indented lines, with the cells in columns."""
+    """Yield indented lines with the cells in columns. Only the first `most` rows are shown."""
     shown = [[printable(cell) for cell in row] for row in rows[:most]]
     widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*shown, strict=True)]
     for row in shown:
@@ -31,13 +31,14 @@ def table(rows: Sequence[Sequence[str]], most: int | None = None) -> Iterator[st
 
 
 def section(title: str, lines: Sequence[str], most: int = 6) -> Iterator[str]:
-    """Lines below a title, or nothing if there are none."""
+    """Yield a title and some lines below it, or nothing if there are no lines."""
     if lines:
         yield from ("", title)
         yield from table([[line] for line in lines], most)
 
 
 def counts(data: Data) -> str:
+    """Describe how many samples, segments and files there are."""
     text = f"{count(data['samples'], 'sample')} in {count(data['segments'], 'segment')}"
     text += f" from {count(data['sources'], 'file')}"
     if data.get("ignored_files"):
@@ -69,12 +70,13 @@ def role_rows(data: Data) -> list[RoleRow]:
 
 
 def roles(data: Data, most: int = MOST_ROWS) -> Iterator[str]:
-    """What becomes a field, and what a side array."""
+    """Yield the table that says what becomes a field, and what a side array."""
     yield f"{counts(data)}, {format_size(data['bytes'])}{' to copy' if data.get('linked') else ''}:"
     yield from table([row.cells for row in role_rows(data)], most)
 
 
 def losses(fields: Data) -> Iterator[str]:
+    """Yield a line for each field that a lossy codec has stored."""
     for name, field in fields.items():
         if "worst_psnr" in field:
             yield f"{printable(name)} is lossy: its worst image has a PSNR of {field['worst_psnr']:.1f} dB"

@@ -1,12 +1,19 @@
 """`h5convert show`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 from h5convert.cli import options as shared
-from h5convert.cli.console import Console
+from h5convert.cli.console import console
+from h5convert.cli.options import (
+    MAIN,
+    Number,
+    Repeated,
+    Text,
+    flag,
+    option,
+)
 from h5convert.cli.render import MOST_ROWS, Data, table
-from h5convert.commands.options import MAIN, Kind, Option, flag
 from h5convert.common.words import count, format_shape
 
 EXAMPLES = """
@@ -15,31 +22,29 @@ h5convert show shards -n 24 --spread --png sheet.png
 h5convert show shards -f image -f label
 """
 
-SHARED = ()
 
-
-def run(
-    terminal: Console,
+def show(
     out: shared.Out,
     samples: Annotated[
-        int | None,
-        Option(Kind.NUMBER, MAIN, "N", "How many samples. Default: 4, or 12 with --png.", ["-n", "--samples"]),
+        Number, option("-n --samples", "N", MAIN, "How many samples. Default: 4, or 12 with --png.")
     ] = None,
-    spread: Annotated[bool, flag(MAIN, "Take them from all over OUT, and not from its start.")] = False,
-    fields: Annotated[
-        list[str] | None, Option(Kind.TEXTS, MAIN, "NAME", "Show only this field. Repeatable.", ["-f", "--field"])
-    ] = None,
+    spread: Annotated[bool, flag("--spread", MAIN, "Take them from all over OUT, and not from its start.")] = False,
+    fields: Annotated[Repeated, option("-f --field", "NAME", MAIN, "Show only this field. Repeatable.")] = None,
     png: Annotated[
-        str | None, Option(Kind.TEXT, MAIN, "FILE", "Also draw them on a contact sheet. Needs h5convert[plot].")
+        Text, option("--png", "FILE", MAIN, "Also draw them on a contact sheet. Needs h5convert[plot].")
     ] = None,
-    **options: Any,
+    storage_options: shared.StoragePairs = None,
+    json: shared.JsonFlag = False,
+    quiet: shared.QuietFlag = False,
+    debug: shared.DebugFlag = False,
 ) -> None:
     """Print some samples of an output, or draw them."""
-    from h5convert.commands.show import show
+    with console(json, quiet, debug) as terminal:
+        from h5convert.commands.show import show_samples
 
-    shared.register_storage([out], options)
-    shown = show(out, samples, png, terminal, fields=fields or None, spread=spread)
-    terminal.result(shown, _lines(shown))
+        shared.register_storage([out], storage_options)
+        shown = show_samples(out, samples, png, terminal, fields=fields or None, spread=spread)
+        terminal.result(shown, _lines(shown))
 
 
 def _lines(shown: Data) -> Iterator[str]:

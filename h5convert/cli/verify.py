@@ -1,11 +1,18 @@
 """`h5convert verify`."""
 
+import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
+from h5convert import storage
 from h5convert.cli import options as shared
-from h5convert.cli.console import Console
-from h5convert.commands.options import MAIN, Kind, Option, flag
+from h5convert.cli.console import console
+from h5convert.cli.options import (
+    MAIN,
+    Text,
+    flag,
+    option,
+)
 from h5convert.common.words import count, some
 from h5convert.errors import listing
 
@@ -20,33 +27,40 @@ h5convert verify shards --source --transform prep.py:resize
 
 _MOST_PROBLEMS = 50
 
-SHARED = ("jobs", "memory", "scheduler")
 
-
-def run(
-    terminal: Console,
+def verify(
     out: shared.Out,
-    source: Annotated[bool, flag(MAIN, "Also compare every value with the HDF5 files.")] = False,
+    source: Annotated[bool, flag("--source", MAIN, "Also compare every value with the HDF5 files.")] = False,
     transform: Annotated[
-        str | None,
-        Option(Kind.TEXT, MAIN, "FUNCTION", "With --source: the FILE.py:NAME or MODULE:NAME that OUT was made with."),
+        Text,
+        option(
+            "--transform", "FUNCTION", MAIN, "With --source: the FILE.py:NAME or MODULE:NAME that OUT was made with."
+        ),
     ] = None,
-    **options: Any,
-) -> int:
+    jobs: shared.JobCount = None,
+    memory: shared.Memory = None,
+    scheduler: shared.Scheduler = None,
+    storage_options: shared.StoragePairs = None,
+    json: shared.JsonFlag = False,
+    quiet: shared.QuietFlag = False,
+    debug: shared.DebugFlag = False,
+) -> None:
     """Check an output's checksums and statistics.
 
     The exit code is 1 if anything is wrong.
     """
-    from h5convert.commands.verify import verify
-    from h5convert.execute.pools import start_workers
+    with console(json, quiet, debug) as terminal:
+        from h5convert.commands.verify import verify_output
+        from h5convert.execute.pools import start_workers
 
-    resources = shared.resources_for_reading(options)
-    with start_workers(resources) as workers:
-        verdict = verify(out, source, workers, resources.memory, terminal, transform, options["storage_options"])
-    terminal.result(vars(verdict), _lines(verdict, transform))
-    if not verdict.ok:
-        terminal.error(_complaint(verdict))
-    return int(not verdict.ok)
+        settings = storage.parse_options(storage_options or [])
+        resources = shared.resources_for_reading(jobs, memory, scheduler)
+        with start_workers(resources) as workers:
+            verdict = verify_output(out, source, workers, resources.memory, terminal, transform, settings)
+        terminal.result(vars(verdict), _lines(verdict, transform))
+        if not verdict.ok:
+            terminal.error(_complaint(verdict))
+    sys.exit(int(not verdict.ok))
 
 
 def _lines(verdict: "Verdict", transform: str | None) -> Iterator[str]:

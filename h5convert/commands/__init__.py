@@ -1,1 +1,1 @@
-"""One module for each command. Each returns a result, and prints nothing."""
+"""What each command does, without parsing or printing. `convert` and `open_hdf5` are also the public functions."""

@@ -1,32 +1,19 @@
 """`h5convert convert`. The whole pipeline is `_run`; commands/steps.py has its steps."""
 
-import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from h5convert import storage
-from h5convert.commands.keywords import parse_request
-from h5convert.commands.options import (
-    MAIN,
-    PREPARING,
-    RERUNS,
-    RESOURCES,
-    SELECTION,
-    STORAGE,
-    Kind,
-    Option,
-    flag,
-    options_of,
-)
+from h5convert.commands.keywords import ByField, PathOrUrl, Paths, Size, parse_request
 from h5convert.errors import BadSource, Failed
 from h5convert.events import Listener, Report, warn_of_all
-from h5convert.format.codecs import CODECS, UNCOMPRESSED
 from h5convert.hdf5.discover import Found, discover
 from h5convert.model.options import Request
 from h5convert.model.selector import Several
+from h5convert.model.transform import Function
 from h5convert.output.finish import finish_unchanged
 from h5convert.output.folder import Output
 from h5convert.output.status import Status, assess
@@ -34,165 +21,117 @@ from h5convert.output.status import Status, assess
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-PathOrUrl = str | os.PathLike[str]
-
 
 def convert(
-    sources: PathOrUrl | Iterable[PathOrUrl] | None = None,
-    out: Annotated[
-        PathOrUrl | None, Option(Kind.TEXT, MAIN, "OUT", "The folder or URL to write.", ["-o", "--out", "--output"])
-    ] = None,
+    sources: Paths = None,
+    out: PathOrUrl | None = None,
     *,
-    config: Annotated[
-        PathOrUrl | None, Option(Kind.TEXT, MAIN, "FILE", "TOML with sources, out and options. The command line wins.")
-    ] = None,
-    fields: Annotated[
-        Several,
-        Option(
-            Kind.TEXTS,
-            SELECTION,
-            "FIELD",
-            "[NAME=]PATH[CROP][:DTYPE], such as 'x=obs/image[:,8:72]:float32', y=@label or y=@@folder. "
-            "Repeatable. With any, only what is named is converted.",
-            ["-f", "--field"],
-        ),
-    ] = None,
-    keep: Annotated[
-        Several,
-        Option(
-            Kind.TEXTS,
-            SELECTION,
-            "GLOB",
-            "Store these datasets as side arrays. @NAME keeps an attribute of files and groups.",
-        ),
-    ] = None,
-    exclude: Annotated[
-        Several, Option(Kind.TEXTS, SELECTION, "GLOB", "Leave these out. @NAME is an attribute.")
-    ] = None,
-    root: Annotated[Several, Option(Kind.TEXTS, SELECTION, "GLOB", "Each match is a segment. Default: /")] = None,
-    sample: Annotated[
-        str | None, Option(Kind.TEXT, SELECTION, "row|segment", "A sample is one row (default), or a whole segment.")
-    ] = None,
-    segments: Annotated[
-        str | None,
-        Option(
-            Kind.TEXT,
-            SELECTION,
-            "RULE",
-            "Episodes inside the arrays: ends:FLAGS[,FLAGS], offsets:PATH, stops:PATH, lengths:PATH or axis.",
-        ),
-    ] = None,
-    axis: Annotated[int | None, Option(Kind.NUMBER, SELECTION, "N", "The sample axis. Default: 0")] = None,
-    where: Annotated[
-        Several,
-        Option(
-            Kind.TEXTS,
-            SELECTION,
-            "CONDITION",
-            "Only the segments that pass, as in @success, '@snr >= 10' or 'kind in quake,blast'. Repeatable.",
-        ),
-    ] = None,
-    ragged: Annotated[bool, flag(SELECTION, "Allow a field's shape to differ between samples.")] = False,
-    decode: Annotated[
-        bool | None, flag(SELECTION, "Apply CF's scale_factor, fill values and times in a file that is not netCDF.")
-    ] = None,
-    no_decode: Annotated[bool, flag(SELECTION, "Store the raw values, whatever the file declares about them.")] = False,
-    accept: Annotated[
-        Several, Option(Kind.TEXTS, SELECTION, "NAME", "Go on despite what a refusal says of this field. Repeatable.")
-    ] = None,
-    genes: Annotated[
-        str | None, Option(Kind.TEXT, SELECTION, "union|intersection", "Align cell files whose genes differ.")
-    ] = None,
-    skip_incomplete: Annotated[bool, flag(SELECTION, "Leave out segments that lack a field, and record each.")] = False,
-    skip_bad: Annotated[bool, flag(SELECTION, "Leave out unreadable source files, and record each.")] = False,
-    transform: Annotated[
-        str | Callable[..., Any] | None,
-        Option(
-            Kind.TEXT,
-            PREPARING,
-            "FUNCTION",
-            "FILE.py:NAME or MODULE:NAME. It gets each sample as a dict, and what it returns is stored.",
-        ),
-    ] = None,
-    depends: Annotated[
-        PathOrUrl | Iterable[PathOrUrl] | None,
-        Option(Kind.TEXTS, PREPARING, "FILE", "A file, folder or glob that it reads. Repeatable."),
-    ] = None,
-    shuffle: Annotated[bool, flag(PREPARING, "Store the samples in a random order.")] = False,
-    seed: Annotated[int | None, Option(Kind.NUMBER, PREPARING, "N", "Of that order. Default: 0")] = None,
-    stats: Annotated[
-        Several, Option(Kind.TEXTS, PREPARING, "FIELD[:AXIS]", "Compute its count, min, max, mean and std. Repeatable.")
-    ] = None,
-    link: Annotated[bool, flag(STORAGE, "Leave in the sources each field that is fast where it lies.")] = False,
-    format: Annotated[
-        str | None, Option(Kind.TEXT, STORAGE, "npy|zarr", "Default: zarr if OUT ends in .zarr, else npy.")
-    ] = None,
-    codec: Annotated[
-        Several | Mapping[str, str],
-        Option(
-            Kind.BY_FIELD,
-            STORAGE,
-            "CODEC",
-            f"[FIELD=]NAME[:LEVEL]. For Zarr: {', '.join(CODECS)} or {UNCOMPRESSED}; zstd is the default. "
-            "For a field of pixels also png, or the lossy jpeg. Repeatable.",
-            choices=[*CODECS, UNCOMPRESSED],
-        ),
-    ] = None,
-    chunk_shape: Annotated[
-        Several | Mapping[str, Sequence[int]],
-        Option(Kind.BY_FIELD, STORAGE, "FIELD=N,N,N", "For Zarr: cut each sample into tiles, for Patches. Repeatable."),
-    ] = None,
-    shard_size: Annotated[int | str | None, Option(Kind.SIZE, STORAGE, "SIZE", "Uncompressed. Default: 64MiB")] = None,
-    chunk_size: Annotated[
-        int | str | None, Option(Kind.SIZE, STORAGE, "SIZE", "Of a Zarr inner chunk, uncompressed. Default: 16KiB")
-    ] = None,
-    check: Annotated[bool, flag(RERUNS, "Only report whether OUT is current; exit 1 if not.")] = False,
-    dry_run: Annotated[bool, flag(RERUNS, "Only print the plan.")] = False,
-    force: Annotated[bool, flag(RERUNS, "Rebuild everything.")] = False,
-    wait: Annotated[bool, flag(RERUNS, "Wait for another conversion of OUT to end.")] = False,
-    fingerprint: Annotated[
-        str | None,
-        Option(Kind.TEXT, RERUNS, "stat|content", "How a changed source is noticed. Default: stat. Use content in CI."),
-    ] = None,
-    depfile: Annotated[PathOrUrl | None, Option(Kind.TEXT, RERUNS, "FILE", "Write Make dependencies.")] = None,
-    jobs: Annotated[
-        int | None, Option(Kind.NUMBER, RESOURCES, "N", "Default: the CPUs this process may use.", ["-j", "--jobs"])
-    ] = None,
-    memory: Annotated[
-        int | str | None, Option(Kind.SIZE, RESOURCES, "SIZE", "For all jobs together. Default: 1GiB")
-    ] = None,
-    spool: Annotated[
-        int | str | None, Option(Kind.SIZE, RESOURCES, "SIZE", "Local disk for sources in a bucket. Default: 2GiB")
-    ] = None,
-    scheduler: Annotated[str | None, Option(Kind.TEXT, RESOURCES, "ADDRESS", "Run on this Dask cluster.")] = None,
-    storage_options: Annotated[
-        Mapping[str, Any] | None,
-        Option(
-            Kind.TABLE,
-            RESOURCES,
-            "KEY=VALUE",
-            "For buckets, by obstore's names, such as region=eu-west-1. Repeatable.",
-            ["--storage-option"],
-        ),
-    ] = None,
+    config: PathOrUrl | None = None,
+    fields: Several = None,
+    keep: Several = None,
+    exclude: Several = None,
+    root: Several = None,
+    sample: str | None = None,
+    segments: str | None = None,
+    axis: int | None = None,
+    where: Several = None,
+    ragged: bool = False,
+    decode: bool | None = None,
+    no_decode: bool = False,
+    accept: Several = None,
+    genes: str | None = None,
+    skip_incomplete: bool = False,
+    skip_bad: bool = False,
+    transform: str | Function | None = None,
+    depends: Paths = None,
+    shuffle: bool = False,
+    seed: int | None = None,
+    stats: Several = None,
+    link: bool = False,
+    format: str | None = None,
+    codec: ByField = None,
+    chunk_shape: ByField = None,
+    shard_size: Size = None,
+    chunk_size: Size = None,
+    check: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    wait: bool = False,
+    fingerprint: str | None = None,
+    depfile: PathOrUrl | None = None,
+    jobs: int | None = None,
+    memory: Size = None,
+    spool: Size = None,
+    scheduler: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     executor: "Executor | None" = None,
     listener: Listener | None = None,
 ) -> Report:
     """Convert HDF5 files into shards. Called again, it resumes, updates, or does nothing.
 
-    `sources` are files, folders, globs or URLs; without them, `out` is made again as it was before. `out` is a
-    folder or a URL. The other keywords are the options of `h5convert convert`, which its `--help` explains, and:
+    The keywords are the options of `h5convert convert`. One that can be repeated there takes a string or a list here.
+    Without `fields`, `root`, `sample`, `segments` and `axis`, what a sample is gets worked out from the files.
 
-    - `transform` may be the function itself.
-    - `executor` runs the tasks in place of local processes.
-    - `listener` hears progress and warnings.
+    Args:
+        sources: HDF5 files, folders, globs or URLs. Without any, `out` is made again as it was before.
+        out: The folder or the URL to write.
+        config: A TOML file with further keywords. Those that are given here win.
+        fields: What to convert, each as `[NAME=]PATH[CROP][:DTYPE]`, such as `"x=obs/image[:,8:72]:float32"`.
+        keep: Globs of datasets to store as side arrays. `"@NAME"` keeps an attribute of files and groups.
+        exclude: Globs of datasets or `"@NAME"` attributes to leave out.
+        root: Globs of the groups or datasets that are each a segment, such as an episode.
+        sample: `"row"`, or `"segment"` to make each segment one sample.
+        segments: How episodes are marked inside the arrays: `"ends:FLAGS"`, `"offsets:PATH"`, `"stops:PATH"`,
+            `"lengths:PATH"` or `"axis"`.
+        axis: The axis that counts samples.
+        where: Conditions that a segment must pass, such as `"@snr >= 10"`.
+        ragged: Allow a field's shape to differ between samples.
+        decode: True applies CF's attributes in any file, and False stores raw values. By default, what each file's
+            convention declares is applied.
+        no_decode: The same as `decode=False`.
+        accept: Fields to convert despite what a refusal says of them.
+        genes: `"union"` or `"intersection"`, to align cell files whose genes differ.
+        skip_incomplete: Leave out the segments that lack a field, and record each.
+        skip_bad: Leave out unreadable files, and record each.
+        transform: A function, or `"FILE.py:NAME"`. It gets each sample as a dict, and what it returns is stored.
+        depends: Further files, folders or globs that the transform reads.
+        shuffle: Store the samples in a random order.
+        seed: The seed of that order, and of the transform's random numbers.
+        stats: Fields to compute statistics of, each as `FIELD[:AXIS]`.
+        link: Leave in the sources each field that is fast to read where it lies.
+        format: `"npy"` or `"zarr"`. The default is Zarr if `out` ends in `.zarr`.
+        codec: A codec such as `"zstd:3"`, or a dict of codecs by field. A field of pixels may have `"png"` or `"jpeg"`.
+        chunk_shape: For Zarr, a dict of the shapes of the tiles that each field's samples are cut into.
+        shard_size: The uncompressed size of a shard, in bytes or as text. The default is `"64MiB"`.
+        chunk_size: The uncompressed size of a Zarr chunk. The default is `"16KiB"`.
+        check: Only find out whether `out` is current, and say so in `Report.up_to_date`.
+        dry_run: Only make the plan.
+        force: Rebuild everything.
+        wait: Wait for another conversion of `out` to end, rather than refusing.
+        fingerprint: `"stat"` notices a changed source by its size and time, and `"content"` by a hash.
+        depfile: A file to write Make's dependencies to.
+        jobs: The number of worker processes. The default is one for each CPU.
+        memory: The memory of all jobs together. The default is `"1GiB"`.
+        spool: The local disk space for sources in a bucket. The default is `"2GiB"`.
+        scheduler: The address of a Dask scheduler to run on.
+        storage_options: Settings for buckets, by obstore's names, such as `{"region": "eu-west-1"}`.
+        executor: A `concurrent.futures.Executor` to run on.
+        listener: A `Listener` that is told of progress, notes and warnings.
 
-    Returns a `Report`, and raises `H5ConvertError`. With `check`, a stale output is no error: see `Report.up_to_date`.
+    Returns:
+        A `Report` of the output, and of what was done.
+
+    Raises:
+        H5ConvertError: The sources or the options were refused, or the conversion failed.
+
+    Example:
+        report = convert("raw/", "shards", fields=["image", "label:int64"])
+        print(report.samples, report.up_to_date)
     """
     keywords = dict(locals())  # first, while the parameters are all the locals there are
     try:
         with storage.forgetting_options():
-            return _run(parse_request(keywords, OPTIONS), listener or Listener())
+            return _run(parse_request(keywords), listener or Listener())
     except OSError as error:
         place = error.filename2 or error.filename or out
         remedy = "Mend that, and run the command again: it resumes where it stopped."
@@ -201,11 +140,8 @@ def convert(
         raise Failed(f"{out}: out of memory. Run the command again with a lower --memory.") from error
 
 
-OPTIONS = options_of(convert)
-
-
 def _run(request: Request, listener: Listener) -> Report:
-    """discover -> is it stale? -> scan -> plan -> prepare -> reconcile -> write -> commit"""
+    """Find the sources and, if the output is stale: scan, plan, prepare, reconcile, write and commit."""
     started = time.time_ns()
     output = Output(request.out)
     output.refuse_if_foreign()
@@ -221,10 +157,10 @@ def _run(request: Request, listener: Listener) -> Report:
         if status_now.is_current and not request.dry_run:  # another conversion has just done it
             return _without_work(request, output, found, status_now, listener)
         with steps.starting(request, output, found, status_now, listener) as conversion:
-            interpretation = steps.scan(conversion)
+            decision = steps.scan(conversion)
             while True:
                 try:
-                    planned = steps.plan(conversion, interpretation)
+                    planned = steps.plan(conversion, decision)
                     if request.dry_run:
                         return steps.dry_run(conversion, planned)
                     planned.source.prepare(conversion.context)
@@ -232,7 +168,7 @@ def _run(request: Request, listener: Listener) -> Report:
                     written = steps.write(conversion, planned, inventory)
                     return steps.commit(conversion, planned, written, started)
                 except BadSource as error:  # some damage shows only when the values are read
-                    interpretation = steps.skip_or_raise(conversion, interpretation, error)
+                    decision = steps.skip_or_raise(conversion, decision, error)
 
 
 def _start_early(request: Request, output: Output) -> None:

@@ -11,7 +11,7 @@ from h5convert.reader.store import Store
 
 
 def describe(out: str) -> dict[str, Any]:
-    """An output as `info --json` prints it. A missing or short shard is an error."""
+    """Describe an output, as `info --json` prints it. A missing or truncated shard is an error."""
     store = Store(storage.location_of(out), cache=False)
     out = storage.without_secrets(out)
     manifest = store.manifest

@@ -1,17 +1,20 @@
-"""From the keywords of `convert()` to a request. A config file, and then the output itself, supply what is left out."""
+"""Turns the keywords of `convert()` into a request.
+
+A config file, and then the output itself, supply what is left out.
+"""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from h5convert import storage
-from h5convert.commands.options import Option
+from h5convert.commands.config import load_config
 from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.format.codecs import IMAGE_CODECS
 from h5convert.limits import LIMITS
 from h5convert.model.options import MEMORY, Request, Resources, parse_options
-from h5convert.model.selector import decoding_of, one_of, several
+from h5convert.model.selector import Several, decoding_of, one_of, several
 from h5convert.model.syntax import parse_for_field
 from h5convert.model.transform import parse_transform
 from h5convert.output.origin import Origin, origin_of
@@ -19,17 +22,21 @@ from h5convert.storage.content import is_source
 from h5convert.storage.local import LOCAL
 
 Keywords = dict[str, Any]
+PathOrUrl = str | os.PathLike[str]
+Paths = PathOrUrl | Iterable[PathOrUrl] | None
+Size = int | str | None
+"""A number of bytes, or text such as "64MiB"."""
+ByField = Several | Mapping[str, Any]
+"""Texts of the form `[FIELD=]VALUE`, or a dict of values by field."""
 
 
-def parse_request(given: Keywords, options: Mapping[str, Option]) -> Request:
-    """A keyword that is None or False counts as not given, but for `decode=False`."""
+def parse_request(given: Keywords) -> Request:
+    """Check the keywords of `convert()`. One that is None or False counts as not given, except for `decode=False`."""
     keywords = _with_decode_settled(
         {name: value for name, value in given.items() if value is not None and (value is not False or name == "decode")}
     )
     if "config" in keywords:
-        from h5convert.commands.config import load_config
-
-        keywords = _with_decode_settled(load_config(keywords["config"], options)) | keywords
+        keywords = _with_decode_settled(load_config(keywords["config"])) | keywords
 
     target, out = _output(keywords)
     start = os.getcwd()
@@ -70,22 +77,20 @@ def parse_request(given: Keywords, options: Mapping[str, Option]) -> Request:
 
 
 def _with_decode_settled(keywords: Keywords) -> Keywords:
-    """`--no-decode` is another spelling of `decode=False`."""
+    """Replace `no_decode=True` by `decode=False`, which means the same."""
     decode = decoding_of(keywords)
     others = {name: value for name, value in keywords.items() if name not in ("decode", "no_decode")}
     return others if decode is None else others | {"decode": decode}
 
 
 def _output(keywords: Keywords) -> tuple[str, str]:
-    """The output as messages name it, and its location."""
+    """Return the output as messages name it, and its location."""
     if "out" not in keywords:
         raise InvalidArgument("there is no output to write. Name its folder with -o, or as `out` in --config.")
     typed = os.path.expanduser(os.fspath(keywords["out"]))
     if not typed:
         raise InvalidArgument("-o is empty. Name the folder to write.")
-    out = storage.location_of(typed)
-    if out.startswith(("http://", "https://")):
-        raise InvalidArgument(f"{out}: a web server can only be read. Give -o a folder, or a bucket such as s3://NAME.")
+    out = storage.writable_location(typed)
     storage.register(typed, keywords.get("storage_options"))
     return storage.as_recorded(typed), out
 
@@ -112,7 +117,7 @@ def _origin_to_repeat(target: str, out: str, keywords: Keywords) -> Origin:
 
 
 def _as_before(origin: Origin, keywords: Keywords) -> Keywords:
-    """The keywords that made an output, under those that are given now."""
+    """Return the keywords that made an output, overridden by those that are given now."""
     record = origin.record
     before = {name: value for name, value in origin.options.items() if name != "transform" and value is not None}
     for_fields = before.pop("field_codecs", [])
@@ -133,7 +138,7 @@ def _depfile(keywords: Keywords, out: str) -> str | None:
     if not keywords.get("depfile"):
         return None
     path = os.fspath(keywords["depfile"])
-    if storage.local_ones([path, out]) != [path, out]:
+    if not all(storage.of(storage.location_of(each)).has_paths for each in (path, out)):
         raise InvalidArgument("--depfile is for Make, which sees only local files. With a bucket, run convert always.")
     if LOCAL.is_folder(path) or (LOCAL.stamp(path) and is_source(path)):
         raise Refused(f"--depfile {path} would replace data. Give it a name of its own, such as shards.d")

@@ -40,7 +40,7 @@ def refuse_to_lose_the_only_copy(request: Request, found: Found, status: Status,
 
 
 def _samples_by_source(out: str) -> Counter[str]:
-    """Of the output as it is, by each source's name below their common folder. Empty if it cannot be read."""
+    """Count the samples of an output by the name of their source. The result is empty if the output cannot be read."""
     samples: Counter[str] = Counter()
     try:
         tables = SegmentTables(Store(out, cache=False))
@@ -52,7 +52,7 @@ def _samples_by_source(out: str) -> Counter[str]:
 
 
 def _presence(request: Request, found: Found, status: Status, unreadable: set[str]) -> Callable[[str], bool]:
-    """A test of whether a source of the output, by its name there, still exists: where it was, or moved."""
+    """Return a function that tells by its name whether a source of the output still exists, where it was or moved."""
     record, origin = status.record, origin_of(request.out)
     readable = [file for file in found.files if file not in unreadable]
     if origin is None:  # without a record, only the names are known
@@ -72,13 +72,16 @@ def _presence(request: Request, found: Found, status: Status, unreadable: set[st
 
 
 def _marks(fingerprint: Fingerprint) -> list[object]:
-    """What a file keeps when it is moved or renamed."""
+    """Return what a file keeps when it is moved or renamed: its hash, and its size and time."""
     stamp, content = fingerprint
     return list(filter(None, [content, stamp and (stamp.size, stamp.modified)]))
 
 
 def dropped_sources_warning(request: Request, found: Found, status: Status) -> list[str]:
-    """People expect `convert new.h5 -o OUT` to add a file, and it replaces them all."""
+    """Return a warning if most sources are dropped.
+
+    People expect `convert new.h5 -o OUT` to add a file, and it replaces all.
+    """
     sources = status.record.sources
     names = {os.path.basename(file) for file in found.files}  # a project that has moved drops nothing
     dropped = [file for file in sources if os.path.basename(file) not in names]

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from h5convert import storage
-from h5convert.commands.convert import OPTIONS, PathOrUrl, convert
-from h5convert.commands.keywords import parse_request
+from h5convert.commands.convert import convert
+from h5convert.commands.keywords import PathOrUrl, parse_request
 from h5convert.common.digests import digest
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.reader.datasets.shards import ShardDataset
@@ -18,10 +18,20 @@ _OF_THE_DATASET = inspect.signature(ShardDataset).parameters.keys() - {"path", "
 
 
 def open_hdf5(sources: PathOrUrl | Iterable[PathOrUrl], **options: Any) -> ShardDataset:
-    """`convert(sources, link=True)` into the user's cache folder, and then `ShardDataset`.
+    """Open HDF5 files as a `ShardDataset` in one call.
 
-    It takes the keywords of both: `fields` is that of `convert`, and `transform` that of the dataset. Called again,
-    it converts only what has changed. Every rank of a job may call it.
+    This runs `convert(sources, link=True)` into your cache folder, and opens the result. Fields that are fast to read
+    where they lie stay in the sources, and the others are copied. Called again, it converts only what has changed.
+    Every rank of a job may call it.
+
+    Args:
+        sources: HDF5 files, folders, globs or URLs.
+        **options: Keywords of `convert` and of `ShardDataset`. `fields` is that of `convert`, and `transform` is that
+            of the dataset, so it runs on each sample as it is read.
+
+    Example:
+        ds = open_hdf5("raw/", fields=["image", "label"])
+        loader = ShardLoader(ds, batch_size=64, shuffle=True)
     """
     if odd := options.keys() & {"out", "link", "check", "dry_run"}:
         raise InvalidArgument(f"open_hdf5 takes no {min(odd)}=. Call convert and ShardDataset yourself.")
@@ -36,7 +46,7 @@ def open_hdf5(sources: PathOrUrl | Iterable[PathOrUrl], **options: Any) -> Shard
         raise Refused(
             f"{user_cache_folder()}: this cannot hold the cache: {error.strerror}. Name another as XDG_CACHE_HOME."
         ) from None
-    request = parse_request(keywords | {"out": parent}, OPTIONS)
+    request = parse_request(keywords | {"out": parent})
     locations = [without_secrets(storage.absolute(each)) for each in request.arguments]
     out = os.path.join(parent, digest(ascii([locations, request.options.to_json()])))
     convert(out=out, **keywords)

@@ -17,9 +17,10 @@ from h5convert.plan.preflight import BAD_SOURCE, preflight
 
 
 def replan(out: str, manifest: Manifest, workers: Workers, listener: Listener, exact: bool = True) -> Plan:
-    """The plan that an output's sources and options give now, before any transform, shuffle or link.
+    """Return the plan that an output's sources and options give now, before any transform, shuffle or link.
 
-    Its pieces are read through HDF5 alone. Unless it is `exact`, no value is read to make it.
+    Its pieces are read through HDF5 alone, and not by our own decoder. Unless it is `exact`, no value is read to make
+    it.
     """
     origin = required_origin(out)
     found = origin.found

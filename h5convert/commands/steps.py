@@ -22,7 +22,7 @@ from h5convert.execute.survey import make_plan, young_gc_only
 from h5convert.execute.workers import InputStamps, Step
 from h5convert.format.manifest import Column
 from h5convert.hdf5.discover import Found
-from h5convert.layouts.decision import Interpretation, interpret
+from h5convert.layouts.decision import Decision, decide
 from h5convert.layouts.sources import Sources
 from h5convert.limits import LIMITS
 from h5convert.model.catalog import Scan
@@ -53,7 +53,7 @@ _MOST_PROBES = 100  # files that each worker is asked to see before work starts
 
 
 class Conversion(NamedTuple):
-    """What all steps share."""
+    """What all steps of one conversion share."""
 
     request: Request
     found: Found
@@ -64,7 +64,7 @@ class Conversion(NamedTuple):
 class Planned(NamedTuple):
     """What the plan step has decided."""
 
-    interpretation: Interpretation
+    decision: Decision
     source: Source
     warnings: list[str]
     options: Options  # as the output records them
@@ -90,7 +90,7 @@ def taking_turn(request: Request, output: Output, found: Found, status: Status, 
 def starting(
     request: Request, output: Output, found: Found, status: Status, listener: Listener
 ) -> Iterator[Conversion]:
-    """Start the workers."""
+    """Start the workers, download the sources that fit the spool, and provide the conversion."""
     if status.reasons and (status.record.files or output.exists(output.manifest)):
         listener.note(f"{request.target} is out of date: {some(status.reasons, 4)}")
     to_spool = _to_spool(request, found, status)
@@ -107,8 +107,8 @@ def starting(
         yield Conversion(request, found, status, Context(output, workers, request.resources.memory, listener))
 
 
-def scan(conversion: Conversion) -> Interpretation:
-    """Look at every source, and decide what it means."""
+def scan(conversion: Conversion) -> Decision:
+    """Scan every source, and decide what a sample is."""
     request, found, context = conversion.request, conversion.found, conversion.context
     fingerprints = conversion.status.fingerprints
     fingerprints.take(_named_files(found), found.stamps)  # first, so that a change during the scan is noticed
@@ -117,26 +117,26 @@ def scan(conversion: Conversion) -> Interpretation:
     selector = request.options.selector
     arguments = [storage.from_working_folder(each, request.start) for each in request.arguments]
     sources = Sources(arguments, found, selector, context.workers, context.listener)
-    interpretation = interpret(sources, request.target, _kind_before(conversion))
-    for note in [*interpretation.found.notes, *interpretation.notes]:
+    decision = decide(sources, request.target, _kind_before(conversion))
+    for note in [*decision.found.notes, *decision.notes]:
         context.listener.note(note)
-    return interpretation
+    return decision
 
 
-def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
+def plan(conversion: Conversion, decision: Decision) -> Planned:
     """Decide every column and shard, and tell the user."""
     request = conversion.request
-    survey = preflight(interpretation.scans, interpretation.selector, request.options.skip_bad, interpretation.declared)
-    survey.skipped += interpretation.skipped
+    survey = preflight(decision.scans, decision.selector, request.options.skip_bad, decision.declared)
+    survey.skipped += decision.skipped
     if not request.force:
         refuse_to_lose_the_only_copy(request, conversion.found, conversion.status, survey.skipped)
-    sort_by_time(survey, interpretation.found.arguments)
-    plan, space_warnings = _plan_sources(conversion, interpretation, survey)
+    sort_by_time(survey, decision.found.arguments)
+    plan, space_warnings = _plan_sources(conversion, decision, survey)
     options = _with_accepted(request.options, survey)
     sources = [each.file for each in survey.scans]
-    split_keys, unusual_keys = _split_keys(conversion.status.record, interpretation.found, sources)
+    split_keys, unusual_keys = _split_keys(conversion.status.record, decision.found, sources)
 
-    stamps = _input_stamps(conversion, interpretation.scans)
+    stamps = _input_stamps(conversion, decision.scans)
     identities = _identities(conversion, stamps)
     manifest = replace(plan.manifest, options=options.to_public_json(), split_keys=unusual_keys)
     if manifest.links:
@@ -157,8 +157,8 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
         read = [f"{os.path.basename(file)} {identity(file)}" for file in conversion.found.dependencies]
         source = PreparedSource(source, conversion.context, request, conversion.status, identities, read)
 
-    warnings = [*conversion.found.warnings, *survey.warnings, *interpretation.warnings, *space_warnings]
-    planned = Planned(interpretation, source, warnings, options, sources, split_keys)
+    warnings = [*conversion.found.warnings, *survey.warnings, *decision.warnings, *space_warnings]
+    planned = Planned(decision, source, warnings, options, sources, split_keys)
     _announce(conversion, planned, survey.notes)
     if not request.dry_run:  # before anything is written
         conversion.context.output.restrict_folders([*_named_files(conversion.found), *chain(*stamps.values())])
@@ -166,6 +166,7 @@ def plan(conversion: Conversion, interpretation: Interpretation) -> Planned:
 
 
 def dry_run(conversion: Conversion, planned: Planned) -> Report:
+    """Return the report of what would be written."""
     inventory = reconcile(conversion, planned)
     to_write = sum(slot.is_data and slot.key in inventory.missing for slot in planned.source.planned.slots())
     report = _report(conversion, planned, planned.source.planned)
@@ -216,7 +217,7 @@ def write(conversion: Conversion, planned: Planned, inventory: ShardInventory) -
 def commit(conversion: Conversion, planned: Planned, written: Written, started: int) -> Report:
     """Put the new output in the place of the old one."""
     request, found, context = conversion.request, conversion.found, conversion.context
-    scans = planned.interpretation.scans
+    scans = planned.decision.scans
     read = [planned.source.stamps[file] for each in scans if not each.bad for file in each.depends]
     listed = discover_again(request).stamps if found.stamps else {}
     opened = planned.source.opened
@@ -251,15 +252,13 @@ def commit(conversion: Conversion, planned: Planned, written: Written, started: 
     )
 
 
-def skip_or_raise(conversion: Conversion, interpretation: Interpretation, error: BadSource) -> Interpretation:
-    """With `--skip-bad`, the same sources with this one marked as bad."""
-    is_hit = [each.file == error.file and not each.bad for each in interpretation.scans]
+def skip_or_raise(conversion: Conversion, decision: Decision, error: BadSource) -> Decision:
+    """With `--skip-bad`, return the same sources with this one marked as bad. Otherwise raise its error."""
+    is_hit = [each.file == error.file and not each.bad for each in decision.scans]
     if not conversion.request.options.skip_bad or not any(is_hit):
         raise error
-    scans = [
-        replace(each, bad=[error]) if hit else each for each, hit in zip(interpretation.scans, is_hit, strict=True)
-    ]
-    return interpretation._replace(scans=scans)
+    scans = [replace(each, bad=[error]) if hit else each for each, hit in zip(decision.scans, is_hit, strict=True)]
+    return decision._replace(scans=scans)
 
 
 def _settled(conversion: Conversion, source: Source, shards: Mapping[str, Finished]) -> PlannedOutput:
@@ -283,7 +282,10 @@ def _settled(conversion: Conversion, source: Source, shards: Mapping[str, Finish
 
 
 def _to_spool(request: Request, found: Found, status: Status) -> dict[str, Stamp]:
-    """The objects that will be read whole, as far as there is room. Of one that is known, only the metadata is."""
+    """Choose the objects to download whole, as far as there is room.
+
+    Of an unchanged object only the metadata will be read.
+    """
     wanted = {}
     for file, stamp in found.stamps.items():
         is_known = status.reuses_shards and file in status.record.inputs and status.record.inputs[file].stamp == stamp
@@ -295,10 +297,10 @@ def _to_spool(request: Request, found: Found, status: Status) -> dict[str, Stamp
     return spool.fitting(wanted, request.resources.spool)
 
 
-def _plan_sources(conversion: Conversion, interpretation: Interpretation, survey: Survey) -> tuple[Plan, list[str]]:
-    """The plan of the sources as they are, and warnings about disk space."""
+def _plan_sources(conversion: Conversion, decision: Decision, survey: Survey) -> tuple[Plan, list[str]]:
+    """Return the plan of the sources before any transform or shuffle, and warnings about disk space."""
     request, context = conversion.request, conversion.context
-    options = replace(request.options, selector=interpretation.selector)
+    options = replace(request.options, selector=decision.selector)
     if request.transform:  # statistics are of the fields that it returns
         options = replace(options, stats=())
     warnings: list[str] = []
@@ -308,13 +310,15 @@ def _plan_sources(conversion: Conversion, interpretation: Interpretation, survey
             warnings.extend(_check_rough_space(conversion, rough))
 
     compare = not request.dry_run or bool(conversion.status.record.shards)  # a first dry run reads no side array
-    found = interpretation.found
+    found = decision.found
     names = found.names | {file: _beside(file, found.base) for file, _, _ in found.unpaired}
     return make_plan(survey, names, options, context.workers, check_space_roughly, compare, context.listener), warnings
 
 
 def _beside(file: str, folder: str) -> str:
-    """Its name from the folder that the two have in common. An output records no absolute path."""
+    """Return a file's name below the folder that it has in common with another, since an output records no absolute
+    path.
+    """
     return file[os.path.commonprefix([file, folder]).rfind("/") + 1 :]  # noqa: RUF071 (they may be URLs)
 
 
@@ -345,7 +349,7 @@ def _input_stamps(conversion: Conversion, scans: Sequence[Scan]) -> InputStamps:
 
 
 def _identities(conversion: Conversion, stamps: InputStamps) -> dict[str, str]:
-    """For each file that was opened, a hash of it and of those that it leads to."""
+    """Return, for each file that was opened, a hash of it and of the files that it refers to."""
     identity = conversion.status.fingerprints.identity
     return {
         file: digest(" ".join(identity(each) for each, stamp in reached.items() if stamp))
@@ -359,15 +363,17 @@ def _inputs(conversion: Conversion, planned: Planned, opened: Iterable[str]) -> 
 
 
 def _reading(planned: Planned) -> RecordedReading:
-    interpretation = planned.interpretation
-    in_order = dict.fromkeys([*planned.sources, *interpretation.found.files])  # those that were left out come last
-    found = interpretation.found.only(list(in_order))
-    selector = replace(interpretation.selector, accept=planned.options.selector.accept)
-    return RecordedReading(asdict(selector), found.files, found.companions, found.partners, interpretation.kind)
+    decision = planned.decision
+    in_order = dict.fromkeys([*planned.sources, *decision.found.files])  # those that were left out come last
+    found = decision.found.only(list(in_order))
+    selector = replace(decision.selector, accept=planned.options.selector.accept)
+    return RecordedReading(asdict(selector), found.files, found.companions, found.partners, decision.kind)
 
 
 def _kind_before(conversion: Conversion) -> str:
-    """The reading that the output has, if this is an update with the same selection and some of the same files."""
+    """Return the kind of reading that the output has, if this is an update with the same selection and some of the same
+    files.
+    """
     request, record = conversion.request, conversion.status.record
     if request.force or not record.reading or selector_from_json(record.options) != request.options.selector:
         return ""
@@ -376,7 +382,9 @@ def _kind_before(conversion: Conversion) -> str:
 
 
 def _with_accepted(options: Options, survey: Survey) -> Options:
-    """An output of an earlier release is made again as it was. From then on, only what that needed is accepted."""
+    """Replace "accept everything", with which an output of an earlier release is made again, by the names that it
+    needed.
+    """
     if WHAT_DISAGREES not in options.selector.accept:
         return options
     overruled = survey.acceptance.overruled
@@ -389,7 +397,9 @@ def _with_accepted(options: Options, survey: Survey) -> Options:
 
 
 def _split_keys(record: Record, found: Found, sources: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The key of each source in a stable split; and by name, those that an update has kept against the usual rule."""
+    """Return each source's key for a stable split, and by name those keys that an update has kept against the usual
+    rule.
+    """
     has_moved = record.split_keys.keys().isdisjoint(sources)
     before = {record.moved(file, found.base) if has_moved else file: key for file, key in record.split_keys.items()}
     names = [found.names[file] for file in sources]
@@ -399,7 +409,7 @@ def _split_keys(record: Record, found: Found, sources: Sequence[str]) -> tuple[d
 
 
 def _check_rough_space(conversion: Conversion, rough: Plan) -> list[str]:
-    """Refuses. Only a dry run, which writes nothing, gets a warning instead."""
+    """Refuse a plan that cannot fit on the disk. A dry run writes nothing, so it gets a warning instead."""
     output = conversion.context.output
     may_exist = conversion.status.record.summary.get("bytes", 0) + output.staging.size()
     compresses = conversion.request.options.compresses
@@ -428,7 +438,7 @@ def _report(conversion: Conversion, planned: Planned, planned_output: PlannedOut
 
 
 def _check_workers(context: Context, sources: Sequence[str], may_write: bool) -> None:
-    """Workers must see one source in each folder, and a file that only this very output has."""
+    """Check that the workers see one source in each folder, and a file that only this very output has."""
     locations = list({os.path.dirname(file): file for file in sources}.values())[:_MOST_PROBES]
     if may_write and not context.workers.inherits_memory:
         locations.insert(0, context.output.staging.write(b""))

@@ -22,7 +22,7 @@ from h5convert.model.syntax import parse_stats
 from h5convert.plan.column_specs import column_spec
 from h5convert.plan.output import Plan, plan_table
 from h5convert.plan.shards import ColumnPlan
-from h5convert.plan.tables import table
+from h5convert.plan.side_data import table
 from h5convert.storage.base import Stamp
 
 MOST_DECODED = 2.5  # times its own bytes, for a sample. Twice, and some room for chunks that jut out over an edge
@@ -55,7 +55,7 @@ def with_links(plan: Plan, options: Options) -> Plan:
         fields[name], own_tables = _link(column, pieces, sources)
         tables |= own_tables
         linked.append(column)
-        if column.encoding.image:  # its files are still read once, to check them and to note their sizes
+        if column.column.kind.holds_files:  # its files are still read once, to check them and to note their sizes
             by_folder[field.folder] = column.stored_as(fields[name])
         else:
             del by_folder[field.folder]
@@ -86,9 +86,9 @@ def _linkable_pieces(column: ColumnPlan, options: Options) -> list[Piece]:
         raise _Copy(f"{'--chunk-shape' if column.name in options.tiles else '--codec'} stores it anew")
     if column.column.per != "sample":
         raise _Copy("it has one value for a whole segment")
-    if column.encoding.image and column.encoding.shape:
+    if column.column.kind.holds_files and column.encoding.shape:
         raise _Copy("a sample is several image files")
-    if column.encoding.image and column.name in (parse_stats(text)[0] for text in options.stats):
+    if column.column.kind.holds_files and column.name in (parse_stats(text)[0] for text in options.stats):
         raise _Copy("--stats decodes its files")
     pieces = [each for piece in column.pieces for each in _plain_pieces(piece)]
     decoded = 0.0

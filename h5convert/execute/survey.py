@@ -27,7 +27,7 @@ from h5convert.plan.column_specs import ColumnSpec
 from h5convert.plan.output import Plan, plan_output
 from h5convert.plan.preflight import Survey
 from h5convert.plan.select import Selection, select
-from h5convert.plan.side_arrays import SideArraySpec, distinct, look_alike, side_array_specs
+from h5convert.plan.side_data import SideArraySpec, distinct, look_alike, side_array_specs
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -17,7 +17,7 @@ from h5convert.model.catalog import Episodes, Node, Root, Scan
 from h5convert.model.selector import Selector
 from h5convert.model.structures import Categorical, EncodedText, ImageFiles, Masked, Runs, Unpacked
 from h5convert.model.syntax import escape
-from h5convert.plan.acceptance import Objection
+from h5convert.plan.agreement import Objection
 from h5convert.plan.column_specs import ColumnSpec
 from h5convert.plan.select import Selection
 

@@ -59,3 +59,15 @@ class Field(NamedTuple):
         """The shape, if a batch has this field as one array. None if a batch has it as a list."""
         sizes = tuple(size for size in self.shape if size is not None)
         return None if sizes != self.shape or self.dtype.kind in "US" else sizes
+
+
+def type_name(element: Element, dtype: str) -> str:
+    """Return the name of a type as messages show it, such as "float32" or "sparse int64"."""
+    if element in ("text", "bytes"):
+        return element
+    name = np.dtype(dtype).name
+    if element == "sequence":
+        return f"variable-length {name}"
+    if element == "sparse":
+        return f"sparse {name}"
+    return name

@@ -3,9 +3,12 @@
 Options are checked against these on every start, so this module does not import numpy.
 """
 
-from collections.abc import Callable, Mapping
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
+from h5convert.common.digests import digest
+from h5convert.common.words import encode
 from h5convert.errors import Damaged, Refused
 from h5convert.storage.search import WORK
 
@@ -18,6 +21,12 @@ ZARR_METADATA = "zarr.json"
 ARRAYS = "_arrays"
 TABLES = "_segments"
 RECORD = f"{WORK}/build.json"  # what the output was built from
+
+_DEVICES = {"con", "prn", "aux", "nul", *(f"{kind}{n}" for kind in ("com", "lpt") for n in range(10))}  # of Windows
+_RESERVED = {MANIFEST, ZARR_METADATA, ARRAYS, TABLES}
+_UNSAFE = '%~/\\:*?"<>|'  # the first two mark our own escapes and hashes
+_LONGEST_LEVEL = 200  # in bytes; file systems allow 255
+_LONGEST_PATH = 700  # the key of an object may have 1,024
 
 
 def is_inside(path: str) -> bool:
@@ -96,3 +105,49 @@ class FileRecord(TypedDict):
     rows: int
     bytes: int
     xxh3: str
+
+
+def folders(names: Iterable[str]) -> dict[str, str]:
+    """Return a folder for each column name that is safe on every file system and in Zarr.
+
+    It is the name itself where possible. No folder lies inside another, or differs from another only in case.
+    """
+    result = {}
+    taken: dict[str, str | None] = {}  # by folded path: the spelling of a parent, or None for a column's own
+    for name in names:
+        levels = name.split("/")
+        if len(encode("/".join(map(_safe, levels)))) > _LONGEST_PATH:
+            levels = [name]
+        path = ""
+        for depth, level in enumerate(levels, 1):
+            is_parent = depth < len(levels)
+            folder = path + _safe(level)
+            is_same_parent = is_parent and taken.get(_folded(folder)) == folder
+            if _folded(folder) in taken and not is_same_parent:
+                folder += "~" + digest(f"{is_parent}{level}")[:8]
+            taken[_folded(folder)] = folder if is_parent else None
+            path = folder + "/"
+        result[name] = path.removesuffix("/")
+    return result
+
+
+def _folded(path: str) -> str:
+    """Return a path in the form in which macOS and Windows compare it."""
+    return unicodedata.normalize("NFD", path).casefold()
+
+
+def _safe(level: str) -> str:
+    chars = [char if char.isprintable() and char not in _UNSAFE else _percent(char) for char in level]
+    folded = level.casefold()
+    if level.startswith((".", "__")) or folded in _RESERVED or folded.partition(".")[0] in _DEVICES:
+        chars[0] = _percent(level[0])
+    if level.endswith((".", " ")):
+        chars[-1] = _percent(level[-1])
+    safe = "".join(chars) or "%"
+    if len(encode(safe)) > _LONGEST_LEVEL:
+        return f"{safe[:40]}~{digest(level)[:16]}"
+    return safe
+
+
+def _percent(char: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in encode(char))

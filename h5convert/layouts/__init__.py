@@ -1,4 +1,5 @@
-"""What a file means: the conventions that files declare, and readings by structure for those that declare none.
+"""Works out what a sample is, when the options do not say.
 
-A convention gives a `Reading`, and a structure a `Cut`. Either becomes a `Layout`, and, once proved, a `Suggestion`.
+A file may declare it by one of the `conventions`. Otherwise its `structure` is scored. Either way the result is a list
+of `candidates`, each of them a `reading`, and `decision` takes the best or refuses.
 """

@@ -1,4 +1,4 @@
-"""Names that follow a pattern, and short globs for them."""
+"""Recognizes names that follow a pattern, and finds short globs for them."""
 
 import glob
 import os
@@ -15,23 +15,28 @@ _LONGEST_WORD = 12  # a longer prefix that names share is an accident, such as a
 
 
 def stem(name: str) -> str:
-    """A name with its numbers blanked."""
+    """Return a name with each of its numbers replaced by `*`."""
     return re.sub(r"[0-9]+", "*", name)
 
 
 def blanked(path: str) -> str:
-    """The same for paths that differ only in numbers and splits, as episodes do and partners do not."""
+    """Return a path with its numbers and its words for splits replaced by `*`.
+
+    Episodes then look alike, and partners do not.
+    """
     return stem(SPLIT.sub("*", path))
 
 
 def target_in(path: str) -> str:
-    """The word by which a path such as `y_train`, `ytest` or `masks/7` says that it holds targets, if any."""
+    """Return the word by which a path such as `y_train`, `ytest` or `masks/7` says that it holds targets, or an empty
+    string.
+    """
     words = words_in(path)
     return next((word for word in (*words, *(SPLIT.sub("", each) for each in words)) if _TARGET.fullmatch(word)), "")
 
 
 def globs_for(names: Sequence[str], among: Collection[str]) -> list[str]:
-    """Globs of one level that match these names, and no other of `among`."""
+    """Return globs of one level that match these names, and no other name in `among`."""
     wanted = set(names)
     prefix = re.split(r"[0-9]", os.path.commonprefix(list(names)))[0]  # noqa: RUF071 (names, not paths)
     is_word = len(names) > 1 and 1 < len(prefix) <= _LONGEST_WORD and prefix.rstrip("_-").isalpha()
@@ -49,7 +54,7 @@ def globs_for(names: Sequence[str], among: Collection[str]) -> list[str]:
 
 
 def _by_first_letters(names: Iterable[str], others: Collection[str]) -> list[str]:
-    """Each name is told from the others by the letter at which it parts from them all."""
+    """Return globs that tell each name from the `others` by the shortest prefix that none of those has."""
     taken = {other[:end] for other in others for end in range(len(other) + 1)}
     letters: dict[str, set[str]] = {}
     found = set()
@@ -66,7 +71,7 @@ def _by_first_letters(names: Iterable[str], others: Collection[str]) -> list[str
 
 
 def globs_for_paths(paths: Sequence[str], among: Collection[str]) -> tuple[str, ...]:
-    """`--root` globs for these absolute paths. `among` has a path at or below everything else in the file."""
+    """Return `--root` globs for these absolute paths. `among` has a path at or below everything else in the file."""
     by_parent: dict[str, list[str]] = {}
     for path in paths:
         parent, _, name = path.rpartition("/")
@@ -87,14 +92,14 @@ def globs_for_paths(paths: Sequence[str], among: Collection[str]) -> tuple[str, 
 
 
 def strays(pattern: str, meant: Iterable[str], among: Iterable[str]) -> list[str]:
-    """What a `--root` glob matches by chance."""
+    """Return the paths that a `--root` glob matches although they are not `meant`."""
     levels = globs.levels(pattern)
     others = {"/".join(path.split("/")[: len(levels) + 1]) for path in among}.difference(meant)
     return sorted(path for path in others if globs.matches(levels, globs.levels(path)))
 
 
 def globs_beside(roots: Iterable[str], datasets: Iterable[str]) -> tuple[str, ...]:
-    """`--keep` globs for the datasets that lie beside these roots. All are absolute paths."""
+    """Return `--keep` globs for the datasets that lie outside these roots. All paths are absolute."""
     inside = set(roots)
     above = {group for root in inside for group in globs.groups_above(root)}
     beside: dict[str, bool] = {}  # whether each is a group
@@ -109,7 +114,7 @@ def globs_beside(roots: Iterable[str], datasets: Iterable[str]) -> tuple[str, ..
 
 
 def glob_for_files(files: Sequence[str]) -> str:
-    """A * between what the names of each level begin and end with. It may match other files as well."""
+    """Return a glob for some files, with a `*` where their names differ. It may match other files as well."""
     levels = []
     for names in zip(*(file.split("/") for file in files), strict=False):
         prefix = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071 (names, not paths)
@@ -120,7 +125,9 @@ def glob_for_files(files: Sequence[str]) -> str:
 
 
 def partner_glob(files: Sequence[str], source: str) -> str:
-    """From the working directory, or else from beside the first source: an output records no absolute path."""
+    """Return a relative glob for partner files: from the working directory, or else from the folder of the first
+    source.
+    """
     if not os.path.isabs(short_path(files[0])):
         return glob_for_files(list(map(short_path, files)))
     try:

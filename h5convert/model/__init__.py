@@ -1,1 +1,4 @@
-"""The words that all stages share: options, their syntax, and what a scan finds."""
+"""The data that the stages of a conversion pass to each other: the options, and what a scan finds.
+
+Nothing here reads HDF5.
+"""

@@ -1,4 +1,4 @@
-"""Crops and sample axes, as arithmetic on ranges."""
+"""Crops and sample axes, computed as ranges of indices without touching any data."""
 
 import functools
 import math
@@ -9,13 +9,13 @@ from h5convert.model.catalog import Node, Shape
 from h5convert.model.syntax import Crop
 
 Box = tuple[range, ...]
-"""The indices taken on each axis of a dataset."""
+"""A part of a dataset: one range of indices for each of its axes."""
 
 _ALL = (None, None, None)  # the slice `:`
 
 
 class RowBox(NamedTuple):
-    """A box seen as rows: move `axis` to the front, and reshape to `(rows, *shape)`."""
+    """A box that is seen as rows. To get them, move `axis` to the front and reshape to `(rows, *shape)`."""
 
     box: Box
     axis: int | None  # None: the whole box is one row
@@ -29,19 +29,22 @@ class RowBox(NamedTuple):
         return len(self.box[self.axis]) * self.fold
 
     def cut(self, start: int, stop: int) -> "RowBox":
-        """These indices of the axis alone."""
+        """Return the rows that positions `start` to `stop` of the axis give."""
         assert self.axis is not None
         box = with_axis(self.box, self.axis, self.box[self.axis][start:stop])
         return RowBox(box, self.axis, self.shape, self.fold)
 
     def part_of_row(self, part: Sequence[slice]) -> Box:
-        """Of a box that is one row. A crop adds and drops only axes of length 1, so the others pair up in order."""
+        """Return the box of a part of a row, where this box is one row.
+
+        A crop adds and drops only axes of length 1, so the other axes of the row and of the box pair up in order.
+        """
         cuts = (along for along, size in zip(part, self.shape, strict=True) if size > 1)
         return tuple(indices[next(cuts)] if len(indices) > 1 else indices for indices in self.box)
 
 
 class Piece(NamedTuple):
-    """Consecutive rows of a column that come from one place."""
+    """Consecutive rows of a column that come from one box of one node."""
 
     node: Node
     view: RowBox
@@ -53,7 +56,7 @@ class Piece(NamedTuple):
 
 
 class Cropped(NamedTuple):
-    """A dataset's shape after a crop."""
+    """The result of cropping a dataset: the box that is taken, and how its axes appear in the result."""
 
     box: Box
     axes: tuple[int | None, ...]  # for each axis of the result the source's axis, or None for a new one
@@ -70,7 +73,10 @@ class Cropped(NamedTuple):
         return bool(self.axes) and self.axes[0] is not None
 
     def sample_axis(self, default: int) -> int | None:
-        """The axis of the result that counts rows, if it has one. A vector has no other to choose."""
+        """Return the axis of the result that counts rows, or None.
+
+        That is the marked one, the only one, or else `default`.
+        """
         if self.marked is not None:
             return self.marked
         rank = len(self.axes)
@@ -83,23 +89,23 @@ class Cropped(NamedTuple):
         return None if self.axes[axis] is None else axis
 
     def whole(self) -> RowBox:
-        """All of it as one row. A leading `None` adds no axis."""
+        """Return all of it as one row. A leading `None` adds no axis."""
         shape = self.shape[1:] if self.is_whole else self.shape
         return RowBox(self.box, None, shape)
 
     def along(self, axis: int) -> RowBox:
-        """As rows along this axis of the result."""
+        """Return it as rows along this axis of the result."""
         shape = self.shape
         return RowBox(self.box, self.axes[axis], shape[:axis] + shape[axis + 1 :])
 
     def part(self, axis: int, start: int, stop: int) -> "Cropped":
-        """These indices of one axis of the result alone."""
+        """Return only positions `start` to `stop` of one axis of the result."""
         return self._replace(box=self.along(axis).cut(start, stop).box)
 
 
 @functools.lru_cache(4096)
 def crop(shape: tuple[int, ...], items: Crop = ()) -> Cropped:
-    """numpy's basic indexing. Raises IndexError."""
+    """Apply numpy's basic indexing to a shape. Raises IndexError."""
     box: list[range] = []
     axes: list[int | None] = []
     marked = None
@@ -124,7 +130,7 @@ def crop(shape: tuple[int, ...], items: Crop = ()) -> Cropped:
 
 
 def _without_ellipsis(items: Crop, rank: int) -> Crop:
-    """A crop with an item for every axis."""
+    """Return a crop that has an item for every axis."""
     used = sum(item not in ("None", "...") for item in items)
     if used > rank:
         raise IndexError(f"it indexes {used} axes, and there are {rank}")
@@ -133,21 +139,23 @@ def _without_ellipsis(items: Crop, rank: int) -> Crop:
 
 
 def as_rows(node: Node) -> Piece:
-    """A whole array along its first axis. A scalar is one row."""
+    """Return a whole array as rows along its first axis. A scalar is one row."""
     whole = crop(node.shape)
     return Piece(node, whole.along(0) if node.shape else whole.whole())
 
 
 def with_axis(box: Box, axis: int, indices: range) -> Box:
+    """Return a box with other indices on one axis."""
     return (*box[:axis], indices, *box[axis + 1 :])
 
 
 def cells(box: Box) -> int:
+    """Return the number of elements in a box."""
     return math.prod(map(len, box))
 
 
 def as_slice(indices: range, origin: int = 0) -> slice:
-    """The slice that takes `indices` from an array which starts at `origin`."""
+    """Return the slice that takes `indices` from an array whose first element has the index `origin`."""
     if not indices:
         return slice(0, 0)
     start = indices[0] - origin
@@ -159,7 +167,10 @@ def as_slice(indices: range, origin: int = 0) -> slice:
 
 
 def on_grid(indices: range, step: int) -> Iterator[tuple[int, int]]:
-    """Cut a range where it crosses a multiple of `step`. Gives positions in the range, not its values."""
+    """Cut a range wherever it crosses a multiple of `step`.
+
+    Yield the start and stop of each part, as positions in the range.
+    """
     start = 0
     while start < len(indices):
         within = indices[start] % step

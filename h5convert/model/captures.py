@@ -1,4 +1,7 @@
-"""What the wildcards of a `--root` glob matched, for the `*` in a field's path to take."""
+"""Lets a `*` in a field's path stand for what a wildcard of `--root` matched.
+
+With `--root 'event_*'`, the field `/labels/*` of the root `event_7` is `/labels/7`.
+"""
 
 import functools
 import re
@@ -13,7 +16,7 @@ _WILDCARD = re.compile(r"\*|\?|\[!?\]?[^\]]*\]")
 
 
 def captures(patterns: Sequence[str], path: str) -> tuple[str, ...]:
-    """What each `*` or `**` matched, in the first of these globs that matches a root's path."""
+    """Return what each `*` or `**` matched, in the first of these globs that matches a root's path."""
     found = globs.levels(path)
     for pattern in patterns:
         if globs.matches(globs.levels(pattern), found):
@@ -51,13 +54,13 @@ def _wildcard(wildcard: str) -> str:
 
 
 def fill(around_stars: Sequence[str], captured: Sequence[str]) -> str:
-    """A path with the k-th capture in place of its k-th `*`."""
+    """Put a path together again, with the k-th capture in place of its k-th `*`."""
     first, *rest = around_stars
     return first + "".join(capture + text for capture, text in zip(captured, rest, strict=False))
 
 
 def path_above(patterns: Sequence[str], depth: int) -> str | None:
-    """The path for `-f` of the group at this depth above each root, such as `/event_*`. None if there is none."""
+    """Return the path that names in a `-f` the group at this depth above each root, such as `/event_*`, or None."""
 
     def as_in_a_field(token: re.Match[str]) -> str:
         if not token["wild"]:

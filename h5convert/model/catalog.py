@@ -1,4 +1,8 @@
-"""What a scan finds, as plain picklable records. There may be millions, so they are tuples and share their parts."""
+"""What a scan finds, as plain records that can be pickled.
+
+A `Scan` describes one file. It has a `Root` for each match of `--root`, and each of those has a `Node` for each array.
+There may be millions, so they are tuples and share their parts.
+"""
 
 import math
 from collections import Counter
@@ -22,27 +26,30 @@ CLOCK = ("units", "calendar")
 _LARGEST_GLIMPSED_CHUNK = 64 << 20
 GUESSED_WIDTH = 16  # bytes of an element of variable length, until it is measured
 
-Enum = tuple[tuple[str, int], ...]
-"""Names and their numbers."""
+EnumNames = tuple[tuple[str, int], ...]
+"""The names of an enum, each with its number."""
 
 Shape = tuple[int | None, ...]
-"""None stands for an axis whose length differs from row to row."""
+"""The shape of a row. None stands for an axis whose length differs from row to row."""
+
+Attrs = dict[str, Any]
+"""The attributes of an object, as values that JSON can hold."""
 
 
 def single(value: object) -> object:
-    """netCDF stores one value as an array of one."""
+    """Unwrap a list of one value, which is how netCDF stores a scalar attribute."""
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 class Leaf(NamedTuple):
-    """One plain value inside an HDF5 type: the type itself, or a member of a compound."""
+    """The type of a node's values: a whole HDF5 type, or one member of a compound."""
 
     element: Element = "number"
     dtype: str = "|u1"  # of the values that we give: native, and widened where numpy lacks the type
     members: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()  # the axes that array types add
     width: int = 0  # bytes of one element; 0 if it has a variable length
-    enum: Enum | None = None
+    enum: EnumNames | None = None
     stored: np.dtype[Any] = np.dtype(object)  # what an element is read as
     exact: bool = False  # whether the bytes in the file are already that dtype
     record: np.dtype[Any] | None = None  # finds this leaf in the file's bytes, if they can be used directly
@@ -52,7 +59,7 @@ class Leaf(NamedTuple):
 
 
 def number_leaf(dtype: np.dtype[Any]) -> Leaf:
-    """The leaf of numbers that we compute, rather than read."""
+    """Return the leaf of numbers that we compute rather than read."""
     return Leaf("number", dtype.str, width=dtype.itemsize)
 
 
@@ -82,7 +89,7 @@ class Placement(NamedTuple):
 
     @property
     def is_streamed(self) -> bool:
-        """Whether its bytes come by requests."""
+        """Whether its bytes are fetched from a bucket as they are read, rather than from a local copy."""
         return self.stamp is not None and not self.copy
 
 
@@ -95,13 +102,14 @@ ChunkIndex = NewType("ChunkIndex", bytes)
 """For each written chunk, as int64: its address, its size, its mask of skipped filters, and its coordinates."""
 
 Address = FileOffset | ChunkIndex | None
-"""None where HDF5 has to be asked, as for a dataset of many chunks."""
+"""Where a dataset's bytes lie. It is None if HDF5 has to be asked, as for a dataset of many chunks."""
 
 
 class Structure:
-    """How a node's values are made from datasets, where they are not simply stored. See `model.structures`.
+    """How a node's values are computed from datasets, where they are not simply stored. `model.structures` has the
+    kinds.
 
-    It is no ABC, since `isinstance` is several times as slow with one, and is asked of every piece.
+    This is no ABC, because `isinstance` is several times as slow with one, and it is called for every piece.
     """
 
     @property
@@ -110,7 +118,10 @@ class Structure:
         raise NotImplementedError
 
     def recipe(self) -> str:
-        """All but its parts that decides the values, for the keys of shards. Empty if it changes no value."""
+        """Return text for everything but the parts that decides the values, for the keys of shards.
+
+        It is empty if no value changes.
+        """
         raise NotImplementedError
 
 
@@ -124,7 +135,7 @@ class Period(NamedTuple):
 
 
 class Node(NamedTuple):
-    """An array in a source: one leaf of one dataset or attribute, or a structure made of such."""
+    """An array in a source: one leaf of a dataset or an attribute, or a structure that is made of several."""
 
     file: str
     path: str
@@ -151,14 +162,14 @@ class Node(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Uncompressed, and a guess where elements have variable lengths."""
+        """Its uncompressed size, which is a guess if its elements have variable lengths."""
         if self.structure and (self.entry_shape or self.leaf.element == "sparse"):
             return sum(part.nbytes for part in self.structure.parts)
         return math.prod(self.shape) * self.element_bytes
 
     @property
     def needs_measuring(self) -> bool:
-        """Whether only a look at its data tells how large its rows are."""
+        """Whether the sizes of its rows are known only by reading it."""
         return not self.leaf.width and not self.entry_shape
 
     @property
@@ -167,17 +178,17 @@ class Node(NamedTuple):
 
     @property
     def place(self) -> str:
-        """Where it is, for a message."""
+        """Its file and path, for a message."""
         return f"{short_path(self.file)}: {self.full_path}"
 
     def made_by(self, structure: Structure, leaf: Leaf) -> "Node":
-        """This node with other values, which a structure makes of its own."""
+        """Return a node in the same place whose values a structure computes, with the type of `leaf`."""
         leaf = leaf._replace(members=self.leaf.members, shape=self.leaf.shape)
         return self._replace(leaf=leaf, structure=structure, values=None)
 
 
 def in_memory(name: str, values: Array) -> Node:
-    """A node for values that we hold: numbers, or an object array of encoded text."""
+    """Return a node for values that are already in memory: numbers, or an object array of encoded text."""
     leaf = Leaf("text") if values.dtype == object else number_leaf(values.dtype)
     return Node("", name, values.shape, leaf, MEMORY, values=values)
 
@@ -191,14 +202,14 @@ class Episodes(NamedTuple):
 
 
 class Verdicts(NamedTuple):
-    """What a `--where` says of each episode of a root."""
+    """Whether each episode of a root passes one `--where`."""
 
     condition: str
     passes: Array
 
 
 class Root(NamedTuple):
-    """One match of `--root`."""
+    """One match of `--root`, with its arrays and attributes."""
 
     file: str
     path: str
@@ -211,7 +222,7 @@ class Root(NamedTuple):
 
     @property
     def place(self) -> str:
-        """Where it is, for a message."""
+        """Its file and path, for a message."""
         if self.path == "/":
             return short_path(self.file)
         return f"{short_path(self.file)}: {self.path}"
@@ -269,15 +280,3 @@ class Scan:
         self.matched |= part.matched
         for file, others in part.depends.items():
             self.depends[file] = others | self.depends.get(file, {})
-
-
-def type_name(element: Element, dtype: str) -> str:
-    """A type as the user is told it."""
-    if element in ("text", "bytes"):
-        return element
-    name = np.dtype(dtype).name
-    if element == "sequence":
-        return f"variable-length {name}"
-    if element == "sparse":
-        return f"sparse {name}"
-    return name

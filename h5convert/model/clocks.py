@@ -1,4 +1,6 @@
-"""CF's units of time, such as `hours since 2020-01-01`. numpy reads those in ISO's spelling, and xarray all others."""
+"""Parses CF's units of time, such as `hours since 2020-01-01`. numpy reads ISO dates, and xarray all other
+spellings.
+"""
 
 import functools
 import re
@@ -32,7 +34,7 @@ _ISO = re.compile(
 
 
 class Clock(NamedTuple):
-    """Numbers that count time."""
+    """The unit and the origin of numbers that count time."""
 
     unit: int  # in nanoseconds
     origin: int | None  # in nanoseconds since 1970; None for durations
@@ -40,7 +42,7 @@ class Clock(NamedTuple):
 
 
 class Undecodable(Exception):
-    """Why attributes cannot be applied to the numbers."""
+    """Attributes cannot be applied to a variable's numbers. The message says why."""
 
 
 def is_real_calendar(calendar: str) -> bool:
@@ -49,7 +51,7 @@ def is_real_calendar(calendar: str) -> bool:
 
 @functools.lru_cache(256)
 def parse_clock(units: str, calendar: str) -> Clock:
-    """The clock of `UNIT since DATE`. Raises Undecodable; or Refused, if that takes xarray and it is missing."""
+    """Parse `UNIT since DATE`. Raises Undecodable, or Refused if that takes xarray and it is not installed."""
     calendar = calendar.lower()
     iso = _ISO.fullmatch(units.strip())
     unit = NANOSECONDS.get(iso["unit"].lower().removesuffix("s") + "s") if iso else None
@@ -87,7 +89,7 @@ def _decoded_by_xarray(numbers: list[int], units: str, calendar: str) -> Any:
 
 
 def _since_1970(time: Any) -> int:
-    """Nanoseconds, from a datetime64 or a date of cftime."""
+    """Return the nanoseconds since 1970 of a datetime64, or of a date of cftime."""
     if isinstance(time, np.datetime64):
         return int(time.astype("M8[ns]").astype(np.int64))
     epoch = time.replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)

@@ -1,4 +1,6 @@
-"""What a file declares about the meaning of its numbers, beyond the attributes of each dataset."""
+"""What a file's convention declares about the meaning of its numbers, such as the genes or the coordinates of
+an axis.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
@@ -13,7 +15,7 @@ from h5convert.model.catalog import Period
 
 
 class Weight(Enum):
-    """What follows if segments differ in some labels."""
+    """What happens if segments differ in some labels."""
 
     BINDING = auto()  # a refusal
     UNTIL_DECODED = auto()  # a refusal, unless the declared values are applied, which brings them to one scale
@@ -21,7 +23,7 @@ class Weight(Enum):
 
 
 class Labels(NamedTuple):
-    """What gives the numbers of some datasets their meaning, such as genes or coordinates. Segments must agree."""
+    """Values that give some datasets their meaning, such as genes or coordinates. All segments must have the same."""
 
     what: str  # a plural, for messages. It is the same in all segments
     paths: tuple[str, ...]  # of those datasets, or of groups above them, from the top of the file
@@ -34,7 +36,7 @@ class Labels(NamedTuple):
 
     @staticmethod
     def of(what: str, paths: Iterable[str], values: Sequence[str] | Array, remedy: str = "") -> "Labels":
-        """Names for the indices of an axis."""
+        """Return the labels that name the indices of an axis of the datasets at `paths`."""
         numbers = values.astype(np.float64) if isinstance(values, np.ndarray) and values.dtype.kind in "iuf" else None
         in_order = digest("\0".join(map(str, values)) if numbers is None else numbers.tobytes())
         key = (what, tuple(paths), remedy, in_order)
@@ -50,7 +52,7 @@ class Labels(NamedTuple):
     def of_settings(
         what: str, paths: Iterable[str], values: Sequence[str] | Array, weight: Weight = Weight.BINDING
     ) -> "Labels":
-        """Units, rates or factors. Another order of these is a difference like any other."""
+        """Return labels for units, rates or factors. For these, another order is a difference like any other."""
         labels = Labels.of(what, paths, values)
         return labels._replace(in_any_order=labels.in_order, weight=weight)
 
@@ -59,7 +61,10 @@ _latest: Lru[Labels] = Lru(256)  # most files declare what the one before did
 
 
 class Genes(NamedTuple):
-    """The genes of a cell file. Paths are of datasets or of groups above them, from the top of the file."""
+    """The genes of a cell file, and the datasets that have an axis of them.
+
+    A path may also name a group above those.
+    """
 
     matrices: tuple[str, ...]
     axis: int  # of those
@@ -79,7 +84,7 @@ class Genes(NamedTuple):
 
 
 class Declarations(NamedTuple):
-    """What a convention says of the sources."""
+    """Everything that a convention says about the sources, which planning then checks."""
 
     labels: Mapping[str, tuple[Labels, ...]] = {}  # by file. A file that is not here says nothing about its axes
     bookkeeping: str = ""  # an expression for the attributes by which the convention ties a file together

@@ -17,7 +17,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__))
 
 
 class Module(NamedTuple):
-    """A file of Python, as it was when it was hashed."""
+    """A Python file, with the source that it had when it was hashed."""
 
     name: str
     file: str
@@ -32,7 +32,7 @@ class Module(NamedTuple):
         return self.name if os.path.basename(self.file) == "__init__.py" else self.name.rpartition(".")[0]
 
     def syntax(self) -> Iterator[ast.AST]:
-        """Nothing if it has a mistake, which its import will report."""
+        """Yield the nodes of its syntax tree. There are none if it has a syntax error, which its import will report."""
         try:
             return ast.walk(ast.parse(self.source))
         except (SyntaxError, ValueError):
@@ -51,19 +51,20 @@ class HashedLoader(SourceFileLoader):
 
 
 def is_library(file: str) -> bool:
+    """Return whether a file belongs to Python, to an installed package or to h5convert, rather than to the user."""
     if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
         return True
     return file.startswith((sysconfig.get_path("stdlib") + os.sep, _OURS + os.sep, "<frozen "))
 
 
 def imported_by_the_user(name: str) -> ModuleType | None:
-    """The module, if this process has imported it for a purpose of its own."""
+    """Return a module if this process has imported it for its own purposes, and not to run a transform."""
     module = sys.modules.get(name)
     return None if isinstance(getattr(module, "__loader__", None), HashedLoader) else module
 
 
 def find_spec(name: str, folder: str) -> ModuleSpec | None:
-    """As `import` would find it, with `folder` at the end of the search path."""
+    """Find a module as `import` would, with `folder` at the end of the search path."""
     if module := imported_by_the_user(name):
         return getattr(module, "__spec__", None)
     parent, _, _ = name.rpartition(".")
@@ -83,7 +84,10 @@ def _in_folders(name: str, folders: Iterable[str]) -> ModuleSpec | None:
 
 
 def with_local_imports(modules: Iterable[Module], folder: str) -> list[Module]:
-    """These, and the local modules that they import at any depth, also inside functions. Raises OSError."""
+    """Return these modules and the user's modules that they import at any depth, also inside functions.
+
+    Raises OSError.
+    """
     importlib.invalidate_caches()
     found = list(modules)
     tried = {module.name for module in found}
@@ -100,7 +104,7 @@ def with_local_imports(modules: Iterable[Module], folder: str) -> list[Module]:
 
 
 def imported_names(module: Module) -> Iterator[str]:
-    """Each with the packages above it. Some may rather be the names of functions."""
+    """Yield each name that a module imports, and the packages above it. Some may be functions rather than modules."""
     names = [module.package]
     for node in module.syntax():
         match node:
@@ -120,7 +124,9 @@ def imported_names(module: Module) -> Iterator[str]:
 
 
 def variables_named_in(modules: Iterable[Module]) -> dict[str, str]:
-    """The environment variables that these may read: those that are set, and whose names they spell out."""
+    """Return the environment variables that these modules may read: those that are set, and whose names they
+    spell out.
+    """
     readers = (module for module in modules if b"environ" in module.source or b"getenv" in module.source)
     spelled = {node.value for module in readers for node in module.syntax() if isinstance(node, ast.Constant)}
     return {name: value for name, value in sorted(os.environ.items()) if name in spelled}

@@ -1,4 +1,4 @@
-"""What a conversion is asked for: the options that decide its output, in one spelling, and what it may use."""
+"""The checked options of a conversion: those that decide its output, and the resources that it may use."""
 
 import json
 import os
@@ -35,7 +35,7 @@ _ALWAYS_LISTED = (
 
 @dataclass(frozen=True)
 class Options:
-    """With the sources, these decide every byte of an output."""
+    """The options that, together with the sources, decide every byte of an output. Each has one canonical spelling."""
 
     selector: Selector
     format: str = "npy"
@@ -53,11 +53,12 @@ class Options:
 
     @cached_property
     def codecs(self) -> dict[str, str]:
-        """Of the fields that have their own."""
+        """The codec of each field that has its own."""
         return {str(name): codec for name, codec in map(parse_for_field, self.field_codecs)}
 
     @cached_property
     def tiles(self) -> dict[str, tuple[int, ...]]:
+        """The lengths that `--chunk-shape` gives for each field."""
         by_field = map(parse_for_field, self.chunk_shape)
         return {str(name): tuple(map(int, lengths.split(","))) for name, lengths in by_field}
 
@@ -71,7 +72,7 @@ class Options:
         return self.shuffle or self.transform is not None
 
     def to_json(self) -> dict[str, Any]:
-        """One flat object, with the keywords of `convert()`."""
+        """Return the options as one flat dict, with the keywords of `convert()`."""
         nested = asdict(self)
         flat = nested.pop("selector") | nested
         return {
@@ -81,7 +82,7 @@ class Options:
         }
 
     def to_public_json(self) -> dict[str, Any]:
-        """The same for the manifest, which holds no absolute path: `-f /data/y.h5::y` becomes `y.h5::y`."""
+        """Return the same dict for the manifest, which holds no absolute path: `-f /data/y.h5::y` becomes `y.h5::y`."""
         text = json.dumps(self.to_json())
         for file in filter(os.path.isabs, self.selector.other_files):
             for spelling in (escape_file(file), file):
@@ -108,13 +109,13 @@ class Options:
 
 
 def selector_from_json(flat: dict[str, Any]) -> Selector:
-    """The selection options among these keywords."""
+    """Return the selection options among these keywords."""
     given = {name: flat[name] for name in asdict(Selector()) if flat.get(name) is not None}
     return Selector(**given | {"decode": decoding_of(flat)})
 
 
 def parse_options(keywords: dict[str, Any], out: str, transform: str | None) -> Options:
-    """The options among the keywords of `convert()`. One that is absent or None has its default."""
+    """Check the keywords of `convert()`, and return its options. A keyword that is absent or None has its default."""
     format = keywords.get("format") or ("zarr" if out.lower().endswith(".zarr") else "npy")
     one_of("--format", format, *FORMATS)
     shard_size = _size(keywords.get("shard_size"), SHARD_SIZE, "--shard-size")
@@ -171,7 +172,10 @@ def _parse_seed(seed: Any, is_used: bool) -> int:
 
 
 def by_field(given: Several | Mapping[str, Any], option: str) -> dict[str | None, str]:
-    """From `[FIELD=]VALUE`, several of those, or a dict. A value that names no field comes under None."""
+    """Parse `[FIELD=]VALUE`, several of those, or a dict, into values by field.
+
+    A value without a field has the key None.
+    """
     if isinstance(given, Mapping):
         return {name: each if isinstance(each, str) else str(each).strip("()[],") for name, each in given.items()}
     values: dict[str | None, str] = {}
@@ -212,7 +216,7 @@ def _parse_tile(text: str, field: str | None) -> str:
 
 @dataclass(frozen=True)
 class Resources:
-    """Where the work runs. Nothing here changes a byte of the output."""
+    """Where the work runs, and how much it may use. Nothing here changes a byte of the output."""
 
     jobs: int | None = None
     memory: int = MEMORY
@@ -228,6 +232,8 @@ class Resources:
 
 
 class Request(NamedTuple):
+    """Everything that one call of `convert()` asks for, checked."""
+
     arguments: list[str]  # the sources, as they were typed
     start: str  # the folder that they are relative to
     target: str  # the output, as messages and the depfile name it

@@ -7,8 +7,7 @@ from typing import Any
 
 from h5convert.common.globs import levels, matcher
 from h5convert.errors import InvalidArgument, Refused
-from h5convert.model.conditions import Condition, parse_condition
-from h5convert.model.syntax import EpisodeRule, FieldSpec, parse_field, parse_segments
+from h5convert.model.syntax import Condition, EpisodeRule, FieldSpec, parse_condition, parse_field, parse_segments
 
 Several = str | Iterable[str] | None
 """The value of an option that may be repeated."""
@@ -21,6 +20,7 @@ SHARED_DATA = "@@shared"  # for `accept`: a source stays even if another one hol
 
 
 def several(values: Several) -> tuple[str, ...]:
+    """Return the value of a repeatable option as a tuple."""
     if isinstance(values, str):
         return (values,)
     return tuple(values or ())
@@ -33,7 +33,7 @@ def one_of(option: str, value: str | None, *choices: str) -> None:
 
 
 def decoding_of(keywords: Mapping[str, Any]) -> Any:
-    """The value of `Selector.decode` that the keywords `decode` and `no_decode` come to."""
+    """Combine the keywords `decode` and `no_decode` into the value of `Selector.decode`."""
     if keywords.get("no_decode") and keywords.get("decode"):
         raise InvalidArgument("--decode and --no-decode contradict each other. Give one of them.")
     return False if keywords.get("no_decode") else keywords.get("decode")
@@ -41,7 +41,7 @@ def decoding_of(keywords: Mapping[str, Any]) -> Any:
 
 @dataclass(frozen=True)
 class Selector:
-    """The selection options. `Selector()` is the defaults."""
+    """The selection options, which say what data of the sources becomes which fields. `Selector()` has the defaults."""
 
     fields: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
@@ -82,7 +82,10 @@ class Selector:
 
     @property
     def chooses_samples(self) -> bool:
-        """Whether the options say what a sample is. The others only adjust the reading that is worked out."""
+        """Whether the options say what a sample is.
+
+        If not, they only adjust the reading that is worked out from the files.
+        """
         return bool(self.fields or self.root or self.sample or self.segments) or self.axis is not None
 
     @property
@@ -97,16 +100,17 @@ class Selector:
 
     @cached_property
     def excluded_data(self) -> tuple[str, ...]:
+        """The globs of `--exclude` that name datasets and groups."""
         return tuple(glob for glob in self.exclude if not glob.startswith("@"))
 
     @cached_property
     def attribute_globs(self) -> tuple[tuple[str, str], ...]:
-        """Each `--keep @NAME` and `--exclude @NAME`, as the option and its glob."""
+        """Each `--keep @NAME` and `--exclude @NAME`, as a pair of the option and its glob."""
         given = [*(("--keep", glob) for glob in self.keep), *(("--exclude", glob) for glob in self.exclude)]
         return tuple((option, glob) for option, glob in given if glob.startswith("@"))
 
     def naming_attribute(self, name: str) -> list[tuple[str, str]]:
-        """Those of `attribute_globs` that match an attribute."""
+        """Return those of `attribute_globs` that match the name of an attribute."""
         return [(option, glob) for option, glob in self.attribute_globs if matcher(glob[1:])(name)]
 
     @property
@@ -132,7 +136,7 @@ class Selector:
         return tuple(map(parse_condition, self.where))
 
     def arguments(self) -> list[str]:
-        """These options as they are typed."""
+        """Return these options as the words of a command line."""
         pairs = [
             *(("--root", glob) for glob in self.root),
             ("--sample", self.sample),
@@ -159,7 +163,10 @@ class Selector:
 
 
 class FixableRefusal(Refused):
-    """A refusal that other selection options would avoid. `inspect` follows these to a command that runs."""
+    """A refusal that carries other selection options which would avoid it.
+
+    `inspect` follows these to a command that runs.
+    """
 
     def __init__(self, message: str, selector: Selector, is_harmless: bool = False) -> None:
         """`is_harmless` says that `selector` loses and mixes nothing, so that plain `convert` may take it unasked."""

@@ -1,4 +1,4 @@
-"""Which attributes and side arrays say what a field's numbers mean, by their names; and how sources differ in them.
+"""Tells by their names which attributes and side arrays say what a field's numbers mean, and compares those.
 
 Both `convert` and `Concat` go by these rules, so the same sources are refused whichever of the two joins them.
 """
@@ -15,13 +15,11 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.common.words import some
-from h5convert.model.catalog import single
-
-Attrs = dict[str, Any]
+from h5convert.model.catalog import Attrs, single
 
 
 class Topic(Enum):
-    """What an attribute or a small dataset speaks of."""
+    """What an attribute or a small dataset is about."""
 
     VALUES = auto()  # units, factors, rates, or the names of columns and classes
     GEOMETRY = auto()  # the grid on which the values lie
@@ -78,13 +76,18 @@ def in_snake_case(name: str) -> str:
 
 @functools.lru_cache(4096)
 def topic_of(name: str) -> Topic:
+    """Guess from its name what an attribute or a small dataset is about."""
     if name in ("column-order", "CLASS"):  # AnnData's columns are matched by their names, and PyTables marks its kinds
         return Topic.STORAGE
     return next((topic for topic, names in _TOPICS.items() if names.fullmatch(in_snake_case(name))), Topic.UNKNOWN)
 
 
 def must_agree(name: str, of_one_sample: bool, of_a_field: bool = False) -> bool:
-    """Whether sources that differ in this setting are refused. A sample that is a whole scan may have its own grid."""
+    """Return whether sources are refused if they differ in a setting of this name.
+
+    `of_one_sample` says that it describes a single sample, such as a whole scan, which may have its own grid.
+    `of_a_field` says that it is an attribute of the field itself.
+    """
     if name == "offset":  # which is mostly a place in a longer series, unless it is an attribute of the field itself
         return of_a_field
     if topic_of(name) is Topic.GEOMETRY or in_snake_case(name) in _LISTS_OF_NAMES:
@@ -93,7 +96,9 @@ def must_agree(name: str, of_one_sample: bool, of_a_field: bool = False) -> bool
 
 
 def labels_an_axis(values: Array) -> bool:
-    """Whether a vector that is as long as an axis looks like its names or its coordinates, and not like data."""
+    """Return whether a vector that is as long as an axis looks like that axis's names or coordinates, and not like
+    data.
+    """
     values = values.reshape(-1)
     if values.dtype.kind not in "iufM":
         return values.dtype.kind in "OSU"
@@ -131,18 +136,18 @@ def differences(stated: Iterable[tuple[str, Attrs]], matters: Callable[[str], bo
 
 
 def _telling(attrs: Attrs, matters: Callable[[str], bool]) -> dict[str, tuple[str, Any]]:
-    """The name and the value of each attribute that matters, by its name in one spelling."""
+    """Return the name and the value of each attribute that matters, by its name in snake case."""
     return {in_snake_case(name) or name: (name, single(value)) for name, value in attrs.items() if matters(name)}
 
 
 def _implied(key: str) -> object:
-    """The value that an attribute has in effect where it is absent."""
+    """Return the value that an attribute has in effect where it is absent, such as 1 for a factor."""
     neutrals = ((_FACTOR, 1), (_OFFSET, 0), (_FILL, "NaN"))
     return next((neutral for names, neutral in neutrals if re.fullmatch(names, key)), None)
 
 
 def same(one: Any, other: Any) -> bool:
-    """Whether two values of JSON state the same setting."""
+    """Return whether two JSON values state the same setting."""
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(same, one, other))
     if isinstance(one, str) and isinstance(other, str):

@@ -1,4 +1,4 @@
-"""What the names of sources mean for splits: the split that they belong to, and their keys in `ds.split`."""
+"""Finds the split that a source belongs to by its name, and gives each source its key for `ds.split`."""
 
 import itertools
 import re
@@ -17,12 +17,12 @@ SPLIT = re.compile("|".join(sorted(SPLITS, key=len, reverse=True)), re.IGNORECAS
 
 
 def words_in(name: str) -> list[str]:
-    """`valX_2` has val and x."""
+    """Split a name into lowercase words: `valX_2` gives "val" and "x"."""
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
 
 
 def split_word(name: str) -> str:
-    """The first word for a split in a name such as `x_train`, `test/y` or `valX`."""
+    """Return the first word for a split in a name such as `x_train`, `test/y` or `valX`, or an empty string."""
     for word in words_in(name) if SPLIT.search(name) else ():
         for candidate in (word, word.removeprefix("x").removeprefix("y"), re.sub(r"(x|y|data|labels?)$", "", word)):
             if candidate in SPLITS:
@@ -31,9 +31,10 @@ def split_word(name: str) -> str:
 
 
 def split_of(folder: str, file: str, root: str) -> str | None:
-    """That of a root, in a file of this name below the folder that all sources share. The innermost name decides.
+    """Return the split of a root, or None. The innermost of the names of its group, its file and its folders decides.
 
-    Of that folder only the last name counts, and only if it is a split alone: projects are often kept under `tests`.
+    `file` is relative to `folder`, which all sources share. Of that folder only the last name counts, and only if it is
+    exactly the word for a split, because projects are often kept under `tests`.
     """
     own = folder.replace("\\", "/").rstrip("/").rpartition("/")[2]
     names = [*([own] if own.lower() in SPLITS else []), *file.split("/"), *root.split("/")]
@@ -50,10 +51,11 @@ def _splits_in(name: str) -> Iterable[str]:
 
 
 def split_keys(names: Sequence[str], settled: Mapping[str, str]) -> dict[str, str]:
-    """The name by which a stable split knows each source, given their paths below the folder that they share.
+    """Return the key by which a stable split knows each source, given their paths below the folder that they share.
 
-    That is its file name, which stays the same wherever files are added. Of namesakes the topmost has it, and each
-    other gets as many of its folders as make it unique: `a.h5`, and then `2021/a.h5`. Those in `settled` keep theirs.
+    The key is the file name, which stays the same wherever files are added. If several files have the same name, the
+    topmost gets it, and each other gets as many of its folders as make it unique: `a.h5`, and then `2021/a.h5`. Files
+    in `settled` keep the keys that they have.
     """
     keys = {name: settled[name] for name in names if name in settled}
     taken = set(keys.values())

@@ -1,8 +1,8 @@
-"""A hash of all that a live function can reach: its code, and the data in its globals, defaults and attributes.
+"""Hashes everything that a live function can reach: its code, and the data in its globals, defaults and attributes.
 
-The state is pickled into the hash, and never loaded. Pickle would give functions, classes and modules by name alone,
-so the user's own are spelled out here. Their code is represented by their files, once it is clear that it is what
-those files compile to.
+The state is pickled into the hash, and never loaded. Pickle would give functions, classes and modules by name alone, so
+the user's own are spelled out here. Their code is represented by their files, once it is clear that it is what those
+files compile to.
 """
 
 import ast
@@ -26,11 +26,11 @@ _OWN_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 class Unknowable(Exception):
-    """Why nothing tells whether a function has changed. It completes "the transform NAME ..."."""
+    """There is no way to tell whether a function has changed. The message completes "the transform NAME ..."."""
 
 
-class State:
-    """Hashes values, and collects the files of the user's that they lead to."""
+class StateHasher:
+    """Hashes Python values, and collects the user's files that they lead to."""
 
     def __init__(self) -> None:
         self.modules: dict[str, Module] = {}  # by file
@@ -38,7 +38,7 @@ class State:
         self._spelled_out: dict[int, tuple[int, object]] = {}  # by id, since functions and classes refer to each other
 
     def digest(self, value: object) -> str:
-        """Raises Unknowable."""
+        """Return the hash of a value. Raises Unknowable."""
         hasher = Hasher()
         pickler = _Pickler(SimpleNamespace(write=hasher.update), protocol=5)
         pickler.state = self
@@ -51,7 +51,7 @@ class State:
         return hasher.hexdigest()
 
     def stand_in(self, value: Any) -> object:
-        """What is pickled in the place of a value. None if the value itself is."""
+        """Return what to pickle in the place of a value, or None to pickle the value itself."""
         kind = type(value)
         if kind in (set, frozenset):  # whose order differs between processes
             return "set", sorted(map(self.digest, value))
@@ -78,13 +78,13 @@ class State:
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, ModuleType):
-            return ("module", self._members(vars(value))) if self._is_local(vars(value)) else value.__name__
+            return ("module", self._members(vars(value))) if self._is_users_module(vars(value)) else value.__name__
         if isinstance(value, type):
             return self._class(value)
         return kind, object.__getstate__(value), value.__reduce_ex__(5)  # its pickle may leave out what it uses
 
-    def _is_local(self, namespace: dict[str, Any]) -> bool:
-        """Whether these are the globals of a module of the user's. If so, its file is read."""
+    def _is_users_module(self, namespace: dict[str, Any]) -> bool:
+        """Return whether these are the globals of one of the user's modules, and if so read its file."""
         name, file = namespace.get("__name__", ""), namespace.get("__file__")
         if file is None and name == "__main__":
             raise Unknowable("has no source file by which to tell whether it changed")
@@ -105,11 +105,11 @@ class State:
     def _function(self, function: FunctionType) -> object:
         namespace = function.__globals__
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        if "__file__" in namespace and not self._is_local(namespace):
+        if "__file__" in namespace and not self._is_users_module(namespace):
             # A library's decorator or closure may hold something of the user's.
             wraps_another = "<" in function.__qualname__ or function.__module__ != namespace["__name__"]
             return function.__module__, function.__qualname__, cells if wraps_another else None
-        if not self._is_local(namespace):
+        if not self._is_users_module(namespace):
             raise Unknowable("has no source file by which to tell whether it changed")
 
         file = paths.absolute(namespace["__file__"])
@@ -134,16 +134,16 @@ class State:
         return function.__qualname__, position, used, own, [each for each in imported_inside if _is_users(each)]
 
     def _part_of(self, value: object, attributes: set[str]) -> object:
-        """What matters of a value, of which a function uses these attributes and nothing else."""
+        """Return the part of a value that matters to a function which uses only these attributes of it."""
         if type(value) is list and attributes == {"append"}:
             return "a log"
-        if type(value) is ModuleType and attributes <= vars(value).keys() and self._is_local(vars(value)):
+        if type(value) is ModuleType and attributes <= vars(value).keys() and self._is_users_module(vars(value)):
             return {name: vars(value)[name] for name in sorted(attributes) if name != "__dict__"}
         return value
 
     def _class(self, kind: type) -> object:
         module = sys.modules.get(kind.__module__)
-        if module is None or not self._is_local(vars(module)):
+        if module is None or not self._is_users_module(vars(module)):
             return kind.__module__, kind.__qualname__
         source = self.modules[paths.absolute(module.__file__ or "")].source
         members = {name: value for name, value in self._members(dict(vars(kind))).items() if name != "_abc_impl"}
@@ -157,20 +157,20 @@ class State:
 
 
 class _Pickler(pickle.Pickler):
-    state: State
+    state: StateHasher
 
     def persistent_id(self, value: object) -> object:
         return None if type(value) in (int, float, str, bytes) else self.state.stand_in(value)
 
 
 def _pickles_itself(kind: type) -> bool:
-    """Whether a class of the user's decides what its pickle holds."""
+    """Return whether one of the user's classes decides what its own pickle holds."""
     methods = (getattr(kind, name, None) for name in _OWN_PICKLING)
     return any(type(method) is FunctionType and not is_library(method.__code__.co_filename) for method in methods)
 
 
 def _used_for_attributes(module: Module, function: FunctionType) -> dict[str, set[str]]:
-    """The names that a function's source uses only as `NAME.attribute`, each with those attributes."""
+    """Return the names that a function's source uses only as `NAME.attribute`, each with those attributes."""
     other_uses: Counter[str] = Counter()
     attributes: dict[str, set[str]] = {}
     for definition in module.syntax():

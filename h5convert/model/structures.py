@@ -1,4 +1,4 @@
-"""Arrays that a file spreads over several datasets, or stores in a code. `hdf5.structures` finds and reads each."""
+"""Arrays that a file spreads over several datasets, or stores in a code. `hdf5.conventions` finds and reads each."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from h5convert.model.clocks import Clock
 
 @dataclass(frozen=True, eq=False)
 class SparseMatrix(Structure):
-    """Line i of the compressed axis has the entries `pointers[i]` to `pointers[i + 1]` of `data` and `indices`."""
+    """A CSR or CSC matrix. Line i has the entries `pointers[i]` to `pointers[i + 1]` of `data` and `indices`."""
 
     data: Node
     indices: Node
@@ -37,7 +37,7 @@ class SparseMatrix(Structure):
 
 @dataclass(frozen=True, eq=False)
 class Sparsified(Structure):
-    """A dense matrix, in a field that is sparse in other sources."""
+    """A dense matrix that is stored as a sparse one, because its field is sparse in other sources."""
 
     dense: Node
 
@@ -51,7 +51,10 @@ class Sparsified(Structure):
 
 @dataclass(frozen=True, eq=False)
 class Picked(Structure):
-    """Some arrays end to end along an axis, and then these indices of that axis. -1 stands for `fill`."""
+    """An array whose indices on one axis are rearranged.
+
+    The `arrays` are joined end to end along `axis`, and `picks` then indexes that axis. A pick of -1 gives `fill`.
+    """
 
     arrays: tuple[Node, ...]
     axis: int
@@ -72,7 +75,7 @@ def _picks_text(axis: int, picks: Indices) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Categorical(Structure):
-    """Codes that stand for names. -1 stands for none."""
+    """Integer codes that stand for names. The code -1 stands for a missing value."""
 
     codes: Node
     names: tuple[str, ...]  # by the file's own code
@@ -91,7 +94,10 @@ class Categorical(Structure):
 
 @dataclass(frozen=True, eq=False)
 class Unpacked(Structure):
-    """Numbers with what their file declares applied, in the order of these members: CF's packing, or NWB's factors."""
+    """Numbers that are decoded as their file declares: by CF's packing, or NWB's factors.
+
+    The members apply in their order.
+    """
 
     packed: Node
     reinterpreted: str  # the stored dtype, or its twin of the other signedness
@@ -135,7 +141,7 @@ def _bits(number: np.number[Any] | Array | None) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Chars(Structure):
-    """MATLAB's text: UTF-16 code units along the last axis but one."""
+    """MATLAB's text, which is UTF-16 code units along the last axis but one."""
 
     codes: Node
 
@@ -166,7 +172,7 @@ class EncodedText(Structure):
 
 @dataclass(frozen=True, eq=False)
 class ImageFiles(Structure):
-    """Whole JPEG, PNG or WebP files, each perhaps with zeros behind it."""
+    """Whole JPEG, PNG or WebP files, each perhaps padded with zeros."""
 
     stored: Node
     field: str  # its name, for messages
@@ -186,7 +192,7 @@ class ImageFiles(Structure):
 
 @dataclass(frozen=True, eq=False)
 class ChunkAddresses(Structure):
-    """Where the chunks of a dataset lie, as the table of a linked column has it."""
+    """The table of a linked column that says where the chunks of a dataset lie."""
 
     dataset: Node
 
@@ -199,10 +205,10 @@ class ChunkAddresses(Structure):
 
 
 class Entries(Structure):
-    """An array whose entries have sizes of their own, which the scan has noted."""
+    """An array whose entries are arrays of different sizes, which the scan has noted."""
 
     def sizes(self, indices: range) -> Indices:
-        """The elements in each of these entries of a vector."""
+        """Return the number of elements in each of these entries."""
         raise NotImplementedError
 
 
@@ -251,13 +257,13 @@ class Runs(Entries):
         return self.lengths(indices) * math.prod(self.cropped.along(self.axis).shape)
 
     def entry_shape(self, length: int | None) -> Shape:
-        """The shape of a run of this many rows."""
+        """Return the shape of a run of this many rows."""
         shape: list[int | None] = list(self.cropped.shape)
         shape[self.axis] = length
         return tuple(shape[1:] if self.cropped.is_whole else shape)
 
     def as_node(self, length: int | None = None) -> Node:
-        """`length` is that of all runs, if they agree."""
+        """Return the node of this vector. Give `length` if all runs have the same."""
         stored = self.values.placement
         return self.values._replace(
             shape=(len(self.bounds),),
@@ -270,7 +276,7 @@ class Runs(Entries):
         )
 
     def pieces(self, indices: range, length: int | None = None) -> Iterator[Piece]:
-        """These runs, in pieces that each hold their own bounds alone. There is always one."""
+        """Yield these runs as at least one piece. Each piece holds only its own bounds, so that it is small to send."""
         bounds = self.bounds[as_slice(indices)]
         for start in range(0, max(1, len(bounds)), LIMITS.objects_at_once):
             part = replace(self, bounds=bounds[start : start + LIMITS.objects_at_once])
@@ -278,7 +284,7 @@ class Runs(Entries):
 
 
 def picked(arrays: Sequence[Node], axis: int, picks: Indices, fill: float | bytes | np.generic = 0) -> Node:
-    """The node of `Picked`. A sparse matrix and a categorical stay what they are."""
+    """Return the node of a `Picked` array. A sparse matrix stays sparse, and a categorical keeps its names."""
     node = arrays[0]
     if np.array_equal(picks, np.arange(node.shape[axis])):
         return node
@@ -294,6 +300,7 @@ def picked(arrays: Sequence[Node], axis: int, picks: Indices, fill: float | byte
 
 
 def sparsified(node: Node) -> Node:
+    """Return the node of a dense matrix that is to be stored as a sparse one."""
     return _computed(node, Sparsified(node))._replace(leaf=node.leaf._replace(element="sparse"))
 
 
@@ -304,7 +311,7 @@ def _computed(node: Node, structure: Structure) -> Node:
 
 
 def stored_parts(name: str, node: Node) -> dict[str, Node]:
-    """A node as side arrays, by name. Sparse and ragged ones stay the datasets that they are."""
+    """Return a node as side arrays, by name. A sparse or ragged node is kept as the datasets that it is made of."""
     structure = node.structure
     if isinstance(structure, SparseMatrix | Runs):
         parts = (part for part in structure.parts if part.file)
@@ -313,29 +320,29 @@ def stored_parts(name: str, node: Node) -> dict[str, Node]:
 
 
 def values_of(node: Node) -> Node:
-    """The node itself; or, if its entries are runs, the array that they are runs of."""
+    """Return the array that a node's entries are runs of or, if they are no runs, the node itself."""
     return node.structure.values if isinstance(node.structure, Runs) else node
 
 
 def categories_of(node: Node) -> Node | None:
-    """The dataset that holds the names of a categorical."""
+    """Return the dataset that holds the names of a categorical, or None for any other node."""
     structure = values_of(node).structure
     return structure.categories if isinstance(structure, Categorical) else None
 
 
 def uneven_entries(node: Node) -> Entries | None:
-    """The structure of a node whose entries are arrays."""
+    """Return the structure of a node whose entries are arrays, or None for any other node."""
     return node.structure if node.entry_shape and isinstance(node.structure, Entries) else None
 
 
 def held_values(node: Node) -> Array:
-    """The values of a node that is in memory."""
+    """Return the values of a node that is in memory."""
     assert node.values is not None
     return node.values
 
 
 def unpacking_of(node: Node) -> Unpacked | None:
-    """How a node's numbers are unpacked, if they are, also where it has been padded or cut into runs since."""
+    """Return how a node's numbers are unpacked, or None. This sees through padding and through cutting into runs."""
     node = values_of(node)
     if isinstance(node.structure, Picked):
         node = node.structure.arrays[0]
@@ -343,11 +350,11 @@ def unpacking_of(node: Node) -> Unpacked | None:
 
 
 def is_decoded(node: Node) -> bool:
-    """Whether its dtype is one that decoding chose, and not the one that its file has."""
+    """Return whether a node's dtype is one that decoding chose, and not the one that its file has."""
     return bool(unpacking_of(node)) or isinstance(values_of(node).structure, Masked)
 
 
 def episodes_of(node: Node) -> Runs | None:
-    """The structure of a node that stands for whole episodes of another."""
+    """Return the structure of a node whose entries are whole episodes, or None for any other node."""
     structure = node.structure
     return structure if isinstance(structure, Runs) and structure.index is None else None

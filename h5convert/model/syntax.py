@@ -1,13 +1,36 @@
-"""The small languages of the options: fields, episode rules and statistics."""
+"""Parses the values of `-f`, `--segments`, `--stats` and `--where`. Nothing is ever evaluated as code."""
 
 import functools
+import operator
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
 
 from h5convert.common.globs import levels
 from h5convert.errors import InvalidArgument
+
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+
+_NAME = r"""(?P<name>(?:\\.|[^\\=!<>"'&|()])+?)"""
+_FORMS = (
+    re.compile(rf"{_NAME}\s*(?P<operator>[=!<>]=|[=<>])(?P<values>.*)", re.DOTALL),
+    re.compile(rf"{_NAME}\s+(?P<operator>in|IN)[\s\[(]+(?P<values>.*?)[\])]?", re.DOTALL),
+    re.compile(rf"{_NAME}(?P<operator>)(?P<values>)", re.DOTALL),
+)
+_VALUE = r"""\s*(?:"([^"]*)"|'([^']*)'|([^\s=!<>"'&|,][^=!<>"'&|,]*?))\s*"""
+_LOGIC = re.compile(r"(^|\s)(and|or|not)(\s|$)", re.IGNORECASE)
+
 
 Slice = tuple[int | None, int | None, int | None]
 CropItem = int | Slice | Literal["*", "...", "None"]
@@ -58,7 +81,7 @@ _ORIGIN_FIELD = re.compile(_NAMED + r"@@(?P<origin>\w*)" + _CAST, re.DOTALL)
 
 @dataclass(frozen=True)
 class FieldSpec:
-    """`[NAME=][FILE::]PATH[@ATTRIBUTE][CROP][:DTYPE]`, or `[NAME=]@@ORIGIN[:DTYPE]`."""
+    """One `-f`, parsed: `[NAME=][FILE::]PATH[@ATTRIBUTE][CROP][:DTYPE]`, or `[NAME=]@@ORIGIN[:DTYPE]`."""
 
     text: str
     name: str
@@ -71,23 +94,23 @@ class FieldSpec:
     around_stars: tuple[str, ...] = ()  # the path cut at each `*`, if it has one
 
     def with_cast(self, cast: str) -> str:
-        """This field as it is typed, with another cast."""
+        """Return this field as it is typed, but with another cast."""
         uncast = self.text.rpartition(":")[0] if self.cast else self.text
         return f"{uncast}:{cast}"
 
 
 def escape(name: str) -> str:
-    """`name` as it is written in a field."""
+    """Quote a name for use in a field, with a backslash before each character of the syntax."""
     return re.sub(r"[\\=:@\[\],*]", r"\\\g<0>", name)
 
 
 def escape_file(name: str) -> str:
-    """`name` as it is written before the `::` of a field."""
+    """Quote a file name for use before the `::` of a field."""
     return re.sub(r"[\\=]", r"\\\g<0>", name)
 
 
 def public_name(file: str) -> str:
-    """The FILE of `FILE::PATH` as an output shows it to its readers: without its folder, if that is absolute."""
+    """Return the FILE of `FILE::PATH` as an output shows it to its readers: without its folder, if that is absolute."""
     return os.path.basename(file) if os.path.isabs(file) else file
 
 
@@ -97,7 +120,7 @@ def _unescape(text: str | None) -> str:
 
 @functools.cache
 def parse_field(text: str) -> FieldSpec:
-    """One `-f`."""
+    """Parse the value of one `-f`."""
     if match := _ORIGIN_FIELD.fullmatch(text):
         return _origin_field(match, text)
     match = _FIELD.fullmatch(text)
@@ -166,7 +189,7 @@ def _parse_crop(crop: str, text: str) -> Crop:
 
 
 def _crop_item(word: str) -> CropItem:
-    """Raises ValueError."""
+    """Parse one item of a crop. Raises ValueError."""
     marks: tuple[CropItem, ...] = ("*", "...", "None")
     if word in marks:
         return marks[marks.index(word)]
@@ -190,7 +213,7 @@ class EpisodeRule(NamedTuple):
 
 @functools.cache
 def parse_segments(text: str) -> EpisodeRule:
-    """The value of `--segments`."""
+    """Parse the value of `--segments`."""
     kind, _, rest = text.partition(":")
     paths = re.findall(r"(?:\\.|\[[^\]]*\]|[^,])+", rest)  # a comma in a crop or behind a backslash does not separate
     if kind == "axis":
@@ -207,7 +230,7 @@ def parse_segments(text: str) -> EpisodeRule:
 
 
 def parse_stats(text: str) -> tuple[str, int | None]:
-    """The field and the axis of `FIELD[:AXIS]`."""
+    """Parse `FIELD[:AXIS]` into the field, and the axis or None."""
     match = re.fullmatch(r"(?P<field>(?:\\.|[^\\])*?)(?::(?P<axis>-?[0-9]+))?", text, re.DOTALL)
     if not match or not match["field"]:
         raise InvalidArgument(f"--stats {text!r} is not of the form FIELD[:AXIS].")
@@ -216,6 +239,65 @@ def parse_stats(text: str) -> tuple[str, int | None]:
 
 
 def parse_for_field(text: str) -> tuple[str | None, str]:
-    """The field, if one is named, and the value of `[FIELD=]VALUE`."""
+    """Parse `[FIELD=]VALUE` into the field or None, and the value."""
     name, equals, value = text.rpartition("=")
     return _unescape(name.strip()) if equals else None, value.strip()
+
+
+class Condition(NamedTuple):
+    """`NAME`, `NAME OPERATOR VALUE`, or `NAME in VALUE,VALUE`, which is `==` with several values."""
+
+    text: str
+    subject: FieldSpec
+    operator: str  # one of COMPARISONS; empty if the subject is to be true
+    values: tuple[str, ...]
+
+
+@functools.cache
+def parse_condition(text: str) -> Condition:
+    """Parse the value of one `--where`."""
+    match = next(filter(None, (form.fullmatch(text.strip()) for form in _FORMS)), None)
+    if match and not _LOGIC.search(re.sub(r""""[^"]*"|'[^']*'""", "", text)):
+        sign, listed = match["operator"].lower(), match["values"]
+        pattern = f"{_VALUE}(?:,{_VALUE})*" if sign == "in" else _VALUE
+        if not sign or re.fullmatch(pattern, listed):
+            values = tuple(map("".join, re.findall(f"{_VALUE}(?:,|$)", listed)))
+            return Condition(text, _subject(match["name"], text), "==" if sign in ("=", "in") else sign, values)
+    raise InvalidArgument(
+        f"--where {text!r} is none of NAME, NAME == VALUE (or != < <= > >=) and NAME in A,B. Give --where again for "
+        "each further condition, and put quotes around a value that has a comma, an operator, or `and`, `or`, `not`."
+    )
+
+
+def _subject(name: str, text: str) -> FieldSpec:
+    try:
+        subject = parse_field(name)
+    except InvalidArgument:
+        subject = None
+    if subject is None or subject.cast:
+        raise InvalidArgument(
+            f"--where {text!r}: {name!r} is none of @ATTRIBUTE, PATH and PATH@ATTRIBUTE. "
+            "Put a backslash before any : @ [ ] or \\ that is part of a name."
+        )
+    return parse_field(f"{name}:str") if subject.origin else subject
+
+
+def number_in(text: str) -> int | float | None:
+    """Parse a number or a word such as "true", or return None.
+
+    An integer stays one, since a float would round a long id.
+    """
+    for read in (int, float):
+        try:
+            return read(text)
+        except ValueError:
+            continue
+    return TRUTHS.get(text.lower())
+
+
+def time_in(text: str) -> datetime | None:
+    """Parse an ISO date or time, or return None."""
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        return None

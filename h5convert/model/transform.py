@@ -17,7 +17,7 @@ from h5convert.model.modules import (
     variables_named_in,
     with_local_imports,
 )
-from h5convert.model.state import State, Unknowable
+from h5convert.model.state import StateHasher, Unknowable
 from h5convert.storage import paths
 from h5convert.storage.local import LOCAL
 
@@ -25,7 +25,9 @@ Function = Callable[..., Any]
 
 
 class Transform(NamedTuple):
-    """A function of `--transform`: the `function` itself, or else `name` in the first of the `modules`."""
+    """The function of `--transform`: either `function` itself, or the one called `name` in the first of the
+    `modules`.
+    """
 
     name: str
     digest: str  # changes with the function
@@ -40,7 +42,7 @@ class Transform(NamedTuple):
         return [module.file for module in self.modules]
 
     def was_edited(self) -> bool:
-        """Whether one of its files has changed since it was hashed."""
+        """Return whether one of its files has changed since it was hashed."""
         try:
             return any(LOCAL.read(module.file) != module.source for module in self.modules)
         except OSError:
@@ -48,10 +50,13 @@ class Transform(NamedTuple):
 
 
 def parse_transform(given: str | Function) -> Transform:
-    """Its digest covers its files, the environment variables that they name, and its state in this process."""
+    """Identify a transform.
+
+    Its digest covers its files, the environment variables that they name, and its live state.
+    """
     token = os.urandom(16).hex()
     folder = os.getcwd()  # the `h5convert` command finds what `python -m h5convert` finds
-    state = State()
+    state = StateHasher()
     if callable(given):
         inner = given.func if isinstance(given, functools.partial) else given
         name = getattr(inner, "__name__", type(inner).__name__)
@@ -82,7 +87,7 @@ def parse_transform(given: str | Function) -> Transform:
 
 
 def _named(given: str, token: str, folder: str) -> Transform:
-    """`FILE.py:NAME` or `MODULE:NAME`, with its own module alone."""
+    """Find the module of `FILE.py:NAME` or `MODULE:NAME`. What that module imports is not yet followed."""
     place, _, name = os.fspath(given).rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise InvalidArgument(f"--transform {given!r} is not of the form FILE.py:NAME or MODULE:NAME.")

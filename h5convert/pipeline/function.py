@@ -43,7 +43,7 @@ _WRITES = os.O_WRONLY | os.O_RDWR
 
 # Both are by token.
 _inherited: dict[str, Function] = {}  # a forked worker finds a lambda here, which could not be sent to it
-_loaded: dict[str, "Loaded"] = {}
+_loaded: dict[str, "LoadedTransform"] = {}
 _loading = threading.RLock()
 
 
@@ -78,16 +78,18 @@ class OpenedFiles:
                     kept[path] = LOCAL.stamp(path)
 
     def take_news(self) -> dict[str, Stamp | None]:
-        """The files on which the latest results may depend, as they were when opened. None stands for an absent one.
+        """Return the files that the latest results may depend on, with the stamps that they had when they were opened.
 
         The first files are in every answer, since a transform often reads a table once and keeps it. Later ones, such
-        as a file for each sample, are told once.
+        as a file for each sample, are returned once.
         """
         news, self._news = self._first | self._news, {}
         return {path: stamp for path, stamp in news.items() if path not in self._written}
 
 
-class Loaded(NamedTuple):
+class LoadedTransform(NamedTuple):
+    """A transform that is ready to be called, and the files that it has opened."""
+
     function: Function
     opened: OpenedFiles  # by its import, and by its calls
 
@@ -130,7 +132,7 @@ _HASHED = _HashedModules()
 @while_any_is_inside
 @contextlib.contextmanager
 def leaving_no_modules() -> Iterator[None]:
-    """What is imported for a transform inside is forgotten afterwards, so that the next one meets no stale module.
+    """Forget on leaving whatever was imported for a transform, so that the next one meets no stale module.
 
     The random generators, which are seeded for each sample, are put back as well.
     """
@@ -145,7 +147,7 @@ def leaving_no_modules() -> Iterator[None]:
 
 @contextlib.contextmanager
 def inherited_by_forks(transform: Transform | None) -> Iterator[None]:
-    """Around the start of the workers."""
+    """Let the workers that are forked inside this block inherit a transform, which need not be picklable then."""
     if transform and transform.function:
         _inherited[transform.token] = transform.function
     try:
@@ -155,13 +157,14 @@ def inherited_by_forks(transform: Transform | None) -> Iterator[None]:
 
 
 def for_workers(transform: Transform, workers: Workers) -> Transform:
-    """What a task carries."""
+    """Return a transform as a task should carry it: without its function, if the workers have inherited that."""
     if workers.inherits_memory and transform.token in _inherited:
         return transform._replace(function=None)
     return transform
 
 
-def load_function(transform: Transform) -> Loaded:
+def load_function(transform: Transform) -> LoadedTransform:
+    """Import a transform in this process, once for each conversion."""
     with _loading:
         if transform.token not in _loaded:
             for token in list(_loaded)[:-_MOST_LOADED]:
@@ -173,7 +176,7 @@ def load_function(transform: Transform) -> Loaded:
             opened = OpenedFiles()
             with opened:
                 function = transform.function or _inherited.get(transform.token) or _imported(transform)
-            _loaded[transform.token] = Loaded(function, opened)
+            _loaded[transform.token] = LoadedTransform(function, opened)
         return _loaded[transform.token]
 
 
@@ -194,6 +197,7 @@ def _imported(transform: Transform) -> Function:
 
 
 def failure(transform: Transform, place: str, error: BaseException, fields: Sequence[str]) -> Failed:
+    """Return the error for a transform that has raised, with the user's part of the traceback."""
     remedy = "Mend the function or the sample, and run the command again."
     if isinstance(error, KeyError):
         remedy = f"The sample has the fields {some([repr(name) for name in fields], _MOST_FIELDS)}. {remedy}"
@@ -203,7 +207,7 @@ def failure(transform: Transform, place: str, error: BaseException, fields: Sequ
 
 
 def users_traceback(error: BaseException) -> str:
-    """From the first frame that is neither ours nor the import system's, and without a sample's own lookup."""
+    """Format a traceback without the frames of h5convert and of the import system."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("h5convert.", "importlib")):
         frames = frames.tb_next
@@ -218,7 +222,10 @@ _watching = threading.local()
 
 @functools.cache
 def _install_hook() -> None:
-    """A hook cannot be removed, so there is one for each process, which does nothing outside a transform."""
+    """Install the audit hook.
+
+    One cannot be removed, so each process gets one, which does nothing outside a transform.
+    """
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and (files := getattr(_watching, "files", None)) and not isinstance(arguments[0], int):

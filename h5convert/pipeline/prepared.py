@@ -23,7 +23,7 @@ from h5convert.execute.workers import Step, Workers
 from h5convert.format.encoding import Encoding, ImageCoding
 from h5convert.format.kinds import kind_of
 from h5convert.format.manifest import SOURCE_INDEX, Column, Manifest
-from h5convert.format.names import REVISION, TABLES
+from h5convert.format.names import REVISION, TABLES, folders
 from h5convert.limits import LIMITS
 from h5convert.model.options import Options, Request
 from h5convert.model.transform import Transform
@@ -50,10 +50,8 @@ from h5convert.pipeline.transform import Expected, Probe, RangeResult, Transform
 from h5convert.pipeline.values import EMPTY_LIST, ValueType, joined_shape, type_of
 from h5convert.pipeline.write import Shards, WriteJob
 from h5convert.plan.encodings import as_asked, check_names, check_storable
-from h5convert.plan.folders import folders
-from h5convert.plan.keys import SourceIdentities, encoding_text
 from h5convert.plan.output import Plan, stats_axis
-from h5convert.plan.shards import ColumnPlan
+from h5convert.plan.shards import ColumnPlan, SourceIdentities, encoding_text
 from h5convert.plan.tasks import chunk_rows
 from h5convert.storage.content import have_checksums
 

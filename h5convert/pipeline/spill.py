@@ -298,7 +298,7 @@ class SpillFeed(Feed):
 
 
 def _read_dense(file: OpenFile, column: PageColumn, value_type: ValueType, start: int, stop: int) -> Array:
-    """These rows of a page. `value_type` has the page's shape."""
+    """Read some rows of a dense column of a page. `value_type` has the shape of its rows in that page."""
     rows = np.empty((stop - start, *(size or 0 for size in value_type.shape)), value_type.dtype)
     if rows.size:
         file.read_into(column.offset + start * value_type.row_bytes, as_bytes(rows))

@@ -1,4 +1,7 @@
-"""Statistics of fields. Each shard is summed by itself in fixed blocks, so no job count or resume changes a bit."""
+"""Computes the statistics of fields.
+
+Each shard is summed by itself in fixed blocks, so no job count or resume changes a bit.
+"""
 
 import json
 import math
@@ -31,7 +34,7 @@ _STEPS_IN_A_BLOCK = 4  # of summing, in one read
 
 
 class StatsJob(NamedTuple):
-    """One shard of a field."""
+    """One shard of a field, whose values are to be summed."""
 
     encoding: Encoding
     rows: int
@@ -44,7 +47,7 @@ class StatsJob(NamedTuple):
 
 
 class SourceStatsJob(NamedTuple):
-    """The same of a linked field, which has no shards."""
+    """Some rows of a linked field, which has no shards and is summed from its sources."""
 
     rows: ShardRange
     axis: int | None
@@ -98,7 +101,7 @@ def shard_moments(job: StatsJob | SourceStatsJob) -> ShardMoments:
 
 
 def summarize(shards: Iterable[ShardMoments], per_index: bool) -> dict[str, Any]:
-    """A field's entry in the manifest's `stats`, from its shards in their order. There is at least one."""
+    """Combine the moments of a field's shards, in their order, into its entry in the manifest's `stats`."""
     each_shard = (Moments(*np.array(shard, np.float64)) for shard in shards)
     total = next(each_shard)
     for shard in each_shard:
@@ -120,9 +123,10 @@ def output_statistics(
     rewritten: Collection[str],
     linked: Mapping[str, Sequence[ShardRange]],
 ) -> tuple[dict[str, ShardMoments], dict[str, dict[str, Any]]]:
-    """The moments of each shard, for the record, and the statistics of each field. `known` are those of last time.
+    """Return the moments of each shard, for the record, and the statistics of each field.
 
-    `linked` has the rows of each linked field, as the shards that it would have.
+    `known` are the moments that the last conversion recorded. `linked` has the rows of each linked field, cut as its
+    shards would be.
     """
     moments: dict[str, ShardMoments] = {}
     labels: dict[str, list[str]] = {}

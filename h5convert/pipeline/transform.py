@@ -42,8 +42,8 @@ _one_at_a_time = threading.RLock()  # the threads of an executor share the globa
 SAMPLE_POSITIONS = ("_file", "_path", "_index", "_segment", "_row")
 
 
-Stored = dict[str, tuple[ValueType, bytes]]
-"""A sample's values by name, as `as_stored` gives them."""
+StoredSample = dict[str, tuple[ValueType, bytes]]
+"""The values of one transformed sample by name, each as `as_stored` returns it."""
 
 
 class Misfit(Refused):
@@ -51,7 +51,10 @@ class Misfit(Refused):
 
 
 class SourceSample(dict[str, Any]):
-    """A transform may ask it for its position. Those keys are not listed, so a loop over it sees only the fields."""
+    """The dict that a transform is given.
+
+    It also answers `_file`, `_row` and the like, but does not list those keys.
+    """
 
     __slots__ = ("index", "segments")
 
@@ -96,7 +99,7 @@ def _source_samples(feed: SampleFeed, batch: RowBatch) -> Iterator[SourceSample]
 
 
 class Transformer:
-    """Calls the function for one sample after another."""
+    """Calls the transform for one sample after another, with the random generators seeded for each."""
 
     def __init__(self, transform: Transform, seed: int) -> None:
         self._transform = transform
@@ -105,7 +108,7 @@ class Transformer:
         self._function, self.opened = load_function(transform)
         self._takes_rng = takes_rng(self._function)
 
-    def __call__(self, sample: SourceSample) -> Stored:
+    def __call__(self, sample: SourceSample) -> StoredSample:
         index, segments = sample.index, sample.segments
         try:
             keywords = {"rng": np.random.default_rng([self._seed, index])} if self._takes_rng else {}
@@ -136,7 +139,7 @@ class Transformer:
 
 
 def _flattened(result: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
-    """A dict inside the result becomes fields with a slash in their names, as a group does."""
+    """Yield the fields of a result. A nested dict becomes fields with a slash in their names, as an HDF5 group does."""
     for name, value in result.items():
         if type(value) is not np.ndarray and isinstance(value, Mapping):
             for inner_name, inner in _flattened(value):
@@ -146,14 +149,20 @@ def _flattened(result: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
 
 
 class Expected(NamedTuple):
-    """What the transform made of the very first sample. Every other result is held against it."""
+    """The fields and types that the transform returned for the very first sample.
+
+    Every other result must match them.
+    """
 
     types: dict[str, ValueType]
     place: str
     may_vary: bool  # whether shapes may differ between samples
 
-    def conformed(self, stored: Stored, segments: SourceSegments, index: int) -> Stored:
-        """The result for one sample, if it fits."""
+    def conformed(self, stored: StoredSample, segments: SourceSegments, index: int) -> StoredSample:
+        """Return the result for one sample, with empty values given the expected type.
+
+        Raises Misfit if it does not match.
+        """
         if stored.keys() != self.types.keys():
             odd = some([repr(name) for name in sorted(stored.keys() ^ self.types.keys())])
             raise Misfit(
@@ -178,7 +187,7 @@ class Expected(NamedTuple):
         return stored
 
     def _remedy(self, found: ValueType, expected: ValueType) -> str | None:
-        """None if the two can share a field."""
+        """Return what the user should change so that two values can share a field, or None if they can already."""
         if {found.element, expected.element} == {"number", "sequence"}:
             return "A list of vectors of one length is one array. Pad them, or put them into np.empty(n, object)"
         if (found.element, found.dtype, len(found.shape)) != (expected.element, expected.dtype, len(expected.shape)):
@@ -235,7 +244,7 @@ class TransformedFeed(Feed):
         transformer = Transformer(self._transform, self._seed)
         with contextlib.closing(self._inner.batches(allowance)) as batches:
             for batch in batches:
-                results: list[Stored] = []
+                results: list[StoredSample] = []
                 waiting, started = 0, time.monotonic()
                 for sample in _source_samples(self._inner, batch):
                     results.append(self._result_of(sample, transformer))
@@ -246,13 +255,13 @@ class TransformedFeed(Feed):
                         results, waiting, started = [], 0, time.monotonic()
                 del batch
 
-    def _result_of(self, sample: SourceSample, transformer: Transformer) -> Stored:
+    def _result_of(self, sample: SourceSample, transformer: Transformer) -> StoredSample:
         before = {name: as_stored(sample[name]) for name in self._watched if name not in self._result.changed}
         stored = self._expected.conformed(transformer(sample), sample.segments, sample.index)
         self._result.changed += [name for name in before if stored[name] != before[name]]
         return stored
 
-    def _batch(self, results: list[Stored], stop: int) -> RowBatch:
+    def _batch(self, results: list[StoredSample], stop: int) -> RowBatch:
         blocks = {}
         for number, (name, value_type) in enumerate(self._types.items()):
             values = [result[name] for result in results]
@@ -272,7 +281,7 @@ class TransformedFeed(Feed):
 
 
 class Probe(NamedTuple):
-    """What the transform makes of one sample."""
+    """The types and sizes that the transform returned for one sample."""
 
     types: dict[str, ValueType]
     sizes: dict[str, int]
@@ -280,7 +289,7 @@ class Probe(NamedTuple):
 
 
 def probe(job: tuple[Transform, int, SampleFeed]) -> Probe:
-    """Of the first sample of a run. The others are transformed only until they show what an empty list stands for."""
+    """Transform the first sample of a feed. Later ones are transformed only to learn what an empty list stands for."""
     transform, seed, feed = job
     with feed.reading(Allowance(LIMITS.block_bytes)) as batches:
         results = map(
@@ -298,7 +307,7 @@ def probe(job: tuple[Transform, int, SampleFeed]) -> Probe:
     return Probe(types, sizes, smaller)
 
 
-def _types(first: Stored, later: Iterator[Stored]) -> dict[str, ValueType]:
+def _types(first: StoredSample, later: Iterator[StoredSample]) -> dict[str, ValueType]:
     types = {name: found for name, (found, _) in first.items()}
     unknown = {name for name in types if types[name] == EMPTY_LIST}
     while unknown:

@@ -17,10 +17,10 @@ import numpy as np
 
 from h5convert.common.memory import Array, objects
 from h5convert.common.words import decode, encode, format_shape
-from h5convert.format.encoding import Element, Encoding
+from h5convert.format.encoding import Element, Encoding, type_name
 from h5convert.format.kinds.base import Block
 from h5convert.format.sparse import SparseRows, index_dtype
-from h5convert.model.catalog import Shape, type_name
+from h5convert.model.catalog import Shape
 
 _BYTE = "|u1"
 _INT64 = np.dtype("<i8")
@@ -54,7 +54,7 @@ EMPTY_LIST = ValueType("number", np.dtype(float).str, (0,))
 
 
 def emptied(value_type: ValueType) -> ValueType:
-    """The type that `[]` stands for among values of this one, which has an axis."""
+    """Return the type that `[]` has among values of this type."""
     return value_type._replace(shape=(0, *value_type.shape[1:]))
 
 
@@ -63,15 +63,19 @@ def type_of(encoding: Encoding) -> ValueType:
 
 
 def joined_shape(one: Shape, other: Shape) -> Shape:
+    """Return the shape that fits two shapes, with None on each axis where they differ."""
     return tuple(size if size == theirs else None for size, theirs in zip(one, other, strict=True))
 
 
 class NotStorable(Exception):
-    """What a transform returned, in words, if no field can hold it."""
+    """A transform returned something that no field can hold. The message describes it."""
 
 
 def as_stored(value: Any) -> tuple[ValueType, bytes]:
-    """The type of a value that a transform returned, and its bytes: for numbers without the shape, else the blob."""
+    """Return the type of a value that a transform returned, and its bytes.
+
+    Those of numbers do not include the shape.
+    """
     if isinstance(value, str):
         return ValueType("text", _BYTE, ()), encode(value)
     if isinstance(value, bytes | bytearray | memoryview):
@@ -93,7 +97,7 @@ def as_stored(value: Any) -> tuple[ValueType, bytes]:
 
 
 def empty_as_stored(value_type: ValueType) -> tuple[ValueType, bytes]:
-    """The same for an array of this type that has no elements."""
+    """Return what `as_stored` would for an empty array of this type."""
     return value_type, b"" if value_type.element == "number" else shape_bytes(value_type.shape)
 
 
@@ -115,7 +119,7 @@ def _holds_text(items: Sequence[Any]) -> bool:
 
 
 def _elements_as_stored(array: Array) -> tuple[ValueType, bytes]:
-    """An array of texts, of bytes, or of vectors."""
+    """Do as `as_stored` for an array of texts, of bytes, or of vectors."""
     stored = [as_stored(item) for item in array.reshape(-1).tolist()]
     kinds = {(each.element, each.dtype, len(each.shape)) for each, _ in stored} or {("text", _BYTE, 0)}
     element, dtype, rank = kinds.pop()
@@ -134,14 +138,17 @@ def _elements_blob(shape: tuple[int, ...], elements: list[bytes]) -> bytes:
 
 
 def sparse_blob(data: bytes, value_type: ValueType) -> bytes:
-    """From the bytes of a dense row. They are compared as bytes, so that a -0.0 is kept."""
+    """Convert the bytes of a dense row into those of a sparse one.
+
+    Values are compared as bytes, so that a -0.0 is kept.
+    """
     values = np.frombuffer(data, value_type.dtype)
     indices = np.flatnonzero(values.view(f"V{values.itemsize}") != np.zeros((), f"V{values.itemsize}"))
     return indices.astype(index_dtype(len(values))).tobytes() + values[indices].tobytes()
 
 
 def blobs_of(block: Block, value_type: ValueType) -> list[bytes]:
-    """The rows of a source's block, unless its type is dense."""
+    """Return each row of a block as bytes. This is for every type but the dense ones."""
     if isinstance(block, SparseRows):
         indices = block.indices.astype(index_dtype(block.columns))
         values = block.values.astype(value_type.dtype, copy=False)
@@ -158,7 +165,7 @@ def _raw_elements(elements: Array) -> list[bytes]:
 
 
 def block_of(blobs: list[bytes], value_type: ValueType) -> Block:
-    """The inverse of `blobs_of`."""
+    """Join the blobs that `blobs_of` returned into a block again."""
     if value_type.element == "sparse":
         return _sparse_rows(blobs, value_type)
     if value_type.element != "number" and not value_type.shape:
@@ -203,7 +210,7 @@ def _sparse_rows(blobs: list[bytes], value_type: ValueType) -> SparseRows:
 
 
 def sample_values(block: Block, value_type: ValueType) -> Iterator[Any]:
-    """The rows of a source's block, as `ShardDataset` gives them. Each may be written to."""
+    """Yield the rows of a block as `ShardDataset` would give them. Each is a copy that may be written to."""
     if isinstance(block, SparseRows):
         for row in range(len(block)):
             yield block[row : row + 1].to_dense()[0]

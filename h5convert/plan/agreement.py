@@ -1,8 +1,7 @@
-"""Whether the numbers of a field mean the same in all segments, be those files or groups of one file.
+"""Checks that the numbers of a field mean the same in all segments, be those files or groups of one file.
 
 What can be reconciled has been by now: categories have one numbering, and packed values one scale. Whatever else says
-how to read a field must be equal: the labels of its axes, its attributes, and the side arrays that describe it. Each
-function here yields an `Objection` for a difference that changes the meaning, and a warning for one that is only odd.
+how to read a field must be equal: the labels of its axes, its attributes, and the side arrays that describe it.
 """
 
 import functools
@@ -11,17 +10,19 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from h5convert.common.globs import groups_above
 from h5convert.common.memory import Array
-from h5convert.common.words import short_path
+from h5convert.common.words import shell_command, short_path
+from h5convert.errors import Refused, listing
 from h5convert.model.catalog import Node, Root, Scan
 from h5convert.model.labels import Declarations, Labels, Weight
-from h5convert.model.selector import FixableRefusal, Selector
+from h5convert.model.selector import WHAT_DISAGREES, FixableRefusal, Selector
 from h5convert.model.settings import Topic, differences, in_snake_case, labels_an_axis, must_agree, topic_of
-from h5convert.plan.acceptance import Acceptance, Objection
 from h5convert.plan.column_specs import ColumnSpec, still_in_force
+
+_MOST_TOLD = 6  # objections in one refusal
 
 _GROUPS_OF_SETTINGS = ("meta", "metadata", "info", "header", "config", "settings", "params", "parameters")
 # What an episode or a scan has of its own, though it has the shape of a sample.
@@ -32,14 +33,59 @@ _OWN_VALUE = (
     "If such an attribute says nothing of the numbers, leave it out with --exclude @ATTRIBUTE"
 )
 
+
+class Objection(NamedTuple):
+    """Something that `convert` refuses unless `--accept` names it, such as sources that disagree."""
+
+    names: Sequence[str]  # the fields or side arrays that it concerns. To accept any of them overrules it
+    message: str  # the cause, and the remedy that gives a right result
+
+
+class Acceptance:
+    """The names that `--accept` gave, and the objections that they have and have not overruled."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = set(names)
+        self.overruled: list[Objection] = []
+        self.standing: list[Objection] = []
+        self.refuses = True  # `inspect` only collects the objections that stand
+
+    def overrules(self, objection: Objection) -> bool:
+        """Return whether `--accept` overrules an objection, and if so record that."""
+        is_overruled = not self._names.isdisjoint([WHAT_DISAGREES, *objection.names])
+        if is_overruled:
+            self.overruled.append(objection)
+        return is_overruled
+
+    def require(self, objections: Iterable[Objection]) -> None:
+        """Refuse, unless each of these objections is overruled."""
+        self.standing += [each for each in objections if not self.overrules(each)]
+        if self.standing and self.refuses:
+            raise Refused(self.refusal())
+
+    def refusal(self) -> str:
+        """Return the message for the objections that stand, with the options that would accept them."""
+        names = dict.fromkeys(each.names[0] for each in self.standing)
+        options = shell_command(word for name in names for word in ("--accept", name))
+        remedy = f"To convert them as they are, add {options}"
+        messages = list(dict.fromkeys(f"{each.message}." for each in self.standing))
+        if len(messages) == 1:
+            return f"{messages[0]} {remedy}"
+        return listing("these sources cannot be converted as they are:", messages[:_MOST_TOLD], remedy)
+
+
 Finding = Objection | str
+"""An objection to a difference that changes the meaning, or a warning about one that is only odd."""
 K = TypeVar("K")
 
 
 def differing_labels(
     roots: Sequence[Root], declared: Declarations, selector: Selector, acceptance: Acceptance
 ) -> Iterator[Finding]:
-    """One finding for each kind of label that differs. Other genes are refused at once, with the option that aligns."""
+    """Yield a finding for each kind of label that differs.
+
+    Other genes are refused at once, with the option that aligns them.
+    """
     first_seen: dict[tuple[str, str], tuple[str, Labels]] = {}
     differing: dict[str, tuple[Labels, str, list[str]]] = {}  # by kind: some of them, a message, and the fields
     of_genes = {genes.matrices for each in declared.genes.values() for genes in each}
@@ -67,7 +113,10 @@ def differing_labels(
 
 
 def _labels_of_fields(roots: Sequence[Root], declared: Declarations) -> Iterator[tuple[str, str, Labels]]:
-    """A field's name, a segment, and labels that concern the field there. Files that declare the same count once."""
+    """Yield a field's name, the place of a segment, and labels of the field there.
+
+    Files that declare the same count once.
+    """
     by_path: dict[int, dict[str, list[Labels]]] = {}  # for each file's labels, by their id
     seen = set()
     for root in roots:
@@ -93,7 +142,7 @@ def _from_the_top(path: str) -> list[str]:
 def differing_attributes(
     roots: Sequence[Root], documents: Mapping[str, Sequence[str | None]], selector: Selector, declared: Declarations
 ) -> Iterator[Finding]:
-    """Findings for each field whose attributes differ. `documents` has those of each field in each root.
+    """Yield a finding for each field whose attributes differ. `documents` has each field's attributes in each root.
 
     Where a segment is one sample, its attributes describe that sample, so only the settings among them count.
     """
@@ -122,7 +171,10 @@ def differing_attributes(
 
 
 def _setting_test(selector: Selector, bookkeeping: str = "", of_a_field: bool = False) -> Callable[[str], bool]:
-    """Whether an attribute must agree. One that is a field need not, since each sample then has its own."""
+    """Return a test of whether an attribute must agree.
+
+    One that is also a field need not, since each sample has its own.
+    """
     in_samples = {spec.attribute for spec in selector.specs}
 
     @functools.cache
@@ -134,7 +186,7 @@ def _setting_test(selector: Selector, bookkeeping: str = "", of_a_field: bool = 
 
 
 def differing_settings(scans: Sequence[Scan], fields: Iterable[str], selector: Selector) -> Iterator[Finding]:
-    """Findings if the files or their groups state other units, rates or the like."""
+    """Yield findings if the files or their groups state different units, rates or the like."""
     is_setting = _setting_test(selector)
 
     def documents(scan: Scan, root: Root, name: str) -> tuple[str, ...]:
@@ -166,7 +218,7 @@ def differing_settings(scans: Sequence[Scan], fields: Iterable[str], selector: S
 
 
 def differing_legends(roots: Sequence[Root]) -> Iterator[Objection]:
-    """Objections if datasets such as `class_names` differ, where `-f` has not selected them."""
+    """Yield objections if datasets such as `class_names` differ, where `-f` has not selected them."""
     for name in dict.fromkeys(name for root in roots for name in root.legends or ()):
         holders = [root for root in roots if name in (root.legends or ())]
         variants = _first_of_each((root.legends[name] for root in holders if root.legends), holders)
@@ -185,7 +237,7 @@ def _first_of_each(keys: Iterable[K], roots: Sequence[Root]) -> dict[K, Root]:
 def differing_side_array(
     name: str, pair: tuple[Node, Node], fields: Mapping[str, ColumnSpec], read: Callable[[Node], Array]
 ) -> Finding | None:
-    """A finding if a side array, which differs between these two segments, seems to describe a field.
+    """Return a finding if a side array that differs between two segments seems to describe a field.
 
     This is for files that do not declare their axes, so it goes by the array's name, its length and its values.
     """

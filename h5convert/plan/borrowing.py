@@ -1,4 +1,4 @@
-"""Sources whose data another source reaches too, by a virtual dataset or an external link. It is converted once."""
+"""Keeps data from being converted twice when one source reaches another by a virtual dataset or an external link."""
 
 import os
 from collections import Counter
@@ -8,7 +8,7 @@ from h5convert.common.words import short_path
 from h5convert.errors import Skipped
 from h5convert.model.catalog import Scan
 from h5convert.model.selector import SHARED_DATA
-from h5convert.plan.acceptance import Objection
+from h5convert.plan.agreement import Objection
 from h5convert.plan.column_specs import ColumnSpec
 from h5convert.storage.paths import resolved
 
@@ -17,7 +17,10 @@ _NEARLY_ALL = 0.99  # of a file's bytes. The files behind a virtual dataset ofte
 
 
 def without_borrowed(scans: Sequence[Scan]) -> tuple[list[Scan], list[Skipped]]:
-    """Leave out each source whose data the others hold as well. Gives those that stay, and a record of the rest."""
+    """Leave out each source whose data another source holds as well.
+
+    Return the scans that stay, and a record of the rest.
+    """
     takers: dict[str, dict[str, int]] = {}  # by the real path of a file: the bytes that each source takes from it
     for scan in scans:
         for file, nbytes in _borrowed_by(scan).items():
@@ -33,7 +36,7 @@ def without_borrowed(scans: Sequence[Scan]) -> tuple[list[Scan], list[Skipped]]:
 
 
 def _borrowed_by(scan: Scan) -> Counter[str]:
-    """The bytes that a source takes from each other file, by its real path."""
+    """Return the bytes that a source takes from each other file, by that file's real path."""
     borrowed = Counter(scan.borrowed)
     if any(scan.depends.values()):
         for node in (node for root in scan.roots for node in root.nodes.values() if node.placement.home):
@@ -46,7 +49,9 @@ def _borrowed_by(scan: Scan) -> Counter[str]:
 
 
 def reached_twice(scans: Sequence[Scan], fields: Mapping[str, ColumnSpec]) -> Iterator[Objection]:
-    """An objection if a source takes rows from another source, which has more and so had to stay."""
+    """Yield an objection if a source takes rows from another source, which has further data and so could not be left
+    out.
+    """
     borrowers = [(scan, borrowed) for scan in scans if (borrowed := _borrowed_by(scan))]
     sources = {resolved(scan.file): scan.file for scan in scans} if borrowers else {}
     for scan, borrowed in borrowers:

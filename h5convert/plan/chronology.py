@@ -7,12 +7,15 @@ from itertools import groupby, pairwise
 from h5convert.errors import Refused
 from h5convert.model.catalog import Period, Root, Scan
 from h5convert.model.clocks import Undecodable, parse_clock
-from h5convert.plan.acceptance import Objection
+from h5convert.plan.agreement import Objection
 from h5convert.plan.preflight import Survey
 
 
 def sort_by_time(survey: Survey, arguments: Mapping[str, int]) -> None:
-    """Reorder the scans of each argument, unless `--accept` names the times. `arguments` says which found each file."""
+    """Sort the files of each folder or glob by their times, unless `--accept` names the times.
+
+    `arguments` has, for each file, the position of the argument that found it.
+    """
     times = [survey.declared.periods.get(scan.file) or _times_of(scan) for scan in survey.scans]
     spans = _on_one_clock([each[1] for each in times if each])
     if len(spans) != len(times) or len(spans) < 2:
@@ -32,7 +35,10 @@ def _times_of(scan: Scan) -> tuple[str, Period] | None:
 
 
 def _sorted(scans: list[Scan], starts: Mapping[str, float]) -> list[Scan]:
-    """Files that start together run side by side, as the members of an ensemble do. Then only folders are sorted."""
+    """Sort scans by their first times.
+
+    Files that start together, as an ensemble's do, are sorted only within their folders.
+    """
     if len({starts[scan.file] for scan in scans}) == len(scans):
         return sorted(scans, key=lambda scan: starts[scan.file])
     folders = [list(folder) for _, folder in groupby(scans, lambda scan: os.path.dirname(scan.file))]
@@ -46,7 +52,7 @@ def _running_forwards(spans: list[tuple[float, float]]) -> list[tuple[float, flo
 
 
 def time_going_back(roots: Sequence[Root], fields: Iterable[str]) -> Iterator[str]:
-    """A warning if a segment does not go on in time from the one before."""
+    """Yield a warning if a segment does not continue in time from the one before."""
     for name in fields:
         if not roots[0].nodes[name].period:
             continue
@@ -76,7 +82,10 @@ def time_going_back(roots: Sequence[Root], fields: Iterable[str]) -> Iterator[st
 
 
 def _on_one_clock(periods: Sequence[Period]) -> list[tuple[float, float]]:
-    """The first and the last time of each. Empty if their units differ and cannot be read, which is refused anyway."""
+    """Return the first and the last time of each period, in one unit.
+
+    The result is empty if some units cannot be read.
+    """
     if len({(each.units, each.calendar) for each in periods}) == 1:
         return [(each.first, each.last) for each in periods]
     spans = []

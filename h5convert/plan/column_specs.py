@@ -1,4 +1,4 @@
-"""Joins pieces into a column of one type and shape, or says why they do not fit together."""
+"""Joins the pieces of a column, and finds the type, the shape and the attributes that they have in common."""
 
 import json
 from collections.abc import Iterable
@@ -9,10 +9,10 @@ import numpy as np
 
 from h5convert.common.words import format_shape
 from h5convert.errors import Refused
-from h5convert.format.encoding import Element, ImageCoding
+from h5convert.format.encoding import Element, ImageCoding, type_name
 from h5convert.format.manifest import Per
 from h5convert.model.boxes import Piece
-from h5convert.model.catalog import Node, Shape, type_name
+from h5convert.model.catalog import Node, Shape
 from h5convert.model.clocks import MODEL_UNITS
 from h5convert.model.structures import (
     EncodedText,
@@ -28,7 +28,7 @@ from h5convert.model.syntax import IMAGE_CASTS
 
 @dataclass
 class ColumnSpec:
-    """A column before it is cut into shards."""
+    """A column before it is cut into shards: its type, its shape, and the pieces that fill it."""
 
     name: str
     per: Per
@@ -45,17 +45,20 @@ class ColumnSpec:
         return sum(piece.view.rows for piece in self.pieces)
 
 
-class Misfit(Exception):
-    """Pieces that a cast would join, or else `--ragged`."""
+class UnequalPieces(Exception):
+    """The pieces of a column differ in a way that `cast` would mend or, if that is None, `--ragged`."""
 
     def __init__(self, cause: str, cast: str | None = None, is_harmless: bool = True) -> None:
-        """Integers beside floats are not `is_harmless`: they are often on another scale, as pixels are."""
+        """A cast `is_harmless` if it can be applied unasked.
+
+        One from integers to floats is not: they are often on another scale.
+        """
         self.cause = cause
         self.is_harmless = is_harmless
         self.cast = cast
 
 
-class _Type(NamedTuple):
+class _ElementType(NamedTuple):
     element: Element
     dtype: str
 
@@ -65,7 +68,7 @@ class _Type(NamedTuple):
 
 
 def column_spec(name: str, per: Per, pieces: list[Piece], cast: str | None = None, ragged: bool = False) -> ColumnSpec:
-    """Raises Misfit, or Refused if no option would help."""
+    """Join pieces into a column. Raises UnequalPieces, or Refused if no option would help."""
     filled = [piece for piece in pieces if piece.view.rows]
     # Writers give an empty array any type and shape, so empty pieces have a say only when all are empty.
     witnesses = filled or pieces[:1]
@@ -79,7 +82,7 @@ def column_spec(name: str, per: Per, pieces: list[Piece], cast: str | None = Non
     return ColumnSpec(name, per, element, dtype, shape, filled, _common_enum(name, nodes, cast), image=image)
 
 
-def _common_type(name: str, nodes: list[Node], cast: str | None) -> _Type:
+def _common_type(name: str, nodes: list[Node], cast: str | None) -> _ElementType:
     types = [_after_cast(node, cast) for node in nodes]
     odd = next((at for at, found in enumerate(types) if found != types[0]), None)
     if odd is None:
@@ -88,20 +91,20 @@ def _common_type(name: str, nodes: list[Node], cast: str | None) -> _Type:
         f"{name!r} is {type_name(*types[0])} in {nodes[0].place}, but {type_name(*types[odd])} in {nodes[odd].place}"
     )
     if all(found.is_time for found in types) and len({np.dtype(found.dtype).kind for found in types}) == 1:
-        return _Type(types[0].element, np.result_type(*(found.dtype for found in types)).str)  # the finest unit
+        return _ElementType(types[0].element, np.result_type(*(found.dtype for found in types)).str)  # the finest unit
     if len({found.element for found in types}) > 1 or any(found.is_time for found in types):
         raise Refused(f"{cause}. No cast joins these: leave it out with --exclude, or convert them apart.")
     dtypes = {np.dtype(found.dtype) for found in types}
     joined = np.result_type(*dtypes)
     if joined.kind == "f" and any(map(is_decoded, nodes)):  # they are on one scale, however each file packed them
-        return _Type(types[0].element, joined.str)
+        return _ElementType(types[0].element, joined.str)
     would_round = joined.kind == "f" and all(dtype.kind in "biu" for dtype in dtypes)  # uint64 and signed
     is_harmless = not would_round and len({dtype.kind == "f" for dtype in dtypes}) == 1
-    raise Misfit(cause, "int64" if would_round else joined.name, is_harmless)
+    raise UnequalPieces(cause, "int64" if would_round else joined.name, is_harmless)
 
 
-def _after_cast(node: Node, cast: str | None) -> _Type:
-    own = _Type(node.leaf.element, node.leaf.dtype)
+def _after_cast(node: Node, cast: str | None) -> _ElementType:
+    own = _ElementType(node.leaf.element, node.leaf.dtype)
     if cast is None:
         return own
     if cast in IMAGE_CASTS:
@@ -113,9 +116,9 @@ def _after_cast(node: Node, cast: str | None) -> _Type:
         )
     if cast in ("bytes", "str"):
         if own.element in ("text", "bytes", "sequence") and own.dtype == "|u1":
-            return _Type("bytes" if cast == "bytes" else "text", "|u1")
+            return _ElementType("bytes" if cast == "bytes" else "text", "|u1")
     elif own.element in ("number", "sequence", "sparse") and (cast == "int64" or not own.is_time):
-        return _Type(own.element, np.dtype(cast).str)
+        return _ElementType(own.element, np.dtype(cast).str)
     raise Refused(
         f"{node.place}: {type_name(*own)} cannot be cast to {cast}. "
         "Leave the cast out, and convert the value in a `transform`."
@@ -130,7 +133,7 @@ def _common_shape(name: str, pieces: list[Piece], ragged: bool) -> Shape:
         own = piece.row_shape
         episodes = episodes_of(piece.node) if None in own else None
         if episodes and not ragged:
-            raise Misfit(_uneven_episodes(name, episodes, pieces))
+            raise UnequalPieces(_uneven_episodes(name, episodes, pieces))
         if own == first_shape:
             continue
         cause = (
@@ -143,7 +146,7 @@ def _common_shape(name: str, pieces: list[Piece], ragged: bool) -> Shape:
             raise Refused(f"{cause}. The number of axes must agree: leave it out, or convert them apart.")
         is_declared_ragged = piece.node.entry_shape and not episodes_of(piece.node)
         if not ragged and not is_declared_ragged:
-            raise Misfit(cause)
+            raise UnequalPieces(cause)
         shape = tuple(size if size == other else None for size, other in zip(shape, own, strict=True))
     return shape
 
@@ -177,12 +180,12 @@ def _common_enum(name: str, nodes: list[Node], cast: str | None) -> dict[str, in
 
 
 def column_attrs(documents: Iterable[str | None], node: Node) -> dict[str, Any]:
-    """The attributes that all parts of a column agree on."""
+    """Return the attributes of a column: those that all its parts agree on, and that still describe its values."""
     return still_in_force(common_attrs(documents), node)
 
 
 def still_in_force(attrs: dict[str, Any], node: Node) -> dict[str, Any]:
-    """Attributes as they describe a node's values. Those that were applied go, lest they be applied twice."""
+    """Return a node's attributes without those that decoding has applied, so that no reader applies them again."""
     applied: list[str] = []
     new = {}
     if isinstance(values_of(node).structure, EncodedText):
@@ -195,7 +198,7 @@ def still_in_force(attrs: dict[str, Any], node: Node) -> dict[str, Any]:
 
 
 def common_attrs(documents: Iterable[str | None]) -> dict[str, Any]:
-    """The attributes that all these JSON objects agree on."""
+    """Return the attributes that all these JSON objects agree on."""
     common: dict[str, Any] | None = None
     previous = None
     for document in documents:

@@ -19,7 +19,7 @@ _SMALL_EPISODE = 1 << 20  # stacked episodes up to this size are read many at a 
 
 
 class Cutter:
-    """Takes the roots in order, and collects what they come to."""
+    """Cuts roots one after another, and collects the pieces of each field and the length of each segment."""
 
     def __init__(self, roles: Roles) -> None:
         self._roles = roles
@@ -56,7 +56,7 @@ class Cutter:
             pieces += found
 
     def _segment_rows(self, root: Root) -> list[int]:
-        """The number of rows in each segment of a root."""
+        """Return the number of rows in each segment of a root."""
         if not self._axes.has_rows:
             return [1]
         extent = self._extent(root)
@@ -84,7 +84,7 @@ class Cutter:
         return lengths
 
     def _extent(self, root: Root) -> Extent:
-        """The extent that all the row fields of a root must share."""
+        """Return the extent that all row fields of a root share, and refuse them if they differ."""
         nodes = [root.nodes[name] for name in self._row_fields]
         extents = []
         for node in nodes:
@@ -126,7 +126,10 @@ class Cutter:
         return cropped.along(axis)
 
     def _row_pieces(self, node: Node, cropped: Cropped, bounds: Indices | None, runs: list[list[int]]) -> list[Piece]:
-        """The episodes that are kept: `bounds` has their rows, or else they are stacked, and `runs` their numbers."""
+        """Return the pieces of the episodes that are kept.
+
+        `bounds` has their rows or, if they are stacked, `runs` their numbers.
+        """
         axis = self._axes.row_axis(cropped)
         assert axis is not None
         if self._axes.stacked:
@@ -151,7 +154,7 @@ class Cutter:
 
 
 def _passing(root: Root, episodes: int) -> Indices:
-    """The numbers of the episodes that pass every `--where`."""
+    """Return the numbers of the episodes that pass every `--where`."""
     kept = np.arange(episodes)
     for condition, passes in root.verdicts:
         if len(passes) != episodes:
@@ -168,7 +171,7 @@ def _cut(view: RowBox, runs: list[list[int]]) -> list[RowBox]:
 
 
 def _whole_episodes(node: Node, cropped: Cropped, axis: int, bounds: Indices) -> list[Piece]:
-    """Each episode as one row. Many share a piece, unless their elements have to be measured one by one."""
+    """Return pieces in which each episode is one row. Many share a piece, unless their sizes have to be measured."""
     if len(bounds) < 2 or node.leaf.element != "number" or node.entry_shape:
         return [Piece(node, cropped.part(axis, start, stop).whole()) for start, stop in bounds.tolist()]
     runs = Runs(node, cropped, axis, bounds)
@@ -178,7 +181,7 @@ def _whole_episodes(node: Node, cropped: Cropped, axis: int, bounds: Indices) ->
 
 
 def _joined(bounds: Indices) -> list[list[int]]:
-    """Episodes joined where they touch. There is always one run, so that an empty root still has a type."""
+    """Join episodes that touch into runs. There is always one run, so that an empty root still gives a type."""
     if not len(bounds):
         return [[0, 0]]
     gap_follows = bounds[1:, 0] != bounds[:-1, 1]
@@ -189,7 +192,7 @@ def _joined(bounds: Indices) -> list[list[int]]:
 
 
 def _fitted(piece: Piece) -> Iterator[Piece]:
-    """A piece of a structure, checked against what that can give."""
+    """Check that a structure can give the rows of a piece, and yield that piece, or its parts if it is ragged."""
     node, view, _ = piece
     if isinstance(node.structure, SparseMatrix):
         if view.axis is None or view.fold > 1 or view.shape != (len(view.box[1 - view.axis]),):

@@ -12,13 +12,16 @@ from h5convert.errors import Refused
 from h5convert.model.catalog import Node, Root
 from h5convert.model.labels import Declarations, Genes
 from h5convert.model.structures import categories_of, picked
-from h5convert.plan.acceptance import Objection
+from h5convert.plan.agreement import Objection
 
 _NONE_IN_COMMON = "{} and the others have no gene in common. If some use symbols and some ids, give them one kind"
 
 
 def with_the_same_genes(roots: Sequence[Root], declared: Declarations, how: str) -> tuple[list[Root], list[Objection]]:
-    """The same roots, with their matrices and their annotations of genes rearranged; and objections."""
+    """Rearrange the matrices and the gene annotations of all roots to one list of genes.
+
+    Return the roots, and objections.
+    """
     if len(roots) > 1 and (odd := next((root for root in roots if not declared.genes.get(root.file)), None)):
         raise Refused(f"{odd.place}: --genes is for AnnData, MuData, 10x and Loom files, and this names no genes.")
     aligned = [root._replace(nodes=dict(root.nodes), kept=root.kept and dict(root.kept)) for root in roots]
@@ -36,7 +39,7 @@ def with_the_same_genes(roots: Sequence[Root], declared: Declarations, how: str)
 
 
 def _align(members: Sequence[tuple[Root, Genes]], how: str) -> Root | None:
-    """Gives the first root, if any, whose genes are in no other list."""
+    """Rearrange these roots in place. Return the first whose genes are in no other list, or None."""
     lists = {genes.names: _distinct_names(root, genes) for root, genes in members}
     counts = Counter(chain.from_iterable(lists.values()))
     names = [name for name, count in counts.items() if how == "union" or count == len(lists)]
@@ -70,7 +73,7 @@ def _align(members: Sequence[tuple[Root, Genes]], how: str) -> Root | None:
 
 
 def _distinct_names(root: Root, genes: Genes) -> dict[str, int]:
-    """The place of each."""
+    """Return the position of each gene, and refuse a file that has one twice."""
     names = genes.names.split("\0")
     places = {name: place for place, name in enumerate(names)}
     if len(places) < len(names):
@@ -83,7 +86,10 @@ def _distinct_names(root: Root, genes: Genes) -> dict[str, int]:
 
 
 def _merged(donors: Sequence[tuple[Node, Indices]]) -> tuple[Node, Indices]:
-    """An annotation in which each gene has the entry of the first file that has it; and the genes that have one."""
+    """Merge the annotations of several files, so that each gene has the entry of the first file that has it.
+
+    Return the merged annotation, and the genes that have an entry.
+    """
     arrays: list[Node] = []
     picks, rows = np.full_like(donors[0][1], -1), 0
     for node, theirs in donors:
@@ -96,7 +102,7 @@ def _merged(donors: Sequence[tuple[Node, Indices]]) -> tuple[Node, Indices]:
 
 
 def _completed(node: Node, picks: Indices, merged: Node, known: Indices) -> Node:
-    """A file's own annotation, with the merged one for the genes that it lacks."""
+    """Return a file's own annotation, completed from the merged one for the genes that the file lacks."""
     borrowed = known[picks[known] < 0]
     if not len(borrowed):
         return _picked([node], picks)

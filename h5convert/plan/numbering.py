@@ -16,7 +16,7 @@ _Place = tuple[str, str]  # a file, and a full path in it
 
 
 def with_one_numbering(roots: Sequence[Root]) -> list[Root]:
-    """The same roots, with their codes renumbered and the lists of names to match."""
+    """Return the roots with the codes of each categorical renumbered, and its lists of names changed to match."""
     columns: dict[str, list[Node]] = {}
     for name, node in _all_nodes(roots):
         if isinstance(values_of(node).structure, Categorical):
@@ -70,7 +70,10 @@ def _refuse_bare_codes(roots: Sequence[Root], columns: dict[str, list[Node]]) ->
 
 
 def _in_one_spelling(nodes: Sequence[Node]) -> list[tuple[str, ...]]:
-    """The names of each. Numbers go by their value, since one missing value makes 1.0 of the category 1."""
+    """Return the category names of each node.
+
+    Equal numbers get one spelling, since a missing value turns 1 into 1.0.
+    """
     spellings: dict[float, str] = {}
     spelled = []
     for categorical in map(_categorical, nodes):
@@ -104,7 +107,10 @@ def _renumbered(nodes: Sequence[Node], names: Sequence[tuple[str, ...]], numbers
 def _joined_lists(
     nodes: Sequence[Node], spelled: Sequence[tuple[str, ...]], numbers: dict[str, int]
 ) -> dict[_Place, Node]:
-    """What replaces the datasets of names, unless each already is the whole list."""
+    """Return the joined list of names that replaces each file's own, by its place.
+
+    It is empty if all files have that list.
+    """
     categoricals = [_categorical(node) for node in nodes]
     lists = [each.categories for each in categoricals if each.categories]
     names = tuple(numbers)

@@ -1,4 +1,4 @@
-"""The plan of a whole output: its manifest without the shards, and how each column is filled."""
+"""Plans a whole output: its manifest without the shards, and how each column is filled."""
 
 import json
 import posixpath
@@ -9,32 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from h5convert.common.words import format_shape, nearest, some
+from h5convert.common.words import nearest, some
 from h5convert.errors import Refused
 from h5convert.format.manifest import SPLITS, Column, Manifest, SideArray
-from h5convert.format.names import ARRAYS, TABLES
-from h5convert.model.catalog import Scan, type_name
+from h5convert.format.names import ARRAYS, TABLES, folders
+from h5convert.model.catalog import Scan
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector
 from h5convert.model.splits import NUMBERS, OTHER, split_of
 from h5convert.model.syntax import parse_stats
-from h5convert.plan.acceptance import Objection
+from h5convert.plan.agreement import Objection
 from h5convert.plan.column_specs import ColumnSpec, common_attrs
 from h5convert.plan.encodings import check_names
-from h5convert.plan.folders import folders
 from h5convert.plan.preflight import Survey
-from h5convert.plan.publishing import public_skipped, with_public_attrs
 from h5convert.plan.select import Selection
 from h5convert.plan.shards import ColumnPlan
-from h5convert.plan.side_arrays import SideArraySpec
-from h5convert.plan.tables import table, table_column_specs
+from h5convert.plan.side_data import SideArraySpec, public_skipped, table, table_column_specs, with_public_attrs
 
 _TABLE_OPTIONS = Options(Selector(), chunk_size=0)  # always npy: the reader maps them
 
 
 @dataclass
 class Plan:
-    """All that a conversion is to write."""
+    """Everything that a conversion is to write."""
 
     manifest: Manifest
     data: list[ColumnPlan]  # fields and side arrays
@@ -48,8 +45,8 @@ class Plan:
 
     @property
     def nbytes(self) -> int:
-        """Of the fields and side arrays that are written, uncompressed."""
-        return sum(column.nbytes for column in self.data if not column.encoding.linked)
+        """The uncompressed size of the fields and side arrays that are written."""
+        return sum(column.nbytes for column in self.data if not column.column.link)
 
     @property
     def is_estimate(self) -> bool:
@@ -61,8 +58,8 @@ class Plan:
         return sum(len(column.firsts) for column in self.data)
 
 
-class _Columns:
-    """Plans columns one by one, and gives each as the manifest lists it."""
+class _ColumnPlanner:
+    """Plans columns one by one, and returns each as the manifest lists it."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -85,6 +82,7 @@ class _Columns:
 
 
 def plan_table(spec: ColumnSpec, name: str) -> ColumnPlan:
+    """Plan one of the output's own tables."""
     return ColumnPlan(spec, f"{TABLES}/{name}", _TABLE_OPTIONS)
 
 
@@ -95,11 +93,11 @@ def plan_output(
     names: Mapping[str, str],
     options: Options,
 ) -> Plan:
-    """`names` has each source's name below the common folder."""
+    """Plan the output of a selection. `names` has each source's name below the common folder."""
     scans = with_public_attrs(survey.scans, options.selector)
     if not options.transform:
         check_names(options, selection.fields)
-    columns = _Columns(options)
+    columns = _ColumnPlanner(options)
     fields = {name: columns.column(selection.fields[name], to) for name, to in folders(selection.fields).items()}
     arrays = {name: columns.side_array(side_arrays[name], to) for name, to in folders(side_arrays).items()}
     table_specs = table_column_specs(selection, scans, names)
@@ -126,7 +124,10 @@ def plan_output(
 def _splits(
     survey: Survey, selection: Selection, names: Mapping[str, str], selector: Selector
 ) -> tuple[dict[str, int], dict[str, ColumnSpec]]:
-    """The samples in each split, and a table with the split of each root. Both are empty unless there are several."""
+    """Return the number of samples in each split, and a table with the split of each root.
+
+    Both are empty for a single split.
+    """
     if any(spec.origin == "split" for spec in selector.specs):
         return {}, {}
     sizes = np.bincount(
@@ -149,7 +150,9 @@ def _splits(
 
 
 def _file_attrs(scan: Scan) -> str:
-    """The attributes at the top of a file, over those of the groups that lead down to all its roots."""
+    """Return the attributes of a file as JSON: those at its top, and those of the groups that lead down to all its
+    roots.
+    """
     documents = scan.attrs | (scan.roots[0].attrs or {})
     group = posixpath.commonpath({posixpath.dirname(root.path) for root in scan.roots})
     merged: dict[str, Any] = json.loads(documents.get(group, "{}"))
@@ -160,22 +163,8 @@ def _file_attrs(scan: Scan) -> str:
 
 
 def stats_axis(text: str, fields: Mapping[str, Column]) -> tuple[str, int | None]:
-    """The field and the axis that one `--stats` names, checked."""
+    """Check one `--stats`, and return its field and its axis."""
     name, axis = (text, None) if text in fields else parse_stats(text)
     if name not in fields:
         raise Refused(f"--stats {text!r}: there is no such field. {nearest(name, fields)}")
-    encoding = fields[name].encoding
-    if encoding.image and not encoding.image.axes:  # asked again, once the images have shown their shape
-        return name, axis
-    if encoding.element in ("text", "bytes") or np.dtype(encoding.dtype).kind not in "biuf":
-        kind = type_name(encoding.element, encoding.dtype)
-        raise Refused(f"--stats {text!r}: statistics need real numbers, and this field is {kind}.")
-    if axis is None:
-        return name, None
-    shape = () if encoding.element == "sequence" else encoding.shape
-    if not -len(shape) <= axis < len(shape) or shape[axis] is None:
-        raise Refused(
-            f"--stats {text!r}: a sample has the shape {format_shape(encoding.shape)}. "
-            "Give one of its axes of fixed length, counted from 0, or none."
-        )
-    return name, axis % len(shape)
+    return name, fields[name].kind.stats_axis(axis, f"--stats {text!r}")

@@ -1,4 +1,4 @@
-"""Judges the scans before any work: refuses what is wrong, and gathers what the user should know."""
+"""Checks the scans before any work: refuses bad sources and options that do not fit, and gathers warnings."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from h5convert.errors import BadSource, Refused, Skipped, listing
 from h5convert.model.catalog import Mistake, Root, Scan
 from h5convert.model.labels import Declarations
 from h5convert.model.selector import ALL_ATTRIBUTES, FixableRefusal, Selector
-from h5convert.plan.acceptance import Acceptance, Objection
+from h5convert.plan.agreement import Acceptance, Objection
 from h5convert.plan.roles import Axes, Role, by_length
 
 BAD_SOURCE = "bad source: "  # how the record of a source that was left out begins
@@ -29,14 +29,14 @@ class Survey:
     notes: list[str] = field(default_factory=list)
 
     def weigh(self, findings: Iterable[Objection | str]) -> None:
-        """Keep the warnings among these, and refuse the objections that `--accept` does not overrule."""
+        """Keep the warnings among these findings, and refuse the objections that `--accept` does not overrule."""
         findings = list(findings)
         self.warnings += [each for each in findings if isinstance(each, str) and each not in self.warnings]
         self.acceptance.require(each for each in findings if isinstance(each, Objection))
 
 
 def preflight(scans: Sequence[Scan], selector: Selector, skip_bad: bool, declared: Declarations) -> Survey:
-    """Refuse, naming every bad source and every option that does not fit."""
+    """Return a survey of the usable sources. A refusal names every bad source, and every option that does not fit."""
     for scan in scans:
         _mark_if_empty(scan)
     bad = [scan for scan in scans if scan.bad]
@@ -84,7 +84,7 @@ def _mark_if_empty(scan: Scan) -> None:
 
 
 def _folded(mistakes: Iterable[Mistake]) -> list[str]:
-    """Each mistake once, with the files that it concerns."""
+    """Return each distinct mistake once, with the files that it concerns."""
     files: dict[str, dict[str, None]] = {}
     for file, message, _ in mistakes:
         names = files.setdefault(message, {})
@@ -129,7 +129,10 @@ def _warnings(scans: Sequence[Scan]) -> list[str]:
 
 
 def without_incomplete(scans: Sequence[Scan], selector: Selector) -> tuple[list[Scan], list[Skipped]]:
-    """The scans that have a root left, and what was left out."""
+    """Leave out the roots that lack a field.
+
+    Return the scans that have a root left, and a record of what was left out.
+    """
     required = _required([root for scan in scans for root in scan.roots], selector)
     remaining = []
     skipped = []
@@ -147,7 +150,7 @@ def without_incomplete(scans: Sequence[Scan], selector: Selector) -> tuple[list[
 
 
 def _required(roots: Sequence[Root], selector: Selector) -> list[str]:
-    """The fields that half of the roots have, or more. For a rarer one, most of the data would be dropped."""
+    """Return the fields that at least half of the roots have. To require a rarer one would drop most of the data."""
     counts = Counter(name for root in roots for name in root.nodes)
     usual = [name for name, count in counts.items() if len(roots) <= 2 * count < 2 * len(roots)]
     axes = Axes(selector)

@@ -16,10 +16,12 @@ from h5convert.model.structures import categories_of
 _MOST_OPTIONS = 8  # in a message
 
 Extent = tuple[int, ...]
-"""A node's rows; behind its episodes, if those are an axis."""
+"""The number of rows of a node. If its episodes are stacked on an axis, their number comes first."""
 
 
 class Role(Enum):
+    """What a dataset holds: a value for each row, for each episode or for the whole root, or else a side array."""
+
     ROW = "row"
     EPISODE = "episode"
     WHOLE = "whole"  # one value for the whole root
@@ -27,7 +29,7 @@ class Role(Enum):
 
 
 class Axes:
-    """Which axis of a node counts rows, and which episodes, under a selection."""
+    """Works out which axis of a node counts rows, and which counts episodes, under a selection."""
 
     def __init__(self, selector: Selector) -> None:
         self.selector = selector
@@ -72,7 +74,7 @@ class Axes:
 
 @dataclass(frozen=True)
 class Roles:
-    """The role of each name, which holds in all roots."""
+    """The role of each dataset by name. It is the same in all roots."""
 
     axes: Axes
     of: dict[str, Role]
@@ -81,7 +83,9 @@ class Roles:
         return [name for name, own in self.of.items() if own is role]
 
     def doubts(self, root: Root) -> Iterator[str]:
-        """Stacked fields that are taken as one value for each episode, though they nearly have one for each row."""
+        """Yield a warning for each stacked field that is taken as one value per episode, though it nearly has one per
+        row.
+        """
         if not self.axes.stacked:
             return
         leader = self.named(Role.ROW)[0]
@@ -96,7 +100,7 @@ class Roles:
 
 
 def assign_roles(roots: Sequence[Root], selector: Selector) -> Roles:
-    """The first root that holds any data decides."""
+    """Decide the role of each dataset, by the first root that holds any data."""
     _check_names(roots, selector)
     axes = Axes(selector)
     first = next((root for root in roots if any(node.nbytes for node in root.nodes.values())), roots[0])
@@ -115,7 +119,9 @@ def assign_roles(roots: Sequence[Root], selector: Selector) -> Roles:
 
 
 def by_length(axes: Axes, root: Root) -> dict[str, Role]:
-    """Without `-f`: what is as long as the largest dataset is a field. The names of a categorical never are."""
+    """Assign roles without `-f`: what is as long as the largest dataset is a field, unless it names the values of a
+    categorical.
+    """
     name_lists = set()
     for categories in filter(None, map(categories_of, root.nodes.values())):
         name_lists |= {categories.path, categories.full_path}
@@ -134,7 +140,7 @@ def by_length(axes: Axes, root: Root) -> dict[str, Role]:
 
 
 def _by_crop(axes: Axes, first: Root, roots: Sequence[Root]) -> dict[str, Role]:
-    """With `-f`: all that is named is a field, of the kind that its crop leaves it."""
+    """Assign roles with `-f`: everything named is a field, and its crop decides of which kind."""
     roles = {}
     for name, node in first.nodes.items():
         cropped = axes.cropped(node)
@@ -158,7 +164,7 @@ def _by_crop(axes: Axes, first: Root, roots: Sequence[Root]) -> dict[str, Role]:
 
 
 def _per_episode(axes: Axes, root: Root, names: list[str]) -> list[str]:
-    """The fields of a root that cannot be per row, and have one row for each episode."""
+    """Return the fields of a root that have one row for each episode, and cannot have one for each row."""
     extents = {name: axes.extent(root.nodes[name]) for name in names}
     if not root.episodes:
         rows = axes.extent_of_largest(root.nodes[name] for name in names)
@@ -190,7 +196,7 @@ def _check_names(roots: Sequence[Root], selector: Selector) -> None:
 
 
 def dataset_bytes(node: Node) -> int:
-    """The uncompressed size of the whole dataset, of which a node may be one member."""
+    """Return the uncompressed size of the whole dataset, of which a node may be one member."""
     if not node.leaf.members:
         return node.nbytes
     return max(node.nbytes, math.prod(node.shape[: node.rank]) * node.placement.itemsize)

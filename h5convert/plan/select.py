@@ -1,4 +1,7 @@
-"""Turns every layout into segments, and columns made of pieces. Nothing after this asks which layout it was."""
+"""Turns every layout into segments, and into columns that are made of pieces.
+
+No later step asks which layout it was.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +22,7 @@ from h5convert.model.syntax import CASTS, escape, public_name
 from h5convert.plan import agreement
 from h5convert.plan.borrowing import reached_twice
 from h5convert.plan.chronology import time_going_back
-from h5convert.plan.column_specs import ColumnSpec, Misfit, column_attrs, column_spec
+from h5convert.plan.column_specs import ColumnSpec, UnequalPieces, column_attrs, column_spec
 from h5convert.plan.cutting import Cutter
 from h5convert.plan.genes import with_the_same_genes
 from h5convert.plan.numbering import with_one_numbering
@@ -29,7 +32,7 @@ from h5convert.plan.roles import Role, Roles, assign_roles
 MOST_COLUMNS = 10_000  # each is a folder, and an entry in the manifest
 
 SideArrays = dict[str, list[Node | None]]
-"""By name: the array of each root, or None where a root has none."""
+"""For each side array by name: its node in each root, or None where a root has none."""
 
 
 @dataclass
@@ -49,7 +52,10 @@ class Selection:
 
 
 def select(survey: Survey, selector: Selector) -> Selection:
-    """Refuses roots that do not fit the options, or one another. Warnings are added to the survey."""
+    """Select the fields and side arrays of the surveyed sources, and add warnings to the survey.
+
+    Roots that do not fit the options, or one another, are refused.
+    """
     scans, declared = survey.scans, survey.declared
     roots = with_one_numbering([root for scan in scans for root in scan.roots])
     if not any(root.nodes for root in roots):
@@ -112,7 +118,7 @@ def _field(name: str, pieces: list[Piece], roles: Roles, first: Root, documents:
         pieces = [Piece(sparsified(each.node), each.view) if _is_dense_matrix(each) else each for each in pieces]
     try:
         column = column_spec(name, _per(roles, name), pieces, spec.cast if spec else None, selector.ragged)
-    except Misfit as misfit:
+    except UnequalPieces as misfit:
         raise _mend(misfit, name, first, roles) from None
     column.attrs = column_attrs(documents, node)
     return column
@@ -123,7 +129,7 @@ def _is_dense_matrix(piece: Piece) -> bool:
 
 
 def _documents(roots: Sequence[Root], name: str, selector: Selector) -> list[str | None]:
-    """The attributes of a field in each root. Those from another file may go by its name as well as their path."""
+    """Return a field's attributes in each root, as JSON. Those from another file may be stored under `FILE::PATH`."""
     spec = roots[0].nodes[name].spec
     file = selector.specs[spec].file if spec >= 0 else None
     documents = []
@@ -143,8 +149,8 @@ def _per(roles: Roles, name: str) -> Per:
     return "sample"
 
 
-def _mend(misfit: Misfit, name: str, first: Root, roles: Roles) -> Refused:
-    """The refusal of a field whose pieces differ, with the options that would join them."""
+def _mend(misfit: UnequalPieces, name: str, first: Root, roles: Roles) -> Refused:
+    """Return the refusal of a field whose pieces differ, with the options that would join them."""
     selector = roles.axes.selector
     if misfit.cast is None:
         message = f"{misfit.cause}. Allow that with --ragged, or crop it to one shape with -f."
@@ -161,7 +167,9 @@ def _mend(misfit: Misfit, name: str, first: Root, roles: Roles) -> Refused:
 def with_casts(
     selector: Selector, fields: Mapping[str, Node], side_arrays: Iterable[str], casts: Mapping[str, str]
 ) -> Selector | None:
-    """The same selection with casts for some of its fields. None if one shares its `-f` with a field that has none."""
+    """Return the same selection with casts for some fields, or None if one shares its `-f` with a field that has no
+    cast.
+    """
     if selector.fields:
         typed = list(selector.fields)
         for name, cast in casts.items():
@@ -179,7 +187,7 @@ def with_casts(
 
 
 def _is_the_root(name: str, node: Node, selector: Selector) -> bool:
-    """Whether the field is a dataset that `--root` itself matched."""
+    """Return whether a field is a dataset that `--root` itself matched."""
     path = globs.levels(node.path)
     return name == "data" and any(globs.matches(globs.levels(glob), path) for glob in selector.root)
 

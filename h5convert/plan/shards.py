@@ -1,24 +1,29 @@
-"""Cuts a column into shards, and keys each by its content."""
+"""Cuts a column into shards, and gives each a key: a hash of its encoding, and of where each of its rows comes from."""
 
 import copy
+import json
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple, replace
 from functools import cached_property
 from itertools import accumulate
 
-from h5convert.common.digests import Hasher
+from h5convert.common.digests import Hasher, digest
 from h5convert.format.encoding import Encoding
 from h5convert.format.kinds import kind_of
 from h5convert.format.kinds.base import INDEX
 from h5convert.format.manifest import Column
-from h5convert.model.boxes import Piece
+from h5convert.format.names import REVISION
+from h5convert.model.boxes import Box, Piece, as_slice
+from h5convert.model.catalog import Node
 from h5convert.model.options import Options
-from h5convert.model.structures import uneven_entries
+from h5convert.model.structures import episodes_of, held_values, uneven_entries
 from h5convert.plan.column_specs import ColumnSpec
 from h5convert.plan.encodings import as_asked, check_storable, with_sizes
-from h5convert.plan.keys import PieceText, SourceIdentities, encoding_text
+
+SourceIdentities = Mapping[str, str]
+"""For each source file, a hash that changes when it does."""
 
 
 class ColumnPlan:
@@ -45,13 +50,13 @@ class ColumnPlan:
         self._shard_size = options.shard_size
 
     def stored_as(self, column: Column) -> "ColumnPlan":
-        """The same rows, written in another encoding."""
+        """Return a plan of the same rows, written in the encoding of another column."""
         other = copy.copy(self)
         other.column, other.encoding = column, column.encoding
         return other
 
     def piece_bytes(self, piece: Piece) -> int:
-        """Uncompressed, with its offsets and index."""
+        """Return the uncompressed size of a piece in the output, with its offsets and its index."""
         node, view, measured = piece
         parts = kind_of(self._plain).parts
         if node.structure and node.leaf.element == "sparse":
@@ -80,7 +85,10 @@ class ColumnPlan:
         return [0, *accumulate(map(self.piece_bytes, self.pieces))]
 
     def bytes_before(self, row: int) -> int:
-        """Within a piece, rows count as equally large unless it knows better."""
+        """Return the uncompressed size of the rows before this one.
+
+        Within a piece, rows count as equally large unless it knows better.
+        """
         if self._plain.uniform:
             return row * kind_of(self._plain).parts["values"].row_bytes
         if row >= self.rows:
@@ -119,7 +127,7 @@ class ColumnPlan:
         return firsts
 
     def bounds(self, number: int) -> tuple[int, int]:
-        """The first row of a shard, and the row after its last."""
+        """Return the first row of a shard, and the row after its last."""
         is_last = number + 1 == len(self.firsts)
         return self.firsts[number], self.rows if is_last else self.firsts[number + 1]
 
@@ -132,11 +140,11 @@ class ColumnPlan:
         return range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
 
     def keys(self, fingerprints: SourceIdentities) -> Iterator[str]:
-        """For each shard a hash of all that decides its bytes. Its name and position are not among that."""
+        """Yield the key of each shard: a hash of all that decides its bytes, which its name and position do not."""
         return self._keys(map(self.bounds, range(len(self.firsts))), fingerprints)
 
     def key_of(self, start: int, stop: int, fingerprints: SourceIdentities) -> str:
-        """The key that a shard of these rows would have."""
+        """Return the key that a shard of these rows would have."""
         return next(self._keys([(start, stop)], fingerprints))
 
     def _keys(self, shards: Iterable[tuple[int, int]], fingerprints: SourceIdentities) -> Iterator[str]:
@@ -151,3 +159,52 @@ class ColumnPlan:
                 end = min(stop, self.starts[at + 1])
                 hasher.update(texts[at].rows(max(start - origin, 0), end - origin).encode())
             yield hasher.hexdigest()
+
+
+def encoding_text(encoding: Encoding) -> str:
+    """Return the text that stands for an encoding in the key of a shard."""
+    return json.dumps([REVISION, *astuple(encoding)])
+
+
+class PieceText:
+    """Describes where rows of one piece come from, for the key of a shard.
+
+    What all its rows share is worked out once.
+    """
+
+    def __init__(self, piece: Piece, fingerprints: SourceIdentities) -> None:
+        node, self._view, _ = piece
+        self._episodes = episodes = episodes_of(node)
+        if episodes:
+            place = [_ranges(episodes.cropped.box), episodes.cropped.axes, episodes.axis]
+            self._shared = digest(json.dumps([_node_text(episodes.values, fingerprints), place]))
+        else:
+            box, *layout = self._view
+            self._shared = json.dumps([_node_text(node, fingerprints), _ranges(box), layout])
+
+    def rows(self, start: int, stop: int) -> str:
+        """Describe some rows.
+
+        Whole episodes are listed one by one, so that a key does not depend on how many share a piece.
+        """
+        runs = [[start, stop]]
+        if self._episodes:
+            runs = self._episodes.bounds[as_slice(self._view.box[0][start:stop])].tolist()
+        return "".join(f"{self._shared} {first} {end};" for first, end in runs)
+
+
+def _node_text(node: Node, fingerprints: SourceIdentities) -> str:
+    if node.structure:
+        parts = " ".join(_node_text(part, fingerprints) for part in node.structure.parts)
+        recipe = node.structure.recipe()
+        return f"{recipe} [{parts}]" if recipe else parts
+    if node.file:
+        return json.dumps([fingerprints[node.file], node.path, node.leaf.members])
+    values = held_values(node)
+    if values.dtype == object:
+        return digest(b"".join(b"%d:%b" % (len(text), text) for text in values.flat))
+    return digest(values.tobytes())
+
+
+def _ranges(box: Box) -> list[tuple[int, int, int]]:
+    return [(indices.start, len(indices), indices.step) for indices in box]

@@ -1,9 +1,9 @@
-"""A manifest in the terms that `convert`, `info` and `inspect` report."""
+"""Summarizes a manifest for the reports of `convert`, `info` and `inspect`."""
 
 from typing import Any
 
+from h5convert.format.encoding import type_name
 from h5convert.format.manifest import Column, Manifest, SideArray
-from h5convert.model.catalog import type_name
 
 
 def summarize(manifest: Manifest) -> dict[str, Any]:

@@ -39,14 +39,17 @@ class Task(NamedTuple):
 
 
 Wanted = Sequence[str]
-"""For each shard of a column its key if it is to be written, and else ""."""
+"""For each shard of a column: its key if it is to be written, and an empty string if not."""
 
 _Family = Sequence[tuple[ColumnPlan, Wanted]]
 """Columns from the same datasets, such as the members of a compound."""
 
 
 def plan_tasks(wanted: Sequence[tuple[ColumnPlan, Wanted]], jobs: int, most_runs: int) -> list[Task]:
-    """Tasks, the largest first. They depend on the job count; the shards that they write do not."""
+    """Group the wanted shards into tasks, the largest first.
+
+    The tasks depend on the number of jobs, and the shards do not.
+    """
     families: dict[object, list[tuple[ColumnPlan, Wanted]]] = {}
     for column, keys in wanted:
         if any(keys):
@@ -73,7 +76,7 @@ def _family_tasks(family: _Family, jobs: int) -> Iterator[Task]:
 
 
 def _task_firsts(columns: Sequence[ColumnPlan], jobs: int) -> Sequence[int]:
-    """The first row of each task: shard boundaries of the column with the longest shards."""
+    """Return the first row of each task. Tasks begin at shards of the column whose shards are longest."""
     leader = min(columns, key=lambda column: len(column.firsts))
     leader_rows = leader.bounds(0)[1]
     shared = max(map(chunk_rows, leader.pieces))  # rows that both sides of a cut have to decode
@@ -92,7 +95,7 @@ def _task_firsts(columns: Sequence[ColumnPlan], jobs: int) -> Sequence[int]:
 
 
 def chunk_rows(piece: Piece) -> int:
-    """How many rows of a piece are best read in one go: reading fewer decodes as much."""
+    """Return how many rows of a piece share a source chunk, so that reading fewer would decode as much."""
     node, view, _ = piece
     structure = node.structure
     if view.axis is None:
@@ -117,12 +120,12 @@ def _chunk_length(node: Node, axis: int) -> int:
 
 
 def each_shard(column: ColumnPlan, keys: Wanted) -> list[ShardRange]:
-    """A range for every single shard."""
+    """Return a range of its own for each wanted shard."""
     return [rows for first in column.firsts for rows in _wanted_ranges(column, keys, first, first + 1)]
 
 
 def _wanted_ranges(column: ColumnPlan, keys: Wanted, start: int, stop: int) -> Iterator[ShardRange]:
-    """The wanted shards that begin within these rows."""
+    """Yield the runs of wanted shards that begin within these rows."""
     first = bisect_left(column.firsts, start)
     for is_wanted, group in groupby(keys[first : bisect_left(column.firsts, stop)], bool):
         own = list(group)
@@ -136,7 +139,7 @@ def _wanted_ranges(column: ColumnPlan, keys: Wanted, start: int, stop: int) -> I
 
 
 class Budget(NamedTuple):
-    """How `--memory` is shared out."""
+    """How `--memory` is shared out among the jobs."""
 
     jobs: int
     memory: int  # for the buffers of each job
@@ -145,12 +148,12 @@ class Budget(NamedTuple):
 
 
 def most_jobs(jobs: int, memory: int, need: int = 0) -> int:
-    """As many of these jobs as fit in memory, and one at least."""
+    """Return how many of these jobs fit in memory if each needs `need` bytes. That is at least one."""
     return max(1, min(jobs, memory // (need + _JOB_OVERHEAD)))
 
 
 def fit_memory(columns: Sequence[ColumnPlan], jobs: int, memory: int) -> Budget:
-    """Memory wins: there are no more jobs than can each hold a source chunk, a sample and an output chunk."""
+    """Share memory out, with no more jobs than can each hold a source chunk, a sample and an output chunk."""
     need = 0
     hungriest = None
     for column in columns:
@@ -169,7 +172,7 @@ def fit_memory(columns: Sequence[ColumnPlan], jobs: int, memory: int) -> Budget:
 
 
 def _chunk_bytes(node: Node) -> int:
-    """Of one chunk of each dataset that is read for a node."""
+    """Return the size of one chunk of each dataset that is read for a node."""
     if node.structure:
         return sum(map(_chunk_bytes, node.structure.parts))
     if not node.placement.chunks:
@@ -178,7 +181,7 @@ def _chunk_bytes(node: Node) -> int:
 
 
 def _row_bytes(column: ColumnPlan, piece: Piece) -> int:
-    """Of the largest row of a piece, or more. Of a tiled one, only a tile has to be in memory."""
+    """Return at least the size of the largest row of a piece. Of a tiled row, only one tile has to be in memory."""
     node, view, measured = piece
     if column.column.kind.slab_unit and (not node.entry_shape or episodes_of(node)):
         return column.column.kind.parts["values"].row_bytes

@@ -9,12 +9,13 @@ from typing import Any
 from h5convert.limits import LIMITS
 from h5convert.reader import schedule
 from h5convert.reader.orders import Shuffle
+from h5convert.reader.torch.sampler import ShardSampler
 
 _LOADER_WRAPPERS = ("accelerate.data_loader", "lightning.fabric.wrappers", "lightning_fabric.wrappers")
 _FRAMEWORKS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 
 
-class ShardSampler:
+class PlainSampler:
     """A sampler for torch's DataLoader whose order is the same on any number of ranks, and can resume anywhere.
 
     Iterating gives this rank's indices: every `world_size`-th sample of the epoch's order, from `rank` on.

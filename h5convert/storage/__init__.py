@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 from urllib.parse import unquote
@@ -194,6 +194,16 @@ def local_folder(given: str | os.PathLike[str], option: str) -> str:
     return folder
 
 
+def writable_location(typed: str) -> str:
+    """Return the location of an output that a user typed, and refuse a web address."""
+    location = location_of(typed)
+    if is_web(location):
+        raise InvalidArgument(
+            f"{location}: a web server can only be read. Give -o a folder, or a bucket such as s3://NAME."
+        )
+    return location
+
+
 def local_ones(locations: Iterable[str]) -> list[str]:
     """Return those of these locations that are paths on this machine."""
     return [location for location in locations if not is_url(location)]
@@ -231,3 +241,14 @@ def moved_along(location: str, old_folder: str, new_folder: str) -> str:
 def real(location: str) -> str:
     """Return a path with its symbolic links resolved. A URL stays as it is."""
     return location if is_url(location) else os.path.realpath(location)
+
+
+def parse_options(pairs: Sequence[str]) -> dict[str, str]:
+    """Parse KEY=VALUE texts into storage options. A faulty one is not quoted in the error, since it may be a secret."""
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise InvalidArgument("--storage-option takes KEY=VALUE, such as region=eu-west-1.")
+        options[key] = value
+    return options

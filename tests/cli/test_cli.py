@@ -193,7 +193,7 @@ def test_progress_on_a_terminal_is_a_bar(quiet):
     termios = pytest.importorskip("termios")
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
-    script = "from h5convert.cli import progress, main; progress.BAR_AFTER = 0; main()"
+    script = "from h5convert import cli, limits; limits.LIMITS.progress_bar = 0; cli.main()"
     command = [sys.executable, "-c", script, *CONVERT, "--shard-size", "20kb", "--json", *["-q"] * quiet]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, check=True)
     os.write(terminal, b"$")

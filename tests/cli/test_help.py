@@ -7,7 +7,6 @@ import re
 import shlex
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,9 @@ from support import REPOSITORY
 from typer.testing import CliRunner
 
 import h5convert
-from h5convert.cli.app import COMMANDS, app
+from h5convert.cli.app import app
+
+COMMANDS = ("inspect", "convert", "info", "show", "verify", "bench")
 
 
 def invoke(*arguments, **options):
@@ -51,7 +52,7 @@ def test_help_fits_80_columns_and_has_every_option_whole(name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_examples_in_the_help_parse(name):
-    for example in import_module(f"h5convert.cli.{name}").EXAMPLES.strip().splitlines():
+    for example in command(name).epilog.strip().splitlines():
         words = shlex.split(example, comments=True)
         assert words[:2] == ["h5convert", name]
         assert command(name).make_context(name, words[2:]).params
@@ -108,8 +109,7 @@ def test_completion_in_bash():
     assert "-o default" in rule  # so file names complete as ever
 
 
-def test_a_command_loads_no_other():
+def test_help_loads_no_large_library():
     script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import h5convert.cli as c; c.main()"
     loaded = set(subprocess.check_output([sys.executable, "-c", script, "convert", "--help"], text=True).split())
-    assert {name for name in COMMANDS if f"h5convert.cli.{name}" in loaded} == {"convert"}
     assert loaded.isdisjoint({"numpy", "h5py", "matplotlib", "rich", "tqdm", "tomllib"})

@@ -13,9 +13,8 @@ from torch.utils.data import DataLoader
 
 from h5convert import ShardDataset, ShardLoader, ShardSampler, convert
 from h5convert.commands import bench
-from h5convert.commands.bench.advice import conclude
 from h5convert.commands.bench.baseline import H5Dataset
-from h5convert.commands.bench.timing import Result
+from h5convert.commands.bench.results import Result, conclude
 
 Y = np.arange(40)
 

@@ -13,9 +13,7 @@ import pytest
 from support import invoke, published, write
 
 from h5convert import H5ConvertError, ShardDataset, convert
-from h5convert.commands.config import load_config
-from h5convert.commands.config_out import save_config
-from h5convert.commands.convert import OPTIONS
+from h5convert.commands.config import KEYS, load_config, save_config
 
 PLAIN = 'sources = ["raw/new", "bin/*.h5"]  # "é"\nout = "out"\nfields = ["x"]\nshard_size = "1MiB"\nskip_bad = true\n'
 MEANING = {"sources": ["raw/new", "bin/*.h5"], "out": "out", "fields": ["x"], "shard_size": "1MiB", "skip_bad": True}
@@ -29,11 +27,11 @@ def folder(tmp_path, monkeypatch):
 def load(content, file="job.toml"):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_bytes(content.encode() if isinstance(content, str) else content)
-    return load_config(file, OPTIONS)
+    return load_config(file)
 
 
 def test_every_keyword_of_convert_can_be_set():
-    assert set(OPTIONS) == set(inspect.signature(convert).parameters) - {"sources", "executor", "listener"}
+    assert set(KEYS) == set(inspect.signature(convert).parameters) - {"config", "executor", "listener"}
 
 
 SAVED_AS = {
@@ -226,7 +224,7 @@ def test_any_name_survives_a_saved_config():
     fields = [word for name in names for word in ("-f", name)]
     save_config(["convert", "./-a.h5", "--axis", "-1", "--sample", "row", *fields, "--skip-bad"], "job.toml")
     expected = {"sources": ["-a.h5"], "out": "shards", "axis": -1, "sample": "row", "fields": names, "skip_bad": True}
-    assert load_config("job.toml", OPTIONS) == tomllib.loads(Path("job.toml").read_text()) == expected
+    assert load_config("job.toml") == tomllib.loads(Path("job.toml").read_text()) == expected
 
 
 def test_inspect_writes_over_a_config_and_nothing_else():

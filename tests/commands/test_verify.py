@@ -14,7 +14,7 @@ import scipy.sparse
 from support import cli, cli_json, invoke, published, write
 
 from h5convert import convert
-from h5convert.commands.verify import verify
+from h5convert.commands.verify import verify_output as verify
 from h5convert.events import Silent
 from h5convert.execute import pools
 from h5convert.execute.pools import LocalWorkers

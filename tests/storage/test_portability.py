@@ -29,7 +29,7 @@ if __name__ == "__main__":
     from h5convert import ShardDataset, convert
     from h5convert.events import Silent
     from h5convert.execute import pools
-    from h5convert.commands.verify import verify
+    from h5convert.commands.verify import verify_output as verify
 
     if not hasattr(os, "fork"):
         pools.START_METHOD = "spawn"

@@ -8,9 +8,8 @@ import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
 from h5convert import storage
-from h5convert.commands.bench.advice import BASELINE, OURS, STOCK, advice_for, conclude
 from h5convert.commands.bench.baseline import H5Dataset
-from h5convert.commands.bench.timing import Result, measure
+from h5convert.commands.bench.results import BASELINE, OURS, STOCK, Result, advice_for, conclude, measure
 from h5convert.commands.replan import replan
 from h5convert.common.runs import power_of_two_within
 from h5convert.common.words import format_size
@@ -31,13 +30,13 @@ _BATCH_BYTES = 8 << 20  # by default; that gives the usual sizes for images
 _LARGEST_BATCH = 1024
 
 
-class Trial(NamedTuple):
+class _Contender(NamedTuple):
     loader: str
     workers: int
     make: Callable[[], Any]
 
 
-def bench(
+def compare_loaders(
     out: str, batch_size: int | None, workers: Sequence[int] | None, seconds: float, listener: Listener
 ) -> dict[str, Any]:
     """Measure each loader with each number of workers, and say which to use."""
@@ -56,10 +55,14 @@ def bench(
 
     trials = []
     if sources is not None:
-        trials += [Trial(BASELINE, n, functools.partial(_stock, sources, batch_size, True, n)) for n in stock_counts]
-    trials += [Trial(STOCK, n, functools.partial(_stock, dataset, batch_size, shuffle, n)) for n in stock_counts]
+        trials += [
+            _Contender(BASELINE, n, functools.partial(_stock, sources, batch_size, True, n)) for n in stock_counts
+        ]
+    trials += [_Contender(STOCK, n, functools.partial(_stock, dataset, batch_size, shuffle, n)) for n in stock_counts]
     for count in dict.fromkeys([0, *counts]):
-        trials.append(Trial(OURS, count, functools.partial(ShardLoader, dataset, batch_size, shuffle, workers=count)))
+        trials.append(
+            _Contender(OURS, count, functools.partial(ShardLoader, dataset, batch_size, shuffle, workers=count))
+        )
 
     to_warm = _files_to_warm(dataset, sources)
     listener.begin("measuring", len(trials), "loader")
@@ -90,7 +93,9 @@ def _default_counts() -> list[int]:
 
 
 def _that_fit(counts: Sequence[int], batch_bytes: int, problems: list[str]) -> list[int]:
-    """The numbers of a DataLoader's workers whose batches in flight fit into shared memory."""
+    """Return the worker counts for which a DataLoader's batches fit into shared memory, and add a problem for each
+    other.
+    """
     local = storage.of(SHARED_MEMORY)
     free = local.free_space(SHARED_MEMORY) if local.is_folder(SHARED_MEMORY) else None
     fitting = []
@@ -108,13 +113,14 @@ def _that_fit(counts: Sequence[int], batch_bytes: int, problems: list[str]) -> l
 
 
 def _baseline(dataset: ShardDataset, problems: list[str]) -> H5Dataset | None:
-    """The sources as one would read them with h5py, if a slice of each gives the same samples."""
+    """Return the sources as one would read them with h5py.
+
+    If a slice of each cannot give the same samples, return None.
+    """
     manifest = view_of(dataset).stores[0].manifest
     try:
         if manifest.options.get("transform"):
             raise InvalidArgument("the shards hold what a transform made of them.")
-        if any(column.encoding.element == "sparse" for column in manifest.fields.values()):
-            raise InvalidArgument("a row of a sparse matrix is no slice of a dataset.")
         with LocalWorkers(usable_cpus()) as workers:
             plan = replan(view_of(dataset).stores[0].path, manifest, workers, Silent(), exact=False)
         sources = H5Dataset([column for column in plan.data if column.column.per == "sample"])
@@ -127,7 +133,7 @@ def _baseline(dataset: ShardDataset, problems: list[str]) -> H5Dataset | None:
 
 
 def _files_to_warm(dataset: ShardDataset, sources: H5Dataset | None) -> list[str]:
-    """The files of both sides, if the cache can hold them all. Else whoever ran first would warm it for the next."""
+    """Return the files of both sides if the page cache can hold them all, so that no loader warms it for the next."""
     files = [] if sources is None else list(sources.files)
     if not view_of(dataset).streams:
         files += [

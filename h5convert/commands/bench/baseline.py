@@ -10,7 +10,8 @@ import numpy as np
 
 from h5convert.common.memory import Array, Lru
 from h5convert.common.words import encode
-from h5convert.format import images
+from h5convert.errors import InvalidArgument
+from h5convert.format.kinds import kind_of
 from h5convert.hdf5.file.placement import has_filter
 from h5convert.hdf5.read.blocks import blocks
 from h5convert.hdf5.read.reader import Reader
@@ -21,7 +22,7 @@ from h5convert.storage.machine import descriptor_budget
 
 
 class _Handles:
-    """What one process has open."""
+    """The files and datasets that one process has open."""
 
     def __init__(self) -> None:
         self.reader = Reader()
@@ -42,6 +43,8 @@ class H5Dataset:
     """Reads each sample with one slice for each field. Files and datasets are opened once in each worker."""
 
     def __init__(self, columns: Sequence[ColumnPlan]) -> None:
+        if any(piece.node.leaf.element == "sparse" for column in columns for piece in column.pieces):
+            raise InvalidArgument("a row of a sparse matrix is no slice of a dataset.")
         self.files = sorted({piece.node.file for column in columns for piece in column.pieces})
         self._columns = list(columns)
         self._starts = [column.starts for column in columns]
@@ -62,8 +65,7 @@ class H5Dataset:
             number = bisect_right(starts, index) - 1
             encoding = column.encoding
             values = _row(self._handles[process], column.pieces[number], index - starts[number], encoding.dtype)
-            if encoding.image and not encoding.image.codec:
-                values = images.decode_all(values, encoding.image.bgr)
+            values = kind_of(encoding).from_source(values)
             sample[column.name] = np.asarray(values, encoding.dtype if encoding.element == "number" else None)
         return sample
 
@@ -81,7 +83,7 @@ def _row(handles: _Handles, piece: Piece, row: int, dtype: str) -> Any:
 
 
 def _slices(piece: Piece, row: int) -> list[slice]:
-    """What one would index a dataset with. h5py takes no negative step."""
+    """Return the slices with which one would read a row from its dataset. h5py takes no negative step."""
     node, view, _ = piece
     index, folded = divmod(row, view.fold)
     box = view.box if view.axis is None else view.cut(index, index + 1).box

@@ -1,13 +1,11 @@
-"""What `h5convert inspect` finds: what is inside, why it loads slowly, and the command to run."""
+"""`h5convert inspect`: what is inside the sources, why they load slowly, and the command to run."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from h5convert.commands.inspect.diagnose import diagnose
-from h5convert.commands.inspect.glimpses import sizes_on_disk
-from h5convert.commands.inspect.linking import if_linked
+from h5convert.commands.inspect.costs import diagnose, if_linked, sizes_on_disk
 from h5convert.commands.inspect.outline import differences, outline
 from h5convert.common import globs
 from h5convert.errors import Refused
@@ -15,10 +13,10 @@ from h5convert.events import Listener
 from h5convert.execute.survey import young_gc_only
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.discover import discover
-from h5convert.layouts.advice import Suggestion, has_bad_sources
+from h5convert.layouts.candidates import find_candidates
 from h5convert.layouts.decision import rank
-from h5convert.layouts.meaning import understand
-from h5convert.layouts.sources import Sources, with_data
+from h5convert.layouts.reading import PlannedReading
+from h5convert.layouts.sources import Sources, has_bad_sources, with_data
 from h5convert.model.boxes import cells
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.options import SHARD_SIZE
@@ -27,8 +25,13 @@ from h5convert.model.structures import episodes_of, values_of
 from h5convert.plan.roles import dataset_bytes
 
 
-def inspect(arguments: Sequence[str], selector: Selector, workers: Workers, listener: Listener) -> dict[str, Any]:
-    """Without selection options it works out the layout. With some, it checks and completes them."""
+def inspect_sources(
+    arguments: Sequence[str], selector: Selector, workers: Workers, listener: Listener
+) -> dict[str, Any]:
+    """Describe the sources, as `inspect --json` prints it.
+
+    Selection options are checked and completed, if there are any.
+    """
     sources = Sources(arguments, discover(arguments, selector), selector, workers, listener)
     with young_gc_only():
         scans = sources.scan(Selector(exclude=selector.exclude, decode=selector.decode))
@@ -71,21 +74,21 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
     }
     skip_bad = has_bad_sources(scans)
     try:
-        meaning = understand(sources, given)
-        advice["convention"] = meaning.convention
-        suggestions, doubt, is_close, notes = rank(sources, meaning.layouts(), skip_bad)
+        candidates = find_candidates(sources, given)
+        advice["convention"] = candidates.convention
+        readings, doubt, is_close, notes = rank(sources, candidates.readings(), skip_bad)
     except Refused as refusal:
         return advice | {"problem": str(refusal)}
-    notes = [*meaning.notes, *notes]
-    best = suggestions[0]
+    notes = [*candidates.notes, *notes]
+    best = readings[0]
     if best.selector.root and best.selector.sample == "segment":
         notes.append("ShardDataset(OUT, fields=[..., '_path']) gives each sample the path that it has here")
     total = sum({(node.file, node.path): dataset_bytes(node) for node in _all_nodes(scans)}.values())
-    readings = [_reading(each, given, total, each is best) for each in suggestions]
+    described = [_described(each, given, total, each is best) for each in readings]
     return {
         **advice,
         **best.summary,
-        **readings[0],
+        **described[0],
         "bytes": round(best.scale * best.plan.nbytes),
         "shards": best.plan.shards
         if best.scale == 1
@@ -93,10 +96,10 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
         "disk": {format: round(best.scale * size) for format, size in sizes_on_disk(best.plan).items()},
         "link": if_linked(best),
         "notes": notes,
-        "warnings": [*meaning.warnings, *best.warnings],
-        "diagnosis": diagnose(best.plan, len(scans), best.summary["segments"] if best.layout.trial else None),
-        "alternatives": readings[1:],
-        "readings": readings,
+        "warnings": [*candidates.warnings, *best.warnings],
+        "diagnosis": diagnose(best.plan, len(scans), best.summary["segments"] if best.subset else None),
+        "alternatives": described[1:],
+        "readings": described,
         "is_close": is_close,
         "doubt": doubt or None,
     }
@@ -106,13 +109,13 @@ def _all_nodes(scans: Sequence[Scan]) -> Iterator[Node]:
     return (node for scan in scans for root in scan.roots for node in root.nodes.values())
 
 
-def _coverage(suggestion: Suggestion, total: int) -> float:
-    """The share of the sources' bytes that lies in samples."""
-    if suggestion.layout.trial:
-        return suggestion.layout.trial.coverage
+def _coverage(reading: PlannedReading, total: int) -> float:
+    """Return the share of the sources' bytes that lies in samples."""
+    if reading.subset:
+        return reading.subset.coverage
     shares: dict[tuple[str, str], float] = {}
     sizes = {}
-    for column in suggestion.plan.data:
+    for column in reading.plan.data:
         for node, view, _ in column.pieces if column.column.per != "row" else ():
             whole = values_of(node)
             if whole.placement.kind != "memory" and whole.nbytes:
@@ -123,15 +126,15 @@ def _coverage(suggestion: Suggestion, total: int) -> float:
     return min(1, sum(size * min(1, shares[key]) for key, size in sizes.items()) / max(1, total))
 
 
-def _reading(suggestion: Suggestion, given: Selector, total: int, is_first: bool) -> dict[str, Any]:
-    summary = suggestion.summary
+def _described(reading: PlannedReading, given: Selector, total: int, is_first: bool) -> dict[str, Any]:
+    summary = reading.summary
     return {
-        "layout": suggestion.layout.description,
-        "why": suggestion.layout.why,
-        "coverage": round(_coverage(suggestion, total), 4),
-        "command": suggestion.command,
-        "command_line": suggestion.command_line(given, "shards", is_first),
-        "selection": suggestion.selector.arguments(),
+        "layout": reading.description,
+        "why": reading.why,
+        "coverage": round(_coverage(reading, total), 4),
+        "command": reading.command,
+        "command_line": reading.command_line(given, "shards", is_first),
+        "selection": reading.selector.arguments(),
         "samples": summary["samples"],
         "fields": summary["fields"],
     }

@@ -1,4 +1,4 @@
-"""The contents of the sources, with repeated siblings and files folded."""
+"""Outlines the contents of the sources as a tree, in which repeated siblings and files are folded into one line."""
 
 import re
 from collections import Counter
@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from h5convert.common.words import count, format_shape, natural, some
+from h5convert.format.encoding import type_name
 from h5convert.layouts.patterns import stem
-from h5convert.model.catalog import Node, Scan, type_name
+from h5convert.model.catalog import Node, Scan
 
 _FOLD_NUMBERED = 3  # siblings whose names differ only in numbers
 _FOLD_ANY = 24  # siblings of one kind, whatever their names
 
-Kind = tuple[str, str, int] | None
+_DatasetType = tuple[str, str, int] | None
 """The type and the rank of a dataset. None for a group."""
 
 
@@ -36,7 +37,7 @@ class Branch:
             self.member(name).absorb(branch)
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> _DatasetType:
         if not self.nodes:
             return None
         node = self.nodes[0]
@@ -44,7 +45,7 @@ class Branch:
 
 
 def outline(scans: Sequence[Scan]) -> list[dict[str, Any]]:
-    """One entry for each line of the tree."""
+    """Return an entry for each line of the tree."""
     top = Branch()
     for scan in scans:
         for node in _nodes(scan):
@@ -67,7 +68,7 @@ def _entries(parent: Branch, path: str, depth: int) -> Iterator[dict[str, Any]]:
 
 
 def _folded(parent: Branch) -> dict[str, Branch]:
-    """The members, with those that are alike merged under a pattern."""
+    """Return the members of a branch, with those that are alike merged under a pattern."""
     folded: dict[str, Branch] = {}
     for (label, _), names in sorted(_alike(parent).items(), key=lambda group: natural(group[1][0])):
         if len(names) > 1:
@@ -80,12 +81,12 @@ def _folded(parent: Branch) -> dict[str, Branch]:
     return folded
 
 
-def _alike(parent: Branch) -> dict[tuple[str, Kind], list[str]]:
-    """The names of the members, by the label of their line and their kind."""
+def _alike(parent: Branch) -> dict[tuple[str, _DatasetType], list[str]]:
+    """Group the names of a branch's members by the label of their line and by their type."""
     patterns = {name: (stem(name), branch.kind) for name, branch in parent.members.items()}
     numbered = Counter(patterns.values())
     scattered = Counter(kind for pattern, kind in patterns.values() if numbered[pattern, kind] < _FOLD_ANY)
-    groups: dict[tuple[str, Kind], list[str]] = {}
+    groups: dict[tuple[str, _DatasetType], list[str]] = {}
     for name, (pattern, kind) in patterns.items():
         if numbered[pattern, kind] < _FOLD_ANY <= scattered[kind]:
             label = "*"
@@ -120,7 +121,7 @@ def _span(sizes: Sequence[int]) -> int | list[int]:
 
 
 def differences(scans: Sequence[Scan], names: Mapping[str, str]) -> list[str]:
-    """How the files disagree, other than in their lengths and the numbers in their names."""
+    """Return sentences on how the files differ, other than in their lengths and in the numbers in their names."""
     if len(scans) < 2:
         return []
     files_by_form: dict[str, dict[str, list[str]]] = {}  # for each path
@@ -142,6 +143,6 @@ def differences(scans: Sequence[Scan], names: Mapping[str, str]) -> list[str]:
 
 
 def _form(node: Node) -> str:
-    """The type and the shape, with N for the length."""
+    """Describe a node's type and shape, with N for its length."""
     shape = format_shape([None, *node.shape[1:]] if node.shape else []).replace("?", "N")
     return f"{type_name(node.leaf.element, node.leaf.dtype)} {shape}"

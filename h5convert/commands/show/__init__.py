@@ -1,13 +1,12 @@
-"""What `h5convert show` does: it describes some samples in words, and draws them on a contact sheet."""
+"""`h5convert show`: describes some samples in words, and draws them on a contact sheet."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
 from h5convert import storage
-from h5convert.commands.show.labels import value_names
 from h5convert.commands.show.panels import Card, card_of
-from h5convert.commands.show.summaries import describe
+from h5convert.commands.show.words import describe, value_names
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.events import Listener
 from h5convert.reader.datasets.shards import ShardDataset
@@ -18,7 +17,7 @@ _MOST_DRAWN = 300  # a sheet of more takes minutes, and is too large to look at
 _POSITIONS = ["_segment", "_row"]
 
 
-def show(
+def show_samples(
     out: str,
     samples: int | None,
     png: str | None,
@@ -26,7 +25,7 @@ def show(
     fields: Sequence[str] | None = None,
     spread: bool = False,
 ) -> dict[str, Any]:
-    """What `show --json` prints. The samples are the first ones, or with `spread` evenly spaced."""
+    """Describe some samples, as `show --json` prints them. They are the first ones or, with `spread`, evenly spaced."""
     if samples is None:
         samples = _PRINTED if png is None else _DRAWN
     if samples < 1:

@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from h5convert.commands.show.labels import Names
-from h5convert.commands.show.summaries import MOST_LISTED, Described, picture_format
+from h5convert.commands.show.words import MOST_LISTED, Described, Names, picture_format
 from h5convert.common.memory import Array
 
 MOST_PIXELS = 640  # along a side; a panel has about 250
@@ -52,7 +51,7 @@ def card_of(
 
 
 def panel_of(value: Any, may_be_classes: bool = False) -> Panel | None:
-    """None for what is better said in words."""
+    """Return how to draw a value, or None if it is better described in words."""
     if picture_format(value):
         return _of_encoded(bytes(value))
     if not isinstance(value, np.ndarray) or value.size <= MOST_LISTED or value.dtype.kind not in "biufc":
@@ -79,7 +78,7 @@ def panel_of(value: Any, may_be_classes: bool = False) -> Panel | None:
 
 
 def _is_signals(shape: tuple[int, ...]) -> bool:
-    """A few channels over many steps, either way round. A picture is at least 8 pixels each way, and no sliver."""
+    """Return whether a shape is a few channels over many steps, either way round, rather than a picture."""
     if len(shape) != 2:
         return False
     channels, steps = sorted(shape)
@@ -93,7 +92,9 @@ def _is_colour(shape: tuple[int, ...]) -> bool:
 
 
 def _axis_to_cut(shape: tuple[int, ...]) -> int:
-    """Of a volume the axis that differs from two equal ones, and else its shortest. Above that, the first."""
+    """Choose the axis to slice: of a volume the one that differs from two equal ones or else the shortest, and above
+    that the first.
+    """
     if len(shape) > 3:
         return 0
     if shape[1] == shape[2]:
@@ -112,7 +113,7 @@ def _style_of_plane(plane: Array, may_be_classes: bool, is_volume: bool) -> Styl
 
 
 def _thinned(picture: Array) -> Array:
-    """Every few pixels of a large picture. A sliver keeps its short side."""
+    """Return every few pixels of a large picture. A long, thin one keeps its short side whole."""
     row_step, column_step = (-(-side // MOST_PIXELS) for side in picture.shape[:2])
     if max(picture.shape[:2]) <= 4 * min(picture.shape[:2]):
         row_step = column_step = max(row_step, column_step)

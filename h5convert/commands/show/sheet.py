@@ -47,7 +47,7 @@ _NO_CLASS = "#22252d"  # class 0, which is mostly the background
 _STYLE = {"text.parse_math": False, "font.size": 8, "text.color": _INK}
 
 
-class _Slot(NamedTuple):
+class _PanelPlace(NamedTuple):
     """The place of one field in every card."""
 
     field: str
@@ -63,7 +63,7 @@ class _Line(NamedTuple):
 
 
 def draw_sheet(cards: Sequence[Card], title: str, listener: Listener) -> bytes:
-    """A PNG."""
+    """Draw cards side by side, and return the sheet as a PNG file."""
     slots = _slots(cards, listener)
     card_width = slots[-1].left + slots[-1].width if slots else _WORDS_WIDTH
     panels_height = _PANEL_HEIGHT if slots else 0
@@ -94,7 +94,7 @@ def draw_sheet(cards: Sequence[Card], title: str, listener: Listener) -> bytes:
         return sheet.png()
 
 
-def _slots(cards: Sequence[Card], listener: Listener) -> list[_Slot]:
+def _slots(cards: Sequence[Card], listener: Listener) -> list[_PanelPlace]:
     first_panels: dict[str, Panel] = {}
     for card in cards:
         for field, panel in card.panels.items():
@@ -105,7 +105,7 @@ def _slots(cards: Sequence[Card], listener: Listener) -> list[_Slot]:
     slots = []
     left = 0.0
     for field in fields[:_MOST_PANELS]:
-        slots.append(_Slot(field, left, _width_of(first_panels[field])))
+        slots.append(_PanelPlace(field, left, _width_of(first_panels[field])))
         left += slots[-1].width + _PANEL_GAP
     return slots
 
@@ -118,14 +118,14 @@ def _width_of(panel: Panel) -> float:
 
 
 def _columns(cards: int, card_width: float) -> int:
-    """As many as fit, or a few less if that fills the last row."""
+    """Return how many cards go in a row: as many as fit, or a few less if that fills the last row."""
     most = max(1, int((_SHEET_WIDTH - 2 * _MARGIN + _CARD_GAP) / (card_width + _CARD_GAP)))
     rows = max(1, math.ceil(cards / most))
     return max(1, math.ceil(cards / rows))
 
 
 def _caption(card: Card, card_width: float) -> list[_Line]:
-    """At least one line, which also holds the sample's number."""
+    """Return the lines below a card. There is at least one, which also holds the sample's number."""
     room = int(card_width / _CHARACTER)
     number_room = len(f"#{card.sample_index}   ")
     lines: list[_Line] = []
@@ -147,7 +147,7 @@ def _caption(card: Card, card_width: float) -> list[_Line]:
 
 
 def _shortened(name: str, room: int) -> str:
-    """The end of a name says most."""
+    """Shorten a name from its start, since its end says most."""
     name = printable(name)
     return name if len(name) <= room else "..." + name[3 - room :]
 
@@ -178,7 +178,7 @@ class _Sheet:
                 key_width = written.get_window_extent().width / _DPI + _CHARACTER
             self.write(left + key_width, line_top, line.text)
 
-    def draw_panel(self, panel: Panel, slot: _Slot, card_left: float, top: float, with_heading: bool) -> None:
+    def draw_panel(self, panel: Panel, slot: _PanelPlace, card_left: float, top: float, with_heading: bool) -> None:
         left = card_left + slot.left
         width = slot.width
         height = _PANEL_HEIGHT

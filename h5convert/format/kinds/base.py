@@ -11,9 +11,10 @@ import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, as_uint8
 from h5convert.common.runs import offsets_of
-from h5convert.errors import Damaged
+from h5convert.common.words import format_shape
+from h5convert.errors import Damaged, Refused
 from h5convert.format.arrays import StoredArray
-from h5convert.format.encoding import Encoding, Field
+from h5convert.format.encoding import Encoding, Field, type_name
 from h5convert.format.files import Opener
 from h5convert.format.links import Link
 from h5convert.format.origins import LinkedSources
@@ -99,6 +100,9 @@ class Kind(ABC):
     is_one_array = False
     """Whether all shards together are one array of npy or Zarr, with equally many rows in each."""
 
+    holds_files = False
+    """Whether its rows are encoded files. Those are compressed already, and `from_source` decodes them."""
+
     rows_lie_in_place = False
     """Whether the bytes of a row can be found from its number alone, with no index."""
 
@@ -151,6 +155,20 @@ class Kind(ABC):
     def summary(self) -> dict[str, Any]:
         """Return what a report says of such a field, beyond its type and shape."""
         return {}
+
+    def stats_axis(self, axis: int | None, asked: str) -> int | None:
+        """Check that its rows have statistics along an axis, or over all if that is None. Return the axis from 0 on."""
+        element, dtype, shape = self.encoding.element, self.encoding.dtype, self.encoding.shape
+        if element in ("text", "bytes") or self.dtype.kind not in "biuf":
+            raise Refused(f"{asked}: statistics need real numbers, and this field is {type_name(element, dtype)}.")
+        if axis is None:
+            return None
+        if element == "sequence" or not -len(shape) <= axis < len(shape) or shape[axis] is None:
+            raise Refused(
+                f"{asked}: a sample has the shape {format_shape(shape)}. "
+                "Give one of its axes of fixed length, counted from 0, or none."
+            )
+        return axis % len(shape)
 
     def waste(self, extents: Array, box: Sequence[int]) -> tuple[float, str]:
         """Return how many times its size a box decodes from rows of these extents, and what a chunk holds whole."""

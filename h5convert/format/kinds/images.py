@@ -10,9 +10,10 @@ from typing import Any, TypedDict
 import numpy as np
 
 from h5convert.common.memory import Array, Indices, objects
+from h5convert.common.words import format_shape
 from h5convert.errors import Refused
 from h5convert.format import images
-from h5convert.format.encoding import Encoding
+from h5convert.format.encoding import Encoding, ImageCoding, type_name
 from h5convert.format.kinds.base import (
     Block,
     ColumnFiles,
@@ -52,6 +53,7 @@ class Images(Kind):
     """
 
     feature = "images"
+    holds_files = True
 
     def __init__(self, encoding: Encoding, files: ColumnFiles | None = None) -> None:
         super().__init__(encoding, files)
@@ -180,8 +182,12 @@ class Images(Kind):
             pictures[place] = images.decode(file).reshape(pictures.shape[-3:])
         return result
 
+    def stats_axis(self, axis: int | None, asked: str) -> int | None:
+        # Until the files have shown their shape there is nothing to check. The writer asks again then.
+        return super().stats_axis(axis, asked) if self._coding.axes else axis
+
     def from_source(self, value: Any) -> Any:
-        return images.decode_all(value, self._coding.bgr)
+        return value if self._coding.codec else images.decode_all(value, self._coding.bgr)
 
     # Reading
 
@@ -234,6 +240,8 @@ class Images(Kind):
         target[...] = pixels[tuple(map(slice, starts, np.add(starts, target.shape)))]
 
     def prefetch(self, rows: Indices) -> None:
+        if not self.encoding.uniform:
+            self.shapes(rows)  # so that reading finds the sizes in the cache too
         self._as_files.prefetch(rows)
 
     def holds(self, rows: Indices, block: Block) -> bool:
@@ -261,3 +269,28 @@ def _psnr(original: Array, decoded: Array) -> float:
     errors = np.subtract(original.reshape(decoded.shape), decoded, dtype=np.int32)
     mean_square = float(np.square(errors, out=errors).mean())
     return min(BEST_PSNR, round(10 * math.log10(255**2 / mean_square), 2)) if mean_square else BEST_PSNR
+
+
+def as_images(encoding: Encoding, codec: str, asked: str) -> Encoding:
+    """Return an encoding that stores rows of pixels as PNG or JPEG files. `asked` begins a refusal."""
+    if encoding.image:
+        raise Refused(f"{asked}: its values are image files, which are kept as they are. Leave that --codec out.")
+    dtypes, channels = (("uint8", "uint16"), (1, 2, 3, 4)) if codec == "png" else (("uint8",), (1, 3))
+    shape = encoding.shape
+    kind = type_name(encoding.element, encoding.dtype)
+    if kind not in dtypes or len(shape) < 2:
+        raise Refused(
+            f"{asked} takes pixels of {' or '.join(dtypes)} on two axes or more, and a sample is {kind} "
+            f"{format_shape(shape)}. Cast it if its values fit, or use Zarr's zstd or blosc-lz4."
+        )
+    axes = "hw"
+    if len(shape) > 2 and shape[-1] in (1, 2, 3, 4):
+        axes = "hwc"
+    elif len(shape) > 2 and shape[-3] in channels:
+        axes = "chw"
+    lengths = dict(zip(axes, shape[-len(axes) :], strict=True))
+    if lengths.get("c", 1) not in channels:
+        raise Refused(f"{asked}: JPEG has 1 or 3 channels, and a sample is {format_shape(shape)}. Use png.")
+    if 0 in shape or not images.can_be(lengths["h"] or 1, lengths["w"] or 1):
+        raise Refused(f"{asked}: no image can be {format_shape(shape)}. Use Zarr, with --chunk-shape if it is large.")
+    return replace(encoding, image=ImageCoding(axes, codec=codec))

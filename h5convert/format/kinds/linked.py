@@ -269,6 +269,7 @@ class LinkedFiles(Kind):
         return [file.tobytes() for file in files]
 
     def prefetch(self, rows: Indices) -> None:
+        self.arrays["sizes"].prefetch(rows, np.ones_like(rows))
         self._padded_rows.prefetch(rows)
 
     def holds(self, rows: Indices, block: Block) -> bool:

@@ -14,8 +14,10 @@ import numpy as np
 
 from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import ceil_divide
+from h5convert.common.words import format_shape
+from h5convert.errors import Refused
 from h5convert.format.arrays import StoredArray
-from h5convert.format.encoding import Encoding
+from h5convert.format.encoding import Encoding, type_name
 from h5convert.format.kinds.base import INDEX, Block, ColumnFiles, Kind, PartRows, ShardSoFar, same_bits
 from h5convert.format.kinds.ragged import Indexed, RowElements
 from h5convert.format.shards import ArraySpec
@@ -23,6 +25,10 @@ from h5convert.limits import LIMITS
 
 Slab = tuple[slice, ...]
 """A box of an array that consists of whole tiles which follow one another."""
+
+_MOST_CHANNELS = 16  # values on the axes before a tile's, if each tile is to hold them all
+_COLOURS = (1, 2, 3, 4)
+_MOST_TILES = 1 << 22  # of a sample. Their index takes 16 bytes for each
 
 
 class LargeRow(NamedTuple):
@@ -162,3 +168,35 @@ def _cut(array: Array, tile: Sequence[int]) -> Iterator[Array]:
             values = np.pad(values, missing)
         paired = values.reshape([length for pair in zip(grid, tile, strict=True) for length in pair])
         yield paired.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)).reshape(-1, *tile)
+
+
+def as_tiles(encoding: Encoding, given: tuple[int, ...], asked: str) -> Encoding:
+    """Return an encoding that cuts rows into tiles, whose last axes have the `given` lengths.
+
+    A few channels before the given axes stay together in each tile. More than that are cut apart.
+    """
+    shape = encoding.shape
+    if encoding.element != "number" or encoding.image or 0 in shape:
+        kind = "an image" if encoding.image else f"{type_name(encoding.element, encoding.dtype)} {format_shape(shape)}"
+        raise Refused(f"{asked}: only arrays of numbers can be cut into tiles, and a sample is {kind}. Leave it out.")
+    if len(given) > len(shape):
+        raise Refused(
+            f"{asked} has {len(given)} lengths, and a sample has the shape {format_shape(shape)}. Give one for each of "
+            "its last axes. If a sample is the whole dataset, and not one row of it, add --sample segment."
+        )
+    ends_in_colours = len(shape) > 2 and shape[-1] in _COLOURS and shape[-2] not in _COLOURS
+    if ends_in_colours and len(given) == len(shape) - 1 and given[-1] >= _MOST_CHANNELS:
+        lengths_meant = ",".join(map(str, (*given, shape[-1])))
+        raise Refused(
+            f"{asked} gives lengths for the last axes of {format_shape(shape)}, and the very last looks like channels. "
+            f"Give a length for that too: {lengths_meant}."
+        )
+    before = shape[: -len(given)]
+    are_channels = None not in before and math.prod(filter(None, before)) <= _MOST_CHANNELS
+    lengths = (*((length or 1) if are_channels else 1 for length in before), *given)
+    tile = tuple(min(length, size or length) for length, size in zip(lengths, shape, strict=True))
+    if math.prod(filter(None, shape)) > _MOST_TILES * math.prod(tile):
+        raise Refused(
+            f"{asked} cuts a sample into more than {_MOST_TILES:,} tiles. Give larger ones, such as 32,32,32."
+        )
+    return replace(encoding, tile=tile)

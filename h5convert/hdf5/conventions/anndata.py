@@ -16,12 +16,11 @@ from h5convert.common.words import count, decode, some
 from h5convert.errors import BadSource, Refused
 from h5convert.hdf5.conventions import pandas
 from h5convert.hdf5.conventions.nwb import hdmf_type
-from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Read
 from h5convert.hdf5.file.tree import join
 from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, as_slice, cells, with_axis
-from h5convert.model.catalog import Mistake, Node, number_leaf
+from h5convert.model.catalog import Attrs, Mistake, Node, number_leaf
 from h5convert.model.selector import Selector
 from h5convert.model.structures import Categorical, Masked, Picked, picked
 

@@ -12,10 +12,9 @@ from h5py import h5d, h5r, h5s, h5t
 
 from h5convert.common.memory import Array, objects
 from h5convert.hdf5.file import attributes
-from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Opened, Read, is_integer_vector
 from h5convert.model.boxes import Box, as_slice
-from h5convert.model.catalog import Leaf, Node, Placement, Shape, in_memory
+from h5convert.model.catalog import Attrs, Leaf, Node, Placement, Shape, in_memory
 from h5convert.model.structures import Cells, Chars
 
 INTERNAL = ("/#refs#", "/#subsystem#")  # the entries of cell arrays, and the insides of objects

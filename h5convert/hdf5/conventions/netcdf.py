@@ -14,12 +14,11 @@ from h5py import h5a, h5d, h5s
 from h5convert.common.memory import Array
 from h5convert.hdf5.conventions.times import NOT_A_TIME, as_times
 from h5convert.hdf5.file import attributes
-from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Read
 from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.hdf5.file.tree import join
 from h5convert.model.boxes import Box, as_slice
-from h5convert.model.catalog import CLOCK, FILLS, PACKING, Node, number_leaf, single
+from h5convert.model.catalog import CLOCK, FILLS, PACKING, Attrs, Node, number_leaf, single
 from h5convert.model.clocks import NANOSECONDS, Clock, Undecodable, is_real_calendar, parse_clock
 from h5convert.model.structures import Unpacked, picked
 

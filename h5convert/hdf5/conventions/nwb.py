@@ -12,11 +12,10 @@ from h5py import h5d
 
 from h5convert.common.memory import Array
 from h5convert.hdf5.file import attributes
-from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, is_integer_vector
 from h5convert.hdf5.file.tree import join
 from h5convert.model.boxes import crop
-from h5convert.model.catalog import Node, number_leaf
+from h5convert.model.catalog import Attrs, Node, number_leaf
 from h5convert.model.clocks import Undecodable
 from h5convert.model.structures import Runs, Unpacked
 

@@ -5,9 +5,8 @@ import re
 import numpy as np
 
 from h5convert.hdf5.conventions.text import text_encoding
-from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets
-from h5convert.model.catalog import Node, number_leaf
+from h5convert.model.catalog import Attrs, Node, number_leaf
 from h5convert.model.structures import EncodedText, Unpacked
 
 _TIME = re.compile(r"(?P<kind>datetime64|timedelta64)(\[(?P<unit>s|ms|us|ns)(,.*)?\])?")

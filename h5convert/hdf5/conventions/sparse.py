@@ -8,10 +8,9 @@ import numpy as np
 from h5py import h5g
 
 from h5convert.hdf5.conventions import matlab
-from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, is_integer_vector
 from h5convert.hdf5.file.tree import join
-from h5convert.model.catalog import Leaf, Node, Placement, in_memory
+from h5convert.model.catalog import Attrs, Leaf, Node, Placement, in_memory
 from h5convert.model.structures import SparseMatrix
 
 COMPRESSED_AXIS = {"csr_matrix": 0, "csc_matrix": 1, "csr": 0, "csc": 1}

@@ -10,11 +10,10 @@ from h5convert.common.memory import Array, objects
 from h5convert.common.words import encode
 from h5convert.errors import BadSource
 from h5convert.hdf5.file import attributes
-from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Read
 from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.model.boxes import Box
-from h5convert.model.catalog import Node, Placement, single
+from h5convert.model.catalog import Attrs, Node, Placement, single
 from h5convert.model.clocks import Undecodable
 from h5convert.model.structures import EncodedText
 

@@ -6,9 +6,8 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.errors import BadSource, Refused
-from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets
-from h5convert.model.catalog import Node, Period, single
+from h5convert.model.catalog import Attrs, Node, Period, single
 from h5convert.model.clocks import SECOND, Clock
 
 NOT_A_TIME = np.iinfo(np.int64).min

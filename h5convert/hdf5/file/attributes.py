@@ -13,7 +13,7 @@ from h5convert.common.words import decode, encode, format_size
 from h5convert.hdf5.file import types
 from h5convert.hdf5.file.links import Object
 from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
-from h5convert.model.catalog import Leaf
+from h5convert.model.catalog import Attrs, Leaf
 from h5convert.model.clocks import Undecodable
 
 LARGEST = 16 << 20  # bytes of one attribute; the manifest and the tables hold them all
@@ -25,8 +25,6 @@ _BOOKKEEPING = frozenset(
 )
 _BOOKKEEPING_REFERENCES = ("categories", "elements", "target", "table")  # of AnnData 0.7 and HDMF
 
-Attrs = dict[str, Any]
-"""An object's attributes, as values that JSON can hold."""
 
 Skip = Callable[[str, str], None]
 """A function that is told the name of an attribute that cannot be kept, and the cause."""

@@ -12,12 +12,11 @@ from h5convert.errors import BadSource, Refused
 from h5convert.hdf5.conventions import anndata, matlab, netcdf, nwb, pandas, sparse, text, times
 from h5convert.hdf5.conventions.netcdf import NetCDF
 from h5convert.hdf5.file import attributes, encodings, types
-from h5convert.hdf5.file.attributes import Attrs
 from h5convert.hdf5.file.datasets import Datasets, Opened, opened
 from h5convert.hdf5.file.links import Absent, Dangling, Object
 from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.hdf5.file.tree import join
-from h5convert.model.catalog import Leaf, Mistake, Node
+from h5convert.model.catalog import Attrs, Leaf, Mistake, Node
 from h5convert.model.clocks import Undecodable
 from h5convert.model.selector import Selector
 from h5convert.model.structures import Runs, SparseMatrix, categories_of

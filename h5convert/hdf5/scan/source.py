@@ -25,10 +25,9 @@ from h5convert.hdf5.scan.nodes import NodeFinder, NodeOptions, is_internal, matc
 from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Episodes, Incomplete, Mistake, Node, Root, Scan, Verdicts
-from h5convert.model.conditions import Condition
 from h5convert.model.selector import ALL_ATTRIBUTES, Selector
 from h5convert.model.structures import stored_parts
-from h5convert.model.syntax import FieldSpec, public_name
+from h5convert.model.syntax import Condition, FieldSpec, public_name
 from h5convert.storage.base import Stamp
 
 _MOST_PROBLEMS = 50  # in one file

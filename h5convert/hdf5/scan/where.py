@@ -17,8 +17,7 @@ from h5convert.hdf5.file.tree import Tree
 from h5convert.hdf5.scan.fields import Unfit
 from h5convert.model.boxes import Box, crop
 from h5convert.model.catalog import Node
-from h5convert.model.conditions import COMPARISONS, Condition, number_in, time_in
-from h5convert.model.syntax import escape
+from h5convert.model.syntax import COMPARISONS, Condition, escape, number_in, time_in
 
 _SEARCHED = 200  # objects, for the names that a message lists
 _LISTED = 30

@@ -14,7 +14,7 @@ from h5convert.common.words import some
 from h5convert.hdf5.conventions.sparse import COMPRESSED_AXIS
 from h5convert.hdf5.file.declared import Item
 from h5convert.hdf5.file.encodings import INDEX
-from h5convert.layouts.conventions.base import FieldOption, Reading, filled
+from h5convert.layouts.conventions.base import FieldOption, FileLayout, non_empty_paths
 from h5convert.layouts.conventions.counts import whole_or_not
 from h5convert.model.labels import Genes, Labels
 
@@ -22,7 +22,7 @@ _PER_CELL = ("X", "layers", "obs", "obsm", "raw/X", "raw.X")
 _SAME_CATEGORIES = "Read and write them with a newer anndata, whose categories are unified; or --exclude that column"
 
 
-def read(root: Item) -> Reading | None:
+def read(root: Item) -> FileLayout | None:
     obs, var = root.get("obs"), root.get("var")
     if root.text("encoding-type") == "anndata" or (obs and var and obs.text("encoding-type") == "dataframe"):
         return _cells(root)
@@ -30,11 +30,14 @@ def read(root: Item) -> Reading | None:
     return _cells(root) if are_compounds and root.holds("X") else None
 
 
-def read_mudata(root: Item) -> Reading | None:
-    """An AnnData for each modality. The scan brings their cells into one order."""
+def read_mudata(root: Item) -> FileLayout | None:
+    """Return the layout of MuData, which holds an AnnData for each modality.
+
+    The scan brings their cells into one order.
+    """
     group = root.get("mod") if root.text("encoding-type") == "MuData" else None
     modalities = group.members() if group else []
-    own = [reading for reading in map(_cells, modalities) if reading]
+    own = [layout for layout in map(_cells, modalities) if layout]
     if not own:
         return None
     if root.number("axis") == 1 or not root.holds("obsmap"):
@@ -52,12 +55,12 @@ def read_mudata(root: Item) -> Reading | None:
     )
 
 
-def _cells(root: Item) -> Reading | None:
+def _cells(root: Item) -> FileLayout | None:
     here = root.path.rstrip("/")
     fields: list[FieldOption] = []
-    side_arrays = list(filled(member for member in root.members() if member.name not in (*_PER_CELL, "raw")))
+    side_arrays = list(non_empty_paths(member for member in root.members() if member.name not in (*_PER_CELL, "raw")))
     if raw := root.get("raw"):
-        side_arrays += filled(member for member in raw.members() if member.name != "X")
+        side_arrays += non_empty_paths(member for member in raw.members() if member.name != "X")
     unusual = []
     for element in _elements(filter(None, map(root.get, _PER_CELL))):
         path, encoding = element.path[1:], element.text("encoding-type")
@@ -76,7 +79,7 @@ def _cells(root: Item) -> Reading | None:
     if not fields:
         return None
     genes = tuple(_genes(root, here))
-    return Reading(
+    return FileLayout(
         "a cell",
         tuple(fields),
         main=f"{here}/X"[1:] if root.holds("X") else "",
@@ -88,7 +91,10 @@ def _cells(root: Item) -> Reading | None:
 
 
 def _elements(items: Iterator[Item], depth: int = 0) -> Iterator[Item]:
-    """The arrays, matrices and columns at or below these items. A data frame in `obsm` is the deepest container."""
+    """Yield the arrays, matrices and columns at or below these items.
+
+    A data frame in `obsm` is the deepest container.
+    """
     for item in items:
         encoding = item.text("encoding-type")
         is_container = item.is_group and encoding in ("", "dict", "dataframe") and not _is_sparse(item)
@@ -127,7 +133,7 @@ def _labels(root: Item, here: str) -> Iterator[Labels]:
 
 
 def _index(frame: Item) -> Array:
-    """The names of a data frame's rows."""
+    """Return the names of a data frame's rows."""
     if frame.dtype.names:
         return frame.values(frame.dtype.names[0])
     position = frame.number("df:index")
@@ -141,5 +147,5 @@ def _index(frame: Item) -> Array:
 
 
 def _values(column: Item) -> Array:
-    """Of a plain or a nullable column."""
+    """Return the values of a plain or a nullable column."""
     return (column.get("values") or column).values()

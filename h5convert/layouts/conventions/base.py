@@ -1,4 +1,4 @@
-"""The words in which a convention says how a file is read."""
+"""The terms in which a convention describes how one file is read."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ GLANCE = 32  # members of a group that are opened to recognise a file. It may ha
 
 
 class FieldOption(NamedTuple):
-    """One `-f`."""
+    """A field that a convention asks for, which becomes one `-f`."""
 
     path: str  # below the root
     axis: int = 0  # that counts samples
@@ -23,11 +23,14 @@ class FieldOption(NamedTuple):
 
     @staticmethod
     def of(item: Item, axis: int = 0) -> "FieldOption":
-        """For a dataset, or the group of a sparse matrix, whose numbers may be widened."""
+        """Return the field of a dataset or a sparse matrix, with its dtype, so that it can be widened to match other
+        files.
+        """
         dtype = (item.get("data") or item).dtype
         return FieldOption(item.path[1:], axis, dtype=dtype.name if dtype.kind in "iuf" and not dtype.metadata else "")
 
     def option(self, file: str = "") -> str:
+        """Return the text of its `-f`. With `file`, the field is read from that other file."""
         name = f"{escape(self.name or self.path)}=" if self.name or file else ""
         return name + path_in(file, self.path) + marking(self.axis) + (f":{self.cast}" if self.cast else "")
 
@@ -37,13 +40,13 @@ def path_in(file: str, path: str) -> str:
 
 
 def marking(axis: int) -> str:
-    """The crop that makes this axis count samples."""
+    """Return the crop that makes this axis count samples, such as `[:, *]`."""
     return f"[{':, ' * axis}*]" if axis else ""
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How one file is read. It holds no lengths, so that files of one kind have equal readings."""
+class FileLayout:
+    """How a convention reads one file. It holds no lengths, so files of one kind have equal layouts."""
 
     sample: str  # what a sample is: "a cell"
     fields: tuple[FieldOption, ...] = ()  # with none, the convention leaves the roles to the default rule
@@ -59,25 +62,25 @@ class Reading:
     bookkeeping: str = ""  # an expression for attributes that say nothing about the values, or that `labels` cover
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    alternatives: tuple["Reading", ...] = ()
-    rival: "Reading | None" = None  # what is meant, if its segments are rather fields of the same samples
+    alternatives: tuple["FileLayout", ...] = ()
+    rival: "FileLayout | None" = None  # what is meant, if its segments are rather fields of the same samples
     doubt: str = ""  # why the file alone does not settle which reading is meant
-    in_many_files: "Reading | None" = None  # what is meant instead, if there are more files of this kind
+    in_many_files: "FileLayout | None" = None  # what is meant instead, if there are more files of this kind
     refusal: str = ""  # why the user must choose a reading; or, without fields, why there is none
     steps: str = field(default="", compare=False)  # equal for files whose rows belong together
     period: tuple[str, Period] | None = field(default=None, compare=False)  # the name of its times, and their span
 
-    def like(self, other: "Reading") -> "Reading":
-        """Another reading of the same file."""
+    def like(self, other: "FileLayout") -> "FileLayout":
+        """Return another layout, with the steps and the period of this one's file."""
         return replace(other, steps=self.steps, period=self.period)
 
 
-def along(sample: str, axes: Mapping[str, int | None], main: str = "") -> Reading:
-    """Of these datasets, those that have a sample axis are fields, and the others side arrays."""
+def along(sample: str, axes: Mapping[str, int | None], main: str = "") -> FileLayout:
+    """Return a layout in which the datasets that have a sample axis are fields, and the others are side arrays."""
     fields = tuple(FieldOption(path, axis) for path, axis in axes.items() if axis is not None)
-    return Reading(sample, fields, main, tuple(f"/{path}" for path, axis in axes.items() if axis is None))
+    return FileLayout(sample, fields, main, tuple(f"/{path}" for path, axis in axes.items() if axis is None))
 
 
-def filled(items: Iterable[Item]) -> tuple[str, ...]:
-    """The paths of those that are not empty groups, for `Reading.side_arrays`."""
+def non_empty_paths(items: Iterable[Item]) -> tuple[str, ...]:
+    """Return the HDF5 paths of these items, skipping empty groups."""
     return tuple(item.path for item in items if not item.is_group or item.names(1))

@@ -15,7 +15,7 @@ from h5convert.common.memory import Array
 from h5convert.common.words import some
 from h5convert.hdf5.conventions.text import NO_VARIABLE
 from h5convert.hdf5.file.declared import Item
-from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
+from h5convert.layouts.conventions.base import GLANCE, FieldOption, FileLayout
 from h5convert.layouts.patterns import globs_for_paths
 from h5convert.model.catalog import Period
 from h5convert.model.labels import Labels, Weight
@@ -32,7 +32,7 @@ _VERTICAL = re.compile(r".*(level|lev|depth|height|pressure|isobaric.*|wavelengt
 _MOST_BANDS = 16
 
 
-class Variable(NamedTuple):
+class _Variable(NamedTuple):
     item: Item
     dimensions: tuple[Item | None, ...]  # the scale of each axis
 
@@ -42,7 +42,7 @@ class Variable(NamedTuple):
 
     @property
     def axes(self) -> tuple[Item | None, ...]:
-        """Its dimensions, without the one that spells its strings."""
+        """Its dimensions, without the one along which the letters of its strings lie."""
         spells = len(self.dimensions) > 1 and self.item.dtype == "S1"
         return self.dimensions[:-1] if spells else self.dimensions
 
@@ -61,7 +61,7 @@ def _has_dimensions(root: Item) -> bool:
     return any(each.has("DIMENSION_LIST") for each in (*members, *inner))
 
 
-def read(root: Item) -> Reading | None:
+def read(root: Item) -> FileLayout | None:
     if not _has_dimensions(root):
         return None
     variables = _variables(root)
@@ -74,7 +74,7 @@ def read(root: Item) -> Reading | None:
     if record is None:
         return None
     main = next(each for each in data if record in each.dimensions)
-    reading = replace(_along(record, main, variables), labels=tuple(_labels(variables, record.name)))
+    layout = replace(_along(record, main, variables), labels=tuple(_labels(variables, record.name)))
 
     others = [each for each in dict.fromkeys(main.dimensions) if each and each is not record]
     alternatives = [_along(other, main, variables) for other in others if _is_time(other)]
@@ -82,23 +82,23 @@ def read(root: Item) -> Reading | None:
     if _lies_within_a_sample(record, main, data):
         time = next((each.item for each in variables if not each.item.shape and _is_time(each.item)), None)
         whole = _whole_file(main, variables, bounds, is_step=time is not None)
-        reading = replace(reading, in_many_files=replace(whole, alternatives=(reading,)))
+        layout = replace(layout, in_many_files=replace(whole, alternatives=(layout,)))
         if time:
-            reading = replace(reading, steps=f"{reading.steps} {_steps(time, 1)}", period=_period(time))
+            layout = replace(layout, steps=f"{layout.steps} {_steps(time, 1)}", period=_period(time))
         alternatives.append(whole)
         doubt = f"it has no record dimension, and {record.name} may lie within a sample"
-    warnings = reading.warnings
+    warnings = layout.warnings
     grid = {scale for each in data if record in each.dimensions for scale in each.dimensions}
     # A constant map lies on the grid of the fields. A large variable that does not has rows of its own.
     large = [each for each in data if each.item.nbytes >= _LARGE_SHARE * main.item.nbytes]
-    if apart := [each for each in large if each.dimensions[0] not in grid and each.item.path in reading.side_arrays]:
+    if apart := [each for each in large if each.dimensions[0] not in grid and each.item.path in layout.side_arrays]:
         warnings += (f"in no sample, for lack of the dimension {record.name}: {some([v.item.path for v in apart])}",)
         if first := apart[0].dimensions[0]:
             alternatives.append(_along(first, apart[0], variables))
-    return replace(reading, warnings=warnings, alternatives=tuple(alternatives), doubt=doubt)
+    return replace(layout, warnings=warnings, alternatives=tuple(alternatives), doubt=doubt)
 
 
-def _variables(root: Item) -> list[Variable]:
+def _variables(root: Item) -> list[_Variable]:
     datasets = [item for item in root.walk() if not item.is_group]
     scales = {item.identity: item for item in datasets if item.text("CLASS") == "DIMENSION_SCALE"}
     variables = []
@@ -108,12 +108,12 @@ def _variables(root: Item) -> list[Variable]:
             if item.text("NAME").startswith(NO_VARIABLE):
                 continue
             dimensions[:1] = [item] if item.shape else []
-        variables.append(Variable(item, tuple(dimensions)))
+        variables.append(_Variable(item, tuple(dimensions)))
     return variables
 
 
-def _record_dimension(data: Sequence[Variable]) -> Item | None:
-    """`data` has the largest variable first."""
+def _record_dimension(data: Sequence[_Variable]) -> Item | None:
+    """Return the dimension that counts the samples. `data` has the largest variable first."""
     first = data[0].dimensions[0]
     on_same_grid = [each for each in data if set(filter(None, each.dimensions)) & set(data[0].dimensions)]
     used = [scale for scale in dict.fromkeys(scale for each in on_same_grid for scale in each.dimensions) if scale]
@@ -128,8 +128,8 @@ def _record_dimension(data: Sequence[Variable]) -> Item | None:
     return first
 
 
-def _lies_within_a_sample(record: Item, main: Variable, data: Sequence[Variable]) -> bool:
-    """Whether the first dimension of the largest variable is rather a side of a map, or its bands."""
+def _lies_within_a_sample(record: Item, main: _Variable, data: Sequence[_Variable]) -> bool:
+    """Return whether the first dimension of the largest variable looks like a side of a map, or like its bands."""
     if record.is_unlimited or _is_time(record) or len(main.dimensions) < 2:
         return False
     if _SPACE.fullmatch(record.name) or _BAND.fullmatch(record.name):
@@ -143,7 +143,7 @@ def _is_time(scale: Item) -> bool:
     return bool(_TIME.fullmatch(scale.name)) or scale.text("axis") == "T" or " since " in scale.text("units")
 
 
-def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Reading:
+def _along(record: Item, main: _Variable, variables: Sequence[_Variable]) -> FileLayout:
     steps = main.item.shape[main.dimensions.index(record)]
     groups = dict.fromkeys(_groups_like(main, record, variables))
     prefix = record.path.rpartition("/")[0] + "/" if groups else "/"
@@ -164,7 +164,7 @@ def _along(record: Item, main: Variable, variables: Sequence[Variable]) -> Readi
             unfinished += [path] * (item.shape[axis] != steps)
         else:
             side_arrays.append(path if groups else item.path)
-    return Reading(
+    return FileLayout(
         f"a step of {record.name}",
         tuple(fields),
         main=main.item.path.removeprefix(prefix),
@@ -180,8 +180,8 @@ def _field(path: str, axis: int) -> FieldOption:
     return FieldOption(path, axis, name=path.replace(_RENAMED, "") if _RENAMED in path else "")
 
 
-def _groups_like(main: Variable, record: Item, variables: Sequence[Variable]) -> list[str]:
-    """If several groups each have a record dimension and a main variable of their own, those groups."""
+def _groups_like(main: _Variable, record: Item, variables: Sequence[_Variable]) -> list[str]:
+    """Return the groups that each have a record dimension and a main variable of their own, if there are several."""
     group = record.path.rpartition("/")[0]
     if not group or not main.item.path.startswith(f"{group}/"):
         return []
@@ -193,10 +193,12 @@ def _groups_like(main: Variable, record: Item, variables: Sequence[Variable]) ->
     return groups if len(groups) > 1 and all(groups) else []
 
 
-def _labels(variables: Sequence[Variable], record: str | None) -> Iterator[Labels]:
-    """For the variables of every group: the order of their dimensions, and what lies along those within a sample."""
+def _labels(variables: Sequence[_Variable], record: str | None) -> Iterator[Labels]:
+    """Yield what must agree between files: the order of each variable's dimensions, and the coordinates within a
+    sample.
+    """
     constants = [each for each in variables if each.axes and all(axis and axis.name != record for axis in each.axes)]
-    described: dict[Variable, list[str]] = {}
+    described: dict[_Variable, list[str]] = {}
     coordinates = {name for each in variables for name in each.item.text("coordinates").split()}
     for variable in variables:
         item = variable.item
@@ -237,8 +239,8 @@ def _with_units(what: str, paths: Sequence[str], coordinate: Item, values: Array
     yield Labels.of_settings(f"units of {coordinate.name}", paths, list(filter(None, stated)))._replace(holders=holders)
 
 
-def _scalars_named_by(attribute: str, variable: Variable, variables: Sequence[Variable]) -> list[Item]:
-    """The level or height at which a whole variable lies, or its projection."""
+def _scalars_named_by(attribute: str, variable: _Variable, variables: Sequence[_Variable]) -> list[Item]:
+    """Return the scalar variables that an attribute names: the level at which a variable lies, or its projection."""
     names = variable.item.text(attribute).replace(":", " ").split()
     scalars = [each.item for each in variables if each.item.name in names and not each.item.shape]
     # A name stands for the variable in the nearest group above.
@@ -261,15 +263,17 @@ def _period(time: Item) -> tuple[str, Period] | None:
     return time.name, Period(values[0].item(), values[-1].item(), units, time.text("calendar") or "standard")
 
 
-def _whole_file(main: Variable, variables: Sequence[Variable], bounds: Collection[str], is_step: bool) -> Reading:
-    """A file with a scalar time is one step, on the grid that all share. Any other is a tile, and lies anywhere."""
+def _whole_file(main: _Variable, variables: Sequence[_Variable], bounds: Collection[str], is_step: bool) -> FileLayout:
+    """Return a layout in which a file is one sample: a step on a shared grid if it has a scalar time, and otherwise a
+    tile.
+    """
 
-    def is_field(each: Variable) -> bool:
+    def is_field(each: _Variable) -> bool:
         return not each.is_coordinate and each.item.name not in bounds and bool(each.item.shape or _is_time(each.item))
 
     places = {each.item.path[1:] for each in variables if _SPACE.fullmatch(each.item.name) or not each.item.shape}
     labels = [each for each in _labels(variables, None) if is_step or places.isdisjoint(each.holders)]
-    return Reading(
+    return FileLayout(
         "a whole file, which is one step in time" if is_step else "a whole file",
         tuple(_field(each.item.path[1:], 0) for each in variables if is_field(each)),
         main=main.item.path[1:],

@@ -11,7 +11,7 @@ import numpy as np
 from h5convert.common.words import some
 from h5convert.format.block_checksums import SUFFIX
 from h5convert.hdf5.file.declared import Item
-from h5convert.layouts.conventions.base import GLANCE, FieldOption, Reading
+from h5convert.layouts.conventions.base import GLANCE, FieldOption, FileLayout
 from h5convert.model.labels import Labels, Weight
 
 _SCHEMA = "specifications"
@@ -33,7 +33,7 @@ def _is_series(item: Item) -> bool:
     return item.holds("data") and (item.holds("timestamps") or item.holds("starting_time"))
 
 
-def read(root: Item) -> Reading | None:
+def read(root: Item) -> FileLayout | None:
     columns = (column for member in root.members(GLANCE)[:4] for column in member.members(GLANCE))
     is_declared = any(map(root.has, ("nwb_version", ".specloc", "neurodata_type")))
     if not (is_declared or any(_type(column) in ("VectorIndex", "VectorData") for column in columns)):
@@ -41,7 +41,7 @@ def read(root: Item) -> Reading | None:
     items = [root, *root.walk(lambda group: group.path != f"/{_SCHEMA}")]
     holders = [item for item in items if item.is_group and (_is_table(item) or _is_series(item)) and _rows(item)]
     if not holders:
-        return Reading("a row", not_data=(f"/{_SCHEMA}",))
+        return FileLayout("a row", not_data=(f"/{_SCHEMA}",))
     sizes = {holder.path: sum(member.nbytes for member in _datasets(holder)) for holder in holders}
     # Sorted units are what a session is shared for, and /general only describes the apparatus.
     holders.sort(key=lambda each: (each.path != "/units", each.path.startswith("/general/"), -sizes[each.path]))
@@ -55,18 +55,18 @@ def read(root: Item) -> Reading | None:
     large = [holder.path for holder in rest if sizes[holder.path] > _SMALL]
     taken = {*large, *(holder.path for holder in chosen)}
     others = [item for item in items if not item.is_group and (item.path.rpartition("/")[0] or "/") not in taken]
-    reading = _rows_of(chosen)
-    warnings = list(reading.warnings)
+    layout = _rows_of(chosen)
+    warnings = list(layout.warnings)
     if unread := [holder.path[1:] for holder in rest if not holder.path.startswith("/general/")]:
-        warnings.append(f"a sample is {reading.sample}, and holds nothing of {some(unread)}; see `h5convert inspect`")
+        warnings.append(f"a sample is {layout.sample}, and holds nothing of {some(unread)}; see `h5convert inspect`")
     if large:
         warnings.append(f"left out, as too large for side arrays: {some(large)}")
     notes = []
     if links := [item.path[1:] for item in items if item.holds_references]:
         notes.append(f"references to other objects are left out: {some(links)}")
     return replace(
-        reading,
-        side_arrays=(*reading.side_arrays, *(item.path for item in others if not item.holds_references)),
+        layout,
+        side_arrays=(*layout.side_arrays, *(item.path for item in others if not item.holds_references)),
         not_data=(f"/{_SCHEMA}",),
         labels=tuple(each for holder in holders if _is_series(holder) for each in _labels(holder, items)),
         notes=tuple(notes),
@@ -80,7 +80,10 @@ def _datasets(holder: Item) -> list[Item]:
 
 
 def _rows(holder: Item) -> int:
-    """A series of images may have times alone, with its frames in files of their own."""
+    """Return the rows of a table or a series.
+
+    A series of images may have only times, with its frames in other files.
+    """
     counted = [holder.get(name) for name in (["id"] if _is_table(holder) else ["data", "timestamps"])]
     return next((item.rows for item in counted if item and item.rows), 0)
 
@@ -92,7 +95,7 @@ def _clock(series: Item) -> object:
     return start and (start.values().tolist(), start.number("rate"))
 
 
-def _rows_of(holders: Sequence[Item]) -> Reading:
+def _rows_of(holders: Sequence[Item]) -> FileLayout:
     fields, side_arrays, warnings = [], [], []
     for holder in holders:
         datasets = _datasets(holder)
@@ -116,7 +119,7 @@ def _rows_of(holders: Sequence[Item]) -> Reading:
     first = holders[0]
     kind = "a row" if _is_table(first) else "a time step"
     main = first.get("id" if _is_table(first) else "data")
-    return Reading(
+    return FileLayout(
         f"{kind} of {some([holder.path[1:] or '/' for holder in holders], 3)}",
         tuple(fields),
         main=main.path[1:] if main and main.rows else "",
@@ -126,12 +129,12 @@ def _rows_of(holders: Sequence[Item]) -> Reading:
 
 
 def _target(index: Item, table: Item) -> int:
-    """The identity of the column that an index cuts into rows. Without a `target`, its name says which."""
+    """Return the identity of the column that an index cuts into rows. Without a `target`, its name says which."""
     return index.target("target") or (table.get(index.name.removesuffix(SUFFIX)) or index).identity
 
 
 def _labels(series: Item, items: Sequence[Item]) -> Iterator[Labels]:
-    """What the other members of a series say about its data. The data's own attributes are compared like any."""
+    """Yield what the other members of a series say about its data, such as the rate and the electrodes."""
     paths = [f"{series.path}/data"]
     start = series.get("starting_time")
     yield Labels.of_settings("values of rate", paths, [f"{start.number('rate') or 0:.4g}"] if start else [])

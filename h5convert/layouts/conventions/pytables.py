@@ -5,7 +5,7 @@ from dataclasses import replace
 from h5convert.common import globs
 from h5convert.common.words import some
 from h5convert.hdf5.file.declared import Item
-from h5convert.layouts.conventions.base import Reading, along
+from h5convert.layouts.conventions.base import FileLayout, along
 
 HIDDEN = ("/**/_i_*", "/**/_p_*")  # indexes, and the log of undoable changes
 
@@ -22,7 +22,7 @@ def is_pickled(item: Item) -> bool:
     return item.text("PSEUDOATOM") == "object"
 
 
-def read(root: Item) -> Reading | None:
+def read(root: Item) -> FileLayout | None:
     if not has_written(root):
         return None
     datasets = [item for item in root.walk(is_visible) if not item.is_group and is_visible(item)]

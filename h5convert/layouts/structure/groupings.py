@@ -1,4 +1,4 @@
-"""Ways to group the datasets into units that are alike: each file, or each of some like groups or datasets."""
+"""Lists the ways to group datasets into units that are alike: each file, or each of some similar groups or datasets."""
 
 import json
 import math
@@ -24,16 +24,19 @@ _DEEPEST = 6  # levels at which units are looked for
 _COMPARED = 64  # units whose attributes are compared
 _FAMILIES = 2  # at each. A lookup table may be larger than the samples
 
-Shape = tuple[int, ...]
+
+Lengths = tuple[int, ...]
 Holder = str | int
-"""What has an attribute: a unit ITSELF, its main member by name, or a group above it by its depth."""
+"""The object that has an attribute: the unit ITSELF, its main member by name, or a group above it by its depth."""
 _SAMPLE = re.compile("sample|example|item|clip|trace", re.IGNORECASE)
 
 
 class Dataset(NamedTuple):
+    """A dataset as the structure sees it. A compound counts as one."""
+
     node: Node
     kind: str  # numpy's letter for numbers; or record, text, bytes, sequence or sparse
-    shape: Shape
+    shape: Lengths
     nbytes: int
 
     @staticmethod
@@ -57,7 +60,7 @@ class Dataset(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """What a scan with the default options found."""
+    """All datasets of the sources, as a scan without options found them."""
 
     files: Mapping[str, Mapping[str, Dataset]]  # by location and by path. A compound appears once
     attrs: Mapping[str, Mapping[str, str]]  # likewise, as JSON
@@ -77,12 +80,12 @@ class Contents(NamedTuple):
 
     @property
     def largest(self) -> Dataset:
-        """Of the first file. The default rule takes its length for the number of samples."""
+        """The largest dataset of the first file. With `--root /`, its length is the number of samples."""
         return max(self.first.values(), key=lambda dataset: (bool(dataset.shape), dataset.nbytes))
 
 
 class Unit(NamedTuple):
-    """What one match of `--root` would be."""
+    """A file, a group or a dataset that one match of `--root` would be, with the datasets in it."""
 
     file: str
     root: str
@@ -95,6 +98,8 @@ class Unit(NamedTuple):
 
 @dataclass
 class Grouping:
+    """Units that are alike, such as the episode groups of all files."""
+
     contents: Contents
     noun: str  # what a unit is
     units: list[Unit]
@@ -104,7 +109,7 @@ class Grouping:
 
     @cached_property
     def main(self) -> str:
-        """The member that holds the most, among those that most units have."""
+        """The member that holds the most data, among those that most units have."""
         sizes: Counter[str] = Counter()
         holders = Counter(name for unit in self.units for name in unit.members)
         for unit in self.units:
@@ -114,20 +119,23 @@ class Grouping:
 
     @cached_property
     def complete(self) -> list[Unit]:
-        """The units that have it."""
+        """The units that have the main member."""
         return [unit for unit in self.units if self.main in unit.members]
 
     @cached_property
     def forms(self) -> list[Unit]:
-        """One unit for each combination of members, types and shapes. Writers give an empty array any shape."""
+        """One unit for each combination of members, types and shapes.
+
+        Empty units are skipped, as writers give them any shape.
+        """
         forms: dict[object, Unit] = {}
         for unit in self.complete:
             forms.setdefault((unit.types, *(each.shape for each in unit.members.values())), unit)
         return [unit for unit in forms.values() if unit.members[self.main].nbytes] or list(forms.values())
 
     @cached_property
-    def shapes(self) -> dict[str, list[Shape]]:
-        """Of each member that all units have with one rank: its shape in each of the forms."""
+    def shapes(self) -> dict[str, list[Lengths]]:
+        """For each member that all units have with the same rank: its shape in each of the forms."""
         first, *others = self.forms
         shared = set(first.members).intersection(*(unit.members for unit in others))
         found = {name: [unit.members[name].shape for unit in self.forms] for name in first.members if name in shared}
@@ -135,7 +143,7 @@ class Grouping:
 
     @cached_property
     def optional(self) -> list[str]:
-        """The other members."""
+        """The members that some units lack, or whose rank differs."""
         return list({name: None for unit in self.forms for name in unit.members if name not in self.shapes})
 
     def member(self, name: str) -> Dataset:
@@ -152,7 +160,7 @@ class Grouping:
 
     @cached_property
     def splits(self) -> set[str]:
-        """Those of the units, if all have one and they differ."""
+        """The splits that the units belong to, if each has one and there are several."""
         base, splits = self.contents.base, set()
         for unit in self.complete:
             if not (split := split_of(base, unit.file.removeprefix(base), unit.root)):
@@ -162,7 +170,7 @@ class Grouping:
 
     @cached_property
     def outside(self) -> list[Dataset]:
-        """What the first file holds beside its units."""
+        """The datasets of the first file that lie in no unit."""
         file = self.units[0].file
         inside = {each.node.path for unit in self.units if unit.file == file for each in unit.members.values()}
         return [dataset for path, dataset in self.contents.files[file].items() if path not in inside]
@@ -175,7 +183,10 @@ class Grouping:
         return {name: values == lengths for (_, name), values in self.differing_attributes(units, above=False).items()}
 
     def differing_attributes(self, units: Sequence[Unit], above: bool) -> dict[tuple[Holder, str], list[Any]]:
-        """The values that these units have, by what holds each and by its name. `above` adds the groups above them."""
+        """Return the values of each attribute in which these units differ, by its holder and name.
+
+        `above` adds the groups above.
+        """
         values: dict[tuple[Holder, str], list[Any]] = {}
         for unit in units:
             holders: dict[str, Holder] = {unit.root: ITSELF}
@@ -190,16 +201,18 @@ class Grouping:
 
 
 def are_numbered_parts(datasets: Iterable[Dataset]) -> bool:
-    """Whether these are arrays of one shape in one group, whose names differ only in a number.
+    """Return whether these are arrays of one shape in one group, whose names differ only in a number.
 
-    Numbered vectors are rather the columns of a table, unless they are named like samples.
+    Numbered vectors are more likely the columns of a table, so they count only if they are named like samples.
     """
     forms = {(posixpath.dirname(each.node.path), stem(each.name), each.shape) for each in datasets}
     return len(forms) == 1 and any(len(shape) > 1 or _SAMPLE.match(name) for _, name, shape in forms)
 
 
 def by_depth(contents: Contents) -> Iterator[Grouping]:
-    """The files; and at each depth, the groups that have the same members, or the datasets of one type and rank."""
+    """Yield the grouping by files, and at each depth those of groups with the same members or datasets of one type and
+    rank.
+    """
     yield Grouping(contents, "file", _at_depth(contents, 0), selector=Selector())
     for depth in range(1, _DEEPEST + 1):
         if not (units := _at_depth(contents, depth)):
@@ -228,7 +241,7 @@ def _at_depth(contents: Contents, depth: int) -> list[Unit]:
 
 
 def _families(units: list[Unit]) -> Iterator[list[Unit]]:
-    """Those with the most data."""
+    """Sort units into families that are alike, and yield those with the most data."""
     kinds: list[frozenset[object]] = []
     sizes: Counter[frozenset[object]] = Counter()
     for unit in units:
@@ -250,7 +263,10 @@ def _families(units: list[Unit]) -> Iterator[list[Unit]]:
 
 
 def _closely_alike(units: list[Unit]) -> list[Unit]:
-    """A few datasets of one type and rank may be anything, such as data and its centroids."""
+    """Return those of a few datasets that are close in shape.
+
+    One type and rank is not enough: data and its centroids have that.
+    """
     model = max((unit.members[ITSELF] for unit in units), key=lambda dataset: dataset.nbytes)
 
     def is_close(dataset: Dataset) -> bool:

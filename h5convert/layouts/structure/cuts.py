@@ -1,4 +1,4 @@
-"""Ways to cut the units of a grouping into samples: whole, along an axis, or into runs of rows.
+"""Lists the ways to cut the units of a grouping into samples: whole, along an axis, or into runs of rows.
 
 Shapes decide nearly all. A few values are read, to tell whether a vector marks runs or is the coordinate of an axis.
 """
@@ -16,7 +16,7 @@ from h5convert.common import globs
 from h5convert.common.memory import Array
 from h5convert.errors import BadSource
 from h5convert.hdf5.read.reader import Reader
-from h5convert.layouts.readings.groupings import ITSELF, Dataset, Grouping, Shape, Unit
+from h5convert.layouts.structure.groupings import ITSELF, Dataset, Grouping, Lengths, Unit
 
 CHANNELS = 16  # at most
 _COORDINATES = 3
@@ -30,8 +30,8 @@ _FLAG = re.compile(r"(is_)?(terminals?|timeouts?|dones?|terminat(ed|ions?)|trunc
 _LENGTHS = re.compile(r"episode|traj|demo|seq|len|hits")
 
 
-class Role(Enum):
-    """How a member gets into the samples."""
+class Use(Enum):
+    """How a member of a unit gets into the samples."""
 
     ROWS = auto()  # a row for each
     STEPS = auto()  # one row more: this step, and the next
@@ -40,26 +40,34 @@ class Role(Enum):
 
 
 class Take(NamedTuple):
-    role: Role
+    """How one member is taken, and along which of its axes."""
+
+    use: Use
     axis: int = 0
 
 
 class Marks(NamedTuple):
+    """The members that mark episodes, and the rule of `--segments` that reads them."""
+
     rule: str  # of `--segments`
     names: tuple[str, ...]
 
     def runs(self, unit: Unit) -> int:
-        """How many they mark, unless they are flags."""
+        """Return how many runs they mark in a unit. This does not hold for flags."""
         shape = unit.members[self.names[0]].shape
         return shape[0] - (self.rule == "offsets" and len(shape) == 1)
 
 
 class Measure(NamedTuple):
+    """Points for or against a cut, and the reason that `inspect` shows."""
+
     points: float
     why: str
 
 
 class Cut(NamedTuple):
+    """One way to cut the units of a grouping into samples. `main` is the member whose axis counts them."""
+
     grouping: Grouping
     main: str
     axis: int | None  # of the main member. None if each unit is one sample
@@ -76,20 +84,20 @@ class Cut(NamedTuple):
 
     @property
     def left_out(self) -> list[str]:
-        """Of the members that all units have, those that are neither in the samples nor mark them."""
+        """The members that all units have, and that are neither in the samples nor mark them."""
         marks = self.marks.names if self.marks else ()
         return [name for name in self.grouping.shapes if name not in self.takes and name not in marks]
 
     @property
     def is_flat(self) -> bool:
-        """Whether its samples are those of the default rule."""
+        """Whether its samples are simply the rows of each file's largest dataset."""
         grouping = self.grouping
         is_default = self.main == grouping.main and not (grouping.is_below_top or grouping.paired)
         return is_default and self.is_by_rows and not (self.is_stacked or self.is_by_runs)
 
     @property
     def kind(self) -> str:
-        """Tells this reading from the others, in terms that hold when more files of the same layout are added."""
+        """Text that tells this cut from the others, and stays the same when more files of the same layout are added."""
         grouping = self.grouping
         depth = len(globs.levels(grouping.units[0].root))
         units = [depth, ITSELF in self.takes, bool(grouping.paired), grouping.alone]
@@ -98,12 +106,12 @@ class Cut(NamedTuple):
 
     @property
     def is_by_rows(self) -> bool:
-        """Whether all that it takes has a sample in each row."""
-        return set(self.takes.values()) == {Take(Role.ROWS)}
+        """Whether every member that it takes has one sample in each row."""
+        return set(self.takes.values()) == {Take(Use.ROWS)}
 
     @property
     def units(self) -> list[Unit]:
-        """Those that are not left out."""
+        """The units that are not left out."""
         return [unit for unit in self.grouping.complete if not self.needs or unit.members.keys() >= set(self.needs)]
 
     @property
@@ -115,7 +123,7 @@ class Cut(NamedTuple):
         shapes = [unit.members[self.main].shape for unit in self.units]
         if self.is_stacked:
             return sum(math.prod(shape[:2]) for shape in shapes)
-        return sum(shape[self.axis] - (self.takes[self.main].role is Role.STEPS) for shape in shapes if all(shape))
+        return sum(shape[self.axis] - (self.takes[self.main].use is Use.STEPS) for shape in shapes if all(shape))
 
     @property
     def coverage(self) -> float:
@@ -123,7 +131,7 @@ class Cut(NamedTuple):
         return self.share_of({*self.takes, *(self.marks.names if self.marks else ())})
 
     def share_of(self, names: Collection[str]) -> float:
-        """The share of all data that these members of the units have."""
+        """Return the share of all data that these members of the units hold."""
         members = (unit.members.items() for unit in self.grouping.complete)
         taken = sum(dataset.nbytes for each in members for name, dataset in each if name in names)
         return taken / max(1, self.grouping.contents.nbytes)
@@ -131,18 +139,19 @@ class Cut(NamedTuple):
     @property
     def is_of_points(self) -> bool:
         """Whether each field of a row has only a few numbers, as a point of a cloud or an instant of a sound does."""
-        sizes = [math.prod(self.row_shapes(name)[0]) for name, take in self.takes.items() if take.role is Role.ROWS]
+        sizes = [math.prod(self.row_shapes(name)[0]) for name, take in self.takes.items() if take.use is Use.ROWS]
         is_few = bool(sizes) and max(sizes) <= (_COORDINATES if len(sizes) > 1 else _COORDINATES + 1)
         return is_few and not self.is_by_runs and self.grouping.member(self.main).is_numbers
 
-    def row_shapes(self, name: str) -> list[Shape]:
-        """What a sample has of a member, in each of the forms."""
-        role, axis = self.takes[name]
+    def row_shapes(self, name: str) -> list[Lengths]:
+        """Return the shape that a member has in one sample, for each of the grouping's forms."""
+        use, axis = self.takes[name]
         shapes = self.grouping.shapes[name]
-        return shapes if role is Role.WHOLE else [shape[:axis] + shape[axis + 1 :] for shape in shapes]
+        return shapes if use is Use.WHOLE else [shape[:axis] + shape[axis + 1 :] for shape in shapes]
 
 
 def cuts(grouping: Grouping) -> Iterator[Cut]:
+    """Yield every plausible way to cut the units of a grouping."""
     main, shapes = grouping.main, grouping.shapes
     if rank := len(shapes[main][0]):
         rows = _along(grouping, main, 0)
@@ -161,14 +170,17 @@ def cuts(grouping: Grouping) -> Iterator[Cut]:
             by_length.setdefault(shapes[name][0][0], {})[name] = grouping.member(name).nbytes
         if sizes := max(by_length.values(), key=lambda sizes: sum(sizes.values()), default=None):
             yield _along(grouping, max(sizes, key=sizes.__getitem__), 0)  # the largest dataset may be a lookup table
-    whole = Cut(grouping, main, None, dict.fromkeys(shapes, Take(Role.WHOLE)))
+    whole = Cut(grouping, main, None, dict.fromkeys(shapes, Take(Use.WHOLE)))
     yield whole
     if grouping.optional and any(unit.members.keys() >= set(grouping.optional) for unit in grouping.forms):
         yield whole._replace(needs=tuple(grouping.optional))
 
 
 def _along(grouping: Grouping, main: str, axis: int) -> Cut:
-    """Every unit has a say in what lines up: in one alone, lengths agree by chance."""
+    """Return the cut along one axis of a member.
+
+    Lengths must line up in every unit, since in one alone they may by chance.
+    """
     own = grouping.shapes[main]
     takes = {}
     shorter = []
@@ -179,26 +191,29 @@ def _along(grouping: Grouping, main: str, axis: int) -> Cut:
         pairs = list(zip(shapes, own, strict=True))
         surplus = {shape[its_axis] - other[axis] for shape, other in pairs}
         if surplus == {0}:
-            takes[name] = Take(Role.ROWS, its_axis)
+            takes[name] = Take(Use.ROWS, its_axis)
         elif axis or main != grouping.main:
             continue
         elif all(shape[:2] == (1, other[0]) for shape, other in pairs) and grouping.member(name).is_numbers:
-            takes[name] = Take(Role.ROWS, 1)
+            takes[name] = Take(Use.ROWS, 1)
         elif len(set(shapes)) > 1 and all(shape[0] in other[1:] for shape, other in pairs):
-            takes[name] = Take(Role.WHOLE)
+            takes[name] = Take(Use.WHOLE)
         elif surplus in ({1}, {-1}) and _may_be_steps(grouping, name, main):
-            takes[name] = Take(Role.STEPS if surplus == {1} else Role.ROWS)
+            takes[name] = Take(Use.STEPS if surplus == {1} else Use.ROWS)
             if surplus == {-1}:
                 shorter.append(name)
     if shorter:  # then its rows are the samples
-        longer = (name for name, take in takes.items() if take == Take(Role.ROWS) and name not in shorter)
-        steps = dict.fromkeys(longer, Take(Role.STEPS))
-        takes = {name: take for name, take in takes.items() if take.role is not Role.STEPS} | steps
+        longer = (name for name, take in takes.items() if take == Take(Use.ROWS) and name not in shorter)
+        steps = dict.fromkeys(longer, Take(Use.STEPS))
+        takes = {name: take for name, take in takes.items() if take.use is not Use.STEPS} | steps
     return Cut(grouping, main, axis, takes)
 
 
 def _lies_across(grouping: Grouping, name: str, axis: int) -> bool:
-    """Whether a member speaks for samples along a later axis. A vector there mostly describes that axis."""
+    """Return whether a member suggests that samples lie along a later axis.
+
+    A vector there mostly just describes that axis.
+    """
     dataset, shape = grouping.member(name), grouping.member(grouping.main).shape
     if axis == 1 and len(shape) > 2 and dataset.shape == shape[1:]:  # the labels of a volume that has channels
         return shape[0] <= CHANNELS
@@ -210,7 +225,10 @@ def _lies_across(grouping: Grouping, name: str, axis: int) -> bool:
 
 
 def _may_be_steps(grouping: Grouping, name: str, main: str) -> bool:
-    """T+1 observations beside T actions; and not offsets, the coordinates of another axis, or more of the same."""
+    """Return whether a member that is one row longer or shorter looks like T+1 observations beside T actions.
+
+    It does not if it looks like offsets, the coordinates of another axis, or more of the same data.
+    """
     dataset, other = grouping.member(name), grouping.member(main)
     longest = max(min(one[0], two[0]) for one, two in zip(grouping.shapes[name], grouping.shapes[main], strict=True))
     is_more_of_it = dataset.name == other.name or (grouping.paired and len(grouping.units) == 1)
@@ -224,20 +242,22 @@ def _may_be_steps(grouping: Grouping, name: str, main: str) -> bool:
 
 
 def is_as_long(grouping: Grouping, name: str) -> bool:
-    """Whether an optional member has a row for each row of the main one, wherever it is present."""
+    """Return whether an optional member has a row for each row of the main one, wherever it is present."""
     holders = [unit.members for unit in grouping.forms if name in unit.members]
     return all(members[name].length == members[grouping.main].length for members in holders)
 
 
 def _with_marks(rows: Cut) -> Iterator[Cut]:
-    """The same rows, in episodes if something marks them; and then also a sample for each episode."""
+    """Yield a cut into rows, in episodes if something marks them, and then also the cut with a sample for each
+    episode.
+    """
     grouping = rows.grouping
     marks = _marks(rows) if rows.is_by_rows and not grouping.paired else None
     yield rows._replace(marks=marks)
     if marks and marks.rule != "ends":
         runs = [(marks.runs(unit),) for unit in grouping.forms]
         labels = (name for name in rows.left_out if [shape[:1] for shape in grouping.shapes[name]] == runs)
-        per_run = {name: Take(Role.RUNS) for name in labels if name not in marks.names}
+        per_run = {name: Take(Use.RUNS) for name in labels if name not in marks.names}
         yield rows._replace(takes={**rows.takes, **per_run}, marks=marks, is_by_runs=True)
 
 
@@ -253,7 +273,9 @@ def _marks(rows: Cut) -> Marks | None:
 
 
 def _rule(dataset: Dataset, rows: int) -> str | None:
-    """Integers that cover all rows exactly are offsets, stops or lengths."""
+    """Return "offsets", "stops" or "lengths" if these integers cover all rows exactly in that way, and
+    otherwise None.
+    """
     is_list = len(dataset.shape) == 1
     fewest = 2 if is_list else 1
     if not rows or dataset.shape[1:] not in ((), (2,)) or not fewest <= dataset.shape[0] <= _MOST_OFFSETS:
@@ -268,7 +290,7 @@ def _rule(dataset: Dataset, rows: int) -> str | None:
 
 
 def _is_coordinate(vector: Dataset) -> bool:
-    """Whether it rises or falls throughout, and does not merely number the rows."""
+    """Return whether a vector rises or falls throughout, and does not merely number the rows."""
     values = _first_values(vector, _GLANCE)
     if vector.kind not in "fiu" or (vector.kind != "f" and np.array_equal(values, np.arange(len(values)))):
         return False
@@ -285,7 +307,7 @@ def _first_values(dataset: Dataset, rows: int) -> Array:
 
 
 def _may_be_trajectories(rows: Cut) -> bool:
-    """An array of (trajectories, time, ...) may be read step by step as well."""
+    """Return whether the main array looks like (trajectories, time, ...), which may also be read step by step."""
     grouping = rows.grouping
     main = grouping.member(rows.main)
     if len(main.shape) < 3 or main.shape[1] < 2 or grouping.paired or not rows.is_by_rows:

@@ -1,4 +1,4 @@
-"""From a reading to the options that give it."""
+"""Turns a cut into a reading: the options that give it, its description, and any doubt about it."""
 
 import re
 from collections import Counter
@@ -9,11 +9,11 @@ from typing import Any
 
 from h5convert.common import globs
 from h5convert.common.words import some
-from h5convert.layouts.advice import Layout, Trial
 from h5convert.layouts.conventions.base import marking
 from h5convert.layouts.patterns import globs_beside, globs_for_paths, stem, target_in
-from h5convert.layouts.readings.cuts import Cut, Role, Take, is_as_long
-from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping, are_numbered_parts
+from h5convert.layouts.reading import Reading, Subset
+from h5convert.layouts.structure.cuts import Cut, Take, Use, is_as_long
+from h5convert.layouts.structure.groupings import ITSELF, MANY, Grouping, are_numbered_parts
 from h5convert.limits import LIMITS
 from h5convert.model.captures import path_above
 from h5convert.model.selector import Selector
@@ -25,7 +25,7 @@ _MOST_CLASSES = 64
 _OF_EPISODES = re.compile("episode|traj|demo|action|reward|obs|state|step|time", re.IGNORECASE)
 
 
-def as_layout(cut: Cut) -> Layout:
+def as_reading(cut: Cut) -> Reading:
     grouping = cut.grouping
     base = grouping.selector or _roots(grouping)
     attributes, warnings = _labels_in_attributes(cut, base.root)
@@ -51,14 +51,14 @@ def as_layout(cut: Cut) -> Layout:
     )
     reasons = dict.fromkeys(why for points, why in cut.measures if why and abs(points) >= 0.5)
     why = "; ".join(reasons) or "nothing speaks against it"
-    return Layout(
+    return Reading(
         _description(cut),
         selector,
         why,
         cut.score,
         tuple(warnings),
         None,
-        _trial(cut),
+        _subset(cut),
         _doubt(cut),
         cut.kind,
         cut.is_flat,
@@ -66,7 +66,7 @@ def as_layout(cut: Cut) -> Layout:
 
 
 def _doubt(cut: Cut) -> str:
-    """Why the samples of this reading may lack something, whatever its score."""
+    """Return why the samples of this cut may lack something, whatever its score, or an empty string."""
     grouping = cut.grouping
     optional = [name for name in grouping.optional if name not in cut.needs]
     if lacking := [name for name in optional if target_in(name) or (cut.is_flat and is_as_long(grouping, name))]:
@@ -103,14 +103,19 @@ def _doubt(cut: Cut) -> str:
 
 
 def _lone_misfit(grouping: Grouping, name: str, main: str) -> str:
-    """The place of a dataset that is as long as the main one in most units, but not there. That is often damage."""
+    """Return the place of a dataset that is as long as the main one in most units, but not there.
+
+    That is often damage.
+    """
     pairs = [(unit.members[name], unit.members[main]) for unit in grouping.complete if name in unit.members]
     odd = [dataset for dataset, other in pairs if dataset.length != other.length]
     return odd[0].node.place if odd and 2 * len(odd) <= len(pairs) and pairs[0][1].shape[1:] else ""
 
 
 def _paths_to_keep(grouping: Grouping, names: list[str]) -> Iterator[str]:
-    """--keep reaches neither into another file, nor to the partner of each root."""
+    """Yield the `--keep` path of each member that it can reach, which is none in another file or in a root's
+    partner.
+    """
     for name in names:
         if name not in grouping.paired:
             yield name
@@ -146,7 +151,9 @@ def _roots(grouping: Grouping) -> Selector:
 
 
 def _misleading(cut: Cut) -> list[str]:
-    """What the default rule would take for rows, since it goes by the first unit alone."""
+    """Return the members that are left out, but would be taken for fields without `-f`, which goes by the first unit
+    alone.
+    """
     first = cut.grouping.forms[0].members
     main = first[cut.main]
     others = (name for name in cut.left_out if first[name].shape)
@@ -155,13 +162,13 @@ def _misleading(cut: Cut) -> list[str]:
 
 def _fields(cut: Cut) -> Iterator[str]:
     grouping = cut.grouping
-    for name, (role, axis) in {**cut.takes, **dict.fromkeys(cut.needs, Take(Role.ROWS))}.items():
+    for name, (use, axis) in {**cut.takes, **dict.fromkeys(cut.needs, Take(Use.ROWS))}.items():
         path = grouping.paired.get(name) or escape(name) or "."
         named = f"{escape(name)}=" if name and path != escape(name) else ""
-        if role is Role.STEPS:
+        if use is Use.STEPS:
             following = f"{name}+1" if f"next_{name}" in grouping.shapes else f"next_{name}"
             yield from (f"{escape(name)}={path}[:-1]", f"{escape(following)}={path}[1:]")
-        elif role is Role.WHOLE:
+        elif use is Use.WHOLE:
             yield named + path + "[None]" * (cut.axis is not None)
         elif axis == 1 and grouping.shapes[name][0][0] == 1 and not cut.axis:
             yield f"{named}{path}[0]"
@@ -170,7 +177,7 @@ def _fields(cut: Cut) -> Iterator[str]:
 
 
 def _labels_in_names(cut: Cut) -> list[str]:
-    """Fields for what the names of each unit say of it."""
+    """Return fields for what the name of each unit or of its folder says, such as its class."""
     grouping = cut.grouping
     fields = []
     if ITSELF in cut.takes and cut.axis is not None and not grouping.splits and len(grouping.units) <= _MOST_CLASSES:
@@ -185,7 +192,7 @@ def _labels_in_names(cut: Cut) -> list[str]:
 
 
 def _labels_in_attributes(cut: Cut, roots: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Fields for the attributes in which the units differ, and a warning of those that are left out."""
+    """Return fields for the attributes in which the units differ, and a warning about those that are left out."""
     grouping, units = cut.grouping, cut.grouping.complete
     differing = grouping.differing_attributes(units, above=True) if cut.axis is None or ITSELF in cut.takes else {}
     casts: dict[str, str | None] = {}  # by the `-f` that names each
@@ -206,7 +213,7 @@ def _labels_in_attributes(cut: Cut, roots: Sequence[str]) -> tuple[list[str], li
 
 
 def _cast(values: list[Any]) -> str | None:
-    """What it takes to make one field of an attribute. None if it cannot be one."""
+    """Return the cast that makes one field of an attribute's values, which may be empty, or None if none does."""
     types = {"missing" if value in ("", "NaN", None) else type(value) for value in values}
     if types <= {str, "missing"} and "NaN" not in values and None not in values:
         return ""
@@ -218,8 +225,10 @@ def _cast(values: list[Any]) -> str | None:
     return ":float64" if types <= {bool, int, float, "missing"} else None
 
 
-def _trial(cut: Cut) -> Trial | None:
-    """Units that show all that could stand in the way: each set of members and types, and the extreme shapes."""
+def _subset(cut: Cut) -> Subset | None:
+    """Choose from very many units a few that show all that could go wrong: each set of members and types, and the
+    extreme shapes.
+    """
     grouping = cut.grouping
     if (
         len(grouping.units) <= LIMITS.tried_units
@@ -242,4 +251,4 @@ def _trial(cut: Cut) -> Trial | None:
         only.setdefault(unit.file, {})[unit.root] = None
     kept = cut.units
     counts = {"samples": cut.samples, "segments": len(kept), "sources": len({unit.file for unit in kept})}
-    return Trial({file: list(roots) for file, roots in only.items()}, counts, cut.coverage)
+    return Subset({file: list(roots) for file, roots in only.items()}, counts, cut.coverage)

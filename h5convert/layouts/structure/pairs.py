@@ -1,4 +1,6 @@
-"""Groupings of what lies apart and has a key in common: `lr/7` and `hr/7`, `x_train` and `y_train`, or two files."""
+"""Groups data that lies apart and has a key in common: `lr/7` and `hr/7`, `x_train` and `y_train`, or two series of
+files.
+"""
 
 import os
 import re
@@ -8,7 +10,7 @@ from h5convert.common import globs
 from h5convert.hdf5.pairing import partners_by_key
 from h5convert.layouts.conventions.base import path_in
 from h5convert.layouts.patterns import blanked, globs_beside, partner_glob, strays, target_in
-from h5convert.layouts.readings.groupings import MANY, Contents, Dataset, Grouping, Unit
+from h5convert.layouts.structure.groupings import MANY, Contents, Dataset, Grouping, Unit
 from h5convert.model.selector import Selector
 from h5convert.model.splits import SPLIT, SPLITS
 from h5convert.model.syntax import escape
@@ -25,14 +27,18 @@ _KEYS = (  # where in a path they may stand
     re.compile(r".*/([^/]+)_[^/_]*"),
 )
 
+
 Template = tuple[str, ...]
-"""A path, cut where its keys stood."""
+"""A path that is cut where its keys stood: `/lr/` and an empty string, for `/lr/7`."""
 
 Keyed = dict[tuple[str, ...], Dataset]
-"""By their file and their keys."""
+"""Datasets by their file and their keys."""
 
 
 def paired_datasets(contents: Contents) -> Iterator[Grouping]:
+    """Yield groupings whose units are the largest dataset and its partners, for the first place in the paths where keys
+    match.
+    """
     main = contents.largest
     for place in _KEYS:
         match = place.fullmatch(main.node.path)
@@ -104,7 +110,7 @@ def _groupings(
 
 
 def paired_files(contents: Contents) -> Iterator[Grouping]:
-    """Files with other datasets than the sources have, or whose names say that they hold the targets."""
+    """Yield a grouping whose units are sets of files: those that hold other datasets, or are named as the targets."""
     if len(contents.files) < 2:
         return
     by_paths: dict[frozenset[str], list[str]] = {}
@@ -138,7 +144,7 @@ def paired_files(contents: Contents) -> Iterator[Grouping]:
 
 
 def inputs_and_targets(files: Sequence[str], base: str) -> list[list[str]]:
-    """Two series, if the names of some files say that they hold the targets of the others."""
+    """Split files into inputs and targets if their names say so and pair up. Otherwise return an empty list."""
     words = {file: target_in(os.path.splitext(file.removeprefix(base))[0]) for file in files}
     inputs, targets = [file for file in files if not words[file]], [file for file in files if words[file]]
     is_paired = inputs and targets and 3 * len(partners_by_key(inputs, targets)) >= len(files)

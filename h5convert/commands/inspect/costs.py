@@ -1,31 +1,88 @@
-"""What each format would take on disk, which `inspect` estimates from a few values."""
+"""What `inspect` predicts: why the sources load slowly, what each format takes on disk, and what `--link` would
+save.
+"""
 
 import contextlib
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from h5convert.common.memory import Array, as_bytes
+from h5convert.common.words import format_shape, format_size
 from h5convert.errors import Refused
+from h5convert.execute.linking import with_links
 from h5convert.format.codecs import codec
 from h5convert.format.kinds.base import INDEX
 from h5convert.format.kinds.ragged import flatten
 from h5convert.format.sparse import SparseRows
 from h5convert.hdf5.read.blocks import blocks
 from h5convert.hdf5.read.reader import Reader
-from h5convert.model.boxes import Piece, cells, with_axis
-from h5convert.model.options import CHUNK_SIZE, DEFAULT_CODEC
+from h5convert.layouts.reading import PlannedReading
+from h5convert.model.boxes import Box, Piece, cells, on_grid, with_axis
+from h5convert.model.catalog import Placement
+from h5convert.model.options import CHUNK_SIZE, DEFAULT_CODEC, Options
 from h5convert.model.structures import values_of
 from h5convert.plan.output import Plan
 from h5convert.plan.shards import ColumnPlan
+
+_LARGEST_FIELDS = 4  # the others hardly matter
+_WASTEFUL = 2  # decompressing this many times what is needed is worth a word
+_FEW_CHUNKS = 4
+_MANY = 256  # files or groups. Beyond this, descriptors run short and HDF5's cache of metadata churns.
 
 _MOST_COLUMNS = 8  # the largest. The others are taken to be as large in Zarr as in npy
 _PLACES = 5  # in each
 _GLIMPSE_BYTES = 1 << 18
 
 
+def diagnose(plan: Plan, files: int, roots: int | None) -> list[str]:
+    """Return sentences that say why training from the sources themselves is slow."""
+    fields = [column for column in plan.data if column.column.per == "sample" and column.pieces]
+    largest = sorted(fields, key=lambda column: -column.nbytes)[:_LARGEST_FIELDS]
+    lines = [f"{column.name}: {line}" for column in largest for line in _of_piece(column.pieces[0])]
+    roots = roots or plan.manifest.tables["roots"].rows
+    if files > _MANY:
+        lines.append(f"a shuffled batch opens many of the {files:,} files, or each worker keeps them all open")
+    elif roots > _MANY:
+        lines.append(f"each sample looks up one of {roots:,} groups or datasets, and HDF5's metadata cache grows")
+    return lines or ["the storage suits random access; what is left is h5py's cost for each read, and its one lock"]
+
+
+def _of_piece(piece: Piece) -> Iterator[str]:
+    node = piece.node
+    axis = piece.view.axis
+    if node.leaf.element == "sparse":
+        yield "one sample is gathered from three datasets, and made dense by itself"
+        return
+    if not node.leaf.width:
+        yield "each value has a variable length, and is fetched from a heap by itself"
+    sample = piece.view.box if axis is None else piece.view.cut(0, 1).box
+    if node.placement.chunks:
+        yield from _of_chunks(node.placement, sample, cells(sample[: node.rank]) // piece.view.fold)
+    elif axis and cells(sample[:axis]) > 1:
+        yield f"one sample lies in {cells(sample[:axis]):,} places, because it runs across the order of storage"
+
+
+def _of_chunks(placement: Placement, sample: Box, elements: int) -> Iterator[str]:
+    chunks = placement.chunks
+    touched = math.prod(len(list(on_grid(indices, size))) for indices, size in zip(sample, chunks, strict=False))
+    decoded = touched * math.prod(chunks)
+    waste = decoded / max(1, elements)
+    if placement.filters and waste >= _WASTEFUL:
+        yield (
+            f"one random sample decompresses {waste:,.0f} times its size "
+            f"({format_size(decoded * placement.itemsize)}, in chunks of {format_shape(chunks)})"
+        )
+    elif placement.filters:
+        yield "every sample is decompressed again in each epoch, under h5py's one lock"
+    elif touched > _FEW_CHUNKS:
+        yield f"one sample lies in {touched:,} chunks of {format_shape(chunks)}"
+
+
 def sizes_on_disk(plan: Plan) -> dict[str, int]:
-    """For each format about how many bytes it takes, judged by a few values of the largest columns."""
+    """Estimate how many bytes each format takes, from a few values of the largest columns."""
     sizes = {"npy": float(plan.nbytes), "zarr": float(plan.nbytes)}
     with Reader() as reader:
         for column in sorted(plan.data, key=lambda column: -column.nbytes)[:_MOST_COLUMNS]:
@@ -41,7 +98,7 @@ def _column_sizes(column: ColumnPlan, glimpses: list[Array]) -> tuple[float, flo
     if not glimpses:
         return column.nbytes, column.nbytes
     count = sum(cells(piece.view.box) for piece in column.pieces)
-    if column.encoding.image:  # which both formats keep as they are, less their padding
+    if column.column.kind.holds_files:  # which both formats keep as they are, less their padding
         size = count * float(np.mean([len(file) for files in glimpses for file in files.flat]))
         return size, size
     nbytes: float = column.nbytes
@@ -58,7 +115,7 @@ def _column_sizes(column: ColumnPlan, glimpses: list[Array]) -> tuple[float, flo
 
 
 def _places(column: ColumnPlan) -> Iterator[Piece]:
-    """Pieces that begin at rows spread evenly over a column."""
+    """Yield short pieces that begin at rows which are spread evenly over a column."""
     for row in sorted(
         {(2 * place + 1) * column.rows // (2 * _PLACES) for place in range(_PLACES if column.rows else 0)}
     ):
@@ -89,3 +146,22 @@ def _glimpse(reader: Reader, column: ColumnPlan, piece: Piece) -> Iterator[Array
             starts = sorted({(2 * place + 1) * (len(indices) - length) // (2 * places) for place in range(places)})
             boxes = [with_axis(box, axis, indices[start : start + length]) for box in boxes for start in starts]
     yield from (reader.read(node, box) for box in boxes)
+
+
+def if_linked(reading: PlannedReading) -> dict[str, Any]:
+    """Describe what `--link` would save, and what it would cost in speed."""
+    plan = with_links(reading.plan, Options(reading.selector, link=True))
+    assert plan.manifest.links
+    links = {name: column.link for name, column in plan.manifest.fields.items() if column.link}
+    filters = {
+        each.short_name: None for link in links.values() for storing in link.storings for each in storing.filters
+    }
+    speed = "it loads about as fast as npy shards"
+    if filters:
+        speed = f"each read undoes {' and '.join(filters)}, so it loads several times slower than npy shards"
+    return {
+        "linked": list(links),
+        "copied": plan.manifest.links.copied,
+        "saved_bytes": round(reading.scale * sum(link.nbytes for link in links.values())),
+        "speed": speed,
+    }

@@ -1,4 +1,6 @@
-"""The measures by which every reading is scored, in points. tests/layouts/known_layouts.py is what they must pass."""
+"""Scores every cut by the same measures, in points. tests/layouts/known_layouts.py has the layouts that they must get
+right.
+"""
 
 import math
 import posixpath
@@ -6,12 +8,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from h5convert.layouts.patterns import target_in
-from h5convert.layouts.readings.cuts import CHANNELS, Cut, Measure, Role, Take, cuts, is_as_long
-from h5convert.layouts.readings.groupings import ITSELF, MANY, Grouping, Shape, are_numbered_parts
+from h5convert.layouts.structure.cuts import CHANNELS, Cut, Measure, Take, Use, cuts, is_as_long
+from h5convert.layouts.structure.groupings import ITSELF, MANY, Grouping, Lengths, are_numbered_parts
 from h5convert.model.settings import Topic, topic_of
 from h5convert.model.splits import words_in
 
-CLOSE = 0.49  # points. With less between the first two readings, plain `convert` refuses; see docs/benchmarks.md
 _USUAL = 1  # points behind the best, beyond which a usual alternative falls back more slowly
 _MARGIN = 2.5  # points behind the best. A reading that is further behind makes no sense
 _COLOURS = 4  # at most
@@ -20,7 +21,8 @@ _BATCH = 256  # rows. So many arrays are seldom the slices or frames of one samp
 
 
 def ranked(groupings: Sequence[Grouping], kind_before: str = "") -> list[Cut]:
-    """The readings that make sense, the best first. Of equals, the plainer comes first.
+    """Score all cuts of these groupings, and return those that make sense, the best first. Of equals, the plainer is
+    first.
 
     An output keeps its reading, `kind_before`, unless the added files turn out to hold the targets of the others.
     """
@@ -50,7 +52,7 @@ def ranked(groupings: Sequence[Grouping], kind_before: str = "") -> list[Cut]:
 
 
 def _coverage(cut: Cut) -> Iterator[Measure]:
-    """Most of the data lies in samples; and so do most datasets, since labels are small."""
+    """Score how much of the data lies in samples, and how many of the datasets do, since labels are small."""
     grouping, coverage = cut.grouping, cut.coverage
     if grouping.is_below_top and grouping.optional:  # that some groups lack a member is no fault of the reading
         coverage += cut.share_of([name for name in grouping.optional if cut.axis is None or is_as_long(grouping, name)])
@@ -74,7 +76,7 @@ def _coverage(cut: Cut) -> Iterator[Measure]:
 
 
 def _handful_of_fields(cut: Cut) -> Iterator[Measure]:
-    """A sample has a handful of fields, and never one for each of many siblings."""
+    """Score against a cut that makes a field of each of many similar datasets. A sample has only a handful."""
     members = map(cut.grouping.member, cut.takes)
     (_, rank), count = Counter((each.node.leaf.dtype, len(each.shape)) for each in members).most_common(1)[0]
     usual = _COLUMNS if rank < 2 and not _are_embeddings(cut) else MANY
@@ -90,14 +92,17 @@ def _handful_of_fields(cut: Cut) -> Iterator[Measure]:
 
 
 def _are_embeddings(cut: Cut) -> bool:
-    """Tables are seldom as long as a model is wide, and in one low precision throughout."""
+    """Return whether the vectors look like embeddings: as long as a model is wide, and all of one low precision."""
     main = cut.grouping.member(cut.main)
     is_wide = main.shape[1:] == () and main.length in range(256, 8193, 64) and main.node.leaf.dtype in ("<f2", "<f4")
     return is_wide and all(cut.grouping.member(name).node.leaf == main.node.leaf for name in cut.takes)
 
 
 def _units(cut: Cut) -> Iterator[Measure]:
-    """Units are things of one kind, unless they share an axis or recur: then they are fields of the same samples."""
+    """Score whether the units are things of one kind.
+
+    If they share an axis or recur, they are rather fields of the same samples.
+    """
     grouping = cut.grouping
     units = grouping.complete
     if grouping.splits and (grouping.is_below_top or cut.axis is None):
@@ -133,21 +138,24 @@ def _units(cut: Cut) -> Iterator[Measure]:
 
 
 def _whole(cut: Cut) -> Iterator[Measure]:
-    """A training set has many samples; and many like things in one file are seldom parts of a larger one."""
+    """Score a cut in which each unit or run is a sample. It gains if there are many, as a training set has."""
     grouping, samples = cut.grouping, cut.samples
     few = {0: -10, 1: -10, 2: -2.5 if grouping.is_below_top else -4}
     yield Measure(few.get(samples) or -4 / samples, "there are few samples")
     if 2 * sum(unit.members[cut.main].length == 0 for unit in grouping.complete) >= len(grouping.complete):
         yield Measure(-6, "many samples would be empty")
     siblings = samples / len({unit.file for unit in grouping.complete})
-    if Take(Role.RUNS) in cut.takes.values():
+    if Take(Use.RUNS) in cut.takes.values():
         yield Measure(3, "each run has a label")
     elif siblings > MANY / 2:
         yield Measure(min(2, math.log2(siblings / (MANY / 2))), "there are many, and they are alike")
 
 
 def _axis(cut: Cut, axis: int) -> Iterator[Measure]:
-    """An axis counts samples if datasets share it and nothing else. It does not if it is a side of a picture."""
+    """Score a cut along an axis.
+
+    It gains if datasets share that axis and no other, and loses if it is a side of a picture.
+    """
     grouping = cut.grouping
     shapes = grouping.shapes[cut.main]
     lengths, rows = {shape[axis] for shape in shapes}, set(cut.row_shapes(cut.main))
@@ -181,13 +189,15 @@ def _axis(cut: Cut, axis: int) -> Iterator[Measure]:
 
 
 def _has_labels(cut: Cut, axis: int) -> bool:
-    """Whether a row is a record, or something has a value for each row, and shares no other axis with the main data."""
+    """Return whether a row is a record, or some member has a value for each row and shares no other axis with the main
+    data.
+    """
     grouping = cut.grouping
     main = grouping.member(cut.main)
-    per_row = (name for name, take in cut.takes.items() if take.role is not Role.WHOLE and name != cut.main)
+    per_row = (name for name, take in cut.takes.items() if take.use is not Use.WHOLE and name != cut.main)
     # A dataset of the same name is more of the same, unless it is a partner.
     others = [name for name in per_row if grouping.paired or grouping.member(name).name != main.name]
-    if not main.is_numbers or Take(Role.STEPS) in cut.takes.values():
+    if not main.is_numbers or Take(Use.STEPS) in cut.takes.values():
         return True
     if len(main.shape) == 1:
         is_table = len(others) >= 3 and not _are_embeddings(cut)
@@ -207,7 +217,7 @@ def _has_labels(cut: Cut, axis: int) -> bool:
 
 
 def _cuts_through(cut: Cut, axis: int) -> Iterator[Measure]:
-    """Signs that the axis lies within a sample."""
+    """Yield the signs that an axis lies within a sample."""
     grouping = cut.grouping
     shapes = grouping.shapes[cut.main]
     lengths = {shape[axis] for shape in shapes}
@@ -231,8 +241,11 @@ def _cuts_through(cut: Cut, axis: int) -> Iterator[Measure]:
         yield Measure(-2, "it counts channels") if are_colours else Measure(-1.5, "it may count channels")
 
 
-def _is_side(shapes: list[Shape], axis: int) -> bool:
-    """Whether an axis is the height of a picture, or a side of a cube. A length that varies by itself is a count."""
+def _is_side(shapes: list[Lengths], axis: int) -> bool:
+    """Return whether an axis is the height of a picture, or a side of a cube.
+
+    An axis whose length alone varies is a count.
+    """
     heights, widths = {shape[0] for shape in shapes}, {shape[1:2] for shape in shapes}
     if axis or len(shapes[0]) < 2 or (len(heights) > 1 and len(widths) == 1):
         return False
@@ -244,7 +257,9 @@ def _is_side(shapes: list[Shape], axis: int) -> bool:
 
 
 def _left_out_of_rows(cut: Cut, has_labels: bool) -> Iterator[Measure]:
-    """What a unit has beside its rows speaks for taking it whole."""
+    """Score against a cut into rows for what a unit has besides them, such as a label, which speaks for taking it
+    whole.
+    """
     grouping = cut.grouping
     numbers = [name for name in cut.left_out if grouping.member(name).is_numbers]
     if cut.marks and cut.marks.rule != "ends":
@@ -277,7 +292,10 @@ def _left_out_of_rows(cut: Cut, has_labels: bool) -> Iterator[Measure]:
 
 
 def _may_be_signals(cut: Cut) -> bool:
-    """Many files of one long, narrow array are as often sounds or point clouds as they are the shards of a table."""
+    """Return whether there are many files of one long, narrow array.
+
+    Those are as often sounds or point clouds as a table's parts.
+    """
     grouping = cut.grouping
     if grouping.is_below_top or len(grouping.complete) <= MANY or len(cut.takes) > 1 or not cut.is_of_points:
         return False
