@@ -1,14 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEWEST_PYTHON := 3.14
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench minio
+.PHONY: demo test test-all test-newest lint bench minio
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/demo.py .demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+# With the tests that kill conversions, start clusters and S3 servers, and run the docs.
+test-all: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) $(ONLY)
+
+# The quick tests that need no torch, with the newest releases of our dependencies, which need a newer Python than 3.11.
+test-newest: $(VENV)/newest/bin/python
+	$< -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[test]'
+	$< $(PYTEST) -m 'not slow'
+
+$(VENV)/newest/bin/python: | $(BIN)/pip
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/newest --channel conda-forge python=$(NEWEST_PYTHON) pip
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 import compileall
 import contextlib
 import gc
+import importlib.util
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +13,9 @@ from tuning import TINY
 from h5convert.limits import LIMITS, limited
 
 pytest_plugins = ["buckets"]
+
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+NEEDS_TORCH = re.compile(r"^(from|import) (torch|lightning|accelerate|transformers|jax)\b", re.MULTILINE)
 
 # A test file that runs as a script finds `support` too, and every new process finds `sitecustomize`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
@@ -24,6 +29,20 @@ def pytest_configure(config):
     """Hundreds of tests start the command. Where Python may write no bytecode, each would compile it all anew."""
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(Path(__file__).parent.parent / "h5convert", quiet=2)
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that need an S3 server are slow, as are those that are marked so."""
+    for item in items:
+        if "s3" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_ignore_collect(collection_path):
+    """`make test-newest` has no torch, and so passes over the files that use it."""
+    if not HAS_TORCH and collection_path.name.startswith("test_") and collection_path.suffix == ".py":
+        return bool(NEEDS_TORCH.search(collection_path.read_text())) or None
+    return None
 
 
 @pytest.fixture(scope="module", autouse=True)

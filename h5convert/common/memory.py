@@ -84,9 +84,8 @@ class Buffers:
     def __init__(self, spare: int) -> None:
         """At most `spare` unused buffers are kept."""
         self._free: deque[Array] = deque(maxlen=spare)
-        self._lent: dict[
-            int, tuple[weakref.ref[Array], Array]
-        ] = {}  # a dead weak reference calls nothing, so keep each
+        # A dead weak reference calls nothing, so each is kept here.
+        self._lent: dict[int, tuple[weakref.ref[Array], Array]] = {}
 
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize

@@ -54,9 +54,7 @@ class BatchDataset:
         """Return `Concat([self, other])`."""
         if not isinstance(other, BatchDataset):
             return NotImplemented
-        both: BatchDataset = import_module("h5convert.reader.datasets.concat").added(
-            self, other
-        )  # which builds on this
+        both: BatchDataset = import_module("h5convert.reader.datasets.concat").added(self, other)  # a subclass of this
         return both
 
     # Stored values

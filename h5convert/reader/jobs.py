@@ -237,19 +237,3 @@ class _ReadySeed(ISpawnableSeedSequence):
         if self._parent is None:
             self._parent = np.random.SeedSequence(self._words.tolist())
         return self._parent.spawn(n_children)
-
-
-class NumpyOutput:
-    """Turns batches of numpy arrays into what the training loop gets. This base class leaves them as they are."""
-
-    def __init__(self, allocate: Allocator) -> None:
-        self.allocate = allocate
-        """Where batches are best made, in the loop's own process."""
-
-    def convert(self, batch: Any) -> Any:
-        """Convert a batch that we have stacked into the arrays of the output's library."""
-        return batch
-
-    def place(self, batch: Any) -> Any:
-        """Move a finished batch into memory such as `allocate` gives, if that matters."""
-        return batch

@@ -14,13 +14,13 @@ from typing import Any
 from h5convert.common import randomness
 from h5convert.common.memory import Allocator, Buffers
 from h5convert.errors import H5ConvertWarning, InvalidArgument, Refused
+from h5convert.reader.delivery import NumpyOutput
 from h5convert.reader.jobs import (
     BackEnd,
     BatchMaker,
     CallingThread,
     Job,
     LoaderError,
-    NumpyOutput,
     Promise,
     Threads,
     default_threads,

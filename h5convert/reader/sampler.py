@@ -9,7 +9,6 @@ from typing import Any
 from h5convert.limits import LIMITS
 from h5convert.reader import schedule
 from h5convert.reader.orders import Shuffle
-from h5convert.reader.torch.sampler import ShardSampler
 
 _LOADER_WRAPPERS = ("accelerate.data_loader", "lightning.fabric.wrappers", "lightning_fabric.wrappers")
 _FRAMEWORKS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -91,7 +90,7 @@ class SamplerPass(Iterator[int]):
     It takes its epoch only when its first index is drawn, since loaders make iterators that they never use.
     """
 
-    def __init__(self, sampler: ShardSampler) -> None:
+    def __init__(self, sampler: PlainSampler) -> None:
         self._sampler = sampler
         self._position: tuple[int, int] | None = None  # its epoch, and the samples that it skips
         self._stretches: Iterator[schedule.Stretch] | None = None

@@ -215,6 +215,7 @@ def write_mixed(path, rows, rng):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_a_changed_row_of_any_kind_is_found(tmp_path, out, tuning, seed):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(5, 25, 3)

@@ -19,6 +19,8 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from h5convert import ShardDataset
 
+pytestmark = pytest.mark.slow
+
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- needs [^\n]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 PLAIN_COMMAND = re.compile(r"h5convert( +([\w@%+=:,./-]+|'[^']*'))+( +# .*)?")  # a shell would only split it

@@ -20,6 +20,8 @@ import h5convert
 from h5convert import H5ConvertError, convert
 from h5convert.limits import LIMITS
 
+pytestmark = pytest.mark.slow
+
 distributed = pytest.importorskip("distributed")
 
 OPTIONS = {"shard_size": 8000, "stats": "x"}

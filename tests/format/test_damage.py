@@ -151,6 +151,7 @@ def few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 
 
+@pytest.mark.slow
 def test_300_sources_and_shards_with_64_descriptors(tmp_path):
     for number in range(300):
         write(tmp_path / f"raw/{number}.h5", {"x": np.full((1, 8), number)})
@@ -169,6 +170,7 @@ for name in ("out", "out.zarr"):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, preexec_fn=few_descriptors, check=True, timeout=200)
 
 
+@pytest.mark.slow
 def test_too_little_shared_memory_is_an_error_and_not_a_hang(tmp_path):
     source = write(tmp_path / "a.h5", {"x": np.zeros((4, 1 << 20), "u1")})
     for name in ("out", "out.zarr"):

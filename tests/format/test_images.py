@@ -87,6 +87,7 @@ def rng():
 
 
 @pytest.mark.parametrize("seed, kind", list(enumerate(KINDS)))
+@pytest.mark.slow
 def test_pixels_equal_those_of_pillow(tmp_path, out, seed, kind):
     rng = np.random.default_rng(seed)
     for layout in ("variable", "padded", "gzip", "text", "opaque"):

@@ -22,6 +22,7 @@ TILES = {"chunk_shape": "x=4,4"}
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_a_small_output_has_a_small_index(tmp_path, options):
     out = tmp_path / "out.zarr"
     convert(write(tmp_path / "a.h5", {"x": X}), out, **options)

@@ -169,6 +169,7 @@ def write_nested(path, rows):
 
 
 @pytest.mark.parametrize("arrange", [write_by_rows, write_by_columns, write_numbered, write_nested])
+@pytest.mark.slow
 def test_more_virtual_sources_than_open_files(source, arrange):
     def few_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))

@@ -305,6 +305,7 @@ def files_with(name, change):
 
 
 @cases(lambda convention: ["nothing", *convention.reconciled])
+@pytest.mark.slow
 def test_a_difference_is_reconciled_as_the_library_does(name, change):
     files, _ = files_with(name, change)
     ds, warnings = with_warnings(files)

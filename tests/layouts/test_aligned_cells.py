@@ -96,6 +96,7 @@ def write_mudata(path, names, modalities):
 
 @pytest.mark.parametrize("lacking", [0, 7])
 @pytest.mark.parametrize("store", STORAGE)
+@pytest.mark.slow
 def test_modalities_are_aligned_by_obsmap(tuning, store, lacking):
     rng = np.random.default_rng(0)
     expected = {"rna": [], "prot": []}

@@ -147,7 +147,7 @@ def test_input_and_target_are_crops_of_one_dataset(run, monkeypatch):
     for number, values in enumerate(data):
         write(f"raw/{number}.h5", {"data_id": values}, compression="gzip")
     ds = run("convert raw --sample segment -f 'x=data_id[1:, :4000, 2:258]' -f 'y=data_id[:1, :4000, 2:258]'")
-    monkeypatch.setattr(ShardDataset, "_sample_at", lambda *_: pytest.fail("read sample by sample"))
+    monkeypatch.setattr(ShardDataset, "_samples", lambda *_: pytest.fail("read sample by sample"))
     train, _ = random_split(ds, [5, 1])
     got = epoch(train)
     equal(got["x"], data[train.indices, 1:, :, 2:258])

@@ -23,6 +23,7 @@ def shapes_of(reading):
 
 
 @pytest.mark.parametrize("known", KNOWN.values(), ids=KNOWN)
+@pytest.mark.slow
 def test_the_first_reading_is_right_and_each_runs(known):
     build(known)
     first, *others = inspected("raw")["readings"]
@@ -33,6 +34,7 @@ def test_the_first_reading_is_right_and_each_runs(known):
 
 
 @pytest.mark.parametrize("name", [name for name, known in KNOWN.items() if not known.goes_by_names])
+@pytest.mark.slow
 def test_names_do_not_matter(name):
     known, rng, words = KNOWN[name], np.random.default_rng(list(name.encode())), {}
 
@@ -50,6 +52,7 @@ SECOND = {"Bottom-up adaptive features", "mdCATH"}  # their structure fits a sam
 
 
 @pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.slow
 def test_public_training_sets(name):
     samples, shapes = PUBLIC[name]()
     found = inspected("raw")

@@ -22,7 +22,7 @@ from writers import h5ad, netcdf, nwb, set_attrs, stations, voltages
 
 from h5convert import H5ConvertError, ShardDataset, convert
 
-pytestmark = pytest.mark.filterwarnings(
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(]
     "ignore::h5convert.H5ConvertWarning", "ignore:numpy.ndarray size changed", "ignore:.*pickle"
 )
 

@@ -20,6 +20,7 @@ from h5convert import H5ConvertError, ShardDataset, convert
 from h5convert.events import Listener
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="needs fork and signals"),
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
 ]

@@ -159,6 +159,7 @@ def test_open_hdf5_takes_the_keywords_of_both(tmp_path, raw, monkeypatch):
         open_hdf5(raw, feilds="x")
 
 
+@pytest.mark.slow
 def test_every_rank_may_call_open_hdf5(tmp_path, raw):
     code = "import sys, h5convert; print(h5convert.open_hdf5(sys.argv[1]).column('x').sum())"
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}

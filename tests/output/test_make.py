@@ -16,7 +16,7 @@ from support import COMMAND, write
 from h5convert import H5ConvertError, ShardDataset, convert
 from h5convert.events import Listener
 
-pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("make"), reason="needs make")]
 
 
 def source(path, value=0):

@@ -117,6 +117,7 @@ class StepNames(Listener):
 @pytest.mark.parametrize(
     "how", [{"shuffle": True}, {"transform": halve}, {"shuffle": True, "transform": halve}], ids="+".join
 )
+@pytest.mark.slow
 def test_a_rerun_after_a_kill_gives_the_same_bytes(tmp_path, how):
     source, out = write(tmp_path / "a.h5", {"x": np.arange(256.0).reshape(64, 4)}), tmp_path / "out"
     options = how | {"shard_size": 512, "jobs": 1}

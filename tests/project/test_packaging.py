@@ -6,7 +6,10 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from support import REPOSITORY, write
+
+pytestmark = pytest.mark.slow
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 READ = "import h5convert; print(h5convert.__file__, h5convert.ShardDataset('out.zarr').column('x').tolist())"

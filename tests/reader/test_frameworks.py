@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader
 
 from h5convert import Bucketed, H5ConvertError, ShardDataset, ShardLoader, ShardSampler, convert, pad_collate
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = 23
 
 

@@ -3,9 +3,12 @@
 import tracemalloc
 
 import numpy as np
+import pytest
 from support import write
 
 from h5convert import ShardDataset, convert
+
+pytestmark = pytest.mark.slow
 
 
 def test_percentiles_of_ten_thousand_columns(tmp_path):

@@ -24,6 +24,7 @@ def assert_quantiles(ds, name, values, axis=None):
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i1", ">i2", "u4", "i8", "u8", "f2", "f4", "f8", "g"])
+@pytest.mark.slow
 def test_any_type_on_a_heavy_tail(tmp_path, dtype, tuning):
     rng = np.random.default_rng(sum(dtype.encode()))
     values = rng.standard_cauchy((rng.integers(1, 150), 3, 2)).clip(-6000, 6000) * 10

@@ -138,6 +138,7 @@ def identity(request):
 
 
 @pytest.mark.parametrize(("config", "credentials", "environment", "options"), SETUPS.values(), ids=SETUPS)
+@pytest.mark.slow
 def test_the_endpoint_key_and_token_are_those_of_boto3(
     server, tmp_path, monkeypatch, config, credentials, environment, options
 ):

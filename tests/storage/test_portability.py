@@ -15,6 +15,8 @@ from support import published, write
 from h5convert import ShardDataset, convert
 from h5convert.storage.machine import usable_cpus
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(60 * 512, dtype="f4").reshape(60, 512)
 WORDS = [f"é{row}" for row in range(60)]
 OPTIONS = {"fields": ["x", "copy=x", "plain", "word"], "shard_size": 32768, "stats": ["x"]}

@@ -15,7 +15,7 @@ from torch.utils.data._utils.pin_memory import pin_memory as pin
 
 from h5convert.common.memory import Allocator, Array
 from h5convert.errors import H5ConvertWarning
-from h5convert.reader.jobs import NumpyOutput
+from h5convert.reader.delivery import NumpyOutput
 from h5convert.reader.padding import Padding
 from h5convert.reader.samples import Collated, Sample, TupleSample
 from h5convert.reader.stacking import stack
