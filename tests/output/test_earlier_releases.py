@@ -22,9 +22,12 @@ from writers import h5ad, netcdf, nwb, set_attrs, stations, voltages
 
 from h5convert import H5ConvertError, ShardDataset, convert
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(]
-    "ignore::h5convert.H5ConvertWarning", "ignore:numpy.ndarray size changed", "ignore:.*pickle"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore::h5convert.H5ConvertWarning", "ignore:numpy.ndarray size changed", "ignore:.*pickle"
+    ),
+]
 
 COMMITS = {"0.1": "aa518d7", "0.2": "32850a9", "0.3": "d1ddace"}
 X = np.arange(1.0, 61).reshape(20, 3)
