@@ -32,10 +32,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Tests that need an S3 server are slow, as are those that are marked so."""
+    """Tests that need an S3 server are slow, as are those that are marked so. Those marked `torch` need it."""
     for item in items:
         if "s3" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        if not HAS_TORCH and item.get_closest_marker("torch"):
+            item.add_marker(pytest.mark.skip("needs torch"))
 
 
 def pytest_ignore_collect(collection_path):

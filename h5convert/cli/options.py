@@ -130,7 +130,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def resources_for_reading(jobs: Number, memory: Text, scheduler: Text = None) -> Resources:
-    """Return the resources of `inspect` or `verify`. A --memory limits the jobs, and its default makes room for all."""
+    """Return the jobs and memory for `inspect` or `verify`. Without --memory, there is enough for all the jobs."""
     default = max(Resources().memory, (jobs or 0) * _MEMORY_OF_A_JOB)
     return Resources(jobs, default if memory is None else parse_size(memory, "--memory"), None, scheduler)
 

@@ -382,8 +382,9 @@ def _kind_before(conversion: Conversion) -> str:
 
 
 def _with_accepted(options: Options, survey: Survey) -> Options:
-    """Replace "accept everything", with which an output of an earlier release is made again, by the names that it
-    needed.
+    """Return the options with `--accept` listing the names that this run had to accept.
+
+    An output of an earlier release is rebuilt with every disagreement accepted. Its new record names them one by one.
     """
     if WHAT_DISAGREES not in options.selector.accept:
         return options
@@ -397,8 +398,9 @@ def _with_accepted(options: Options, survey: Survey) -> Options:
 
 
 def _split_keys(record: Record, found: Found, sources: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Return each source's key for a stable split, and by name those keys that an update has kept against the usual
-    rule.
+    """Return the key by which a stable split knows each source, and the exceptions that the manifest must list.
+
+    An update keeps a source's old key, even where a fresh conversion would now give it another.
     """
     has_moved = record.split_keys.keys().isdisjoint(sources)
     before = {record.moved(file, found.base) if has_moved else file: key for file, key in record.split_keys.items()}

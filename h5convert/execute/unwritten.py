@@ -135,9 +135,7 @@ class _NumberedField:
         self._starts = [0, *accumulate(piece.view.rows for piece in column.pieces)]
 
     def gaps(self) -> Iterator[tuple[Piece, int, range]]:
-        """Yield each run of rows that HDF5 has no storage for, after its piece and the number of that piece's first
-        row.
-        """
+        """Yield (piece, its first row in the output, rows) for each run of rows that HDF5 never allocated."""
         for piece, first in zip(self.column.pieces, self._starts, strict=False):
             for run in _unwritten_rows(piece):
                 yield piece, first, range(first + run.start, first + run.stop)

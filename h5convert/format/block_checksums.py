@@ -56,7 +56,7 @@ class Summer:
 def read(storage: Storage, location: str) -> bytes | None:
     """Read a file of block checksums, or return None if there is none.
 
-    To keys that may not list, a bucket says "denied" in place of "absent".
+    A refusal counts as absence too: a bucket answers "denied" for a missing object if the credentials may not list it.
     """
     try:
         return storage.read(location)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
@@ -13,21 +13,12 @@ import numpy as np
 
 from h5convert import storage as storages
 from h5convert.common.digests import digest
-from h5convert.errors import Damaged
+from h5convert.errors import Damaged, Refused
 from h5convert.format.encoding import Encoding
-from h5convert.format.kinds import kind_of
+from h5convert.format.kinds import KINDS, kind_of
 from h5convert.format.kinds.base import Kind
 from h5convert.format.links import Link, Links
-from h5convert.format.names import (
-    FEATURES,
-    FORMATS,
-    MANIFEST,
-    FileRecord,
-    format_version,
-    is_inside,
-    refuse_if_newer,
-    zarr_array_name,
-)
+from h5convert.format.names import FORMATS, MANIFEST, FileRecord, format_version, is_inside, zarr_array_name
 from h5convert.format.shards import ShardFile
 from h5convert.storage.base import Storage
 from h5convert.storage.content import has_signature
@@ -39,6 +30,9 @@ SOURCE_INDEX = "source_index"  # the table of a shuffled output: each sample's p
 SPLITS = "splits"  # the table with the split of each root, as its position in `Manifest.splits`
 _REMEDY = "Run `h5convert convert` again to rewrite it."
 
+
+# Whatever a reader must understand is a feature, which the manifest lists. Any other key may be ignored.
+FEATURES = tuple(dict.fromkeys(["shuffled", *(kind.feature for kind in KINDS if kind.feature), "splits"]))
 
 _IMPLIED = {"id", "linked"}  # members that follow from the others
 # Keys that came after the first release. Each is written only where it differs from its default.
@@ -227,6 +221,21 @@ def _checked(content: Json, location: str) -> Manifest:
     if content.pop("id") != digest(_compact(content)):
         raise ValueError("its content does not match its id")
     return replace(manifest, stats={name: each for name, each in manifest.stats.items() if _add_up(manifest, name)})
+
+
+def refuse_if_newer(content: Mapping[str, Any], location: str) -> None:
+    """Raise if the JSON of a manifest needs a format version or a feature that this release does not know."""
+    features = content.get("features", [])
+    unknown = [name for name in features if name not in FEATURES]
+    if unknown:
+        names = " and ".join(map(repr, unknown))
+        raise Refused(f"{location}: a newer h5convert wrote this output, which needs {names}. Upgrade h5convert.")
+    version = content["format_version"]
+    if version > format_version(features):
+        raise Damaged(
+            f"{location}: a newer h5convert wrote this output: its format version {version} is newer than this one "
+            "reads. Upgrade h5convert."
+        )
 
 
 def _check_column(column: Column) -> None:

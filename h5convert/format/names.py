@@ -4,12 +4,11 @@ Options are checked against these on every start, so this module does not import
 """
 
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypedDict
 
 from h5convert.common.digests import digest
 from h5convert.common.words import encode
-from h5convert.errors import Damaged, Refused
 from h5convert.storage.search import WORK
 
 # It enters every shard's key. Raise it with a change to the values that are read from sources: every older output is
@@ -76,27 +75,9 @@ FORMATS = {
 PLAIN_VERSION = 1  # of an output that needs no feature, which every release reads
 FEATURES_VERSION = 2  # of one that lists features. Releases that know of no such list refuse it by this number
 
-# Whatever a reader must understand is a feature, which the manifest lists. Any other key may be ignored.
-FEATURES = ("shuffled", "sparse", "images", "tiles", "linked", "splits")
-
 
 def format_version(features: list[str]) -> int:
     return FEATURES_VERSION if features else PLAIN_VERSION
-
-
-def refuse_if_newer(content: Mapping[str, Any], location: str) -> None:
-    """Raise if the JSON of a manifest needs a format version or a feature that this release does not know."""
-    features = content.get("features", [])
-    unknown = [name for name in features if name not in FEATURES]
-    if unknown:
-        names = " and ".join(map(repr, unknown))
-        raise Refused(f"{location}: a newer h5convert wrote this output, which needs {names}. Upgrade h5convert.")
-    version = content["format_version"]
-    if version > format_version(features):
-        raise Damaged(
-            f"{location}: a newer h5convert wrote this output: its format version {version} is newer than this one "
-            "reads. Upgrade h5convert."
-        )
 
 
 class FileRecord(TypedDict):

@@ -1,6 +1,4 @@
-"""Rows of a sparse matrix in memory, as the sources give them, the writer takes them, and the reader makes
-them dense.
-"""
+"""Rows of a sparse matrix in memory, in CSR form. Sources, the writer and the reader all use it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

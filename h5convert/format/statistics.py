@@ -70,7 +70,10 @@ def add_blocks(
 
 
 def _joined(name: str, samples: list[Any], axis: int | None) -> Array:
-    """Join samples of different shapes into a block of one sample, which has their `axis` in its place."""
+    """Concatenate the values of ragged samples into an array that looks like a batch of one sample.
+
+    The axis of the statistics keeps its position and its length, and all other values go on one last axis.
+    """
     if axis is None:
         while samples and isinstance(samples[0], list):
             samples = [item for sample in samples for item in sample]

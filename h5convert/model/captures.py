@@ -60,7 +60,10 @@ def fill(around_stars: Sequence[str], captured: Sequence[str]) -> str:
 
 
 def path_above(patterns: Sequence[str], depth: int) -> str | None:
-    """Return the path that names in a `-f` the group at this depth above each root, such as `/event_*`, or None."""
+    """Return the `-f` path, such as `/event_*`, of the group at this depth on the way to each `--root`.
+
+    Return None if the patterns differ down to that depth, or use a wildcard that `-f` lacks.
+    """
 
     def as_in_a_field(token: re.Match[str]) -> str:
         if not token["wild"]:

@@ -1,4 +1,7 @@
-"""Names a transform, and tells whether it has changed, without running or importing it. In doubt it has."""
+"""Identifies the function of `--transform`, and detects whether it has changed, without importing it.
+
+Where that cannot be told, the function counts as changed.
+"""
 
 import functools
 import json
@@ -25,9 +28,7 @@ Function = Callable[..., Any]
 
 
 class Transform(NamedTuple):
-    """The function of `--transform`: either `function` itself, or the one called `name` in the first of the
-    `modules`.
-    """
+    """The function of `--transform`: `function` itself, or the one called `name` in the first of `modules`."""
 
     name: str
     digest: str  # changes with the function

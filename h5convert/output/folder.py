@@ -143,7 +143,7 @@ class Output:
                     )
 
     def restrict_folders(self, inputs: Iterable[str]) -> bool:
-        """Close the output's folder to whoever may not read one of its inputs. Return whether there is such a one."""
+        """Deny access to the output's folder to anyone who may not read every input. Return whether any was denied."""
         return self.storage.restrict([self.out, self.work], self.work, dict.fromkeys(inputs))
 
     def restrict_files(self, inputs: Collection[str]) -> None:

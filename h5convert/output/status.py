@@ -9,7 +9,7 @@ from h5convert import storage
 from h5convert.common.words import short_path
 from h5convert.errors import Damaged, Refused
 from h5convert.events import Listener
-from h5convert.format.names import MANIFEST, REVISION, refuse_if_newer
+from h5convert.format.names import MANIFEST, REVISION
 from h5convert.hdf5.discover import Found
 from h5convert.model.options import Request
 from h5convert.model.splits import split_of
@@ -91,9 +91,9 @@ def _opened_now(record: Record, found: Found, fingerprints: Fingerprints) -> dic
 
 
 def _touched_since(record: Stamp | None, stamps: dict[str, Stamp | None]) -> set[str]:
-    """Return the files that have changed since the record.
+    """Return the files that were modified after the record was.
 
-    It is touched after each check, so only newer files need hashing.
+    The record's time is updated after each successful check, so older files need not be hashed again.
     """
     checked = record.modified if record else 0
     return {name for name, stamp in stamps.items() if stamp and stamp.last_change > checked}
@@ -114,6 +114,8 @@ def _fault(location: str, written: WrittenFile, stamp: Stamp | None, must_read: 
 
 
 def _refuse_newer_output(output: Output) -> None:
+    from h5convert.format.manifest import refuse_if_newer  # which imports numpy
+
     try:
         refuse_if_newer(json.loads(output.storage.read(output.manifest)), output.manifest)
     except Damaged as error:

@@ -127,7 +127,7 @@ def _place_of_piece(piece: Piece, row: int) -> str:
 
 
 def rows_of(shards: ShardRange, reader: Reader, scratch: str | None) -> Iterator[tuple[Piece, Block]]:
-    """Yield the rows of a range of shards in blocks, each after the piece that it comes from."""
+    """Yield (piece, block) for the rows of a range of shards. The piece says which source the block came from."""
     reader.will_read(_cut(piece, start, stop) for piece, start, stop in _parts(shards))
     for piece, start, stop in _parts(shards):
         dtype = shards.encoding.dtype
@@ -324,7 +324,10 @@ def place_of_sample(segments: SourceSegments, first: int, number: int) -> str:
 
 
 class ShuffledFeed(Feed):
-    """The samples of another feed, sent to their rows in a shuffled output. A last column has their rows before."""
+    """Wraps another feed, and gives each of its samples the row that it has in the shuffled output.
+
+    It adds a last column with each sample's original row.
+    """
 
     def __init__(self, inner: Feed, samples: int, seed: int) -> None:
         super().__init__(inner.nbytes, inner.stamps)

@@ -61,7 +61,10 @@ class Source:
         """Do whatever has to be done before the schema is certain."""
 
     def to_write(self, inventory: ShardInventory) -> ShardInventory:
-        """Return the inventory with those shards marked as missing too that must be written along with the others."""
+        """Return the inventory of shards, with any further ones marked as missing that this source must write again.
+
+        A random transform, for example, writes all fields of a sample together.
+        """
         return inventory
 
     def place_of(self, column: Column, row: int) -> str | None:

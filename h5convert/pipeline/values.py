@@ -37,7 +37,7 @@ class ValueType(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """Of a dense type."""
+        """Return the size of one value. It is 0 if the shape varies."""
         return math.prod(size or 0 for size in self.shape) * np.dtype(self.dtype).itemsize
 
     def as_returned(self) -> "ValueType":

@@ -126,9 +126,10 @@ class Cutter:
         return cropped.along(axis)
 
     def _row_pieces(self, node: Node, cropped: Cropped, bounds: Indices | None, runs: list[list[int]]) -> list[Piece]:
-        """Return the pieces of the episodes that are kept.
+        """Return the pieces of a dataset that hold the episodes which are kept.
 
-        `bounds` has their rows or, if they are stacked, `runs` their numbers.
+        If episodes lie end to end, `bounds` has the rows of the kept ones. If they are stacked on an axis, `runs` has
+        their numbers.
         """
         axis = self._axes.row_axis(cropped)
         assert axis is not None

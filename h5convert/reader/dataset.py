@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Indices
+from h5convert.errors import InvalidArgument
 from h5convert.format.encoding import Field
 from h5convert.format.kinds.base import Values
 from h5convert.format.statistics import Stats, stats_of
@@ -139,7 +140,12 @@ class BatchDataset:
         return transformed(self._inputs(at, rngs), at.tolist(), self.transform, self._transform_name, rngs)
 
     def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
-        """Return the samples that `transform` gets. A dataset whose parts have transforms applies those here."""
+        """Return the samples that `transform` gets. A dataset that can apply its parts' transforms does so here."""
+        if not all(map(is_plain, self._parts)):
+            raise InvalidArgument(
+                f"{type(self).__name__} reads past the transform or __getitem__ of its dataset. "
+                f"Give it a plain dataset, and the function as {type(self).__name__}(..., transform=)."
+            )
         return samples_of(read_batch(self._view.batch(at)), self.as_tuple)
 
     @property

@@ -193,9 +193,7 @@ class BatchMaker:
 
 
 class SampleDraws:
-    """Returns the `rng` of each sample of a job, which depends only on the seed, the epoch and the sample's
-    position.
-    """
+    """Makes the `rng` of each sample of a job, from the seed, the epoch and the sample's position alone."""
 
     def __init__(self, seed: int, epoch: int, positions: range, purpose: int = _FOR_SAMPLES) -> None:
         self._numbers = (seed, epoch, purpose)
@@ -222,7 +220,10 @@ def global_seeds(seed: int, epoch: int, first_position: int) -> list[int]:
 
 
 class _ReadySeed(ISpawnableSeedSequence):
-    """A seed whose bits are well mixed already. A SeedSequence would mix them again, for as long as a crop takes."""
+    """Seeds a numpy generator from bits that are well mixed already.
+
+    numpy's SeedSequence would mix them again, which takes as long as cropping an image.
+    """
 
     def __init__(self, words: Words) -> None:
         self._words = words

@@ -148,9 +148,7 @@ class ShardLoader:
         return SimpleNamespace(set_epoch=self._set_outer_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return where the loop stands, as plain JSON. It counts the batches that were yielded, not those
-        made ahead.
-        """
+        """Return where the loop stands, as plain JSON. Batches that were made ahead but not yielded do not count."""
         state = self._schedule.state(self.epoch, self._consumed)
         is_cycled = self._consumed and self._outer_epoch not in (None, self.epoch)
         return state | {"outer_epoch": self._outer_epoch} if is_cycled else state

@@ -117,7 +117,7 @@ class Store:
 
     @cached_property
     def manifest(self) -> Manifest:
-        """It is loaded on first use, so that an error in a worker reaches the training loop."""
+        """The output's manifest. A worker loads it on first use, so that an error reaches the training loop."""
         return self._guard.load()
 
     @cached_property
@@ -202,7 +202,7 @@ class Store:
 
     @property
     def cache_size(self) -> int:
-        """In bytes; 0 unless it streams."""
+        """The size limit of the download cache in bytes, or 0 if the output is read without a cache."""
         cache = self._get_opener().cache
         return cache.size if cache else 0
 

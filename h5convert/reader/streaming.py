@@ -150,7 +150,10 @@ class Prefetcher:
             in_background(self._reader.prefetch, rows[members])
 
     def _with_whole_runs(self, rows: Indices) -> Indices:
-        """Add the rest of each run that is named twice. Such an order reads all of it, which takes one request."""
+        """Extend the rows to download with the whole of each run of rows that the order touches twice.
+
+        An order that returns to a run usually reads all of it, and one request for the run beats many small ones.
+        """
         runs, counts = np.unique(rows // self._run_rows, return_counts=True)
         is_whole = (counts > 1) | np.isin(runs, self._last_runs)
         self._last_runs = runs

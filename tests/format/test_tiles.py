@@ -123,7 +123,9 @@ def test_ragged_tiles_are_padded_and_may_be_empty(tmp_path, out):
     values = [np.arange(1, 1 + height * 5).reshape(height, 5) for height in (7, 0, 3)]
     source = write(tmp_path / "a.h5", {f"{at}/x": each for at, each in enumerate(values)})
     convert(source, out, root="*", sample="segment", ragged=True, chunk_shape="x=2x2")
-    (batch,) = ShardLoader(ShardDataset(out), 3, shuffle=False, collate_fn=functools.partial(pad_collate, value=-1))
+    (batch,) = ShardLoader(
+        ShardDataset(out), 3, shuffle=False, collate_fn=functools.partial(pad_collate, value=-1), output="numpy"
+    )
     np.testing.assert_array_equal(
         batch["x"], [np.pad(each, [(0, 7 - len(each)), (0, 0)], constant_values=-1) for each in values]
     )

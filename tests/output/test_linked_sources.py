@@ -61,7 +61,7 @@ def test_a_source_that_is_not_as_it_was_gives_no_values(raw, linked, cause):
         lambda: unread[50],
         lambda: pickle.loads(pickle.dumps(unread))[50],
         lambda: Patches(read, (30, 20))[50],
-        lambda: list(ShardLoader(read, 8, workers=1)),
+        lambda: list(ShardLoader(read, 8, workers=1, output="numpy")),
     ]
     for attempt in attempts:
         with pytest.raises(H5ConvertError, match=rf"1\.h5: this source .*{cause}.*h5convert convert -o"):
@@ -126,7 +126,7 @@ def test_a_moved_output_is_linked_anew(tmp_path, raw, linked):
 
 def test_sources_are_read_through_a_cache(tmp_path, linked, tuning):
     dataset = ShardDataset(linked, ["x", "_index"], cache=tmp_path / "cache")
-    for batch in ShardLoader(dataset, 16, shuffle="stream"):
+    for batch in ShardLoader(dataset, 16, shuffle="stream", output="numpy"):
         equal(batch["x"], ROWS[batch["_index"]])
     assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*")) > ROWS.nbytes / 2
 
@@ -137,7 +137,7 @@ def test_sources_in_a_bucket(s3, bucket, tmp_path, raw, is_out_remote):
     out = f"{bucket}/out" if is_out_remote else tmp_path / "out"
     assert convert(f"{bucket}/raw", out, link=True).linked == ["x"]
     assert convert(f"{bucket}/raw", out, link=True).up_to_date
-    for batch in ShardLoader(ShardDataset(out, ["x", "_index"]), 16, shuffle="stream", workers=1):
+    for batch in ShardLoader(ShardDataset(out, ["x", "_index"]), 16, shuffle="stream", workers=1, output="numpy"):
         equal(batch["x"], ROWS[batch["_index"]])
     uncached = ShardDataset(out, cache=False)
     equal(uncached.take([5, 100])["x"], ROWS[[5, 100]])

@@ -157,6 +157,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("library", DRAWS)
+@pytest.mark.torch
 def test_no_two_samples_get_the_same_draw_and_jobs_change_nothing(library):
     save_prep(*DRAWS[library])
     run("two", jobs=2)

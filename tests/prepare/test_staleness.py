@@ -435,6 +435,7 @@ def keywords(sample, **others):
         ("keywords", "None"),
     ],
 )
+@pytest.mark.torch
 def test_convert_and_the_loader_give_rng_to_the_same_transforms(expression, given):
     save("prep.py", f"{RANDOM}transform = {expression}")
     convert("raw.h5", "plain")

@@ -74,6 +74,7 @@ def test_names_and_units_go_when_the_numbers_change(tmp_path):
     assert (ds.enums, ds.field_attrs["image"]) == ({}, {})
 
 
+@pytest.mark.torch
 def test_python_values_tensors_and_nested_dicts(raw):
     import torch
 

@@ -140,7 +140,7 @@ def test_members_of_a_report_and_a_dataset(project):
     assert (segment.file, segment.path, segment.start, segment.stop) == ("a.h5", "/", 0, 20)
     assert (segment.attrs, segment.attrs_of("x"), dict(segment.arrays)) == ({"rate": 30}, {}, {})
     assert h5convert.Windows(dataset, 2, pad="edge")[19]["_mask"]["x"].tolist() == [True, False]
-    state = h5convert.ShardLoader(dataset, 2).state_dict()
+    state = h5convert.ShardLoader(dataset, 2, output="numpy").state_dict()
     assert {"epoch", "consumed", "data", "shuffle", "seed", "block_size"} <= set(state)
 
 
@@ -158,6 +158,7 @@ def test_options_of_a_command(name):
 
 
 @pytest.mark.parametrize("command", JSON_KEYS)
+@pytest.mark.torch
 def test_json_keys(project, command):
     printed = json.loads(run(f"{command} --json").stdout)
     for path, keys in JSON_KEYS[command].items():

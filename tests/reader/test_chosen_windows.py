@@ -58,7 +58,9 @@ def test_windows_are_those_of_a_plain_loop(tmp_path, seed, tuning):
         assert batch["_mask"]["t"].tolist() == [real.tolist() for _, _, real in expected]
     assert_goes_by_segment(windows, ds.column("_segment")[[each[0] for each in expected]])
     for order in (True, "block", "segment", "stream"):
-        seen = [row for each in ShardLoader(windows, 7, shuffle=order) for row in each["_index"].tolist()]
+        seen = [
+            row for each in ShardLoader(windows, 7, shuffle=order, output="numpy") for row in each["_index"].tolist()
+        ]
         assert sorted(seen) == sorted(batch["_index"].tolist())
 
 
@@ -156,4 +158,4 @@ def test_habits_from_other_libraries_get_their_remedy(tmp_path):
         iter(Balanced("t"))
     for window in (2, {"_index": 2}):
         with pytest.raises(H5ConvertError, match=r": \[0\]}"):
-            ShardLoader(Windows(ds, window), 2, shuffle=Balanced("t"))
+            ShardLoader(Windows(ds, window), 2, shuffle=Balanced("t"), output="numpy")

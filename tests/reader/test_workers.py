@@ -25,6 +25,9 @@ from h5convert import H5ConvertError, ShardDataset, ShardLoader, Windows, conver
 N = 60
 
 
+numpy_loader = functools.partial(ShardLoader, output="numpy")  # for the tests that run without torch too
+
+
 def forked(workers):
     """Workers that inherit closures, patches and limits, and that start quickly."""
     return {"workers": workers, "multiprocessing_context": "fork"}
@@ -83,6 +86,7 @@ def two_epochs(loader):
     return [*loader, *loader]  # all are kept until the end
 
 
+@pytest.mark.torch
 def test_workers_give_the_batches_that_threads_give_and_kept_ones_stay_right(shards, tuning):
     in_threads = loaders(shards, threads=2)
     in_workers = loaders(shards, **forked(2))
@@ -150,7 +154,7 @@ def test_workers_last_and_recycle_their_buffers_even_if_labels_are_kept(shards):
 
 def test_a_new_transform_reaches_the_workers(shards):
     ds = ShardDataset(shards, fields=["y"])
-    loader = ShardLoader(ds, N, shuffle=False, **forked(1))
+    loader = numpy_loader(ds, N, shuffle=False, **forked(1))
     assert next(iter(loader))["y"][-1] == N - 1
     ds.transform = lambda sample: {"y": -sample["y"]}
     assert next(iter(loader))["y"][-1] == 1 - N
@@ -158,9 +162,9 @@ def test_a_new_transform_reaches_the_workers(shards):
 
 def test_abandoned_passes_and_two_at_once(shards, tuning):
     ds = ShardDataset(shards, transform=augment)
-    in_this_thread = ShardLoader(ds, 4, threads=0)
+    in_this_thread = numpy_loader(ds, 4, threads=0)
     epochs = [plain(list(in_this_thread)) for _ in range(5)]
-    loader = ShardLoader(ds, 4, **forked(2))
+    loader = numpy_loader(ds, 4, **forked(2))
     for epoch, steps in enumerate((1, 3, 2)):
         assert plain(list(itertools.islice(loader, steps))) == epochs[epoch][:steps]
     assert plain(list(zip(loader, loader, strict=True))) == list(map(list, zip(*epochs[3:], strict=True)))
@@ -189,7 +193,7 @@ def test_an_rng_can_spawn_and_be_kept(shards):
         return {"draws": np.array([child.random() for child in (*rng.spawn(2), *rng.spawn(1))])}
 
     ds = ShardDataset(shards, "y", spawning)
-    first, again = (next(iter(ShardLoader(ds, N, threads=0)))["draws"].ravel().tolist() for _ in range(2))
+    first, again = (next(iter(numpy_loader(ds, N, threads=0)))["draws"].ravel().tolist() for _ in range(2))
     assert first == again
     assert len({*first, *(rng.random() for rng in kept[:N])}) == 4 * N
 
@@ -213,7 +217,7 @@ def test_an_exception_reaches_the_loop_in_its_turn_with_its_traceback(shards, er
             raise error
         return sample
 
-    loader = ShardLoader(ShardDataset(shards, "y", the_transform_that_fails), 10, shuffle=False, **forked(2))
+    loader = numpy_loader(ShardDataset(shards, "y", the_transform_that_fails), 10, shuffle=False, **forked(2))
     for _ in range(2):
         with pytest.raises(arrives, match="lost") as caught:
             list(loader)
@@ -229,7 +233,7 @@ def test_stop_iteration_from_a_users_function_is_an_error(shards, back_end, plac
 
     ds = ShardDataset(shards, "y", exhausted if place == "transform" else None)
     with pytest.raises(RuntimeError, match="StopIteration"):
-        list(ShardLoader(ds, 10, **back_end, **({} if place == "transform" else {place: exhausted})))
+        list(numpy_loader(ds, 10, **back_end, **({} if place == "transform" else {place: exhausted})))
 
 
 @pytest.mark.parametrize(
@@ -243,7 +247,7 @@ def test_a_dead_worker_is_an_error_and_the_next_pass_has_new_ones(shards, tmp_pa
             end()
         return sample
 
-    loader = ShardLoader(ShardDataset(shards, "y", dies_once), 5, shuffle=False, **forked(2))
+    loader = numpy_loader(ShardDataset(shards, "y", dies_once), 5, shuffle=False, **forked(2))
     with pytest.raises(H5ConvertError, match=message):
         list(loader)
     assert [y for batch in loader for y in batch["y"].tolist()] == list(range(N))
@@ -251,7 +255,7 @@ def test_a_dead_worker_is_an_error_and_the_next_pass_has_new_ones(shards, tmp_pa
 
 @pytest.mark.parametrize("back_end", BACK_ENDS[1:], ids=str)
 def test_a_forked_child_cannot_go_on_with_a_pass_but_can_begin_one(shards, back_end):
-    loader = ShardLoader(ShardDataset(shards, transform=dict), 4, shuffle=False, **back_end)
+    loader = numpy_loader(ShardDataset(shards, transform=dict), 4, shuffle=False, **back_end)
     batches = iter(loader)
     next(batches)
 
@@ -269,7 +273,7 @@ def test_a_forked_child_cannot_go_on_with_a_pass_but_can_begin_one(shards, back_
 
 
 def test_a_loader_with_running_workers_can_be_pickled(shards):
-    loader = ShardLoader(ShardDataset(shards), 8, **forked(1))
+    loader = numpy_loader(ShardDataset(shards), 8, **forked(1))
     list(loader)
     assert plain(list(pickle.loads(pickle.dumps(loader)))) == plain(list(loader))
 
@@ -277,13 +281,13 @@ def test_a_loader_with_running_workers_can_be_pickled(shards):
 def test_shared_memory_without_memfd(shards, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     ds = ShardDataset(shards)
-    assert plain(list(ShardLoader(ds, 8, **forked(1)))) == plain(list(ShardLoader(ds, 8)))
+    assert plain(list(numpy_loader(ds, 8, **forked(1)))) == plain(list(numpy_loader(ds, 8)))
 
 
 def test_a_lambda_under_spawn_is_refused_with_the_remedy(shards):
     ds = ShardDataset(shards, transform=lambda sample: sample)
     with pytest.raises(H5ConvertError, match="top level of a module"):
-        list(ShardLoader(ds, 8, workers=1, multiprocessing_context="spawn"))
+        list(numpy_loader(ds, 8, workers=1, multiprocessing_context="spawn"))
 
 
 WITHOUT_TORCH = """

@@ -92,8 +92,10 @@ def _is_colour(shape: tuple[int, ...]) -> bool:
 
 
 def _axis_to_cut(shape: tuple[int, ...]) -> int:
-    """Choose the axis to slice: of a volume the one that differs from two equal ones or else the shortest, and above
-    that the first.
+    """Choose the axis along which to slice an array for display.
+
+    For a volume that is the axis whose length differs from the other two, or else the shortest. With more axes it is
+    the first.
     """
     if len(shape) > 3:
         return 0

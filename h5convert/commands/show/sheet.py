@@ -232,7 +232,10 @@ def _draw_picture(axes: Axes, panel: Panel) -> None:
 
 
 def _value_range(values: np.ndarray[Any, Any]) -> tuple[float, float]:
-    """Without the most extreme values, since one hot pixel would leave all others black."""
+    """Return the limits of the colour scale.
+
+    The extremes are left out, or one hot pixel would turn all others black.
+    """
     finite = values[np.isfinite(values)]
     if not finite.size:
         return 0, 1

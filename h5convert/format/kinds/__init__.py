@@ -10,11 +10,11 @@ from h5convert.format.kinds import dense, images, linked, ragged, sparse, tiles
 from h5convert.format.kinds.base import Kind
 
 KINDS: tuple[type[Kind], ...] = (  # the first that claims an encoding stores it
+    sparse.Sparse,
     images.Images,
+    tiles.Tiled,
     linked.LinkedFiles,
     linked.LinkedArrays,
-    tiles.Tiled,
-    sparse.Sparse,
     dense.Dense,
     ragged.RaggedArrays,
     ragged.Strings,

@@ -66,7 +66,7 @@ class Settled(NamedTuple):
 
 
 class LinkTables(NamedTuple):
-    """What says where the values of a linked column lie."""
+    """The tables that say where in the source files the values of a linked column lie."""
 
     link: Link
     pieces: Indices
@@ -149,7 +149,7 @@ class Kind(ABC):
 
     @property
     def decoding(self) -> str:
-        """Text for whatever decides the values of a shard, beyond that shard's own content."""
+        """Text that enters each shard's key, for any setting that changes what the same stored bytes decode to."""
         return ""
 
     def summary(self) -> dict[str, Any]:
@@ -171,14 +171,20 @@ class Kind(ABC):
         return axis % len(shape)
 
     def waste(self, extents: Array, box: Sequence[int]) -> tuple[float, str]:
-        """Return how many times its size a box decodes from rows of these extents, and what a chunk holds whole."""
+        """Estimate the cost of reading a box from rows with these extents.
+
+        Return the values decoded for each value in the box, and a word for what one chunk holds, such as "samples".
+        """
         return 1, ""
 
     # Writing
 
     @property
     def slab_unit(self) -> tuple[int, ...] | None:
-        """If `pack` takes a LargeRow in place of an array, the shape of the smallest slab that it reads of one."""
+        """The smallest part of a row that `pack` reads at once, if it can pack a row that is too large for memory.
+
+        Such a kind gets a LargeRow in place of an array. None means that it needs whole rows.
+        """
         return None
 
     def part_rows(self, part: str, rows: int) -> int | None:
@@ -223,7 +229,10 @@ class Kind(ABC):
         return np.tile(np.array(self.encoding.fixed_shape, np.int64), (len(rows), 1))
 
     def fill(self, rows: Indices, corners: Indices, outs: Array | Sequence[Array]) -> None:
-        """Fill each of `outs` with the box of its shape at a corner of a row. A corner has an index for every axis."""
+        """Read a box from each row into the matching array of `outs`, which has the shape of that box.
+
+        `corners` has the first index of each box on every axis. If rows are single numbers, `outs` is one vector.
+        """
         raise NotImplementedError
 
     @abstractmethod

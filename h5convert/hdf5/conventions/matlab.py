@@ -117,9 +117,9 @@ def is_cell_array(datasets: Datasets, dataset: Opened, attrs: Attrs) -> bool:
 
 
 def find_cells(datasets: Datasets, dataset: Opened) -> Node | None:
-    """Return the node of a cell array of text or of numbers, or raise Mixed.
+    """Return the node of a MATLAB cell array of text or numbers, or None if the dataset is no cell array.
 
-    A single row or column of cells is a vector.
+    Raises MixedCells if its entries cannot form one field. A single row or column of cells becomes a vector.
     """
     found = datasets.nodes(dataset, [_REFERENCE])
     if not found:

@@ -72,7 +72,7 @@ class Item:
     def names(self, most: int | None = None) -> list[str]:
         """Return the names of a group's members in natural order.
 
-        With `most`, return only that many, and not the first.
+        With `most`, stop after that many. They are then whichever HDF5 lists first, and not the first in natural order.
         """
         raw: list[bytes] = []
 

@@ -84,7 +84,7 @@ def _stored_size(type_id: h5t.TypeID, descriptor: int) -> int:
 
 
 def _growth(compound: h5t.TypeID, before: int, descriptor: int) -> int:
-    """Return how much longer in the file than in memory the members are that begin before this offset."""
+    """Return how many more bytes the members before an offset of a compound type take in the file than in memory."""
     numbers = (number for number in range(compound.get_nmembers()) if compound.get_member_offset(number) < before)
     members = map(compound.get_member_type, numbers)
     return sum(_stored_size(member, descriptor) - member.get_size() for member in members)

@@ -202,7 +202,9 @@ class _Scanner:
                 finder.attrs(finder.tree.get(group), group, self._attrs)
 
     def _legends(self, root: Object, selected: Mapping[str, Node]) -> dict[str, str]:
-        """Return the legends that `-f` passes over, from the top of the file and from the root."""
+        """Return the legends, such as class names, that lie at the top of the file or in this root and are not
+        selected.
+        """
         finder = self.finder(self._scan.file)
         if self._top_legends is None:
             self._top_legends = legends_in(finder.datasets, finder.tree.get("/"), "/")

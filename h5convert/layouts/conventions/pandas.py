@@ -125,8 +125,9 @@ def read(root: Item) -> FileLayout | None:
 
 
 def _read_with(main: Frame, frames: Sequence[Frame], paths: Sequence[str]) -> tuple[set[str], FileLayout]:
-    """Return the layout of a frame together with those that add columns to it or continue it, after the groups of all
-    those.
+    """Combine the main frame with the frames that add columns to it, or that continue its rows.
+
+    Return the HDF5 groups of the frames that were used, and their layout.
     """
     meanings = {frame: (frame.fields, [each.in_order for each in frame.columns()]) for frame in frames}
     alike = [frame for frame in frames if meanings[frame] == meanings[main]]

@@ -210,8 +210,9 @@ def are_numbered_parts(datasets: Iterable[Dataset]) -> bool:
 
 
 def by_depth(contents: Contents) -> Iterator[Grouping]:
-    """Yield the grouping by files, and at each depth those of groups with the same members or datasets of one type and
-    rank.
+    """Yield the candidate groupings: first one by files, and then one for each family of similar objects at each depth.
+
+    A family is groups with the same members, or datasets of one type and rank.
     """
     yield Grouping(contents, "file", _at_depth(contents, 0), selector=Selector())
     for depth in range(1, _DEEPEST + 1):

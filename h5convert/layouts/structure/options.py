@@ -113,8 +113,9 @@ def _lone_misfit(grouping: Grouping, name: str, main: str) -> str:
 
 
 def _paths_to_keep(grouping: Grouping, names: list[str]) -> Iterator[str]:
-    """Yield the `--keep` path of each member that it can reach, which is none in another file or in a root's
-    partner.
+    """Yield the `--keep` path of each named member.
+
+    A member is skipped if `--keep` cannot reach it, because it lies in another file or in a paired group.
     """
     for name in names:
         if name not in grouping.paired:
@@ -213,7 +214,10 @@ def _labels_in_attributes(cut: Cut, roots: Sequence[str]) -> tuple[list[str], li
 
 
 def _cast(values: list[Any]) -> str | None:
-    """Return the cast that makes one field of an attribute's values, which may be empty, or None if none does."""
+    """Return the suffix, such as ":float64", that lets these values of an attribute form one field.
+
+    It is empty if they need no cast, and None if no cast helps.
+    """
     types = {"missing" if value in ("", "NaN", None) else type(value) for value in values}
     if types <= {str, "missing"} and "NaN" not in values and None not in values:
         return ""

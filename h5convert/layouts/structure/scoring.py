@@ -1,5 +1,6 @@
-"""Scores every cut by the same measures, in points. tests/layouts/known_layouts.py has the layouts that they must get
-right.
+"""Scores every cut by the same measures, in points.
+
+tests/layouts/known_layouts.py has the layouts that the measures must get right.
 """
 
 import math
@@ -21,8 +22,7 @@ _BATCH = 256  # rows. So many arrays are seldom the slices or frames of one samp
 
 
 def ranked(groupings: Sequence[Grouping], kind_before: str = "") -> list[Cut]:
-    """Score all cuts of these groupings, and return those that make sense, the best first. Of equals, the plainer is
-    first.
+    """Score all cuts of these groupings, and return those that make sense, best first. Ties go to the plainer cut.
 
     An output keeps its reading, `kind_before`, unless the added files turn out to hold the targets of the others.
     """
@@ -38,7 +38,10 @@ def ranked(groupings: Sequence[Grouping], kind_before: str = "") -> list[Cut]:
         return [kept]
 
     def behind(cut: Cut) -> float:
-        """People often mean these, when the first is not theirs: flat rows, one split, or its units cut otherwise."""
+        """Return how many points a cut trails the best one.
+
+        The usual alternatives count as closer than they are: flat rows, one split, and another cut of the same units.
+        """
         points = best.score - cut.score
         is_usual = cut.is_flat or cut.grouping.alone or (cut.grouping is best.grouping and not cut.needs)
         is_plausible = cut.is_flat or cut.grouping.alone or (cut.samples > 1 and not cut.is_of_points)
@@ -189,8 +192,10 @@ def _axis(cut: Cut, axis: int) -> Iterator[Measure]:
 
 
 def _has_labels(cut: Cut, axis: int) -> bool:
-    """Return whether a row is a record, or some member has a value for each row and shares no other axis with the main
-    data.
+    """Return whether the rows of this cut look like labelled samples.
+
+    They do if they are records of a table, or if another member has one value for each row and shares no other axis
+    with the main data.
     """
     grouping = cut.grouping
     main = grouping.member(cut.main)
@@ -257,8 +262,9 @@ def _is_side(shapes: list[Lengths], axis: int) -> bool:
 
 
 def _left_out_of_rows(cut: Cut, has_labels: bool) -> Iterator[Measure]:
-    """Score against a cut into rows for what a unit has besides them, such as a label, which speaks for taking it
-    whole.
+    """Yield penalties for cutting a unit into rows although it has members without rows, such as one label.
+
+    Such members suggest that the whole unit is one sample.
     """
     grouping = cut.grouping
     numbers = [name for name in cut.left_out if grouping.member(name).is_numbers]

@@ -22,7 +22,7 @@ from h5convert.reader.datasets.shards import RowsView, ShardDataset
 from h5convert.reader.datasets.windows import Windows, WindowsView
 from h5convert.reader.padding import fill_value
 from h5convert.reader.rows import in_blocks
-from h5convert.reader.samples import Rngs, SampleTransform
+from h5convert.reader.samples import SampleTransform
 from h5convert.reader.views import MASK, BoxCut, LabelledRuns, Picks, RunsOf, SharedValues, View
 
 CORNER = "_corner"
@@ -183,10 +183,6 @@ class Patches(BatchDataset):
 
     def __repr__(self) -> str:
         return f"<{len(self):,} patches of {self._box} from {self.dataset!r}>"
-
-    def _inputs(self, at: Indices, rngs: Rngs) -> Iterable[Any]:
-        _check_plain(self.dataset)  # it may have been given a transform since
-        return super()._inputs(at, rngs)
 
 
 # Checking the arguments

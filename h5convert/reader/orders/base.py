@@ -64,7 +64,10 @@ def values_of(dataset: Sized, given: PerSample, order: str, method: str = "colum
 
 
 def runs_of(dataset: Sized, given: PerSample, order: str) -> tuple[Array, Indices] | None:
-    """Return a field as values and lengths of runs, if the dataset knows those. Patches are too many to list."""
+    """Return a field in run-length form, as (values, lengths), or None if the dataset cannot give that.
+
+    It saves memory where many samples share a value, such as the patches of one volume.
+    """
     if not isinstance(given, str) or not isinstance(dataset, BatchDataset):
         return None
     view_of(dataset).require_one_value(given, order)
