@@ -1,4 +1,7 @@
-"""Tells an object which of its bytes the next reads will need, so that they arrive while the present one is decoded."""
+"""Fetches the bytes of a source in a bucket ahead of the reader, so that they arrive while earlier ones are decoded.
+
+Without this, a file of many small datasets would wait for one request after another.
+"""
 
 import itertools
 import math
@@ -27,11 +30,11 @@ _FREE_MISSES = 16  # to open a file, and to find the first chunk
 
 
 Extents = list[tuple[int, int]]
-"""Offsets and sizes. There may be thousands, so they are plain tuples."""
+"""The offset and the size of some ranges of a file."""
 
 
 class _Part(NamedTuple):
-    """Some rows of a piece, and about how many bytes of its file they take."""
+    """Some rows of a dataset. `cost` is about how many bytes of the file must be fetched for them."""
 
     node: Node
     box: Box
@@ -44,17 +47,17 @@ class _Part(NamedTuple):
 
 
 class _Column(NamedTuple):
-    """The reads that one column has announced."""
+    """The parts that one column will read: those not yet requested, and those whose bytes are on their way."""
 
     coming: Iterator[_Part]
     requested: deque[_Part]
 
 
 class ReadAhead:
-    """Stands between a reader and its sources in buckets.
+    """Reads datasets in buckets, and keeps a window of the coming bytes requested.
 
-    A dataset whose chunks are uncounted is first read in the hope that they lie in order, so that the object's own
-    reading ahead brings them, and their index with them. If that misses as often as the index has nodes, it is listed.
+    Listing a dataset's chunks takes many requests. So a large dataset is first read on the assumption that its chunks
+    lie in order. Its chunks are listed only once that has missed about as often as listing would have.
     """
 
     def __init__(self, library: LibraryReader, direct: DirectReader, memory: int, columns: int) -> None:
@@ -66,13 +69,13 @@ class ReadAhead:
         self._misses: Counter[tuple[str, str]] = Counter()  # by file and path
 
     def announce(self, pieces: Iterable[Piece]) -> None:
-        """These pieces are about to be read, whole and in this order."""
+        """Start fetching these pieces, which will be read whole and in this order."""
         column = _Column(self._parts_of(pieces), deque())
         self._columns.append(column)
         self._top_up(column)
 
     def read(self, node: Node, box: Box, library: Fallback) -> Array:
-        """The stored elements of an ascending box, read directly or else by `library`."""
+        """Return the stored elements of an ascending box, decoded by us or else by `library`."""
         remote.collect_if_due()
         try:
             return geometry.assemble(box, self._read_in_parts(node, box, library))
@@ -80,7 +83,7 @@ class ReadAhead:
             raise remote.failure(node.placement.home or node.file, error) from None
 
     def _read_in_parts(self, node: Node, box: Box, library: Fallback) -> Iterator[tuple[Box, Array]]:
-        """Each part fits the window, and the next is on its way while it is decoded."""
+        """Yield a box in parts that fit the window. Each next part is fetched while the one before is decoded."""
         file = self._library.object_of(node)
         parts = list(self._cut(node, box, range(len(box))))
         for number, part in enumerate(parts):
@@ -103,14 +106,14 @@ class ReadAhead:
             yield _Part(node, part, _cost(node, part))
 
     def _is_listed(self, node: Node) -> bool:
-        """Whether we know where its chunks lie, or should find out."""
+        """Return whether the addresses of a dataset's chunks are known, or are now worth listing."""
         if not node.placement.is_uncounted:
             return True
         chunks = math.prod(chunk_index.grid_of(node.shape, node.placement.chunks))
         return self._misses[node.file, node.path] > _FREE_MISSES + chunks // _CHUNKS_IN_A_NODE
 
     def _parts_of(self, pieces: Iterable[Piece]) -> Iterator[_Part]:
-        """The pieces cut along their rows, in the order in which those are read."""
+        """Yield the pieces cut into parts of whole rows, in the order in which they will be read."""
         for piece in pieces:
             node = piece.node
             while isinstance(node.structure, Categorical | Unpacked | ImageFiles):
@@ -133,7 +136,7 @@ class ReadAhead:
         self._top_up(column)
 
     def _top_up(self, column: _Column) -> None:
-        """A quarter of the window at a time or more, so that neighbours in the file share a request."""
+        """Request more parts once a quarter of the window is free. Neighbours in the file then share a request."""
         ahead = sum(part.cost for part in column.requested)
         if 4 * ahead > 3 * self._window or 4 * len(column.requested) > 3 * MOST_PARTS_AHEAD:
             return
@@ -165,7 +168,7 @@ class ReadAhead:
 
 
 def _cost(node: Node, box: Box) -> int:
-    """About how many bytes have to be fetched. Values of variable length lie elsewhere, and do not count."""
+    """Estimate the bytes that a box needs fetched. Variable-length values lie elsewhere, and are not counted."""
     chunks = node.placement.chunks
     if chunks:
         typical = node.stored // max(1, math.prod(grid_of(node.shape, chunks)))
@@ -196,15 +199,15 @@ def _extents_of_contiguous(node: Node, address: int, box: Box) -> Extents:
 
 
 def _strides(node: Node, box: Box) -> list[int]:
-    """The bytes from one index to the next, on each axis of a contiguous dataset."""
+    """Return the stride in bytes of each axis of a contiguous dataset."""
     shape = node.shape[: len(box)]
     return [math.prod(shape[axis + 1 :]) * node.placement.itemsize for axis in range(len(shape))]
 
 
 def _runs(node: Node, box: Box) -> tuple[int, int]:
-    """A box in a contiguous dataset as runs of bytes: the number of leading axes that part them, and the size of one.
+    """Describe a box of a contiguous dataset as runs of bytes, which are fetched separately.
 
-    An axis parts them if its indices lie further apart than a gap that would be fetched anyway.
+    Return how many leading axes separate the runs, and the size of one run. Small gaps stay inside a run.
     """
     span = geometry.span_of(node.shape[: len(box)], box)
     if span.is_dense:
