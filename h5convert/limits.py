@@ -73,9 +73,6 @@ class Limits:
     decoded_bytes: int = 4 * MIB  # of chunks that stay decoded, so that rows read one by one share the work
     gap_bytes: int = 8 * KIB  # between two reads, which are cheaper to read along than to skip
     warm_batches: int = 8  # between two looks at whether the page cache still holds the data
-    few_runs: int = 128  # fewer are copied by a loop, which beats the setup of numpy's calls
-    long_run_bytes: int = KIB  # longer runs are copied by a loop too, which touches each byte only once
-    unlocked_run_bytes: int = 32 * KIB  # from here on, it pays to release the GIL for each copy
     recycled_bytes: int = 128 * KIB  # malloc recycles smaller buffers by itself
     row_group_bits: int = 6  # a view stores its rows as distances from one base for each 2**bits of them
 

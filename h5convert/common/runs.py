@@ -1,11 +1,10 @@
-"""Arithmetic on runs, which are stretches of consecutive rows, values or bytes; and copying many runs at once."""
+"""Arithmetic on runs, which are stretches of consecutive rows, values or bytes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
-from h5convert.limits import LIMITS
 
 
 def ceil_divide(dividend: int, divisor: int) -> int:
@@ -57,74 +56,6 @@ def groups(keys: Array) -> Iterator[tuple[int, Indices]]:
     stops = (np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()
     for start, stop in zip([0, *stops], [*stops, len(keys)], strict=True):
         yield int(ordered[start]), order[start:stop]
-
-
-def copy_runs(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
-    """`target[place : place + size] = source[start : start + size]` for each run, between flat arrays of bytes.
-
-    There is at least one run, none is empty, and no byte outside the runs is touched.
-    """
-    longest = sizes.max()
-    if longest == sizes.min() and _take_equal_runs(source, starts, int(longest), target, places):
-        return
-    if len(sizes) >= LIMITS.few_runs and longest < LIMITS.long_run_bytes:
-        _copy_by_size(source, starts, sizes, target, places)
-    else:
-        _copy_in_turn(source, starts, sizes, target, places, unlocked=longest >= LIMITS.unlocked_run_bytes)
-
-
-def _take_equal_runs(source: Array, starts: Indices, size: int, target: Array, places: Indices) -> bool:
-    """Copy runs of one size by a single gather. Return False unless they fill the target, and lie whole runs apart."""
-    if len(target) != size * len(starts) or (places[1:] <= places[:-1]).any():
-        return False
-    first = starts.item(0) % size
-    slots = starts // size
-    if (starts - slots * size != first).any():
-        return False
-    rows = np.ndarray(((len(source) - first) // size, size), np.uint8, source, first)
-    rows.take(slots, 0, target.reshape(-1, size), "clip")
-    return True
-
-
-def _copy_in_turn(
-    source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices, unlocked: bool
-) -> None:
-    stops = starts + sizes
-    # A loop waits for memory at each run. In a gather those waits overlap, so fetch both ends of all runs first.
-    source.take(starts)
-    source.take(stops - 1)
-    runs = zip(starts.tolist(), stops.tolist(), places.tolist(), (places + sizes).tolist(), strict=True)
-    if unlocked:
-        for start, stop, place, end in runs:
-            target[place:end] = source[start:stop]
-        return
-    source_view = source.data  # a memoryview is sliced in half the time of an array
-    target_view = target.data
-    for start, stop, place, end in runs:
-        target_view[place:end] = source_view[start:stop]
-
-
-def _copy_by_size(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
-    """Copy many short runs with two numpy gathers for each power of two among their sizes.
-
-    numpy gathers items of one size only. But two blocks of 2**k bytes cover any run of 2**k to 2**(k + 1) bytes: one at
-    its start, and one at its end.
-    """
-    exponents = np.frexp(sizes)[1] - 1  # the largest k with 2**k <= size
-    for exponent, members in groups(exponents.astype(np.uint8)):
-        block_bytes = 1 << exponent
-        source_blocks = _blocks_at_every_byte(source, block_bytes)
-        target_blocks = _blocks_at_every_byte(target, block_bytes)
-        member_starts = starts[members]
-        member_places = places[members]
-        to_last_block = sizes[members] - block_bytes
-        target_blocks[member_places] = source_blocks[member_starts]
-        target_blocks[member_places + to_last_block] = source_blocks[member_starts + to_last_block]
-
-
-def _blocks_at_every_byte(memory: Array, block_bytes: int) -> Array:
-    """Return a view whose item i is `memory[i : i + block_bytes]`."""
-    return np.ndarray((len(memory) - block_bytes + 1,), f"V{block_bytes}", memory, strides=(1,))
 
 
 class Texts:

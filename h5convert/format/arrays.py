@@ -6,15 +6,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from h5convert.common.memory import Allocator, Array, Indices, Lru, as_uint8
-from h5convert.common.runs import ceil_divide, groups, offsets_of
-from h5convert.format.chunks import ChunkBox, ChunkEntries, ChunkRuns, ChunkTable, Decode, MappedRows, PlainTable
-from h5convert.format.codecs import UNCOMPRESSED, codec
+from h5convert.common.memory import Allocator, Array, Indices, as_uint8
+from h5convert.common.runs import ceil_divide, offsets_of
+from h5convert.format.chunks import ChunkBox, ChunkRuns, ChunkTable, MappedRows, PlainTable
+from h5convert.format.codecs import UNCOMPRESSED
 from h5convert.format.files import ByteRanges, FileSet, Opener
+from h5convert.format.filters import filters_of
+from h5convert.format.pieces import ChunkEntries
 from h5convert.format.shards import ArraySpec, ShardFile, npy_header, read_zarr_index
 from h5convert.storage.maps import PAGE_BYTES
 
-_INDEX_BYTES = 64 << 20  # of the indexes of Zarr shards that one array keeps: enough for 4 million chunks
 _SHORT_RUN_BYTES = 1 << 16  # below this mean, copying runs twice costs less than reading each by itself
 
 
@@ -22,31 +23,27 @@ class ZarrTable(ChunkTable):
     """The compressed chunks of some Zarr shards. A shard's index is read when one of its chunks is first needed."""
 
     def __init__(self, files: FileSet, spec: ArraySpec) -> None:
-        super().__init__(files)
+        super().__init__(files, [filters_of(str(spec.codec))])
         self.chunk_bytes = spec.chunk_bytes
         counts = [ceil_divide(file.rows, spec.chunk_rows) for file in files.files]
         self.first_chunks = offsets_of(np.array(counts, np.int64))  # of each shard, and then their number
         self._spec = spec
-        self._indexes: Lru[Indices] = Lru(_INDEX_BYTES)
+        self._unread = np.ones(len(counts), bool)
+        self._has_unread = True
+        self._index = np.empty((2, self.first_chunks[-1]), np.int64)  # offsets and sizes. It takes memory as it fills
 
     def locate(self, chunks: Indices) -> ChunkEntries:
         shards = self.first_chunks[1:].searchsorted(chunks, "right")
-        slots = chunks - self.first_chunks[shards]
-        found = np.empty((len(chunks), 2), np.int64)
-        for shard, members in groups(shards):
-            found[members] = self._index(shard)[slots[members]]
-        return ChunkEntries(shards, found[:, 0], found[:, 1], np.full_like(chunks, self.chunk_bytes), 0 * chunks)
-
-    def decoder(self, number: int) -> Decode:
-        return codec(str(self._spec.codec), self._spec.dtype.itemsize).decode
-
-    def _index(self, shard: int) -> Indices:
-        index = self._indexes.get(shard)
-        if index is None:
-            read = partial(read_zarr_index, self._spec, self.files.files[shard], partial(self.files.read, shard))
-            index = self.files.retrying(shard, "has a damaged index", read)
-            self._indexes.put(shard, index, index.nbytes)
-        return index
+        if self._has_unread:
+            for shard in np.unique(shards[self._unread[shards]]).tolist():
+                read = partial(read_zarr_index, self._spec, self.files.files[shard], partial(self.files.read, shard))
+                own = slice(*self.first_chunks[shard : shard + 2])
+                self._index[:, own] = self.files.retrying(shard, "has a damaged index", read).T
+                self._unread[shard] = False
+            self._has_unread = bool(self._unread.any())
+        offsets, sizes = self._index.take(chunks, axis=1)
+        codecs = np.zeros(len(chunks), np.int64)
+        return ChunkEntries(shards, offsets, sizes, codecs + self.chunk_bytes, codecs)
 
 
 class StoredArray:
@@ -115,6 +112,8 @@ class StoredArray:
     def read_end_to_end(self, firsts: Indices, lengths: Indices) -> Array:
         """Read runs into one array."""
         bounds = offsets_of(lengths)
+        if len(firsts) and (firsts - bounds[:-1] == firsts[0]).all():  # such as a whole table, which needs no kernel
+            return self.read(firsts.item(0), firsts.item(0) + bounds.item(-1))
         out = np.empty((bounds[-1], *self.spec.shape), self.spec.dtype)
         self.read_into(firsts, lengths, out, bounds[:-1])
         return out

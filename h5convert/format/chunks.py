@@ -8,40 +8,34 @@ import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from h5convert.common.memory import Array, Indices, as_uint8
-from h5convert.common.runs import ceil_divide, expand, offsets_of
-from h5convert.format.codecs import copy_chunks
+from h5convert.common.runs import offsets_of
+from h5convert.format import filters
 from h5convert.format.files import ByteRanges, FileSet
+from h5convert.format.filters import Filter
+from h5convert.format.pieces import (
+    SKIPPED_SHIFT,
+    ChunkEntries,
+    Generations,
+    Pieces,
+    StoredChunks,
+    kernel,
+    pipeline_table,
+)
 from h5convert.limits import LIMITS
 from h5convert.storage.maps import PAGE_BYTES
 
 _LONGEST_LINE_BYTES = 1 << 16  # numpy limits the size of an item, and longer ones would gain nothing
 
-Decode = Callable[[Sequence[Array], Sequence[Array]], None]
-"""Fills one buffer from each stored chunk. It raises ValueError if a chunk is damaged."""
+_LARGEST_BLOCK = (1 << 29) - (1 << 13)  # bytes that libblosc2 decodes in one piece
 
-
-class ChunkEntries(NamedTuple):
-    """Some rows of a table of chunks. A chunk of size 0 was never written: it repeats the 8 bytes of its offset."""
-
-    files: Indices
-    offsets: Indices
-    sizes: Indices  # as stored
-    decoded_sizes: Indices
-    codecs: Indices  # numbers that the table's `decoder` knows
-
-    def at(self, places: Indices | slice) -> "ChunkEntries":
-        return ChunkEntries(*(member[places] for member in self))
-
-    @property
-    def ranges(self) -> ByteRanges:
-        return ByteRanges(self.files, self.offsets * (self.sizes > 0), self.sizes)
+_table_numbers = itertools.count(1)
 
 
 class ChunkRuns(NamedTuple):
@@ -69,35 +63,35 @@ class ChunkBox(NamedTuple):
 
 
 class ChunkTable(ABC):
-    """Numbered chunks in a set of files. A subclass says where each lies, and how it is decoded."""
-
-    is_plain = False
-    """Whether no chunk has a codec, so that any part of one can be read by itself."""
+    """Numbered chunks in a set of files. A subclass says where each lies, and which of the `pipelines` encoded it."""
 
     chunk_bytes = 0
     """If all chunks decode to this size, a run or an array may go on into the chunks that follow."""
 
-    def __init__(self, files: FileSet) -> None:
+    def __init__(self, files: FileSet, pipelines: Sequence[Sequence[Filter]] = ((),)) -> None:
         self.files = files
-        self._token = object()  # tells our chunks from those of other tables among the decoded ones
+        self.is_plain = not any(pipelines)  # whether any part of a chunk can be read by itself
+        self._pipelines = pipelines
+        self._pipeline_table = pipeline_table(pipelines)
+        self._number = next(_table_numbers)  # tells its chunks from those of other tables among the decoded ones
 
     @abstractmethod
     def locate(self, chunks: Indices) -> ChunkEntries:
         """Return the entries of these chunks, which are known to lie within their files."""
 
-    def decoder(self, number: int) -> Decode:
-        """Return the function that decodes the chunks with this number of a codec."""
-        return copy_chunks
-
     def ranges(self, runs: ChunkRuns) -> ByteRanges:
         """Return the bytes of the files that `read_runs` reads for these runs."""
-        runs, _ = self._cut_at_chunks(runs, runs.starts)
-        return self._ranges(runs, self.locate(runs.chunks))
+        return self._plain_ranges(runs) or _stored_bytes(self.locate(self._cut_at_chunks(runs, 0 * runs.starts).chunks))
 
-    def _ranges(self, runs: ChunkRuns, entries: ChunkEntries) -> ByteRanges:
-        if self.is_plain and entries.sizes.all():
-            return ByteRanges(entries.files, entries.offsets + runs.starts, runs.sizes)
-        return entries.ranges
+    def _plain_ranges(self, runs: ChunkRuns) -> ByteRanges | None:
+        """Return the bytes of these runs, if they lie in the files as they are."""
+        if not self.is_plain or self.chunk_bytes:
+            return None
+        entries = self.locate(runs.chunks)
+        return ByteRanges(entries.files, entries.offsets + runs.starts, runs.sizes) if entries.sizes.all() else None
+
+    def _cut_at_chunks(self, runs: ChunkRuns, targets: Indices) -> Pieces:
+        return Pieces.of_table(kernel().cut_runs(*runs, targets, self.chunk_bytes), 0)
 
     # Runs
 
@@ -105,72 +99,36 @@ class ChunkTable(ABC):
         """Copy each run to its place in a flat array of bytes."""
         if not len(places):
             return
-        runs, places = self._cut_at_chunks(runs, places)
-        entries = self.locate(runs.chunks)
-        watch = self.files.before_batch(lambda: self._ranges(runs, entries))
-        if self.is_plain and entries.sizes.all():
-            self.files.copy(ByteRanges(entries.files, entries.offsets + runs.starts, runs.sizes), target, places)
-        elif (runs.sizes == entries.decoded_sizes).all():
-            bounds = zip(places.tolist(), (places + runs.sizes).tolist(), strict=True)
-            self._decode(entries, [target[place:end] for place, end in bounds])
-        else:
-            self._copy_from_decoded(runs, entries, target.data, places)
-        self.files.after_batch(watch, len(places))
-
-    def _cut_at_chunks(self, runs: ChunkRuns, places: Indices) -> tuple[ChunkRuns, Indices]:
-        """Cut runs into pieces that each lie in one chunk, and return those with their places."""
-        if not self.chunk_bytes:
-            return runs, places
-        skipped, starts = np.divmod(runs.starts, self.chunk_bytes)
-        stops = starts + runs.sizes
-        if (stops <= self.chunk_bytes).all():
-            return ChunkRuns(runs.chunks + skipped, starts, runs.sizes), places
-        counts = -(-stops // self.chunk_bytes)
-        run = np.arange(len(counts)).repeat(counts)
-        piece = expand(np.zeros_like(counts), counts)
-        origins = piece * self.chunk_bytes
-        firsts = np.maximum(starts[run], origins)
-        sizes = np.minimum(stops[run], origins + self.chunk_bytes) - firsts
-        pieces = ChunkRuns((runs.chunks + skipped)[run] + piece, firsts - origins, sizes)
-        return pieces, places[run] + firsts - starts[run]
-
-    def _copy_from_decoded(self, runs: ChunkRuns, entries: ChunkEntries, target: memoryview, places: Indices) -> None:
-        # In the order of the chunks, so that each is decoded once. But from the batch's first run on and round, or
-        # threads with batches from the same chunks would decode each of them in lockstep.
-        order = np.argsort(runs.chunks, kind="stable")
-        order = np.roll(order, -int(order.argmin()))
-        chunks = runs.chunks[order]
-        firsts = np.flatnonzero(np.append(True, chunks[1:] != chunks[:-1]))
-        copies = zip(runs.starts[order].tolist(), runs.sizes[order].tolist(), places[order].tolist(), strict=True)
-        counts = (np.append(firsts[1:], len(chunks)) - firsts).tolist()
-        for data, count in zip(self._decoded(chunks[firsts], entries.at(order[firsts])), counts, strict=True):
-            for start, size, place in itertools.islice(copies, count):
-                target[place : place + size] = data[start : start + size]
+        if ranges := self._plain_ranges(runs):
+            watch = self.files.before_batch(lambda: ranges)
+            self.files.copy(ranges, target, places)
+            self.files.after_batch(watch, len(places))
+            return
+        assert places.min() >= 0 and (places + runs.sizes).max() <= len(target)
+        self._read_pieces(self._cut_at_chunks(runs, places + target.ctypes.data), len(places))
 
     # Boxes
 
     def read_boxes(self, boxes: Iterable[ChunkBox]) -> None:
         """Fill the `out` of each box, reading only the chunks or the lines that it touches."""
-        # Boxes from one chunk follow each other, and so share its decoding.
-        boxes = sorted((box for box in boxes if box.out.size), key=lambda box: (box.chunk, box.start))
-        if not boxes:
-            return
-        watch = self.files.before_batch(lambda: self.box_ranges(boxes))
-        in_one_piece = [box for box in boxes if box.tile is None]
-        if not (in_one_piece and self._copy_from_maps(in_one_piece)):
-            for box in in_one_piece:
+        tiled, in_one_piece = _by_tiling(boxes)
+        if in_one_piece and not self._copy_from_maps(in_one_piece):
+            for box in sorted(in_one_piece, key=lambda box: (box.chunk, box.start)):  # so that they share chunks
                 self._copy_by_slabs(box)
-        for box in boxes:
-            if box.tile is not None:
-                self._copy_from_tiles(box, box.tile)
-        self.files.after_batch(watch, len(boxes))
+        if tiled:
+            # The kernel copies bytes, so values of another type or byte order take a detour.
+            outs = [box.out if box.out.dtype == box.dtype else np.empty(box.out.shape, box.dtype) for box in tiled]
+            self._read_pieces(_cut_at_tiles(tiled, outs), len(tiled))
+            for box, out in zip(tiled, outs, strict=True):
+                if out is not box.out:
+                    box.out[...] = out
 
     def box_ranges(self, boxes: Iterable[ChunkBox]) -> ByteRanges:
         """Return the bytes of the files that `read_boxes` reads for these boxes, of which there is at least one."""
-        found = [
-            self.locate(_touched_tiles(box, box.tile)).ranges if box.tile else self.ranges(_slabs(box, PAGE_BYTES)[0])
-            for box in boxes
-        ]
+        tiled, in_one_piece = _by_tiling(boxes)
+        found = [self.ranges(_slabs(box, PAGE_BYTES)[0]) for box in in_one_piece]
+        if tiled:
+            found.append(_stored_bytes(self.locate(_cut_at_tiles(tiled, [box.out for box in tiled]).chunks)))
         return ByteRanges(*map(np.concatenate, zip(*found, strict=True)))
 
     def _copy_from_maps(self, boxes: Sequence[ChunkBox]) -> bool:
@@ -181,9 +139,11 @@ class ChunkTable(ABC):
         entries = self.locate(np.array([box.chunk for box in boxes]))
         if not self.files.are_mapped(entries.files):
             return False
+        watch = self.files.before_batch(lambda: self.box_ranges(boxes))
         for box, origin in zip(boxes, (self.files.bases[entries.files] + entries.offsets).tolist(), strict=True):
             strides = _strides(box)
             _copy_strided(memory, origin + box.start + sum(map(operator.mul, box.corner, strides)), strides, box)
+        self.files.after_batch(watch, len(boxes))
         return True
 
     def _copy_by_slabs(self, box: ChunkBox) -> None:
@@ -194,62 +154,55 @@ class ChunkTable(ABC):
         self.read_runs(runs, memory, bounds[:-1])
         _copy_strided(memory, 0, strides, box)
 
-    def _copy_from_tiles(self, box: ChunkBox, tile: Sequence[int]) -> None:
-        chunks = _touched_tiles(box, tile)
-        along_each_axis = [list(_overlaps(*along)) for along in zip(box.corner, box.out.shape, tile, strict=True)]
-        in_tiles = itertools.product(*([in_tile for in_tile, _ in along] for along in along_each_axis))
-        in_boxes = itertools.product(*([in_box for _, in_box in along] for along in along_each_axis))
-        for data, in_tile, in_box in zip(self._decoded(chunks, self.locate(chunks)), in_tiles, in_boxes, strict=True):
-            box.out[in_box] = np.ndarray(tile, box.dtype, data)[in_tile]
-
     # Decoding
 
-    def _decoded(self, chunks: Indices, entries: ChunkEntries) -> Iterator[memoryview]:
-        """Yield the decoded bytes of each chunk. A few are decoded at a time, and the latest are kept."""
-        if self.is_plain and entries.sizes.all():
-            yield from (view.data for view in self.files.views(entries.ranges))
-            return
-        kept = self.files.opener.decoded
-        keys = [(self._token, chunk) for chunk in chunks.tolist()]
-        sizes = entries.decoded_sizes.tolist()
-        step = max(1, 2 * LIMITS.hot_bytes // max(sizes))
-        for first in range(0, len(keys), step):
-            found = {place: kept.get(keys[place]) for place in range(first, min(first + step, len(keys)))}
-            outs = {place: np.empty(sizes[place], np.uint8) for place, data in found.items() if data is None}
-            if outs:
-                self._decode(entries.at(np.array(list(outs))), list(outs.values()))
-            for place, data in found.items():
-                yield data or kept.put(keys[place], outs[place].data, sizes[place])
+    def _read_pieces(self, pieces: Pieces, reads: int) -> None:
+        """Decode the chunks of these pieces, which make up this many runs or boxes, and copy each piece into place."""
+        entries = self.locate(pieces.chunks)
+        watch = self.files.before_batch(lambda: _stored_bytes(entries))
+        done = 0
+        while done < len(pieces.chunks):
+            try:
+                rest = slice(done, None)
+                done += self._copy_some(pieces.at(rest), entries.at(rest)) if done else self._copy_some(pieces, entries)
+            except ValueError:
+                one = slice(done, done + 1)
+                cause = f"has a damaged chunk at byte {entries.offsets[done]:,}"
+                again = partial(self._copy_some, pieces.at(one), entries.at(one))
+                done += self.files.retrying(entries.files.item(done), cause, again)
+        self.files.after_batch(watch, reads)
 
-    def _decode(self, entries: ChunkEntries, outs: Sequence[Array]) -> None:
-        """Fill a buffer from each chunk, or raise Damaged about the first chunk that cannot be decoded."""
-        try:
-            self._try_decode(entries, outs)
-        except ValueError:
-            for place, out in enumerate(outs):
-                cause = f"has a damaged chunk at byte {entries.offsets[place]:,}"
-                again = partial(self._try_decode, entries.at(slice(place, place + 1)), [out])
-                self.files.retrying(entries.files.item(place), cause, again)
+    def _copy_some(self, pieces: Pieces, entries: ChunkEntries) -> int:
+        """Copy the first pieces, usually all, and return how many. Raises ValueError if the very first is damaged."""
+        largest, ranges = entries.decoded_sizes.max().item(), _stored_bytes(entries)
+        kept = self.files.opener.decoded.with_room(largest)
+        if largest > _LARGEST_BLOCK and entries.sizes[0]:
+            return self._copy_from_huge_chunk(pieces, entries, kept)
+        found = np.zeros(len(pieces.chunks), np.int64)
+        if self.files.memory is None:  # a chunk that is kept need not be read
+            found = kernel().find_kept(pieces.chunks, self._number, *(each.slots for each in kept))
+            ranges = ranges._replace(sizes=ranges.sizes * (found == 0))
+        stored = StoredChunks(*self.files.in_memory(ranges), found)
+        done: int = kernel().copy_pieces(pieces, entries, stored, self._pipeline_table, self._number, kept)
+        if not done:
+            raise ValueError("a damaged chunk")
+        return done
 
-    def _try_decode(self, entries: ChunkEntries, outs: Sequence[Array]) -> None:
-        # All chunks are found first, so that a thread holds the GIL only briefly between two of them.
-        stored = self.files.views(entries.ranges)
-        by_codec: dict[int, tuple[list[Array], list[Array]]] = {}
-        for place, (codec, data, out) in enumerate(zip(entries.codecs.tolist(), stored, outs, strict=True)):
-            if len(data):
-                chunks, targets = by_codec.get(codec) or by_codec.setdefault(codec, ([], []))
-                chunks.append(data)
-                targets.append(out)
-            else:
-                out[:] = np.resize(entries.offsets[place : place + 1].astype("<i8").view(np.uint8), len(out))
-        for codec, (chunks, targets) in by_codec.items():
-            self.decoder(codec)(chunks, targets)
+    def _copy_from_huge_chunk(self, pieces: Pieces, entries: ChunkEntries, kept: Generations) -> int:
+        """Copy the pieces of the first chunk. It is too large for libblosc2, and is decoded as a source's chunk is."""
+        file, offset, size, decoded_size, codec = (member.item(0) for member in entries)
+        pipeline, skipped = divmod(codec, 1 << SKIPPED_SHIFT)
+        data = filters.decode(self.files.read(file, offset, size), self._pipelines[pipeline], skipped, decoded_size)
+        memory = np.frombuffer(data, np.uint8)
+        if len(memory) != decoded_size:
+            raise ValueError("a damaged chunk")
+        count = np.append(pieces.chunks != pieces.chunks[0], True).argmax()
+        stored = StoredChunks(memory, np.zeros(count, np.int64), np.full(count, memory.ctypes.data))
+        return int(kernel().copy_pieces(pieces, entries, stored, self._pipeline_table, self._number, kept))
 
 
 class PlainTable(ChunkTable):
     """Uncompressed chunks whose places are known in advance: the values of npy shards, or contiguous datasets."""
-
-    is_plain = True
 
     def __init__(self, files: FileSet, numbers: Indices, offsets: Indices) -> None:
         """Chunk k starts at `offsets[k]` of file `numbers[k]`."""
@@ -334,17 +287,18 @@ def _copy_strided(memory: Array, offset: int, strides: Sequence[int], box: Chunk
     out.view(line)[..., 0] = np.ndarray(out.shape[:-1], line, memory, offset, tuple(strides[:-1]))
 
 
-def _touched_tiles(box: ChunkBox, tile: Sequence[int]) -> Indices:
-    """Return the numbers of the chunks that a box touches, in C order."""
-    numbers = np.zeros(1, np.int64)
-    for size, length, start, wanted in zip(box.shape, tile, box.corner, box.out.shape, strict=True):
-        along = np.arange(start // length, (start + wanted - 1) // length + 1)
-        numbers = np.add.outer(numbers * ceil_divide(size, length), along).reshape(-1)
-    return numbers + box.chunk
+def _stored_bytes(entries: ChunkEntries) -> ByteRanges:
+    return ByteRanges(entries.files, entries.offsets * (entries.sizes > 0), entries.sizes)
 
 
-def _overlaps(start: int, length: int, tile: int) -> Iterator[tuple[slice, slice]]:
-    """Along one axis, yield what a box shares with each tile that it touches: as slices of the tile and the box."""
-    for origin in range(start - start % tile, start + length, tile):
-        first, last = max(start, origin), min(start + length, origin + tile)
-        yield slice(first - origin, last - origin), slice(first - start, last - start)
+def _by_tiling(boxes: Iterable[ChunkBox]) -> tuple[list[ChunkBox], list[ChunkBox]]:
+    """Return the boxes that have tiles, and those that have none. Empty boxes are left out."""
+    filled = [box for box in boxes if box.out.size]
+    return [box for box in filled if box.tile is not None], [box for box in filled if box.tile is None]
+
+
+def _cut_at_tiles(boxes: Sequence[ChunkBox], outs: Sequence[Array]) -> Pieces:
+    """Return the pieces of tiled boxes of one rank, whose targets are `outs`."""
+    heads = [(box.chunk, out.ctypes.data, box.dtype.itemsize) for box, out in zip(boxes, outs, strict=True)]
+    axes = [(box.shape, box.tile, box.corner, out.shape, out.strides) for box, out in zip(boxes, outs, strict=True)]
+    return Pieces.of_table(kernel().cut_boxes(np.array(heads, np.int64), np.array(axes, np.int64)), outs[0].ndim)

@@ -18,9 +18,10 @@ import numpy as np
 from h5convert import storage as storages
 from h5convert.common.digests import Hasher
 from h5convert.common.memory import Array, Indices, Lru
-from h5convert.common.runs import copy_runs, groups, merge, offsets_of
+from h5convert.common.runs import groups, merge, offsets_of
 from h5convert.errors import Damaged
 from h5convert.format.origins import FileOrigin, OutputShards
+from h5convert.format.pieces import KeptChunks, kernel
 from h5convert.format.shards import ShardFile
 from h5convert.limits import LIMITS
 from h5convert.storage import maps
@@ -62,7 +63,7 @@ class Opener:
     def __init__(self, origin: FileOrigin, cache: Cache | None = None, grids: Mapping[str, BlockGrid] = {}) -> None:
         self.origin = origin
         self.cache = cache
-        self.decoded: Lru[memoryview] = Lru(LIMITS.decoded_bytes)  # the latest chunks of all its columns
+        self.decoded = KeptChunks()  # of all its columns
         self._grids = grids
         self._cached_files: dict[str, CachedFile] = {}
 
@@ -169,7 +170,7 @@ class FileSet:
         """Copy each range to its place in a flat array of bytes. There is at least one range, and none is empty."""
         is_one_long_read = len(places) == 1 and ranges.sizes.item(0) > PAGE_BYTES  # a call beats the page faults
         if self.memory is not None and not is_one_long_read and self.are_mapped(ranges.files):
-            copy_runs(self.memory, self.bases.take(ranges.files) + ranges.offsets, ranges.sizes, target, places)
+            _copy_runs(self.memory, self.bases.take(ranges.files) + ranges.offsets, ranges.sizes, target, places)
             return
         for number, members in groups(ranges.files):
             members = members[np.argsort(ranges.offsets[members])]
@@ -183,19 +184,22 @@ class FileSet:
             joined = np.empty(offsets[-1], np.uint8)
             self._read_many(number, joined_starts, joined_stops - joined_starts, joined, offsets[:-1])
             owners = joined_starts.searchsorted(starts, "right") - 1
-            copy_runs(joined, offsets[owners] + starts - joined_starts[owners], sizes, target, places[members])
+            _copy_runs(joined, offsets[owners] + starts - joined_starts[owners], sizes, target, places[members])
 
-    def views(self, ranges: ByteRanges) -> list[Array]:
-        """Return the bytes of each range, to be used at once and not kept. Mapped files are not copied."""
+    def in_memory(self, ranges: ByteRanges) -> tuple[Array, Indices]:
+        """Return some memory that holds the first of these ranges, and where each starts in it.
+
+        Mapped files give all ranges, with no copy. Otherwise a few MiB are read, and repeats in a row are read once.
+        """
         if self.memory is not None and self.are_mapped(ranges.files):
-            memory, starts = self.memory, self.bases.take(ranges.files) + ranges.offsets
-        else:
-            bounds = offsets_of(ranges.sizes)
-            memory, starts = np.empty(bounds[-1], np.uint8), bounds[:-1]
-            if (filled := ranges.sizes > 0).any():
-                self.copy(ByteRanges(*(member[filled] for member in ranges)), memory, starts[filled])
-        stops = starts + ranges.sizes
-        return [memory[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+            return self.memory, self.bases.take(ranges.files) + ranges.offsets
+        is_new = np.append(True, np.any([member[1:] != member[:-1] for member in ranges], axis=0))
+        stops = (ranges.sizes * is_new).cumsum()
+        count = stops.searchsorted(max(stops[0], LIMITS.job_bytes), "right")
+        memory, starts = np.empty(stops[count - 1], np.uint8), (stops - ranges.sizes)[:count]
+        if len(wanted := np.flatnonzero((is_new & (ranges.sizes > 0))[:count])):
+            self.copy(ByteRanges(*(member[wanted] for member in ranges)), memory, starts[wanted])
+        return memory, starts
 
     def _read_many(self, number: int, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
         view = target.data
@@ -318,3 +322,21 @@ class FileSet:
 def _close_all(keys: Mapping[int, object]) -> None:
     for key in keys.values():
         _open_files.discard(key)
+
+
+def _copy_runs(source: Array, starts: Indices, sizes: Indices, target: Array, places: Indices) -> None:
+    """`target[place : place + size] = source[start : start + size]` for each run, between flat arrays of bytes."""
+    size = sizes.item(0)
+    if (sizes != size).any():
+        if kernel().copy_runs(source, starts, sizes, target, places) < len(sizes):
+            raise IndexError("a run reaches outside its array")
+    elif size > PAGE_BYTES:  # dense npy does without the kernel
+        for start, place in zip(starts.tolist(), places.tolist(), strict=True):
+            target[place : place + size] = source[start : start + size]
+    else:
+        _items_at_every_byte(target, size)[places] = _items_at_every_byte(source, size)[starts]
+
+
+def _items_at_every_byte(memory: Array, size: int) -> Array:
+    """Return a view whose item i is `memory[i : i + size]`."""
+    return np.ndarray((len(memory) - size + 1,), f"V{size}", memory, strides=(1,))

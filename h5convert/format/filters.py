@@ -1,7 +1,11 @@
-"""Undoes the common filters of an HDF5 chunk without HDF5: deflate, Blosc, LZ4, zstd, shuffle and Fletcher-32."""
+"""The common filters of HDF5 chunks, and how the converter undoes them without HDF5.
+
+The reader has the kernel for that, which takes longer to load than a small conversion takes to run.
+"""
 
 import re
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +13,6 @@ import deflate
 import numpy as np
 
 from h5convert.common.memory import Array, as_bytes
-from h5convert.format.codecs import codec
 
 DEFLATE = 1
 SHUFFLE = 2
@@ -17,12 +20,17 @@ FLETCHER32 = 3
 BLOSC = 32001
 LZ4 = 32004
 ZSTD = 32015
+CRC32C = -1  # of Zarr. HDF5 has no such filter
+_OF_CODECS = {"none": [], "zstd": [ZSTD], "blosc-lz4": [BLOSC, CRC32C]}
 _LZ4_HEADER = struct.Struct(">QI")  # the bytes of the chunk, and of each block. A block follows its stored size
-_BLOSC_SIZE = slice(12, 16)  # where a frame states its own
+_BLOSC_SIZES = struct.Struct("<4xI4xI")  # the bytes of the values, and of the frame
+_UNSTATED = -1  # the size of a zstd frame that a streaming writer made
 _CHECKSUM_SIZE = 4
 # Copying plane by plane is four times as fast as one transposed copy, for narrow elements and enough of them.
 _WIDEST_BY_PLANES = 16
 _FEWEST_BY_PLANES = 256
+
+_of_this_thread = threading.local()
 
 ChunkData = bytes | bytearray | memoryview | Array
 """The bytes of a chunk, in whichever type the last step of decoding returned them."""
@@ -52,6 +60,11 @@ def can_undo(filters: Sequence[Filter]) -> bool:
     return set(codes) <= {*_DECOMPRESSORS, SHUFFLE, FLETCHER32} and sum(code in _DECOMPRESSORS for code in codes) <= 1
 
 
+def filters_of(codec: str) -> list[Filter]:
+    """Return the filters that amount to a codec of Zarr, such as "zstd:1"."""
+    return [Filter(id, "", 0) for id in _OF_CODECS[codec.partition(":")[0]]]
+
+
 def decode(data: ChunkData, filters: Sequence[Filter], skipped: int, size: int, into: Array | None = None) -> ChunkData:
     """Undo the filters of a chunk and return its bytes; or return `into`, if they could be written straight there.
 
@@ -65,6 +78,8 @@ def decode(data: ChunkData, filters: Sequence[Filter], skipped: int, size: int, 
             data = _DECOMPRESSORS[last.id](data, size + checksums * _CHECKSUM_SIZE)
         elif last.id == FLETCHER32:
             data = _without_checksum(data)
+        elif last.id == CRC32C:
+            data = _without_crc(data)
         elif into is not None and not applied and len(data) == size:
             _unshuffle(data, last.width, np.frombuffer(as_bytes(into), np.uint8))
             return into
@@ -82,21 +97,31 @@ def _inflate(data: ChunkData, most: int) -> bytearray:
 
 
 def _unblosc(data: ChunkData, size: int) -> Array:
-    from h5convert.format.codecs.blosc import decode_frames
+    from h5convert.format.codecs.blosc import decompress
 
-    frame = np.frombuffer(data, np.uint8)  # which may be followed by anything
-    return _by_codec(decode_frames, frame[: int.from_bytes(frame[_BLOSC_SIZE].tobytes(), "little")], size)
+    frame, out = np.frombuffer(data, np.uint8), np.empty(size, np.uint8)  # the frame may be followed by anything
+    try:
+        decoded_size, stored_size = _BLOSC_SIZES.unpack_from(frame.data)
+        if decoded_size != size or not _BLOSC_SIZES.size <= stored_size <= len(frame):  # the library trusts them
+            raise Doubtful
+        decompress(frame[:stored_size], out)
+    except (struct.error, RuntimeError):
+        raise Doubtful from None
+    return out
 
 
 def _unzstd(data: ChunkData, size: int) -> Array:
-    return _by_codec(codec("zstd:1", 1).decode, data, size)
+    import zstandard
 
-
-def _by_codec(decode: Callable[[Sequence[Array], Sequence[Array]], None], data: ChunkData, size: int) -> Array:
-    out = np.empty(size, np.uint8)
+    if not hasattr(_of_this_thread, "zstd"):  # a context is costly to make, and must not be shared
+        _of_this_thread.zstd = zstandard.ZstdDecompressor()
+    frame, out = np.frombuffer(data, np.uint8).data, np.empty(size, np.uint8)
     try:
-        decode([np.frombuffer(data, np.uint8)], [out])
-    except ValueError:
+        if zstandard.frame_content_size(frame) not in (size, _UNSTATED):
+            raise Doubtful
+        if _of_this_thread.zstd.stream_reader(frame, len(frame)).readinto(out.data) != size:
+            raise Doubtful
+    except zstandard.ZstdError:
         raise Doubtful from None
     return out
 
@@ -171,3 +196,12 @@ def _without_checksum(data: ChunkData) -> Array:
         if Fletcher32().encode(values)[-_CHECKSUM_SIZE:] != checksum[[1, 0, 3, 2]].tobytes():
             raise Doubtful from None
         return values
+
+
+def _without_crc(data: ChunkData) -> Array:
+    from h5convert.format.codecs.crc import crc_bytes, extend_crc
+
+    stored = np.frombuffer(data, np.uint8)
+    if crc_bytes(extend_crc(0, stored[:-_CHECKSUM_SIZE].tobytes())) != stored[-_CHECKSUM_SIZE:].tobytes():
+        raise Doubtful
+    return stored[:-_CHECKSUM_SIZE]

@@ -10,7 +10,6 @@ from h5convert.format.filters import Filter
 
 LINKS = "links/"  # how the names of those tables begin
 _SCALARS = 8  # the members of `LinkedPieces` that have one number for each piece
-SKIPPED_SHIFT = 32  # in the table of chunks, a chunk's stored size and the filters that it skipped share a number
 
 
 class Storing(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, as_uint8
 from h5convert.common.runs import expand, offsets_of
-from h5convert.limits import LIMITS
+from h5convert.format.pieces import kernel
 
 
 def index_dtype(columns: int) -> np.dtype[Any]:
@@ -84,17 +84,17 @@ class SparseRows:
         return SparseRows(offsets, indices[inside], self.values[inside], columns)
 
     def to_dense(self, allocate: Allocator = np.empty) -> Array:
-        """Return the rows as a dense array, with zeros where nothing is stored."""
+        """Return the rows as a dense array, with zeros where nothing is stored. Their indices must have been
+        checked.
+        """
         dense = allocate(self.shape, self.dtype)
-        if not dense.size:
-            return dense
-        places = (np.arange(len(self)) * self.columns).repeat(np.diff(self.offsets))  # of each value in `flat`
-        np.add(places, self.indices, out=places, casting="unsafe")
-        flat = dense.reshape(-1)
-        step = max(1, LIMITS.hot_bytes // (self.columns * self.dtype.itemsize))
-        for start in range(0, len(self), step):
-            stop = min(start + step, len(self))
-            entries = slice(self.offsets[start], self.offsets[stop])
-            as_uint8(dense[start:stop]).fill(0)  # as bytes, it is a memset
-            flat[places[entries]] = self.values[entries]
+        if dense.size:
+            indices, values = ((as_uint8(each), each.itemsize) for each in (self.indices, self.values))
+            kernel().scatter_rows(self.offsets, *indices, *values, as_uint8(dense))
+        return dense
+
+    def dense_row(self, row: int) -> Array:
+        """Return one row as a dense vector. The converter uses this, since it does without the kernel."""
+        dense, entries = np.zeros(self.columns, self.dtype), slice(*self.offsets[row : row + 2])
+        dense[self.indices[entries]] = self.values[entries]
         return dense

@@ -213,7 +213,7 @@ def sample_values(block: Block, value_type: ValueType) -> Iterator[Any]:
     """Yield the rows of a block as `ShardDataset` would give them. Each is a copy that may be written to."""
     if isinstance(block, SparseRows):
         for row in range(len(block)):
-            yield block[row : row + 1].to_dense()[0]
+            yield block.dense_row(row)
     elif value_type.element == "number":
         for row in block:
             yield row.copy()

@@ -1,7 +1,7 @@
 """An opened output: its manifest, and a reader for each of its columns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,6 +18,7 @@ from h5convert.format.links import chunks_table, pieces_table
 from h5convert.format.manifest import Column, Manifest
 from h5convert.format.names import MANIFEST
 from h5convert.format.origins import LinkedSources, OutputShards
+from h5convert.format.pieces import kernel
 from h5convert.format.shards import ShardFile
 from h5convert.limits import LIMITS
 from h5convert.reader.streaming import Prefetcher, fits, shard_grids, source_grids, stored_bytes
@@ -140,6 +141,11 @@ class Store:
         listed = columns if self.storage.can_map else self.manifest.columns()  # a bucket lists the whole output
         if sum(len(column.shards) for column in listed) <= LIMITS.checked_files:
             self._shards.check([file for column in columns for file in self._files_of(column)])
+
+    def load_kernel_for(self, columns: Iterable[Column]) -> None:
+        """Load the kernel now if these columns need it. Forked workers then inherit it, and do not each load it."""
+        if any(column.kind.uses_kernel or chunks_table(column.folder) in self.manifest.tables for column in columns):
+            kernel()
 
     def _files_of(self, column: Column) -> list[ShardFile]:
         return [file for number in range(len(column.shards)) for file in column.shard_files(self.path, number).values()]

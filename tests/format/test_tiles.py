@@ -110,7 +110,7 @@ def test_only_the_tiles_that_a_box_touches_are_read(tmp_path, out, monkeypatch, 
     np.testing.assert_array_equal(Patches(dataset, (8, 8, 8))[1]["x"], volumes[0, :, :8, :8, 1:9])
     assert sum(sizes) // tile_bytes == 2
     np.testing.assert_array_equal(Patches(Windows(dataset, 3), (8, 8, 8))[0]["x"], volumes[:3, :, :8, :8, :8])
-    assert sum(sizes) // tile_bytes == 4  # the tile of the first row was kept
+    assert sum(sizes) // tile_bytes == 5  # a tile that has no codec is not kept
 
 
 def test_verify_finds_a_changed_voxel(tmp_path, out, volumes):

@@ -74,7 +74,7 @@ def _row(handles: _Handles, piece: Piece, row: int, dtype: str) -> Any:
     node = piece.node
     if node.structure or node.placement.kind == "memory":  # no slice gives these, so our own reader stands in
         block = next(blocks(handles.reader, piece, dtype, row, row + 1))
-        return block[0] if isinstance(block, np.ndarray) else block.to_dense()[0]
+        return block[0] if isinstance(block, np.ndarray) else block.dense_row(0)
     members = node.leaf.members
     values = handles.dataset(node)[(*_slices(piece, row), *members[:1])]  # h5py takes one member along with slices
     for member in members[1:]:

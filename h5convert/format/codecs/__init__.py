@@ -1,15 +1,12 @@
-"""The codecs of Zarr chunks. A new one is a module here with `make(level, itemsize) -> Codec`, and a line in CODECS.
+"""The codecs of Zarr chunks. Each is a module here with `make(level, itemsize) -> Codec`, and a line in CODECS.
 
 Options are checked against this table on every start, so it imports neither numpy nor a compression library.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from h5convert.common.memory import Array
+from typing import Any, NamedTuple
 
 Bytes = bytes | memoryview
 
@@ -17,14 +14,9 @@ UNCOMPRESSED = "none"
 
 
 class Codec(NamedTuple):
-    """The functions of a codec, which threads may call at once. Each encoded chunk carries a checksum.
-
-    `decode` fills one buffer from each chunk, and raises ValueError on damage. It gets many chunks at once, so that it
-    can do each step for all: threads that take turns at the GIL several times for each chunk are no faster than one.
-    """
+    """A codec's function that encodes a chunk with a checksum. Threads may call it at once. The kernel decodes."""
 
     encode: Callable[[Bytes], Bytes]
-    decode: "Callable[[Sequence[Array], Sequence[Array]], None]"
     metadata: list[dict[str, Any]]  # the same steps in Zarr's words
 
 
@@ -53,14 +45,8 @@ IMAGE_CODECS = {  # for a field of pixels, in any format. format/images.py has t
 def codec(spelled: str, itemsize: int) -> Codec:
     """Return the codec that `NAME:LEVEL` or `none` stands for, set up for values of `itemsize` bytes."""
     if spelled == UNCOMPRESSED:
-        return Codec(lambda data: data, copy_chunks, [])
+        return Codec(lambda data: data, [])
     name, _, level = spelled.partition(":")
     module = import_module(f"{__name__}.{CODECS[name].module}")
     made: Codec = module.make(int(level), itemsize)
     return made
-
-
-def copy_chunks(chunks: "Sequence[Array]", outs: "Sequence[Array]") -> None:
-    """Decode chunks that have no codec, by copying them."""
-    for chunk, out in zip(chunks, outs, strict=True):
-        out.data[:] = chunk.data

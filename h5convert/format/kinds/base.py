@@ -129,6 +129,11 @@ class Kind(ABC):
         return ArraySpec(encoding.format, encoding.codec, dtype, shape, chunk_rows, encoding.shard_rows)
 
     @property
+    def uses_kernel(self) -> bool:
+        """Whether a batch of its rows is read by the compiled kernel."""
+        return not self.rows_lie_in_place
+
+    @property
     def features(self) -> set[str]:
         return {self.feature} - {""}
 

@@ -9,24 +9,16 @@ import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, as_uint8
 from h5convert.common.runs import offsets_of
-from h5convert.format import filters
 from h5convert.format.arrays import StoredArray
-from h5convert.format.chunks import (
-    ChunkBox,
-    ChunkEntries,
-    ChunkRuns,
-    ChunkTable,
-    Decode,
-    MappedRows,
-    PlainTable,
-    c_strides,
-)
+from h5convert.format.chunks import ChunkBox, ChunkRuns, ChunkTable, MappedRows, PlainTable, c_strides
 from h5convert.format.encoding import Encoding, Field
 from h5convert.format.files import FileSet
 from h5convert.format.kinds.base import Block, ColumnFiles, Kind, LinkTables, PartRows, ShardSoFar, Values
-from h5convert.format.links import SKIPPED_SHIFT, LinkedPieces, Storing
+from h5convert.format.links import LinkedPieces, Storing
+from h5convert.format.pieces import SKIPPED_SHIFT, ChunkEntries
 from h5convert.format.shards import ArraySpec
 
+_LOW_BITS = (1 << SKIPPED_SHIFT) - 1
 _ROWS_FROM_EACH_SOURCE = 8  # on average. From here on, checking all sources costs less than finding those in use
 
 
@@ -34,10 +26,9 @@ class LinkedChunks(ChunkTable):
     """The chunks of all chunked datasets of a linked column."""
 
     def __init__(self, files: FileSet, table: StoredArray, pieces: LinkedPieces, storings: Sequence[Storing]) -> None:
-        super().__init__(files)
+        super().__init__(files, [storing.filters for storing in storings])
         self._table = table
         self._unverified = set(range(len(table.lengths)))  # of its shards
-        self._storings = storings
         # For each dataset: its first row in the table, its file, its storing, and the size of a decoded chunk.
         chunked = np.flatnonzero(pieces.chunks.all(axis=1))
         self._firsts, first_pieces = np.unique(pieces.address[chunked], return_index=True)
@@ -45,15 +36,14 @@ class LinkedChunks(ChunkTable):
         self._file, self._storing = pieces.source[datasets], pieces.storing[datasets]
         self._itemsize = np.array([np.dtype(storing.dtype).itemsize for storing in storings])[self._storing]
         self._decoded_size = pieces.chunks[datasets].prod(axis=1) * self._itemsize
-        self.is_plain = not any(storings[number].filters for number in set(self._storing.tolist()))
 
     def locate(self, chunks: Indices) -> ChunkEntries:
         if self._unverified:
             for number in self._unverified.intersection(self._table.shard_of(chunks).tolist()):
                 self._table.files.verify(number)
                 self._unverified.discard(number)
-        offsets, sizes_and_masks = self._table.take(chunks).T
-        skipped, sizes = sizes_and_masks >> SKIPPED_SHIFT, sizes_and_masks & ((1 << SKIPPED_SHIFT) - 1)
+        offsets, sizes_and_masks = self._table.take(chunks).T.copy()
+        skipped, sizes = sizes_and_masks >> SKIPPED_SHIFT, sizes_and_masks & _LOW_BITS
         datasets = self._firsts.searchsorted(chunks, "right") - 1
         files, decoded_sizes = self._file[datasets], self._decoded_size[datasets]
         reach = np.maximum(sizes, decoded_sizes) if self.is_plain else sizes
@@ -64,20 +54,8 @@ class LinkedChunks(ChunkTable):
             fill = offsets[place : place + 1].astype("<i8").tobytes()[: self._itemsize[datasets[place]]]
             offsets[place] = int.from_bytes(fill * (8 // len(fill)), "little", signed=True)
         return ChunkEntries(
-            files, offsets, sizes, decoded_sizes, self._storing[datasets] + skipped * len(self._storings)
+            files, offsets, sizes, decoded_sizes, self._storing[datasets] << SKIPPED_SHIFT | skipped & _LOW_BITS
         )
-
-    def decoder(self, number: int) -> Decode:
-        skipped, storing = divmod(number, len(self._storings))
-        pipeline = self._storings[storing].filters
-
-        def decode(chunks: Sequence[Array], outs: Sequence[Array]) -> None:
-            for chunk, out in zip(chunks, outs, strict=True):
-                decoded = filters.decode(chunk, pipeline, skipped, len(out), out)
-                if decoded is not out:
-                    out.data[:] = memoryview(decoded)  # type: ignore[arg-type]  # a wrong size raises ValueError
-
-        return decode
 
 
 class _WholeRows:
@@ -134,6 +112,10 @@ class LinkedArrays(Kind):
     @property
     def parts(self) -> dict[str, ArraySpec]:
         return {}
+
+    @property
+    def uses_kernel(self) -> bool:
+        return False  # unless its datasets are chunked, which only its tables tell
 
     def pack(self, block: Block, shard: ShardSoFar) -> PartRows:
         yield from ()

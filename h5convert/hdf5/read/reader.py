@@ -12,7 +12,7 @@ import numpy as np
 
 from h5convert.common.memory import Array, Lru
 from h5convert.errors import BadSource
-from h5convert.format.links import SKIPPED_SHIFT
+from h5convert.format.pieces import SKIPPED_SHIFT
 from h5convert.format.shards import ParallelMap, in_turn
 from h5convert.hdf5.conventions import anndata, images, matlab, netcdf, text
 from h5convert.hdf5.file import types

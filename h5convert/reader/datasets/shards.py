@@ -130,7 +130,9 @@ class ShardDataset(BatchDataset):
         manifest = store.manifest
         output = OutputFields(SegmentTables(store), decode_images)
         names = output.checked(manifest.fields if fields is None else fields)
-        store.check([*(manifest.fields[name] for name in names if name in manifest.fields), *manifest.tables.values()])
+        columns = [manifest.fields[name] for name in names if name in manifest.fields]
+        store.check([*columns, *manifest.tables.values()])
+        store.load_kernel_for(columns)
         view = RowsView(output, names, Rows.of_runs([0], [manifest.samples]), is_whole=True)
         if (is_chosen := view.tables.in_splits(split)) is not None:
             view = view.narrowed(*rows_in_segments(view.tables, view.rows, [is_chosen]))

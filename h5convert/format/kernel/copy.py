@@ -1,0 +1,216 @@
+"""Copies into a batch: pieces of chunks, which it decodes on the way; runs of plain bytes; and sparse rows."""
+
+import numpy as np
+
+from h5convert.common.memory import Array, Indices
+from h5convert.format.kernel.cut import hashed
+from h5convert.format.kernel.decode import BUFFERS, SPARE, decode
+from h5convert.format.kernel.native import (
+    Address,
+    Cube,
+    Memory,
+    Vector,
+    atomic_add,
+    atomic_swap,
+    blosc_context,
+    compiled,
+    copy_bytes,
+    entry,
+    int64,
+    pointer,
+)
+from h5convert.format.pieces import SKIPPED_SHIFT, ChunkEntries, Generations, Pieces, StoredChunks
+
+_LINE = 64  # of the CPU's cache. Each kept chunk starts at one, behind a line with its key
+
+
+def copy_pieces(
+    pieces: Pieces, entries: ChunkEntries, stored: StoredChunks, pipelines: Indices, table: int, kept: Generations
+) -> int:
+    """Copy as many pieces as `stored` has places. Return how many were copied before the first whose chunk is damaged.
+
+    `table` tells these chunks from those of other tables among the ones that are kept.
+    """
+    described = (entries.offsets, entries.sizes, entries.decoded_sizes, entries.codecs, pipelines)
+    done: int = _copy_pieces(*pieces, *stored, *described, table, *kept[0], kept[1].slots, blosc_context())
+    return done
+
+
+# Chunks that stay decoded. A generation is only ever added to, so threads share it without a lock.
+
+
+@compiled
+def _slot_of(slots: Indices, table: int, chunk: int) -> Address:
+    """Return the address of a chunk's slot in a hash table. The first number is no slot: it counts the bytes in use."""
+    return int64(slots.ctypes.data) + 8 * (1 + hashed(chunk + (table << 40), len(slots) - 1))
+
+
+@compiled
+def _find(slots: Indices, table: int, chunk: int) -> Address:
+    """Return the address of a chunk that is kept, or 0."""
+    address = atomic_add(_slot_of(slots, table, chunk), 0)
+    key = pointer(address - 16, np.int64)
+    return address if address and key[0] == table and key[1] == chunk else 0
+
+
+@compiled
+def _reserve(slots: Indices, memory: Array, size: int) -> Address:
+    """Return room for a chunk, or 0 if the generation is full."""
+    needed = size + _LINE + -size % _LINE
+    start = atomic_add(slots.ctypes.data, needed) + -int64(memory.ctypes.data) % _LINE
+    return (int64(memory.ctypes.data) + start + _LINE) if start + needed <= len(memory) else 0
+
+
+@compiled
+def _keep(slots: Indices, table: int, chunk: int, address: Address) -> None:
+    key = pointer(address - 16, np.int64)
+    key[0], key[1] = table, chunk
+    atomic_swap(_slot_of(slots, table, chunk), address)
+
+
+@entry
+def find_kept(chunks: Vector, table: int, slots: Vector, earlier_slots: Vector) -> Indices:
+    """Return the address of each chunk that is kept, and 0 for any other."""
+    found = np.empty(len(chunks), np.int64)
+    for k in range(len(chunks)):
+        found[k] = _find(slots, table, chunks[k]) or _find(earlier_slots, table, chunks[k])
+    return found
+
+
+# Copying
+
+
+@compiled
+def _copy_line(target: Address, source: Address, size: int) -> None:
+    """Copy bytes. The lines of a tile are so short that a call to memcpy would double the time."""
+    if size > 128 or size < 8:
+        copy_bytes(target, source, size)
+    elif size >= 32:
+        copy_bytes(target, source, 32)
+        copy_bytes(target + size - 32, source + size - 32, 32)
+        if size > 64:
+            copy_bytes(target + 32, source + 32, 32)
+            copy_bytes(target + size - 64, source + size - 64, 32)
+    else:
+        for start in range(0, size - 8, 8):
+            copy_bytes(target + start, source + start, 8)
+        copy_bytes(target + size - 8, source + size - 8, 8)
+
+
+@compiled
+def _copy_lines(target: Address, source: Address, size: int, axes: Indices) -> None:
+    """Copy a line for each index of the axes, each of which has a length, a stride in the source, and one in
+    the target.
+    """
+    last = len(axes) - 1
+    if last < 0:
+        _copy_line(target, source, size)
+        return
+    planes = 1
+    for axis in range(last):
+        planes *= axes[axis, 0]
+    lines, source_stride, target_stride = axes[last, 0], axes[last, 1], axes[last, 2]
+    for plane in range(planes):
+        rest, origin, place = plane, source, target
+        for axis in range(last - 1, -1, -1):
+            rest, index = rest // axes[axis, 0], rest % axes[axis, 0]
+            origin, place = origin + index * axes[axis, 1], place + index * axes[axis, 2]
+        for line in range(lines):
+            _copy_line(place + line * target_stride, origin + line * source_stride, size)
+
+
+@entry
+def _copy_pieces(
+    chunks: Vector,
+    starts: Vector,
+    sizes: Vector,
+    targets: Vector,
+    axes: Cube,
+    memory: Memory,
+    places: Vector,
+    found: Vector,
+    fills: Vector,
+    stored_sizes: Vector,
+    decoded_sizes: Vector,
+    codecs: Vector,
+    pipelines: Cube,
+    table: int,
+    slots: Vector,
+    kept: Memory,
+    earlier_slots: Vector,
+    context: Address,
+) -> int:
+    room = 0
+    for k in range(len(places)):
+        room = max(room, stored_sizes[k], decoded_sizes[k])
+    room += SPARE + -(room + SPARE) % _LINE
+    buffers = np.empty((BUFFERS + 1) * room + _LINE, np.uint8)
+    scratch = int64(buffers.ctypes.data) + -int64(buffers.ctypes.data) % _LINE
+    decoded, done = 0, 0  # the address of the latest chunk
+
+    for k in range(len(places)):
+        source, size, decoded_size = int64(memory.ctypes.data) + places[k], stored_sizes[k], decoded_sizes[k]
+        pipeline, skipped = pipelines[codecs[k] >> SKIPPED_SHIFT], codecs[k] & (1 << SKIPPED_SHIFT) - 1
+        reach, volume = starts[k] + sizes[k], sizes[k]
+        for axis in range(axes.shape[1]):
+            reach, volume = reach + (axes[k, axis, 0] - 1) * axes[k, axis, 1], volume * axes[k, axis, 0]
+        if starts[k] < 0 or reach > decoded_size:
+            break
+        if not found[k] and size and not (size > 0 and 0 <= places[k] <= len(memory) - size):
+            break
+
+        if not k or chunks[k] != chunks[k - 1]:
+            has_filters = pipeline[0, 0] != 0
+            decoded = found[k] or (source if size >= decoded_size and not has_filters else 0)
+            decoded = decoded or _find(slots, table, chunks[k]) or _find(earlier_slots, table, chunks[k])
+        if not decoded:
+            # A chunk that is wanted whole goes straight to its target. Of any other, the rest may be wanted soon.
+            is_whole = sizes[k] == decoded_size
+            reserved = 0 if is_whole or volume == decoded_size else _reserve(slots, kept, decoded_size)
+            decoded = targets[k] if is_whole else reserved or scratch + BUFFERS * room
+            if not size:
+                for byte in range(decoded_size):
+                    pointer(decoded, np.uint8)[byte] = fills[k] >> 8 * (byte & 7)
+            elif not decode(source, size, pipeline, skipped, decoded, decoded_size, scratch, room, context):
+                break
+            if reserved:
+                _keep(slots, table, chunks[k], reserved)
+        if decoded != targets[k]:
+            _copy_lines(targets[k], decoded + starts[k], sizes[k], axes[k])
+        done += 1
+    buffers[0] = 0  # numba frees an array behind its last use
+    return done
+
+
+@entry
+def copy_runs(source: Memory, starts: Vector, sizes: Vector, target: Memory, places: Vector) -> int:
+    """`target[place : place + size] = source[start : start + size]` for each run. Return how many lay within bounds."""
+    for k in range(len(starts)):
+        size = sizes[k]
+        if size < 0 or not 0 <= starts[k] <= len(source) - size or not 0 <= places[k] <= len(target) - size:
+            return k
+        _copy_line(int64(target.ctypes.data) + places[k], int64(source.ctypes.data) + starts[k], size)
+    return len(starts)
+
+
+@entry
+def scatter_rows(
+    offsets: Vector, indices: Memory, index_bytes: int, values: Memory, value_bytes: int, dense: Memory
+) -> None:
+    """Fill the rows of `dense` from CSR rows whose indices have been checked. All three come as their bytes."""
+    row_bytes = len(dense) // (len(offsets) - 1)
+    for row in range(len(offsets) - 1):
+        target = int64(dense.ctypes.data) + row * row_bytes
+        for byte in range(row_bytes):  # row by row, so that the zeros are still in the CPU's cache
+            pointer(target, np.uint8)[byte] = 0
+        for k in range(offsets[row], offsets[row + 1]):
+            if index_bytes == 2:
+                column = int64(pointer(indices.ctypes.data, np.uint16)[k])
+            elif index_bytes == 4:
+                column = int64(pointer(indices.ctypes.data, np.int32)[k])
+            else:
+                column = pointer(indices.ctypes.data, np.int64)[k]
+            if value_bytes == 4:
+                pointer(target, np.int32)[column] = pointer(values.ctypes.data, np.int32)[k]
+            else:
+                copy_bytes(target + column * value_bytes, int64(values.ctypes.data) + k * value_bytes, value_bytes)
