@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 BATCH = {"images": 128, "contiguous images": 128, "rows": 1024}
-CELLS = 30_000
+CELLS = 60_000
 GENES = 20_000
 DENSITY = 0.05
 

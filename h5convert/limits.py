@@ -72,6 +72,7 @@ class Limits:
     odd_length_factor: int = 16  # a value this many times as long as the mean is believed only with a checksum
     decoded_bytes: int = 4 * MIB  # of chunks that stay decoded, so that rows read one by one share the work
     gap_bytes: int = 8 * KIB  # between two reads, which are cheaper to read along than to skip
+    warmed_bytes: int = 32 * MIB  # of samples that are requested from a cold disk, beyond the batches in the making
     warm_batches: int = 8  # between two looks at whether the page cache still holds the data
     recycled_bytes: int = 128 * KIB  # malloc recycles smaller buffers by itself
     row_group_bits: int = 6  # a view stores its rows as distances from one base for each 2**bits of them

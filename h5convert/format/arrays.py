@@ -93,9 +93,9 @@ class StoredArray:
             self.read_into(rows, np.ones_like(rows), out, np.arange(len(rows)))
         return out
 
-    def read(self, start: int, stop: int) -> Array:
+    def read(self, start: int, stop: int, allocate: Allocator = np.empty) -> Array:
         """Read the rows from `start` to `stop`, across any number of shards."""
-        out = np.empty((stop - start, *self.spec.shape), self.spec.dtype)
+        out = allocate((stop - start, *self.spec.shape), self.spec.dtype)
         row = start
         while row < stop:
             end = min(stop, self.starts.item(self.starts.searchsorted(row, "right")))
@@ -109,12 +109,12 @@ class StoredArray:
             runs, filled = self._runs(firsts, lengths)
             self._table.read_runs(runs, as_uint8(out), places[filled] * self.spec.row_bytes)
 
-    def read_end_to_end(self, firsts: Indices, lengths: Indices) -> Array:
+    def read_end_to_end(self, firsts: Indices, lengths: Indices, allocate: Allocator = np.empty) -> Array:
         """Read runs into one array."""
         bounds = offsets_of(lengths)
         if len(firsts) and (firsts - bounds[:-1] == firsts[0]).all():  # such as a whole table, which needs no kernel
-            return self.read(firsts.item(0), firsts.item(0) + bounds.item(-1))
-        out = np.empty((bounds[-1], *self.spec.shape), self.spec.dtype)
+            return self.read(firsts.item(0), firsts.item(0) + bounds.item(-1), allocate)
+        out = allocate((bounds.item(-1), *self.spec.shape), self.spec.dtype)
         self.read_into(firsts, lengths, out, bounds[:-1])
         return out
 
@@ -146,7 +146,7 @@ class StoredArray:
         return self._table.ranges(self._runs(firsts, lengths)[0])
 
     def prefetch(self, firsts: Indices, lengths: Indices) -> None:
-        """Have these runs downloaded into the cache, in the background."""
+        """Have these runs fetched ahead, without waiting for them."""
         self.files.prefetch(self.ranges(firsts, lengths))
 
     def _runs(self, firsts: Indices, lengths: Indices) -> tuple[ChunkRuns, Array | slice]:

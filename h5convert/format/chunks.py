@@ -22,7 +22,6 @@ from h5convert.format.filters import Filter
 from h5convert.format.pieces import (
     SKIPPED_SHIFT,
     ChunkEntries,
-    Generations,
     Pieces,
     StoredChunks,
     kernel,
@@ -174,22 +173,23 @@ class ChunkTable(ABC):
 
     def _copy_some(self, pieces: Pieces, entries: ChunkEntries) -> int:
         """Copy the first pieces, usually all, and return how many. Raises ValueError if the very first is damaged."""
-        largest, ranges = entries.decoded_sizes.max().item(), _stored_bytes(entries)
-        kept = self.files.opener.decoded.with_room(largest)
+        kept, largest = self.files.opener.decoded, entries.decoded_sizes.max().item()
+        current, earlier = kept.generations
+        described = (pieces.chunks, pieces.sizes, entries.decoded_sizes, self._number)
+        found, missing_bytes = kernel().find_kept(*described, current.slots, earlier.slots)
         if largest > _LARGEST_BLOCK and entries.sizes[0]:
-            return self._copy_from_huge_chunk(pieces, entries, kept)
-        found = np.zeros(len(pieces.chunks), np.int64)
-        if self.files.memory is None:  # a chunk that is kept need not be read
-            found = kernel().find_kept(pieces.chunks, self._number, *(each.slots for each in kept))
-            ranges = ranges._replace(sizes=ranges.sizes * (found == 0))
-        stored = StoredChunks(*self.files.in_memory(ranges), found)
-        done: int = kernel().copy_pieces(pieces, entries, stored, self._pipeline_table, self._number, kept)
+            stored = self._decode_huge_chunk(pieces, entries)
+        else:
+            unread = ByteRanges(entries.files, entries.offsets, entries.sizes * (found == 0))
+            stored = StoredChunks(*self.files.in_memory(unread), found)
+        room = kept.with_room(missing_bytes, min(largest, _LARGEST_BLOCK))
+        done: int = kernel().copy_pieces(pieces, entries, stored, self._pipeline_table, self._number, room)
         if not done:
             raise ValueError("a damaged chunk")
         return done
 
-    def _copy_from_huge_chunk(self, pieces: Pieces, entries: ChunkEntries, kept: Generations) -> int:
-        """Copy the pieces of the first chunk. It is too large for libblosc2, and is decoded as a source's chunk is."""
+    def _decode_huge_chunk(self, pieces: Pieces, entries: ChunkEntries) -> StoredChunks:
+        """Decode the chunk of the first pieces as the converter would, since it is too large for libblosc2."""
         file, offset, size, decoded_size, codec = (member.item(0) for member in entries)
         pipeline, skipped = divmod(codec, 1 << SKIPPED_SHIFT)
         data = filters.decode(self.files.read(file, offset, size), self._pipelines[pipeline], skipped, decoded_size)
@@ -197,8 +197,7 @@ class ChunkTable(ABC):
         if len(memory) != decoded_size:
             raise ValueError("a damaged chunk")
         count = np.append(pieces.chunks != pieces.chunks[0], True).argmax()
-        stored = StoredChunks(memory, np.zeros(count, np.int64), np.full(count, memory.ctypes.data))
-        return int(kernel().copy_pieces(pieces, entries, stored, self._pipeline_table, self._number, kept))
+        return StoredChunks(memory, np.zeros(count, np.int64), np.full(count, memory.ctypes.data))
 
 
 class PlainTable(ChunkTable):

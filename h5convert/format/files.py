@@ -34,6 +34,7 @@ from h5convert.storage.maps import ADVICE_BYTES, PAGE_BYTES
 T = TypeVar("T")
 
 _SAVED_CHECK_SECONDS = 1.0  # a reader that was idle may use the checks that it saved in this time
+_GENEROUS_BYTES = 4 * ADVICE_BYTES
 _WARM_AFTER = 4  # batches in a row that the page cache served
 _MISS_COST = 24  # waiting for one page costs about as much as announcing this many reads
 _PAGES_PER_DOWNLOAD = 1 << 20  # so one wait for a download makes it worth announcing any batch
@@ -96,7 +97,7 @@ class Opener:
 class FileSet:
     """Numbered files that are read together, such as the shards of one array. Threads may share it.
 
-    `row_bytes` is the usual size of a read. `header_of` gives the bytes that a file has to start with.
+    The files are mapped a whole number of `row_bytes` apart. `header_of` gives the bytes that a file has to start with.
     """
 
     def __init__(
@@ -109,7 +110,6 @@ class FileSet:
         self.files = files
         self.opener = opener
         self.sizes = np.array([file.size for file in files], np.int64)
-        self._row_bytes = row_bytes
         self._header_of = header_of
         self._keys: dict[int, object] = {}  # of our entries in `_open_files`
         weakref.finalize(self, _close_all, self._keys)
@@ -290,33 +290,33 @@ class FileSet:
             self._cold_batches = _WARM_AFTER if has_waited else max(self._cold_batches - 1, 0)
 
     def prefetch(self, ranges: ByteRanges, urgent: bool = False) -> None:
-        """Have these ranges downloaded into the cache, in the background."""
-        for number, starts, stops in ranges.by_file():
-            self.opener.cached_file(self.files[number]).prefetch(starts, stops, urgent)
+        """Have these ranges fetched side by side: into the cache if there is one, and otherwise into the page cache."""
+        if self.opener.cache:
+            for number, starts, stops in ranges.by_file():
+                self.opener.cached_file(self.files[number]).prefetch(starts, stops, urgent)
+            return
+        # If the page cache can hold all, the neighbours of a row are no waste, and large requests cost less.
+        total = self.bases.item(-1)
+        grain, step = (_GENEROUS_BYTES,) * 2 if fits_in_page_cache(total) else (PAGE_BYTES, ADVICE_BYTES)
+        filled = ranges.sizes > 0
+        starts = (self.bases[ranges.files] + ranges.offsets)[filled]
+        firsts, ends = merge(starts // grain, (starts + ranges.sizes[filled] - 1) // grain + 1)
+        will_need = self._region.will_need if self._region and self.are_mapped(ranges.files) else self._will_need
+        for start, stop in zip((firsts * grain).tolist(), np.minimum(ends * grain, total).tolist(), strict=True):
+            for place in range(start, stop, step):
+                will_need(place, min(step, stop - place))
+
+    def _will_need(self, place: int, size: int) -> None:
+        """Tell the kernel of some bytes that will be read, given by their place among the `bases`."""
+        first, last = self.bases.searchsorted([place, place + size - 1], "right").tolist()
+        for number in range(first - 1, last):
+            offset = place - self.bases.item(number)
+            self._opened(number).will_need(max(0, offset), size + min(0, offset))
 
     def _announce(self, ranges: ByteRanges) -> None:
-        """Have these ranges fetched side by side, and no others."""
-        if self.opener.cache:
-            if ranges.sizes.sum() < self.opener.cache.limit // 2:  # or else they would evict each other
-                self.prefetch(ranges, urgent=True)
-            return
-        # Small rows would warm the page cache one page at a time. If it can hold all, their neighbours are no waste.
-        is_generous = self._row_bytes < PAGE_BYTES and fits_in_page_cache(int(self.bases[-1]))
-        grain = ADVICE_BYTES if is_generous else PAGE_BYTES
-        for number, starts, stops in ranges.by_file():
-            firsts, ends = merge(starts // grain, (stops - 1) // grain + 1)
-            will_need = self._adviser(number)
-            for start, stop in zip((firsts * grain).tolist(), (ends * grain).tolist(), strict=True):
-                stop = min(stop, self.files[number].size)
-                for offset in range(start, stop, ADVICE_BYTES):
-                    will_need(offset, min(ADVICE_BYTES, stop - offset))
-
-    def _adviser(self, number: int) -> Callable[[int, int], None]:
-        """Return the function that tells the kernel of an offset and a size that will be read from a file."""
-        region, base = self._region, self.bases.item(number)
-        if region and (number in self._mapped or self.are_mapped(np.array([number]))):
-            return lambda offset, size: region.will_need(base + offset, size)
-        return self._opened(number).will_need
+        cache = self.opener.cache
+        if not cache or ranges.sizes.sum() < cache.limit // 2:  # or else they would evict each other
+            self.prefetch(ranges, urgent=True)
 
 
 def _close_all(keys: Mapping[int, object]) -> None:

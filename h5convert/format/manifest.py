@@ -95,6 +95,14 @@ class Column:
             values = self.decoded_values or self.stored_values()
         return values * self.kind.dtype.itemsize // max(1, self.rows)
 
+    def stored_row_bytes(self) -> int:
+        """Return the mean size of a row in all its parts, uncompressed. That includes the indices of a sparse row."""
+        if self.link:
+            return self.link.nbytes // max(1, self.rows)
+        parts = self.kind.parts.items()
+        total = sum(shard["files"][part]["rows"] * spec.row_bytes for shard in self.shards for part, spec in parts)
+        return total // max(1, self.rows)
+
     def sample_bytes(self) -> int:
         """Return about how much memory a row takes once it has been read."""
         shape = self.kind.field.stacked_shape

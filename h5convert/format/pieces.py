@@ -75,35 +75,30 @@ def pipeline_table(pipelines: Sequence[Sequence[Filter]]) -> Indices:
 
 
 class Generation(NamedTuple):
-    """Decoded chunks end to end in `memory`. `slots` has the number of bytes asked for, and then their hash table."""
+    """Decoded chunks end to end in `memory`. `slots` has the number of bytes in use, and then their hash table."""
 
     slots: Indices
     memory: Array
-
-
-Generations = tuple[Generation, Generation]
-"""The current generation and the one before. The addresses of their chunks are good for as long as this is held."""
 
 
 class KeptChunks:
     """The chunks that were decoded lately, so that neighbouring rows share the work. Threads may share it.
 
     The kernel adds chunks to the current generation. When that is full, a new one begins and the oldest is dropped.
+    The addresses of a generation's chunks are good for as long as something refers to it.
     """
 
     def __init__(self) -> None:
         self.limit = LIMITS.decoded_bytes  # of both generations together
         self._buffers = Buffers(1)
-        self._generations = (self._generation(0), self._generation(0))
-        self._generations[0].slots[0] = 1  # it counts as full, so that the first call makes a real one
+        self.generations = (self._generation(0), self._generation(0))  # the current one, and the one before
 
-    def with_room(self, chunk_bytes: int) -> Generations:
-        """Return the generations. If the current one is full, a new one begins that can hold a chunk of this size."""
-        current, _ = generations = self._generations
-        if current.slots[0] > len(current.memory):
-            new = self._generation(max(self.limit // 2, chunk_bytes) + _KEY_BYTES)
-            generations = self._generations = (new, current)
-        return generations
+    def with_room(self, wanted_bytes: int, chunk_bytes: int) -> Generation:
+        """Return the current generation, or a new one if it lacks the room. A new one holds at least one such chunk."""
+        current, _ = self.generations
+        if wanted_bytes and current.slots[0] + wanted_bytes > len(current.memory):
+            self.generations = (self._generation(max(self.limit // 2, chunk_bytes) + _KEY_BYTES), current)
+        return self.generations[0]
 
     def _generation(self, size: int) -> Generation:
         return Generation(np.zeros(2 + size // _BYTES_PER_SLOT, np.int64), self._buffers((size,), np.dtype(np.uint8)))

@@ -31,6 +31,7 @@ class SparseRows:
     indices: Array
     values: Array
     columns: int
+    is_sorted: bool = False  # whether the indices are known to ascend within each row
 
     @staticmethod
     def of_dense(matrix: Array) -> "SparseRows":

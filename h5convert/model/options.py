@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 SHARD_SIZE = 64 << 20
 CHUNK_SIZE = 16 << 10
 DEFAULT_CODEC = "zstd:1"
-TILE_CODEC = "blosc-lz4:5"  # it shuffles bytes, so on scans it is as small as zstd and decodes in half the time
+SHUFFLING_CODEC = "blosc-lz4:5"  # on scans and sparse counts it is as small as zstd, and decodes in half the time
+SPARSE_CHUNK_SIZE = 8 << 10  # about one cell. docs/benchmarks.md has the measurement
 MEMORY = 1 << 30
 
 
@@ -50,6 +51,9 @@ class Options:
     link: bool = False
     field_codecs: tuple[str, ...] = ()  # each FIELD=CODEC
     chunk_shape: tuple[str, ...] = ()  # each FIELD=N,N,...
+    insists_on: tuple[
+        str, ...
+    ] = ()  # options that were given their usual value, which then holds for sparse fields too
 
     @cached_property
     def codecs(self) -> dict[str, str]:
@@ -105,6 +109,7 @@ class Options:
             link=flat.get("link", False),
             field_codecs=tuple(flat.get("field_codecs", ())),
             chunk_shape=tuple(flat.get("chunk_shape", ())),
+            insists_on=tuple(flat.get("insists_on", ())),
         )
 
 
@@ -131,7 +136,11 @@ def parse_options(keywords: dict[str, Any], out: str, transform: str | None) -> 
         raise InvalidArgument("--chunk-shape is for Zarr. Add --format zarr; or leave it out, as npy needs no tiles.")
     codec = codecs.pop(None, None)
     if codec is None:
-        codecs = dict.fromkeys(tiles, TILE_CODEC) | codecs
+        codecs = dict.fromkeys(tiles, SHUFFLING_CODEC) | codecs
+    is_usual = {
+        "chunk_size": bool(keywords.get("chunk_size")) and chunk_size == CHUNK_SIZE,
+        "codec": codec == DEFAULT_CODEC,
+    }
     shuffle = bool(keywords.get("shuffle"))
     return Options(
         selector=selector_from_json(keywords),
@@ -139,6 +148,7 @@ def parse_options(keywords: dict[str, Any], out: str, transform: str | None) -> 
         codec=codec or DEFAULT_CODEC if compresses else None,
         field_codecs=_spelled(codecs),
         chunk_shape=_spelled(tiles),
+        insists_on=tuple(name for name in is_usual if is_usual[name] and compresses),
         shard_size=shard_size,
         chunk_size=min(chunk_size, shard_size) if compresses else 0,
         stats=_parse_stats(keywords.get("stats")),

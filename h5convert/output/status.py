@@ -19,6 +19,8 @@ from h5convert.output.record import Fingerprint, Record, WrittenFile
 from h5convert.storage.base import Stamp
 from h5convert.storage.content import digest_file
 
+_SPELLINGS = {"fields": "-f", "field_codecs": "--codec", "insists_on": "--codec or --chunk-size"}
+
 
 class Status(NamedTuple):
     """Whether an output is current for its sources and options, and which of its files can be reused."""
@@ -130,7 +132,7 @@ def _changed_options(record: Record, request: Request) -> Iterator[str]:
     implied = ("codec", "chunk_size") if before.get("format") != now["format"] else ()
     for name in now | before:
         if before.get(name) != now.get(name) and name not in implied:
-            option = {"fields": "-f", "field_codecs": "--codec"}.get(name, "--" + name.replace("_", "-"))
+            option = _SPELLINGS.get(name, "--" + name.replace("_", "-"))
             yield f"the option {option} changed"
     transform = request.transform
     if transform and transform.doubt:

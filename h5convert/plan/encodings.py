@@ -13,7 +13,7 @@ from h5convert.format.encoding import Encoding
 from h5convert.format.kinds import kind_of
 from h5convert.format.kinds.images import as_images
 from h5convert.format.kinds.tiles import as_tiles
-from h5convert.model.options import Options
+from h5convert.model.options import CHUNK_SIZE, DEFAULT_CODEC, SHUFFLING_CODEC, SPARSE_CHUNK_SIZE, Options
 
 
 def check_names(options: Options, fields: Collection[str]) -> None:
@@ -25,7 +25,12 @@ def check_names(options: Options, fields: Collection[str]) -> None:
 
 
 def as_asked(encoding: Encoding, name: str, place: str, options: Options) -> Encoding:
-    """Return a field's encoding with its own `--codec` and `--chunk-shape` applied."""
+    """Return a field's encoding with the defaults of its kind, and its own `--codec` and `--chunk-shape`, applied."""
+    if kind_of(encoding).is_sparse:
+        if encoding.codec == DEFAULT_CODEC and "codec" not in options.insists_on:
+            encoding = replace(encoding, codec=SHUFFLING_CODEC)
+        if encoding.chunk_bytes == CHUNK_SIZE and "chunk_size" not in options.insists_on:
+            encoding = replace(encoding, chunk_bytes=SPARSE_CHUNK_SIZE)
     codec = options.codecs.get(name)
     if codec and codec.partition(":")[0] in IMAGE_CODECS:
         encoding = as_images(encoding, codec, f"{place}: --codec {name}={codec}")

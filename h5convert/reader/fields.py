@@ -17,6 +17,7 @@ from h5convert.format.encoding import Field
 from h5convert.format.kinds.base import Kind, UnreadableRow, Values
 from h5convert.format.manifest import SOURCE_INDEX, Column
 from h5convert.format.sparse import SparseRows
+from h5convert.reader.csr import Csr, as_csr
 from h5convert.reader.rows import run_of
 from h5convert.reader.segments import SegmentTables
 
@@ -31,6 +32,8 @@ TEXT = Field(np.dtype("U"), ())
 
 class FieldReader(ABC):
     """Reads the values of one field for any rows of an output."""
+
+    is_csr = False
 
     def __init__(self, field: Field) -> None:
         self.field = field
@@ -49,7 +52,7 @@ class FieldReader(ABC):
         yield self.take(rows)
 
     def prefetch(self, rows: Indices) -> None:
-        """Have these rows downloaded into the cache, if the output streams. This returns at once."""
+        """Have these rows fetched ahead, without waiting for them."""
 
 
 class StoredField(FieldReader):
@@ -134,6 +137,22 @@ class StoredField(FieldReader):
         )
 
 
+class CsrField(StoredField):
+    """A sparse field whose rows come as one CSR array."""
+
+    is_csr = True
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return self.column.stored_row_bytes()
+
+    def take(self, rows: Indices, allocate: Allocator = np.empty) -> Csr:
+        return as_csr(self.kind.take_sparse(self._column_rows(rows), allocate), allocate)
+
+    def read_all(self) -> Csr:
+        return self.take(np.arange(self.column.rows))
+
+
 class PositionField(FieldReader):
     """One of `POSITIONS`, computed from the tables of segments."""
 
@@ -180,18 +199,21 @@ class MemoryField(FieldReader):
 class OutputFields:
     """The reader of each field of an output, by name. `joined` are further fields, from the tables of a user."""
 
-    def __init__(self, tables: SegmentTables, decode_images: bool, joined: Mapping[str, FieldReader] = {}) -> None:
+    def __init__(
+        self, tables: SegmentTables, decode_images: bool, sparse: bool, joined: Mapping[str, FieldReader] = {}
+    ) -> None:
         self.tables = tables
         self.store = tables.store
         self._decode_images = decode_images
+        self._sparse = sparse
         self._joined = joined
         self._readers = dict(joined)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OutputFields, (self.tables, self._decode_images, self._joined)
+        return OutputFields, (self.tables, self._decode_images, self._sparse, self._joined)
 
     def with_joined(self, joined: Mapping[str, FieldReader]) -> "OutputFields":
-        return OutputFields(self.tables, self._decode_images, {**self._joined, **joined})
+        return OutputFields(self.tables, self._decode_images, self._sparse, {**self._joined, **joined})
 
     @property
     def names(self) -> list[str]:
@@ -205,7 +227,8 @@ class OutputFields:
     def _new_reader(self, name: str) -> FieldReader:
         manifest = self.store.manifest
         if column := manifest.fields.get(name):
-            return StoredField(self.tables, name, column if self._decode_images else column.undecoded)
+            reader = CsrField if self._sparse and column.kind.is_sparse else StoredField
+            return reader(self.tables, name, column if self._decode_images else column.undecoded)
         if name in POSITIONS:
             return PositionField(self.tables, name)
         if name in manifest.arrays:

@@ -16,9 +16,9 @@ from h5convert.errors import Failed
 from h5convert.limits import LIMITS
 from h5convert.reader.dataset import BatchDataset, is_plain, iter_samples, view_of
 from h5convert.reader.datasets.concat import as_ours
+from h5convert.reader.lookahead import Lookahead
 from h5convert.reader.pad_collate import padding_of
 from h5convert.reader.samples import batch_slices, sliced, takes_rng
-from h5convert.reader.schedule import Lookahead
 from h5convert.reader.stacking import as_batch, stack_as_they_come
 from h5convert.reader.views import read_batch
 from h5convert.storage.machine import usable_cpus
@@ -48,6 +48,7 @@ class Job(NamedTuple):
     epoch: int
     positions: range  # in the epoch's order
     indices: Indices  # in the dataset
+    coming: Indices | None  # samples of later jobs, to be requested from the disk
 
 
 Work = Callable[[Job], list[Any]]
@@ -152,11 +153,13 @@ class BatchMaker:
         if self._plain is None or not self.only_gathers:
             return self._batch_size
         samples = min(LIMITS.job_samples, LIMITS.job_bytes // max(1, view_of(self._plain).sample_bytes()))
-        if lookahead is not None:
+        if lookahead and lookahead.streams:
             samples = min(samples, lookahead.distance // _JOBS_IN_A_LOOKAHEAD)
         return self._batch_size * max(1, min(LIMITS.job_batches, samples // self._batch_size))
 
     def make(self, job: Job, allocate: Allocator) -> list[Any]:
+        if job.coming is not None:
+            view_of(self._source).prefetch(job.coming)
         try:
             batches = (
                 self._from_samples(job, allocate) if self._plain is None else self._gathered(self._plain, job, allocate)

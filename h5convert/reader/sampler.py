@@ -9,6 +9,8 @@ from typing import Any
 from h5convert.limits import LIMITS
 from h5convert.reader import schedule
 from h5convert.reader.orders import Shuffle
+from h5convert.reader.views import View
+from h5convert.storage.cached_file import in_background
 
 _LOADER_WRAPPERS = ("accelerate.data_loader", "lightning.fabric.wrappers", "lightning_fabric.wrappers")
 _FRAMEWORKS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -94,6 +96,7 @@ class SamplerPass(Iterator[int]):
         self._sampler = sampler
         self._position: tuple[int, int] | None = None  # its epoch, and the samples that it skips
         self._stretches: Iterator[schedule.Stretch] | None = None
+        self._view: View | None = None
         self._computed = 0
         self._ready: list[int] = []  # in reverse, so that the next one pops off the end
 
@@ -101,7 +104,10 @@ class SamplerPass(Iterator[int]):
         if not self._ready:
             if self._stretches is None:
                 self._stretches = self._start()
-            self._ready = next(self._stretches).indices[::-1].tolist()
+            _, indices, coming = next(self._stretches)
+            if coming is not None and self._view:
+                in_background(self._view.prefetch, coming)
+            self._ready = indices[::-1].tolist()
             self._computed += len(self._ready)
         return self._ready.pop()
 
@@ -113,6 +119,7 @@ class SamplerPass(Iterator[int]):
         rest = sampler.schedule.start(*self._position)
         if not is_overtaken:  # torchdata may prefetch from such a pass and then discard it, so it spends no epoch
             sampler.epoch, sampler.has_begun = self._position[0], True
+        self._view = rest.lookahead.view if rest.lookahead else None
         length = rest.lookahead.stride if rest.lookahead else LIMITS.computed_indices
         return rest.stretches(length, len(rest.positions))
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from h5convert.common.memory import Indices
 from h5convert.errors import InvalidArgument
+from h5convert.reader import csr
 
 Columns = dict[str, Any]
 """A batch by field: an array with the samples on its first axis, a list for ragged values and text, or more Columns."""
@@ -96,8 +97,14 @@ def batch_slices(samples: int, batch_size: int) -> list[slice]:
 def sliced(columns: Columns, part: slice) -> Columns:
     """Return a slice of the samples of a batch."""
     return {
-        name: sliced(values, part) if isinstance(values, dict) else values[part] for name, values in columns.items()
+        name: values[part] if type(values) is np.ndarray else _slice(values, part) for name, values in columns.items()
     }
+
+
+def _slice(values: Any, part: slice) -> Any:
+    if isinstance(values, dict):
+        return sliced(values, part)
+    return csr.rows_of(values, part) if csr.is_sparse(values) else values[part]
 
 
 def samples_of(columns: Columns, as_tuple: bool) -> list[Any]:
@@ -108,6 +115,8 @@ def samples_of(columns: Columns, as_tuple: bool) -> list[Any]:
         key = position if as_tuple else name
         if isinstance(values, dict):
             values = samples_of(values, as_tuple=False)
+        elif csr.is_sparse(values):
+            values = [csr.rows_of(values, slice(row, row + 1)) for row in range(values.shape[0])]
         elif isinstance(values, list):
             stored_shapes[key] = None
         else:

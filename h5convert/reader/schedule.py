@@ -3,7 +3,6 @@
 import functools
 import operator
 import sys
-import warnings
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,20 +12,13 @@ import numpy as np
 from h5convert.common.digests import digest
 from h5convert.common.memory import Indices
 from h5convert.common.randomness import key_of
-from h5convert.common.words import format_size
-from h5convert.errors import H5ConvertWarning, InvalidArgument
+from h5convert.errors import InvalidArgument
 from h5convert.limits import LIMITS
 from h5convert.reader.dataset import BatchDataset, view_of
 from h5convert.reader.datasets.concat import as_ours
+from h5convert.reader.lookahead import Lookahead, warn_if_cache_is_outgrown
 from h5convert.reader.orders import OrderLookup, Shuffle, order_of
 from h5convert.reader.orders.base import Order
-from h5convert.reader.views import View
-
-_CALLS_PER_DISTANCE = 4  # so that the lead never shrinks by more than a quarter
-_LEAST_ROOM = 1.5  # times the open runs. With less, the cache drops runs before all their samples have been read
-_AMPLE_ROOM = 2.5  # with the runs that come next
-_RANKS_OF_A_NODE = 8  # at most, on the usual machines
-
 
 _REQUIRED_KEYS = {"epoch", "consumed", "data", "shuffle", "seed", "block_size"}
 _WHICH_RANK = """this process is one of {world} ranks, so say which samples are its own:
@@ -36,53 +28,12 @@ _WHICH_RANK = """this process is one of {world} ranks, so say which samples are 
               else rank=accelerator.process_index, world_size=accelerator.num_processes"""
 
 
-class Lookahead(NamedTuple):
-    """How far ahead of the loop one rank has its samples downloaded."""
-
-    view: View
-    distance: int  # in samples
-
-    @property
-    def stride(self) -> int:
-        """How many samples are prefetched in one call."""
-        return max(1, min(LIMITS.computed_indices, self.distance // _CALLS_PER_DISTANCE))
-
-
-def lookahead_for(view: View, world_size: int) -> Lookahead:
-    """Return one rank's share of the cache's room for prefetching. The ranks of a machine share one cache."""
-    room = min(store.lookahead for store in view.stores if store.streams)
-    sharing = min(world_size, _RANKS_OF_A_NODE)
-    samples = room // sharing // max(1, view.sample_bytes())
-    return Lookahead(view, max(1, min(LIMITS.prefetched_samples, samples)))
-
-
-def warn_if_cache_is_outgrown(view: View, open_share: float | None, world_size: int) -> None:
-    """Warn if the cache is too small for an order that mixes this share of the data at a time. None means all of it."""
-    for store in view.stores:
-        if not store.outgrows_cache:
-            continue
-        if open_share is None:
-            problem = 'so this order downloads it anew in each epoch, in small pieces. Use shuffle="stream", or'
-            enough = store.wanted_bytes * 1.05
-        else:
-            in_use = min(store.wanted_bytes, view.size * view.sample_bytes())  # a view may be a small part
-            open_bytes = in_use * min(1, open_share) * min(1, _RANKS_OF_A_NODE / world_size)
-            if store.cache_size >= _LEAST_ROOM * open_bytes:
-                continue
-            problem = f"and this order mixes {format_size(open_bytes)} at a time, which it would fetch many times. Use"
-            enough = min(_AMPLE_ROOM * open_bytes, store.wanted_bytes * 1.05)
-        warnings.warn(
-            f"{store.path}: the data outgrows the cache, {problem} a cache_size of {format_size(enough)}.",
-            H5ConvertWarning,
-            stacklevel=4,
-        )
-
-
 class Stretch(NamedTuple):
     """Some consecutive samples of one rank's epoch."""
 
     positions: range  # in the epoch's order
     indices: Indices  # in the dataset
+    coming: Indices | None  # later samples, which whoever reads these should first request from the disk
 
 
 @dataclass(frozen=True)
@@ -105,7 +56,7 @@ class Pass:
         return self.lookup(at)
 
     def stretches(self, length: int, total: int) -> Iterator[Stretch]:
-        """Yield the first `total` samples, `length` at a time, and have a streaming dataset prefetch ahead of them."""
+        """Yield the first `total` samples, `length` at a time, and prefetch ahead of them."""
         total = min(total, len(self.positions))
         together = length * max(1, LIMITS.computed_indices // length)
         announced = 0
@@ -114,18 +65,24 @@ class Pass:
             for offset in range(0, len(indices), length):
                 part = indices[offset : offset + length]
                 first = start + offset
-                announced = self._announce(announced, first + len(part), total)
-                yield Stretch(self.positions[first : first + len(part)], part)
+                due = (
+                    self.lookahead.due(self.indices, announced, first + len(part), total)
+                    if self.lookahead
+                    else range(0)
+                )
+                announced = due.stop
+                yield Stretch(self.positions[first : first + len(part)], part, self._request(due) if due else None)
 
-    def _announce(self, announced: int, taken: int, total: int) -> int:
-        """Prefetch up to some way past the samples that have been taken, and return how many are prefetched by now."""
-        if self.lookahead is None:
-            return announced
-        stride = self.lookahead.stride
-        while announced < total and announced + stride <= taken + self.lookahead.distance:
-            self.lookahead.view.prefetch(self.indices(announced, min(announced + stride, total)))
-            announced += stride
-        return announced
+    def _request(self, due: range) -> Indices | None:
+        """Start the download of these samples; or return them, if they are on a disk, where a request takes
+        CPU time.
+        """
+        assert self.lookahead
+        if not self.lookahead.streams:
+            return self.indices(due.start, due.stop)
+        for start in due[:: self.lookahead.stride]:
+            self.lookahead.view.prefetch(self.indices(start, min(start + self.lookahead.stride, due.stop)))
+        return None
 
 
 class Schedule:
@@ -152,8 +109,8 @@ class Schedule:
         self._samples = len(dataset)
         ours = as_ours(dataset)
         self._lookahead = None
-        if ours is not None and view_of(ours).streams:
-            self._lookahead = lookahead_for(view_of(ours), self.world_size)
+        if ours is not None:
+            self._lookahead = Lookahead(view_of(ours), self.world_size)
             warn_if_cache_is_outgrown(view_of(ours), self.order.open_share, self.world_size)
 
     def positions(self, consumed: int) -> range:

@@ -10,6 +10,7 @@ import numpy as np
 from h5convert.common.memory import Allocator, Array
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.limits import LIMITS
+from h5convert.reader import csr
 from h5convert.reader.samples import Columns, EntryKey, Sample, TupleSample, entries, is_ragged
 
 _STAND_IN = np.uint8(0)  # takes the place in a sample of an array that is in the batch already
@@ -108,6 +109,8 @@ def stack_values(values: list[Any], allocate: Allocator, other: Stacker | None) 
         return values
     if all(issubclass(kind, np.ndarray | np.generic) for kind in set(map(type, values))):
         return _stack_arrays(values, allocate)
+    if csr.is_sparse(first):
+        return csr.stacked(values)
     if other is not None:
         return other(values)
     if isinstance(first, Mapping | tuple | list):

@@ -1,5 +1,6 @@
 """An opened output: its manifest, and a reader for each of its columns."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -199,7 +200,7 @@ class Store:
         if self._opener:
             self._opener.decoded.limit = max(self._opener.decoded.limit, self._settings.decoded_bytes)
 
-    # Streaming
+    # Fetching ahead
 
     @property
     def streams(self) -> bool:
@@ -234,14 +235,16 @@ class Store:
         return min(nbytes, sum(file.size for file in self.sources.files)) if nbytes else 0
 
     def prefetch(self, column: Column, rows: Indices) -> None:
-        """Have these rows downloaded into the cache, if it streams. This returns at once."""
-        if not self.streams or not len(rows):
-            return
+        """Have these rows downloaded into the cache, or read into the page cache. This waits for neither."""
+        if len(rows) and self.streams:
+            self._prefetcher(column).prefetch(np.array(rows, np.int64))
+        elif len(rows) and (self.sources.storage if column.link else self.storage).can_map:
+            with contextlib.suppress(Damaged):  # the batch that needs these rows will raise it
+                self.reader(column).prefetch(rows)
+
+    def _prefetcher(self, column: Column) -> Prefetcher:
         if column.folder not in self._prefetchers:
-            opener, files = (
-                (self._source_opener, self.sources.files)
-                if column.link
-                else (self._get_opener(), self._files_of(column))
-            )
+            opener = self._source_opener if column.link else self._get_opener()
+            files = self.sources.files if column.link else self._files_of(column)
             self._prefetchers[column.folder] = Prefetcher(column, self.reader(column), opener, files, self.manifest)
-        self._prefetchers[column.folder].prefetch(np.array(rows, np.int64))
+        return self._prefetchers[column.folder]

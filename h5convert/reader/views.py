@@ -20,6 +20,7 @@ from h5convert.format.kinds.base import Values
 from h5convert.format.origins import one_batch
 from h5convert.format.sparse import SparseRows
 from h5convert.limits import LIMITS
+from h5convert.reader import csr
 from h5convert.reader.fields import FieldReader, MemoryField, StoredField
 from h5convert.reader.rows import Rows, in_blocks
 from h5convert.reader.samples import Columns
@@ -65,6 +66,10 @@ class Picks:
     def stored(self) -> StoredField:
         assert isinstance(self.source, StoredField)
         return self.source
+
+    @property
+    def is_csr(self) -> bool:
+        return self.source.is_csr
 
     @property
     def holds_arrays(self) -> bool:
@@ -141,7 +146,7 @@ class Picks:
         return shapes.reshape(*self.rows.shape, shapes.shape[1])
 
     def prefetch(self) -> None:
-        """Have the rows downloaded into the cache. A large row is not fetched whole for the sake of one box."""
+        """Have the rows fetched ahead. A large row is not fetched whole for the sake of one box."""
         if self.cut is None:
             self.source.prefetch(self.rows.reshape(-1))
         elif self.source.row_bytes <= LIMITS.block_bytes:
@@ -171,7 +176,15 @@ class Scattered:
     parts: list[tuple[Indices, "Picks | Scattered"]]  # the places of each part's samples in the batch, and their picks
     scratch: Allocator = np.empty
 
+    @property
+    def is_csr(self) -> bool:
+        return self.parts[0][1].is_csr
+
     def read(self, allocate: Allocator = np.empty) -> Values:
+        if self.is_csr:
+            order = np.concatenate([places for places, _ in self.parts]).argsort()
+            matrix: Values = csr.stacked([picks.read() for _, picks in self.parts], self.field.dtype)[order]
+            return matrix
         samples = sum(len(places) for places, _ in self.parts)
         shape = self.field.stacked_shape
         if shape is None:
@@ -271,7 +284,7 @@ class View(ABC):
 
     @property
     def streams(self) -> bool:
-        """Whether it reads through a cache, so that `prefetch` is worth calling."""
+        """Whether it reads through a cache."""
         return any(store.streams for store in self.stores)
 
     def sample_bytes(self) -> int:
@@ -282,8 +295,8 @@ class View(ABC):
         return self.locate(self.names, at)
 
     def prefetch(self, at: Indices) -> None:
-        """Have these samples downloaded into the cache, if it streams. This returns at once."""
-        for picks in self.batch(at).values() if self.streams else ():
+        """Have these samples downloaded into the cache, or read into the page cache. This waits for neither."""
+        for picks in self.batch(at).values():
             picks.prefetch()
 
     def values(self, name: str, at: Indices | None = None) -> Values:
@@ -293,7 +306,8 @@ class View(ABC):
 
     def value_blocks(self, name: str, axis: int | None) -> Iterator[Values | SparseRows]:
         """Yield one whole field for statistics, a block at a time."""
-        return (self.values(name, at) for at in self._blocks(self.field_bytes(name)))
+        blocks = (self.values(name, at) for at in self._blocks(self.field_bytes(name)))
+        return (csr.as_rows(block) if csr.is_sparse(block) else block for block in blocks)
 
     def _blocks(self, sample_bytes: int) -> Iterator[Indices]:
         return in_blocks(self.size, max(1, 2 * LIMITS.block_bytes // (sample_bytes + _OBJECT_BYTES)))

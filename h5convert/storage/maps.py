@@ -54,6 +54,7 @@ class Region:
     def __init__(self, reservation: mmap.mmap) -> None:
         self._reservation = reservation  # when it goes, so do the maps within it
         self.memory = np.frombuffer(reservation, np.uint8)
+        self._address = self.memory.ctypes.data
 
     def map(self, offset: int, file: OpenFile, size: int) -> FileState | None:
         """Map a file at this offset, which is a multiple of the page size. Return None if it cannot be mapped."""
@@ -64,7 +65,7 @@ class Region:
         if trial == _MAP_FAILED:
             return None
         _libc().munmap(trial, size)
-        address = self.memory.ctypes.data + offset
+        address = self._address + offset
         if _libc().mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file.fd, 0) != address:
             return None
         self._reservation.madvise(mmap.MADV_RANDOM, offset, size)  # the reader says itself what to read ahead
@@ -73,7 +74,9 @@ class Region:
     def will_need(self, offset: int, size: int) -> None:
         """Tell the kernel that these bytes are about to be read."""
         into_page = offset % PAGE_BYTES
-        self._reservation.madvise(mmap.MADV_WILLNEED, offset - into_page, size + into_page)
+        _libc().madvise(
+            self._address + offset - into_page, size + into_page, mmap.MADV_WILLNEED
+        )  # Python's holds the GIL
 
 
 def reserve(size: int, maps: int) -> Region | None:
@@ -130,6 +133,7 @@ def keeps_deleted_files(device: int) -> bool:
 class _Libc(NamedTuple):
     mmap: Callable[..., int]
     munmap: Callable[..., int]
+    madvise: Callable[..., int]
 
 
 @functools.cache
@@ -139,7 +143,8 @@ def _libc() -> _Libc:
     library.mmap.restype = address
     library.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
     library.munmap.argtypes = [address, size]
-    return _Libc(library.mmap, library.munmap)
+    library.madvise.argtypes = [address, size, number]
+    return _Libc(library.mmap, library.munmap, library.madvise)
 
 
 class SharedMemory:

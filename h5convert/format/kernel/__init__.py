@@ -7,7 +7,8 @@ The code works on addresses, which nothing checks for it. Every number that come
 bounds before it is used, and a function returns a negative number where Python would raise.
 """
 
-from h5convert.format.kernel.copy import copy_pieces, copy_runs, find_kept, scatter_rows
+from h5convert.format.kernel.copy import copy_pieces, copy_runs, find_kept
 from h5convert.format.kernel.cut import cut_boxes, cut_runs
+from h5convert.format.kernel.sparse import check_rows, scatter_rows
 
-__all__ = ["copy_pieces", "copy_runs", "cut_boxes", "cut_runs", "find_kept", "scatter_rows"]
+__all__ = ["check_rows", "copy_pieces", "copy_runs", "cut_boxes", "cut_runs", "find_kept", "scatter_rows"]

@@ -1,4 +1,4 @@
-"""Copies into a batch: pieces of chunks, which it decodes on the way; runs of plain bytes; and sparse rows."""
+"""Copies into a batch: pieces of chunks, which it decodes on the way, and runs of plain bytes."""
 
 import numpy as np
 
@@ -19,20 +19,20 @@ from h5convert.format.kernel.native import (
     int64,
     pointer,
 )
-from h5convert.format.pieces import SKIPPED_SHIFT, ChunkEntries, Generations, Pieces, StoredChunks
+from h5convert.format.pieces import SKIPPED_SHIFT, ChunkEntries, Generation, Pieces, StoredChunks
 
 _LINE = 64  # of the CPU's cache. Each kept chunk starts at one, behind a line with its key
 
 
 def copy_pieces(
-    pieces: Pieces, entries: ChunkEntries, stored: StoredChunks, pipelines: Indices, table: int, kept: Generations
+    pieces: Pieces, entries: ChunkEntries, stored: StoredChunks, pipelines: Indices, table: int, kept: Generation
 ) -> int:
     """Copy as many pieces as `stored` has places. Return how many were copied before the first whose chunk is damaged.
 
-    `table` tells these chunks from those of other tables among the ones that are kept.
+    Chunks of which only a part is wanted are added to `kept` while it has room, under the number of their `table`.
     """
     described = (entries.offsets, entries.sizes, entries.decoded_sizes, entries.codecs, pipelines)
-    done: int = _copy_pieces(*pieces, *stored, *described, table, *kept[0], kept[1].slots, blosc_context())
+    done: int = _copy_pieces(*pieces, *stored, *described, table, *kept, blosc_context())
     return done
 
 
@@ -69,12 +69,21 @@ def _keep(slots: Indices, table: int, chunk: int, address: Address) -> None:
 
 
 @entry
-def find_kept(chunks: Vector, table: int, slots: Vector, earlier_slots: Vector) -> Indices:
-    """Return the address of each chunk that is kept, and 0 for any other."""
-    found = np.empty(len(chunks), np.int64)
+def find_kept(
+    chunks: Vector, sizes: Vector, decoded_sizes: Vector, table: int, slots: Vector, earlier_slots: Vector
+) -> tuple[Indices, int]:
+    """Return the address of each piece's chunk, or 0 if that is not kept; and the room that keeping the
+    others takes.
+    """
+    found, missing = np.empty(len(chunks), np.int64), 0
     for k in range(len(chunks)):
+        if k and chunks[k] == chunks[k - 1]:
+            found[k] = found[k - 1]
+            continue
         found[k] = _find(slots, table, chunks[k]) or _find(earlier_slots, table, chunks[k])
-    return found
+        if not found[k] and sizes[k] < decoded_sizes[k]:
+            missing += decoded_sizes[k] + 2 * _LINE
+    return found, missing
 
 
 # Copying
@@ -137,7 +146,6 @@ def _copy_pieces(
     table: int,
     slots: Vector,
     kept: Memory,
-    earlier_slots: Vector,
     context: Address,
 ) -> int:
     room = 0
@@ -162,7 +170,7 @@ def _copy_pieces(
         if not k or chunks[k] != chunks[k - 1]:
             has_filters = pipeline[0, 0] != 0
             decoded = found[k] or (source if size >= decoded_size and not has_filters else 0)
-            decoded = decoded or _find(slots, table, chunks[k]) or _find(earlier_slots, table, chunks[k])
+            decoded = decoded or _find(slots, table, chunks[k])  # another thread may have been quicker
         if not decoded:
             # A chunk that is wanted whole goes straight to its target. Of any other, the rest may be wanted soon.
             is_whole = sizes[k] == decoded_size
@@ -191,26 +199,3 @@ def copy_runs(source: Memory, starts: Vector, sizes: Vector, target: Memory, pla
             return k
         _copy_line(int64(target.ctypes.data) + places[k], int64(source.ctypes.data) + starts[k], size)
     return len(starts)
-
-
-@entry
-def scatter_rows(
-    offsets: Vector, indices: Memory, index_bytes: int, values: Memory, value_bytes: int, dense: Memory
-) -> None:
-    """Fill the rows of `dense` from CSR rows whose indices have been checked. All three come as their bytes."""
-    row_bytes = len(dense) // (len(offsets) - 1)
-    for row in range(len(offsets) - 1):
-        target = int64(dense.ctypes.data) + row * row_bytes
-        for byte in range(row_bytes):  # row by row, so that the zeros are still in the CPU's cache
-            pointer(target, np.uint8)[byte] = 0
-        for k in range(offsets[row], offsets[row + 1]):
-            if index_bytes == 2:
-                column = int64(pointer(indices.ctypes.data, np.uint16)[k])
-            elif index_bytes == 4:
-                column = int64(pointer(indices.ctypes.data, np.int32)[k])
-            else:
-                column = pointer(indices.ctypes.data, np.int64)[k]
-            if value_bytes == 4:
-                pointer(target, np.int32)[column] = pointer(values.ctypes.data, np.int32)[k]
-            else:
-                copy_bytes(target + column * value_bytes, int64(values.ctypes.data) + k * value_bytes, value_bytes)

@@ -103,6 +103,9 @@ class Kind(ABC):
     holds_files = False
     """Whether its rows are encoded files. Those are compressed already, and `from_source` decodes them."""
 
+    is_sparse = False
+    """Whether it has `take_sparse`."""
+
     rows_lie_in_place = False
     """Whether the bytes of a row can be found from its number alone, with no index."""
 
@@ -242,7 +245,7 @@ class Kind(ABC):
 
     @abstractmethod
     def prefetch(self, rows: Indices) -> None:
-        """Have the bytes that these rows need downloaded into the cache. Finding them may wait for an index."""
+        """Have the bytes that these rows need fetched ahead. Finding them may wait for an index."""
 
     def take(self, rows: Indices, allocate: Allocator = np.empty) -> Values:
         """Read these rows, in this order."""
@@ -254,6 +257,10 @@ class Kind(ABC):
             values = [np.empty(shape, self.dtype) for shape in shapes.tolist()]
         self.fill(rows, np.zeros_like(shapes), values)
         return values
+
+    def take_sparse(self, rows: Indices, allocate: Allocator = np.empty) -> SparseRows:
+        """Read these rows in CSR form, with their values in memory from `allocate`."""
+        raise NotImplementedError
 
     def read(self, start: int, stop: int) -> Values:
         """Read the rows from `start` to `stop`."""

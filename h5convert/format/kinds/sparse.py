@@ -1,23 +1,27 @@
-"""The rows of a sparse matrix. Each shard is a CSR matrix, and readers get dense rows."""
+"""The rows of a sparse matrix. Each shard is a CSR matrix."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
-from h5convert.common.memory import Allocator, Array, Indices
+from h5convert.common.memory import Allocator, Array, Buffers, Indices, as_uint8
 from h5convert.common.runs import offsets_of
 from h5convert.format.encoding import Encoding
 from h5convert.format.kinds.base import INDEX, Block, Kind, PartRows, ShardSoFar, same_bits
 from h5convert.format.kinds.ragged import Indexed, RowElements
+from h5convert.format.pieces import kernel
 from h5convert.format.shards import ArraySpec
 from h5convert.format.sparse import SparseRows, index_dtype
+
+_SPARE_BUFFERS = 8  # for the indices and the values of a few threads
 
 
 class Sparse(Indexed):
     """A row is one element: its stored values. The part `indices` has the column of each, and is cut like `values`."""
 
     feature = "sparse"
+    is_sparse = True
 
     @staticmethod
     def claims(encoding: Encoding) -> bool:
@@ -37,24 +41,25 @@ class Sparse(Indexed):
     def elements(self, rows: Indices) -> RowElements:
         return RowElements(*self._shards_of(rows), np.ones_like(rows), Kind.shapes(self, rows))
 
-    def take_sparse(self, rows: Indices) -> SparseRows:
-        """Read these rows as they are stored."""
+    def take_sparse(self, rows: Indices, allocate: Allocator = np.empty) -> SparseRows:
         (columns,) = self.encoding.fixed_shape
         shards, within = self._shards_of(rows)
         runs = self._element_runs(shards, within)
         bounds = offsets_of(runs.lengths)
-        indices = self.arrays["indices"].read_end_to_end(*runs)
-        unsigned = indices.view(f"u{indices.itemsize}")  # so that a negative index is a large one
-        if int(unsigned.max(initial=0)) >= max(columns, 1):
-            entry = unsigned.argmax()
-            shard = shards.item(bounds.searchsorted(entry, "right") - 1)
-            raise self.arrays["indices"].files.damaged(
-                shard, f"is damaged: it has the column {indices[entry]}, of {columns:,}"
-            )
-        return SparseRows(bounds, indices, self.arrays["values"].read_end_to_end(*runs), columns)
+        indices = self.arrays["indices"].read_end_to_end(*runs, self._scratch)
+        odd_row, is_sorted = kernel().check_rows(bounds, as_uint8(indices), indices.itemsize, columns)
+        if odd_row >= 0:
+            own = indices[bounds[odd_row] : bounds[odd_row + 1]]
+            cause = f"is damaged: it has the column {own.min() if own.min() < 0 else own.max()}, of {columns:,}"
+            raise self.arrays["indices"].files.damaged(shards.item(odd_row), cause)
+        return SparseRows(bounds, indices, self.arrays["values"].read_end_to_end(*runs, allocate), columns, is_sorted)
+
+    @cached_property
+    def _scratch(self) -> Allocator:
+        return Buffers(_SPARE_BUFFERS)
 
     def take(self, rows: Indices, allocate: Allocator = np.empty) -> Array:
-        return self.take_sparse(rows).to_dense(allocate)
+        return self.take_sparse(rows, self._scratch).to_dense(allocate)
 
     def fill(self, rows: Indices, corners: Indices, outs: Array | Sequence[Array]) -> None:
         boxes = self.take_sparse(rows).cut(corners[:, 0], max(map(len, outs), default=0)).to_dense()

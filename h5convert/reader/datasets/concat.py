@@ -21,6 +21,7 @@ from h5convert.reader.samples import Rngs, SampleTransform, rngs_at
 from h5convert.reader.views import LabelledRuns, Picks, RunsOf, Scattered, SharedValues, View
 
 LABEL = "_dataset"
+_NO_SAMPLES = np.empty(0, np.int64)
 
 
 class ConcatView(View):
@@ -40,6 +41,12 @@ class ConcatView(View):
         names = [*self.common, *([] if label is None or datasets[0].as_tuple else [label])]
         super().__init__(int(self.starts[-1]), names, (store for part in self.parts for store in part.stores))
         refuse_other_meanings(self.stores, list(self.common), accept)
+        for name in self.common:
+            if len({part.locate([name], _NO_SAMPLES)[name].is_csr for part in self.parts}) > 1:
+                raise InvalidArgument(
+                    f"{name!r} comes as a sparse matrix from some of these datasets, and dense from others. "
+                    "Open them all without sparse=True."
+                )
 
     def _is_label(self, name: str) -> bool:
         return name == self._label and name not in self.common

@@ -49,6 +49,8 @@ class PatchesView(View):
         cover: bool,
         pad: Pad | None,
     ) -> None:
+        if isinstance(whole, RowsView):
+            whole.require_dense(cut, "Patches")
         self.whole = whole
         self.cut = cut  # the fields that are cut. The others come whole
         self.box = box

@@ -20,6 +20,7 @@ from h5convert.format.sparse import SparseRows
 from h5convert.format.statistics import Stats
 from h5convert.model.syntax import parse_stats
 from h5convert.reader import joins
+from h5convert.reader.csr import scipy_sparse
 from h5convert.reader.dataset import BatchDataset
 from h5convert.reader.datasets.splits import StableDraws, as_labels, has_episodes, split_rows, split_segments
 from h5convert.reader.fields import OutputFields, StoredField
@@ -70,6 +71,15 @@ class RowsView(View):
     def enums(self) -> dict[str, dict[str, int]]:
         return {name: column.enum for name, column in self.output.store.manifest.fields.items() if column.enum}
 
+    def require_dense(self, names: Iterable[str], user: str) -> None:
+        """Refuse fields that come as CSR, which has no room for the further axis of a window or a patch."""
+        for name in names:
+            if self.output[name].is_csr:
+                raise InvalidArgument(
+                    f"{self.output.store.path}: {user} cannot give {name!r} as a sparse matrix. "
+                    "Open the dataset without sparse=True, or leave that field out."
+                )
+
     def attrs_of(self, name: str) -> dict[str, Any]:
         """Return the attributes of a field's dataset."""
         column = self.output.store.manifest.fields.get(name)
@@ -105,6 +115,8 @@ class ShardDataset(BatchDataset):
         sources: The folder that the HDF5 files of a linked output have moved to.
         split: "train", "val", "test", "other", a list of those, or "all". It must be given if the output records
             splits, which it does if the names of its sources tell of several.
+        sparse: Give each sparse field as a `scipy.sparse.csr_array`, and in a batch of tensors as a sparse CSR tensor.
+            One sample is a matrix of one row. By default, sparse fields come dense.
 
     Example:
         ds = ShardDataset("shards", fields=["image", "label"])
@@ -125,10 +137,13 @@ class ShardDataset(BatchDataset):
         decode_images: bool = True,
         sources: str | os.PathLike[str] | None = None,
         split: str | Iterable[str] | None = None,
+        sparse: bool = False,
     ) -> None:
+        if sparse:
+            scipy_sparse()
         store = Store(path, cache, cache_size, storage_options, sources)
         manifest = store.manifest
-        output = OutputFields(SegmentTables(store), decode_images)
+        output = OutputFields(SegmentTables(store), decode_images, sparse)
         names = output.checked(manifest.fields if fields is None else fields)
         columns = [manifest.fields[name] for name in names if name in manifest.fields]
         store.check([*columns, *manifest.tables.values()])

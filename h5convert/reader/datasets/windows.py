@@ -252,6 +252,7 @@ class Windows(BatchDataset):
             offsets = dict.fromkeys(rows.names, _listed(window))
         if pad and MASK in offsets:
             raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
+        rows.require_dense(offsets, "Windows")
         view = WindowsView(rows, offsets, stride, pad, cross_segments, anchors, spacing)
         super().__init__(view, transform, dataset.as_tuple, [dataset])
         self.dataset = dataset

@@ -110,9 +110,10 @@ def keep_chunks_decoded(dataset: Sized, samples: int, runs: int, most_bytes: int
     if not isinstance(dataset, BatchDataset):
         return
     for store in view_of(dataset).stores:
-        chunk_bytes = sum(column.encoding.chunk_bytes for column in store.manifest.fields.values())
+        columns = store.manifest.fields.values()
+        chunk_bytes = sum(column.encoding.chunk_bytes * len(column.kind.parts) for column in columns)
         # A run can reach into a further chunk at each end, and two windows are in use where they meet.
-        window_bytes = samples * stored_sample_bytes(store.manifest) + 2 * runs * chunk_bytes
+        window_bytes = samples * sum(column.stored_row_bytes() for column in columns) + 2 * runs * chunk_bytes
         room = 2 * window_bytes
         store.keep_decoded(room if most_bytes is None else min(room, most_bytes))
 

@@ -15,6 +15,7 @@ from torch.utils.data._utils.pin_memory import pin_memory as pin
 
 from h5convert.common.memory import Allocator, Array
 from h5convert.errors import H5ConvertWarning
+from h5convert.reader import csr
 from h5convert.reader.delivery import NumpyOutput
 from h5convert.reader.padding import Padding
 from h5convert.reader.samples import Collated, Sample, TupleSample
@@ -107,7 +108,12 @@ def to_tensors(batch: Any, allocate: Allocator | None = None) -> Any:
     if isinstance(batch, tuple):
         values = [to_tensors(value, allocate) for value in batch]
         return type(batch)(*values) if hasattr(batch, "_fields") else tuple(values)
-    return batch
+    return _to_sparse_tensor(batch.tocsr()) if csr.is_sparse(batch) else batch
+
+
+def _to_sparse_tensor(matrix: csr.Csr) -> torch.Tensor:
+    offsets, indices, values = map(to_tensor, (matrix.indptr, matrix.indices, matrix.data))
+    return torch.sparse_csr_tensor(offsets, indices, values, matrix.shape, check_invariants=False)
 
 
 def _list_to_tensors(values: list[Any], allocate: Allocator | None) -> list[Any]:
