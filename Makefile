@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEWEST_PYTHON := 3.14
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all test-newest lint bench minio
+.PHONY: demo test test-all test-newest lint bench peers minio
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/demo.py .demo
@@ -31,6 +31,12 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
+
+# The other loaders that the benchmarks compare with. One that is missing is left out. annbatch needs Python 3.12.
+peers: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --editable '.[dev,peers]'
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/annbatch --channel conda-forge python=3.12 pip
+	$(VENV)/annbatch/bin/python -m pip install --quiet annbatch zarrs
 
 # A real S3 server for the tests and the streaming benchmark. Without it the tests use moto's.
 minio: $(VENV)/minio/bin/minio

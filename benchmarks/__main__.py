@@ -14,7 +14,7 @@ import h5convert
 from benchmarks.measure import Row, Setup
 
 # Each is a module with a list BENCHMARKS. Its docstring is its heading and its method.
-SECTIONS = ["converting", "loading", "training", "compressed", "linked", "choosing", "buckets", "scale"]
+SECTIONS = ["converting", "loading", "training", "compressed", "cells", "linked", "choosing", "buckets", "scale"]
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
 

@@ -4,16 +4,17 @@ Shuffled batches from `ShardLoader` on two threads, from a warm cache. The JPEGs
 90. "The decoder alone" is simplejpeg, or zstandard, on two threads, with the bytes in RAM and one batch to fill again
 and again. The other loaders run in 2 workers. The volumes are int16 of 256 cubed, like those of CT, in tiles or gzip
 chunks of 32 cubed; patches are 64-cubed, in batches of 8. tensorstore reads our store, a batch at a time. blosc2 reads
-its own format with the same codec, on two threads of its own or of ours, whichever is faster. Conversions are whole
-processes with 2 jobs, writing to tmpfs.
+its own format with the same codec, in two processes that send their batches nowhere. The share of the GIL is that of
+the time outside the kernel's calls, on one thread, and so an upper bound. The first batch is timed in a new process,
+from before it imports h5convert, with `output="numpy"`. Conversions are whole processes with 2 jobs, writing to tmpfs.
 """
 
 import functools
 import io
 import itertools
-import time
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,25 +28,32 @@ from PIL import Image
 from benchmarks import datasets, peers, workloads
 from benchmarks.converting import beside
 from benchmarks.loading import stock
-from benchmarks.measure import Row, Setup, afresh, agree, best, converting, faster, in_turns, more, rate
+from benchmarks.measure import (
+    Row,
+    Setup,
+    afresh,
+    agree,
+    converting,
+    faster,
+    gil_share,
+    in_turns,
+    in_two_processes,
+    more,
+    on_two_threads,
+    rate,
+)
 from benchmarks.training import memory_growth
 from h5convert import Patches, ShardDataset, ShardLoader, Windows, convert
 
 BOX = 64
+FIRST_BATCH = """
+import sys, time
+started = time.perf_counter()
+from h5convert import ShardDataset, ShardLoader
+next(iter(ShardLoader(ShardDataset(sys.argv[1]), 128, output="numpy")))
+print(time.perf_counter() - started)
+"""
 TILES = ["--chunk-shape", "x=32,32,32"]
-
-
-def on_two_threads(start: Callable[[], Callable[[], int]], seconds: float = 0.7) -> float:
-    """Samples a second. `start` gives each thread a function that makes some, and says how many."""
-
-    def loop(_: int) -> float:
-        make, started, samples = start(), time.perf_counter(), 0
-        while time.perf_counter() - started < seconds:
-            samples += make()
-        return samples / (time.perf_counter() - started)
-
-    with ThreadPoolExecutor(2) as threads:
-        return sum(threads.map(loop, range(2)))
 
 
 def jpeg_decoder_alone(files: Sequence[bytes], batch: int) -> float:
@@ -122,9 +130,18 @@ def images_from_zarr(setup: Setup) -> Iterator[Row]:
         compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
         chunks = [compress(image.tobytes()) for image in ShardDataset(out).column("x")]
         loader = ShardLoader(ShardDataset(out), 128)
-        trials = {"ours": lambda: rate(loader), "alone": lambda: on_two_threads(start)}
-        rates = in_turns(trials, setup.repeat, out)
-    yield more("images from Zarr, against the decoder alone", *rates.values(), 0.85)
+        trials = {
+            "ours": lambda: rate(loader),
+            "alone": lambda: on_two_threads(start),
+            "gil": lambda: gil_share(ShardDataset(out), 128),
+            "first": lambda: float(subprocess.check_output([sys.executable, "-c", FIRST_BATCH, out])),
+            "memory": lambda: memory_growth(ShardLoader(ShardDataset(out), 128, workers=2)),
+        }
+        found = in_turns(trials, setup.repeat, out)
+    yield more("images from Zarr, against the decoder alone", found["ours"], found["alone"], 0.85)
+    yield Row("the share of their time that holds the GIL", found["gil"], "%", most=10)
+    yield Row("the time to the first batch of those", found["first"], " s", most=2)
+    yield Row("growth of 2 workers' private memory over 5 epochs of those", found["memory"], " MiB", most=10)
 
 
 def random_boxes(rng: np.random.Generator, count: int) -> list[tuple[Any, ...]]:
@@ -155,7 +172,7 @@ def patches_from_tiles(setup: Setup) -> Iterator[Row]:
         while True:
             yield {"x": np.stack([volumes[box] for box in random_boxes(rng, 8)])}
 
-    def on_our_threads() -> Callable[[], int]:
+    def start_blosc2() -> Callable[[], int]:
         batches = sliced(blosc2.open(str(theirs / "x.b2nd"), dparams={"nthreads": 1}))
         return lambda: len(next(batches)["x"])
 
@@ -174,17 +191,16 @@ def patches_from_tiles(setup: Setup) -> Iterator[Row]:
         agree(patch["x"], volumes[(0, *(slice(start, start + BOX) for start in patch["_corner"]))], "h5py")
         trials = {
             "ours": lambda: rate(ShardLoader(patches, 8, epoch_size=100_000), key="x"),
-            "workers": lambda: rate(ShardLoader(patches, 8, epoch_size=100_000, workers=2), key="x"),
+            "gil": lambda: gil_share(patches, 8, epoch_size=100_000),
             "h5py": lambda: rate(stock(H5pyPatches(source), 8, 2), key="x"),
             "tensorstore": lambda: peers.tensorstore_patches(out / "x"),
-            "blosc2": lambda: rate(sliced(blosc2.open(str(theirs / "x.b2nd"), dparams={"nthreads": 2})), key="x"),
-            "blosc2 on ours": lambda: on_two_threads(on_our_threads),
+            "blosc2": lambda: in_two_processes(start_blosc2),
         }
         found = in_turns(trials, setup.repeat, source, out, theirs)
     yield more("patches from tiles, against h5py on gzip", found["ours"], found["h5py"], 6)
-    yield more("the same with workers=2", found["workers"], found["h5py"], 6)
-    yield more("those, against tensorstore", found["workers"], found["tensorstore"], 1.5)
-    yield more("those, against blosc2's own format", found["workers"], best(found["blosc2"], found["blosc2 on ours"]))
+    yield more("the same, against tensorstore", found["ours"], found["tensorstore"], 1.5)
+    yield more("the same, against blosc2's own format", found["ours"], found["blosc2"], 0.9)
+    yield Row("the share of their time that holds the GIL", found["gil"], "%", most=10)
 
 
 def converting_compressed(setup: Setup) -> Iterator[Row]:

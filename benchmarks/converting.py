@@ -33,7 +33,7 @@ def beside(setup: Setup, source: Path, ours: Path, options: list[Any], name: str
 
 
 def to_npy(setup: Setup) -> Iterator[Row]:
-    for name, least in {"images": 1.4, "rows": 1}.items():
+    for name, least in {"images": 1.4, "rows": 1.4}.items():
         with setup.output("ours") as ours, setup.output("theirs") as theirs:
             times = beside(setup, workloads.MAIN[name](setup.data), ours, [], "pool", theirs)
             saved = np.concatenate([np.load(path) for path in sorted((theirs / "x").iterdir())])

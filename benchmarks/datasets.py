@@ -34,20 +34,6 @@ class H5pyRows:
         return {name: dataset[index - self.starts[number]] for name, dataset in self.datasets[number].items()}
 
 
-class MappedRows:
-    """`np.load(mmap_mode="r")` on our shards, sample by sample. Plain views spare it `np.memmap`'s overhead."""
-
-    def __init__(self, out: Path) -> None:
-        paths = {name: sorted((out / name).glob("*.npy")) for name in FIELDS}
-        self.shards = {name: [np.asarray(np.load(path, mmap_mode="r")) for path in paths[name]] for name in FIELDS}
-
-    def __len__(self) -> int:
-        return sum(map(len, self.shards["label"]))
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {name: shards[index // len(shards[0])][index % len(shards[0])] for name, shards in self.shards.items()}
-
-
 class ZarrRows:
     """zarr-python, with one selection for a whole batch, which is its faster way."""
 
@@ -79,18 +65,6 @@ class SlicedPatches:
         while True:
             corners = rng.integers(np.array(self.array.shape[1:]) - self.side + 1, size=(self.batch, 3)).tolist()
             yield {"x": np.stack([self.cut(corner) for corner in corners])}
-
-
-class DenseCells:
-    """Shuffled dense batches from a scipy matrix."""
-
-    def __init__(self, matrix: Any, batch: int) -> None:
-        self.matrix, self.batch = matrix, batch
-
-    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
-        order = np.random.default_rng().permutation(self.matrix.shape[0])
-        for start in range(0, len(order), self.batch):
-            yield {"X": self.matrix[np.sort(order[start : start + self.batch])].toarray()}
 
 
 class H5pyWindows:

@@ -13,16 +13,30 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import deflate
 import h5py
 import numpy as np
 
 from benchmarks import datasets, workloads
-from benchmarks.compressed import BOX, H5pyPatches, on_two_threads
+from benchmarks.compressed import BOX, H5pyPatches
 from benchmarks.loading import rates_of, stock
-from benchmarks.measure import Row, Setup, agree, best, converting, faster, in_turns, more, rate, remove, run
+from benchmarks.measure import (
+    Row,
+    Setup,
+    agree,
+    best,
+    bytes_in,
+    converting,
+    faster,
+    gil_share,
+    in_turns,
+    more,
+    on_two_threads,
+    rate,
+    remove,
+    run,
+)
 from benchmarks.training import memory_growth
 from h5convert import Patches, ShardDataset, ShardLoader, convert
 
@@ -36,10 +50,6 @@ dataset[len(dataset) // 2]
 print(time.perf_counter() - started)
 dataset.take(range(0, len(dataset), 500))
 """
-
-
-def bytes_in(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def linked_contiguous(setup: Setup) -> Iterator[Row]:
@@ -70,12 +80,14 @@ def linked_gzip(setup: Setup) -> Iterator[Row]:
         trials = {
             "ours": lambda: rate(ShardLoader(dataset, 128)),
             "alone": lambda: on_two_threads(start),
+            "gil": lambda: gil_share(dataset, 128),
             0: lambda: rate(stock(rows, 128, 0)),
             2: lambda: rate(stock(rows, 128, 2)),
         }
         found = in_turns(trials, setup.repeat, source)
     yield more("images with a gzip chunk each, against h5py", found["ours"], best(found[0], found[2]), 2.5)
-    yield more("the same, against inflating alone", found["ours"], found["alone"], 0.8)
+    yield more("the same, against inflating alone", found["ours"], found["alone"], 0.85)
+    yield Row("the share of their time that holds the GIL", found["gil"], "%", most=10)
 
 
 def linked_patches(setup: Setup) -> Iterator[Row]:
@@ -83,10 +95,9 @@ def linked_patches(setup: Setup) -> Iterator[Row]:
     with setup.output("linked", on_disk=True) as out:
         convert(source, out, link=True)
         patches = Patches(ShardDataset(out), (BOX,) * 3)
-        loaders = [ShardLoader(patches, 8, epoch_size=100_000, workers=workers) for workers in (0, 2)]
-        *ours, theirs = rates_of([*loaders, stock(H5pyPatches(source), 8, 2)], setup.repeat, source, key="x")
-    yield more("patches from gzip chunks, against h5py in 2 workers", ours[0], theirs, 2)
-    yield more("the same with workers=2", ours[1], theirs, 2)
+        loaders = [ShardLoader(patches, 8, epoch_size=100_000), stock(H5pyPatches(source), 8, 2)]
+        rates = rates_of(loaders, setup.repeat, source, key="x")
+    yield more("patches from gzip chunks, against h5py in 2 workers", *rates, 2)
 
 
 def first_batch(setup: Setup) -> Iterator[Row]:

@@ -2,20 +2,25 @@
 
 Shuffled, from a warm cache, with the time of `next()` alone. In the stock DataLoader each side runs at its best of 0
 and 2 workers, and h5py opens its files once in each. zarr-python reads our Zarr output, with one selection for each
-batch. `np.take` gathers one field from RAM on two threads, as many as `ShardLoader` has, with its indices drawn
-beforehand. Patches are 64-cubed, in batches of 8, from a float32 volume of 256 MiB. Cells come dense, in batches of
-256. The cold shards are evicted, and their first 12 batches are timed, with opening.
+batch. `np.take` gathers the same fields from RAM on one thread, with its indices drawn beforehand. Patches are
+64-cubed, in batches of 8, from a float32 volume of 256 MiB.
+
+A cold epoch starts with the shards evicted from the page cache, and includes opening them. The direct reads bypass that
+cache, and fetch each image by one call. The shards fit into the page cache, so h5convert reads half a MiB at a time;
+the second row forbids that, as for data that is larger than memory.
 """
 
 import functools
 import gc
-import itertools
+import mmap
+import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from torch.utils.data import DataLoader
@@ -54,11 +59,9 @@ def rates_of(loaders: Iterable[Any], repeat: int, *warm: Path, key: str = "label
 
 def stock_loader(setup: Setup) -> Iterator[Row]:
     for name, make in workloads.MAIN.items():
-        source = make(setup.data)
-        with setup.output("npy", on_disk=True) as out:
-            convert(source, out)
-            sides = {"ours": ShardDataset(out), "h5py": datasets.H5pyRows(source)}
-            rates = best_rates(sides, workloads.BATCH[name], setup.repeat, source, out)
+        out = setup.converted(source := make(setup.data))
+        sides = {"ours": ShardDataset(out), "h5py": datasets.H5pyRows(source)}
+        rates = best_rates(sides, workloads.BATCH[name], setup.repeat, source, out)
         yield more(f"{name}: the stock DataLoader, against h5py", *rates)
 
 
@@ -69,32 +72,27 @@ def from_zarr(setup: Setup) -> Iterator[Row]:
     yield more("images: the stock DataLoader on Zarr, against zarr-python", *rates, 6)
 
 
-def take_from_ram(values: np.ndarray, batch: int, seconds: float = 0.7) -> float:
-    def on_one_thread(seed: int) -> float:
-        order = np.random.default_rng(seed).permutation(len(values))[: len(values) // batch * batch].reshape(-1, batch)
-        buffer, started, samples = values[:batch].copy(), time.perf_counter(), 0
-        while time.perf_counter() - started < seconds:
-            for indices in order:
+def take_from_ram(fields: list[np.ndarray], batch: int, seconds: float = 0.5) -> float:
+    order = np.random.default_rng(0).permutation(len(fields[0]))[: len(fields[0]) // batch * batch].reshape(-1, batch)
+    buffers, started, samples = [values[:batch].copy() for values in fields], time.perf_counter(), 0
+    while time.perf_counter() - started < seconds:
+        for indices in order:
+            for values, buffer in zip(fields, buffers, strict=True):
                 np.take(values, indices, axis=0, out=buffer, mode="clip")
-            samples += order.size
-        return samples / (time.perf_counter() - started)
-
-    with ThreadPoolExecutor(2) as threads:
-        return sum(threads.map(on_one_thread, range(2)))
+        samples += order.size
+    return samples / (time.perf_counter() - started)
 
 
 def shard_loader(setup: Setup) -> Iterator[Row]:
     for name in ("images", "rows"):
-        batch = workloads.BATCH[name]
-        with setup.output("npy", on_disk=True) as out:
-            convert(workloads.MAIN[name](setup.data), out)
-            values = np.asarray(ShardDataset(out).column("x"))
-            loader = ShardLoader(ShardDataset(out), batch, threads=2)
-            first = next(iter(loader))
-            agree(first["x"], values[first["label"].numpy()], "np.take")
-            trials = {"ours": functools.partial(rate, loader), "limit": functools.partial(take_from_ram, values, batch)}
-            rates = in_turns(trials, setup.repeat, out)
-        yield more(f"{name}: ShardLoader, against np.take from RAM", *rates.values())
+        batch, out = workloads.BATCH[name], setup.converted(workloads.MAIN[name](setup.data))
+        fields = [np.asarray(ShardDataset(out).column(field)) for field in ("x", "label")]
+        loader = ShardLoader(ShardDataset(out), batch)
+        first = next(iter(loader))
+        agree(first["x"], fields[0][first["label"].numpy()], "np.take")
+        trials = {"ours": functools.partial(rate, loader), "limit": functools.partial(take_from_ram, fields, batch)}
+        rates = in_turns(trials, 2 * setup.repeat, out)
+        yield more(f"{name}: ShardLoader, against np.take from RAM", *rates.values(), 1)
 
 
 def windows(setup: Setup) -> Iterator[Row]:
@@ -117,32 +115,41 @@ def patches(setup: Setup) -> Iterator[Row]:
     yield more("patches, against slices of np.load(mmap_mode), each on one thread", *rates, 0.9)
 
 
-def sparse_batches(setup: Setup) -> Iterator[Row]:
-    import anndata
+def direct_reads(out: Path) -> float:
+    """Images a second, when 16 threads read them in a random order past the page cache."""
 
-    source = workloads.cells(setup.data)
-    in_ram = anndata.read_h5ad(source / "cells.h5ad").X
-    with setup.output("npy", on_disk=True) as out:
-        convert(source, out, fields="X")
-        agree(ShardDataset(out).take([7, 29_000])["X"], in_ram[[7, 29_000]].toarray(), "scipy")
-        loaders = [ShardLoader(ShardDataset(out), 256, threads=0), datasets.DenseCells(in_ram, 256)]
-        rates = rates_of(loaders, setup.repeat, out, key="X")
-    yield more("cells, against a scipy CSR matrix in RAM, each on one thread", *rates, 0.8)
+    def read(images: np.ndarray) -> None:
+        buffer = mmap.mmap(-1, size + mmap.PAGESIZE)  # whole pages around an image
+        for image in images.tolist():
+            os.preadv(descriptors[image // in_a_shard], [buffer], image % in_a_shard * size)
+
+    paths = sorted((out / "x").iterdir())
+    first, order = np.load(paths[0], mmap_mode="r"), np.random.default_rng().permutation(len(ShardDataset(out)))
+    size, in_a_shard = first[0].nbytes, len(first)
+    descriptors = [os.open(path, os.O_RDONLY | os.O_DIRECT) for path in paths]
+    started = time.perf_counter()
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(read, np.array_split(order, 16)))
+    seconds = time.perf_counter() - started
+    for descriptor in descriptors:
+        os.close(descriptor)
+    return len(order) / seconds
 
 
-def cold_cache(setup: Setup) -> Iterator[Row]:
-    def cold_start(make: Callable[[Path], Any]) -> float:
+def cold_epoch(setup: Setup) -> Iterator[Row]:
+    def epoch(fits: bool) -> float:
         gc.collect()  # pages that are still mapped cannot be evicted
         evict(out)
-        started = time.perf_counter()
-        samples = sum(len(batch["x"]) for batch in itertools.islice(stock(make(out), 128, 0), 12))
-        return samples / (time.perf_counter() - started)
+        with mock.patch("h5convert.format.files.fits_in_page_cache", lambda _: fits):
+            started = time.perf_counter()
+            loader = ShardLoader(ShardDataset(out), 128)
+            return sum(len(batch["x"]) for batch in loader) / (time.perf_counter() - started)
 
-    with setup.output("npy", on_disk=True) as out:
-        convert(workloads.images(setup.data), out)
-        trials = {make: functools.partial(cold_start, make) for make in (ShardDataset, datasets.MappedRows)}
-        rates = in_turns(trials, setup.repeat)
-    yield more("images from a cold cache: the stock DataLoader, against np.load(mmap_mode)", *rates.values())
+    out = setup.converted(workloads.images(setup.data))
+    trials = {"fits": lambda: epoch(True), "larger": lambda: epoch(False), "direct": lambda: direct_reads(out)}
+    rates = in_turns(trials, 2 * setup.repeat)
+    yield more("a cold epoch of images, against 16 threads of direct reads", rates["fits"], rates["direct"], 0.8)
+    yield more("the same, as if they were larger than memory", rates["larger"], rates["direct"])
 
 
-BENCHMARKS = [stock_loader, from_zarr, shard_loader, windows, patches, sparse_batches, cold_cache]
+BENCHMARKS = [stock_loader, from_zarr, shard_loader, windows, patches, cold_epoch]

@@ -1,6 +1,8 @@
 """Timing, memory, and the rows of the result table."""
 
 import contextlib
+import functools
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -8,12 +10,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
+
+from h5convert import ShardLoader, convert
+from h5convert.format.pieces import kernel
 
 H5CONVERT = [sys.executable, "-m", "h5convert"]
 MIB = 1 << 20
@@ -33,6 +40,12 @@ class Setup:
             yield path
         finally:
             remove(path)
+
+    def converted(self, source: Path, **options: Any) -> Path:
+        """An output on disk that stays between runs, as the sources do."""
+        out = self.data / "outputs" / "-".join([source.name, *(f"{name}={each}" for name, each in options.items())])
+        convert(source, out, **options)
+        return out
 
 
 Rounds = np.ndarray
@@ -134,7 +147,7 @@ def endless(loader: Iterable[Any]) -> Iterator[Any]:
         yield from loader
 
 
-def rate(loader: Iterable[Any], seconds: float = 0.7, warm_up: float = 0.3, key: str = "label") -> float:
+def rate(loader: Iterable[Any], seconds: float = 0.5, warm_up: float = 0.2, key: str = "label") -> float:
     """Samples a second, over as many epochs as it takes, once the loader is running and its queue has drained."""
     batches = endless(loader)
 
@@ -174,3 +187,60 @@ def evict(folder: Path) -> None:
 def agree(ours: Any, theirs: Any, what: str) -> None:
     if not np.array_equal(np.asarray(ours), np.asarray(theirs)):
         raise SystemExit(f"the values of {what} differ from ours")
+
+
+def on_two_threads(start: Callable[[], Callable[[], int]], seconds: float = 0.5) -> float:
+    """Samples a second. `start` gives each thread a function that makes some, and says how many."""
+    with ThreadPoolExecutor(2) as threads:
+        return sum(threads.map(repeated, [start] * 2, [seconds] * 2))
+
+
+def in_two_processes(start: Callable[[], Callable[[], int]], seconds: float = 0.5) -> float:
+    """The same in two processes, which keep their samples to themselves."""
+    context = multiprocessing.get_context("fork")
+    rates = context.SimpleQueue()
+    processes = [context.Process(target=lambda: rates.put(repeated(start, seconds))) for _ in range(2)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return rates.get() + rates.get()
+
+
+def repeated(start: Callable[[], Callable[[], int]], seconds: float) -> float:
+    make = start()
+    for _ in range(3):
+        make()
+    started, samples = time.perf_counter(), 0
+    while time.perf_counter() - started < seconds:
+        samples += make()
+    return samples / (time.perf_counter() - started)
+
+
+def gil_share(dataset: Any, batch: int, **options: Any) -> float:
+    """The percentage of a loader's time that it spends outside the kernel's calls, on one thread.
+
+    numpy releases the GIL in some of that time too, so this is an upper bound.
+    """
+    spent = []
+
+    def timed(function: Callable[..., Any], *arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*arguments)
+        spent.append(time.perf_counter() - started)
+        return result
+
+    batches = endless(ShardLoader(dataset, batch, threads=0, **options))
+    with contextlib.ExitStack() as stack:
+        for name in kernel().__all__:
+            stack.enter_context(mock.patch.object(kernel(), name, functools.partial(timed, getattr(kernel(), name))))
+        for seconds in (0.3, 0.7):  # the first is to warm up
+            spent.clear()
+            started = time.perf_counter()
+            while time.perf_counter() - started < seconds:
+                next(batches)
+        return 100 - 100 * sum(spent) / (time.perf_counter() - started)
+
+
+def bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.loading import stock
-from benchmarks.measure import agree, rate
+from benchmarks.measure import agree, on_two_threads, rate
 from h5convert import ShardDataset
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
@@ -143,4 +143,31 @@ def time_tensorstore(array: str) -> float:
     return rate(batches(), key="x")
 
 
-PEERS = {"granular": granular_trials, "litdata": litdata_trials}
+def lance_trials(npy: Path, folder: Path, batch: int) -> Trials:
+    """In a process of its own, since Lance does not survive a fork."""
+    code = f"from benchmarks.peers import time_lance; print(time_lance({str(npy)!r}, {str(folder)!r}, {batch}))"
+    return {
+        "take": lambda: float(subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent.parent))
+    }
+
+
+def time_lance(npy: str, folder: str, batch: int) -> float:
+    import lance
+    import pyarrow
+
+    truth = ShardDataset(npy)
+    if not os.path.exists(folder):
+        columns = truth.take(slice(None))
+        pixels = pyarrow.FixedSizeListArray.from_arrays(columns["x"].reshape(-1), columns["x"][0].size)
+        lance.write_dataset(pyarrow.table({"x": pixels, "label": columns["label"]}), folder)
+    dataset = lance.dataset(folder)
+
+    def take(rows: np.ndarray) -> np.ndarray:
+        return dataset.take(rows)["x"].combine_chunks().values.to_numpy().reshape(len(rows), -1)
+
+    agree(take(np.array([5, 77])), truth.take([5, 77])["x"].reshape(2, -1), "Lance")
+    rng = np.random.default_rng(0)
+    return on_two_threads(lambda: lambda: len(take(np.sort(rng.choice(len(truth), batch, replace=False)))))
+
+
+PEERS = {"granular": granular_trials, "litdata": litdata_trials, "lance": lance_trials}

@@ -2,8 +2,8 @@
 
 Shuffled batches from a warm cache. The augmentation is a random 112-pixel crop, a flip and a cast to float32, and each
 loader runs the same function. The tokens are 200,000 int32 sequences of 16 to 511, in padded batches of 256. granular
-and litdata read their own formats, each at its best of its own loader and of 0 and 2 workers; the extra `peers` has
-them, and one that is missing is left out. All of these take a quarter of the images.
+and litdata read their own formats, each at its best of its own loader and of 0 and 2 workers. Lance reads its own
+format by `take`, on two threads. All of these take a quarter of the images.
 """
 
 import functools

@@ -79,10 +79,10 @@ class Limits:
 
     # Orders and loaders
     permutation_table_bits: int = 30  # up to here a permutation uses lookup tables, of at most 1.5 MiB
-    computed_indices: int = 16_384  # of an order at a time. Fewer take about as long
+    computed_indices: int = 1 << 16  # of an order at a time
     sorted_samples: int = 1 << 20  # that `Bucketed` sorts together. Saved loader states rely on this
-    job_bytes: int = 8 * MIB  # small batches are gathered several at a time, up to this size
-    job_samples: int = 1 << 15
+    job_bytes: int = 16 * MIB  # small batches are gathered several at a time, up to this size
+    job_samples: int = 1 << 16
     job_batches: int = 64
     jobs_per_thread: int = 2  # one in hand and one waiting, so that no thread idles while the loop wakes up
     jobs_per_worker: int = 3  # one in hand and two waiting, so that a slower worker holds up no other

@@ -234,10 +234,12 @@ class MappedRows:
 
     def take(self, series: Indices, rows: Indices, out: Array, ranges: Callable[[], ByteRanges]) -> bool:
         """Fill `out` with these rows, or return False. `ranges` gives their bytes, in case those must be announced."""
-        if self._slots is None or not (self._files.are_all_mapped() or self._files.are_mapped(self._numbers[series])):
+        if self._slots is None:
+            return False
+        if not self._files.are_all_mapped() and not self._files.are_mapped(self._numbers.take(series)):
             return False
         watch = self._files.before_batch(ranges)
-        slots = self._shifts.take(series)
+        slots = self._shifts.take(series, mode="clip")
         slots += rows
         self._slots.take(slots, 0, as_uint8(out).reshape(len(rows), -1), "clip")  # "raise" would copy twice
         self._files.after_batch(watch, len(rows))

@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 _SAVED_CHECK_SECONDS = 1.0  # a reader that was idle may use the checks that it saved in this time
 _GENEROUS_BYTES = 4 * ADVICE_BYTES
+_READS_FROM_EACH_FILE = 64  # on average. From here on, checking all files costs less than finding those in use
 _WARM_AFTER = 4  # batches in a row that the page cache served
 _MISS_COST = 24  # waiting for one page costs about as much as announcing this many reads
 _PAGES_PER_DOWNLOAD = 1 << 20  # so one wait for a download makes it worth announcing any batch
@@ -244,7 +245,8 @@ class FileSet:
         if self._region is None or self.are_all_mapped():
             return self._region is not None
         now = time.monotonic()
-        wanted = np.flatnonzero(np.bincount(numbers)).tolist()
+        are_most = len(self._mapped) == len(self.files) <= len(numbers) // _READS_FROM_EACH_FILE
+        wanted = range(len(self.files)) if are_most else np.flatnonzero(np.bincount(numbers)).tolist()
         if now >= self._next_check:
             self._forget_unsafe_maps(wanted)
             pause = LIMITS.map_check_seconds * len(wanted)

@@ -26,9 +26,6 @@ _LZ4_HEADER = struct.Struct(">QI")  # the bytes of the chunk, and of each block.
 _BLOSC_SIZES = struct.Struct("<4xI4xI")  # the bytes of the values, and of the frame
 _UNSTATED = -1  # the size of a zstd frame that a streaming writer made
 _CHECKSUM_SIZE = 4
-# Copying plane by plane is four times as fast as one transposed copy, for narrow elements and enough of them.
-_WIDEST_BY_PLANES = 16
-_FEWEST_BY_PLANES = 256
 
 _of_this_thread = threading.local()
 
@@ -159,28 +156,18 @@ _DECOMPRESSORS: dict[int, Callable[[ChunkData, int], ChunkData]] = {
 
 def _unshuffle(data: ChunkData, width: int, out: Array) -> Array:
     """Undo HDF5's shuffle, which stores the first byte of every element, then every second byte, and so on."""
+    from h5convert.format.libblosc import WIDEST_SHUFFLE, library
+
     if not width:
         raise Doubtful
     shuffled = np.frombuffer(data, np.uint8)
+    if width <= WIDEST_SHUFFLE and len(out) < 2**31:
+        library.blosc2_unshuffle(width, len(out), shuffled.ctypes.data, out.ctypes.data)
+        return out
     whole = len(shuffled) - len(shuffled) % width
-    planes = shuffled[:whole].reshape(width, -1)
-    elements = out[:whole].reshape(-1, width)
-    if width <= _WIDEST_BY_PLANES and len(elements) > _FEWEST_BY_PLANES:
-        _copy_planes(planes, elements)
-    else:
-        elements[...] = planes.T
+    out[:whole].reshape(-1, width)[...] = shuffled[:whole].reshape(width, -1).T
     out[whole:] = shuffled[whole:]
     return out
-
-
-def _copy_planes(planes: Array, elements: Array) -> None:
-    width = len(planes)
-    if width in (2, 4, 8):  # a widening copy is vectorized, and a strided one is not
-        elements.view(f"<u{width}")[:, 0] = planes[0]
-    else:
-        elements[:, 0] = planes[0]
-    for byte in range(1, width):
-        elements[:, byte] = planes[byte]
 
 
 def _without_checksum(data: ChunkData) -> Array:

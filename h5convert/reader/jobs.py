@@ -24,8 +24,7 @@ from h5convert.reader.views import read_batch
 from h5convert.storage.machine import usable_cpus
 
 _MOST_THREADS = 4  # by default; more would only wait for memory
-_MOST_DECODING_THREADS = 8  # the same, where they would wait for the GIL
-_SHORT_VALUE_BYTES = 16 << 10
+_MOST_DECODING_THREADS = 8  # for compressed data
 
 _JOBS_IN_A_LOOKAHEAD = 8  # the jobs in flight must not span so much of the order that a small cache cannot hold it
 
@@ -73,21 +72,9 @@ class BackEnd(ABC):
 def default_threads(dataset: Any) -> int:
     """Return how many threads should make the batches of a dataset."""
     ours = as_ours(dataset)
-    if ours is None:
-        return min(_MOST_THREADS, usable_cpus())
-    view = view_of(ours)
-    if any({"images", "tiles", "linked"} & set(store.manifest.features) for store in view.stores):
-        return min(_MOST_DECODING_THREADS, usable_cpus())
-    # Short ragged values are copied one by one under the GIL, and a second thread would only fight over it.
-    is_short = view.sample_bytes() < _SHORT_VALUE_BYTES and any(None in field.shape for field in view.fields.values())
-    if (
-        is_short
-        and is_plain(ours)
-        and not view.streams
-        and all(store.manifest.format == "npy" for store in view.stores)
-    ):
-        return 1
-    return min(_MOST_THREADS, usable_cpus())
+    manifests = [] if ours is None else [store.manifest for store in view_of(ours).stores]
+    decodes = any(each.format == "zarr" or {"images", "linked"} & set(each.features) for each in manifests)
+    return min(_MOST_DECODING_THREADS if decodes else _MOST_THREADS, usable_cpus())
 
 
 class CallingThread(BackEnd):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from h5convert.common.memory import Array, Indices
+from h5convert.format import libblosc
 from h5convert.format.kernel.cut import hashed
 from h5convert.format.kernel.decode import BUFFERS, SPARE, decode
 from h5convert.format.kernel.native import (
@@ -12,7 +13,6 @@ from h5convert.format.kernel.native import (
     Vector,
     atomic_add,
     atomic_swap,
-    blosc_context,
     compiled,
     copy_bytes,
     entry,
@@ -32,7 +32,7 @@ def copy_pieces(
     Chunks of which only a part is wanted are added to `kept` while it has room, under the number of their `table`.
     """
     described = (entries.offsets, entries.sizes, entries.decoded_sizes, entries.codecs, pipelines)
-    done: int = _copy_pieces(*pieces, *stored, *described, table, *kept, blosc_context())
+    done: int = _copy_pieces(*pieces, *stored, *described, table, *kept, libblosc.context())
     return done
 
 

@@ -15,6 +15,7 @@ from h5convert.format.kernel.native import (
     int64,
     pointer,
 )
+from h5convert.format.libblosc import WIDEST_SHUFFLE
 
 BUFFERS = 3
 SPARE = CRC_ROOM + SLACK + TABLE_ROOM
@@ -67,7 +68,7 @@ def decode(
         out = scratch + room if source == scratch else scratch
         if filter == SHUFFLE:
             out = target if is_last and size == decoded_size else out
-            size = size if 0 < width < 256 and blosc_unshuffle(width, size, source, out) >= 0 else -1
+            size = size if 0 < width <= WIDEST_SHUFFLE and blosc_unshuffle(width, size, source, out) >= 0 else -1
         elif filter == DEFLATE:
             copy_bytes(spare + TABLE_ROOM, source, size)  # for the slack behind it
             size = inflate(spare + TABLE_ROOM, size, out, expected, spare)

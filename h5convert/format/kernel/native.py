@@ -3,10 +3,7 @@
 import ctypes
 import functools
 import inspect
-import os
-import threading
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -18,6 +15,7 @@ from numba.extending import intrinsic
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
+from h5convert.format import libblosc
 
 Address = int
 Pointer = Any  # indexed like an array, with no check of bounds
@@ -103,28 +101,12 @@ atomic_add = _atomic("add")
 atomic_swap = _atomic("xchg")
 
 
-# libblosc2, which the blosc2 package ships with its headers for use by other packages
-
-
-def _load_blosc() -> ctypes.CDLL:
-    """Load the library without importing its Python package, which would take longer than all the rest."""
-    names = ("libblosc2.so", "libblosc2.dylib", "libblosc2.dll")
-    shipped = [str(file.locate()) for file in metadata.files("blosc2") or () if file.name in names]
-    if not shipped:  # conda installs it beside the other C libraries
-        from ctypes.util import find_library
-
-        shipped = [find_library("blosc2") or names[0]]
-    library = ctypes.CDLL(shipped[0])
-    library.blosc2_init()
-    return library
-
-
-_blosc = _load_blosc()
+# libblosc2
 
 
 def _from_blosc(name: str, *arguments: Any) -> Callable[..., int]:
     """Declare a function that returns an int32. It is linked by name, because cached code cannot hold an address."""
-    binding.add_symbol(f"h5convert_{name}", ctypes.cast(getattr(_blosc, name), ctypes.c_void_p).value)
+    binding.add_symbol(f"h5convert_{name}", ctypes.cast(getattr(libblosc.library, name), ctypes.c_void_p).value)
     return types.ExternalFunction(f"h5convert_{name}", types.int32(*arguments))  # type: ignore[no-any-return]
 
 
@@ -133,38 +115,3 @@ blosc_decompress = _from_blosc("blosc2_decompress_ctx", types.int64, types.int64
 
 blosc_unshuffle = _from_blosc("blosc2_unshuffle", types.int32, types.int32, types.int64, types.int64)
 """(width of an element, size, source, target). It returns a negative number if it fails."""
-
-
-class _DecoderSettings(ctypes.Structure):
-    """`blosc2_dparams`. All members but the first are left at zero, and there is room for later ones."""
-
-    _fields_ = (("nthreads", ctypes.c_int16), ("others", ctypes.c_void_p * 15))
-
-
-_blosc.blosc2_create_dctx.argtypes = [_DecoderSettings]
-_blosc.blosc2_create_dctx.restype = ctypes.c_void_p
-_blosc.blosc2_free_ctx.argtypes = [ctypes.c_void_p]
-
-
-class _Context:
-    """A decoder of libblosc2, which only one thread may use."""
-
-    def __init__(self) -> None:
-        self.address: Address = _blosc.blosc2_create_dctx(_DecoderSettings(nthreads=1))
-        self.process = os.getpid()
-        self._free, self._current_process = _blosc.blosc2_free_ctx, os.getpid  # globals may be gone at exit
-
-    def __del__(self) -> None:
-        if self.process == self._current_process():  # a fork may have caught another thread in the middle of a call
-            self._free(self.address)
-
-
-_of_this_thread = threading.local()
-
-
-def blosc_context() -> Address:
-    """Return this thread's decoder, for `blosc_decompress`."""
-    context: _Context | None = getattr(_of_this_thread, "context", None)
-    if context is None or context.process != os.getpid():
-        context = _of_this_thread.context = _Context()
-    return context.address

@@ -80,10 +80,11 @@ def to_tensor(array: Array) -> Any:
     owner: Any = array.base
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    if isinstance(owner, torch.Tensor) and _is_part_of(array, owner):
+    if type(owner) is torch.Tensor and _is_part_of(array, owner):
         start = (array.ctypes.data - owner.data_ptr()) // array.itemsize
         return owner[start : start + array.size].view(array.shape)
-    if not array.flags.c_contiguous or not array.flags.writeable:  # torch has no negative strides, and no read-only
+    flags = array.flags
+    if not (flags.c_contiguous and flags.writeable):  # torch has no negative strides, and no read-only
         array = array.copy()
     return torch.from_numpy(array)
 
