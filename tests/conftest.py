@@ -4,6 +4,8 @@ import gc
 import importlib.util
 import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +31,7 @@ def pytest_configure(config):
     """Hundreds of tests start the command. Where Python may write no bytecode, each would compile it all anew."""
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(Path(__file__).parent.parent / "h5convert", quiet=2)
+        subprocess.run([sys.executable, "-c", "import h5convert.format.kernel"], check=True)  # compiles it, once
 
 
 def pytest_collection_modifyitems(items):

@@ -13,7 +13,7 @@ from h5convert.common.words import parse_size
 from h5convert.errors import InvalidArgument, Refused
 from h5convert.format.codecs import IMAGE_CODECS
 from h5convert.limits import LIMITS
-from h5convert.model.options import MEMORY, Request, Resources, parse_options
+from h5convert.model.options import CHUNK_SIZE, DEFAULT_CODEC, MEMORY, Request, Resources, parse_options
 from h5convert.model.selector import Several, decoding_of, one_of, several
 from h5convert.model.syntax import parse_for_field
 from h5convert.model.transform import parse_transform
@@ -121,6 +121,10 @@ def _as_before(origin: Origin, keywords: Keywords) -> Keywords:
     record = origin.record
     before = {name: value for name, value in origin.options.items() if name != "transform" and value is not None}
     for_fields = before.pop("field_codecs", [])
+    insisted = before.pop("insists_on", [])
+    for name, usual in {"codec": DEFAULT_CODEC, "chunk_size": CHUNK_SIZE}.items():
+        if before.get(name) == usual and name not in insisted:
+            del before[name]
     if before["format"] != "zarr" or keywords.get("format") == "npy":
         before.pop("codec", None)
         before.pop("chunk_size", None)

@@ -90,7 +90,7 @@ def _linkable_pieces(column: ColumnPlan, options: Options) -> list[Piece]:
         raise _Copy("a sample is several image files")
     if column.column.kind.holds_files and column.name in (parse_stats(text)[0] for text in options.stats):
         raise _Copy("--stats decodes its files")
-    pieces = [each for piece in column.pieces for each in _plain_pieces(piece)]
+    pieces = [each for piece in column.pieces for each in plain_pieces(piece)]
     decoded = 0.0
     for piece in pieces:
         _check_piece(piece, column.encoding.dtype)
@@ -102,7 +102,7 @@ def _linkable_pieces(column: ColumnPlan, options: Options) -> list[Piece]:
     return pieces
 
 
-def _plain_pieces(piece: Piece) -> Iterator[Piece]:
+def plain_pieces(piece: Piece) -> Iterator[Piece]:
     """Yield a piece as plain boxes: whole episodes one by one, and image files as their padded rows."""
     node, view, _ = piece
     if runs := episodes_of(node):
@@ -134,7 +134,7 @@ def _check_piece(piece: Piece, dtype: str) -> None:
         raise _Copy("some of its samples are empty")
     if any(indices.step != 1 and len(indices) > 1 for axis, indices in enumerate(view.box) if axis != view.axis):
         raise _Copy("its crop skips values within a sample")
-    if not is_direct(node, _first_row(view)[: node.rank]):
+    if not is_direct(node, first_row(view)[: node.rank]):
         if placement.direct and leaf.record is not None:
             raise _Copy("a sample lies scattered across the dataset")
         names = " and ".join(each.short_name for each in placement.filters)
@@ -146,7 +146,7 @@ def _check_piece(piece: Piece, dtype: str) -> None:
             raise _Copy("only HDF5 can find and fill its chunks")
 
 
-def _first_row(view: RowBox) -> Box:
+def first_row(view: RowBox) -> Box:
     box = view.box if view.axis is None else view.cut(0, 1).box
     fold_axis = _fold_axis(view)
     return tuple(indices[:1] if axis == fold_axis else indices for axis, indices in enumerate(box))
@@ -168,7 +168,7 @@ def _chunk_shape(node: Node) -> tuple[int, ...]:
 def _values_decoded(piece: Piece) -> int:
     """Return how many values have to be decoded to read one row of a piece."""
     node, view, _ = piece
-    row, chunk = _first_row(view), _chunk_shape(node)
+    row, chunk = first_row(view), _chunk_shape(node)
     # Without filters, a row that is one run of its chunk is read by itself.
     is_one_run = view.axis == 0 and view.fold == 1 and row[1:] == tuple(map(range, chunk[1:]))
     if not node.placement.chunks or (is_one_run and not node.placement.filters):
@@ -200,7 +200,7 @@ def _link(column: ColumnPlan, pieces: list[Piece], sources: dict[str, int]) -> t
         source = sources.setdefault(node.placement.home or node.file, len(sources))
         added = rank - len(node.shape)
         axis, step = (0, 1) if view.axis is None else (added + view.axis, view.box[view.axis].step)
-        row, fold_axis = _first_row(view), _fold_axis(view)
+        row, fold_axis = first_row(view), _fold_axis(view)
         rows.append(
             [
                 *(view.rows, source, storing, address, axis, step, view.fold, added + fold_axis if fold_axis else 0),

@@ -1,6 +1,6 @@
 """Reads a plain array, whose rows lie end to end in npy or Zarr shards."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, as_uint8
 from h5convert.common.runs import ceil_divide, offsets_of
-from h5convert.format.chunks import ChunkBox, ChunkRuns, ChunkTable, MappedRows, PlainTable
+from h5convert.format.chunks import ChunkBox, ChunkRuns, ChunkTable, MappedRows, PlainTable, Targets, TiledBoxes
 from h5convert.format.codecs import UNCOMPRESSED
 from h5convert.format.files import ByteRanges, FileSet, Opener
 from h5convert.format.filters import filters_of
@@ -127,19 +127,23 @@ class StoredArray:
         arrays = {k: self.read(firsts.item(k), firsts.item(k) + lengths.item(k)) for k in np.argsort(firsts).tolist()}
         return [arrays[k] for k in range(len(firsts))]
 
-    def read_boxes(self, firsts: Indices, shapes: Indices, corners: Indices, outs: Iterable[Array]) -> None:
+    def read_boxes(self, firsts: Indices, shapes: Indices, corners: Indices, outs: Array | Sequence[Array]) -> None:
         """Fill each of `outs` with the box at a corner of an array that has some shape, and starts at some row.
 
         The values of that array follow one another in C order. In an array `of_tiles`, each row is one of its tiles.
         """
+        if not len(firsts):
+            return
         shards = np.minimum(self.shard_of(firsts), len(self.lengths) - 1)  # an empty array may lie behind the last
         chunks, rows = self._first_chunks[shards], firsts - self.starts[shards]
-        chunks, starts = (chunks + rows, 0 * rows) if self._tile else (chunks, rows * self.spec.row_bytes)
-        described = zip(chunks.tolist(), starts.tolist(), shapes.tolist(), corners.tolist(), outs, strict=True)
-        self._table.read_boxes(
-            ChunkBox(chunk, start, shape, self._tile, self.spec.dtype, corner, out)
-            for chunk, start, shape, corner, out in described
-        )
+        if self._tile:
+            tiles, itemsize = np.array(self._tile), self.spec.dtype.itemsize
+            self._table.read_boxes(TiledBoxes(chunks + rows, shapes, tiles, corners, Targets.of(outs), itemsize))
+        else:
+            starts = (rows * self.spec.row_bytes).tolist()
+            self._table.read_boxes(
+                list(map(ChunkBox, chunks.tolist(), starts, shapes.tolist(), corners.tolist(), outs))
+            )
 
     def ranges(self, firsts: Indices, lengths: Indices) -> ByteRanges:
         """Return the bytes of the files that hold these runs."""

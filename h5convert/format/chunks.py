@@ -8,9 +8,9 @@ import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,19 +46,46 @@ class ChunkRuns(NamedTuple):
 
 
 class ChunkBox(NamedTuple):
-    """A box to cut from a stored array, and the array to put it into, which has the shape of the box.
-
-    With a `tile`, the stored array is a grid of chunks of that shape, in C order from `chunk` on. Without one, its
-    values lie in C order from byte `start` of that chunk.
-    """
+    """A box to cut from an array whose values lie in C order, from byte `start` of a chunk on. `out` has its shape."""
 
     chunk: int
     start: int
     shape: Sequence[int]  # of the stored array
-    tile: Sequence[int] | None
-    dtype: np.dtype[Any]  # as stored
     corner: Sequence[int]
     out: Array
+
+
+class Targets(NamedTuple):
+    """The arrays that some boxes go into, described in numbers. All but the first member have a row for each."""
+
+    addresses: Indices
+    shapes: Indices
+    strides: Indices
+
+    @staticmethod
+    def of(outs: Array | Sequence[Array]) -> "Targets":
+        if not isinstance(outs, np.ndarray):
+            described = zip(*((out.ctypes.data, out.shape, out.strides) for out in outs), strict=True)
+            return Targets._make(np.array(member, np.int64) for member in described)
+        shapes, strides = np.array([[outs.shape[1:]], [outs.strides[1:]]], np.int64).repeat(len(outs), axis=1)
+        return Targets(outs.ctypes.data + np.arange(len(outs)) * outs.strides[0], shapes, strides)
+
+
+class TiledBoxes(NamedTuple):
+    """Boxes to cut from arrays that are grids of chunks. Each grid is numbered in C order, from its first chunk on."""
+
+    first_chunks: Indices
+    shapes: Indices  # of the stored arrays, with a row for each box
+    tiles: Indices
+    corners: Indices
+    targets: Targets
+    itemsize: int
+
+    def pieces(self) -> Pieces:
+        addresses, lengths, strides = self.targets
+        axes = np.empty((5, *lengths.shape), np.int64)
+        axes[0], axes[1], axes[2], axes[3], axes[4] = self.shapes, self.tiles, self.corners, lengths, strides
+        return Pieces.of_table(kernel().cut_boxes(self.first_chunks, addresses, axes, self.itemsize), lengths.shape[1])
 
 
 class ChunkTable(ABC):
@@ -108,26 +135,21 @@ class ChunkTable(ABC):
 
     # Boxes
 
-    def read_boxes(self, boxes: Iterable[ChunkBox]) -> None:
-        """Fill the `out` of each box, reading only the chunks or the lines that it touches."""
-        tiled, in_one_piece = _by_tiling(boxes)
-        if in_one_piece and not self._copy_from_maps(in_one_piece):
-            for box in sorted(in_one_piece, key=lambda box: (box.chunk, box.start)):  # so that they share chunks
+    def read_boxes(self, boxes: TiledBoxes | Sequence[ChunkBox]) -> None:
+        """Copy each box into its array, reading only the chunks or the lines that it touches."""
+        if isinstance(boxes, TiledBoxes):
+            self._read_pieces(boxes.pieces(), len(boxes.corners))
+            return
+        boxes = [box for box in boxes if box.out.size]
+        if boxes and not self._copy_from_maps(boxes):
+            for box in sorted(boxes, key=lambda box: (box.chunk, box.start)):  # so that they share their chunks
                 self._copy_by_slabs(box)
-        if tiled:
-            # The kernel copies bytes, so values of another type or byte order take a detour.
-            outs = [box.out if box.out.dtype == box.dtype else np.empty(box.out.shape, box.dtype) for box in tiled]
-            self._read_pieces(_cut_at_tiles(tiled, outs), len(tiled))
-            for box, out in zip(tiled, outs, strict=True):
-                if out is not box.out:
-                    box.out[...] = out
 
-    def box_ranges(self, boxes: Iterable[ChunkBox]) -> ByteRanges:
+    def box_ranges(self, boxes: TiledBoxes | Sequence[ChunkBox]) -> ByteRanges:
         """Return the bytes of the files that `read_boxes` reads for these boxes, of which there is at least one."""
-        tiled, in_one_piece = _by_tiling(boxes)
-        found = [self.ranges(_slabs(box, PAGE_BYTES)[0]) for box in in_one_piece]
-        if tiled:
-            found.append(_stored_bytes(self.locate(_cut_at_tiles(tiled, [box.out for box in tiled]).chunks)))
+        if isinstance(boxes, TiledBoxes):
+            return _stored_bytes(self.locate(boxes.pieces().chunks))
+        found = [self.ranges(_slabs(box, PAGE_BYTES)[0]) for box in boxes]
         return ByteRanges(*map(np.concatenate, zip(*found, strict=True)))
 
     def _copy_from_maps(self, boxes: Sequence[ChunkBox]) -> bool:
@@ -157,6 +179,8 @@ class ChunkTable(ABC):
 
     def _read_pieces(self, pieces: Pieces, reads: int) -> None:
         """Decode the chunks of these pieces, which make up this many runs or boxes, and copy each piece into place."""
+        if not len(pieces.chunks):
+            return
         entries = self.locate(pieces.chunks)
         watch = self.files.before_batch(lambda: _stored_bytes(entries))
         done = 0
@@ -255,7 +279,7 @@ def c_strides(shapes: Indices, itemsize: int) -> Indices:
 
 
 def _strides(box: ChunkBox) -> list[int]:
-    return [box.dtype.itemsize * math.prod(box.shape[axis + 1 :]) for axis in range(len(box.shape))]
+    return [box.out.itemsize * math.prod(box.shape[axis + 1 :]) for axis in range(len(box.shape))]
 
 
 def _slabs(box: ChunkBox, gap: int) -> tuple[ChunkRuns, list[int]]:
@@ -264,7 +288,7 @@ def _slabs(box: ChunkBox, gap: int) -> tuple[ChunkRuns, list[int]]:
     Also return the strides that the box has once those runs are laid end to end.
     """
     shape, strides = box.out.shape, _strides(box)
-    depth, size = len(shape), box.dtype.itemsize
+    depth, size = len(shape), box.out.itemsize
     # From the last axis outwards, a run takes in its neighbours for as long as they lie close enough.
     while depth and (shape[depth - 1] == 1 or strides[depth - 1] - size <= gap):
         depth -= 1
@@ -280,8 +304,8 @@ def _copy_strided(memory: Array, offset: int, strides: Sequence[int], box: Chunk
     """Fill the `out` of a box from the values at this offset, which are contiguous on their last axis."""
     out = box.out
     line_bytes = out.shape[-1] * out.itemsize if out.ndim else 0
-    if not 0 < line_bytes <= _LONGEST_LINE_BYTES or out.dtype != box.dtype or out.strides[-1] != out.itemsize:
-        out[...] = np.ndarray(out.shape, box.dtype, memory, offset, tuple(strides))
+    if not 0 < line_bytes <= _LONGEST_LINE_BYTES or out.strides[-1] != out.itemsize:
+        out[...] = np.ndarray(out.shape, out.dtype, memory, offset, tuple(strides))
         return
     # With each line as one item, numpy loops over lines, and the CPU fetches several at once: 1.5x the speed.
     line = np.dtype(f"V{line_bytes}")
@@ -290,16 +314,3 @@ def _copy_strided(memory: Array, offset: int, strides: Sequence[int], box: Chunk
 
 def _stored_bytes(entries: ChunkEntries) -> ByteRanges:
     return ByteRanges(entries.files, entries.offsets * (entries.sizes > 0), entries.sizes)
-
-
-def _by_tiling(boxes: Iterable[ChunkBox]) -> tuple[list[ChunkBox], list[ChunkBox]]:
-    """Return the boxes that have tiles, and those that have none. Empty boxes are left out."""
-    filled = [box for box in boxes if box.out.size]
-    return [box for box in filled if box.tile is not None], [box for box in filled if box.tile is None]
-
-
-def _cut_at_tiles(boxes: Sequence[ChunkBox], outs: Sequence[Array]) -> Pieces:
-    """Return the pieces of tiled boxes of one rank, whose targets are `outs`."""
-    heads = [(box.chunk, out.ctypes.data, box.dtype.itemsize) for box, out in zip(boxes, outs, strict=True)]
-    axes = [(box.shape, box.tile, box.corner, out.shape, out.strides) for box, out in zip(boxes, outs, strict=True)]
-    return Pieces.of_table(kernel().cut_boxes(np.array(heads, np.int64), np.array(axes, np.int64)), outs[0].ndim)

@@ -43,7 +43,7 @@ class Filter(NamedTuple):
     @property
     def short_name(self) -> str:
         """The filter's name without the sentence that some plugins append to it."""
-        return re.split(r"[; ]", self.name)[0] or str(self.id)
+        return re.split(r"[; ]", self.name.removeprefix("HDF5 "))[0] or str(self.id)
 
 
 class Doubtful(ValueError):

@@ -26,6 +26,7 @@ from h5convert.storage.machine import usable_cpus
 _MOST_THREADS = 4  # by default; more would only wait for memory
 _MOST_DECODING_THREADS = 8  # for compressed data
 
+_DECODED_TOGETHER = 3  # batches
 _JOBS_IN_A_LOOKAHEAD = 8  # the jobs in flight must not span so much of the order that a small cache cannot hold it
 
 
@@ -72,9 +73,13 @@ class BackEnd(ABC):
 def default_threads(dataset: Any) -> int:
     """Return how many threads should make the batches of a dataset."""
     ours = as_ours(dataset)
-    manifests = [] if ours is None else [store.manifest for store in view_of(ours).stores]
-    decodes = any(each.format == "zarr" or {"images", "linked"} & set(each.features) for each in manifests)
-    return min(_MOST_DECODING_THREADS if decodes else _MOST_THREADS, usable_cpus())
+    return min(_MOST_DECODING_THREADS if ours is not None and _decodes(ours) else _MOST_THREADS, usable_cpus())
+
+
+def _decodes(dataset: BatchDataset) -> bool:
+    """Return whether a dataset's samples may be compressed."""
+    manifests = [store.manifest for store in view_of(dataset).stores]
+    return any(each.format == "zarr" or {"images", "linked"} & set(each.features) for each in manifests)
 
 
 class CallingThread(BackEnd):
@@ -140,6 +145,8 @@ class BatchMaker:
         if self._plain is None or not self.only_gathers:
             return self._batch_size
         samples = min(LIMITS.job_samples, LIMITS.job_bytes // max(1, view_of(self._plain).sample_bytes()))
+        if _decodes(self._plain):  # even large batches share the Python that finds their chunks, which holds the GIL
+            samples = max(samples, min(_DECODED_TOGETHER * self._batch_size, (_DECODED_TOGETHER + 1) * samples))
         if lookahead and lookahead.streams:
             samples = min(samples, lookahead.distance // _JOBS_IN_A_LOOKAHEAD)
         return self._batch_size * max(1, min(LIMITS.job_batches, samples // self._batch_size))

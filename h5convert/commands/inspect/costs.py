@@ -1,6 +1,4 @@
-"""What `inspect` predicts: why the sources load slowly, what each format takes on disk, and what `--link` would
-save.
-"""
+"""What `inspect` predicts: why the sources load slowly, the size of each format, and the cost of `--link`."""
 
 import contextlib
 import math
@@ -10,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Array, as_bytes
-from h5convert.common.words import format_shape, format_size
+from h5convert.common.words import count, format_shape, format_size
 from h5convert.errors import Refused
-from h5convert.execute.linking import with_links
+from h5convert.execute.linking import first_row, plain_pieces, with_links
 from h5convert.format.codecs import codec
 from h5convert.format.kinds.base import INDEX
 from h5convert.format.kinds.ragged import flatten
@@ -35,6 +33,13 @@ _MANY = 256  # files or groups. Beyond this, descriptors run short and HDF5's ca
 _MOST_COLUMNS = 8  # the largest. The others are taken to be as large in Zarr as in npy
 _PLACES = 5  # in each
 _GLIMPSE_BYTES = 1 << 18
+
+# What the reader takes on one core, as measured. Decoding is timed on the sources' own chunks where that is possible.
+_COPIED_BYTES = 6e9  # a second
+_DECODED_BYTES = 4e8
+_ROW_SECONDS = 6e-8
+_CHUNK_SECONDS = 1.5e-7
+_NOTABLY_SLOWER = 1.25
 
 
 def diagnose(plan: Plan, files: int, roots: int | None) -> list[str]:
@@ -67,7 +72,7 @@ def _of_piece(piece: Piece) -> Iterator[str]:
 
 def _of_chunks(placement: Placement, sample: Box, elements: int) -> Iterator[str]:
     chunks = placement.chunks
-    touched = math.prod(len(list(on_grid(indices, size))) for indices, size in zip(sample, chunks, strict=False))
+    touched = _chunks_touched(placement, sample)
     decoded = touched * math.prod(chunks)
     waste = decoded / max(1, elements)
     if placement.filters and waste >= _WASTEFUL:
@@ -97,15 +102,15 @@ def sizes_on_disk(plan: Plan) -> dict[str, int]:
 def _column_sizes(column: ColumnPlan, glimpses: list[Array]) -> tuple[float, float]:
     if not glimpses:
         return column.nbytes, column.nbytes
-    count = sum(cells(piece.view.box) for piece in column.pieces)
+    elements = sum(cells(piece.view.box) for piece in column.pieces)
     if column.column.kind.holds_files:  # which both formats keep as they are, less their padding
-        size = count * float(np.mean([len(file) for files in glimpses for file in files.flat]))
+        size = elements * float(np.mean([len(file) for files in glimpses for file in files.flat]))
         return size, size
     nbytes: float = column.nbytes
     if column.encoding.element not in ("number", "sparse"):
         flat = [flatten(values.reshape(-1), np.dtype(column.encoding.dtype)) for values in glimpses]
         each_element = sum(values.nbytes for values, _ in flat) / max(1, sum(len(lengths) for _, lengths in flat))
-        nbytes = count * (each_element + INDEX.itemsize) if column.is_estimate else nbytes
+        nbytes = elements * (each_element + INDEX.itemsize) if column.is_estimate else nbytes
         glimpses = [values for values, _ in flat]
     encode = codec(DEFAULT_CODEC, 1).encode
     data = [as_bytes(np.ascontiguousarray(values)) for values in glimpses if values.size]
@@ -153,15 +158,43 @@ def if_linked(reading: PlannedReading) -> dict[str, Any]:
     plan = with_links(reading.plan, Options(reading.selector, link=True))
     assert plan.manifest.links
     links = {name: column.link for name, column in plan.manifest.fields.items() if column.link}
-    filters = {
-        each.short_name: None for link in links.values() for storing in link.storings for each in storing.filters
-    }
+    fields = [column for column in reading.plan.data if column.column.per == "sample" and column.rows]
+    from_npy = sum(_ROW_SECONDS + column.nbytes / column.rows / _COPIED_BYTES for column in fields)
+    with Reader() as reader:
+        added = [_added_by_link(reader, column) for column in fields if column.name in links]
+    slowdown = 1 + sum(seconds for seconds, _ in added) / (from_npy or 1)
     speed = "it loads about as fast as npy shards"
-    if filters:
-        speed = f"each read undoes {' and '.join(filters)}, so it loads several times slower than npy shards"
+    if slowdown >= _NOTABLY_SLOWER:
+        factor = f"{slowdown:.1f}" if slowdown < 3 else f"{float(f'{slowdown:.2g}'):,.0f}"
+        speed = f"it loads about {factor} times slower than npy shards, because {max(added)[1]}"
     return {
         "linked": list(links),
         "copied": plan.manifest.links.copied,
         "saved_bytes": round(reading.scale * sum(link.nbytes for link in links.values())),
+        "slowdown": round(slowdown, 1),
         "speed": speed,
     }
+
+
+def _added_by_link(reader: Reader, column: ColumnPlan) -> tuple[float, str]:
+    """Estimate the seconds that one sample of a linked field takes beyond those of npy, and give the main cause."""
+    node, view, _ = next(plain_pieces(column.pieces[len(column.pieces) // 2]))
+    placement, copying = node.placement, _ROW_SECONDS + column.nbytes / column.rows / _COPIED_BYTES
+    converting = (
+        0.7 * copying * (node.leaf.stored != np.dtype(column.encoding.dtype) and not column.column.kind.holds_files)
+    )
+    if not placement.chunks:
+        return converting, "its values change their type or byte order"
+    touched = _chunks_touched(placement, first_row(view))
+    finding = converting + 0.5 * copying + _CHUNK_SECONDS * (2 * touched - 1)
+    if not placement.filters:
+        return finding, f"each read has to look up {count(touched, 'chunk')}"
+    names = " and ".join(each.short_name for each in placement.filters)
+    decoding = reader.decoding_seconds(node) if placement.allows_a_glimpse else 0
+    return finding + touched * (
+        decoding or column.nbytes / column.rows / touched / _DECODED_BYTES
+    ), f"each read undoes {names}"
+
+
+def _chunks_touched(placement: Placement, sample: Box) -> int:
+    return math.prod(len(list(on_grid(indices, size))) for indices, size in zip(sample, placement.chunks, strict=False))

@@ -18,9 +18,11 @@ from h5convert.format.kernel.native import (
     entry,
     int64,
     pointer,
+    prefetch,
 )
 from h5convert.format.pieces import SKIPPED_SHIFT, ChunkEntries, Generation, Pieces, StoredChunks
 
+_FETCHED_AHEAD = 1024  # bytes. From there on, the CPU sees the pattern
 _LINE = 64  # of the CPU's cache. Each kept chunk starts at one, behind a line with its key
 
 
@@ -167,6 +169,10 @@ def _copy_pieces(
         if not found[k] and size and not (size > 0 and 0 <= places[k] <= len(memory) - size):
             break
 
+        if k + 1 < len(places):  # the next piece lies anywhere, so its wait for memory is spent on this one
+            coming = found[k + 1] + starts[k + 1] if found[k + 1] else int64(memory.ctypes.data) + places[k + 1]
+            for line in range(0, _FETCHED_AHEAD, _LINE):
+                prefetch(coming + line)
         if not k or chunks[k] != chunks[k - 1]:
             has_filters = pipeline[0, 0] != 0
             decoded = found[k] or (source if size >= decoded_size and not has_filters else 0)
@@ -195,6 +201,7 @@ def copy_runs(source: Memory, starts: Vector, sizes: Vector, target: Memory, pla
     """`target[place : place + size] = source[start : start + size]` for each run. Return how many lay within bounds."""
     for k in range(len(starts)):
         size = sizes[k]
+        prefetch(int64(source.ctypes.data) + starts[min(k + 4, len(starts) - 1)])
         if size < 0 or not 0 <= starts[k] <= len(source) - size or not 0 <= places[k] <= len(target) - size:
             return k
         _copy_line(int64(target.ctypes.data) + places[k], int64(source.ctypes.data) + starts[k], size)

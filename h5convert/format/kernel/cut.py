@@ -3,15 +3,15 @@
 import numpy as np
 
 from h5convert.common.memory import Indices
-from h5convert.format.kernel.native import Cube, Matrix, Vector, compiled, entry, int64
+from h5convert.format.kernel.native import Cube, Vector, compiled, entry, int64
 
 
 @compiled
-def _touched_tiles(box: Indices) -> int:
+def _touched_tiles(boxes: Indices, box: int) -> int:
     count = 1
-    for axis in range(box.shape[1]):
-        tile, corner, length = box[1, axis], box[2, axis], box[3, axis]
-        count *= (corner + length - 1) // tile - corner // tile + 1
+    for axis in range(boxes.shape[2]):
+        tile, corner, length = boxes[1, box, axis], boxes[2, box, axis], boxes[3, box, axis]
+        count *= (corner + length - 1) // tile - corner // tile + 1 if length else 0
     return count
 
 
@@ -85,24 +85,24 @@ def cut_runs(chunks: Vector, starts: Vector, sizes: Vector, targets: Vector, chu
 
 
 @entry
-def cut_boxes(heads: Matrix, boxes: Cube) -> Indices:
+def cut_boxes(first_chunks: Vector, targets: Vector, boxes: Cube, itemsize: int) -> Indices:
     """Cut boxes where their tiles meet, and return the table of their pieces.
 
-    `heads` has each box's first chunk, the address of its target, and the size of a value. `boxes` has five rows for
-    each: the shape of the array and of a tile, the corner and the shape of the box, and the strides of the target.
+    `boxes` has five tables, with a row for each box: the shape of the array and of a tile, the corner and the shape of
+    the box, and the strides of its target.
     """
     rank, count = boxes.shape[2], 0
-    for box in range(len(boxes)):
-        count += _touched_tiles(boxes[box])
+    for box in range(len(targets)):
+        count += _touched_tiles(boxes, box)
     table, k = np.empty((4 + 3 * rank) * count, np.int64), 0
-    for box in range(len(boxes)):
-        for piece in range(_touched_tiles(boxes[box])):
-            chunk, start, size, target = heads[box, 0], 0, heads[box, 2], heads[box, 1]
+    for box in range(len(targets)):
+        for piece in range(_touched_tiles(boxes, box)):
+            chunk, start, size, target = first_chunks[box], 0, itemsize, targets[box]
             axes, unused = 4 * count + 3 * rank * k, rank  # they are filled from the last on
             rest, grid_stride, tile_stride = piece, 1, size
             for axis in range(rank - 1, -1, -1):
-                whole, tile, corner = boxes[box, 0, axis], boxes[box, 1, axis], boxes[box, 2, axis]
-                length, stride = boxes[box, 3, axis], boxes[box, 4, axis]
+                whole, tile, corner = boxes[0, box, axis], boxes[1, box, axis], boxes[2, box, axis]
+                length, stride = boxes[3, box, axis], boxes[4, box, axis]
                 touched = (corner + length - 1) // tile - corner // tile + 1
                 rest, index = rest // touched, corner // tile + rest % touched
                 first, stop = max(corner, index * tile), min(corner + length, (index + 1) * tile)

@@ -24,7 +24,6 @@ int64: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 """Widens a number that was loaded. numba would keep it unsigned, and make a float of its sum with a signed one."""
 
 Vector = Annotated[Indices, types.Array(types.int64, 1, "C", readonly=True)]
-Matrix = Annotated[Indices, types.Array(types.int64, 2, "C", readonly=True)]
 Cube = Annotated[Indices, types.Array(types.int64, 3, "C", readonly=True)]
 Memory = Annotated[Array, types.Array(types.uint8, 1, "C", readonly=True)]  # the kernel writes through addresses
 
@@ -78,6 +77,19 @@ def copy_bytes(typing: Any, target: Any, source: Any, size: Any) -> Any:
         builder.call(memcpy, [*(builder.inttoptr(each, _BYTES) for each in args[:2]), args[2], ir.IntType(1)(0)])
 
     return types.void(types.int64, types.int64, types.int64), generate
+
+
+@_instruction
+def prefetch(typing: Any, address: Any) -> Any:
+    """Have the CPU fetch a line of memory into its cache. Any address is safe."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        number = ir.IntType(32)
+        declared = ir.FunctionType(ir.VoidType(), [_BYTES, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], declared)
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), number(0), number(2), number(1)])  # to read, as data
+
+    return types.void(types.int64), generate
 
 
 @_instruction

@@ -4,13 +4,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from h5convert.common.memory import Allocator, Array, Indices, as_uint8
-from h5convert.common.runs import offsets_of
+from h5convert.common.runs import groups, offsets_of
 from h5convert.format.arrays import StoredArray
-from h5convert.format.chunks import ChunkBox, ChunkRuns, ChunkTable, MappedRows, PlainTable, c_strides
+from h5convert.format.chunks import (
+    ChunkBox,
+    ChunkRuns,
+    ChunkTable,
+    MappedRows,
+    PlainTable,
+    Targets,
+    TiledBoxes,
+    c_strides,
+)
 from h5convert.format.encoding import Encoding, Field
 from h5convert.format.files import FileSet
 from h5convert.format.kinds.base import Block, ColumnFiles, Kind, LinkTables, PartRows, ShardSoFar, Values
@@ -129,15 +139,19 @@ class LinkedArrays(Kind):
         is_even = (pieces.rows[:-1] == pieces.rows[0]).all() and pieces.rows[-1] <= pieces.rows[0]
         self._rows_in_each = pieces.rows.item(0) if is_even else None
 
-        self._row_bytes = math.prod(self.encoding.fixed_shape) * self.dtype.itemsize
+        names, dtypes = np.unique([storing.dtype for storing in links.link.storings], return_inverse=True)
+        self._dtypes = list(map(np.dtype, names.tolist()))  # as stored
+        self._row_bytes = math.prod(self.encoding.fixed_shape) * self._dtypes[0].itemsize
         self._sources = FileSet(
             [links.sources.files[number] for number in used.tolist()], links.opener, self._row_bytes
         )
         self._contiguous = PlainTable(self._sources, pieces.source, pieces.address)  # with a chunk for each piece
         self._chunked = links.chunks and LinkedChunks(self._sources, links.chunks, pieces, links.link.storings)
-        self._dtypes = [np.dtype(storing.dtype) for storing in links.link.storings]
-        are_runs = self.encoding.uniform and set(self._dtypes) == {self.dtype} and _WholeRows.can_find(pieces)
-        self._whole_rows = _WholeRows(pieces, self._first_rows[:-1], self.dtype.itemsize) if are_runs else None
+        self._row_axes = _row_axes(pieces)
+        # Pieces are read together if they have one type, and are all chunked or all contiguous.
+        self._ways = 2 * dtypes[pieces.storing] + pieces.chunks.all(axis=1)
+        are_runs = self.encoding.uniform and len(self._dtypes) == 1 and _WholeRows.can_find(pieces)
+        self._whole_rows = _WholeRows(pieces, self._first_rows[:-1], self._dtypes[0].itemsize) if are_runs else None
         self._mapped = None
         if (rows := self._whole_rows) and not rows.is_chunked and (rows.byte_step == self._row_bytes).all():
             self._mapped = MappedRows(self._sources, pieces.source, pieces.address + rows.byte_origin, self._row_bytes)
@@ -161,11 +175,14 @@ class LinkedArrays(Kind):
         if self._whole_rows is None or not len(rows):
             return super().take(rows, allocate)
         out = allocate((len(rows), *self.encoding.fixed_shape), self.dtype)
+        stored = out if self._dtypes[0] == self.dtype else np.empty(out.shape, self._dtypes[0])
         pieces = self._pieces_of(rows)
         self._check_sources(pieces)
         table = self._chunked or self._contiguous
-        if not (self._mapped and self._mapped.take(pieces, rows, out, lambda: table.ranges(self._runs(rows)))):
-            table.read_runs(self._runs(rows), as_uint8(out), np.arange(0, out.nbytes, self._row_bytes))
+        if not (self._mapped and self._mapped.take(pieces, rows, stored, lambda: table.ranges(self._runs(rows)))):
+            table.read_runs(self._runs(rows), as_uint8(stored), np.arange(0, stored.nbytes, self._row_bytes))
+        if stored is not out:
+            out[...] = stored
         return out
 
     def _runs(self, rows: Indices) -> ChunkRuns:
@@ -173,48 +190,53 @@ class LinkedArrays(Kind):
         return ChunkRuns(*self._whole_rows.find(rows, self._pieces_of(rows)), np.full_like(rows, self._row_bytes))
 
     def fill(self, rows: Indices, corners: Indices, outs: Array | Sequence[Array]) -> None:
-        self._check_sources(self._pieces_of(rows))
-        if isinstance(outs, np.ndarray):
-            outs = [outs[place, ...] for place in range(len(outs))]  # views, even of single numbers
-        for table, boxes in self._boxes(rows, corners, outs).items():
+        pieces = self._pieces_of(rows)
+        self._check_sources(pieces)
+        for way, members in groups(self._ways[pieces]):
+            own = outs if len(members) == len(rows) else _some_of(outs, members)
+            dtype = self._dtypes[way // 2]
+            stored = own if dtype == self.dtype else _like(own, dtype)
+            table, boxes = self._boxes(rows[members], corners[members], stored)
             table.read_boxes(boxes)
+            if isinstance(own, np.ndarray) and stored is not own:
+                own[...] = stored
+            elif stored is not own:
+                for out, values in zip(own, stored, strict=True):
+                    out[...] = values
 
     def prefetch(self, rows: Indices) -> None:
         if self._whole_rows:
             self._sources.prefetch((self._chunked or self._contiguous).ranges(self._runs(rows)))
             return
-        shapes = self.shapes(rows)
-        stand_ins = [np.broadcast_to(0, shape) for shape in shapes.tolist()]  # of which only the shapes count
-        for table, boxes in self._boxes(rows, np.zeros_like(shapes), stand_ins).items():
+        for way, members in groups(self._ways[self._pieces_of(rows)]):
+            shapes, zero = self.shapes(rows[members]), np.zeros((), self._dtypes[way // 2])
+            stand_ins = [np.broadcast_to(zero, shape) for shape in shapes.tolist()]  # only their shapes and type count
+            table, boxes = self._boxes(rows[members], np.zeros_like(shapes), stand_ins)
             self._sources.prefetch(table.box_ranges(boxes))
 
-    def _boxes(self, rows: Indices, corners: Indices, outs: Sequence[Array]) -> dict[ChunkTable, list[ChunkBox]]:
-        """Translate boxes of rows into boxes of their datasets, by the table that holds them."""
+    def _boxes(
+        self, rows: Indices, corners: Indices, outs: Array | Sequence[Array]
+    ) -> tuple[ChunkTable, TiledBoxes | list[ChunkBox]]:
+        """Translate boxes of rows that are read in one way into boxes of their datasets, after the table of those."""
         table, pieces, every = self._pieces, self._pieces_of(rows), np.arange(len(rows))
-        starts = table.starts[pieces]
+
+        def on_dataset_axes(numbers: Indices, otherwise: int) -> Indices:
+            padded = np.column_stack([numbers, np.full(len(rows), otherwise)])
+            return np.take_along_axis(padded, self._row_axes[pieces], 1)
+
+        starts = table.starts[pieces] + on_dataset_axes(corners, 0)
         steps, folded = np.divmod(rows - self._first_rows[pieces], table.fold[pieces])
         starts[every, table.axis[pieces]] += steps * table.step[pieces]
         starts[every, table.fold_axis[pieces]] += folded
-
-        boxes: dict[ChunkTable, list[ChunkBox]] = {}
-        for piece, start, corner, out in zip(pieces.tolist(), starts.tolist(), corners.tolist(), outs, strict=True):
-            if not out.size:
-                continue
-            # A row and its box in the dataset differ only in axes of length 1.
-            in_the_row = [axis for axis, length in enumerate(table.row_shapes[piece].tolist()) if length > 1]
-            in_the_dataset = [axis for axis, length in enumerate(table.lengths[piece].tolist()) if length > 1]
-            lengths = [1] * len(start)
-            for own, theirs in zip(in_the_row, in_the_dataset, strict=True):
-                start[theirs] += corner[own]
-                lengths[theirs] = out.shape[own]
-            dtype = self._dtypes[table.storing.item(piece)]
-            box = ChunkBox(piece, 0, table.shapes[piece].tolist(), None, dtype, start, out.reshape(lengths))
-            if self._chunked and table.chunks.item(piece, 0):
-                box = box._replace(chunk=table.address.item(piece), tile=table.chunks[piece].tolist())
-                boxes.setdefault(self._chunked, []).append(box)
-            else:
-                boxes.setdefault(self._contiguous, []).append(box)
-        return boxes
+        addresses, shapes, strides = Targets.of(outs)
+        lengths = on_dataset_axes(shapes, 1) * shapes.all(axis=1, keepdims=True)
+        if self._chunked and table.chunks.item(pieces.item(0), 0):
+            targets = Targets(addresses, lengths, on_dataset_axes(strides, 0))
+            stored = (table.address[pieces], table.shapes[pieces], table.chunks[pieces])
+            return self._chunked, TiledBoxes(*stored, starts, targets, outs[0].itemsize)
+        views = map(np.ndarray.reshape, _some_of(outs, every), lengths.tolist())
+        described = zip(pieces.tolist(), table.shapes[pieces].tolist(), starts.tolist(), views, strict=True)
+        return self._contiguous, [ChunkBox(piece, 0, shape, start, out) for piece, shape, start, out in described]
 
 
 class LinkedFiles(Kind):
@@ -261,3 +283,22 @@ class LinkedFiles(Kind):
 
 def _chunks_or_whole(pieces: LinkedPieces) -> Indices:
     return np.where(pieces.chunks > 0, pieces.chunks, pieces.shapes)
+
+
+def _row_axes(pieces: LinkedPieces) -> Indices:
+    """For each piece and each axis of its dataset, return the axis of a row that runs along it, or else -1.
+
+    A row and its box in the dataset differ only in axes of length 1.
+    """
+    axes = np.full(pieces.lengths.shape, -1)
+    axes[pieces.lengths > 1] = np.nonzero(pieces.row_shapes > 1)[1]
+    return axes
+
+
+def _some_of(outs: Array | Sequence[Array], places: Indices) -> list[Array]:
+    """Return some of the arrays. Of a vector, that is views of single numbers."""
+    return [outs[place, ...] if isinstance(outs, np.ndarray) else outs[place] for place in places.tolist()]
+
+
+def _like(outs: Array | Sequence[Array], dtype: np.dtype[Any]) -> Array | list[Array]:
+    return np.empty(outs.shape, dtype) if isinstance(outs, np.ndarray) else [np.empty(out.shape, dtype) for out in outs]

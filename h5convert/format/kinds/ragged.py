@@ -115,7 +115,7 @@ class Indexed(Kind):
 
         # A row ends where the next one starts, or else with its shard.
         has_next = within + 1 < index.lengths[shards]
-        own, following = np.split(index.take(np.concatenate([rows, rows + has_next])), 2)
+        own, following = np.split(self._take_numbers("index", np.concatenate([rows, rows + has_next])), 2)
         firsts, shapes = own[:, 0], own[:, 1:]
         ends = np.where(has_next, following[:, 0], totals)
 
@@ -140,7 +140,7 @@ class Indexed(Kind):
         offsets, values = self.arrays["offsets"], self.arrays["values"]
         self._verify_if_small("offsets", shards)
         places = offsets.starts[shards] + elements
-        bounds = offsets.take(np.concatenate([places, places + 1]))
+        bounds = self._take_numbers("offsets", np.concatenate([places, places + 1]))
         starts, stops = bounds[: len(places)], bounds[len(places) :]
         lengths = stops - starts
         require_sound(offsets, shards, (starts >= 0) & (starts <= stops) & (stops <= values.lengths[shards]))
@@ -148,6 +148,21 @@ class Indexed(Kind):
             mean_length = values.starts.item(-1) // offsets.starts.item(-1) + 1
             self._verify("offsets", shards[lengths > LIMITS.odd_length_factor * mean_length])
         return ValueRuns(values.starts[shards] + starts, lengths)
+
+    def _take_numbers(self, part: str, places: Indices) -> Indices:
+        """Read rows of `index` or `offsets`. A small compressed part on a local disk is decoded once."""
+        array = self.arrays[part]
+        total = array.starts.item(-1)
+        is_plain = array.spec.codec in (None, UNCOMPRESSED)
+        if is_plain or total * array.spec.row_bytes > LIMITS.verified_bytes or array.files.memory is None:
+            return array.take(places)
+        if part not in self._decoded_parts:
+            self._decoded_parts[part] = array.read(0, total)
+        return self._decoded_parts[part].take(places, axis=0)
+
+    @cached_property
+    def _decoded_parts(self) -> dict[str, Indices]:
+        return {}
 
     @cached_property
     def _unverified(self) -> dict[str, set[int]]:

@@ -3,7 +3,9 @@
 import itertools
 import math
 import operator
+import timeit
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from h5convert import storage
 from h5convert.common.memory import Array, Buffers, Lru
 from h5convert.format.filters import ChunkData, Doubtful, decode
 from h5convert.format.shards import ParallelMap
-from h5convert.hdf5.file.chunk_index import index_of
+from h5convert.hdf5.file.chunk_index import grid_of, index_of
 from h5convert.hdf5.file.opening import HDF5_ERRORS
 from h5convert.hdf5.file.types import MEMBER
 from h5convert.hdf5.read import geometry
@@ -94,6 +96,22 @@ class DirectReader:
         except EOFError:
             raise unreadable(node, box, "the file ends too early") from None
 
+    def decoding_seconds(self, node: Node) -> float:
+        """Return how long a chunk from the middle of a dataset takes to decode. It is 0 if we cannot decode it."""
+        chunks = self._stored_chunks(self._file(node), node)
+        try:
+            skipped, stored = chunks.stored(tuple(length // 2 for length in grid_of(node.shape, node.placement.chunks)))
+            undo = partial(decode, stored, node.placement.filters, skipped, chunks.size)
+            return min(timeit.repeat(undo, number=1, repeat=3 if chunks.size < LIMITS.hot_bytes else 1))
+        except (Doubtful, EOFError):
+            return 0
+
+    def _stored_chunks(self, file: OpenFile, node: Node) -> _StoredChunks:
+        size = math.prod(node.placement.chunks) * node.placement.itemsize
+        if node.placement.indexed:
+            return _StoredChunks(node, file, index_of(node, self._library.dataset), None, size)
+        return _StoredChunks(node, file, None, self._library.dataset(node).read_direct_chunk, size)
+
     def _file(self, node: Node) -> OpenFile:
         if node.placement.is_streamed:
             return self._library.object_of(node)
@@ -124,13 +142,9 @@ class DirectReader:
 
     def _read_chunked(self, file: OpenFile, node: Node, box: Box, fallback: Fallback) -> Array:
         placement = node.placement
-        size = math.prod(placement.chunks) * placement.itemsize
-        if placement.indexed:
-            chunks = _StoredChunks(node, file, index_of(node, self._library.dataset), None, size)
-        else:
-            chunks = _StoredChunks(node, file, None, self._library.dataset(node).read_direct_chunk, size)
+        chunks = self._stored_chunks(file, node)
         out = self._buffers((*map(len, box), *node.leaf.shape), node.leaf.stored)
-        self._make_room(geometry.count_chunks(box, placement.chunks) * (size + _ENTRY_OVERHEAD))
+        self._make_room(geometry.count_chunks(box, placement.chunks) * (chunks.size + _ENTRY_OVERHEAD))
         for part in geometry.in_few_chunks(box, placement.chunks):
             target = out if part is box else out[geometry.place_of(part, box)]
             if _fill_from_small_chunks(chunks, part, target):

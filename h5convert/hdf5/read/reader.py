@@ -86,6 +86,10 @@ class Reader:
         if in_buckets:
             self._ahead.announce(in_buckets)
 
+    def decoding_seconds(self, node: Node) -> float:
+        """Return how long one chunk of a dataset takes to decode."""
+        return self._direct.decoding_seconds(node)
+
     def read(self, node: Node, box: Box) -> Array:
         """Return the values in a box, with one axis for each of its ranges. The array may be shared, so do not write to
         it.
