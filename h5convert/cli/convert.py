@@ -62,6 +62,7 @@ def convert(
     sample: shared.SampleUnit = None,
     segments: shared.SegmentRule = None,
     axis: shared.SampleAxis = None,
+    fold: shared.Folds = None,
     where: shared.Where = None,
     ragged: shared.RaggedFlag = False,
     decode: shared.DecodeFlag = False,

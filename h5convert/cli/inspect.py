@@ -40,6 +40,7 @@ def inspect(
     sample: shared.SampleUnit = None,
     segments: shared.SegmentRule = None,
     axis: shared.SampleAxis = None,
+    fold: shared.Folds = None,
     where: shared.Where = None,
     ragged: shared.RaggedFlag = False,
     decode: shared.DecodeFlag = False,

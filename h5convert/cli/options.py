@@ -54,7 +54,8 @@ Fields = Annotated[
         "-f --field",
         "FIELD",
         SELECTION,
-        "[NAME=]PATH[CROP][:DTYPE], such as 'x=obs/image[:,8:72]:float32', y=@label or y=@@folder. "
+        "[NAME=]PATH[CROP][:DTYPE], such as 'x=obs/image[:,8:72]:float32', y=@label, y=@@folder, or the lookup "
+        "'image=/images[image_id]'. "
         "Repeatable. With any, only what is named is converted.",
     ),
 ]
@@ -80,6 +81,9 @@ SegmentRule = Annotated[
         SELECTION,
         "Episodes inside the arrays: ends:FLAGS[,FLAGS], offsets:PATH, stops:PATH, lengths:PATH or axis.",
     ),
+]
+Folds = Annotated[
+    Repeated, option("--fold", "FIELD=N", SELECTION, "Every N rows of this field are one sample. Repeatable.")
 ]
 SampleAxis = Annotated[Number, option("--axis", "N", SELECTION, "The sample axis. Default: 0")]
 Where = Annotated[

@@ -53,7 +53,7 @@ def counts(data: Data) -> str:
 def role_rows(data: Data) -> list[RoleRow]:
     rows = []
     for name, field in data["fields"].items():
-        role = "field" if field["per"] == "sample" else "field, per segment"
+        role = {"sample": "field", "lookup": "field, by lookup"}.get(field["per"], "field, per segment")
         if "image" in field:
             role += f", as {field['image']} files"
         if name in data.get("linked", ()):

@@ -34,7 +34,7 @@ KEYS = {
         _Takes.SIZE: "shard_size chunk_size memory spool",
         _Takes.TEXT: "out sample segments genes transform format fingerprint depfile scheduler",
         _Takes.TEXTS: "sources fields keep exclude root where accept depends stats",
-        _Takes.BY_FIELD: "codec chunk_shape",
+        _Takes.BY_FIELD: "codec chunk_shape fold",
         _Takes.TABLE: "storage_options",
     }.items()
     for name in names.split()

@@ -34,6 +34,7 @@ def convert(
     sample: str | None = None,
     segments: str | None = None,
     axis: int | None = None,
+    fold: ByField = None,
     where: Several = None,
     ragged: bool = False,
     decode: bool | None = None,
@@ -84,6 +85,7 @@ def convert(
         segments: How episodes are marked inside the arrays: `"ends:FLAGS"`, `"offsets:PATH"`, `"stops:PATH"`,
             `"lengths:PATH"` or `"axis"`.
         axis: The axis that counts samples.
+        fold: A dict of fields, each with the number of its rows that make one sample; or texts such as `"eeg=3000"`.
         where: Conditions that a segment must pass, such as `"@snr >= 10"`.
         ragged: Allow a field's shape to differ between samples.
         decode: True applies CF's attributes in any file, and False stores raw values. By default, what each file's

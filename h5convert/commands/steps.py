@@ -39,7 +39,7 @@ from h5convert.output.staging import Finished, files_of
 from h5convert.output.status import Status, assess
 from h5convert.pipeline.function import inherited_by_forks, leaving_no_modules
 from h5convert.pipeline.source import Context, Source, largest_source
-from h5convert.pipeline.statistics import output_statistics
+from h5convert.pipeline.statistics import output_statistics, uses_of_rows
 from h5convert.plan.chronology import sort_by_time
 from h5convert.plan.output import Plan, stats_axis
 from h5convert.plan.preflight import Survey, preflight
@@ -205,8 +205,11 @@ def write(conversion: Conversion, planned: Planned, inventory: ShardInventory) -
         for each in source.plan.linked
         if each.name in output.stats
     }
+    lookups = {name for name in output.stats if output.manifest.fields[name].per == "lookup"}
+    columns = (*source.plan.data, *source.plan.linked)
+    uses = {each.name: uses_of_rows(source.plan, each) for each in columns if each.index and each.name in lookups}
     moments, stats = output_statistics(
-        context, output, shards, conversion.status.record.moments, inventory.missing, linked
+        context, output, shards, conversion.status.record.moments, inventory.missing, linked, uses
     )
     fields = output.manifest.fields
     warnings += filter(None, (fill_value_warning(name, fields[name].attrs, own) for name, own in stats.items()))

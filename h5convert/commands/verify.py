@@ -277,7 +277,7 @@ def check_stats(location: str, manifest: Manifest, workers: Workers, listener: L
     problems = []
     for name, stored in manifest.stats.items():
         column = manifest.fields[name]
-        if column.link:
+        if column.link or column.per == "lookup":
             computed = ShardDataset(location, name, cache=False, split="all").compute_stats(name, axes[name])
         else:
             jobs = [

@@ -43,6 +43,10 @@ class Moments(NamedTuple):
         high = np.fmax(self.high, other.high)
         return Moments(n, self.nans + other.nans, low, high, mean, squares)
 
+    def repeated(self, times: int) -> "Moments":
+        """Return the moments that the values have if each comes this many times."""
+        return self._replace(n=self.n * times, nans=self.nans * times, squares=self.squares * times)
+
     def stats(self, per_index: bool) -> dict[str, Any]:
         """Return `count`, `nan_count`, `min`, `max`, `mean` and `std`: each a number, or with `per_index` a list."""
         with np.errstate(all="ignore"):

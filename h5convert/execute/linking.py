@@ -84,7 +84,7 @@ def _linkable_pieces(column: ColumnPlan, options: Options) -> list[Piece]:
         raise _Copy("it passes through --transform" if options.transform else "--shuffle stores its rows anew")
     if column.name in options.tiles or column.name in options.codecs:
         raise _Copy(f"{'--chunk-shape' if column.name in options.tiles else '--codec'} stores it anew")
-    if column.column.per != "sample":
+    if column.column.per not in ("sample", "lookup"):
         raise _Copy("it has one value for a whole segment")
     if column.column.kind.holds_files and column.encoding.shape:
         raise _Copy("a sample is several image files")
@@ -106,8 +106,10 @@ def plain_pieces(piece: Piece) -> Iterator[Piece]:
     """Yield a piece as plain boxes: whole episodes one by one, and image files as their padded rows."""
     node, view, _ = piece
     if runs := episodes_of(node):
+        if runs.moves_its_axis:
+            raise _Copy("--fold moves its axis to the front")
         for start, stop in runs.bounds[as_slice(view.box[0])].tolist():
-            yield Piece(runs.values, runs.cropped.part(runs.axis, start, stop).whole())
+            yield Piece(runs.values, runs.entry(start, stop))
     elif isinstance(node.structure, ImageFiles) and node.structure.in_rows:
         stored = node.structure.stored
         yield Piece(stored, RowBox((*view.box, range(stored.shape[-1])), view.axis, stored.shape[-1:], view.fold))

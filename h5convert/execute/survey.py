@@ -10,6 +10,7 @@ from h5convert.common.memory import Array
 from h5convert.common.shared_state import while_any_is_inside
 from h5convert.events import Listener, Silent
 from h5convert.execute.linking import with_links
+from h5convert.execute.placeholders import complete_placeholders
 from h5convert.execute.unwritten import never_written, without_blank_ends
 from h5convert.execute.workers import Workers
 from h5convert.hdf5.discover import Found
@@ -137,6 +138,7 @@ def make_plan(
     `check` is given a rough plan, made from metadata before any value is read. Without workers, that plan is the
     result. Without `compare`, side arrays of one shape and type are assumed to be equal in all roots.
     """
+    complete_placeholders(survey, options.selector)
     selection = select(survey, options.selector)
     has_plain_rows = options.selector.sample != "segment" and not options.selector.segments
     if options.selector.skip_incomplete and has_plain_rows and (scans := without_blank_ends(selection, survey.scans)):

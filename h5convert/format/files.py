@@ -299,7 +299,8 @@ class FileSet:
             return
         # If the page cache can hold all, the neighbours of a row are no waste, and large requests cost less.
         total = self.bases.item(-1)
-        grain, step = (_GENEROUS_BYTES,) * 2 if fits_in_page_cache(total) else (PAGE_BYTES, ADVICE_BYTES)
+        is_generous = self.opener.origin.storage.can_map and fits_in_page_cache(total)
+        grain, step = (_GENEROUS_BYTES,) * 2 if is_generous else (PAGE_BYTES, ADVICE_BYTES)
         filled = ranges.sizes > 0
         starts = (self.bases[ranges.files] + ranges.offsets)[filled]
         firsts, ends = merge(starts // grain, (starts + ranges.sizes[filled] - 1) // grain + 1)

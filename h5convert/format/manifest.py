@@ -32,15 +32,22 @@ _REMEDY = "Run `h5convert convert` again to rewrite it."
 
 
 # Whatever a reader must understand is a feature, which the manifest lists. Any other key may be ignored.
-FEATURES = tuple(dict.fromkeys(["shuffled", *(kind.feature for kind in KINDS if kind.feature), "splits"]))
+FEATURES = tuple(dict.fromkeys(["shuffled", *(kind.feature for kind in KINDS if kind.feature), "splits", "lookups"]))
 
 _IMPLIED = {"id", "linked"}  # members that follow from the others
 # Keys that came after the first release. Each is written only where it differs from its default.
 _LATER_KEYS = {"image", "tile", "decoded_values", "worst_psnr", "link", "links", "filtered", "splits", "split_keys"}
 
 
-Per = Literal["sample", "segment", "root", "row"]
-"""What a column has one row for. A root is a match of `--root`; "row" is a row of a side array or a table."""
+Per = Literal["sample", "segment", "root", "lookup", "row"]
+"""What a column has one row for. A root is a match of `--root`. "lookup" is a row that samples pick by its
+number, and "row" is a row of a side array or of one of our tables.
+"""
+
+
+def lookup_table(folder: str) -> str:
+    """Return the name of the table with each sample's row, for the lookup column in this folder."""
+    return f"lookups/{folder}"
 
 
 class Shard(TypedDict):
@@ -188,6 +195,7 @@ class Manifest:
         needed = {feature for column in self.columns() for feature in column.kind.features}
         needed |= {"shuffled"} if SOURCE_INDEX in self.tables else set()
         needed |= {"splits"} if self.splits else set()
+        needed |= {"lookups" for column in self.fields.values() if column.per == "lookup"}
         return [feature for feature in FEATURES if feature in needed]
 
     @property
@@ -223,6 +231,8 @@ def _checked(content: Json, location: str) -> Manifest:
     manifest = msgspec.convert(content, Manifest)
     for column in manifest.columns():
         _check_column(column)
+    if any(each.per == "lookup" and lookup_table(each.folder) not in manifest.tables for each in manifest.columns()):
+        raise ValueError("a lookup has no table of rows")
     for name in (*(column.folder for column in manifest.columns()), *manifest.metadata):
         if not is_inside(name):
             raise Damaged(f"{location}: {name!r} points outside the output. {_REMEDY}")

@@ -7,7 +7,16 @@ from typing import Any
 
 from h5convert.common.globs import levels, matcher
 from h5convert.errors import InvalidArgument, Refused
-from h5convert.model.syntax import Condition, EpisodeRule, FieldSpec, parse_condition, parse_field, parse_segments
+from h5convert.model.syntax import (
+    Condition,
+    EpisodeRule,
+    FieldSpec,
+    escape,
+    parse_condition,
+    parse_field,
+    parse_fold,
+    parse_segments,
+)
 
 Several = str | Iterable[str] | None
 """The value of an option that may be repeated."""
@@ -56,15 +65,20 @@ class Selector:
     genes: str | None = None
     where: tuple[str, ...] = ()
     accept: tuple[str, ...] = ()
+    fold: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         """Check the syntax, so that a mistake is refused before any work."""
-        for name in ("fields", "keep", "exclude", "root", "where", "accept"):
+        if isinstance(self.fold, Mapping):
+            object.__setattr__(self, "fold", [f"{escape(name)}={rows}" for name, rows in self.fold.items()])
+        for name in ("fields", "keep", "exclude", "root", "where", "accept", "fold"):
             object.__setattr__(self, name, several(getattr(self, name)))
         one_of("--sample", self.sample, "row", "segment")
         one_of("--genes", self.genes, "union", "intersection")
         for field in self.fields:
             parse_field(field)
+        if len(self.folds) < len(self.fold):
+            raise InvalidArgument("--fold names a field twice. Give it once.")
         for condition in self.where:
             parse_condition(condition)
         if self.segments is not None:
@@ -86,7 +100,7 @@ class Selector:
 
         If not, they only adjust the reading that is worked out from the files.
         """
-        return bool(self.fields or self.root or self.sample or self.segments) or self.axis is not None
+        return bool(self.fields or self.root or self.sample or self.segments or self.fold) or self.axis is not None
 
     @property
     def decodes_declared(self) -> bool:
@@ -122,8 +136,14 @@ class Selector:
 
     @cached_property
     def specs(self) -> tuple[FieldSpec, ...]:
-        """The parsed `fields`."""
-        return tuple(map(parse_field, self.fields))
+        """The parsed `fields`, and then the index of each that is a lookup."""
+        specs = tuple(map(parse_field, self.fields))
+        return specs + tuple(spec.lookup.by for spec in specs if spec.lookup and spec.lookup.by)
+
+    @cached_property
+    def folds(self) -> dict[str, int]:
+        """For each field of `--fold`, the rows that make one sample."""
+        return dict(map(parse_fold, self.fold))
 
     @cached_property
     def episodes(self) -> EpisodeRule | None:
@@ -143,6 +163,7 @@ class Selector:
             ("--segments", self.segments),
             ("--axis", self.axis),
             *(("-f", field) for field in self.fields),
+            *(("--fold", fold) for fold in self.fold),
             *(("--keep", glob) for glob in self.keep),
             *(("--exclude", glob) for glob in self.exclude),
             *(("--where", condition) for condition in self.where),

@@ -8,6 +8,7 @@ from h5convert.common.words import natural
 
 NUMBERS = {"train": 0, "val": 1, "test": 2}  # the same in every output
 OTHER = "other"  # the split of a source whose names have no such word
+DEV = "dev"  # the name that "val" keeps if the sources call it so, and have no "train"
 SPLITS = {
     **dict.fromkeys(("train", "training", "trainval", "trainvalid"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),

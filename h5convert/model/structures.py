@@ -10,8 +10,8 @@ import numpy as np
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
 from h5convert.limits import LIMITS
-from h5convert.model.boxes import Cropped, Piece, as_rows, as_slice
-from h5convert.model.catalog import Node, Placement, Shape, Structure
+from h5convert.model.boxes import Cropped, Piece, RowBox, as_rows, as_slice
+from h5convert.model.catalog import Node, Placement, Shape, Structure, number_leaf
 from h5convert.model.clocks import Clock
 
 
@@ -240,6 +240,7 @@ class Runs(Entries):
     axis: int  # of `cropped`
     bounds: Indices  # a start and a stop for each
     index: Node | None = None  # the dataset by which the file declares them. Episodes have none
+    is_fold: bool = False  # whether `--fold` made them. The axis of their rows then comes first
 
     @property
     def parts(self) -> tuple[Node, ...]:
@@ -247,6 +248,11 @@ class Runs(Entries):
 
     def recipe(self) -> str:
         return "runs " + digest(self.bounds.astype("<i8").tobytes())
+
+    @property
+    def moves_its_axis(self) -> bool:
+        """Whether the values of an entry come in another order than in their dataset."""
+        return self.is_fold and math.prod(self.cropped.shape[: self.axis]) > 1
 
     def lengths(self, indices: range) -> Indices:
         bounds = self.bounds[as_slice(indices)]
@@ -259,8 +265,15 @@ class Runs(Entries):
     def entry_shape(self, length: int | None) -> Shape:
         """Return the shape of a run of this many rows."""
         shape: list[int | None] = list(self.cropped.shape)
+        if self.is_fold:
+            return length, *self.cropped.along(self.axis).shape
         shape[self.axis] = length
         return tuple(shape[1:] if self.cropped.is_whole else shape)
+
+    def entry(self, start: int, stop: int) -> RowBox:
+        """Return one run as a box of `values`. It must not move its axis."""
+        whole = self.cropped.part(self.axis, start, stop).whole()
+        return whole._replace(shape=(stop - start, *self.cropped.along(self.axis).shape)) if self.is_fold else whole
 
     def as_node(self, length: int | None = None) -> Node:
         """Return the node of this vector. Give `length` if all runs have the same."""
@@ -283,6 +296,25 @@ class Runs(Entries):
             yield as_rows(part.as_node(length))
 
 
+@dataclass(frozen=True, eq=False)
+class RowNumbers(Structure):
+    """For each sample, the row of a lookup's table among all the tables of its field."""
+
+    index: Node | None  # None stands for `_row`
+    divisor: int
+    shift: int
+    table: Node
+    rows: int  # of the table
+    first: int  # the place of its first row among all
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.index or self.table,)
+
+    def recipe(self) -> str:
+        return f"rows {bool(self.index)} {self.divisor} {self.shift} {self.rows} {self.first}"
+
+
 def picked(arrays: Sequence[Node], axis: int, picks: Indices, fill: float | bytes | np.generic = 0) -> Node:
     """Return the node of a `Picked` array. A sparse matrix stays sparse, and a categorical keeps its names."""
     node = arrays[0]
@@ -302,6 +334,13 @@ def picked(arrays: Sequence[Node], axis: int, picks: Indices, fill: float | byte
 def sparsified(node: Node) -> Node:
     """Return the node of a dense matrix that is to be stored as a sparse one."""
     return _computed(node, Sparsified(node))._replace(leaf=node.leaf._replace(element="sparse"))
+
+
+def row_numbers(structure: RowNumbers, shape: tuple[int, ...]) -> Node:
+    """Return the node of a lookup's row numbers, which has the shape of its index."""
+    return _computed(structure.parts[0], structure)._replace(
+        shape=shape, leaf=number_leaf(np.dtype(np.int64)), placement=Placement("contiguous"), entry_shape=()
+    )
 
 
 def _computed(node: Node, structure: Structure) -> Node:
@@ -358,3 +397,9 @@ def episodes_of(node: Node) -> Runs | None:
     """Return the structure of a node whose entries are whole episodes, or None for any other node."""
     structure = node.structure
     return structure if isinstance(structure, Runs) and structure.index is None else None
+
+
+def fold_of(node: Node) -> Runs | None:
+    """Return the structure of a node that `--fold` has made, or None for any other node."""
+    runs = episodes_of(node)
+    return runs if runs and runs.is_fold else None

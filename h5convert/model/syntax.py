@@ -5,7 +5,7 @@ import operator
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -79,6 +79,22 @@ _FIELD = re.compile(
 _ORIGIN_FIELD = re.compile(_NAMED + r"@@(?P<origin>\w*)" + _CAST, re.DOTALL)
 
 
+_LOOKUP = re.compile(
+    rf"\s*(?P<index>(?![\d\s*+-]|\.\.\.|None\b)(?:(?!,){_LETTER})*?(?:@(?:(?!,){_LETTER})+?)?)"
+    r"(?:\s*//\s*(?P<divisor>[1-9]\d{0,17}))?(?:\s*(?P<sign>[+-])\s*(?P<shift>\d{1,18}))?\s*(?:,(?P<crop>.*))?",
+    re.DOTALL,
+)
+ROW = "_row"
+
+
+class Lookup(NamedTuple):
+    """`[INDEX // DIVISOR + SHIFT]`, which picks a row of a table for each sample."""
+
+    by: "FieldSpec | None"  # the index. None stands for `_row`
+    divisor: int
+    shift: int
+
+
 @dataclass(frozen=True)
 class FieldSpec:
     """One `-f`, parsed: `[NAME=][FILE::]PATH[@ATTRIBUTE][CROP][:DTYPE]`, or `[NAME=]@@ORIGIN[:DTYPE]`."""
@@ -92,6 +108,7 @@ class FieldSpec:
     cast: str | None
     origin: str | None = None  # one of ORIGINS, whose name is the value
     around_stars: tuple[str, ...] = ()  # the path cut at each `*`, if it has one
+    lookup: Lookup | None = None  # if the path is that of a table
 
     def with_cast(self, cast: str) -> str:
         """Return this field as it is typed, but with another cast."""
@@ -132,16 +149,37 @@ def parse_field(text: str) -> FieldSpec:
     path = _unescape(match["path"])
     below = "/".join(levels(path))
     attribute = _unescape(match["attribute"])
+    name = _unescape(match["name"]) or attribute or below
+    lookup, crop = _parse_lookup(match["crop"], name)
     return FieldSpec(
         text=text,
-        name=_unescape(match["name"]) or attribute or below,
+        name=name,
         file=_unescape(match["file"]) or None,
         path=f"/{below}" if path.startswith("/") else below,
         attribute=attribute or None,
-        crop=() if match["crop"] is None else _parse_crop(match["crop"], text),
+        crop=() if crop is None else _parse_crop(crop, text),
+        lookup=lookup,
         cast=_parse_cast(match["cast"], text),
         around_stars=_cut_at_stars(match["path"]),
     )
+
+
+def _parse_lookup(brackets: str | None, name: str) -> tuple[Lookup | None, str | None]:
+    """Split what stands in a field's brackets into a lookup, if it begins with one, and the crop."""
+    match = _LOOKUP.fullmatch(brackets or "")
+    if not match or not match["index"]:
+        return None, brackets
+    index = None if match["index"] == ROW else replace(parse_field(match["index"]), name=f"{name}[{match['index']}]")
+    lookup = Lookup(index, int(match["divisor"] or 1), int(f"{match['sign'] or ''}{match['shift'] or 0}"))
+    return lookup, f":,{match['crop']}" if match["crop"] else None
+
+
+def parse_fold(text: str) -> tuple[str, int]:
+    """Parse `FIELD=N`, the value of one `--fold`."""
+    name, rows = parse_for_field(text)
+    if not name or not re.fullmatch("[1-9][0-9]{0,17}", rows):
+        raise InvalidArgument(f"--fold takes a field and a number of rows from 1 on, as in eeg=3000, not {text!r}.")
+    return name, int(rows)
 
 
 def _origin_field(match: re.Match[str], text: str) -> FieldSpec:
@@ -183,7 +221,8 @@ def _parse_crop(crop: str, text: str) -> Crop:
     if not items or items.count("*") > 1 or items.count("...") > 1:
         raise InvalidArgument(
             f"-f {text!r}: [{crop}] is not a crop. Use integers, slices such as 2:10 or ::2, None, one ... "
-            "and one *; or put a backslash before brackets that are part of the name."
+            "and one *; or a lookup, such as [ids], [ids - 1] or [_row // 26]; "
+            "or put a backslash before brackets that are part of the name."
         )
     return items
 
@@ -226,7 +265,10 @@ def parse_segments(text: str) -> EpisodeRule:
         raise InvalidArgument(
             f"--segments {text!r} is none of ends:PATH[,PATH], offsets:PATH, stops:PATH, lengths:PATH and axis."
         )
-    return EpisodeRule(kind, tuple(parse_field(path.strip()) for path in paths))
+    specs = tuple(parse_field(path.strip()) for path in paths)
+    if any(spec.lookup for spec in specs):
+        raise InvalidArgument(f"--segments {text!r} takes a crop of integers and slices, and no lookup.")
+    return EpisodeRule(kind, specs)
 
 
 def parse_stats(text: str) -> tuple[str, int | None]:
@@ -274,7 +316,7 @@ def _subject(name: str, text: str) -> FieldSpec:
         subject = parse_field(name)
     except InvalidArgument:
         subject = None
-    if subject is None or subject.cast:
+    if subject is None or subject.cast or subject.lookup:
         raise InvalidArgument(
             f"--where {text!r}: {name!r} is none of @ATTRIBUTE, PATH and PATH@ATTRIBUTE. "
             "Put a backslash before any : @ [ ] or \\ that is part of a name."

@@ -118,7 +118,7 @@ def _zarr_metadata(manifest: Manifest) -> dict[str, bytes]:
     def arrays(column: Column) -> Iterator[ZarrArray]:
         kind = column.kind
         if kind.is_one_array:
-            dimension = column.per if column.per != "row" else _own_dimension(column.folder)
+            dimension = column.per if column.per not in ("row", "lookup") else _own_dimension(column.folder)
             yield ZarrArray(
                 column.folder, kind.parts["values"], column.rows, column.encoding.fixed_shape, dimension, column.attrs
             )

@@ -15,7 +15,7 @@ import numpy as np
 
 from h5convert import storage
 from h5convert.common.digests import digest
-from h5convert.common.memory import Indices
+from h5convert.common.memory import Indices, Lru
 from h5convert.common.randomness import Permutation, key_of
 from h5convert.common.words import decode
 from h5convert.errors import Refused
@@ -26,6 +26,7 @@ from h5convert.format.manifest import Per
 from h5convert.format.shards import ParallelMap, in_turn
 from h5convert.hdf5.read.blocks import blocks, large_rows
 from h5convert.hdf5.read.reader import Reader
+from h5convert.limits import LIMITS
 from h5convert.model.boxes import Piece
 from h5convert.output.fingerprints import check_unchanged
 from h5convert.plan.output import Plan
@@ -237,6 +238,7 @@ class SourceField(NamedTuple):
     per: Per
     rows: ShardRange
     nbytes: int
+    numbers: "SourceField | None" = None  # of a lookup, whose `rows` are then all of its tables
 
 
 class _Cursor:
@@ -256,10 +258,34 @@ class _Cursor:
         return self._block[row - self._first :]
 
 
+class _TableCursor:
+    """Reads any row of a lookup's tables. The latest rows are kept, since many samples share each."""
+
+    def __init__(self, field: SourceField, reader: Reader, scratch: str | None) -> None:
+        self._rows, self._reader, self._scratch = field.rows, reader, scratch
+        self._starts = list(itertools.accumulate((piece.view.rows for piece in field.rows.pieces), initial=0))
+        self._kept: Lru[Block] = Lru(reader.largest_block)
+
+    def from_row(self, row: int) -> Block:
+        """Return this one row."""
+        block = self._kept.get(row)
+        if block is None:
+            at = bisect_right(self._starts, row) - 1
+            piece, own = self._rows.pieces[at], row - self._starts[at]
+            (block,) = blocks(self._reader, piece, self._rows.encoding.dtype, own, own + 1, self._scratch)
+            block = block.copy() if isinstance(block, np.ndarray) else block  # or it would hold a larger buffer
+            self._kept.put(row, block, max(block.nbytes, LIMITS.hot_bytes // 16))
+        return block
+
+
+_Cursors = dict[int, _Cursor | _TableCursor]  # by the id of each field
+
+
 class SampleFeed(Feed):
     """Whole samples from the sources: every batch has all fields. No batch crosses one of the `cuts`.
 
-    A field that has one row for a segment or a root comes as that one row, and then no batch crosses a segment.
+    A field that has one row for a segment or a root comes as that one row, and then no batch crosses a segment. So does
+    the row of a lookup.
     """
 
     def __init__(
@@ -267,54 +293,70 @@ class SampleFeed(Feed):
     ) -> None:
         self.cuts = cuts
         self.segments = segments.around(cuts[0], cuts[-1])
-        self.fields = []
-        for name, column in columns.items():
-            per = column.column.per
-            first, end = (cuts[0], cuts[-1]) if per == "sample" else self.segments.rows(per)
-            nbytes = column.bytes_before(end) - column.bytes_before(first)
-            self.fields.append(SourceField(name, per, _rows(column, first, end), nbytes))
-        runs = [field.rows for field in self.fields]
-        super().__init__(sum(field.nbytes for field in self.fields), stamps_for(runs, stamps))
+        self.fields = [self._field(name, column) for name, column in columns.items()]
+        self._read = [*self.fields, *(field.numbers for field in self.fields if field.numbers)]
+        super().__init__(
+            sum(field.nbytes for field in self._read), stamps_for((field.rows for field in self._read), stamps)
+        )
+
+    def _field(self, name: str, column: ColumnPlan) -> SourceField:
+        per = column.column.per
+        if column.index:
+            index = self._field(name, column.index)
+            rows = index.rows.cuts[-1] - index.rows.cuts[0]
+            return SourceField(
+                name, per, _rows(column, 0, column.rows), column.nbytes * rows // max(1, column.rows), index
+            )
+        first, end = (self.cuts[0], self.cuts[-1]) if per == "sample" else self.segments.rows(per)
+        return SourceField(name, per, _rows(column, first, end), column.bytes_before(end) - column.bytes_before(first))
 
     def batches(self, allowance: Allowance) -> Generator[RowBatch, None, None]:
-        segments = self.segments
         with self._cursors(allowance) as cursors:
             start = self.cuts[0]
             while start < self.cuts[-1]:
-                stop = self.cuts[bisect_right(self.cuts, start)]
-                blocks = {}
-                for number, (field, cursor) in enumerate(zip(self.fields, cursors, strict=True)):
-                    if field.per == "sample":
-                        blocks[number] = cursor.from_row(start)
-                        stop = min(stop, start + len(blocks[number]))
-                    else:
-                        own = segments.of(start)
-                        blocks[number] = cursor.from_row(
-                            int(segments.roots[own]) if field.per == "root" else segments.first + own
-                        )[:1]
-                        stop = min(stop, int(segments.starts[own + 1]))
-                blocks = {number: block[: stop - start] for number, block in blocks.items()}
-                yield RowBatch(range(start, stop), blocks, partial(place_of_sample, segments, start))
+                found = [self._from_sample(field, cursors, start) for field in self.fields]
+                stop = min([self.cuts[bisect_right(self.cuts, start)], *(end for _, end in found)])
+                blocks = {number: block[: stop - start] for number, (block, _) in enumerate(found)}
+                del found
+                yield RowBatch(range(start, stop), blocks, partial(place_of_sample, self.segments, start))
+                del blocks
                 start = stop
 
+    def _from_sample(self, field: SourceField, cursors: _Cursors, start: int) -> tuple[Block, int]:
+        """Return a field's rows from a sample on, and the sample before which they end."""
+        cursor, segments = cursors[id(field)], self.segments
+        if field.numbers:
+            numbers, end = self._from_sample(field.numbers, cursors, start)
+            assert isinstance(numbers, np.ndarray)
+            return cursor.from_row(numbers.item(0)), start + 1 if field.numbers.per == "sample" else end
+        if field.per == "sample":
+            block = cursor.from_row(start)
+            return block, start + len(block)
+        own = segments.of(start)
+        row = int(segments.roots[own]) if field.per == "root" else segments.first + own
+        return cursor.from_row(row)[:1], int(segments.starts[own + 1])
+
     @contextlib.contextmanager
-    def _cursors(self, allowance: Allowance) -> Iterator[list[_Cursor]]:
+    def _cursors(self, allowance: Allowance) -> Iterator[_Cursors]:
         """Provide a cursor for each field. Those of one dataset share a reader, so that its chunks are decoded once."""
         most_readers = max(1, descriptor_budget() // _FILES_OF_A_READER)
         datasets: dict[tuple[str, str], int] = {}
         by_reader: dict[int, list[SourceField]] = {}
-        for field in self.fields:
+        for field in self._read:
             node = field.rows.pieces[0].node
             by_reader.setdefault(datasets.setdefault((node.file, node.path), len(datasets)) % most_readers, []).append(
                 field
             )
         with contextlib.ExitStack() as stack:
-            readers: dict[str, Reader] = {}
+            readers: dict[int, Reader] = {}
             for fields in by_reader.values():
                 memory = allowance.memory * sum(field.nbytes for field in fields) // max(1, self.nbytes)
                 reader = stack.enter_context(Reader(max(memory, _LEAST_READER_MEMORY), len(fields)))
-                readers |= {field.name: reader for field in fields}
-            yield [_Cursor(field, readers[field.name], allowance.scratch) for field in self.fields]
+                readers |= {id(field): reader for field in fields}
+            yield {
+                id(field): (_TableCursor if field.numbers else _Cursor)(field, readers[id(field)], allowance.scratch)
+                for field in self._read
+            }
             self.warnings.update(*(reader.warnings for reader in readers.values()))
 
 

@@ -156,15 +156,15 @@ class PreparedSource(Source):
             self._samples if self._options.shuffle else None,
             *dependencies,
         ]
+        tables = {name: each.key_of(0, each.rows, identities) for name, each in self._inputs.items() if each.index}
         ranges = []
         for start, stop in _range_bounds(self._inputs.values(), self._samples, self._options.shuffle):
             own = self._segments.around(start, stop)
-            sources = {
-                name: column.key_of(
-                    *((start, stop) if column.column.per == "sample" else own.rows(column.column.per)), identities
-                )
-                for name, column in self._inputs.items()
-            }
+            sources = {}
+            for name, column in self._inputs.items():
+                rows = column.index or column
+                bounds = (start, stop) if rows.column.per == "sample" else own.rows(rows.column.per)
+                sources[name] = rows.key_of(*bounds, identities) + tables.get(name, "")
             ranges.append(SampleRange(start, stop, digest(json.dumps([common, start, stop, own.digest(), sources]))))
         return ranges
 
@@ -197,7 +197,7 @@ class PreparedSource(Source):
             self._sizes = {name: column.nbytes for name, column in self._inputs.items()}
             names = {name: column.column.folder for name, column in self._inputs.items()}
         # A group's rows are a power of two. So every Zarr chunk divides them, and an update seldom moves them.
-        group_rows = power_of_two_within(int(options.shard_size * self._samples / max(1, *self._sizes.values())))
+        group_rows = power_of_two_within(int(options.shard_size * self._samples / max([1, *self._sizes.values()])))
         self._cuts = [*range(0, self._samples, group_rows), self._samples]
         self._columns = [self._column(name, folder) for name, folder in names.items()]  # in the order of a page's
         if options.shuffle:  # always npy, as the other tables are
@@ -443,7 +443,7 @@ def _range_bounds(columns: Iterable[ColumnPlan], samples: int, shuffle: bool) ->
 
     Without a shuffle, the size of a range depends on its position alone, so added sources leave earlier ranges alone.
     """
-    sample_bytes = max(1, sum(column.nbytes for column in columns) / samples)
+    sample_bytes = max(1, sum(each.nbytes / (max(1, each.rows) if each.index else samples) for each in columns))
     start = 0
     while start < samples:
         if shuffle:

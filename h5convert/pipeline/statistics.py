@@ -3,13 +3,18 @@
 Each shard is summed by itself in fixed blocks, so no job count or resume changes a bit.
 """
 
+import functools
 import json
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5convert.common.digests import digest
+from h5convert.common.memory import Indices
+from h5convert.common.runs import groups
 from h5convert.common.statistics import Accumulator, Moments
 from h5convert.errors import Refused
 from h5convert.execute import progress
@@ -21,13 +26,16 @@ from h5convert.format.kinds.base import ColumnFiles, UnreadableRow, Values
 from h5convert.format.shards import ShardFile
 from h5convert.format.sparse import SparseRows
 from h5convert.format.statistics import add_blocks
+from h5convert.hdf5.read.blocks import array_blocks
 from h5convert.hdf5.read.reader import Reader
 from h5convert.limits import LIMITS
 from h5convert.output.reconcile import PlannedOutput
 from h5convert.output.record import ShardMoments
 from h5convert.output.staging import Finished
-from h5convert.pipeline.feeds import rows_of
+from h5convert.pipeline.feeds import all_segments, rows_of
 from h5convert.pipeline.source import Context
+from h5convert.plan.output import Plan
+from h5convert.plan.shards import ColumnPlan
 from h5convert.plan.tasks import ShardRange
 
 _STEPS_IN_A_BLOCK = 4  # of summing, in one read
@@ -40,6 +48,7 @@ class StatsJob(NamedTuple):
     rows: int
     files: dict[str, ShardFile]  # by part
     axis: int | None  # of a sample, counted from 0
+    uses: Indices | None = None  # of a lookup: how many samples have each row
 
     @property
     def nbytes(self) -> int:
@@ -51,6 +60,7 @@ class SourceStatsJob(NamedTuple):
 
     rows: ShardRange
     axis: int | None
+    uses: Indices | None = None
 
     @property
     def nbytes(self) -> int:
@@ -63,14 +73,25 @@ class SourceStatsJob(NamedTuple):
 
 
 def _source_moments(job: SourceStatsJob) -> ShardMoments:
-    accumulator = Accumulator(job.axis, 1 if job.axis is None else job.rows.encoding.shape[job.axis] or 0)
+    width = 1 if job.axis is None else job.rows.encoding.shape[job.axis] or 0
+    by_uses: defaultdict[int, Accumulator] = defaultdict(lambda: Accumulator(job.axis, width))
+    done = 0
     with Reader() as reader:
         for _, block in rows_of(job.rows, reader, None):
             assert isinstance(block, np.ndarray)
-            for values in (row[None] for row in block) if block.dtype == object else [block]:
-                accumulator.add(values)
+            for uses, rows in [(1, slice(None))] if job.uses is None else groups(job.uses[done : done + len(block)]):
+                for values in (row[None] for row in block[rows]) if block.dtype == object else [block[rows]]:
+                    by_uses[uses].add(values)
+            done += len(block)
     progress.count(job.nbytes)
-    return [member.tolist() for member in accumulator.moments()]
+    return _counted(by_uses, width)
+
+
+def _counted(by_uses: Mapping[int, Accumulator], width: int) -> ShardMoments:
+    """Return the moments of values of which each counts as often as samples use it."""
+    each = (accumulator.moments().repeated(uses) for uses, accumulator in sorted(by_uses.items()) if uses)
+    first = next(each, Moments.of_nothing(width))
+    return [member.tolist() for member in functools.reduce(Moments.merged, each, first)]
 
 
 def shard_moments(job: StatsJob | SourceStatsJob) -> ShardMoments:
@@ -82,22 +103,41 @@ def shard_moments(job: StatsJob | SourceStatsJob) -> ShardMoments:
     stored_values = job.files["values"].rows * math.prod(kind.parts["values"].shape)
     row_values = max(1, stored_values // job.rows, math.prod(job.encoding.fixed_shape) * job.encoding.uniform)
 
-    def blocks() -> Iterator[Values | SparseRows]:
+    def blocks(wanted: Indices) -> Iterator[Values | SparseRows]:
         step = max(1, _STEPS_IN_A_BLOCK * LIMITS.summed_values // row_values)
-        for start in range(0, job.rows, step):
-            rows = np.arange(start, min(start + step, job.rows))
+        for start in range(0, len(wanted), step):
+            rows = wanted[start : start + step]
             yield from kind.value_blocks(rows, job.axis)
             progress.count(job.nbytes * len(rows) // job.rows)
 
-    # Exact sums pay for images. Tables are summed faster as floats.
-    accumulator = Accumulator(job.axis, width, exact=row_values > width)
+    by_uses = {}
     try:
-        add_blocks([accumulator], blocks(), job.axis, "")
+        for uses, rows in [(1, np.arange(job.rows))] if job.uses is None else groups(job.uses):
+            # Exact sums pay for images. Tables are summed faster as floats.
+            by_uses[uses] = Accumulator(job.axis, width, exact=row_values > width)
+            add_blocks([by_uses[uses]], blocks(rows) if uses else (), job.axis, "")
     except UnreadableRow as error:
         raise Refused(
             f"--stats met an image that {error.cause}. Reading it, as `h5convert show` does, names its source."
         ) from None
-    return [member.tolist() for member in accumulator.moments()]
+    return _counted(by_uses, width)
+
+
+def uses_of_rows(plan: Plan, column: ColumnPlan) -> Indices:
+    """Return how many samples have each row of a lookup."""
+    assert column.index
+    per, weights = column.index.column.per, None
+    if per != "sample":
+        segments = all_segments(plan)
+        weights = np.diff(segments.starts)
+        weights = np.bincount(segments.roots, weights, column.index.rows) if per == "root" else weights
+    uses, done = np.zeros(column.rows, np.int64), 0
+    with Reader() as reader:
+        for piece in column.index.pieces:
+            for numbers in array_blocks(reader, piece, "<i8"):
+                np.add.at(uses, numbers, 1 if weights is None else weights[done : done + len(numbers)].astype(np.int64))
+                done += len(numbers)
+    return uses
 
 
 def summarize(shards: Iterable[ShardMoments], per_index: bool) -> dict[str, Any]:
@@ -122,11 +162,12 @@ def output_statistics(
     known: Mapping[str, ShardMoments],
     rewritten: Collection[str],
     linked: Mapping[str, Sequence[ShardRange]],
+    uses: Mapping[str, Indices],
 ) -> tuple[dict[str, ShardMoments], dict[str, dict[str, Any]]]:
     """Return the moments of each shard, for the record, and the statistics of each field.
 
     `known` are the moments that the last conversion recorded. `linked` has the rows of each linked field, cut as its
-    shards would be.
+    shards would be. `uses` says of each lookup how many samples have each of its rows.
     """
     moments: dict[str, ShardMoments] = {}
     labels: dict[str, list[str]] = {}
@@ -135,15 +176,18 @@ def output_statistics(
         column = planned_output.manifest.fields[name]
         labels[name] = []
         in_sources = {rows.keys[0]: rows for rows in linked.get(name, ())}
+        first = 0
         for key in [rows.keys[0] for rows in linked.get(name, ())] or planned_output.keys[column.folder]:
-            label = f"{key} {axis}{column.kind.decoding}"
+            stop = in_sources[key].cuts[-1] if key in in_sources else first + shards[key].receipt["rows"]
+            own, first = uses[name][first:stop] if name in uses else None, stop
+            label = f"{key} {axis}{column.kind.decoding}{'' if own is None else digest(own.tobytes())}"
             labels[name].append(label)
             if label in known and key not in rewritten:
                 moments[label] = known[label]
             elif key in in_sources:
-                jobs[label] = SourceStatsJob(in_sources[key], axis)
+                jobs[label] = SourceStatsJob(in_sources[key], axis, own)
             else:
-                jobs[label] = StatsJob(column.encoding, shards[key].receipt["rows"], _files(shards[key]), axis)
+                jobs[label] = StatsJob(column.encoding, shards[key].receipt["rows"], _files(shards[key]), axis, own)
     if jobs:
         step = Step("statistics", [job.nbytes for job in jobs.values()])
         results = context.workers.metered(shard_moments, list(jobs.values()), step, context.listener)

@@ -9,10 +9,11 @@ from h5convert.common import globs
 from h5convert.common.memory import Indices
 from h5convert.common.words import count, format_shape, shell_command
 from h5convert.errors import Refused
-from h5convert.model.boxes import Cropped, Piece, RowBox
+from h5convert.model.boxes import Cropped, Piece, RowBox, as_slice
 from h5convert.model.catalog import Node, Root
 from h5convert.model.selector import FixableRefusal
-from h5convert.model.structures import Runs, SparseMatrix
+from h5convert.model.structures import Runs, SparseMatrix, fold_of
+from h5convert.plan.lookups import LookupColumn
 from h5convert.plan.roles import Extent, Role, Roles
 
 _SMALL_EPISODE = 1 << 20  # stacked episodes up to this size are read many at a time
@@ -25,8 +26,10 @@ class Cutter:
         self._roles = roles
         self._axes = roles.axes
         self._row_fields = roles.named(Role.ROW)
+        self._tables = roles.named(Role.TABLE)
         self._whole_segments = roles.axes.selector.sample == "segment"
         self.pieces: dict[str, list[Piece]] = {name: [] for name, role in roles.of.items() if role is not Role.SIDE}
+        self.lookups: dict[str, LookupColumn] = {}  # by field. `pieces` has their tables
         self.lengths: list[int] = []  # the samples in each segment
         self.episodes: list[int] = []  # the segments in each root
         self.filtered = 0  # episodes that fail a --where
@@ -41,10 +44,13 @@ class Cutter:
         self.lengths += [1] * len(lengths) if self._whole_segments else lengths
         runs = _joined(np.stack([kept, kept + 1], axis=1)) if root.verdicts else [[0, len(lengths)]]
         bounds = root.episodes.bounds[kept] if root.episodes else None
+        before = {name: len(pieces) for name, pieces in self.pieces.items()} if self._tables else {}
         for name, pieces in self.pieces.items():
             node = root.nodes[name]
             cropped = self._axes.cropped(node)
             role = self._roles.of[name]
+            if role is Role.TABLE:
+                continue
             if role is Role.WHOLE:
                 found = [Piece(node, cropped.whole())]
             elif role is Role.EPISODE:
@@ -54,6 +60,31 @@ class Cutter:
             if node.structure:
                 found = [part for piece in found for part in _fitted(piece)]
             pieces += found
+        for name in self._tables:
+            self._add_lookup(root, name, before, sum(lengths))
+
+    def _add_lookup(self, root: Root, name: str, before: dict[str, int], rows: int) -> None:
+        """Add a root's table, and its row numbers. `before` counts the pieces that each field had without this root."""
+        node, selector = root.nodes[name], self._axes.selector
+        spec, cropped = selector.specs[node.spec], self._axes.cropped(node)
+        assert spec.lookup
+        if not cropped.axes or cropped.marked is not None:
+            raise Refused(f"{node.place}: -f {spec.text!r} picks rows along the first axis of an array, with no *.")
+        column = self.lookups.setdefault(name, LookupColumn(spec, spec.lookup))
+        table = Piece(node, cropped.along(0))
+        if column.is_new(table):
+            self.pieces[name] += _fitted(table)
+        if index := spec.lookup.by:
+            if index.name not in self.pieces:
+                raise Refused(f"{root.place}: -f {spec.text!r} needs one dataset as its index. Name another.")
+            column.add_by_index(table, self.pieces[index.name][before[index.name] :])
+        elif root.episodes or selector.segments or self._whole_segments:
+            raise Refused(
+                f"{root.place}: -f {spec.text!r}: `_row` counts the rows of a root, so it does not go with episodes "
+                "or with --sample segment. Name a dataset as the index."
+            )
+        else:
+            column.add_by_row(table, rows)
 
     def _segment_rows(self, root: Root) -> list[int]:
         """Return the number of rows in each segment of a root."""
@@ -106,7 +137,7 @@ class Cutter:
         if axes.selector.fields:
             return Refused(
                 f"{cause}. Crop one, as in 'x[:-1]'; give one value for the whole segment with 'x[None]'; "
-                "or store one as a side array with --keep."
+                "make one sample of every so many rows with --fold; or store one as a side array with --keep."
             )
         rows = axes.extent(max(root.nodes.values(), key=lambda node: node.nbytes))
         odd = [globs.escape(name) for name in self._row_fields if axes.extent(root.nodes[name]) != rows]
@@ -208,5 +239,9 @@ def _fitted(piece: Piece) -> Iterator[Piece]:
         )
     if isinstance(node.structure, Runs) and node.structure.index:
         yield from node.structure.pieces(view.box[0])
+    elif (fold := fold_of(node)) and node.leaf.element != "number":  # the sizes of text are measured row by row
+        yield from (Piece(fold.values, fold.entry(*each)) for each in fold.bounds[as_slice(view.box[0])].tolist())
+    elif fold:
+        yield from fold.pieces(view.box[0], node.entry_shape[0])
     else:
         yield piece

@@ -11,12 +11,12 @@ import numpy as np
 
 from h5convert.common.words import nearest, some
 from h5convert.errors import Refused
-from h5convert.format.manifest import SPLITS, Column, Manifest, SideArray
+from h5convert.format.manifest import SPLITS, Column, Manifest, SideArray, lookup_table
 from h5convert.format.names import ARRAYS, TABLES, folders
 from h5convert.model.catalog import Scan
 from h5convert.model.options import Options
 from h5convert.model.selector import Selector
-from h5convert.model.splits import NUMBERS, OTHER, split_of
+from h5convert.model.splits import DEV, NUMBERS, OTHER, split_of, split_word, words_in
 from h5convert.model.syntax import parse_stats
 from h5convert.plan.agreement import Objection
 from h5convert.plan.column_specs import ColumnSpec, common_attrs
@@ -103,6 +103,13 @@ def plan_output(
     table_specs = table_column_specs(selection, scans, names)
     splits, split_table = _splits(survey, selection, names, options.selector)
     tables = {name: columns.table(spec, name) for name, spec in (table_specs | split_table).items()}
+    for column in columns.data[: len(fields)]:
+        if numbers := selection.row_numbers.get(column.name):
+            name = lookup_table(column.column.folder)
+            column.index = plan_table(numbers, name)
+            if not options.transform:  # which stores what it makes of each sample
+                columns.tables.append(column.index)
+                tables[name] = column.index.column
     manifest = Manifest(
         format=options.format,
         samples=selection.samples,
@@ -146,7 +153,14 @@ def _splits(
     if survey.acceptance.overrules(Objection(["@@split"], f"the splits {some(present)} are joined into one dataset")):
         return {}, {}
     numbers = np.array([present.index(split) if counts[split] else -1 for split in of_roots], np.int8)
-    return {split: counts[split] for split in present}, {SPLITS: table(SPLITS, numbers)}
+    names_of = {"val": DEV} if "train" not in present and _is_all_dev(selection, names, of_roots) else {}
+    return {names_of.get(split, split): counts[split] for split in present}, {SPLITS: table(SPLITS, numbers)}
+
+
+def _is_all_dev(selection: Selection, names: Mapping[str, str], splits: list[str]) -> bool:
+    """Return whether the roots of the split "val" are all called `dev`. With no "train", that is what one trains on."""
+    own = (root for root, split in zip(selection.roots, splits, strict=True) if split == "val")
+    return all(DEV in map(split_word, words_in(f"{names[root.file]}/{root.path}")) for root in own)
 
 
 def _file_attrs(scan: Scan) -> str:

@@ -11,7 +11,7 @@ from h5convert.errors import Refused
 from h5convert.model.boxes import Cropped, crop
 from h5convert.model.catalog import Node, Root
 from h5convert.model.selector import FixableRefusal, Selector
-from h5convert.model.structures import categories_of
+from h5convert.model.structures import categories_of, fold_of
 
 _MOST_OPTIONS = 8  # in a message
 
@@ -25,6 +25,7 @@ class Role(Enum):
     ROW = "row"
     EPISODE = "episode"
     WHOLE = "whole"  # one value for the whole root
+    TABLE = "table"  # the rows that a lookup picks from
     SIDE = "side"
 
 
@@ -38,7 +39,7 @@ class Axes:
         self.has_rows = selector.sample != "segment" or selector.segments is not None
 
     def cropped(self, node: Node) -> Cropped:
-        if node.spec < 0:
+        if node.spec < 0 or fold_of(node):  # a fold has applied its crop
             return crop(node.shape)
         spec = self.selector.specs[node.spec]
         try:
@@ -47,6 +48,9 @@ class Axes:
             raise Refused(
                 f"{node.place}: -f {spec.text!r} does not fit the shape {format_shape(node.shape)}: {error}."
             ) from None
+
+    def is_table(self, node: Node) -> bool:
+        return node.spec >= 0 and self.selector.specs[node.spec].lookup is not None
 
     def row_axis(self, cropped: Cropped) -> int | None:
         axis = cropped.sample_axis(self.axis)
@@ -105,11 +109,15 @@ def assign_roles(roots: Sequence[Root], selector: Selector) -> Roles:
     axes = Axes(selector)
     first = next((root for root in roots if any(node.nbytes for node in root.nodes.values())), roots[0])
     if not axes.has_rows:
-        return Roles(axes, dict.fromkeys(first.nodes, Role.WHOLE))
+        return Roles(
+            axes, {name: Role.TABLE if axes.is_table(node) else Role.WHOLE for name, node in first.nodes.items()}
+        )
     roles = Roles(axes, _by_crop(axes, first, roots) if selector.fields else by_length(axes, first))
     counted = [axes.cropped(first.nodes[name]) for name in roles.named(Role.ROW)]
     only_vectors = all(len(each.axes) == 1 and each.marked is None for each in counted)
-    if not counted or (only_vectors and axes.axis not in (0, -1)):
+    if not counted and roles.named(Role.TABLE):
+        raise Refused(f"{first.place}: nothing that is selected says how many samples there are. Add a field with -f.")
+    if not counted or (only_vectors and axes.axis not in (0, -1) and not selector.fold and not roles.named(Role.TABLE)):
         raise FixableRefusal(
             f"{first.place}: nothing that is selected has an axis {axes.axis} to count samples along. "
             "Choose another --axis, or make each segment one sample with --sample segment.",
@@ -145,7 +153,9 @@ def _by_crop(axes: Axes, first: Root, roots: Sequence[Root]) -> dict[str, Role]:
     for name, node in first.nodes.items():
         cropped = axes.cropped(node)
         is_attribute = axes.selector.specs[node.spec].attribute is not None
-        if is_attribute or (cropped.marked is None and not cropped.has_first_axis):
+        if axes.is_table(node):
+            roles[name] = Role.TABLE
+        elif is_attribute or (cropped.marked is None and not cropped.has_first_axis):
             roles[name] = Role.WHOLE
         elif axes.extent(node):
             roles[name] = Role.ROW

@@ -24,7 +24,9 @@ from h5convert.plan.borrowing import reached_twice
 from h5convert.plan.chronology import time_going_back
 from h5convert.plan.column_specs import ColumnSpec, UnequalPieces, column_attrs, column_spec
 from h5convert.plan.cutting import Cutter
+from h5convert.plan.folds import with_folds
 from h5convert.plan.genes import with_the_same_genes
+from h5convert.plan.lookups import LookupColumn
 from h5convert.plan.numbering import with_one_numbering
 from h5convert.plan.preflight import Survey
 from h5convert.plan.roles import Role, Roles, assign_roles
@@ -45,6 +47,7 @@ class Selection:
     lengths: Indices  # the samples in each segment
     episodes: Indices  # the segments in each root
     filtered: int  # the episodes that fail a --where
+    row_numbers: dict[str, ColumnSpec]  # of each field that is a lookup
 
     @property
     def samples(self) -> int:
@@ -68,6 +71,9 @@ def select(survey: Survey, selector: Selector) -> Selection:
         survey.weigh(objections)
     # First, since other genes or coordinates mean other shapes too.
     survey.weigh(agreement.differing_labels(roots, declared, selector, survey.acceptance))
+    if selector.fold:
+        roots, left_over = with_folds(roots, selector)
+        survey.weigh(left_over)
     roles = assign_roles(roots, selector)
     if len(roles.of) > MOST_COLUMNS:
         raise Refused(
@@ -82,8 +88,9 @@ def select(survey: Survey, selector: Selector) -> Selection:
             f"{roots[0].place}: none of the {count(cutter.filtered, 'episode')} passes "
             f"{' and '.join(map(repr, selector.where))}. Mend --where, or leave it out."
         )
-    documents = {name: _documents(roots, name, selector) for name in cutter.pieces}
-    fields = {name: _field(name, pieces, roles, roots[0], documents[name]) for name, pieces in cutter.pieces.items()}
+    indices = {spec.name for spec in selector.specs[len(selector.fields) :]}
+    documents = {name: _documents(roots, name, selector) for name in cutter.pieces if name not in indices}
+    fields = {name: _field(name, cutter.pieces[name], roles, roots[0], own) for name, own in documents.items()}
     survey.weigh(
         chain(
             roles.doubts(roots[0]),
@@ -102,6 +109,7 @@ def select(survey: Survey, selector: Selector) -> Selection:
         lengths=np.array(cutter.lengths, np.int64),
         episodes=np.array(cutter.episodes, np.int64),
         filtered=cutter.filtered,
+        row_numbers={name: _row_numbers(name, column, roles) for name, column in cutter.lookups.items()},
     )
     if not selection.samples:
         raise Refused(f"{roots[0].place}: there is no data to convert: the fields {some(list(fields))} have no rows.")
@@ -124,6 +132,11 @@ def _field(name: str, pieces: list[Piece], roles: Roles, first: Root, documents:
     return column
 
 
+def _row_numbers(name: str, column: LookupColumn, roles: Roles) -> ColumnSpec:
+    index = column.lookup.by
+    return column_spec(name, _per(roles, index.name) if index else "sample", column.numbers)
+
+
 def _is_dense_matrix(piece: Piece) -> bool:
     return piece.node.leaf.element == "number" and piece.view.axis is not None and len(piece.row_shape) == 1
 
@@ -142,6 +155,8 @@ def _documents(roots: Sequence[Root], name: str, selector: Selector) -> list[str
 
 def _per(roles: Roles, name: str) -> Per:
     role = roles.of[name]
+    if role is Role.TABLE:
+        return "lookup"
     if role is Role.EPISODE and roles.axes.selector.sample != "segment":
         return "segment"
     if role is Role.WHOLE and roles.axes.has_rows:

@@ -48,6 +48,7 @@ class ColumnPlan:
         check_storable(self.encoding, place)
         self.column = Column(folder, spec.per, self.rows, self.encoding, spec.enum, spec.attrs)
         self._shard_size = options.shard_size
+        self.index: ColumnPlan | None = None  # of a lookup: the row of this column that each sample has
 
     def stored_as(self, column: Column) -> "ColumnPlan":
         """Return a plan of the same rows, written in the encoding of another column."""
@@ -177,6 +178,7 @@ class PieceText:
         self._episodes = episodes = episodes_of(node)
         if episodes:
             place = [_ranges(episodes.cropped.box), episodes.cropped.axes, episodes.axis]
+            place += ["folded"] * episodes.is_fold
             self._shared = digest(json.dumps([_node_text(episodes.values, fingerprints), place]))
         else:
             box, *layout = self._view

@@ -1,6 +1,7 @@
 """The fields of an output, read by stored row: those in columns, and those that say where a sample comes from."""
 
 import contextlib
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from h5convert.common.words import nearest
 from h5convert.errors import Damaged, InvalidArgument
 from h5convert.format.encoding import Field
 from h5convert.format.kinds.base import Kind, UnreadableRow, Values
-from h5convert.format.manifest import SOURCE_INDEX, Column
+from h5convert.format.manifest import SOURCE_INDEX, Column, lookup_table
 from h5convert.format.sparse import SparseRows
 from h5convert.reader.csr import Csr, as_csr
 from h5convert.reader.rows import run_of
@@ -56,7 +57,7 @@ class FieldReader(ABC):
 
 
 class StoredField(FieldReader):
-    """A field in a column. That has a row for each sample, or one that all samples of a segment or a root share."""
+    """A field in a column. That has a row for each sample, segment or root, or rows that samples look up."""
 
     def __init__(self, tables: SegmentTables, name: str, column: Column) -> None:
         super().__init__(column.kind.field)
@@ -74,16 +75,36 @@ class StoredField(FieldReader):
         return self.column.sample_bytes()
 
     def _column_rows(self, rows: Indices) -> Indices:
-        if self.column.per == "sample":
+        if self.column.per != "lookup":
+            return self._rows_in(self.column, rows)
+        # The table of row numbers is never shuffled.
+        table = self.store.manifest.tables[lookup_table(self.column.folder)]
+        own = self._tables.places(rows) if table.per == "sample" else self._rows_in(table, rows)
+        return self._tables.numbers(table, own, self.column.rows)
+
+    def _rows_in(self, column: Column, rows: Indices) -> Indices:
+        if column.per == "sample":
             return rows
         segments = self._tables.segments_of(rows)
-        return self._tables.owners("roots")[segments] if self.column.per == "root" else segments
+        return self._tables.owners("roots")[segments] if column.per == "root" else segments
 
     def take(self, rows: Indices, allocate: Allocator = np.empty) -> Values:
+        rows = self._column_rows(rows)
         try:
-            return self.kind.for_samples(self.kind.take(self._column_rows(rows), allocate))
+            if self.column.per == "sample" or self._repeats_are_cheap:
+                return self.kind.for_samples(self.kind.take(rows, allocate))
+            distinct, places = np.unique(rows, return_inverse=True)
+            values = self.kind.take(distinct)
         except UnreadableRow as error:
             raise self._with_source(error) from None
+        if isinstance(values, list):
+            return self.kind.for_samples([copy.copy(values[place]) for place in places.tolist()])
+        return values.take(places, 0, allocate((len(rows), *values.shape[1:]), values.dtype), "clip")
+
+    @cached_property
+    def _repeats_are_cheap(self) -> bool:
+        """Whether a row that a batch has twice is only copied twice. Chunks and images are decoded once in any case."""
+        return not self.store.streams and self.store.storage.can_map
 
     def read_all(self) -> Values:
         """Read every row of the column, which takes less memory than `take` of them all."""
@@ -122,6 +143,11 @@ class StoredField(FieldReader):
 
     def _with_source(self, error: UnreadableRow) -> Damaged:
         """Return an error that names the source of a row which cannot be decoded."""
+        if self.column.per == "lookup":
+            return Damaged(
+                f"{self.store.path}: the image in row {error.row:,} of the table of {self.name!r} {error.cause}. "
+                "If `h5convert verify` finds no damage, the source is at fault: mend it."
+            )
         segment, row = error.row, ""
         if self.column.per == "sample":
             rows = np.array([error.row])

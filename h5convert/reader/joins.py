@@ -301,7 +301,7 @@ def _coded(texts: Iterable[str], codes: dict[str, int]) -> Indices:
 def _text_key(fields: OutputFields, name: str, rows: Rows, keys: list[str]) -> tuple[JoinKey, TableCodes]:
     stored = fields.store.manifest.fields.get(name)
     shared = None
-    if stored and stored.per != "sample":
+    if stored and stored.per in ("segment", "root"):
         shared = [text.strip() for text in fields.store.reader(stored).read(0, stored.rows)]
     elif stored is None and name in (FILE, PATH):
         shared = fields.tables.names("sources" if name == FILE else "roots")

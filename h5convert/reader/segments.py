@@ -88,14 +88,16 @@ class SegmentTables:
     def places(self, rows: Indices) -> Indices:
         """Return the place of each stored row: its row before any shuffle."""
         column = self.store.manifest.tables.get(SOURCE_INDEX)
-        if column is None:
-            return rows
-        reader = self.store.reader(column)
+        return rows if column is None else self.numbers(column, rows, column.rows)
+
+    def numbers(self, table: Column, rows: Indices, limit: int) -> Indices:
+        """Read some rows of a table of row numbers, and check that they lie below a limit."""
+        reader = self.store.reader(table)
         reader.verify()
-        places = np.asarray(reader.take(rows))
-        if not _all_below(places, column.rows):
-            raise self.damaged(column, "refers to samples that are not there")
-        return places
+        numbers = np.asarray(reader.take(rows))
+        if not _all_below(numbers, limit):
+            raise self.damaged(table, "refers to samples that are not there")
+        return numbers
 
     def segments_of(self, rows: Indices) -> Indices:
         segments: Indices = run_of(self.starts, self.places(rows))

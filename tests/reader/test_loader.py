@@ -153,7 +153,8 @@ def test_batches_that_are_kept_stay_right(shards, transform):
         assert [run.tolist() for run in batch["runs"]] == [[n] * (n % 3) for n in y]
 
 
-def test_buffers_are_recycled_once_they_are_dropped(shards):
+def test_buffers_are_recycled_once_they_are_dropped(shards, limits):
+    limits(job_batches=1)
     ds = ShardDataset(shards, fields=["x"]).select(rows=np.tile(Y, 40))
     loader = ShardLoader(ds, 128, threads=0, drop_last=True)
     assert len({batch["x"].data_ptr() for batch in loader}) <= 4 < len(loader)

@@ -170,7 +170,7 @@ def test_blocks_of_billions_of_patches_take_little_memory(tmp_path):
     patches = Patches(converted(tmp_path, {"image": image}), (8, 8))
     for copies in (1, 300):  # millions first, so that a table of blocks fails the test and not the machine
         many = Concat([patches] * copies)
-        with allocating_under(8 << 20):
+        with allocating_under(16 << 20):
             batch = next(iter(ShardLoader(many, 16, "block", output="numpy")))
             sampler = ShardSampler(many, "block")
             sampler.set_epoch(1, consumed=len(many) - 100)

@@ -121,6 +121,8 @@ def _baseline(dataset: ShardDataset, problems: list[str]) -> H5Dataset | None:
     try:
         if manifest.options.get("transform"):
             raise InvalidArgument("the shards hold what a transform made of them.")
+        if "lookups" in manifest.features:
+            raise InvalidArgument("a sample with a lookup is no slice of them.")
         with LocalWorkers(usable_cpus()) as workers:
             plan = replan(view_of(dataset).stores[0].path, manifest, workers, Silent(), exact=False)
         sources = H5Dataset([column for column in plan.data if column.column.per == "sample"])

@@ -158,7 +158,7 @@ def if_linked(reading: PlannedReading) -> dict[str, Any]:
     plan = with_links(reading.plan, Options(reading.selector, link=True))
     assert plan.manifest.links
     links = {name: column.link for name, column in plan.manifest.fields.items() if column.link}
-    fields = [column for column in reading.plan.data if column.column.per == "sample" and column.rows]
+    fields = [column for column in reading.plan.data if column.column.per in ("sample", "lookup") and column.rows]
     from_npy = sum(_ROW_SECONDS + column.nbytes / column.rows / _COPIED_BYTES for column in fields)
     with Reader() as reader:
         added = [_added_by_link(reader, column) for column in fields if column.name in links]

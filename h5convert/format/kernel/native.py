@@ -4,7 +4,7 @@ import ctypes
 import functools
 import inspect
 from collections.abc import Callable
-from pathlib import Path
+from importlib import resources
 from typing import Annotated, Any, TypeVar
 
 import numba
@@ -29,7 +29,8 @@ Memory = Annotated[Array, types.Array(types.uint8, 1, "C", readonly=True)]  # th
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SOURCES = digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))[:12]
+_MODULES = (each for each in resources.files(__package__).iterdir() if each.name.endswith(".py"))
+_SOURCES = digest(b"".join(sorted(each.read_bytes() for each in _MODULES)))[:12]
 _BYTES = ir.IntType(8).as_pointer()
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from h5convert.common.memory import Array, Indices, objects
+from h5convert.common.runs import groups
 from h5convert.common.words import format_shape
 from h5convert.errors import Refused
 from h5convert.format import images
@@ -212,20 +213,29 @@ class Images(Kind):
         return shapes
 
     def fill(self, rows: Indices, corners: Indices, outs: Array | Sequence[Array]) -> None:
-        outer = self._outer_axes
-        described = zip(
-            rows.tolist(), self._as_files.take(rows), self.shapes(rows).tolist(), corners.tolist(), strict=True
-        )
-        for (row, files, shape, corner), out in zip(described, outs, strict=True):
+        distinct, places = np.unique(rows, return_inverse=True)
+        files, shapes = self._as_files.take(distinct), self.shapes(distinct).tolist()
+        for number, members in groups(places):
             try:
-                if not outer:
-                    self._decode(files, tuple(shape), corner, out)
+                if len(members) == 1:
+                    self._fill_one(files[number], shapes[number], corners[members[0]].tolist(), outs[members[0]])
                     continue
-                for place in np.ndindex(out.shape[:outer]):
-                    file = files[tuple(np.add(place, corner[:outer]))]
-                    self._decode(file, tuple(shape[outer:]), corner[outer:], out[place])
+                whole = np.empty(shapes[number], self.dtype)  # so that a row is decoded once, however many want it
+                self._fill_one(files[number], shapes[number], [0] * whole.ndim, whole)
+                for member in members.tolist():
+                    outs[member][...] = whole[tuple(map(slice, corners[member], corners[member] + outs[member].shape))]
             except images.BadImage as error:
-                raise UnreadableRow(row, str(error)) from None
+                raise UnreadableRow(distinct.item(number), str(error)) from None
+
+    def _fill_one(self, files: Any, shape: list[int], corner: list[int], out: Array) -> None:
+        """Fill `out` with a box of a row, which is one file or an array of them."""
+        outer = self._outer_axes
+        if not outer:
+            self._decode(files, tuple(shape), corner, out)
+            return
+        for place in np.ndindex(out.shape[:outer]):
+            file = files[tuple(np.add(place, corner[:outer]))]
+            self._decode(file, tuple(shape[outer:]), corner[outer:], out[place])
 
     def _decode(self, file: bytes, shape: tuple[int, ...], corner: list[int], out: Array) -> None:
         """Fill `out` with the box at a corner of an image that has this shape."""

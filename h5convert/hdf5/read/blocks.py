@@ -76,6 +76,8 @@ def large_rows(reader: Reader, piece: Piece, dtype: str, start: int, stop: int) 
     most_bytes = min(reader.largest_block, LIMITS.whole_row_bytes)
     views: Iterable[RowBox]
     if runs := episodes_of(node):
+        if runs.is_fold and runs.axis:
+            return None
         bounds = runs.bounds[as_slice(view.box[0][start:stop])].tolist()
         node, views = runs.values, [runs.cropped.part(runs.axis, *each).whole() for each in bounds]
         largest = max((math.prod(each.shape) for each in views), default=0)
@@ -142,6 +144,8 @@ def _read_runs(reader: Reader, runs: Runs, indices: range, dtype: str) -> list[A
         part = runs.cropped.part(runs.axis, origin, int(touching[-1, 1]))
         values = reader.read(runs.values, part.box)
         values = cast(values, dtype, runs.values, part.box, part.axes[runs.axis] or 0).reshape(part.whole().shape)
+        if runs.is_fold:
+            values, leading = np.moveaxis(values, axis, 0), ()
         cuts = map(slice, *(touching - origin).T.tolist())
         rows += [values[(*leading, cut)] for cut in cuts] if leading else [values[cut] for cut in cuts]
     return rows

@@ -21,6 +21,7 @@ from h5convert.hdf5.file.opening import HDF5_ERRORS, detail
 from h5convert.hdf5.read import lengths
 from h5convert.hdf5.read.direct import DirectReader, Fallback, is_direct
 from h5convert.hdf5.read.library import LibraryReader, unreadable
+from h5convert.hdf5.read.lookups import read_row_numbers
 from h5convert.hdf5.read.read_ahead import ReadAhead
 from h5convert.limits import LIMITS
 from h5convert.model.boxes import Box, Piece, as_slice
@@ -34,6 +35,7 @@ from h5convert.model.structures import (
     ImageFiles,
     Masked,
     Picked,
+    RowNumbers,
     Unpacked,
     held_values,
 )
@@ -120,6 +122,8 @@ class Reader:
                 return self._read_picked(node, structure, box)
             case ChunkAddresses() as structure:
                 return self._chunk_table(structure.dataset, box[0])
+            case RowNumbers() as structure:
+                return read_row_numbers(self.read, structure, box)
             case Chars() as structure:
                 return matlab.read_chars(self.read, structure, box)
             case Cells() as structure:

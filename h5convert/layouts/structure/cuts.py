@@ -37,6 +37,8 @@ class Use(Enum):
     STEPS = auto()  # one row more: this step, and the next
     WHOLE = auto()  # all of it, as a molecule's atoms go with each of its conformers
     RUNS = auto()  # a row for each run
+    LOOKUP = auto()  # the row that each sample names, or that every so many share
+    FOLD = auto()  # so many rows for each
 
 
 class Take(NamedTuple):
@@ -44,6 +46,8 @@ class Take(NamedTuple):
 
     use: Use
     axis: int = 0
+    by: str = ""  # what stands in the brackets of a lookup
+    rows: int = 0  # of a fold
 
 
 class Marks(NamedTuple):
@@ -77,6 +81,7 @@ class Cut(NamedTuple):
     is_stacked: bool = False  # whether the first axis counts episodes, and the second one rows
     needs: tuple[str, ...] = ()  # optional members, without which a unit is left out
     measures: tuple[Measure, ...] = ()
+    doubt: str = ""  # about a lookup or a fold that it has, or that it lacks
 
     @property
     def score(self) -> float:
@@ -102,7 +107,14 @@ class Cut(NamedTuple):
         depth = len(globs.levels(grouping.units[0].root))
         units = [depth, ITSELF in self.takes, bool(grouping.paired), grouping.alone]
         main = None if self.main == grouping.main else self.main
-        return json.dumps([*units, main, self.axis, self.marks, self.is_by_runs, self.is_stacked, self.needs])
+        return json.dumps(
+            [*units, main, self.axis, self.marks, self.is_by_runs, self.is_stacked, self.needs, *self.at_other_rates]
+        )
+
+    @property
+    def at_other_rates(self) -> list[str]:
+        """The members that it takes by a lookup or by a fold."""
+        return [name for name, take in self.takes.items() if take.use in (Use.LOOKUP, Use.FOLD)]
 
     @property
     def is_by_rows(self) -> bool:
@@ -141,20 +153,24 @@ class Cut(NamedTuple):
         """Whether each field of a row has only a few numbers, as a point of a cloud or an instant of a sound does."""
         sizes = [math.prod(self.row_shapes(name)[0]) for name, take in self.takes.items() if take.use is Use.ROWS]
         is_few = bool(sizes) and max(sizes) <= (_COORDINATES if len(sizes) > 1 else _COORDINATES + 1)
-        return is_few and not self.is_by_runs and self.grouping.member(self.main).is_numbers
+        return is_few and not (self.is_by_runs or self.at_other_rates) and self.grouping.member(self.main).is_numbers
 
     def row_shapes(self, name: str) -> list[Lengths]:
         """Return the shape that a member has in one sample, for each of the grouping's forms."""
-        use, axis = self.takes[name]
+        use, axis, _, rows = self.takes[name]
         shapes = self.grouping.shapes[name]
-        return shapes if use is Use.WHOLE else [shape[:axis] + shape[axis + 1 :] for shape in shapes]
+        return (
+            shapes
+            if use is Use.WHOLE
+            else [(rows,) * bool(rows) + shape[:axis] + shape[axis + 1 :] for shape in shapes]
+        )
 
 
 def cuts(grouping: Grouping) -> Iterator[Cut]:
     """Yield every plausible way to cut the units of a grouping."""
     main, shapes = grouping.main, grouping.shapes
     if rank := len(shapes[main][0]):
-        rows = _along(grouping, main, 0)
+        rows = along(grouping, main, 0)
         yield from _with_marks(rows)
         if needs := tuple(name for name in grouping.optional if is_as_long(grouping, name)):
             yield rows._replace(needs=needs)
@@ -162,21 +178,21 @@ def cuts(grouping: Grouping) -> Iterator[Cut]:
             yield rows._replace(is_stacked=True)
         later_axes = {1, rank - 1} if rank > 1 and grouping.member(main).is_numbers else set()
         for axis in sorted(later_axes):
-            other = _along(grouping, main, axis)
+            other = along(grouping, main, axis)
             if any(_lies_across(grouping, name, axis) for name in other.takes if name != main):
                 yield other
         by_length: dict[int, dict[str, int]] = {}
         for name in (name for name in rows.left_out if shapes[name][0]):
             by_length.setdefault(shapes[name][0][0], {})[name] = grouping.member(name).nbytes
         if sizes := max(by_length.values(), key=lambda sizes: sum(sizes.values()), default=None):
-            yield _along(grouping, max(sizes, key=sizes.__getitem__), 0)  # the largest dataset may be a lookup table
+            yield along(grouping, max(sizes, key=sizes.__getitem__), 0)  # the largest dataset may be a lookup table
     whole = Cut(grouping, main, None, dict.fromkeys(shapes, Take(Use.WHOLE)))
     yield whole
     if grouping.optional and any(unit.members.keys() >= set(grouping.optional) for unit in grouping.forms):
         yield whole._replace(needs=tuple(grouping.optional))
 
 
-def _along(grouping: Grouping, main: str, axis: int) -> Cut:
+def along(grouping: Grouping, main: str, axis: int) -> Cut:
     """Return the cut along one axis of a member.
 
     Lengths must line up in every unit, since in one alone they may by chance.
@@ -280,7 +296,7 @@ def _rule(dataset: Dataset, rows: int) -> str | None:
     fewest = 2 if is_list else 1
     if not rows or dataset.shape[1:] not in ((), (2,)) or not fewest <= dataset.shape[0] <= _MOST_OFFSETS:
         return None
-    values = _first_values(dataset, _MOST_OFFSETS).astype(np.int64)
+    values = first_values(dataset, _MOST_OFFSETS).astype(np.int64)
     steps = np.diff(values, prepend=0)
     if len(values) and (steps >= 0).all() and values[-1] == rows:
         gaps = steps[:1] if is_list else steps[::2]  # before the first offset, or before each range
@@ -291,13 +307,13 @@ def _rule(dataset: Dataset, rows: int) -> str | None:
 
 def _is_coordinate(vector: Dataset) -> bool:
     """Return whether a vector rises or falls throughout, and does not merely number the rows."""
-    values = _first_values(vector, _GLANCE)
+    values = first_values(vector, _GLANCE)
     if vector.kind not in "fiu" or (vector.kind != "f" and np.array_equal(values, np.arange(len(values)))):
         return False
     return bool((values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all())
 
 
-def _first_values(dataset: Dataset, rows: int) -> Array:
+def first_values(dataset: Dataset, rows: int) -> Array:
     box = (range(min(rows, dataset.shape[0])), *map(range, dataset.shape[1:]))
     try:
         with Reader() as reader:

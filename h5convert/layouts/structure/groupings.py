@@ -11,6 +11,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from h5convert.common.globs import groups_above
+from h5convert.execute.placeholders import is_placeholder
+from h5convert.hdf5.read.reader import Reader
 from h5convert.layouts.patterns import blanked, stem
 from h5convert.model.catalog import Node, Scan
 from h5convert.model.selector import Selector
@@ -214,11 +216,11 @@ def by_depth(contents: Contents) -> Iterator[Grouping]:
 
     A family is groups with the same members, or datasets of one type and rank.
     """
-    yield Grouping(contents, "file", _at_depth(contents, 0), selector=Selector())
+    yield Grouping(contents, "file", _with_placeholders(_at_depth(contents, 0)), selector=Selector())
     for depth in range(1, _DEEPEST + 1):
         if not (units := _at_depth(contents, depth)):
             break
-        for family in _families(units):
+        for family in map(_with_placeholders, _families(units)):
             parents = {(unit.file, unit.root.rpartition("/")[0]) for unit in family}
             is_renamed = any(posixpath.basename(unit.root) != posixpath.basename(family[0].root) for unit in family)
             if len(parents) < len(family) or is_renamed:  # or else the level above has the same units
@@ -239,6 +241,28 @@ def _at_depth(contents: Contents, depth: int) -> list[Unit]:
                 members[path] = {ITSELF: dataset}
         units += [Unit(file, root, own) for root, own in members.items()]
     return units
+
+
+def _with_placeholders(units: list[Unit]) -> list[Unit]:
+    """Take a member that is the text "None" in some units, and numbers in others, for numbers in all of them."""
+    texts = {
+        name: each for unit in units for name, each in unit.members.items() if each.kind == "text" and not each.shape
+    }
+    numbers = {
+        name: unit.members[name] for name in texts for unit in units if unit.members.get(name, texts[name]).is_numbers
+    }
+    if not numbers:
+        return units
+    with Reader() as reader:
+        models = {
+            name: each._replace(nbytes=0) for name, each in numbers.items() if is_placeholder(reader, texts[name].node)
+        }
+
+    def completed(unit: Unit) -> Unit:
+        lacks = (name for name in models if name in unit.members and not unit.members[name].is_numbers)
+        return unit._replace(members={**unit.members, **{name: models[name] for name in lacks}})
+
+    return list(map(completed, units))
 
 
 def _families(units: list[Unit]) -> Iterator[list[Unit]]:

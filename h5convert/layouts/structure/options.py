@@ -44,6 +44,7 @@ def as_reading(cut: Cut) -> Reading:
     selector = replace(
         base,
         fields=tuple(fields),
+        fold=tuple(f"{escape(name)}={take.rows}" for name, take in cut.takes.items() if take.rows),
         keep=(*base.keep, *map(globs.escape, _paths_to_keep(grouping, kept))),
         sample="segment" if cut.axis is None or cut.is_by_runs else None,
         segments="axis" if cut.is_stacked else marks,
@@ -67,6 +68,8 @@ def as_reading(cut: Cut) -> Reading:
 
 def _doubt(cut: Cut) -> str:
     """Return why the samples of this cut may lack something, whatever its score, or an empty string."""
+    if cut.doubt:
+        return cut.doubt
     grouping = cut.grouping
     optional = [name for name in grouping.optional if name not in cut.needs]
     if lacking := [name for name in optional if target_in(name) or (cut.is_flat and is_as_long(grouping, name))]:
@@ -163,15 +166,17 @@ def _misleading(cut: Cut) -> list[str]:
 
 def _fields(cut: Cut) -> Iterator[str]:
     grouping = cut.grouping
-    for name, (use, axis) in {**cut.takes, **dict.fromkeys(cut.needs, Take(Use.ROWS))}.items():
+    for name, (use, axis, by, _) in {**cut.takes, **dict.fromkeys(cut.needs, Take(Use.ROWS))}.items():
         path = grouping.paired.get(name) or escape(name) or "."
         named = f"{escape(name)}=" if name and path != escape(name) else ""
         if use is Use.STEPS:
             following = f"{name}+1" if f"next_{name}" in grouping.shapes else f"next_{name}"
             yield from (f"{escape(name)}={path}[:-1]", f"{escape(following)}={path}[1:]")
+        elif use is Use.LOOKUP:
+            yield f"{named}{path}[{by}]"
         elif use is Use.WHOLE:
             yield named + path + "[None]" * (cut.axis is not None)
-        elif axis == 1 and grouping.shapes[name][0][0] == 1 and not cut.axis:
+        elif axis == 1 and grouping.shapes[name][0][0] == 1 and not cut.axis and use is Use.ROWS:
             yield f"{named}{path}[0]"
         else:
             yield named + path + marking(axis)
@@ -239,6 +244,7 @@ def _subset(cut: Cut) -> Subset | None:
         or (cut.is_flat and not grouping.splits)
         or cut.marks
         or cut.is_stacked
+        or cut.at_other_rates
     ):
         return None
     by_types = {unit.types: unit for unit in grouping.forms}

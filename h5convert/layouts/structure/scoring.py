@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from h5convert.layouts.patterns import target_in
 from h5convert.layouts.structure.cuts import CHANNELS, Cut, Measure, Take, Use, cuts, is_as_long
 from h5convert.layouts.structure.groupings import ITSELF, MANY, Grouping, Lengths, are_numbered_parts
+from h5convert.layouts.structure.rates import at_other_rates
 from h5convert.model.settings import Topic, topic_of
 from h5convert.model.splits import words_in
 
@@ -27,9 +28,11 @@ def ranked(groupings: Sequence[Grouping], kind_before: str = "") -> list[Cut]:
     An output keeps its reading, `kind_before`, unless the added files turn out to hold the targets of the others.
     """
     scored = []
-    for cut in (cut for grouping in groupings for cut in cuts(grouping)):
+    for cut in (cut for grouping in groupings for cut in at_other_rates(list(cuts(grouping)))):
         cutting = _whole(cut) if cut.axis is None or cut.is_by_runs else _axis(cut, cut.axis)
-        scored.append(cut._replace(measures=(*_coverage(cut), *_handful_of_fields(cut), *_units(cut), *cutting)))
+        scored.append(
+            cut._replace(measures=(*_coverage(cut), *_handful_of_fields(cut), *_units(cut), *cutting, *_rates(cut)))
+        )
     if not scored:
         return []
     best = max(scored, key=lambda cut: cut.score)
@@ -140,6 +143,16 @@ def _units(cut: Cut) -> Iterator[Measure]:
         yield Measure(points if cut.axis is None or are_equally_long else -1, "the same few names recur, as fields do")
 
 
+def _rates(cut: Cut) -> Iterator[Measure]:
+    """Score a cut for its lookups and folds, or against it for lacking those that the data plainly has."""
+    for name in cut.at_other_rates[:1]:
+        take = cut.takes[name]
+        how = f"{name} has {take.rows:,} rows for each sample" if take.rows else f"each sample has a row of {name}"
+        yield Measure(0.25 if cut.doubt else 2, how)
+    if cut.doubt and not cut.at_other_rates:
+        yield Measure(-1, "it leaves a part of each sample behind")
+
+
 def _whole(cut: Cut) -> Iterator[Measure]:
     """Score a cut in which each unit or run is a sample. It gains if there are many, as a training set has."""
     grouping, samples = cut.grouping, cut.samples
@@ -168,7 +181,7 @@ def _axis(cut: Cut, axis: int) -> Iterator[Measure]:
         yield Measure(3, "its fields share this axis, and no other")
     elif len(shapes[0]) == 1 and len(cut.takes) > 1 and not _are_embeddings(cut):
         yield Measure(0.5, "its fields are equally long")
-    if cut.is_flat:
+    if cut.is_flat or cut.at_other_rates:
         yield Measure(0.5, "")
     if axis or cut.is_stacked:
         yield Measure(-1.2, "samples seldom lie along a later axis")
@@ -202,7 +215,7 @@ def _has_labels(cut: Cut, axis: int) -> bool:
     per_row = (name for name, take in cut.takes.items() if take.use is not Use.WHOLE and name != cut.main)
     # A dataset of the same name is more of the same, unless it is a partner.
     others = [name for name in per_row if grouping.paired or grouping.member(name).name != main.name]
-    if not main.is_numbers or Take(Use.STEPS) in cut.takes.values():
+    if not main.is_numbers or Take(Use.STEPS) in cut.takes.values() or cut.at_other_rates:
         return True
     if len(main.shape) == 1:
         is_table = len(others) >= 3 and not _are_embeddings(cut)
