@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from h5convert.reader.loader import ShardLoader
     from h5convert.reader.orders.bucketed import Bucketed
     from h5convert.reader.orders.foreground import Foreground
+    from h5convert.reader.orders.grouped import Grouped
     from h5convert.reader.orders.weighted import Balanced, Weighted
     from h5convert.reader.pad_collate import pad_collate
     from h5convert.reader.torch.sampler import ShardSampler
@@ -26,6 +27,7 @@ __all__ = [
     "Bucketed",
     "Concat",
     "Foreground",
+    "Grouped",
     "H5ConvertError",
     "H5ConvertWarning",
     "Listener",
@@ -47,6 +49,7 @@ _HOMES = {
     "Bucketed": "reader.orders",
     "Concat": "reader.datasets.concat",
     "Foreground": "reader.orders",
+    "Grouped": "reader.orders",
     "Patches": "reader.datasets.patches",
     "Weighted": "reader.orders",
     "ShardDataset": "reader.datasets.shards",

@@ -44,12 +44,12 @@ def key_of(*numbers: int) -> Words:
     return key
 
 
-def subkeys(key: Words, numbers: Indices) -> Words:
+def subkeys(key: Words, numbers: Indices | Words) -> Words:
     """Derive an independent random word from a key for each of these numbers."""
     return mix(key ^ numbers.astype(np.uint64))
 
 
-def uniform(key: Words, numbers: Indices) -> NDArray[np.float64]:
+def uniform(key: Words, numbers: Indices | Words) -> NDArray[np.float64]:
     """Return a random float in [0, 1) for each of these numbers. It depends only on the key and the number."""
     return (subkeys(key, numbers) >> np.uint64(11)) * 2.0**-53
 

@@ -81,7 +81,7 @@ _ORIGIN_FIELD = re.compile(_NAMED + r"@@(?P<origin>\w*)" + _CAST, re.DOTALL)
 
 _LOOKUP = re.compile(
     rf"\s*(?P<index>(?![\d\s*+-]|\.\.\.|None\b)(?:(?!,){_LETTER})*?(?:@(?:(?!,){_LETTER})+?)?)"
-    r"(?:\s*//\s*(?P<divisor>[1-9]\d{0,17}))?(?:\s*(?P<sign>[+-])\s*(?P<shift>\d{1,18}))?\s*(?:,(?P<crop>.*))?",
+    r"(?:\s*//\s*(?P<divisor>\d{1,18}))?(?:\s*(?P<sign>[+-])\s*(?P<shift>\d{1,18}))?\s*(?:,(?P<crop>.*))?",
     re.DOTALL,
 )
 ROW = "_row"
@@ -171,6 +171,10 @@ def _parse_lookup(brackets: str | None, name: str) -> tuple[Lookup | None, str |
         return None, brackets
     index = None if match["index"] == ROW else replace(parse_field(match["index"]), name=f"{name}[{match['index']}]")
     lookup = Lookup(index, int(match["divisor"] or 1), int(f"{match['sign'] or ''}{match['shift'] or 0}"))
+    if not lookup.divisor:
+        raise InvalidArgument(
+            f"the lookup [{brackets}] divides by 0. Give the samples that share a row, as in _row // 26."
+        )
     return lookup, f":,{match['crop']}" if match["crop"] else None
 
 

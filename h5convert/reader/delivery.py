@@ -1,5 +1,6 @@
 """The last step of a batch in ShardLoader: into the arrays of the loop's library, and into the memory that it wants."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from h5convert.common.memory import Allocator
@@ -19,3 +20,7 @@ class NumpyOutput:
     def place(self, batch: Any) -> Any:
         """Move a finished batch into memory such as `allocate` gives, if that matters."""
         return batch
+
+    def deliver(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Return the batches of a pass as the loop is to get them."""
+        return batches

@@ -1,6 +1,5 @@
 """ShardLoader."""
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -28,6 +27,7 @@ from h5convert.reader.jobs import (
 from h5convert.reader.orders import Shuffle
 from h5convert.reader.sampler import is_asking_to_overfit
 from h5convert.reader.schedule import Schedule
+from h5convert.reader.stopwatch import PassStats, Stopwatch
 from h5convert.reader.workers import Processes, context_of
 
 _FIELDS_OF_A_BATCH = 8  # a generous guess, for the number of buffers to keep
@@ -48,7 +48,8 @@ class ShardLoader:
     Args:
         dataset: A ShardDataset, a dataset built on it, or any other with `__len__` and `__getitem__`.
         batch_size: The samples in a batch of this rank.
-        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced`, `Bucketed` or `Foreground`.
+        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced`, `Bucketed`, `Grouped` or
+            `Foreground`.
         seed: With the data and the epoch, it decides the order and the random draws.
         drop_last: Leave out a last batch that is short.
         rank: Which of the ranks this is. It must be given inside a process group.
@@ -65,6 +66,8 @@ class ShardLoader:
         epoch_size: The samples of the order that make an epoch, over all ranks. The default is `len(dataset)`.
         multiprocessing_context: How workers start: "fork", "spawn", "forkserver" or a context. By default, as
             Python starts processes.
+        device: A torch device, such as "cuda", on which the tensors of each batch arrive. The next batches are copied
+            from pinned memory, on a stream of their own, while the model works on this one. Text stays text.
 
     Example:
         loader = ShardLoader(ShardDataset("shards"), batch_size=128)
@@ -94,6 +97,7 @@ class ShardLoader:
         batch_transform: Callable[..., Any] | None = None,
         epoch_size: int | None = None,
         multiprocessing_context: Any = None,
+        device: Any = None,
     ) -> None:
         if threads is None:
             threads = default_threads(dataset)
@@ -113,8 +117,14 @@ class ShardLoader:
         self.workers = workers
         self.pin_memory = pin_memory
         self.epoch = 0
-        self._output = _output_named(output, Buffers(_FIELDS_OF_A_BATCH * (threads + _BATCHES_IN_THE_LOOP)), pin_memory)
-        self._schedule = Schedule(dataset, shuffle, seed, rank, world_size, even, block_size, epoch_size)
+        buffers = Buffers(_FIELDS_OF_A_BATCH * (threads + _BATCHES_IN_THE_LOOP))
+        self._output = _output_named(output, buffers, pin_memory, device)
+        self._schedule = Schedule(dataset, shuffle, seed, rank, world_size, even, block_size, epoch_size, batch_size)
+        if drop_last and self._schedule.order.slots is not None:
+            raise InvalidArgument(
+                "drop_last would drop the end of each group, which Grouped keeps whole. Leave it out."
+            )
+        self._stopwatch: Stopwatch | None = None
         self._context = multiprocessing_context and context_of(multiprocessing_context)
         self._processes: Processes | None = None
         self._consumed = 0  # samples of this epoch, over all ranks
@@ -159,6 +169,19 @@ class ShardLoader:
         self._outer_epoch = state.get("outer_epoch", self.epoch)
         self._is_resuming = True
 
+    def stats(self) -> PassStats:
+        """Return how the current pass is going, or how the last one went.
+
+        Returns:
+            A dict of the `batches` and `samples` that this rank's loop has got, the `seconds` since the pass began, and
+            `waiting`, the share of that time which the loop spent waiting for a batch. Near 0, data is not what makes
+            training slow.
+
+        Example:
+            `print(f"waited for data {loader.stats()['waiting']:.0%} of the time")`
+        """
+        return self._stopwatch.stats() if self._stopwatch else PassStats(batches=0, samples=0, seconds=0.0, waiting=0.0)
+
     def close(self) -> None:
         """Stop the worker processes. Another pass would start new ones."""
         if self._processes:
@@ -177,29 +200,42 @@ class ShardLoader:
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
+        stopwatch = self._stopwatch = Stopwatch()
         epoch, before = (self.epoch + 1, 0) if self._pass else (self.epoch, self._consumed)
         rest = self._schedule.start(0 if self._overfits else epoch, before)
         self._go_to(epoch, before)
         this_pass = self._pass = object()
 
-        total = self._batches_after(before) * self.batch_size
         maker = BatchMaker(self.dataset, self.batch_size, self.collate_fn, self.batch_transform)
-        stretches = rest.stretches(maker.job_size(rest.lookahead), total)
+        job_size = self.batch_size if rest.has_gaps else maker.job_size(rest.lookahead)
+        sizes: deque[int] = deque()  # of the batches that are being made
+
+        def jobs(total: int) -> Iterator[Job]:
+            for stretch in rest.stretches(job_size, total):
+                full, left = divmod(len(stretch.indices), self.batch_size)
+                sizes.extend([self.batch_size] * full + [left] * bool(left))
+                yield Job(self._schedule.seed, epoch, *stretch)
+
         owner = os.getpid()
         taken = 0
-        made = self._made(maker, (Job(self._schedule.seed, epoch, *stretch) for stretch in stretches))
-        with contextlib.closing(made):
-            for batches in made:
-                while batches:
-                    taken += self.batch_size
-                    if self._pass is this_pass:
-                        self._consumed = self._schedule.consumed(before, taken)
-                    yield batches.popleft()  # with no reference left here, so that its buffer can be reused
-                    if (self.threads or self.workers) and os.getpid() != owner:
-                        raise LoaderError(
-                            "this pass over a ShardLoader began before a fork, and its threads or workers stayed "
-                            "with the parent. Iterate over the loader anew in this process."
-                        )
+        made = self._made(maker, jobs(self._batches_after(before) * self.batch_size))
+        try:
+            # A batch comes in a list that is emptied, so that no reference here keeps its buffer from being reused.
+            for holder in map(_in_a_list, self._output.deliver(_one_by_one(made))):
+                taken += self.batch_size
+                if self._pass is this_pass:
+                    self._consumed = self._schedule.consumed(before, taken)
+                stopwatch.hand_over(sizes.popleft())
+                yield holder.pop()
+                stopwatch.wait()
+                if (self.threads or self.workers) and os.getpid() != owner:
+                    raise LoaderError(
+                        "this pass over a ShardLoader began before a fork, and its threads or workers stayed "
+                        "with the parent. Iterate over the loader anew in this process."
+                    )
+        finally:
+            stopwatch.stop()
+            made.close()
         if self._pass is this_pass:
             self._go_to(epoch + 1)
 
@@ -240,10 +276,10 @@ class TorchMissing(Refused, ImportError):
     """Something needs torch, and it is not installed."""
 
 
-def _output_named(name: str, allocate: Allocator, pin_memory: bool) -> NumpyOutput:
+def _output_named(name: str, allocate: Allocator, pin_memory: bool, device: Any) -> NumpyOutput:
     if name == "numpy":
-        if pin_memory:
-            raise InvalidArgument('pin_memory=True needs output="torch".')
+        if pin_memory or device is not None:
+            raise InvalidArgument(f'{"pin_memory=True" if pin_memory else "device"} needs output="torch".')
         return NumpyOutput(allocate)
     if name != "torch":
         raise InvalidArgument(f'output must be "torch" or "numpy", not {name!r}.')
@@ -255,7 +291,7 @@ def _output_named(name: str, allocate: Allocator, pin_memory: bool) -> NumpyOutp
         raise TorchMissing(
             'ShardLoader gives tensors by default, and torch is not installed. Install it, or pass output="numpy".'
         ) from None
-    return TorchOutput(allocate, pin_memory)
+    return TorchOutput(allocate, pin_memory, device)
 
 
 def _in_order(back_end: BackEnd, jobs: Iterable[Job]) -> Iterator[deque[Any]]:
@@ -267,6 +303,16 @@ def _in_order(back_end: BackEnd, jobs: Iterable[Job]) -> Iterator[deque[Any]]:
             yield deque(promises.popleft()())
     while promises:
         yield deque(promises.popleft()())
+
+
+def _one_by_one(made: Iterable[deque[Any]]) -> Iterator[Any]:
+    for batches in made:
+        while batches:
+            yield batches.popleft()
+
+
+def _in_a_list(batch: Any) -> list[Any]:
+    return [batch]
 
 
 def _make_here(maker: BatchMaker, output: NumpyOutput, job: Job) -> list[Any]:

@@ -25,7 +25,8 @@ class PlainSampler:
 
     Args:
         dataset: Anything with a length.
-        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced`, `Bucketed` or `Foreground`.
+        shuffle: True, False, "block", "segment", "stream", or a `Weighted`, `Balanced`, `Bucketed`, `Grouped` or
+            `Foreground`.
         seed: With the data and the epoch, it decides the order.
         rank: Which of the ranks this is. It must be given inside a process group.
         world_size: The number of ranks.

@@ -18,7 +18,7 @@ from h5convert.reader.dataset import BatchDataset, view_of
 from h5convert.reader.datasets.concat import as_ours
 from h5convert.reader.lookahead import Lookahead, warn_if_cache_is_outgrown
 from h5convert.reader.orders import OrderLookup, Shuffle, order_of
-from h5convert.reader.orders.base import Order
+from h5convert.reader.orders.base import NO_SAMPLE, Order
 
 _REQUIRED_KEYS = {"epoch", "consumed", "data", "shuffle", "seed", "block_size"}
 _WHICH_RANK = """this process is one of {world} ranks, so say which samples are its own:
@@ -44,9 +44,13 @@ class Pass:
     positions: range  # in the epoch's order; those that even out the ranks lie past its end, and wrap around
     epoch_size: int
     lookahead: Lookahead | None
+    has_gaps: bool  # whether positions at the end of a batch may be empty
 
     def indices(self, start: int, stop: int) -> Indices:
-        """Return this rank's samples of the pass, from its `start`-th to its `stop`-th."""
+        """Return this rank's samples of the pass, from its `start`-th position to its `stop`-th."""
+        return self._without_gaps(self._slots(start, stop))
+
+    def _slots(self, start: int, stop: int) -> Indices:
         part = self.positions[start:stop]
         at = np.arange(part.start, part.stop, part.step)
         if not part:
@@ -55,13 +59,16 @@ class Pass:
             at %= self.epoch_size
         return self.lookup(at)
 
+    def _without_gaps(self, slots: Indices) -> Indices:
+        return slots[slots != NO_SAMPLE] if self.has_gaps else slots
+
     def stretches(self, length: int, total: int) -> Iterator[Stretch]:
         """Yield the first `total` samples, `length` at a time, and prefetch ahead of them."""
         total = min(total, len(self.positions))
         together = length * max(1, LIMITS.computed_indices // length)
         announced = 0
         for start in range(0, total, together):
-            indices = self.indices(start, min(start + together, total))
+            indices = self._slots(start, min(start + together, total))
             for offset in range(0, len(indices), length):
                 part = indices[offset : offset + length]
                 first = start + offset
@@ -71,6 +78,7 @@ class Pass:
                     else range(0)
                 )
                 announced = due.stop
+                part = self._without_gaps(part)
                 yield Stretch(self.positions[first : first + len(part)], part, self._request(due) if due else None)
 
     def _request(self, due: range) -> Indices | None:
@@ -97,16 +105,20 @@ class Schedule:
         world_size: int | None,
         even: bool | None,
         block_size: int | None,
-        epoch_size: int | None = None,
+        epoch_size: int | None,
+        batch_size: int = 1,
     ) -> None:
         self.dataset = dataset
         self.seed = operator.index(seed)
         self.rank, self.world_size = _rank_and_world_size(rank, world_size)
         self._ranks_were_given = rank is not None and world_size is not None
-        self.order = order_of(dataset, shuffle, block_size)
         self.even = bool(shuffle) if even is None else even
-        self.size = _epoch_size(len(dataset), epoch_size)
-        self._samples = len(dataset)
+        self.order = order_of(dataset, shuffle, block_size).arranged_for(self.world_size, batch_size, self.even)
+        self._slots = self.order.slots
+        if self._slots is not None and epoch_size is not None:
+            raise InvalidArgument("epoch_size would cut or repeat groups. Leave it out, and stop the loop yourself.")
+        self._samples = len(dataset) if self._slots is None else int(self._slots.max()) * self.world_size
+        self.size = _epoch_size(self._samples, epoch_size)
         ours = as_ours(dataset)
         self._lookahead = None
         if ours is not None:
@@ -120,7 +132,11 @@ class Schedule:
         if not 0 <= consumed < self.size + self.world_size:
             raise InvalidArgument(f"consumed must be from 0 to the {self.size} samples of an epoch, not {consumed}.")
         stop = self.size
-        if self.even and consumed < self.size:
+        if self._slots is not None:
+            if consumed % self.world_size:
+                raise InvalidArgument(f"with this order, consumed must be a multiple of world_size, not {consumed}.")
+            stop = int(self._slots[self.rank]) * self.world_size
+        elif self.even and consumed < self.size:
             stop += (consumed - self.size) % self.world_size  # up to the end of the last step
         return range(consumed + self.rank, stop, self.world_size)
 
@@ -137,7 +153,7 @@ class Schedule:
             lookup = self.order.lookup(self.seed, epoch)
         else:
             lookup = np.asarray
-        return Pass(lookup, self.positions(consumed), self.size, self._lookahead)
+        return Pass(lookup, self.positions(consumed), self.size, self._lookahead, self._slots is not None)
 
     def state(self, epoch: int, consumed: int) -> dict[str, Any]:
         return {"epoch": epoch, "consumed": consumed, **self._settings}

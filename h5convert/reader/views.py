@@ -22,6 +22,7 @@ from h5convert.format.sparse import SparseRows
 from h5convert.limits import LIMITS
 from h5convert.reader import csr
 from h5convert.reader.fields import FieldReader, MemoryField, StoredField
+from h5convert.reader.groups import GroupNumbers
 from h5convert.reader.rows import Rows, in_blocks
 from h5convert.reader.samples import Columns
 from h5convert.reader.segments import SegmentTables
@@ -262,6 +263,10 @@ class View(ABC):
     @abstractmethod
     def runs(self, runs_of: RunsOf) -> LabelledRuns:
         """Cut the samples into runs, as `runs_of` cuts the stored rows beneath them. A run may be empty."""
+
+    @abstractmethod
+    def group_runs(self, groups: GroupNumbers) -> LabelledRuns:
+        """Cut the samples into runs that each lie in one group, labelled by its number. A run may be empty."""
 
     @abstractmethod
     def identity(self) -> str:

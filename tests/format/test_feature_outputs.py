@@ -1,4 +1,4 @@
-"""Sparse, shuffled, transformed and split outputs open in every later release. Never regenerate those in outputs/2."""
+"""Outputs with each feature open in every later release. Never regenerate those in outputs/2."""
 
 import json
 
@@ -31,6 +31,7 @@ OPTIONS = {
     "shuffled": COMMON | {"shuffle": True, "seed": 1},
     "transformed": COMMON | {"transform": "test_feature_outputs:prepare"},
     "splits": COMMON | {"fields": ["label"]},
+    "lookups": COMMON | {"fields": ["label", "shared=text[_row // 2]"], "shuffle": True},
 }
 SPLIT_FILES = {"train": "train.h5", "test": "test.h5", "other": "extra.h5"}  # what "splits" called 0.h5, 1.h5 and 2.h5
 
@@ -62,6 +63,7 @@ def test_each_lists_the_features_that_a_reader_must_know():
         "shuffled": (2, ["shuffled", "sparse"]),
         "transformed": (1, None),
         "splits": (2, ["splits"]),
+        "lookups": (2, ["shuffled", "lookups"]),
     }
 
 
@@ -95,6 +97,18 @@ def test_an_output_with_splits_reads_whole_and_by_split():
     with pytest.raises(H5ConvertError, match=r"train.*test.*other"):
         ShardDataset(out)
     assert cli_json("verify", out)["ok"]
+
+
+def test_an_output_with_a_lookup_reads_whole_and_with_numpy_alone():
+    ds, manifest = ShardDataset(OUTPUTS / "lookups"), manifest_of("lookups")
+    place = ds.column("_source_index")
+    rows = np.arange(10) - ROW + ROW // 2
+    np.testing.assert_array_equal(ds.column("label"), LABEL[place], strict=True)
+    assert ds.column("shared") == [TEXT[row] for row in rows[place]]
+    table = manifest["tables"][f"lookups/{manifest['fields']['shared']['folder']}"]
+    stored = [np.load(path) for path in sorted((OUTPUTS / "lookups" / table["folder"]).glob("*.npy"))]
+    np.testing.assert_array_equal(np.concatenate(stored), rows)
+    assert cli_json("verify", OUTPUTS / "lookups")["ok"]
 
 
 def test_numpy_alone_reads_a_sparse_and_shuffled_output():

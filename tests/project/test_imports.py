@@ -119,7 +119,8 @@ def test_each_library_has_its_home(imports):
 
 
 def test_only_storage_touches_the_file_system(calls):
-    assert [(file, name) for file, name in calls if FILE_CALL.fullmatch(name) and not file.startswith("storage/")] == []
+    allowed = ("storage/", "format/libblosc.py")  # which looks for a C library, and not for data
+    assert [(file, name) for file, name in calls if FILE_CALL.fullmatch(name) and not file.startswith(allowed)] == []
 
 
 def test_only_the_command_line_prints_and_nothing_evaluates(calls):

@@ -4,6 +4,7 @@ A whole ratio of two lengths may be chance. So where nothing else confirms it, t
 """
 
 import math
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
@@ -33,7 +34,7 @@ def at_other_rates(cuts: Sequence[Cut]) -> list[Cut]:
     by_rows = [
         cut for cut in cuts if cut.axis == 0 and cut.is_by_rows and not (cut.marks or cut.is_stacked or cut.needs)
     ]
-    found = [*filter(None, map(_with_lookups, by_rows)), *_folded(grouping)]
+    found = [*filter(None, map(_with_lookups, by_rows)), *_folded(grouping, cuts)]
     sure = [cut for cut in found if not cut.doubt]
 
     def judged(cut: Cut) -> Cut:
@@ -55,7 +56,7 @@ def _with_lookups(rows: Cut) -> Cut | None:
         table, main = grouping.member(name), grouping.member(rows.main)
         if min(shape[0] if shape else 0 for shape in grouping.shapes[name]) < _FEWEST_ROWS:
             continue
-        if split_word(name) != split_word(rows.main):
+        if _is_of_another_set(grouping, name, rows.main):
             continue
         is_data = len(table.shape) > 2 or table.kind in ("bytes", "sequence") or name == grouping.main
         is_data = is_data or (table.is_numbers and bool(target_in(name)) and len(table.shape) > 1)
@@ -110,10 +111,12 @@ def _ratio(grouping: Grouping, longer: str, axis: int, shorter: str) -> int:
     return int(ratio) if not ratios and ratio > 1 and ratio % 1 == 0 else 0
 
 
-def _folded(grouping: Grouping) -> Iterator[Cut]:
+def _folded(grouping: Grouping, plain: Sequence[Cut]) -> Iterator[Cut]:
     """Yield the cut with a sample for each label, if the largest member is a stream with many rows for each."""
     main = grouping.member(grouping.main)
-    labels = [name for name in grouping.shapes if _may_be_labels(grouping, name)]
+    # Labels need no fold if offsets tie them to the stream, or if both have the samples on a later axis.
+    tied = {name for cut in plain if cut.axis is not None and grouping.main in cut.takes for name in cut.takes}
+    labels = [name for name in grouping.shapes if name not in tied and _may_be_labels(grouping, name)]
     for name in sorted(labels, key=lambda name: not target_in(name))[:MANY] if main.is_numbers else ():
         rows = along(grouping, name, 0)
         folds = {each: fold for each in rows.left_out if (fold := _fold(grouping, each, name))}
@@ -131,7 +134,13 @@ def _folded(grouping: Grouping) -> Iterator[Cut]:
 def _may_be_labels(grouping: Grouping, name: str) -> bool:
     dataset = grouping.member(name)
     is_target = dataset.is_numbers and bool(target_in(name)) and 0 < len(dataset.shape) < 3
-    return (is_target or _is_integer_vector(dataset)) and split_word(name) == split_word(grouping.main)
+    return (is_target or _is_integer_vector(dataset)) and not _is_of_another_set(grouping, name, grouping.main)
+
+
+def _is_of_another_set(grouping: Grouping, name: str, main: str) -> bool:
+    """Return whether a member belongs to other samples than `main` does, as `b/labels` does beside `a/x` and `b/x`."""
+    namesake = posixpath.join(posixpath.dirname(name), posixpath.basename(main))
+    return split_word(name) != split_word(main) or (namesake != main and namesake in grouping.shapes)
 
 
 def _fold(grouping: Grouping, name: str, labels: str) -> Take | None:

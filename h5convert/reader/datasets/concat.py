@@ -16,6 +16,7 @@ from h5convert.reader.dataset import BatchDataset, is_ours, is_plain, is_torch, 
 from h5convert.reader.datasets.agreement import common_enums, common_fields, misfit, refuse_other_meanings, unified
 from h5convert.reader.datasets.shards import ShardDataset
 from h5convert.reader.fields import INTEGER
+from h5convert.reader.groups import GroupNumbers
 from h5convert.reader.rows import run_of
 from h5convert.reader.samples import Rngs, SampleTransform, rngs_at
 from h5convert.reader.views import LabelledRuns, Picks, RunsOf, Scattered, SharedValues, View
@@ -120,6 +121,13 @@ class ConcatView(View):
         lengths, labels = zip(*(part.runs(runs_of) for part in self.parts), strict=True)
         first_labels = offsets_of(np.array([each.max(initial=-1) + 1 for each in labels]))  # no two parts share one
         return np.concatenate(lengths), np.concatenate(list(map(np.add, labels, first_labels)))
+
+    def group_runs(self, groups: GroupNumbers) -> LabelledRuns:
+        if self._is_label(groups.name):
+            return np.diff(self.starts), groups.of_keys(range(len(self.parts)))
+        common_enums(self._datasets, [groups.name], self._accept)
+        lengths, labels = zip(*(part.group_runs(groups) for part in self.parts), strict=True)
+        return np.concatenate(lengths), np.concatenate(labels)
 
     def identity(self) -> str:
         return digest(repr([part.identity() for part in self.parts]))

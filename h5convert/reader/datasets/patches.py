@@ -20,6 +20,7 @@ from h5convert.reader.dataset import BatchDataset, is_plain
 from h5convert.reader.datasets.patch_grid import PatchGrid
 from h5convert.reader.datasets.shards import RowsView, ShardDataset
 from h5convert.reader.datasets.windows import Windows, WindowsView
+from h5convert.reader.groups import GroupNumbers
 from h5convert.reader.padding import fill_value
 from h5convert.reader.rows import in_blocks
 from h5convert.reader.samples import SampleTransform
@@ -105,7 +106,13 @@ class PatchesView(View):
         return dtype.itemsize * math.prod(length or 1 for length in shape)
 
     def runs(self, runs_of: RunsOf) -> LabelledRuns:
-        lengths, labels = self.whole.runs(runs_of)
+        return self._cut_from(*self.whole.runs(runs_of))
+
+    def group_runs(self, groups: GroupNumbers) -> LabelledRuns:
+        return self._cut_from(*self.whole.group_runs(groups))
+
+    def _cut_from(self, lengths: Indices, labels: Indices) -> LabelledRuns:
+        """Turn runs of whole samples into runs of their patches."""
         patches = np.diff(self.grid.patches_before(offsets_of(lengths)))
         return patches[patches > 0], labels[patches > 0]
 

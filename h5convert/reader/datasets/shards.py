@@ -22,8 +22,16 @@ from h5convert.model.syntax import parse_stats
 from h5convert.reader import joins
 from h5convert.reader.csr import scipy_sparse
 from h5convert.reader.dataset import BatchDataset
-from h5convert.reader.datasets.splits import StableDraws, as_labels, has_episodes, split_rows, split_segments
+from h5convert.reader.datasets.splits import (
+    StableDraws,
+    as_labels,
+    has_episodes,
+    split_groups,
+    split_rows,
+    split_segments,
+)
 from h5convert.reader.fields import OutputFields, StoredField
+from h5convert.reader.groups import SEGMENT, GroupNumbers
 from h5convert.reader.joins import On
 from h5convert.reader.rows import IndexLike, Rows, mistaken_mask
 from h5convert.reader.samples import SampleTransform
@@ -63,6 +71,9 @@ class RowsView(View):
 
     def runs(self, runs_of: RunsOf) -> LabelledRuns:
         return runs_of(self.tables, self.rows)
+
+    def group_runs(self, groups: GroupNumbers) -> LabelledRuns:
+        return groups.runs(self.output, self.rows)
 
     def identity(self) -> str:
         return f"{self.output.store.manifest.id} {self.rows.identity()}"
@@ -260,24 +271,27 @@ class ShardDataset(BatchDataset):
         Args:
             fractions: Shares that add up to 1, such as `[0.9, 0.1]`; or counts that add up to the whole.
             seed: Another seed gives other members.
-            by: "row" divides the samples, and "segment" keeps each file or episode in one part. It must be given
-                where a file holds several episodes or groups.
+            by: "row" divides the samples, and "segment" keeps each file or episode in one part. The name of a field,
+                such as "patient" or "_file", keeps all samples with one value of it in one part; shares and counts
+                are then of those groups. It must be given where a file holds several episodes or HDF5 groups.
             stable: A split by fractions is stable: no sample moves when files are added or removed, and so the
                 fractions hold only on average. With `False`, and for counts, the sizes are exact, and an update of
                 the output deals the parts anew.
-            stratify: A field, each of whose values is divided as the whole is.
+            stratify: A field, each of whose values is divided as the whole is. Groups are divided by the set of
+                values that each has.
 
         Example:
-            `train, val = ds.split([0.9, 0.1], by="segment")`
+            `train, val = ds.split([0.9, 0.1], by="patient")`
         """
         whole, tables = self._view, self._view.tables
         if by is None and has_episodes(tables, whole.rows):
             raise InvalidArgument(
                 f"{self._store.path}: its files hold several episodes or groups each, and a split by row would put "
-                'frames of one episode on both sides. Give by="segment" to keep each whole, or else by="row".'
+                'frames of one episode on both sides. Give by="segment" to keep each whole, by=FIELD, or else by="row".'
             )
-        if by not in (None, "row", "segment"):
-            raise InvalidArgument(f'by must be "row" or "segment", not {by!r}.')
+        if by is not None and not isinstance(by, str):
+            raise InvalidArgument('by is "row", "segment" or the name of a field. Make your values one with ds.join.')
+        unit = "segment" if by == SEGMENT else by or "row"
         labels = None
         if stratify is not None:
             if not isinstance(stratify, str):
@@ -287,8 +301,13 @@ class ShardDataset(BatchDataset):
         if stable is None:
             stable = math.isclose(sum(fractions), 1)
         draws = StableDraws(tables, fractions, seed, whole.stable_splits) if stable else None
-        split = split_segments if by == "segment" else split_rows
-        views = [whole.narrowed(part) for part in split(tables, whole.rows, fractions, seed, draws, labels)]
+        if unit in ("row", "segment"):
+            split = split_rows if unit == "row" else split_segments
+            parts = split(tables, whole.rows, fractions, seed, draws, labels)
+        else:
+            parts = split_groups(whole.output, unit, whole.rows, fractions, seed, draws, labels)
+        views = [whole.narrowed(part) for part in parts]
+        units = f"{unit}s" if unit in ("row", "segment") else f"values of {unit!r}"
         for number, (view, fraction) in enumerate(zip(views, fractions, strict=True)):
             if fraction and len(self) and not view.size:
                 remedy = (
@@ -297,10 +316,10 @@ class ShardDataset(BatchDataset):
                     else "Ask for fewer parts"
                 )
                 raise InvalidArgument(
-                    f"{self._store.path}: part {number} of this split would be empty: there are too few {by or 'row'}s "
+                    f"{self._store.path}: part {number} of this split would be empty: there are too few {units} "
                     f"for a share of {fraction}. {remedy}."
                 )
-            view.is_split_by_row |= by != "segment"
+            view.is_split_by_row |= unit == "row"
             view.stable_splits += stable
         return [self._with(view) for view in views]
 

@@ -4,7 +4,7 @@ Users' experiments rest on these members. They never change, and tests pin them.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +12,12 @@ import numpy as np
 
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
-from h5convert.common.randomness import Words, key_of, mix, permutation, permute, uniform
+from h5convert.common.randomness import Words, key_of, mix, permutation, permute, subkeys, uniform
 from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
 from h5convert.model.splits import split_keys
+from h5convert.reader.fields import OutputFields
+from h5convert.reader.groups import GroupNumbers
 from h5convert.reader.rows import Bitmap, Rows, in_blocks, run_of
 from h5convert.reader.segments import SegmentTables, rows_in_segments, segment_runs, segment_sizes
 
@@ -75,10 +77,51 @@ def split_segments(
         shares = _shares(fractions, len(present), "segment")
         parts[present] = _stratified_parts(_segment_labels(tables, rows, labels)[present], shares, seed)
     else:
-        shares = _shares(fractions, len(present), "segment")
-        shuffled = present[permutation(len(present), seed, _EPOCH)]
-        parts[shuffled] = np.repeat(np.arange(len(shares)), shares)
+        parts[present] = _random_parts(_shares(fractions, len(present), "segment"), seed)
     return list(rows_in_segments(tables, rows, (parts == part for part in range(len(fractions)))))
+
+
+def split_groups(
+    fields: OutputFields,
+    by: str,
+    rows: Rows,
+    fractions: Sequence[float],
+    seed: int,
+    draws: "StableDraws | None",
+    labels: Array | None,
+) -> list[Rows]:
+    """Divide rows into parts as `split_rows` does, but keep all rows with one value of the field `by` in one part."""
+    numbering = GroupNumbers(by, "split(by=)")
+    groups = numbering.of_rows(fields, rows)
+    names = numbering.lasting_names(fields)
+    if draws and labels is not None:
+        files = np.empty_like(groups)
+        for at in in_blocks(rows.total):
+            files[at] = fields.tables.owners("sources")[fields.tables.segments_of(rows.lookup(at))]
+        parts = draws.stratified_group_parts(names, groups, files, labels)
+    elif draws:
+        parts = draws.group_parts(names)
+    elif labels is not None:
+        parts = _stratified_parts(_label_sets(groups, labels), _shares(fractions, len(names), "group"), seed)
+    else:
+        parts = _random_parts(_shares(fractions, len(names), "group"), seed)
+    return [Bitmap.of_mask((parts == part)[groups]).pick(rows).compact() for part in range(len(fractions))]
+
+
+def _label_sets(groups: Array, labels: Array) -> Indices:
+    """Return a number for each group that is the same for groups whose samples have the same set of labels."""
+    classes = int(labels.max(initial=0)) + 1
+    group, label = np.divmod(np.unique(groups * np.int64(classes) + labels), classes)
+    sums = np.zeros(group.max(initial=-1) + 1, np.uint64)
+    np.add.at(sums, group, subkeys(key_of(), label))
+    return np.unique(sums, return_inverse=True)[1]
+
+
+def _random_parts(shares: Indices, seed: int) -> Indices:
+    """Assign each item to a part of an exact size."""
+    parts = np.empty(shares.sum(), np.int64)
+    parts[permutation(len(parts), seed, _EPOCH)] = np.repeat(np.arange(len(shares)), shares)
+    return parts
 
 
 def _shares(fractions: Sequence[float], total: int, unit: str) -> Indices:
@@ -119,7 +162,7 @@ def _random_rows(rows: Rows, shares: Indices, seed: int) -> list[Rows]:
 
 
 class StableDraws:
-    """Assigns each sample to a part by a hash of its file, its root and its row in that root, and of nothing else."""
+    """Assigns a sample to a part by a hash of its file, its root and its row in that root; and a group by its value."""
 
     def __init__(self, tables: SegmentTables, fractions: Sequence[float], seed: int, depth: int) -> None:
         """`depth` counts the stable splits that the view has come through. Each needs other draws than its parent's."""
@@ -135,24 +178,54 @@ class StableDraws:
     def parts(self, places: Indices) -> Indices:
         return self._limits.searchsorted(self._draws(places, self._keys), "right")
 
-    def stratified_parts(self, places: Indices, labels: Array) -> Indices:
-        """Assign samples to parts so that each label is divided as evenly as possible within each file.
+    def group_parts(self, names: list[str]) -> Indices:
+        return self._limits.searchsorted(uniform(self._key, _hashes(names, "group")), "right")
 
-        The samples of one file and label are put into a random order, and spaced evenly from a random start. Other
-        files have no influence, so the split stays stable.
-        """
+    def stratified_parts(self, places: Indices, labels: Array) -> Indices:
+        """Assign samples to parts so that each label is divided as evenly as possible within each file."""
         if not len(places):
             return places
         files = self._tables.owners("sources")[run_of(self._tables.starts, places)]
-        order = np.lexsort((self._draws(places, self._keys), labels, files))
+        parts = self._evenly(
+            files, labels, self._draws(places, self._keys), lambda firsts: self._draws(places[firsts], mix(self._keys))
+        )
+        self._refuse_lopsided(labels, parts)
+        return parts
+
+    def stratified_group_parts(self, names: list[str], groups: Array, files: Array, labels: Array) -> Indices:
+        """Assign groups to parts as `stratified_parts` does samples. The other arguments have an entry for each sample.
+
+        A group belongs to the first file that has it, and its label is the set of labels that it has there.
+        """
+        if not names:
+            return np.empty(0, np.int64)
+        first_files = np.full(len(names), files.max())
+        np.minimum.at(first_files, groups, files)
+        is_in_first = files == first_files[groups]
+        hashes = _hashes(names, "group")
+        label_sets = _label_sets(groups[is_in_first], labels[is_in_first])
+        parts = self._evenly(
+            first_files, label_sets, uniform(self._key, hashes), lambda firsts: uniform(mix(self._key), hashes[firsts])
+        )
+        label, group = np.divmod(np.unique(labels * len(names) + groups), len(names))
+        self._refuse_lopsided(label, parts[group])
+        return parts
+
+    def _evenly(self, files: Array, labels: Array, draws: Array, draw_again: Callable[[Indices], Array]) -> Indices:
+        """Return the part of each item. Those of one file and label go in the order of their draws, evenly spaced.
+
+        The spacing starts at a second draw for the first of them. Other files have no influence, so it is stable.
+        """
+        order = np.lexsort((draws, labels, files))
         is_first = np.append(True, (np.diff(files[order]) != 0) | (np.diff(labels[order]) != 0))
         firsts = np.flatnonzero(is_first)
-        group = np.cumsum(is_first) - 1
-        starts = self._draws(places[order[firsts]], mix(self._keys))
-        spaced = (np.arange(len(order)) - firsts[group] + starts[group]) / np.diff(firsts, append=len(order))[group]
+        stratum = np.cumsum(is_first) - 1
+        starts = draw_again(order[firsts])
+        spaced = (np.arange(len(order)) - firsts[stratum] + starts[stratum]) / np.diff(firsts, append=len(order))[
+            stratum
+        ]
         parts = np.empty(len(order), np.int64)
         parts[order] = self._limits.searchsorted(spaced, "right")
-        self._refuse_lopsided(labels, parts)
         return parts
 
     def _refuse_lopsided(self, labels: Array, parts: Indices) -> None:

@@ -16,6 +16,7 @@ from h5convert.format.encoding import Field
 from h5convert.reader.dataset import BatchDataset, is_plain, iter_samples
 from h5convert.reader.datasets.gaps import Spacing, rows_after_gaps, rows_after_usual_gaps
 from h5convert.reader.datasets.shards import RowsView, ShardDataset
+from h5convert.reader.groups import GroupNumbers
 from h5convert.reader.rows import Bitmap, IndexLike, Rows, in_blocks, mistaken_mask, positions, run_of
 from h5convert.reader.samples import Columns, EntryKey, Rngs, SampleTransform, is_ragged, rngs_at, samples_of, takes_rng
 from h5convert.reader.segments import segment_runs
@@ -44,6 +45,7 @@ class WindowsView(View):
         cross_segments: bool,
         anchors: IndexLike | None,
         spacing: Spacing | Literal[False] | None,
+        by: str | None,
     ) -> None:
         self.rows = rows
         self.offsets = offsets
@@ -51,7 +53,7 @@ class WindowsView(View):
         self.pad = pad
         every_offset = np.concatenate([[0], *offsets.values()])
 
-        lengths = _runs_in_segments(rows)
+        lengths = _unbroken_runs(rows, by)
         if cross_segments:
             lengths = rows.rows.runs(np.array([0, rows.output.store.manifest.samples])).lengths
         self._run_starts = offsets_of(lengths)
@@ -61,6 +63,7 @@ class WindowsView(View):
         elif spacing is not None and spacing is not False:
             gaps = rows_after_gaps(rows, spacing, self._run_starts)
         self._has_gaps = bool(len(gaps))
+        self._by = by
         if self._has_gaps:
             self._run_starts = np.union1d(self._run_starts, gaps)
 
@@ -79,6 +82,8 @@ class WindowsView(View):
         else:
             self._kept, self.warnings = self._windows_at(anchors, back)
         self._variant = " across segments" if cross_segments else ""
+        if by is not None:
+            self._variant += f" by {digest(self._run_starts.tobytes())}"
         if spacing:
             self._variant += f" between gaps {digest(self._run_starts.tobytes())}"
         super().__init__(self._kept.total if self._kept else int(self._window_starts[-1]), offsets, rows.stores)
@@ -119,11 +124,15 @@ class WindowsView(View):
     def _rows_left_out(self, lengths: Indices, back: int) -> Iterator[str]:
         span = self._front + back + 1
         windows = np.diff(self._window_starts)
-        runs = "runs between gaps" if self._has_gaps else "segments"
+        runs = "runs between gaps" if self._has_gaps else f"runs of {self._by!r}" if self._by else "segments"
         if short := int(np.count_nonzero((windows == 0) & (lengths > 0))):
+            are_frames = not self._by and lengths.max() == 1 and len(lengths) > self.rows.output.store.manifest.sources
+            remedy = (
+                'by="_file" would join those of each file' if are_frames else 'pad="edge" or pad="zero" would use them'
+            )
             yield (
                 f"{short:,} of {len(lengths):,} {runs} give no window, "
-                f'since they have fewer than {span} rows. pad="edge" or pad="zero" would use them.'
+                f"since they have fewer than {span} rows. {remedy}."
             )
         tails = (lengths - span - (windows - 1) * self.stride)[windows > 0].sum()
         if not self.pad and self.stride <= span and tails > _NOTABLE_SHARE * self.rows.size:
@@ -170,8 +179,13 @@ class WindowsView(View):
         return self.rows.field_bytes(name) * len(self.offsets[name])
 
     def runs(self, runs_of: RunsOf) -> LabelledRuns:
-        # A window belongs to the run of rows in which it is anchored.
-        lengths, labels = self.rows.runs(runs_of)
+        return self._anchored_in(*self.rows.runs(runs_of))
+
+    def group_runs(self, groups: GroupNumbers) -> LabelledRuns:
+        return self._anchored_in(*self.rows.group_runs(groups))
+
+    def _anchored_in(self, lengths: Indices, labels: Indices) -> LabelledRuns:
+        """Turn runs of rows into runs of the windows that are anchored in them."""
         cuts = offsets_of(lengths)[:-1]
         run = run_of(self._run_starts, cuts)
         before = self._window_starts[run] + self._anchors_among(cuts - self._run_starts[run])
@@ -212,6 +226,8 @@ class Windows(BatchDataset):
         spacing: By default, a window ends at each gap in a regular field of times. False lets it step over those. With
             `{field: step}` it ends wherever that field does not advance by the step, or by something between a pair
             of steps.
+        by: A field, such as an engine's number. A window then stays within a run of rows that have one value of it,
+            in place of a segment. With "_file", it goes on from segment to segment within each file.
 
     Example:
         windows = Windows(ShardDataset("shards"), {"image": [-1, 0], "action": 16}, pad="edge")
@@ -230,6 +246,7 @@ class Windows(BatchDataset):
         cross_segments: bool = False,
         anchors: IndexLike | None = None,
         spacing: Spacing | Literal[False] | None = None,
+        by: str | None = None,
     ) -> None:
         if not isinstance(dataset, ShardDataset):
             raise InvalidArgument(
@@ -244,6 +261,8 @@ class Windows(BatchDataset):
             )
         if pad not in (None, "edge", "zero"):
             raise InvalidArgument(f'pad must be None, "edge" or "zero", not {pad!r}.')
+        if by is not None and (cross_segments or not isinstance(by, str)):
+            raise InvalidArgument(f"by is the name of one field, and takes the place of cross_segments. It is {by!r}.")
         if operator.index(stride) < 1:
             raise InvalidArgument(f"stride must be at least 1, not {stride}.")
         if isinstance(window, Mapping):
@@ -253,7 +272,7 @@ class Windows(BatchDataset):
         if pad and MASK in offsets:
             raise InvalidArgument(f"the field {MASK!r} has the name of the padding mask. Rename it with -f NAME=PATH.")
         rows.require_dense(offsets, "Windows")
-        view = WindowsView(rows, offsets, stride, pad, cross_segments, anchors, spacing)
+        view = WindowsView(rows, offsets, stride, pad, cross_segments, anchors, spacing, by)
         super().__init__(view, transform, dataset.as_tuple, [dataset])
         self.dataset = dataset
         self._has_every_field = not isinstance(window, Mapping)
@@ -320,19 +339,24 @@ class Windows(BatchDataset):
         return {name: keys[name] for name in self._view.offsets}
 
 
-def _runs_in_segments(view: RowsView) -> Indices:
-    """Return the lengths of a view's runs of consecutive rows.
+def _unbroken_runs(view: RowsView, by: str | None) -> Indices:
+    """Return the lengths of a view's runs of consecutive rows within a segment, or with one value of a field.
 
-    A view that scatters the rows of a segment is refused.
+    A view that scatters such rows is refused.
     """
-    lengths, segments = view.runs(segment_runs)
+    lengths, owners = view.runs(segment_runs) if by is None else view.group_runs(GroupNumbers(by, "Windows(by=)"))
     is_scattered = view.is_split_by_row or np.count_nonzero(lengths == 1) > _SCATTERED_SHARE * view.size
-    if is_scattered and np.bincount(segments).max(initial=0) > 1:
+    if not is_scattered or np.bincount(owners).max(initial=0) <= 1:
+        return lengths
+    if by is not None and not view.is_split_by_row:
         raise InvalidArgument(
-            "this view scatters the rows of a segment, so windows would jump in time. "
-            'Split with by="segment", select whole runs of rows, or give the rows as Windows(..., anchors=).'
+            f"the rows with one value of {by!r} do not follow one another in this view, so windows would jump in time. "
+            f"Put them side by side in the source, or choose another field."
         )
-    return lengths
+    raise InvalidArgument(
+        f"this view scatters the rows of a {'group' if by else 'segment'}, so windows would jump in time. "
+        f'Split with by="{by or "segment"}", select whole runs of rows, or give the rows as Windows(..., anchors=).'
+    )
 
 
 def _listed(offsets: Offsets) -> Indices:

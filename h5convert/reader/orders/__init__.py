@@ -7,11 +7,23 @@ from h5convert.errors import InvalidArgument
 from h5convert.reader.orders.base import Order, OrderLookup, Sampling
 from h5convert.reader.orders.bucketed import Bucketed
 from h5convert.reader.orders.foreground import Foreground
+from h5convert.reader.orders.grouped import Grouped
 from h5convert.reader.orders.shuffles import block_order, segment_order, shuffled_order, stored_order
 from h5convert.reader.orders.stream import stream_order
 from h5convert.reader.orders.weighted import Balanced, Weighted
 
-__all__ = ["Balanced", "Bucketed", "Foreground", "Order", "OrderLookup", "Sampling", "Shuffle", "Weighted", "order_of"]
+__all__ = [
+    "Balanced",
+    "Bucketed",
+    "Foreground",
+    "Grouped",
+    "Order",
+    "OrderLookup",
+    "Sampling",
+    "Shuffle",
+    "Weighted",
+    "order_of",
+]
 
 Shuffle = bool | str | Sampling
 
@@ -37,7 +49,6 @@ def order_of(dataset: Sized, shuffle: Shuffle, block_size: int | None) -> Order:
         make = NAMED[shuffle]
     except (KeyError, TypeError):
         names = ", ".join(f'"{name}"' if isinstance(name, str) else str(name) for name in NAMED)
-        raise InvalidArgument(
-            f"shuffle must be {names}, Weighted(...), Balanced(...), Bucketed(...) or Foreground(...), not {shuffle!r}."
-        ) from None
+        orders = ", ".join(f"{each.__name__}(...)" for each in Sampling.__subclasses__())
+        raise InvalidArgument(f"shuffle must be one of {names}, {orders}; not {shuffle!r}.") from None
     return make(dataset, block_size)

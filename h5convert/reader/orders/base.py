@@ -1,7 +1,7 @@
 """What an order is, and how one reads the field that it goes by."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable, Sized
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,18 +9,32 @@ from numpy.typing import ArrayLike
 
 from h5convert.common.memory import Array, Indices
 from h5convert.errors import InvalidArgument
+from h5convert.limits import LIMITS
+from h5convert.reader import csr
 from h5convert.reader.dataset import BatchDataset, is_torch, view_of
+from h5convert.reader.datasets.concat import as_ours
+from h5convert.reader.rows import in_blocks
+from h5convert.reader.views import Picks, Scattered
 
 OrderLookup = Callable[[Indices], Indices]
 """A function that returns the sample at each of some positions of an epoch. Threads may share it."""
+
+NO_SAMPLE = -1  # fills up a batch that is to be short
 
 
 class Order(ABC):
     """The sequence in which an epoch visits the samples of one dataset.
 
-    It depends on the data, the seed and the epoch, and on nothing else: not on ranks, batches, or what was read
-    before. That is all that ranks and resuming need. Once released it never changes, since checkpoints rely on it.
+    It depends on the data, the seed and the epoch, and never on what was read before. Only one that has `slots`
+    depends on ranks and batches too. Once released it never changes, since checkpoints rely on it.
     """
+
+    slots: Indices | None = None
+    """If it arranges each rank's batches itself: the positions that each rank has. Some may hold `NO_SAMPLE`."""
+
+    def arranged_for(self, world_size: int, batch_size: int, even: bool) -> "Order":
+        """Return the order that these ranks follow. Most orders are the same for any."""
+        return self
 
     @property
     def open_share(self) -> float | None:
@@ -75,6 +89,39 @@ def runs_of(dataset: Sized, given: PerSample, order: str) -> tuple[Array, Indice
     if runs is None:
         return None
     return _one_each(runs.values, len(runs.lengths), given, order), runs.lengths
+
+
+def vectors_of(dataset: Any, given: PerSample) -> tuple[Iterable[Array], Indices | None] | None:
+    """Return a field that has a vector for each sample, as blocks of rows. For any other field, return None.
+
+    If runs of samples share each row, the lengths of those runs come with the blocks.
+    """
+    if not isinstance(given, str):
+        matrix = given.numpy() if hasattr(given, "numpy") else given
+        is_matrix = isinstance(matrix, np.ndarray) and matrix.ndim == 2 and matrix.shape[1] > 1
+        return ([np.asarray(matrix)], None) if is_matrix and len(dataset) == np.shape(matrix)[0] else None
+    if is_torch(dataset, "Subset") or is_torch(dataset, "ConcatDataset"):
+        dataset = as_ours(dataset)
+    if not isinstance(dataset, BatchDataset):
+        return None
+    view = view_of(dataset)
+    shape = view.field(given).stacked_shape
+    if not shape or not _is_vector(view.locate([given], np.empty(0, np.int64))[given]):
+        return None
+    if shared := view.shared_values(given):
+        return [np.reshape(shared.values, (-1, shape[-1]))], shared.lengths
+    blocks: Iterable[Any] = (
+        view.values(given, at) for at in in_blocks(view.size, max(1, LIMITS.block_bytes // shape[-1]))
+    )
+    return (np.reshape(each.toarray() if csr.is_sparse(each) else each, (-1, shape[-1])) for each in blocks), None
+
+
+def _is_vector(picks: Picks | Scattered) -> bool:
+    """Return whether each sample has one stored vector, and not the numbers of several rows or a box."""
+    if isinstance(picks, Scattered):
+        return all(_is_vector(part) for _, part in picks.parts)
+    shape = picks.source.field.shape
+    return picks.cut is None and picks.rows.shape[1:] in ((), (1,)) and len(shape) == 1 and shape[0] != 1
 
 
 def _one_each(found: Any, samples: int, given: PerSample, order: str) -> Array:

@@ -12,7 +12,7 @@ from h5convert.common.memory import Array, Indices
 from h5convert.common.randomness import Permutation, key_of, permute, subkeys, uniform
 from h5convert.common.runs import offsets_of
 from h5convert.errors import H5ConvertWarning, InvalidArgument
-from h5convert.reader.orders.base import Order, OrderLookup, PerSample, Sampling, runs_of, values_of
+from h5convert.reader.orders.base import Order, OrderLookup, PerSample, Sampling, runs_of, values_of, vectors_of
 from h5convert.reader.rows import RowRuns, Rows, run_of
 
 _SHOWN_VALUES = 10  # in a message
@@ -109,6 +109,8 @@ class Balanced(Sampling):
 
     Args:
         field: The name of a field, or an array with a value for each sample. "_dataset" mixes the parts of a `Concat`.
+            In a one-hot or multi-label field, each column of 0s and 1s is a class, whose value is the column's
+            number. The samples with no label are one more class, whose value is None.
         shares: A dict from each value, or from its name in `ds.enums`, to its share of the draws. They need not add
             up to 1. By default, all are equal.
 
@@ -127,11 +129,11 @@ class Balanced(Sampling):
         weights = np.ones(len(classes.values))
         if self.shares is not None and len(dataset):
             weights = _weights(self.shares, classes.values, _enum(dataset, self.field))
-        return BalancedOrder(classes, running_shares(weights, "Balanced's shares"))
+        return BalancedOrder(classes, running_shares(weights, "Balanced's shares"), len(dataset))
 
 
 class Classes(NamedTuple):
-    """The samples of a dataset, grouped by their value of one field."""
+    """The samples of a dataset, grouped by their value of one field. One with several labels is in several classes."""
 
     values: list[Any]  # those that occur
     starts: Indices  # of each value's samples in `members`, and then their total
@@ -144,10 +146,11 @@ class BalancedOrder(Order):
 
     classes: Classes
     bounds: Array  # the running sums of the shares
+    size: int  # of the dataset
 
     def lookup(self, seed: int, epoch: int) -> OrderLookup:
         _, starts, members = self.classes
-        size = int(starts[-1])
+        size = self.size
         counts = np.diff(starts)
         # Rounding by a random offset gives a class that is owed a third of a slot one in every third epoch.
         offset = uniform(key_of(seed, epoch, 2), np.zeros(1, np.int64))
@@ -182,6 +185,8 @@ def _classes(dataset: Sized, field: PerSample) -> Classes:
     if parts is not None and isinstance(field, str) and field == "_dataset":  # torch's ConcatDataset has no such field
         filled = [number for number, part in enumerate(parts) if len(part)]
         return _classes_of_runs(np.array(filled), np.array([len(parts[number]) for number in filled], np.int64))
+    if (classes := _classes_of_vectors(dataset, field)) is not None:
+        return classes
     runs = runs_of(dataset, field, "Balanced")
     if runs is not None:
         return _classes_of_runs(*runs)
@@ -195,6 +200,34 @@ def _classes_of_runs(values: Array, lengths: Indices) -> Classes:
     by_value = np.argsort(values, kind="stable")
     members = Rows.of_runs(offsets_of(lengths)[by_value], lengths[by_value])
     return Classes(distinct.tolist(), members.starts[offsets_of(counts)], members)
+
+
+def _classes_of_vectors(dataset: Sized, field: PerSample) -> Classes | None:
+    """Return the classes of a field that has a 0 or 1 for each of several labels. For any other field, return None."""
+    found = vectors_of(dataset, field)
+    if found is None:
+        return None
+    blocks, lengths = found
+    owners, labels, done, width = [np.empty(0, np.int64)], [np.empty(0, np.int64)], 0, 0
+    for block in blocks:
+        if block.dtype.kind not in "biuf" or (is_odd := (block != 0) & (block != 1)).any():
+            example = block[is_odd][0] if block.dtype.kind in "biuf" else block.dtype
+            raise InvalidArgument(
+                f"Balanced needs one value for each sample, or a 0 or 1 for each of several labels. These vectors of "
+                f"{block.shape[1]} hold {example}. For soft labels, give an array such as `labels > 0.5`."
+            )
+        row, label = np.column_stack([block != 0, ~block.any(axis=1)]).nonzero()
+        owners.append(row + done)
+        labels.append(label)
+        done, width = done + len(block), block.shape[1]
+    label = np.concatenate(labels)
+    members = np.concatenate(owners)[np.argsort(label, kind="stable")]
+    distinct, counts = np.unique(label, return_counts=True)
+    values = [None if each == width else each for each in distinct.tolist()]
+    if lengths is None:
+        return Classes(values, offsets_of(counts), members)
+    runs = Rows.of_runs(offsets_of(lengths)[members], lengths[members])
+    return Classes(values, runs.starts[offsets_of(counts)], runs)
 
 
 def _enum(dataset: Sized, field: PerSample) -> Mapping[str, int]:

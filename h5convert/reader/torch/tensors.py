@@ -20,6 +20,7 @@ from h5convert.reader.delivery import NumpyOutput
 from h5convert.reader.padding import Padding
 from h5convert.reader.samples import Collated, Sample, TupleSample
 from h5convert.reader.stacking import stack
+from h5convert.reader.torch.device import Device
 
 Outline = list[Any]
 """Nested lists of arrays, with each array's shape in its place."""
@@ -197,8 +198,9 @@ default_collate_fn_map[Collated] = _unwrap
 
 
 class TorchOutput(NumpyOutput):
-    def __init__(self, allocate: Allocator, pin_memory: bool) -> None:
-        self._pins = pin_memory and torch.cuda.is_available()
+    def __init__(self, allocate: Allocator, pin_memory: bool, device: Any) -> None:
+        self._device = None if device is None else Device(device)
+        self._pins = bool(self._device and self._device.has_streams) or (pin_memory and torch.cuda.is_available())
         if pin_memory and not self._pins:
             warnings.warn("pin_memory=True has no effect: there is no accelerator.", H5ConvertWarning, stacklevel=5)
         super().__init__(pinned if self._pins else allocate)
@@ -208,6 +210,9 @@ class TorchOutput(NumpyOutput):
 
     def place(self, batch: Any) -> Any:
         return pin(batch) if self._pins else batch  # type: ignore[no-untyped-call]
+
+    def deliver(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return self._device.ahead_of_the_loop(batches) if self._device else batches
 
 
 def use_one_thread() -> None:
