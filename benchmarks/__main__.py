@@ -11,10 +11,24 @@ from pathlib import Path
 from types import ModuleType
 
 import h5convert
+from benchmarks import chart
 from benchmarks.measure import Row, Setup
 
 # Each is a module with a list BENCHMARKS. Its docstring is its heading and its method.
-SECTIONS = ["converting", "loading", "training", "compressed", "cells", "linked", "choosing", "buckets", "scale"]
+SECTIONS = [
+    "side_by_side",
+    "converting",
+    "loading",
+    "training",
+    "compressed",
+    "cells",
+    "linked",
+    "choosing",
+    "groups",
+    "shuffling",
+    "buckets",
+    "scale",
+]
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
 
@@ -26,7 +40,7 @@ def main() -> None:
     )
     parser.add_argument("--scratch", type=Path, default=Path("/dev/shm"), help="on tmpfs")
     parser.add_argument("--repeat", type=int, default=3)
-    parser.add_argument("--publish", action="store_true", help="write whole sections into docs/")
+    parser.add_argument("--publish", action="store_true", help="write whole sections, and the chart, into docs/")
     arguments = parser.parse_args()
     compileall.compile_dir(Path(h5convert.__file__).parent, quiet=1)  # as an installed package is
 
@@ -42,6 +56,8 @@ def main() -> None:
                     rows.append(row)
             if is_whole and arguments.publish:
                 publish(module, rows)
+    if arguments.publish:
+        chart.draw()
 
 
 def publish(module: ModuleType, rows: Sequence[Row]) -> None:

@@ -61,7 +61,11 @@ def against_annbatch(setup: Setup) -> Iterator[Row]:
             yield more(
                 f"{name} batches from Zarr, against annbatch with a like shuffle", found["ours"], found["like"], 1.2
             )
-            yield more("the same, against annbatch at its best", found["ours"], best(found["like"], found["default"]))
+            yield more(
+                f"{name} batches from Zarr, against annbatch at its best",
+                found["ours"],
+                best(found["like"], found["default"]),
+            )
             yield Row("the share of their time that holds the GIL, fully shuffled", found["gil"], "%", most=10)
     sizes = bytes_in(out) / MIB, bytes_in(store) / MIB
     yield Row(

@@ -1,12 +1,10 @@
 """The training job.
 
-Shuffled batches from a warm cache. The augmentation is a random 112-pixel crop, a flip and a cast to float32, and each
-loader runs the same function. The tokens are 200,000 int32 sequences of 16 to 511, in padded batches of 256. granular
-and litdata read their own formats, each at its best of its own loader and of 0 and 2 workers. Lance reads its own
-format by `take`, on two threads. All of these take a quarter of the images.
+Shuffled batches from a warm cache. The augmentation is a random 112-pixel crop, a flip and a cast to float32, on a
+quarter of the images, and each loader runs the same function.
+The tokens are 200,000 int32 sequences of 16 to 511, in padded batches of 256.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,9 +12,9 @@ import h5py
 import numpy as np
 import psutil
 
-from benchmarks import peers, workloads
+from benchmarks import workloads
 from benchmarks.loading import rates_of, stock
-from benchmarks.measure import MIB, Row, Setup, agree, best, in_turns, more, rate
+from benchmarks.measure import MIB, Row, Setup, agree, in_turns, more, rate
 from h5convert import Balanced, Concat, ShardDataset, ShardLoader, convert, pad_collate
 
 BATCH = workloads.BATCH["images"]
@@ -116,14 +114,4 @@ def mixing_and_balancing(setup: Setup) -> Iterator[Row]:
         yield more(f"rows: {name}, against one plain dataset", speed, plain)
 
 
-def against_peers(setup: Setup) -> Iterator[Row]:
-    for name in filter(peers.is_installed, peers.PEERS):
-        with setup.output("npy", on_disk=True) as out, setup.output(name, on_disk=True) as theirs:
-            convert(workloads.images(setup.data, 2), out)
-            trials = peers.PEERS[name](out, theirs, BATCH)
-            trials["ours"] = functools.partial(rate, ShardLoader(ShardDataset(out), BATCH))
-            rates = in_turns(trials, setup.repeat, out, theirs)
-        yield more(f"images: ShardLoader, against {name}", rates.pop("ours"), best(*rates.values()), 4)
-
-
-BENCHMARKS = [augmenting, padded_tokens, mixing_and_balancing, against_peers]
+BENCHMARKS = [augmenting, padded_tokens, mixing_and_balancing]

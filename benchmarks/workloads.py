@@ -151,8 +151,8 @@ def images(folder: Path, rng: np.random.Generator, files: int = 8) -> None:
 
 
 @cached
-def contiguous_images(folder: Path, rng: np.random.Generator) -> None:
-    _images(folder, rng, 8)
+def contiguous_images(folder: Path, rng: np.random.Generator, files: int = 8) -> None:
+    _images(folder, rng, files)
 
 
 @cached
@@ -277,3 +277,20 @@ def scans(folder: Path, rng: np.random.Generator) -> None:
         for number in range(4):
             tissue = zoom(gaussian_filter(rng.normal(size=(64, 64, 64)), 2), 4, order=1) * 4000
             volumes[number] = np.where(distances < 0.95, tissue + rng.normal(0, 12, tissue.shape), -1000)
+
+
+@cached
+def questions(folder: Path, rng: np.random.Generator) -> None:
+    """Five questions for each of 2,000 images, and the same with a copy of its image for each question."""
+    images, ids = pictures(rng, 2000, (3, 128, 128)), rng.permutation(np.arange(10_000) % 2000)
+    with h5py.File(folder / "0.h5", "w") as file:
+        file.update(images=images, x=images[ids], image_id=ids, label=np.arange(len(ids)))
+
+
+@cached
+def sorted_classes(folder: Path, rng: np.random.Generator) -> None:
+    """A million rows of 100 classes, one class after another, in 20 files. Each class is a cloud around a centre."""
+    centres, labels = rng.normal(0, 0.5, (100, 64)), np.arange(1_000_000) // 10_000
+    for number, own in enumerate(np.split(labels, 20)):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            file.update(x=(centres[own] + rng.normal(size=(len(own), 64))).astype(np.float32), label=own)

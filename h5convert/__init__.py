@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from h5convert.reader.pad_collate import pad_collate
     from h5convert.reader.torch.sampler import ShardSampler
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Balanced",
     "Bucketed",

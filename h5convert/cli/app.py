@@ -19,11 +19,12 @@ EXAMPLES = """
 h5convert inspect raw/              # what is inside, and the command to run
 h5convert convert raw/ -o shards    # write shards
 h5convert show shards               # look at some samples
-h5convert convert --help            # the options of one command
+h5convert convert -h                # the usual options; --help has all
 """
 
 _SyntaxError: Any = typer.BadParameter.__base__  # click's UsageError, which typer does not export
 _WANTS_JSON = "h5convert.wants_json"
+_WANTS_BRIEF_HELP = "h5convert.wants_brief_help"
 _LONGEST_BESIDE_ITS_HELP = 24  # a longer option has its help on the next line
 
 
@@ -57,6 +58,28 @@ class Command(TyperCommand):
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         _write_examples(self.epilog or "", formatter)
+
+
+class ConvertCommand(Command):
+    """`convert`, which has so many options that `-h` shows only the usual ones."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta[_WANTS_BRIEF_HELP] = "--help" not in args
+        return super().parse_args(ctx, args)
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        if not ctx.meta.get(_WANTS_BRIEF_HELP):
+            super().format_help(ctx, formatter)
+            return
+        self.format_usage(ctx, formatter)
+        formatter.write_paragraph()
+        with formatter.indentation():
+            formatter.write_text(convert.BRIEF)
+        with formatter.section("Options that most people need"):
+            formatter.write_dl(list(convert.USUAL_OPTIONS.items()))
+        _write_examples("\n".join(convert.EXAMPLES.strip().splitlines()[:3]), formatter)
+        formatter.write_paragraph()
+        formatter.write_text("--help shows all options. `h5convert inspect SRC` suggests the right ones.")
 
 
 class Program(TyperGroup):
@@ -108,7 +131,7 @@ def program(version: Version = False) -> None:
 
 # A command imports what does its work only when it runs, so that every other command starts quickly.
 app.command(cls=Command, epilog=inspect.EXAMPLES)(inspect.inspect)
-app.command(cls=Command, epilog=convert.EXAMPLES)(convert.convert)
+app.command(cls=ConvertCommand, epilog=convert.EXAMPLES)(convert.convert)
 app.command(cls=Command, epilog=info.EXAMPLES)(info.info)
 app.command(cls=Command, epilog=show.EXAMPLES)(show.show)
 app.command(cls=Command, epilog=verify.EXAMPLES)(verify.verify)

@@ -17,24 +17,35 @@ from h5convert.errors import Refused
 
 EXAMPLES = """
 h5convert bench shards
+h5convert bench shards --seconds 60
 h5convert bench shards --batch-size 256 --workers 0 --workers 8
 """
 
 
 def bench(
     out: shared.Out,
-    batch_size: Annotated[Number, option("--batch-size", "N", MAIN, "Default: by the size of a sample.")] = None,
+    batch_size: Annotated[
+        Number, option("--batch-size", "N", MAIN, "The samples in a batch. The default is about 8 MiB of them.")
+    ] = None,
     workers: Annotated[
         list[int] | None,
-        option("--workers", "N", MAIN, "A worker count to try. Repeatable. Default: 0, 2, 4 and so on."),
+        option(
+            "--workers", "N", MAIN, "A number of workers to try. Repeatable. Default: 0, 2, 4 and 8, up to the CPUs."
+        ),
     ] = None,
-    seconds: Annotated[float, option("--seconds", "S", MAIN, "For each measurement. Default: 2")] = 2.0,
+    seconds: Annotated[
+        float, option("--seconds", "S", MAIN, "How long to measure, for all loaders together. Default: 15")
+    ] = 15.0,
     storage_options: shared.StoragePairs = None,
     json: shared.JsonFlag = False,
     quiet: shared.QuietFlag = False,
     debug: shared.DebugFlag = False,
 ) -> None:
-    """Measure loading speed here: the sources against the shards."""
+    """Measure loading speed here: the sources against the shards.
+
+    It times h5py and the shards in torch's DataLoader, and the shards in ShardLoader. It ends with the line of Python
+    that makes the fastest of them.
+    """
     with console(json, quiet, debug) as terminal:
         if not find_spec("torch"):
             raise Refused("bench measures PyTorch's DataLoader, and torch is not installed. Install it first.")

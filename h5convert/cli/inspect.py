@@ -1,7 +1,8 @@
 """`h5convert inspect`."""
 
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from h5convert.cli import options as shared
@@ -10,9 +11,10 @@ from h5convert.cli.options import (
     MAIN,
     Text,
     argument,
+    flag,
     option,
 )
-from h5convert.cli.render import Data, roles, section, skipped_lines, table
+from h5convert.cli.render import Data, role_rows, skipped_lines, split_counts, table
 from h5convert.commands.config import check_replaceable, save_config
 from h5convert.common.words import count, format_shape, format_size, printable, shell_command, some
 from h5convert.errors import Refused
@@ -25,7 +27,8 @@ h5convert inspect demos.h5 --root 'data/*'    # check a selection
 h5convert inspect raw/ --config-out job.toml
 """
 
-_TREE_ROWS = 20
+_SCREEN = os.terminal_size((100, 30))  # a fixed one, so that a terminal and a log show the same
+_LIST_LENGTHS = (16, 12, 8, 6, 4, 3, 2)
 
 
 def inspect(
@@ -33,6 +36,9 @@ def inspect(
     config_out: Annotated[
         Text, option("--config-out", "FILE", MAIN, "Save the suggested command, for `convert --config`.")
     ] = None,
+    show_all: Annotated[
+        bool, flag("-a --all", MAIN, "Show every dataset and reading, and not just a screenful.")
+    ] = False,
     fields: shared.Fields = None,
     keep: shared.Keep = None,
     exclude: shared.Exclude = None,
@@ -57,7 +63,8 @@ def inspect(
 ) -> None:
     """Show what is in HDF5 files, and the command to run.
 
-    It works out what a sample is, and says why the files load slowly.
+    It lists the readings of the files, which are the ways to cut them into samples, and says why they load slowly. It
+    ends with the command for the best reading.
     """
     options = shared.given(locals())
     with console(json, quiet, debug) as terminal:
@@ -73,47 +80,75 @@ def inspect(
         if config_out is not None and found["command"]:
             save_config(found["command"], config_out)
             terminal.note("saved the command for: " + shell_command(["h5convert", "convert", "--config", config_out]))
-        terminal.result(found, _lines(found))
+        terminal.result(found, _lines(found, sys.maxsize) if show_all else _screenful(found))
         if found["problem"]:
             terminal.error(found["problem"])
     sys.exit(Refused.exit_code if found["problem"] and selector != Selector() else 0)
 
 
-def _lines(data: Data) -> Iterator[str]:
+def _screenful(data: Data) -> Iterator[str]:
+    """Yield the report with the longest lists that fit a screen."""
+    for most in _LIST_LENGTHS:
+        lines = list(_lines(data, most))
+        if sum(-(-len(line) // _SCREEN.columns) or 1 for line in lines) <= _SCREEN.lines:
+            break
+    yield from lines
+
+
+def _lines(data: Data, most: int) -> Iterator[str]:
+    """Yield the report, with at most so many datasets and fields. Its other lists are a quarter as long."""
+    few = max(1, most // 4)
     yield f"{count(data['files'], 'HDF5 file')}:"
-    yield from table([_tree_row(entry) for entry in data["tree"]], _TREE_ROWS)
-    yield from section("Differences between the files:", data["differences"], 3)
-    yield from section("Cannot be read, and left out below:", data["bad"], 3)
-    yield from section("Skipped:", skipped_lines(data), 2)
-    yield from section("Warnings:", data["warnings"], 3)
+    yield from table([_tree_row(entry) for entry in data["tree"]], most, "--all")
+    yield from _section("Differences between the files:", data["differences"], few)
+    yield from _section("Cannot be read, and left out below:", data["bad"], few)
+    yield from _section("Skipped:", skipped_lines(data), few)
+    yield from _section("Warnings:", data["warnings"], few)
     if not data["command"]:
         return
-    yield from ("", "Readings, the best first:")
-    for number, reading in enumerate(data["readings"], 1):
-        share = f"{reading['coverage']:.0%}" if not 0.995 <= reading["coverage"] < 1 else "over 99%"
-        yield printable(
-            f"  {number}. {count(reading['samples'], 'sample')}, {reading['layout']}    holds {share} of the data"
-        )
-        yield printable(f"     {_fields(reading)}")
-        yield f"     {reading['command_line']}"
+    yield from _section("Why it loads slowly:", data["diagnosis"], few)
+    best, *others = data["readings"]
+    yield from ("", printable(f"The best reading has {_summary(best)}:"))
+    yield from table([row.cells for row in role_rows(data)], most, "--all")
+    if data.get("splits"):
+        yield f"  Splits: {split_counts(data)}."
+    if data.get("filtered"):
+        yield f"  --where leaves out {count(data['filtered'], 'segment')}."
+    as_npy, as_zarr = format_size(data["disk"]["npy"]), format_size(data["disk"]["zarr"])
+    yield f"  On disk: about {as_npy} as npy, and {as_zarr} as Zarr."
+    if data["link"]["linked"]:
+        yield f"  --link saves {format_size(data['link']['saved_bytes'])} of npy; {data['link']['speed']}."
+    yield from table([[note] for note in data["notes"]], few, "--all")
+    if others:
+        hidden = f" ({few} of {len(others)}; --all lists them all)" if len(others) > few else ""
+        yield from ("", f"Other readings{hidden}:")
+    for reading in others[:few]:
+        yield printable(f"  {_summary(reading)}: {_fields(reading, min(most, 3))}")
+        is_shown = len(reading["command_line"]) <= (1 + few) * _SCREEN.columns or data["is_close"]
+        yield f"    {reading['command_line']}" if is_shown else "    Its command is long; --all shows it."
+    yield ""
     if data["is_close"]:
-        yield "The first two are close: the structure does not settle it. Choose by the shape of a sample."
+        yield "The first two readings fit about equally well. Choose by the shape of a sample."
     elif data["doubt"]:
         yield printable(f"Without these options `convert` refuses: {data['doubt']}.")
-    yield from ("", "The first gives:")
-    yield from roles(data, 8)
-    yield f"On disk: about {format_size(data['disk']['npy'])} as npy, and {format_size(data['disk']['zarr'])} as Zarr."
-    if linked := data["link"]["linked"]:
-        saved = format_size(data["link"]["saved_bytes"])
-        yield printable(f"--link leaves {some(linked, 3)} in place and saves {saved} of npy; {data['link']['speed']}.")
-    yield from section("Notes:", data["notes"], 3)
-    yield from section("Why it loads slowly:", data["diagnosis"], 4)
-    yield from ("", "To convert it:", data["command_line"])
+    yield from ("To convert it:", data["command_line"])
 
 
-def _fields(reading: Data) -> str:
+def _section(title: str, lines: Sequence[str], most: int) -> Iterator[str]:
+    if lines:
+        yield title
+        yield from table([[line] for line in lines], most, "--all")
+
+
+def _summary(reading: Data) -> str:
+    share = f"{reading['coverage']:.0%}" if not 0.995 <= reading["coverage"] < 1 else "over 99%"
+    part = "" if reading["coverage"] == 1 else f", with {share} of the data"
+    return f"{count(reading['samples'], 'sample')}, {reading['layout']}{part}"
+
+
+def _fields(reading: Data, most: int) -> str:
     fields = sorted(reading["fields"].items(), key=lambda item: -len(item[1]["shape"]))
-    return some([f"{name} {field['dtype']} {format_shape(field['shape'])}" for name, field in fields], 3)
+    return some([f"{name} {field['dtype']} {format_shape(field['shape'])}" for name, field in fields], most)
 
 
 def _tree_row(entry: Data) -> list[str]:

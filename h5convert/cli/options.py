@@ -54,9 +54,9 @@ Fields = Annotated[
         "-f --field",
         "FIELD",
         SELECTION,
-        "[NAME=]PATH[CROP][:DTYPE], such as 'x=obs/image[:,8:72]:float32', y=@label, y=@@folder, or the lookup "
-        "'image=/images[image_id]'. "
-        "Repeatable. With any, only what is named is converted.",
+        "A dataset or attribute to convert, as [NAME=]PATH[CROP][:DTYPE]. Examples are "
+        "'x=obs/image[:,8:72]:float32', y=@label, y=@@folder and 'image=/images[image_id]'. With any -f, only "
+        "what is named is converted. Repeatable.",
     ),
 ]
 Keep = Annotated[
@@ -65,11 +65,24 @@ Keep = Annotated[
         "--keep",
         "GLOB",
         SELECTION,
-        "Store these datasets as side arrays. @NAME keeps an attribute of files and groups.",
+        "Store these datasets once, as side arrays that belong to no sample. @NAME keeps an attribute of "
+        "files and groups. Repeatable.",
     ),
 ]
-Exclude = Annotated[Repeated, option("--exclude", "GLOB", SELECTION, "Leave these out. @NAME is an attribute.")]
-Roots = Annotated[Repeated, option("--root", "GLOB", SELECTION, "Each match is a segment. Default: /")]
+Exclude = Annotated[
+    Repeated,
+    option("--exclude", "GLOB", SELECTION, "Leave out these datasets, or with @NAME an attribute. Repeatable."),
+]
+Roots = Annotated[
+    Repeated,
+    option(
+        "--root",
+        "GLOB",
+        SELECTION,
+        "The groups or datasets that are each a segment, such as an episode. Paths of fields are relative to "
+        "them. Repeatable. Default: /",
+    ),
+]
 SampleUnit = Annotated[
     Text, option("--sample", "row|segment", SELECTION, "A sample is one row (default), or a whole segment.")
 ]
@@ -79,23 +92,33 @@ SegmentRule = Annotated[
         "--segments",
         "RULE",
         SELECTION,
-        "Episodes inside the arrays: ends:FLAGS[,FLAGS], offsets:PATH, stops:PATH, lengths:PATH or axis.",
+        "How episodes are marked inside the arrays: ends:FLAGS[,FLAGS], offsets:PATH, stops:PATH, "
+        "lengths:PATH or axis.",
     ),
 ]
 Folds = Annotated[
     Repeated, option("--fold", "FIELD=N", SELECTION, "Every N rows of this field are one sample. Repeatable.")
 ]
-SampleAxis = Annotated[Number, option("--axis", "N", SELECTION, "The sample axis. Default: 0")]
+SampleAxis = Annotated[
+    Number, option("--axis", "N", SELECTION, "The axis that counts samples, after any crop. Default: 0")
+]
 Where = Annotated[
     Repeated,
     option(
         "--where",
         "CONDITION",
         SELECTION,
-        "Only the segments that pass, as in @success, '@snr >= 10' or 'kind in quake,blast'. Repeatable.",
+        "Convert only the segments that pass, as in @success, '@snr >= 10' or 'kind in quake,blast'. Repeatable.",
     ),
 ]
-RaggedFlag = Annotated[bool, flag("--ragged", SELECTION, "Allow a field's shape to differ between samples.")]
+RaggedFlag = Annotated[
+    bool,
+    flag(
+        "--ragged",
+        SELECTION,
+        "Allow a field's shape to differ between samples. Text and variable-length types need no flag.",
+    ),
+]
 DecodeFlag = Annotated[
     bool, flag("--decode", SELECTION, "Apply CF's scale_factor, fill values and times in a file that is not netCDF.")
 ]
@@ -103,15 +126,42 @@ NoDecodeFlag = Annotated[
     bool, flag("--no-decode", SELECTION, "Store the raw values, whatever the file declares about them.")
 ]
 Accept = Annotated[
-    Repeated, option("--accept", "NAME", SELECTION, "Go on despite what a refusal says of this field. Repeatable.")
+    Repeated,
+    option(
+        "--accept",
+        "NAME",
+        SELECTION,
+        "Go on despite a refusal that names this field or side array, such as one about units that differ. Repeatable.",
+    ),
 ]
-GeneRule = Annotated[Text, option("--genes", "union|intersection", SELECTION, "Align cell files whose genes differ.")]
+GeneRule = Annotated[
+    Text, option("--genes", "union|intersection", SELECTION, "Align single-cell files whose genes differ.")
+]
 SkipIncompleteFlag = Annotated[
-    bool, flag("--skip-incomplete", SELECTION, "Leave out segments that lack a field, and record each.")
+    bool,
+    flag(
+        "--skip-incomplete",
+        SELECTION,
+        "Leave out segments that lack a field, files that lack a partner, and unwritten rows at the end of a "
+        "segment. Each is recorded.",
+    ),
 ]
 
-JobCount = Annotated[Number, option("-j --jobs", "N", RESOURCES, "Default: the CPUs this process may use.")]
-Memory = Annotated[Text, option("--memory", "SIZE", RESOURCES, "For all jobs together. Default: 1GiB")]
+JobCount = Annotated[
+    Number,
+    option(
+        "-j --jobs",
+        "N",
+        RESOURCES,
+        "The number of worker processes. Default: one for each CPU that this process may use.",
+    ),
+]
+Memory = Annotated[
+    Text,
+    option(
+        "--memory", "SIZE", RESOURCES, "The memory of all jobs together. Fewer jobs run if it is short. Default: 1GiB"
+    ),
+]
 Scheduler = Annotated[Text, option("--scheduler", "ADDRESS", RESOURCES, "Run on this Dask cluster.")]
 StoragePairs = Annotated[
     Repeated,
@@ -119,7 +169,7 @@ StoragePairs = Annotated[
         "--storage-option",
         "KEY=VALUE",
         RESOURCES,
-        "For buckets, by obstore's names, such as region=eu-west-1. Repeatable.",
+        "A setting for buckets, by its name in obstore, such as region=eu-west-1. Repeatable.",
     ),
 ]
 

@@ -19,15 +19,15 @@ class RoleRow(NamedTuple):
     entry: Data
 
 
-def table(rows: Sequence[Sequence[str]], most: int | None = None) -> Iterator[str]:
-    """Yield indented lines with the cells in columns. Only the first `most` rows are shown."""
+def table(rows: Sequence[Sequence[str]], most: int | None = None, flag: str = "--json") -> Iterator[str]:
+    """Yield indented lines with the cells in columns. Past `most` rows, it names the flag that shows all."""
     shown = [[printable(cell) for cell in row] for row in rows[:most]]
     widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*shown, strict=True)]
     for row in shown:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         yield ("  " + "  ".join(padded)).rstrip()
     if len(rows) > len(shown):
-        yield f"  ... and {len(rows) - len(shown):,} more; --json lists them all"
+        yield f"  ... and {len(rows) - len(shown):,} more; {flag} lists them all"
 
 
 def section(title: str, lines: Sequence[str], most: int = 6) -> Iterator[str]:
@@ -46,8 +46,12 @@ def counts(data: Data) -> str:
     if data.get("filtered"):
         text += f" ({data['filtered']:,} more left out by --where)"
     if data.get("splits"):
-        text += f" ({', '.join(f'{samples:,} {split}' for split, samples in data['splits'].items())})"
+        text += f" ({split_counts(data)})"
     return text
+
+
+def split_counts(data: Data) -> str:
+    return ", ".join(f"{samples:,} {split}" for split, samples in data["splits"].items())
 
 
 def role_rows(data: Data) -> list[RoleRow]:
@@ -69,10 +73,10 @@ def role_rows(data: Data) -> list[RoleRow]:
     return rows
 
 
-def roles(data: Data, most: int = MOST_ROWS) -> Iterator[str]:
+def roles(data: Data) -> Iterator[str]:
     """Yield the table that says what becomes a field, and what a side array."""
     yield f"{counts(data)}, {format_size(data['bytes'])}{' to copy' if data.get('linked') else ''}:"
-    yield from table([row.cells for row in role_rows(data)], most)
+    yield from table([row.cells for row in role_rows(data)], MOST_ROWS)
 
 
 def losses(fields: Data) -> Iterator[str]:

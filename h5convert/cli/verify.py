@@ -34,7 +34,10 @@ def verify(
     transform: Annotated[
         Text,
         option(
-            "--transform", "FUNCTION", MAIN, "With --source: the FILE.py:NAME or MODULE:NAME that OUT was made with."
+            "--transform",
+            "FUNCTION",
+            MAIN,
+            "With --source, the FILE.py:NAME or MODULE:NAME that OUT was made with. It is applied again.",
         ),
     ] = None,
     jobs: shared.JobCount = None,
@@ -47,7 +50,8 @@ def verify(
 ) -> None:
     """Check an output's checksums and statistics.
 
-    The exit code is 1 if anything is wrong.
+    It reads every file, past any cache, and checks that linked sources are unchanged. With --source it also compares
+    every value with what h5py reads. The exit code is 1 if anything is wrong.
     """
     with console(json, quiet, debug) as terminal:
         from h5convert.commands.verify import verify_output

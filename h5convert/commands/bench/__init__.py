@@ -1,7 +1,10 @@
 """`h5convert bench`: loaders over the sources and over the shards, measured on this machine."""
 
-import functools
+import contextlib
+import copy
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +12,16 @@ from torch.utils.data import DataLoader, default_collate
 
 from h5convert import storage
 from h5convert.commands.bench.baseline import H5Dataset
-from h5convert.commands.bench.results import BASELINE, OURS, STOCK, Result, advice_for, conclude, measure
+from h5convert.commands.bench.results import (
+    BASELINE,
+    LOADER_FAILURES,
+    OURS,
+    STOCK,
+    Result,
+    advice_for,
+    conclude,
+    measure,
+)
 from h5convert.commands.replan import replan
 from h5convert.common.runs import power_of_two_within
 from h5convert.common.words import format_size
@@ -28,18 +40,21 @@ _IN_FLIGHT = 2  # batches that a DataLoader asks of each worker
 _IN_THE_LOOP = 2  # the batch in use, and the one that is taking its place
 _BATCH_BYTES = 8 << 20  # by default; that gives the usual sizes for images
 _LARGEST_BATCH = 1024
+_WARMING_SHARE = 0.25  # of the time, at most
+_LEAST_BATCHES = 40  # in a measurement, so that the few which are prefetched hardly count
 
 
 class _Contender(NamedTuple):
     loader: str
     workers: int
+    batch_size: int
     make: Callable[[], Any]
 
 
 def compare_loaders(
     out: str, batch_size: int | None, workers: Sequence[int] | None, seconds: float, listener: Listener
 ) -> dict[str, Any]:
-    """Measure each loader with each number of workers, and say which to use."""
+    """Measure each loader with each number of workers, in about `seconds` all together, and say which to use."""
     if (batch_size is not None and batch_size < 1) or min(workers or [0]) < 0 or not seconds > 0:
         raise InvalidArgument("--batch-size and --seconds must be positive, and --workers not negative.")
     dataset = ShardDataset(out, split="all")
@@ -53,24 +68,25 @@ def compare_loaders(
     for problem in problems:
         listener.warn(problem)
 
+    loaders = len(stock_counts) * (1 if sources is None else 2) + len({0, *counts})
+    listener.note(f"measuring {loaders} loaders, for about {seconds:g} s in all; --seconds changes that")
+    listener.begin("measuring", loaders, "loader")
+    deadline = time.perf_counter() + seconds
+    _warm(_files_to_warm(dataset, sources), seconds * _WARMING_SHARE)
+
     trials = []
     if sources is not None:
-        trials += [
-            _Contender(BASELINE, n, functools.partial(_stock, sources, batch_size, True, n)) for n in stock_counts
-        ]
-    trials += [_Contender(STOCK, n, functools.partial(_stock, dataset, batch_size, shuffle, n)) for n in stock_counts]
+        size = _batch_size_in_time(sources, batch_size, seconds / loaders)
+        trials += [_Contender(BASELINE, n, size, partial(_stock, sources, size, True, n)) for n in stock_counts]
+    trials += [_Contender(STOCK, n, batch_size, partial(_stock, dataset, batch_size, shuffle, n)) for n in stock_counts]
     for count in dict.fromkeys([0, *counts]):
-        trials.append(
-            _Contender(OURS, count, functools.partial(ShardLoader, dataset, batch_size, shuffle, workers=count))
-        )
+        make = partial(ShardLoader, dataset, batch_size, shuffle, workers=count)
+        trials.append(_Contender(OURS, count, batch_size, make))
 
-    to_warm = _files_to_warm(dataset, sources)
-    listener.begin("measuring", len(trials), "loader")
-    results = []
+    results: list[Result] = []
     for trial in trials:
-        for file in to_warm:
-            digest_file(file)
-        results.append(Result(trial.loader, trial.workers, *measure(trial.make, batch_size, len(dataset), seconds)))
+        share = max((deadline - time.perf_counter()) / (loaders - len(results)), seconds / loaders / 2)
+        results.append(Result(trial.loader, trial.workers, *measure(trial.make, trial.batch_size, len(dataset), share)))
         listener.advance(1)
 
     return {
@@ -143,6 +159,30 @@ def _files_to_warm(dataset: ShardDataset, sources: H5Dataset | None) -> list[str
         ]
     sizes = {file: stamp.size for file in files if (stamp := storage.stamp(file))}
     return list(sizes) if fits_in_page_cache(sum(sizes.values())) else []
+
+
+def _warm(files: Sequence[str], seconds: float) -> None:
+    """Read files into the page cache, as far as the time allows. Each result says whether its loader found it warm."""
+    deadline = time.perf_counter() + seconds
+    for file in files:
+        if time.perf_counter() < deadline:
+            digest_file(file, lambda: time.perf_counter() > deadline)
+
+
+def _batch_size_in_time(sources: H5Dataset, batch_size: int, seconds: float) -> int:
+    """Return the batch size, or a smaller one if h5py is so slow that few such batches would fit into the time.
+
+    h5py reads sample by sample, so its rate then hardly depends on the batch size.
+    """
+    probe, rng = copy.copy(sources), np.random.default_rng(0)  # the files that it opens must not reach a worker
+    samples = 0
+    with contextlib.suppress(*LOADER_FAILURES):  # the measurement will report it
+        probe[0]
+        started = time.perf_counter()
+        while samples < batch_size and time.perf_counter() - started < seconds / _LEAST_BATCHES:
+            probe[int(rng.integers(len(probe)))]
+            samples += 1
+    return max(1, samples)
 
 
 def _stock(dataset: Any, batch_size: int, shuffle: bool | str, workers: int) -> DataLoader[Any]:

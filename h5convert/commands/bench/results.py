@@ -1,7 +1,6 @@
 """Times one loader, and says what the measurements of all of them mean."""
 
 import contextlib
-import itertools
 import multiprocessing
 import os
 import time
@@ -20,6 +19,7 @@ _CAUSE_WIDTH = 60  # it has to fit a table's cell
 BASELINE = "h5py + DataLoader"
 STOCK = "shards + DataLoader"
 OURS = "ShardLoader"
+LOADER_FAILURES = (OSError, RuntimeError, TypeError, ValueError, KeyError)
 
 _HELPS = 1.2  # a smaller gain is within the noise
 _SAMPLES_IN_A_CHUNK = 4  # from here on, a full shuffle spends most of its time decoding the neighbours
@@ -44,31 +44,32 @@ class Result(NamedTuple):
 
 
 def measure(make: Callable[[], Any], batch_size: int, samples: int, seconds: float) -> Measurement:
-    """Measure a loader for `seconds`.
+    """Start and measure a loader, in about `seconds`.
 
-    Its start and a further quarter of that time go untimed, so that prefetching flatters nobody.
+    Its start and a fifth of the remaining time go untimed, so that prefetching flatters nobody.
     """
+    started = time.perf_counter()
     try:
         with warnings.catch_warnings(), contextlib.closing(_batch_sizes(make(), batch_size, samples)) as sizes:
             warnings.simplefilter("ignore")
             next(sizes)
-            _speed(sizes, seconds / 4)
+            left = max(seconds - (time.perf_counter() - started), seconds / 2)
+            _speed(sizes, 0.2 * left)
             pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children() if child.pid)]
             before = storage_reads(pids)
-            speed = _speed(sizes, seconds)
+            speed = _speed(sizes, 0.8 * left)
             cache = _cache_state(before, storage_reads(pids))
             return Measurement(speed, private_memory(pids), cache, None)
     except H5ConvertError:
         raise
-    except (OSError, RuntimeError, TypeError, ValueError, KeyError) as error:
+    except LOADER_FAILURES as error:
         last_line = (str(error).strip() or repr(error)).splitlines()[-1]
         return Measurement(0.0, None, "", f"failed: {last_line[:_CAUSE_WIDTH]}")
 
 
 def _batch_sizes(loader: Any, batch_size: int, samples: int) -> Generator[int, None, None]:
     """Load batches for ever, and yield the number of samples in each."""
-    for epoch in itertools.count():
-        loader.sampler.set_epoch(epoch)
+    while True:
         for number, _ in enumerate(loader):
             yield min(batch_size, samples - number * batch_size)
 

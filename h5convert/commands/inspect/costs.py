@@ -52,7 +52,7 @@ def diagnose(plan: Plan, files: int, roots: int | None) -> list[str]:
         lines.append(f"a shuffled batch opens many of the {files:,} files, or each worker keeps them all open")
     elif roots > _MANY:
         lines.append(f"each sample looks up one of {roots:,} groups or datasets, and HDF5's metadata cache grows")
-    return lines or ["the storage suits random access; what is left is h5py's cost for each read, and its one lock"]
+    return lines or ["the layout suits random reads, but h5py takes time for each one, and does one at a time"]
 
 
 def _of_piece(piece: Piece) -> Iterator[str]:
