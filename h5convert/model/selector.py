@@ -1,7 +1,7 @@
 """The selection options: which data of the sources becomes which fields."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -136,9 +136,11 @@ class Selector:
 
     @cached_property
     def specs(self) -> tuple[FieldSpec, ...]:
-        """The parsed `fields`, and then the index of each that is a lookup."""
+        """The parsed `fields`, and then the index of each that is a lookup. That may name another of the fields."""
         specs = tuple(map(parse_field, self.fields))
-        return specs + tuple(spec.lookup.by for spec in specs if spec.lookup and spec.lookup.by)
+        plain = {spec.name: spec for spec in specs if not spec.lookup}
+        indices = [spec.lookup.by for spec in specs if spec.lookup and spec.lookup.by]
+        return specs + tuple(replace(plain.get(index.text, index), name=index.name, cast=None) for index in indices)
 
     @cached_property
     def folds(self) -> dict[str, int]:

@@ -169,6 +169,10 @@ def _parse_lookup(brackets: str | None, name: str) -> tuple[Lookup | None, str |
     match = _LOOKUP.fullmatch(brackets or "")
     if not match or not match["index"]:
         return None, brackets
+    if re.match(rf"{ROW}\b.", match["index"]):
+        raise InvalidArgument(
+            f"[{brackets}] is no lookup. {ROW} takes only // and then + or -, as in [{ROW} // 26 + 1]."
+        )
     index = None if match["index"] == ROW else replace(parse_field(match["index"]), name=f"{name}[{match['index']}]")
     lookup = Lookup(index, int(match["divisor"] or 1), int(f"{match['sign'] or ''}{match['shift'] or 0}"))
     if not lookup.divisor:
@@ -225,7 +229,7 @@ def _parse_crop(crop: str, text: str) -> Crop:
     if not items or items.count("*") > 1 or items.count("...") > 1:
         raise InvalidArgument(
             f"-f {text!r}: [{crop}] is not a crop. Use integers, slices such as 2:10 or ::2, None, one ... "
-            "and one *; or a lookup, such as [ids], [ids - 1] or [_row // 26]; "
+            "and one *; or a lookup by a dataset or a field, such as [ids], [ids - 1, :4] or [_row // 26]; "
             "or put a backslash before brackets that are part of the name."
         )
     return items

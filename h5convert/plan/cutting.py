@@ -76,7 +76,9 @@ class Cutter:
             self.pieces[name] += _fitted(table)
         if index := spec.lookup.by:
             if index.name not in self.pieces:
-                raise Refused(f"{root.place}: -f {spec.text!r} needs one dataset as its index. Name another.")
+                raise Refused(
+                    f"{root.place}: -f {spec.text!r} needs one dataset as its index, with an integer for each row."
+                )
             column.add_by_index(table, self.pieces[index.name][before[index.name] :])
         elif root.episodes or selector.segments or self._whole_segments:
             raise Refused(

@@ -6,7 +6,6 @@ import numpy as np
 
 from h5convert.common.words import count, format_shape, nearest, shell_command
 from h5convert.errors import Refused
-from h5convert.model.boxes import Cropped
 from h5convert.model.catalog import Node, Root
 from h5convert.model.selector import Selector
 from h5convert.model.structures import Runs
@@ -31,7 +30,7 @@ def with_folds(roots: Sequence[Root], selector: Selector) -> tuple[list[Root], l
             if left := runs.cropped.shape[runs.axis] % rows:
                 cause = f"{nodes[name].place}: --fold {name}={rows} leaves {count(left, 'row')} over"
                 if not selector.skip_incomplete:
-                    raise Refused(f"{cause}. {_remedy(nodes[name], name, runs.cropped, runs.axis, left)}")
+                    raise Refused(f"{cause}. {_remedy(roots, selector, nodes[name], name, runs, left)}")
                 warnings.append(f"{cause}, which --skip-incomplete leaves out")
             nodes[name] = runs.as_node(rows)
         folded.append(root._replace(nodes=nodes))
@@ -51,8 +50,14 @@ def _runs(node: Node, name: str, rows: int, axes: Axes) -> Runs:
     return runs
 
 
-def _remedy(node: Node, name: str, cropped: Cropped, axis: int, left: int) -> str:
+def _remedy(roots: Sequence[Root], selector: Selector, node: Node, name: str, runs: Runs, left: int) -> str:
     """Return the options that drop the rows which are left over."""
+    cropped, axis = runs.cropped, runs.axis
+    skipping = "--skip-incomplete drops such rows at the end of each segment."
+    if left == cropped.shape[axis]:
+        return "That is all that it has. Fold fewer rows."
+    if any(root.nodes.get(name, node).shape != node.shape for root in roots):  # a crop would cut the longer ones short
+        return skipping
     kept = cropped.part(axis, 0, cropped.shape[axis] - left)
     items = []
     for number, (indices, size) in enumerate(zip(kept.box, node.shape, strict=True)):
@@ -62,6 +67,7 @@ def _remedy(node: Node, name: str, cropped: Cropped, axis: int, left: int) -> st
     while items[-1] == ":":
         items.pop()
     path = escape(name) if node.full_path.endswith(f"/{name}") else f"{escape(name)}={escape(node.full_path)}"
-    field = f"{path}[{', '.join(items)}]"
+    cast = selector.specs[node.spec].cast if node.spec >= 0 else None
+    field = f"{path}[{', '.join(items)}]" + (f":{cast}" if cast else "")
     options = shell_command(["-f", field, *(["--axis", str(axis)] if axis else [])])
-    return f"Crop them, as in {options}; or have --skip-incomplete drop such rows at the end of each segment."
+    return f"Crop them, as in {options}. Or else {skipping}"

@@ -1,6 +1,7 @@
 """With no option, each sample gets what belongs to it: a picture by its index, a target, a stretch of a signal."""
 
 import numpy as np
+import pytest
 from layout_support import converted, equal, inspected, refusal
 from support import write
 
@@ -72,3 +73,54 @@ def test_a_list_of_class_names_is_no_lookup():
     write("raw/a.h5", {"x": np.ones((60, 8, 8)), "label": np.arange(60) % 3, "classes": ["cat", "dog", "owl"]})
     converted("raw")
     assert sorted(ShardDataset("shards").fields) == ["label", "x"]
+
+
+def pictures(count, side=16):
+    return rng.normal(size=(count, side, side, 3))
+
+
+def spanning(count, rows):
+    return rng.permutation(np.arange(count) % rows)
+
+
+CHANCE = {
+    "a mean image": {"x": pictures(320), "y": spanning(320, 16), "mean": np.ones((16, 16, 3))},
+    "a mean image and ids": {"x": pictures(90), "subject_id": spanning(90, 16) + 1, "mean_image": np.ones((16, 16, 3))},
+    "a mask": {"x": np.ones((310, 12, 12)), "month": spanning(310, 12) + 1, "land": np.ones((12, 12))},
+    "queries": {"x": pictures(403), "pid": spanning(403, 50), "query": pictures(50)},
+    "sorted labels": {"x": pictures(600), "labels": np.arange(600) // 200, "background": pictures(30)},
+    "dark frames": {"x": np.ones((360, 16, 16)), "theta": np.arange(360.0), "dark": np.ones((10, 16, 16))},
+}
+
+
+@pytest.mark.parametrize("name", CHANCE)
+def test_lengths_that_fit_by_chance_make_no_lookup(name):
+    write("raw/a.h5", CHANCE[name])
+    ds, _ = converted("raw")
+    assert (len(ds), list(ds.arrays)) == (len(CHANCE[name]["x"]), list(CHANCE[name])[-1:])
+
+
+UNSURE = {
+    "two indices": ({"images": pictures(30), "a": spanning(203, 30), "b": spanning(203, 30)}, "images[a]"),
+    "unused pictures": (
+        {"images": pictures(400), "img_id": rng.integers(5, 390, 301), "q": np.ones((301, 4))},
+        "images[img_id]",
+    ),
+    "captions": ({"images": pictures(20), "captions": list("abcde") * 20}, "images[_row // 5]"),
+    "targets": ({"partial": np.ones((182, 32, 3)), "complete": np.ones((7, 32, 3))}, "complete[_row // 26]"),
+}
+
+
+@pytest.mark.parametrize("name", UNSURE)
+def test_a_lookup_that_is_likely_but_not_sure_is_refused_with_its_command(name):
+    datasets, field = UNSURE[name]
+    write("raw/a.h5", datasets)
+    assert field in refusal("raw")
+
+
+def test_each_table_goes_by_the_index_that_names_it():
+    tables, ids = {"left": pictures(30), "right": pictures(30)}, {"left": spanning(203, 30), "right": spanning(203, 30)}
+    write("raw/a.h5", tables | {f"{side}_index": values for side, values in ids.items()})
+    ds, _ = converted("raw")
+    for side, table in tables.items():
+        equal(ds.column(side), table[ids[side]])

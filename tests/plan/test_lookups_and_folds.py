@@ -177,6 +177,7 @@ def test_a_table_of_texts_ragged_rows_or_images(out, tmp_path, monkeypatch):
         ("table[ids]", [[0, 1], [1, 2]], "one integer for each sample"),
         ("table[idz]", [0, 1, 2], "idz"),
         ("table[_row // 2]", range(7), r"a\.h5.*table"),
+        ("table[_row % 2]", range(6), "takes only //"),
         ("table[_row // 0]", range(6), "_row // 0"),
         ("table[__import__('os').getpid()]", [0, 1, 2], "import"),
     ],
@@ -222,3 +223,21 @@ def test_a_damaged_row_number_is_an_error(tmp_path, expected):
     np.load(path, mmap_mode="r+")[2] = 99
     with pytest.raises(H5ConvertError, match="damaged"):
         ShardDataset(tmp_path / "out").take([2])
+
+
+def test_an_index_may_be_another_field(tmp_path):
+    table, pairs = np.arange(12.0).reshape(4, 3), np.array([[0, 3], [2, 1], [3, 3]])
+    write(tmp_path / "a.h5", {"table": table, "pairs": pairs})
+    fields = ["i=pairs[1:, 0]", "j=pairs[1:, 1]:int8", "a=table[i]", "b=table[j, :2]"]
+    convert(tmp_path / "a.h5", tmp_path / "out", fields=fields)
+    ds = ShardDataset(tmp_path / "out")
+    equal(ds.column("a"), table[pairs[1:, 0]])
+    equal(ds.column("b"), table[pairs[1:, 1], :2])
+    assert cli_json("verify", tmp_path / "out", "--source")["ok"]
+
+
+def test_no_crop_is_offered_that_would_cut_a_longer_file_short(tmp_path):
+    for rows in (107, 503):
+        write(tmp_path / f"raw/{rows}.h5", {"eeg": np.ones((rows, 2))})
+    with pytest.raises(H5ConvertError, match=r"7 rows over\. --skip-incomplete"):
+        convert(tmp_path / "raw", tmp_path / "out", fields="eeg", fold="eeg=100")

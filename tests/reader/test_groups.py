@@ -190,6 +190,8 @@ def test_windows_stay_within_each_run_of_one_value(ds, tuning):
     equal(pickle.loads(pickle.dumps(windows)).column("y"), expected)
     padded = Windows(ds, {"y": [-1, 0]}, by="engine", pad="edge")
     equal(padded.column("y")[:, 0], runs.shift().fillna(TABLE.y))
+    in_files = TABLE.groupby([(TABLE.engine.diff() != 0).cumsum().to_numpy(), TABLE.file]).size()
+    assert len(Windows(ds, 4, by=["_file", "engine"])) == (in_files - 3).clip(0).sum()
     state = ShardLoader(windows, 4).state_dict()
     with pytest.raises(H5ConvertError):
         ShardLoader(Windows(ds, 4, by="scanner"), 4).load_state_dict(state)
@@ -253,6 +255,13 @@ def test_the_grouped_order_never_changes(ds):
     assert [
         batch[0] for batch in batches_of(ds, Grouped("patient"), epoch=2, seed=7, rank=1, world_size=2)[:60:10]
     ] == [2014, 2001, 3026, 1068, 1154, 2065]
+
+
+def test_groups_of_a_shuffled_output_come_in_the_order_of_their_sources(folder):
+    mixed = converted(folder, "mixed", shuffle=True)
+    order, expected = Grouped("patient", shuffle=False), TABLE.groupby("patient").y.agg(list).tolist()
+    assert sorted(batches_of(mixed, order, 1000)) == sorted(expected)
+    assert sorted(batches_of(mixed + mixed, order, 1000)) == sorted(each * 2 for each in expected)
 
 
 def test_grouped_through_views_wrappers_and_a_sampler(ds, folder):

@@ -1,12 +1,15 @@
 """Finds datasets that belong to the samples although they have other lengths: tables to look up, and streams to fold.
 
-A whole ratio of two lengths may be chance. So where nothing else confirms it, the reading is offered with a doubt.
+Lengths may fit by chance, so each find has a strength. A sure one is taken, a doubtful one makes plain `convert` ask,
+and a remote one is only listed by `inspect`.
 """
 
 import math
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +21,28 @@ from h5convert.model.splits import split_word, words_in
 from h5convert.model.syntax import ROW, escape
 
 _REFERENCE = re.compile("ids?|idxs?|inde(x|xes)|indices|inds?")
+_CLEAN = re.compile("complete|clean|full")  # how the targets of completion and denoising are named
 _MOST_VALUES = 10_000_000  # of an index that are read
 _CHECKED_UNITS = 3
 _FEWEST_ROWS = 3  # of a table
+_MOST_CAPTIONS = 20  # of one picture
 _FEWEST_LABELS = 16  # from which on a whole ratio to a stream is seldom chance
 _WIDEST_STREAM = 512  # channels
 _LEAST_FOLD = 10  # rows, unless several units show the ratio
+
+
+class _Strength(Enum):
+    SURE = auto()
+    DOUBTFUL = auto()
+    REMOTE = auto()
+
+
+class _Find(NamedTuple):
+    """A lookup that a table may allow."""
+
+    by: str  # what stands in its brackets
+    strength: _Strength
+    doubt: str = ""
 
 
 def at_other_rates(cuts: Sequence[Cut]) -> list[Cut]:
@@ -34,7 +53,7 @@ def at_other_rates(cuts: Sequence[Cut]) -> list[Cut]:
     by_rows = [
         cut for cut in cuts if cut.axis == 0 and cut.is_by_rows and not (cut.marks or cut.is_stacked or cut.needs)
     ]
-    found = [*filter(None, map(_with_lookups, by_rows)), *_folded(grouping, cuts)]
+    found = [*(each for cut in by_rows for each in _with_lookups(cut)), *_folded(grouping, cuts)]
     sure = [cut for cut in found if not cut.doubt]
 
     def judged(cut: Cut) -> Cut:
@@ -47,33 +66,84 @@ def at_other_rates(cuts: Sequence[Cut]) -> list[Cut]:
     return [*map(judged, cuts), *found]
 
 
-def _with_lookups(rows: Cut) -> Cut | None:
-    """Return a cut into rows together with the tables that its samples point into, or None if there are none."""
+def _with_lookups(rows: Cut) -> Iterator[Cut]:
+    """Yield a cut into rows together with the tables that its samples point into, if there are any."""
+    integers = [name for name in rows.takes if _is_integer_vector(rows.grouping.member(name))][:MANY]
+    finds = {
+        name: find
+        for name in rows.left_out
+        if _may_be_table(rows, name) and (find := _by_index(rows, name, integers) or _by_ratio(rows, name, integers))
+    }
+    likely = {name: find for name, find in finds.items() if find.strength is not _Strength.REMOTE}
+    if chosen := likely or finds:
+        takes = {name: Take(Use.LOOKUP, by=find.by) for name, find in chosen.items()}
+        doubt = next((find.doubt for find in chosen.values() if find.doubt), "")
+        yield rows._replace(takes={**rows.takes, **takes}, doubt=doubt, is_remote=not likely)
+
+
+def _may_be_table(rows: Cut, name: str) -> bool:
+    """Return whether a member could have rows to look up. A mean image or a mask, shaped like a sample, cannot."""
     grouping = rows.grouping
-    integers = [name for name in rows.takes if _is_integer_vector(grouping.member(name))][:MANY]
-    takes, doubt = {}, ""
-    for name in rows.left_out:
-        table, main = grouping.member(name), grouping.member(rows.main)
-        if min(shape[0] if shape else 0 for shape in grouping.shapes[name]) < _FEWEST_ROWS:
-            continue
-        if _is_of_another_set(grouping, name, rows.main):
-            continue
-        is_data = len(table.shape) > 2 or table.kind in ("bytes", "sequence") or name == grouping.main
-        is_data = is_data or (table.is_numbers and bool(target_in(name)) and len(table.shape) > 1)
-        named = [each for each in integers if any(map(_REFERENCE.fullmatch, words_in(each)))]
-        is_matrix = table.is_numbers and len(table.shape) > 1
-        candidates = [*named, *integers] if is_data else named if is_matrix else []
-        ratio = _ratio(grouping, rows.main, 0, name)
-        is_in_runs = ratio and is_data and any(_comes_in_runs(grouping.member(each), ratio) for each in integers)
-        index = next(filter(None, (_index_into(grouping, each, name) for each in candidates)), "")
-        if index and (named or not is_in_runs):
-            takes[name] = Take(Use.LOOKUP, by=index)
-        elif is_in_runs:
-            takes[name] = Take(Use.LOOKUP, by=f"{ROW} // {ratio}")
-        elif ratio and is_data and (target_in(name) or _are_alike(table, main)):
-            takes[name] = Take(Use.LOOKUP, by=f"{ROW} // {ratio}")
-            doubt = f"{name} may have a row for every {ratio:,} samples, or be other data"
-    return rows._replace(takes={**rows.takes, **takes}, doubt=doubt) if takes else None
+    shape, sample = grouping.member(name).shape, grouping.member(rows.main).shape[1:]
+    is_like_a_sample = len(shape) > 1 and shape in (sample[: len(shape)], sample[-len(shape) :])
+    is_long = min(each[0] if each else 0 for each in grouping.shapes[name]) >= _FEWEST_ROWS
+    return is_long and not is_like_a_sample and not _is_of_another_set(grouping, name, rows.main)
+
+
+def _is_data(grouping: Grouping, name: str) -> bool:
+    """Return whether the rows of a member look like inputs or targets, and not like notes on them."""
+    table = grouping.member(name)
+    is_target = table.is_numbers and bool(target_in(name)) and len(table.shape) > 1
+    return len(table.shape) > 2 or table.kind in ("bytes", "sequence") or name == grouping.main or is_target
+
+
+def _by_index(rows: Cut, name: str, integers: Sequence[str]) -> _Find | None:
+    """Return the lookup of a table by one of the samples' integer vectors."""
+    grouping = rows.grouping
+    table, is_data = grouping.member(name), _is_data(grouping, name)
+    if not (is_data or (table.is_numbers and len(table.shape) > 1)):
+        return None
+    namesakes = [each for each in integers if _words(each) & _words(name)]
+    named = namesakes or [each for each in integers if any(map(_REFERENCE.fullmatch, words_in(each)))]
+    spanning = {each: by for each in integers if (by := _index_into(grouping, each, name))}
+    if fitting := [each for each in named if each in spanning] or [*spanning] * is_data:
+        index = fitting[0]
+        if len(fitting) > 1:
+            return _Find(spanning[index], _Strength.DOUBTFUL, f"each of {some(fitting, 3)} may name a row of {name}")
+        if index in named or (name == grouping.main and not target_in(index)):
+            return _Find(spanning[index], _Strength.SURE)
+        is_needed = name == grouping.main or _is_target(name)
+        doubt = f"{index} may name a row of {name}, or fit its length by chance"
+        return _Find(spanning[index], _Strength.DOUBTFUL if is_needed else _Strength.REMOTE, doubt)
+    for index in named if is_data and (namesakes or name == grouping.main) else ():
+        if by := _index_into(grouping, index, name, may_skip=True):
+            return _Find(by, _Strength.DOUBTFUL, f"{index} may name a row of {name}, but leaves some rows unused")
+    return None
+
+
+def _by_ratio(rows: Cut, name: str, integers: Sequence[str]) -> _Find | None:
+    """Return the lookup of a table that has one row for every so many samples."""
+    grouping = rows.grouping
+    table, main, ratio = grouping.member(name), grouping.member(rows.main), _ratio(grouping, rows.main, 0, name)
+    if not ratio or not _is_data(grouping, name):
+        return None
+    by, doubt = f"{ROW} // {ratio}", f"{name} may have a row for every {ratio:,} samples, or be other data"
+    runs = [_run_length(grouping.member(each)) for each in integers]
+    if ratio in runs:
+        return _Find(by, _Strength.SURE)
+    are_captions = name == grouping.main and main.kind == "text" and ratio <= _MOST_CAPTIONS
+    if are_captions or _is_target(name):
+        return _Find(by, _Strength.DOUBTFUL, doubt)
+    return _Find(by, _Strength.REMOTE, doubt) if _are_alike(table, main) else None
+
+
+def _is_target(name: str) -> bool:
+    return bool(target_in(name)) or any(map(_CLEAN.fullmatch, words_in(name)))
+
+
+def _words(name: str) -> set[str]:
+    """Return the words by which an index may name its table: `image_id` and `images` both have "image"."""
+    return {word.removesuffix("s") for word in words_in(posixpath.basename(name)) if len(word) > 2}
 
 
 def _is_integer_vector(dataset: Dataset) -> bool:
@@ -84,23 +154,29 @@ def _are_alike(table: Dataset, main: Dataset) -> bool:
     return len(table.shape) == len(main.shape) and table.shape[-1] == main.shape[-1] and table.kind == main.kind
 
 
-def _index_into(grouping: Grouping, index: str, table: str) -> str:
-    """Return the lookup by these integers, if they span the rows of a table from 0 or from 1. Otherwise it is empty."""
+def _index_into(grouping: Grouping, index: str, table: str, may_skip: bool = False) -> str:
+    """Return the lookup by these integers, if they span the rows of a table from 0 or from 1. Otherwise it is empty.
+
+    With `may_skip`, they need only lie within the table, and reach into its second half.
+    """
     firsts = set()
     for unit in grouping.forms[:_CHECKED_UNITS]:
         values, rows = first_values(unit.members[index], _MOST_VALUES), unit.members[table].shape[0]
-        if not len(values) or int(values.max()) - int(values.min()) + 1 != rows or 2 * len(np.unique(values)) < rows:
+        lowest, highest = (int(values.min()), int(values.max())) if len(values) else (-1, -1)
+        if may_skip and lowest >= 0 and rows <= 2 * highest:
+            firsts.add(max(0, highest + 1 - rows) if lowest or highest < rows else -1)
+        elif highest - lowest + 1 == rows and 2 * len(np.unique(values)) >= rows:
+            firsts.add(lowest)
+        else:
             return ""
-        firsts.add(int(values.min()))
     path = re.sub(r"^[\d\s+-]|[+-](?=\s*\d+$)", r"\\\g<0>", escape(index))  # or it would read as a number
     return path if firsts == {0} else f"{path} - 1" if firsts == {1} else ""
 
 
-def _comes_in_runs(labels: Dataset, length: int) -> bool:
-    """Return whether some labels change, but only after whole runs of this many."""
-    values = first_values(labels, _MOST_VALUES // length * length)
-    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
-    return bool(len(changes)) and not (changes % length).any()
+def _run_length(labels: Dataset) -> int:
+    """Return the greatest length such that some labels change only after whole runs of it, or 0 if they never do."""
+    values = first_values(labels, _MOST_VALUES)
+    return int(np.gcd.reduce(np.flatnonzero(values[1:] != values[:-1]) + 1))
 
 
 def _ratio(grouping: Grouping, longer: str, axis: int, shorter: str) -> int:

@@ -35,7 +35,8 @@ def ranked(groupings: Sequence[Grouping], kind_before: str = "") -> list[Cut]:
         )
     if not scored:
         return []
-    best = max(scored, key=lambda cut: cut.score)
+    best = max((cut for cut in scored if not cut.is_remote), key=lambda cut: cut.score)
+    scored = [_held_back(cut, best) if cut.is_remote else cut for cut in scored]
     kept = max((cut for cut in scored if cut.kind == kind_before), key=lambda cut: cut.score, default=None)
     if kept and (kept.grouping.paired or not best.grouping.paired):
         return [kept]
@@ -55,6 +56,12 @@ def ranked(groupings: Sequence[Grouping], kind_before: str = "") -> list[Cut]:
         paths = frozenset(cut.grouping.member(name).node.path for name in cut.takes)
         distinct.setdefault((paths, cut.samples, cut.axis), cut)
     return [cut for cut in distinct.values() if behind(cut) <= _MARGIN]
+
+
+def _held_back(cut: Cut, best: Cut) -> Cut:
+    """Return a cut with a score that is clearly below that of the best one."""
+    measure = Measure(min(0, best.score - 1 - cut.score), "the lengths may fit by chance")
+    return cut._replace(measures=(*cut.measures, measure))
 
 
 def _coverage(cut: Cut) -> Iterator[Measure]:

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
 from h5convert.common.runs import offsets_of
-from h5convert.common.words import count, nearest
+from h5convert.common.words import count, nearest, some
 from h5convert.errors import H5ConvertWarning, InvalidArgument
 from h5convert.format.encoding import Field
 from h5convert.reader.dataset import BatchDataset, is_plain, iter_samples
@@ -45,7 +45,7 @@ class WindowsView(View):
         cross_segments: bool,
         anchors: IndexLike | None,
         spacing: Spacing | Literal[False] | None,
-        by: str | None,
+        by: Sequence[str],
     ) -> None:
         self.rows = rows
         self.offsets = offsets
@@ -53,7 +53,8 @@ class WindowsView(View):
         self.pad = pad
         every_offset = np.concatenate([[0], *offsets.values()])
 
-        lengths = _unbroken_runs(rows, by)
+        cuts = [offsets_of(_unbroken_runs(rows, name)) for name in by]
+        lengths: Indices = np.diff(np.unique(np.concatenate(cuts))) if by else _unbroken_runs(rows, None)
         if cross_segments:
             lengths = rows.rows.runs(np.array([0, rows.output.store.manifest.samples])).lengths
         self._run_starts = offsets_of(lengths)
@@ -82,7 +83,7 @@ class WindowsView(View):
         else:
             self._kept, self.warnings = self._windows_at(anchors, back)
         self._variant = " across segments" if cross_segments else ""
-        if by is not None:
+        if by:
             self._variant += f" by {digest(self._run_starts.tobytes())}"
         if spacing:
             self._variant += f" between gaps {digest(self._run_starts.tobytes())}"
@@ -124,7 +125,7 @@ class WindowsView(View):
     def _rows_left_out(self, lengths: Indices, back: int) -> Iterator[str]:
         span = self._front + back + 1
         windows = np.diff(self._window_starts)
-        runs = "runs between gaps" if self._has_gaps else f"runs of {self._by!r}" if self._by else "segments"
+        runs = "runs between gaps" if self._has_gaps else f"runs of {some(self._by)}" if self._by else "segments"
         if short := int(np.count_nonzero((windows == 0) & (lengths > 0))):
             are_frames = not self._by and lengths.max() == 1 and len(lengths) > self.rows.output.store.manifest.sources
             remedy = (
@@ -227,7 +228,8 @@ class Windows(BatchDataset):
             `{field: step}` it ends wherever that field does not advance by the step, or by something between a pair
             of steps.
         by: A field, such as an engine's number. A window then stays within a run of rows that have one value of it,
-            in place of a segment. With "_file", it goes on from segment to segment within each file.
+            in place of a segment. So with "_file" it goes on from segment to segment within each file. With a list,
+            it ends where any of the fields changes: give `["_file", "engine"]` if each file numbers its own engines.
 
     Example:
         windows = Windows(ShardDataset("shards"), {"image": [-1, 0], "action": 16}, pad="edge")
@@ -246,7 +248,7 @@ class Windows(BatchDataset):
         cross_segments: bool = False,
         anchors: IndexLike | None = None,
         spacing: Spacing | Literal[False] | None = None,
-        by: str | None = None,
+        by: str | Sequence[str] | None = None,
     ) -> None:
         if not isinstance(dataset, ShardDataset):
             raise InvalidArgument(
@@ -261,8 +263,9 @@ class Windows(BatchDataset):
             )
         if pad not in (None, "edge", "zero"):
             raise InvalidArgument(f'pad must be None, "edge" or "zero", not {pad!r}.')
-        if by is not None and (cross_segments or not isinstance(by, str)):
-            raise InvalidArgument(f"by is the name of one field, and takes the place of cross_segments. It is {by!r}.")
+        by = [by] if isinstance(by, str) else [] if by is None else list(by)
+        if by and (cross_segments or not all(isinstance(name, str) for name in by)):
+            raise InvalidArgument("by is the name of a field or a list of names, and does not go with cross_segments.")
         if operator.index(stride) < 1:
             raise InvalidArgument(f"stride must be at least 1, not {stride}.")
         if isinstance(window, Mapping):

@@ -13,6 +13,7 @@ from h5convert.common.randomness import key_of, permutation, subkeys
 from h5convert.common.runs import offsets_of
 from h5convert.errors import InvalidArgument
 from h5convert.reader.dataset import BatchDataset, view_of
+from h5convert.reader.datasets.concat import Concat
 from h5convert.reader.groups import GroupNumbers
 from h5convert.reader.orders.base import NO_SAMPLE, Order, OrderLookup, PerSample, Sampling, values_of
 from h5convert.reader.rows import RowRuns, Rows, run_of
@@ -21,9 +22,12 @@ from h5convert.reader.rows import RowRuns, Rows, run_of
 class Grouped(Sampling):
     """An order that gives each group to one rank, whole and in order, such as all slices of a volume.
 
-    A group is the samples that share a value of a field. Ranks get about equal numbers of samples. No batch of a
-    `ShardLoader` holds two groups, so the last batch of a group may be short. A saved state resumes only with the
-    number of ranks and the batch size that it was saved with.
+    A group is the samples that share a value of a field. They come in the order of the sources, also from an output
+    that was converted with `--shuffle`. Ranks get about equal numbers of samples.
+
+    No batch of a `ShardLoader` holds two groups, so the last batch of a group may be short. torch's DataLoader cuts its
+    own batches, which may hold two. A saved state resumes only with the number of ranks and the batch size that it was
+    saved with.
 
     Args:
         field: The name of a field, such as "_file", or an array with a value for each sample.
@@ -49,8 +53,14 @@ class Grouped(Sampling):
             values = values_of(dataset, self.field, "Grouped")
             lengths, labels = np.ones(len(values), np.int64), np.unique(values, return_inverse=True)[1]
         # Groups are numbered as they first appear, and their neighbouring runs are joined.
-        _, firsts, places = np.unique(labels, return_index=True, return_inverse=True)
-        groups = firsts.argsort().argsort()[places]
+        _, firsts, distinct = np.unique(labels, return_index=True, return_inverse=True)
+        groups = firsts.argsort().argsort()[distinct]
+        if (places := _places_before_shuffle(dataset)) is not None:
+            groups = groups.repeat(lengths)
+            samples = np.lexsort((*places, groups))
+            return GroupedOrder(
+                Rows.of_runs(samples, np.ones_like(samples)), offsets_of(np.bincount(groups)), self.shuffle
+            )
         starts = np.flatnonzero(np.diff(groups, prepend=-1))
         bounds, groups = offsets_of(lengths)[np.append(starts, len(groups))], groups[starts]
         by_group = np.argsort(groups, kind="stable")
@@ -121,6 +131,16 @@ class GroupedOrder(Order):
         groups = digest(self.members.identity().encode() + self.starts.tobytes())
         arrangement = {"world_size": len(self.slots), "batch_size": self.batch_size, "even": self.even}
         return {"shuffle": f"Grouped({groups}, shuffle={self.is_shuffled})", **arrangement}
+
+
+def _places_before_shuffle(dataset: Sized) -> list[Indices] | None:
+    """For data that was converted with `--shuffle`, return the keys that sort its samples back. Else return None."""
+    if not isinstance(dataset, BatchDataset):
+        return None
+    if not any("shuffled" in store.manifest.features for store in view_of(dataset).stores):
+        return None
+    names = ["_source_index", "_dataset"] if isinstance(dataset, Concat) else ["_source_index"]
+    return [np.asarray(dataset.column(name)).reshape(len(dataset), -1)[:, 0] for name in names if len(dataset)] or None
 
 
 def _dealt(sizes: Indices, hands: int) -> Indices:
