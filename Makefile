@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEWEST_PYTHON := 3.14
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all test-newest lint bench peers minio
+.PHONY: demo test test-all test-newest lint docs transcripts bench peers minio
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/demo.py .demo
@@ -28,6 +28,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Writes the reference pages, and builds the site. A broken link fails it.
+docs: $(VENV)/.dev
+	$(BIN)/python docs/reference.py
+	$(BIN)/zensical build --config-file .zensical.toml --clean --strict
+
+# Runs the examples of the docs, and writes what they print into the pages.
+transcripts: $(VENV)/.dev
+	H5CONVERT_REWRITE=1 $(BIN)/python -m pytest tests/docs -k runs_as_shown
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks

@@ -29,7 +29,7 @@ SECTIONS = [
     "buckets",
     "scale",
 ]
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+PAGES = {"benchmarks.shuffling": "choosing.md"}  # the other sections stand in benchmarks.md
 
 
 def main() -> None:
@@ -65,8 +65,9 @@ def publish(module: ModuleType, rows: Sequence[Row]) -> None:
     lines = [["measure", "median", "spread", "target", "from"], ["---"] * 5, *(row.cells() for row in rows)]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
     section = f"## {heading}\n\n{method}\n\n{table}\n"
-    text, found = re.subn(rf"(?ms)^## {heading}\n.*?(?=^## |\Z)", lambda _: section, PAGE.read_text() + "\n")
-    PAGE.write_text((text if found else text + section).rstrip() + "\n")
+    page = chart.DOCS / PAGES.get(module.__name__, "benchmarks.md")
+    text, found = re.subn(rf"(?ms)^## {heading}\n.*?(?=^## |\Z)", lambda _: section, page.read_text() + "\n")
+    page.write_text((text if found else text + section).rstrip() + "\n")
 
 
 if __name__ == "__main__":

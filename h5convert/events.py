@@ -22,7 +22,8 @@ class Report:
         format: "npy" or "zarr".
         samples: The number of samples. `segments` and `sources` count the segments and the files that they come from.
         ignored_files: How many files in the source folders were not HDF5.
-        fields: The `dtype` and the `shape` of each field, by name. `arrays` has the same for the side arrays.
+        fields: The `dtype` and the `shape` of each field, by name. Each also has `per`, and where they apply `image`,
+            `worst_psnr` and `tile`. `arrays` has the same for the side arrays.
         bytes: The size of the data before compression.
         shards: The number of shards, of which `shards_written` were written now and `shards_reused` existed.
         shards_to_write: For a dry run, the shards that a real run would write.

@@ -76,9 +76,9 @@ def tiny_tuning(limits):
     limits(**vars(TINY))
 
 
-@pytest.fixture(params=["default", "tiny"])
+@pytest.fixture(params=["default", pytest.param("tiny", marks=pytest.mark.slow)])
 def tuning(request):
-    """Runs a test once as shipped, and once with tiny blocks."""
+    """Runs a test once as shipped, and among the slow tests once more with tiny blocks."""
     if request.param == "tiny":
         request.getfixturevalue("tiny_tuning")
 

@@ -72,6 +72,7 @@ def convert(
 
     The keywords are the options of `h5convert convert`. One that can be repeated there takes a string or a list here.
     Without `fields`, `root`, `sample`, `segments` and `axis`, what a sample is gets worked out from the files.
+    Outside Linux its workers are spawned, so call it under `if __name__ == "__main__":` there.
 
     Args:
         sources: HDF5 files, folders, globs or URLs. Without any, `out` is made again as it was before.

@@ -22,7 +22,8 @@ def open_hdf5(sources: PathOrUrl | Iterable[PathOrUrl], **options: Any) -> Shard
 
     This runs `convert(sources, link=True)` into your cache folder, and opens the result. Fields that are fast to read
     where they lie stay in the sources, and the others are copied. Called again, it converts only what has changed.
-    Every rank of a job may call it.
+    Every rank of a job may call it. Its outputs lie in `h5convert-UID/linked` of that folder, and you may delete them
+    while nothing reads them.
 
     Args:
         sources: HDF5 files, folders, globs or URLs.

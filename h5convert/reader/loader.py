@@ -43,7 +43,7 @@ class ShardLoader:
 
     Each new pass is the next epoch, finished or not. Batches may be kept: a buffer is reused only when nothing
     refers to it. A transform with a parameter named `rng` gets a numpy Generator that depends on the seed, the epoch
-    and the sample's position in the order alone.
+    and the sample's position in the order alone. `len(loader)` is always that of a whole epoch.
 
     Args:
         dataset: A ShardDataset, a dataset built on it, or any other with `__len__` and `__getitem__`.
@@ -55,7 +55,8 @@ class ShardLoader:
         rank: Which of the ranks this is. It must be given inside a process group.
         world_size: The number of ranks.
         even: Repeat a few samples so that all ranks take as many. It is the default when shuffling.
-        threads: How many make batches, if there are no workers. With 0, the calling thread does.
+        threads: How many make batches, if there are no workers. With 0, the calling thread does. The default is one for
+            each CPU: up to 4, or up to 8 for compressed data.
         pin_memory: Give tensors in pinned memory.
         block_size: The samples in a run of "block" or "stream". The default is a few MiB of them.
         collate_fn: Makes a batch of a list of samples, in place of stacking them.

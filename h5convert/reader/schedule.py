@@ -112,8 +112,9 @@ class Schedule:
         self.seed = operator.index(seed)
         self.rank, self.world_size = _rank_and_world_size(rank, world_size)
         self._ranks_were_given = rank is not None and world_size is not None
+        order = order_of(dataset, shuffle, block_size)
         self.even = bool(shuffle) if even is None else even
-        self.order = order_of(dataset, shuffle, block_size).arranged_for(self.world_size, batch_size, self.even)
+        self.order = order.arranged_for(self.world_size, batch_size, self.even)
         self._slots = self.order.slots
         if self._slots is not None and epoch_size is not None:
             raise InvalidArgument("epoch_size would cut or repeat groups. Leave it out, and stop the loop yourself.")

@@ -34,7 +34,7 @@ def test_version():
 @pytest.mark.parametrize("command", ["convert", "inspect", "info", "verify", "bench"])
 def test_help(command):
     assert command in invoke("--help").stdout
-    assert {"--json", "--quiet", "--debug"} <= set(invoke(command, "-h").stdout.split())
+    assert {"--json", "--quiet", "--debug"} <= set(invoke(command, "--help").stdout.split())
 
 
 def test_a_conversion_tells_the_roles_and_the_result():

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import typer
-from support import REPOSITORY
 from typer.testing import CliRunner
 
 import h5convert
@@ -58,11 +57,14 @@ def test_the_examples_in_the_help_parse(name):
         assert command(name).make_context(name, words[2:]).params
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_the_manual_names_every_option(name):
-    manual = set(re.findall(r"--?[a-z][a-z-]*", (REPOSITORY / "docs/commands.md").read_text()))
-    options = [each.opts for each in command(name).params if each.param_type_name == "option"]
-    assert [spellings for spellings in options if manual.isdisjoint(spellings)] == []
+def test_the_short_help_of_convert_has_a_few_real_options_and_three_examples():
+    text = invoke("convert", "-h", terminal_width=78).stdout
+    named = set(re.findall(r"(?<= )--?[a-z][a-z-]*", text))
+    assert (
+        {"-o", "-f"} < named < {"--help", *(spelling for each in command("convert").params for spelling in each.opts)}
+    )
+    assert text.count("\n  h5convert convert ") == 3
+    assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) < 80
 
 
 def test_each_option_of_convert_is_a_keyword_and_the_other_way_round():

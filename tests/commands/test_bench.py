@@ -131,3 +131,18 @@ def first_values(sample):
 def test_refusals(shards):
     assert "--batch-size" in run(shards, "--batch-size", "0", code=2).stderr
     assert "manifest.json" in run(shards.parent, code=2).stderr
+
+
+def test_it_says_how_long_it_takes_and_reads_few_samples_from_slow_sources(tmp_path, monkeypatch):
+    """Each read by h5py is slowed to 5 ms. One batch of 1,024 for each step of a measurement would be 3,072 reads."""
+    reads, read = [], h5py.Dataset.__getitem__
+
+    def slowly(*arguments, **options):
+        reads.append(time.sleep(0.005))
+        return read(*arguments, **options)
+
+    convert(write(tmp_path / "slow.h5", {"x": np.ones((4000, 8))}), tmp_path / "slow")
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", slowly)
+    done = invoke("bench", tmp_path / "slow", "--seconds", "1", "--workers", "0")
+    assert "3 loaders, for about 1 s in all" in done.stderr
+    assert 0 < len(reads) < 200

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import string
 import subprocess
 
 import h5py
@@ -170,7 +171,7 @@ def test_differences_between_files_are_shown_and_mended():
     write("raw/2.h5", {"x": rows(3, 8, first=2), "y": np.arange(2, 5, dtype="f4")})
     with open("raw/3.h5", "w") as file:
         file.write("not HDF5")
-    text = invoke("inspect", "raw").stdout
+    text = invoke("inspect", "raw", "--all").stdout
     assert all(part in text for part in ("/y is uint8", "float32", "/extra is missing", "3.h5"))
     ds = in_a_shell(text.splitlines()[-1])
     assert numbers(ds, "x") == numbers(ds, "y") == list(range(5))
@@ -227,7 +228,7 @@ def test_thousands_of_datasets_stay_on_one_screen(name):
         ({"chunks": (1, 16), "compression": "gzip"}, [], "decompressed again in each epoch"),
         ({"chunks": (100, 2)}, [], "8 chunks"),
         ({}, ["--axis", "1"], "500 places"),
-        ({}, [], "suits random access"),
+        ({}, [], "suits random reads"),
     ],
 )
 def test_the_diagnosis(storage, options, diagnosis):
@@ -238,3 +239,15 @@ def test_the_tree_has_shapes_types_chunks_and_filters():
     write("a.h5", groups({"ep0": 3, "ep1": 9, "ep2": 4}, x=(4,)), chunks=(2, 4), compression="gzip", shuffle=True)
     tree = " ".join(invoke("inspect", "a.h5").stdout.split())
     assert "ep*/ (x3) x float64 (3..9, 4) chunks (2, 4) shuffle deflate 512 B" in tree
+
+
+def test_the_report_fits_a_screen_and_ends_with_the_command_and_all_shows_the_rest():
+    for number in range(3):
+        write(
+            f"raw/{number}.h5", {f"sensor_{name}": np.ones((50, 2 + n)) for n, name in enumerate(string.ascii_letters)}
+        )
+    lines = invoke("inspect", "raw").stdout.splitlines()
+    assert sum(1 + len(line) // 101 for line in lines) <= 30
+    assert lines[-1].startswith("h5convert convert raw")
+    assert "sensor_z" not in "".join(lines)
+    assert invoke("inspect", "raw", "--all").stdout.count("sensor_z") >= 2

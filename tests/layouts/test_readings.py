@@ -131,7 +131,7 @@ def test_coverage_is_the_share_of_the_bytes():
 def test_two_readings_that_are_close_are_called_so():
     write("a.h5", {f"part{n}": np.zeros((30 + n, 64)) for n in range(9)})
     write("b.h5", {"x": np.zeros((90, 8)), "y": np.zeros(90)})
-    assert ["are close" in run("inspect", file).stdout for file in ("a.h5", "b.h5")] == [True, False]
+    assert ["fit about equally well" in run("inspect", file).stdout for file in ("a.h5", "b.h5")] == [True, False]
 
 
 def test_the_command_is_the_same_in_every_process():

@@ -185,7 +185,7 @@ def test_inspect_keeps_the_condition_in_its_command(tmp_path):
     text = invoke("inspect", source, "--where", "@v").stdout
 
     assert "--where @v" in text
-    assert "2 more left out by --where" in text
+    assert "--where leaves out 2 segments" in text
     assert "--skip-bad" not in text
 
 

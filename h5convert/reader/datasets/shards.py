@@ -111,6 +111,10 @@ class RowsView(View):
 class ShardDataset(BatchDataset):
     """The samples of an output of `h5convert convert`. Each is a dict of numpy values, which you may write to.
 
+    `len(ds)` and `ds[i]` work as for any dataset of torch. It pickles as little more than its path, and works
+    under fork, spawn and forkserver. `transform` and `as_tuple` are attributes, which you may set on a view.
+    `Windows`, `Patches` and `Concat` have its `take`, `column`, `lengths`, `compute_stats`, `fields` and `enums` too.
+
     Args:
         path: The folder or the URL of the output.
         fields: The names of the fields to read; by default all. They may include `_index`, `_segment`, `_row`,
@@ -203,7 +207,12 @@ class ShardDataset(BatchDataset):
 
     @property
     def segments(self) -> Segments:
-        """A sequence of the files, groups or episodes that the samples come from, as in `ds.segments[0].file`."""
+        """A sequence of the files, groups or episodes that the samples come from, as in `ds.segments[0].file`.
+
+        Each has `file`, `path`, `attrs`, `attrs_of(path)`, the side `arrays` that differ between segments, and the
+        `start` and `stop` of its samples. A view has all segments of the output, and those that it leaves out are
+        empty. In an output that was converted with `--shuffle`, segments have no `start` and `stop`.
+        """
         return self._segments
 
     @property
@@ -292,6 +301,11 @@ class ShardDataset(BatchDataset):
         if by is not None and not isinstance(by, str):
             raise InvalidArgument('by is "row", "segment" or the name of a field. Make your values one with ds.join.')
         unit = "segment" if by == SEGMENT else by or "row"
+        if unit not in ("row", "segment"):
+            try:
+                whole.output[unit]
+            except InvalidArgument as error:
+                raise InvalidArgument(f'{error} Give by a field, such as "_file"; or "row" or "segment".') from None
         labels = None
         if stratify is not None:
             if not isinstance(stratify, str):

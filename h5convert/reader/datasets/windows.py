@@ -54,7 +54,7 @@ class WindowsView(View):
         every_offset = np.concatenate([[0], *offsets.values()])
 
         cuts = [offsets_of(_unbroken_runs(rows, name)) for name in by]
-        lengths: Indices = np.diff(np.unique(np.concatenate(cuts))) if by else _unbroken_runs(rows, None)
+        lengths = np.diff(np.unique(np.concatenate(cuts))).astype(np.int64) if by else _unbroken_runs(rows, None)
         if cross_segments:
             lengths = rows.rows.runs(np.array([0, rows.output.store.manifest.samples])).lengths
         self._run_starts = offsets_of(lengths)
