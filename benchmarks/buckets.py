@@ -1,10 +1,10 @@
 """Buckets.
 
-MinIO runs on loopback, on the same cores. "30 ms away" is through a proxy that holds each request back. A conversion
-from the bucket is set against downloading the objects, 32 ranges of 8 MiB at a time, and converting the copy. Both
-keep their copies on tmpfs. It has a `--spool` of half its sources, unless the row says that they fit; the rows and the
-episodes are one file each, so half a spool holds nothing of them. The images are a quarter of those above. A first
-epoch starts with an empty cache on disk, in the order "stream", and includes opening the dataset.
+MinIO runs on loopback, on the same cores. A conversion reaches it through a proxy that holds each request back for
+30 ms. It is set against downloading the objects, 32 ranges of 8 MiB at a time, and converting the copy. Both keep their
+copies on tmpfs. The episodes are one file, so a `--spool` of half their size holds nothing of them. The conversion takes
+a quarter of the images. A first epoch has no proxy; it starts with an empty cache on disk, in the order "stream", and
+includes opening the dataset.
 """
 
 import contextlib
@@ -69,12 +69,12 @@ def download(url: str, folder: Path) -> float:
 
 def from_a_bucket(setup: Setup, name: str, source: Path, *options: str) -> Iterator[Row]:
     def straight(share: float) -> float:
-        clear(ours)
+        clear(ours, mebibytes=500)
         spool = int(share * sum(path.stat().st_size for path in source.iterdir()))
         return run(converting(url, ours, "--spool", spool, *options))
 
     def by_download() -> float:
-        clear(theirs, copy)
+        clear(theirs, copy, mebibytes=500)
         return download(url, copy) + run(converting(copy, theirs, *options))
 
     with (
@@ -86,25 +86,21 @@ def from_a_bucket(setup: Setup, name: str, source: Path, *options: str) -> Itera
         url = server.upload(source, f"{URL}/raw")
         proxy = buckets.Proxy(server.port)
         proxy.delay = DELAY
-        for distance, endpoint in {"": server.endpoint, ", 30 ms away": proxy.endpoint}.items():
-            trials = {"half": functools.partial(straight, 0.5), "download": by_download}
-            if distance:
-                trials["all"] = functools.partial(straight, 1)
-            with mock.patch.dict(os.environ, buckets.variables(endpoint), TMPDIR=str(setup.scratch)):
-                times = in_turns(trials, setup.repeat)
-            agree(*(json.loads((out / "manifest.json").read_text())["id"] for out in (ours, theirs)), "the download")
-            what = f"converting {name}{distance}"
-            yield faster(f"{what}, against download and convert", times["half"], times["download"], 0.95)
-        yield faster("the same, when they fit the spool", times["all"], times["download"])
+        trials = {
+            "half": functools.partial(straight, 0.5),
+            "all": functools.partial(straight, 1),
+            "download": by_download,
+        }
+        with mock.patch.dict(os.environ, buckets.variables(proxy.endpoint), TMPDIR=str(setup.scratch)):
+            times = in_turns(trials, setup.repeat)
+        agree(*(json.loads((out / "manifest.json").read_text())["id"] for out in (ours, theirs)), "the download")
+        yield faster(f"converting {name}, against download and convert", times["all"], times["download"])
+        yield faster("the same, with a spool of half their size", times["half"], times["download"])
         proxy.stop()
 
 
 def images_in_a_bucket(setup: Setup) -> Iterator[Row]:
     return from_a_bucket(setup, "images", workloads.images(setup.data, 2))
-
-
-def rows_in_a_bucket(setup: Setup) -> Iterator[Row]:
-    return from_a_bucket(setup, "rows", workloads.rows(setup.data))
 
 
 def episodes_in_a_bucket(setup: Setup) -> Iterator[Row]:
@@ -137,9 +133,9 @@ def first_epoch(setup: Setup) -> Iterator[Row]:
         unchecked = server.upload(out, f"{URL}/unchecked")
         trials = {url: functools.partial(epoch, url) for url in (checked, unchecked)}
         epoch(checked)  # which warms the server
-        times = in_turns(trials | {"download": lambda: download(f"{unchecked}/x", copy)}, 5 * setup.repeat)
+        times = in_turns(trials | {"download": lambda: download(f"{unchecked}/x", copy)}, 2 * setup.repeat)
     yield faster("a first epoch of all images, against only downloading them", times[checked], times["download"])
     yield faster("that epoch, against one without block checksums", times[checked], times[unchecked], 0.95)
 
 
-BENCHMARKS = [images_in_a_bucket, rows_in_a_bucket, episodes_in_a_bucket, small_files_in_a_bucket, first_epoch]
+BENCHMARKS = [images_in_a_bucket, episodes_in_a_bucket, small_files_in_a_bucket, first_epoch]

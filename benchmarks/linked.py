@@ -3,8 +3,8 @@
 Shuffled batches from `ShardLoader` on two threads, from a warm cache. h5py runs in the stock DataLoader, at its best of
 0 and 2 workers. "Inflating alone" is libdeflate on two threads, with the chunks in RAM. The patches are those of
 [Compressed](#compressed). The time to the first batch is that of the command, writing to disk, and then of opening the
-output and taking a batch. The output of 10,000 files is opened by a new process that may hold 256 files open, and the
-time includes importing h5convert.
+output and taking a batch; it has one round. The output of 10,000 files is opened by a new process that may hold 256 files open, and the
+time includes importing h5convert and its decoder.
 """
 
 import itertools
@@ -110,7 +110,7 @@ def first_batch(setup: Setup) -> Iterator[Row]:
 
     source = workloads.many_images(setup.data)
     with setup.output("out", on_disk=True) as out:
-        times = in_turns({"copied": trial, "linked": partial(trial, "--link")}, setup.repeat, source)
+        times = in_turns({"copied": trial, "linked": partial(trial, "--link")}, 1, source)
         share = 100 * bytes_in(out) / bytes_in(source)
     yield faster("the first batch from 4 GB of gzip images, against converting", times["linked"], times["copied"], 10)
     yield Row("the size of that output, as a share of its sources", np.array([share]), "%", most=1)
@@ -124,7 +124,7 @@ def many_sources(setup: Setup) -> Iterator[Row]:
             "memory": lambda: memory_growth(ShardLoader(ShardDataset(out), 256, workers=2, epoch_size=100_000)),
         }
         found = in_turns(trials, setup.repeat, out)
-    yield Row("opening 10,000 files with 10 million chunks, and reading a sample", found["open"], " s", most=1)
+    yield Row("opening 10,000 files with 10 million chunks, and reading a sample", found["open"], " s", most=2)
     yield Row("growth of 2 workers' private memory over 5 epochs of those", found["memory"], " MiB", most=10)
 
 

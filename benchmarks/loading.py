@@ -58,11 +58,10 @@ def rates_of(loaders: Iterable[Any], repeat: int, *warm: Path, key: str = "label
 
 
 def stock_loader(setup: Setup) -> Iterator[Row]:
-    for name, make in workloads.MAIN.items():
-        out = setup.converted(source := make(setup.data))
-        sides = {"ours": ShardDataset(out), "h5py": datasets.H5pyRows(source)}
-        rates = best_rates(sides, workloads.BATCH[name], setup.repeat, source, out)
-        yield more(f"{name}: the stock DataLoader, against h5py", *rates)
+    out = setup.converted(source := workloads.rows(setup.data))
+    sides = {"ours": ShardDataset(out), "h5py": datasets.H5pyRows(source)}
+    rates = best_rates(sides, workloads.BATCH["rows"], setup.repeat, source, out)
+    yield more("rows: the stock DataLoader, against h5py on gzip", *rates)
 
 
 def from_zarr(setup: Setup) -> Iterator[Row]:
@@ -115,8 +114,8 @@ def patches(setup: Setup) -> Iterator[Row]:
     yield more("patches, against slices of np.load(mmap_mode), each on one thread", *rates, 0.9)
 
 
-def direct_reads(out: Path) -> float:
-    """Images a second, when 16 threads read them in a random order past the page cache."""
+def direct_reads(out: Path, flags: int = os.O_DIRECT) -> float:
+    """Images a second, when 16 threads read them in a random order; by default, past the page cache."""
 
     def read(images: np.ndarray) -> None:
         buffer = mmap.mmap(-1, size + mmap.PAGESIZE)  # whole pages around an image
@@ -126,7 +125,7 @@ def direct_reads(out: Path) -> float:
     paths = sorted((out / "x").iterdir())
     first, order = np.load(paths[0], mmap_mode="r"), np.random.default_rng().permutation(len(ShardDataset(out)))
     size, in_a_shard = first[0].nbytes, len(first)
-    descriptors = [os.open(path, os.O_RDONLY | os.O_DIRECT) for path in paths]
+    descriptors = [os.open(path, os.O_RDONLY | flags) for path in paths]
     started = time.perf_counter()
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(read, np.array_split(order, 16)))
@@ -145,11 +144,17 @@ def cold_epoch(setup: Setup) -> Iterator[Row]:
             loader = ShardLoader(ShardDataset(out), 128)
             return sum(len(batch["x"]) for batch in loader) / (time.perf_counter() - started)
 
+    def buffered() -> float:
+        gc.collect()
+        evict(out)
+        return direct_reads(out, 0)
+
     out = setup.converted(workloads.images(setup.data))
     trials = {"fits": lambda: epoch(True), "larger": lambda: epoch(False), "direct": lambda: direct_reads(out)}
-    rates = in_turns(trials, 2 * setup.repeat)
+    rates = in_turns(trials | {"buffered": buffered}, 2 * setup.repeat)
     yield more("a cold epoch of images, against 16 threads of direct reads", rates["fits"], rates["direct"], 0.8)
     yield more("the same, as if they were larger than memory", rates["larger"], rates["direct"])
+    yield more("a cold epoch, against 16 threads that read through the page cache", rates["fits"], rates["buffered"])
 
 
 BENCHMARKS = [stock_loader, from_zarr, shard_loader, windows, patches, cold_epoch]

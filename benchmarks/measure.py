@@ -106,12 +106,12 @@ def converting(source: Path, out: Path, *options: Any) -> list[Any]:
     return [*H5CONVERT, "convert", source, "-o", out, "--quiet", *options]
 
 
-def clear(*folders: Path) -> None:
+def clear(*folders: Path, mebibytes: int = 900) -> None:
     """Remove these, and touch the memory that they will take: a virtual machine's untouched pages cost far more."""
     for folder in folders:
         remove(folder)
     with tempfile.TemporaryFile(dir=folders[0].parent) as file:
-        for _ in range(1200):
+        for _ in range(mebibytes):
             file.write(bytes(MIB))
 
 

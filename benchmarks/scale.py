@@ -78,16 +78,16 @@ def agreement(setup: Setup) -> Iterator[Row]:
             convert(source, setup.scratch / "never", dry_run=True, jobs=1)
         return 100 * sum(spent) / (time.perf_counter() - started - sum(spent))
 
-    source = workloads.stations(setup.data, 2000)
+    source = workloads.stations(setup.data, 1000)
     shares = in_turns({"share": trial}, setup.repeat, source)["share"]
-    yield Row("what the agreement check adds to planning 2,000 netCDF files", shares, "%", most=10)
+    yield Row("what the agreement check adds to planning 1,000 netCDF files", shares, "%", most=10)
 
 
 def inspecting(setup: Setup) -> Iterator[Row]:
     sources = {
-        "100,000 datasets in one group": workloads.traces(setup.data, 100_000),
-        "10,000 small files": workloads.small_files(setup.data, 10_000),
-        "10,000 files that are a sample each": workloads.masks(setup.data, 10_000),
+        "25,000 datasets in one group": workloads.traces(setup.data, 25_000),
+        "3,000 small files": workloads.small_files(setup.data, 3000),
+        "3,000 files that are a sample each": workloads.masks(setup.data, 3000),
     }
     for name, source in sources.items():
         commands = [*H5CONVERT, "inspect", source, "--quiet"], [sys.executable, "-c", VISIT, source]

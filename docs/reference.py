@@ -68,7 +68,8 @@ def commands_page() -> Iterator[str]:
 
 def _as_markdown(help: str) -> str:
     """Put code spans around the options and the syntax in a help text, which Markdown would otherwise mangle."""
-    return re.sub(r"'[^' ][^']*'(?!\w)|(?<![\w'])--?[a-z][a-z-]*|[^\s,]*[\[@=][^\s]*(?<![.,;])", r"`\g<0>`", help)
+    code = r"`[^`]*`|'[^' ][^']*'(?!\w)|(?<![\w'])--?[a-z][a-z-]*|[^\s,]*(?:[\[@=]|:\w)\S*(?<![.,;])"
+    return re.sub(code, lambda found: f"`{found[0].strip('`')}`", help)
 
 
 def _row(name: str, text: str) -> str:

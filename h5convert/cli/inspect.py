@@ -116,8 +116,11 @@ def _lines(data: Data, most: int) -> Iterator[str]:
         yield f"  --where leaves out {count(data['filtered'], 'segment')}."
     as_npy, as_zarr = format_size(data["disk"]["npy"]), format_size(data["disk"]["zarr"])
     yield f"  On disk: about {as_npy} as npy, and {as_zarr} as Zarr."
-    if data["link"]["linked"]:
-        yield f"  --link saves {format_size(data['link']['saved_bytes'])} of npy; {data['link']['speed']}."
+    if linked := data["link"]["linked"]:
+        saved = format_size(data["link"]["saved_bytes"])
+        yield printable(
+            f"  --link leaves {some(linked, min(most, 3))} in place and saves {saved}; {data['link']['speed']}."
+        )
     yield from table([[note] for note in data["notes"]], few, "--all")
     if others:
         hidden = f" ({few} of {len(others)}; --all lists them all)" if len(others) > few else ""
