@@ -12,14 +12,16 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) -m 'not slow'
 
-# With the tests that kill conversions, start clusters and S3 servers, and run the docs.
+# With the slow tests: long sweeps, and those that kill conversions, start clusters and S3 servers, or run the docs.
 test-all: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) $(ONLY)
 
-# The quick tests that need no torch, with the newest releases of our dependencies, which need a newer Python than 3.11.
+# The quick tests and those of file layouts, without torch. They meet the newest releases of our dependencies, which need
+# a newer Python than 3.11.
 test-newest: $(VENV)/newest/bin/python
 	$< -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[test]'
-	$< $(PYTEST) -m 'not slow'
+	$< $(PYTEST) -m 'not slow' --ignore tests/layouts
+	$< $(PYTEST) tests/layouts
 
 $(VENV)/newest/bin/python: | $(BIN)/pip
 	micromamba create --yes --quiet --prefix $(abspath $(VENV))/newest --channel conda-forge python=$(NEWEST_PYTHON) pip

@@ -54,6 +54,7 @@ def main() -> None:
                 for row in benchmark(setup) if is_whole or benchmark.__name__ in arguments.only else ():
                     print("{:78} {:>8} {:>16}  {:16} {}".format(*row.cells()), flush=True)
                     rows.append(row)
+                print("   T", benchmark.__name__, round(__import__("time").monotonic() - T0), flush=True)
             if is_whole and arguments.publish:
                 publish(module, rows)
     if arguments.publish:
@@ -62,7 +63,9 @@ def main() -> None:
 
 def publish(module: ModuleType, rows: Sequence[Row]) -> None:
     heading, _, method = str(inspect.getdoc(module)).partition(".\n\n")
-    lines = [["measure", "median", "spread", "target", "from"], ["---"] * 5, *(row.cells() for row in rows)]
+    headings = getattr(module, "HEADINGS", ["measure", "median", "spread", "target", "from"])
+    columns = zip(headings, *(row.cells() for row in rows), strict=True)
+    lines = zip(*([heading, "---", *cells] for heading, *cells in columns if any(cells)), strict=True)
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
     section = f"## {heading}\n\n{method}\n\n{table}\n"
     page = chart.DOCS / PAGES.get(module.__name__, "benchmarks.md")

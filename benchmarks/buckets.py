@@ -1,10 +1,10 @@
 """Buckets.
 
-MinIO runs on loopback, on the same cores. A conversion reaches it through a proxy that holds each request back for
-30 ms. It is set against downloading the objects, 32 ranges of 8 MiB at a time, and converting the copy. Both keep their
-copies on tmpfs. The episodes are one file, so a `--spool` of half their size holds nothing of them. The conversion takes
-a quarter of the images. A first epoch has no proxy; it starts with an empty cache on disk, in the order "stream", and
-includes opening the dataset.
+MinIO runs on loopback, on the same cores. A conversion reaches it through a proxy that holds each request back for 30
+ms. It is set against downloading the objects, 32 ranges of 8 MiB at a time, and converting the copy. Both keep their
+copies on tmpfs. The episodes are one file, so a `--spool` of half their size holds nothing of them. The conversion
+takes a quarter of the images. A first epoch has no proxy; it starts with an empty cache on disk, in the order "stream",
+and includes opening the dataset.
 """
 
 import contextlib

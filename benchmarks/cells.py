@@ -4,7 +4,8 @@ Batches of 256 from a warm cache. annbatch reads its own Zarr store through zarr
 matrices, whose `toarray` makes the dense batches. "A like shuffle" mixes 16 blocks of 256 cells on both sides, which is
 our `shuffle="block"`. "At its best" is the faster of that and its own defaults, which mix 32 blocks of 512. scipy
 indexes the rows of a CSR array in RAM, on one thread. The last rows compare codecs and chunk sizes, for sparse batches
-in a fully random order; the default for sparse fields is Blosc in chunks of 8 KiB, which beats 4 KiB in the order "block".
+in a fully random order; the default for sparse fields is Blosc in chunks of 8 KiB, which beats 4 KiB in the order
+"block".
 """
 
 import functools

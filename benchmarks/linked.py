@@ -3,8 +3,8 @@
 Shuffled batches from `ShardLoader` on two threads, from a warm cache. h5py runs in the stock DataLoader, at its best of
 0 and 2 workers. "Inflating alone" is libdeflate on two threads, with the chunks in RAM. The patches are those of
 [Compressed](#compressed). The time to the first batch is that of the command, writing to disk, and then of opening the
-output and taking a batch; it has one round. The output of 10,000 files is opened by a new process that may hold 256 files open, and the
-time includes importing h5convert and its decoder.
+output and taking a batch; it has one round. The output of 10,000 files is opened by a new process that may hold 256
+files open, and the time includes importing h5convert and its decoder.
 """
 
 import itertools

@@ -3,7 +3,8 @@
 The data is the worst case: a million rows of 64 float32 that are sorted by class, with 100 classes in 20 files. The
 measure is the number of classes in a batch of 256, on average; a perfect shuffle gives 92. Beside it stand the accuracy
 of a linear classifier after one epoch of SGD in that order, on 20,000 of the rows, and the speed of that order on Zarr.
-Each round has another seed.
+Each round has another seed. `python -m benchmarks shuffling` measures it, on the machine of the
+[benchmarks](benchmarks.md).
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from benchmarks.measure import Row, Setup, figure, rate
 from h5convert import ShardDataset, ShardLoader
 
 BATCH = 256
+HEADINGS = ["order", "classes in a batch", "lowest and highest", "", "accuracy, and speed on Zarr"]
 ORDERS = [(True, False), ("stream", False), ("block", False), ("segment", False), (False, False)]
 ORDERS += [("stream", True), ("block", True)]  # each with whether the output is converted with --shuffle
 
@@ -43,7 +45,7 @@ def orders(setup: Setup) -> Iterator[Row]:
         classes, accuracy = np.transpose([one_epoch(npy, shuffle, seed) for seed in range(setup.repeat)])
         speed = np.array([rate(ShardLoader(zarr, BATCH, shuffle, seed)) for seed in range(setup.repeat)])
         name = f"`shuffle={shuffle!r}`".replace("'", '"') + ", after `--shuffle`" * on_disk
-        yield Row(name, classes, " classes", f"{figure(accuracy)}% right; {figure(speed)} samples/s")
+        yield Row(name, classes, "", f"{figure(accuracy)}%, at {figure(speed)} samples/s")
 
 
 BENCHMARKS = [orders]

@@ -31,7 +31,7 @@ from h5convert.format.codecs import CODECS, UNCOMPRESSED
 
 BRIEF = "Convert HDF5 files into shards. Most files need no option but -o."
 USUAL_OPTIONS = {
-    "-o, --out OUT": "The folder to write. A name in .zarr is compressed.",
+    "-o, --out OUT": "The folder to write. End it in .zarr to compress.",
     "-f, --field FIELD": "Convert only this dataset. Repeatable.",
     "--root GLOB": "The groups that each hold an episode or a subject.",
     "--link": "Copy only what is slow to read where it lies.",
@@ -161,8 +161,8 @@ def convert(
             "--shard-size",
             "SIZE",
             STORAGE,
-            "The uncompressed size of a shard, such as 256MiB or '1.5 GB'. A shard has at least one sample. "
-            "Default: 64MiB",
+            "The uncompressed size of a shard, such as 256MiB or '1.5 GB'. It is approximate for data of variable "
+            "length, and a shard has at least one sample. Default: 64MiB",
         ),
     ] = None,
     chunk_size: Annotated[

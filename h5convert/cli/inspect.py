@@ -27,8 +27,9 @@ h5convert inspect demos.h5 --root 'data/*'    # check a selection
 h5convert inspect raw/ --config-out job.toml
 """
 
-_SCREEN = os.terminal_size((100, 30))  # a fixed one, so that a terminal and a log show the same
-_LIST_LENGTHS = (16, 12, 8, 6, 4, 3, 2)
+_SCREEN = os.terminal_size((100, 36))  # a fixed one, so that a terminal and a log show the same
+_NOTABLE_SAVING = 0.1
+_LIST_LENGTHS = range(24, 1, -1)
 
 
 def inspect(
@@ -96,8 +97,8 @@ def _screenful(data: Data) -> Iterator[str]:
 
 
 def _lines(data: Data, most: int) -> Iterator[str]:
-    """Yield the report, with at most so many datasets and fields. Its other lists are a quarter as long."""
-    few = max(1, most // 4)
+    """Yield the report, with at most so many datasets and fields. Its other lists are far shorter."""
+    few = max(1, most // 6)
     yield f"{count(data['files'], 'HDF5 file')}:"
     yield from table([_tree_row(entry) for entry in data["tree"]], most, "--all")
     yield from _section("Differences between the files:", data["differences"], few)
@@ -108,7 +109,7 @@ def _lines(data: Data, most: int) -> Iterator[str]:
         return
     yield from _section("Why it loads slowly:", data["diagnosis"], few)
     best, *others = data["readings"]
-    yield from ("", printable(f"The best reading has {_summary(best)}:"))
+    yield from ("", printable(f"The best reading: {_summary(best)}"))
     yield from table([row.cells for row in role_rows(data)], most, "--all")
     if data.get("splits"):
         yield f"  Splits: {split_counts(data)}."
@@ -116,7 +117,8 @@ def _lines(data: Data, most: int) -> Iterator[str]:
         yield f"  --where leaves out {count(data['filtered'], 'segment')}."
     as_npy, as_zarr = format_size(data["disk"]["npy"]), format_size(data["disk"]["zarr"])
     yield f"  On disk: about {as_npy} as npy, and {as_zarr} as Zarr."
-    if linked := data["link"]["linked"]:
+    linked = data["link"]["linked"]
+    if linked and data["link"]["saved_bytes"] >= _NOTABLE_SAVING * data["disk"]["npy"]:
         saved = format_size(data["link"]["saved_bytes"])
         yield printable(
             f"  --link leaves {some(linked, min(most, 3))} in place and saves {saved}; {data['link']['speed']}."
@@ -133,7 +135,7 @@ def _lines(data: Data, most: int) -> Iterator[str]:
     if data["is_close"]:
         yield "The first two readings fit about equally well. Choose by the shape of a sample."
     elif data["doubt"]:
-        yield printable(f"Without these options `convert` refuses: {data['doubt']}.")
+        yield printable(f"Plain `convert` refuses, so the command has options: {data['doubt']}.")
     yield from ("To convert it:", data["command_line"])
 
 
@@ -144,9 +146,9 @@ def _section(title: str, lines: Sequence[str], most: int) -> Iterator[str]:
 
 
 def _summary(reading: Data) -> str:
-    share = f"{reading['coverage']:.0%}" if not 0.995 <= reading["coverage"] < 1 else "over 99%"
-    part = "" if reading["coverage"] == 1 else f", with {share} of the data"
-    return f"{count(reading['samples'], 'sample')}, {reading['layout']}{part}"
+    share = "" if reading["coverage"] >= 0.95 else f" (they hold {reading['coverage']:.0%} of the bytes)"
+    layout = reading["layout"] if reading["layout"].startswith("one ") else f"read as {reading['layout']}"
+    return f"{count(reading['samples'], 'sample')}, {layout}{share}"
 
 
 def _fields(reading: Data, most: int) -> str:

@@ -100,7 +100,13 @@ Folds = Annotated[
     Repeated, option("--fold", "FIELD=N", SELECTION, "Every N rows of this field are one sample. Repeatable.")
 ]
 SampleAxis = Annotated[
-    Number, option("--axis", "N", SELECTION, "The axis that counts samples, after any crop. Default: 0")
+    Number,
+    option(
+        "--axis",
+        "N",
+        SELECTION,
+        "The axis that counts samples, after any crop; -1 is the last. A vector uses its only one.",
+    ),
 ]
 Where = Annotated[
     Repeated,

@@ -71,7 +71,7 @@ def convert(
     """Convert HDF5 files into shards. Called again, it resumes, updates, or does nothing.
 
     The keywords are the options of `h5convert convert`. One that can be repeated there takes a string or a list here.
-    Without `fields`, `root`, `sample`, `segments` and `axis`, what a sample is gets worked out from the files.
+    Without `fields`, `root`, `sample`, `segments`, `axis` and `fold`, what a sample is gets worked out from the files.
     Outside Linux its workers are spawned, so call it under `if __name__ == "__main__":` there.
 
     Args:
@@ -92,9 +92,9 @@ def convert(
         decode: True applies CF's attributes in any file, and False stores raw values. By default, what each file's
             convention declares is applied.
         no_decode: The same as `decode=False`.
-        accept: Fields to convert despite what a refusal says of them.
+        accept: Fields or side arrays to convert despite what a refusal says of them.
         genes: `"union"` or `"intersection"`, to align cell files whose genes differ.
-        skip_incomplete: Leave out the segments that lack a field, and record each.
+        skip_incomplete: Leave out segments that lack a field, files that lack a partner, and unwritten last rows.
         skip_bad: Leave out unreadable files, and record each.
         transform: A function, or `"FILE.py:NAME"`. It gets each sample as a dict, and what it returns is stored.
         depends: Further files, folders or globs that the transform reads.
@@ -106,7 +106,7 @@ def convert(
         codec: A codec such as `"zstd:3"`, or a dict of codecs by field. A field of pixels may have `"png"` or `"jpeg"`.
         chunk_shape: For Zarr, a dict of the shapes of the tiles that each field's samples are cut into.
         shard_size: The uncompressed size of a shard, in bytes or as text. The default is `"64MiB"`.
-        chunk_size: The uncompressed size of a Zarr chunk. The default is `"16KiB"`.
+        chunk_size: The uncompressed size of a Zarr chunk. The default is `"16KiB"`, or 8 KiB for sparse fields.
         check: Only find out whether `out` is current, and say so in `Report.up_to_date`.
         dry_run: Only make the plan.
         force: Rebuild everything.

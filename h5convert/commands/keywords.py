@@ -110,7 +110,7 @@ def _origin_to_repeat(target: str, out: str, keywords: Keywords) -> Origin:
     transform = origin.record.options.get("transform")
     if transform and "transform" not in keywords:
         raise Refused(
-            f"{target} was made with the transform {transform!r}, and nothing that an output records is ever run. "
+            f"{target} was made with the transform {transform!r}, and h5convert never runs code that an output names. "
             "Give it again, with --transform FILE.py:NAME."
         )
     return origin

@@ -117,7 +117,7 @@ def _check_transform(out: str, manifest: Manifest, transform: str | None) -> Non
     made_with = manifest.options.get("transform")
     if made_with and transform is None:
         raise Refused(
-            f"{out} was made with the transform {made_with!r}, and nothing that an output records is ever run. "
+            f"{out} was made with the transform {made_with!r}, and h5convert never runs code that an output names. "
             "Give it again, with --transform FILE.py:NAME."
         )
     if transform is not None and not made_with:

@@ -141,7 +141,8 @@ def make_plan(
     complete_placeholders(survey, options.selector)
     selection = select(survey, options.selector)
     has_plain_rows = options.selector.sample != "segment" and not options.selector.segments
-    if options.selector.skip_incomplete and has_plain_rows and (scans := without_blank_ends(selection, survey.scans)):
+    trims = options.selector.skip_incomplete and has_plain_rows and not survey.acceptance.names_any(selection.fields)
+    if trims and (scans := without_blank_ends(selection, survey.scans)):
         survey.scans = scans
         selection = select(survey, options.selector)
 

@@ -99,7 +99,7 @@ def _announcement(reading: Reading, selector: Selector) -> str:
         return f"read as {reading.description}"
     options = shell_command(selector.arguments())
     spelled = f", as with {options}" if 0 < len(options) <= _LONGEST_NOTE else ""
-    return f"read with one sample {reading.description.removeprefix('one ')}{spelled}"
+    return f"making one sample {reading.description.removeprefix('one ')}{spelled}"
 
 
 def _refusal(sources: Sources, candidates: Candidates, target: str) -> Refused:

@@ -16,16 +16,14 @@ from h5convert.layouts.sources import Sources, with_data
 from h5convert.model.catalog import Node, Root
 from h5convert.model.options import Options
 from h5convert.model.selector import FixableRefusal, Selector
+from h5convert.plan.chronology import sort_by_time
 from h5convert.plan.output import Plan
 from h5convert.plan.preflight import preflight
 from h5convert.plan.roles import dataset_bytes
 from h5convert.plan.select import with_casts
 from h5convert.plan.summary import summarize
 
-ON_COLOURS = (
-    ":image gives the colours as Pillow does. For RGB frames that went to OpenCV's imencode as they were, "
-    "as ALOHA's do, :image-bgr is right. `h5convert show OUT --png FILE` shows which it is"
-)
+ON_COLOURS = "if red and blue look swapped in `h5convert show OUT --png FILE`, as with ALOHA, use :image-bgr"
 _LONGEST_OPTIONS = 600  # characters. Nobody reads, or pastes, a longer command.
 _MOST_READINGS = 4
 _MOST_MENDS = 12
@@ -161,6 +159,7 @@ def _plan(sources: Sources, reading: Reading, selector: Selector, skip_bad: bool
     found = sources.found_with(selector)
     survey = preflight(scans, selector, skip_bad, sources.declarations(scans))
     survey.acceptance.refuses = False
+    sort_by_time(survey, found.arguments)
     try:
         plan = make_plan(survey, found.names, Options(selector), None)
     except FixableRefusal:

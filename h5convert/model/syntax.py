@@ -62,7 +62,7 @@ _ALIASES = {
     "c8": "complex64",
     "c16": "complex128",
 }
-ORIGINS = ("folder", "file", "root", "split")
+ORIGINS = ("folder", "file", "root", "parent", "split")
 
 _LETTER = r"(?:\\.|[^\\=:@\[\]])"  # of a name: anything behind a backslash, or what is no part of the syntax
 _NAMED = rf"(?:(?P<name>{_LETTER}+)=)?"
@@ -193,7 +193,7 @@ def parse_fold(text: str) -> tuple[str, int]:
 def _origin_field(match: re.Match[str], text: str) -> FieldSpec:
     origin = match["origin"]
     if origin not in ORIGINS:
-        raise InvalidArgument(f"-f {text!r}: @@{origin} is none of @@folder, @@file, @@root and @@split.")
+        raise InvalidArgument(f"-f {text!r}: @@{origin} is none of @@folder, @@file, @@root, @@parent and @@split.")
     name = _unescape(match["name"]) or origin
     return FieldSpec(text, name, None, "", None, (), _parse_cast(match["cast"], text), origin)
 
@@ -314,8 +314,8 @@ def parse_condition(text: str) -> Condition:
             values = tuple(map("".join, re.findall(f"{_VALUE}(?:,|$)", listed)))
             return Condition(text, _subject(match["name"], text), "==" if sign in ("=", "in") else sign, values)
     raise InvalidArgument(
-        f"--where {text!r} is none of NAME, NAME == VALUE (or != < <= > >=) and NAME in A,B. Give --where again for "
-        "each further condition, and put quotes around a value that has a comma, an operator, or `and`, `or`, `not`."
+        f"--where {text!r} is none of NAME, NAME == VALUE (or != < <= > >=) and NAME in A,B. For `and`, give --where "
+        "again. For `not`, write NAME == false. Put quotes around a value that has a comma, an operator or such a word."
     )
 
 

@@ -107,7 +107,7 @@ class Output:
         except Damaged:
             raise Refused(
                 f"{out}: this folder is not empty ({some(names, 3)}), and h5convert did not write it. "
-                "Give another -o, or empty it yourself: not even --force will."
+                "Give another -o, or empty it yourself. --force does not empty it."
             ) from None
 
     def check_space(self, nbytes: int, largest: str, compresses: bool, scratch: int = 0) -> list[str]:

@@ -50,9 +50,12 @@ class Acceptance:
         self.standing: list[Objection] = []
         self.refuses = True  # `inspect` only collects the objections that stand
 
+    def names_any(self, names: Iterable[str]) -> bool:
+        return not self._names.isdisjoint([WHAT_DISAGREES, *names])
+
     def overrules(self, objection: Objection) -> bool:
         """Return whether `--accept` overrules an objection, and if so record that."""
-        is_overruled = not self._names.isdisjoint([WHAT_DISAGREES, *objection.names])
+        is_overruled = self.names_any(objection.names)
         if is_overruled:
             self.overruled.append(objection)
         return is_overruled

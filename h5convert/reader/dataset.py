@@ -102,6 +102,9 @@ class BatchDataset:
     def compute_stats(self, name: str, axis: int | None = None, quantiles: ArrayLike | None = None) -> Stats:
         """Compute the statistics of a field over these samples, in bounded memory and without the transform.
 
+        They are computed in float64, and `std` is that of the population. A sparse field's zeros count. If they take in
+        a value that the field's `_FillValue` calls missing, there is a warning. Quantiles take up to four passes.
+
         Args:
             name: A field of real numbers.
             axis: An axis of one sample, such as that of its channels. Each result is then a list, with a number for

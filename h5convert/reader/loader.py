@@ -32,6 +32,10 @@ from h5convert.reader.workers import Processes, context_of
 
 _FIELDS_OF_A_BATCH = 8  # a generous guess, for the number of buffers to keep
 _BATCHES_IN_THE_LOOP = 3
+_HOLDS_THE_GIL = (
+    "your transform kept the loader's threads busy for most of this pass. Python runs one thread at a time, so that "
+    "probably slowed your loop too, and `waiting` cannot count it. Give ShardLoader workers=, and measure again."
+)
 _DRAWS_FROM_GLOBALS = (
     "a transform draws from the global generator of random, numpy or torch. So that a seeded run repeats, its batches "
     "are made in the calling thread, which is slow. Give the transform a parameter named `rng`, or use workers=N."
@@ -165,7 +169,10 @@ class ShardLoader:
         return state | {"outer_epoch": self._outer_epoch} if is_cycled else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved state. The number of ranks, threads or workers may have changed."""
+        """Make the next pass go on from a saved state.
+
+        The number of threads or workers may have changed, and with any order but `Grouped` so may that of the ranks.
+        """
         self._go_to(*self._schedule.position_in(state))
         self._outer_epoch = state.get("outer_epoch", self.epoch)
         self._is_resuming = True
@@ -176,11 +183,14 @@ class ShardLoader:
         Returns:
             A dict of the `batches` and `samples` that this rank's loop has got, the `seconds` since the pass began, and
             `waiting`, the share of that time which the loop spent waiting for a batch. Near 0, data is not what makes
-            training slow.
+            training slow. But a transform that keeps the threads busy also slows the loop's own Python, which does
+            not count as waiting. A warning then says so.
 
         Example:
             `print(f"waited for data {loader.stats()['waiting']:.0%} of the time")`
         """
+        if self._stopwatch and self._stopwatch.hides_waiting:
+            warnings.warn(_HOLDS_THE_GIL, H5ConvertWarning, stacklevel=2)
         return self._stopwatch.stats() if self._stopwatch else PassStats(batches=0, samples=0, seconds=0.0, waiting=0.0)
 
     def close(self) -> None:
@@ -219,7 +229,7 @@ class ShardLoader:
 
         owner = os.getpid()
         taken = 0
-        made = self._made(maker, jobs(self._batches_after(before) * self.batch_size))
+        made = self._made(maker, jobs(self._batches_after(before) * self.batch_size), stopwatch)
         try:
             # A batch comes in a list that is emptied, so that no reference here keeps its buffer from being reused.
             for holder in map(_in_a_list, self._output.deliver(_one_by_one(made))):
@@ -240,7 +250,7 @@ class ShardLoader:
         if self._pass is this_pass:
             self._go_to(epoch + 1)
 
-    def _made(self, maker: BatchMaker, jobs: Iterator[Job]) -> Generator[deque[Any], None, None]:
+    def _made(self, maker: BatchMaker, jobs: Iterator[Job], stopwatch: Stopwatch) -> Generator[deque[Any], None, None]:
         """Yield the batches of each job, in order."""
         work = functools.partial(_make_here, maker, self._output)
         has_threads = bool(self.threads)
@@ -255,8 +265,12 @@ class ShardLoader:
         back_end: BackEnd
         if self.workers:
             back_end = self._running_processes(maker)
+        elif has_threads:
+            back_end = Threads(
+                work if maker.only_gathers else functools.partial(stopwatch.in_a_thread, work), self.threads
+            )
         else:
-            back_end = Threads(work, self.threads) if has_threads else CallingThread(work)
+            back_end = CallingThread(work)
         owner = os.getpid()
         try:
             yield from _in_order(back_end, jobs)

@@ -15,7 +15,7 @@ def pad_collate(samples: Sequence[Any], value: PadValue = 0, mask: Mapping[str, 
 
     Args:
         samples: A list of dicts or of tuples.
-        value: The number to pad with, or a dict from field to number.
+        value: The number to pad with, or a dict from field to number. One that a field cannot hold is refused.
         mask: A dict from a field to the name of a further entry, which has the padded field's shape and is true where
             a value is real.
 

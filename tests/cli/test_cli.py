@@ -39,7 +39,7 @@ def test_help(command):
 
 def test_a_conversion_tells_the_roles_and_the_result():
     done = invoke(*CONVERT)
-    assert done.stderr == "read with one sample for each row\n"
+    assert done.stderr == "making one sample for each row\n"
     assert "60 samples in 2 segments from 2 files (1 other file ignored)" in done.stdout
     assert re.search(r"obs/image +uint8 +\(1000\) +field", done.stdout)
     assert re.search(r"classes .* side array", done.stdout)

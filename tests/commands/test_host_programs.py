@@ -14,6 +14,8 @@ from support import write
 
 from h5convert import H5ConvertError, convert, open_hdf5
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(24).reshape(6, 4)
 
 

@@ -10,6 +10,8 @@ from support import published, write
 
 from h5convert import ShardDataset, convert
 
+pytestmark = pytest.mark.slow
+
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
 FILTERS = {
     "deflate": lambda plist: plist.set_deflate(1),

@@ -71,7 +71,7 @@ def run(command, folder):
         log.seek(0)
         output = log.read()
     assert process.wait() == 0, f"{command}\n{output}"
-    return output.replace(f"{folder}/", "").replace(str(folder), "$PWD")
+    return output.replace(f"{folder}/", "").replace(str(folder), "/path/to/your/folder")
 
 
 def transcripts(page, folder, bucket=None):

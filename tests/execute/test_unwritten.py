@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import warnings
 
 import h5py
 import numpy as np
@@ -157,3 +158,12 @@ def test_a_source_that_gives_a_virtual_dataset_a_few_of_its_rows_is_refused():
 def test_a_source_is_not_dropped_because_half_of_it_is_mapped_twice():
     half = virtual("b.h5", 20, (np.s_[:10], "a.h5", np.s_[:10]), (np.s_[10:], "a.h5", np.s_[:10]))
     assert "would come twice" in refusal([write("a.h5", {"x": X}), half])
+
+
+def test_accept_keeps_the_rows_that_skip_incomplete_would_drop(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (100, 4), "f4", chunks=(20, 4))[:60] = 1
+    for accept, samples in (([], 60), (["x"], 100)):
+        with warnings.catch_warnings(action="ignore"):
+            report = convert(tmp_path / "a.h5", tmp_path / str(samples), skip_incomplete=True, accept=accept)
+        assert report.samples == samples

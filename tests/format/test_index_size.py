@@ -32,6 +32,7 @@ def test_a_small_output_has_a_small_index(tmp_path, options):
     np.testing.assert_array_equal(zarr.open_group(out, mode="r")["x"], X[order])
 
 
+@pytest.mark.slow
 def test_tiles_grow_from_one_shard_to_several_and_then_keep_the_full_ones(tmp_path):
     out = tmp_path / "out.zarr"
     for number, (start, stop, reused) in enumerate([(0, 10, 0), (10, 70, 0), (70, 80, 2)]):

@@ -13,6 +13,8 @@ import scipy.sparse
 
 from h5convert import H5ConvertError, ShardDataset, ShardLoader, Windows, convert, pad_collate
 
+pytestmark = pytest.mark.slow
+
 ROWS = 6
 MUTATIONS = 28  # of each part
 SPARE_MEMORY = 200 << 20

@@ -83,6 +83,7 @@ def volumes(tmp_path, out):
     return values
 
 
+@pytest.mark.slow
 def test_other_libraries_read_dense_tiles(out, volumes):
     assert zarr.open_array(out / "x").chunks == (1, 2, 8, 8, 8)
     np.testing.assert_array_equal(xarray.open_zarr(out)["x"], volumes)
@@ -148,6 +149,7 @@ def test_whole_episodes_and_crops_are_cut_into_tiles(tmp_path, out, tuning):
         np.testing.assert_array_equal(stored, rows[:, ::-2, 1, None].astype("f4"))
 
 
+@pytest.mark.slow
 def test_a_sample_larger_than_memory(tmp_path, out):
     values = np.random.default_rng(0).integers(200, size=(100, 700, 700), dtype="u1")
     source = write(tmp_path / "a.h5", {"x": values})

@@ -19,7 +19,7 @@ from h5convert.errors import BadSource
 from h5convert.events import Listener
 from h5convert.hdf5.file.opening import open_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:skipped")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:skipped")]
 
 VALUES = np.arange(3000, dtype="i4").reshape(300, 10)
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"

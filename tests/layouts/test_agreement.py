@@ -16,7 +16,10 @@ from writers import category_names, h5ad, intervals, naming, netcdf, nwb, set_at
 
 from h5convert import H5ConvertError, ShardDataset, Windows
 
-pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "ignore:Observation names are not unique")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "ignore:Observation names are not unique"),
+]
 PLACES = ("run1", "run2")  # two files, or two groups
 EARLIER, LATER = "2021-03-01", "2021-04-01"
 JOINS = ["files", "groups"]

@@ -23,7 +23,10 @@ from writers import GENES, category_names, naming, with_warnings
 
 from h5convert import H5ConvertError
 
-pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "ignore:Observation names are not unique")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "ignore:Observation names are not unique"),
+]
 KINDS = ["cat", "dog", "émeu"]
 
 
@@ -305,7 +308,6 @@ def files_with(name, change):
 
 
 @cases(lambda convention: ["nothing", *convention.reconciled])
-@pytest.mark.slow
 def test_a_difference_is_reconciled_as_the_library_does(name, change):
     files, _ = files_with(name, change)
     ds, warnings = with_warnings(files)

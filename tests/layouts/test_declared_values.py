@@ -16,7 +16,10 @@ from writers import GENES, category_names, h5ad, naming, netcdf, nwb, set_attrs,
 
 from h5convert import ShardDataset, convert
 
-pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "error::h5convert.H5ConvertWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "error::h5convert.H5ConvertWarning"),
+]
 
 
 def close(ours, theirs):

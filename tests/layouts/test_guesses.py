@@ -7,6 +7,8 @@ from support import write
 
 from h5convert import ShardDataset
 
+pytestmark = pytest.mark.slow
+
 
 def noise(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).random(shape, "f4")

@@ -14,7 +14,10 @@ from writers import cells, naming, netcdf, nwb, set_attrs, stations, voltages
 
 from h5convert import Concat, H5ConvertError, ShardDataset, Windows, convert
 
-pytestmark = pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "error::h5convert.H5ConvertWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:numpy.ndarray size changed", "error::h5convert.H5ConvertWarning"),
+]
 X = np.arange(1.0, 301).reshape(100, 3)
 MARCH, APRIL, MAY = "2021-03-01", "2021-04-01", "2021-05-01"
 

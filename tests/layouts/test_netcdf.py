@@ -258,3 +258,11 @@ def test_steps_are_compared_by_their_grids_also_beside_a_file_without_a_time():
     files = [step, step.isel(lat=slice(None, None, -1)), step.drop_vars("time")]
     message = refusal(*(save(each, f"{n}.nc") for n, each in enumerate(files)), "--sample", "segment", "-f", "t")
     assert "coordinates of lat are in another order" in message
+
+
+def test_inspect_sorts_the_files_of_a_folder_by_time_as_convert_does():
+    Path("months").mkdir()
+    for name, month in {"jan": "2021-01", "nov": "2020-11"}.items():
+        times = pd.date_range(month, periods=4, freq="D")
+        xr.Dataset({"t": (("time", "x"), np.ones((4, 3)))}, {"time": times}).to_netcdf(f"months/{name}.nc")
+    assert inspected("months")["warnings"] == []

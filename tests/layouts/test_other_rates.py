@@ -124,3 +124,15 @@ def test_each_table_goes_by_the_index_that_names_it():
     ds, _ = converted("raw")
     for side, table in tables.items():
         equal(ds.column(side), table[ids[side]])
+
+
+def test_a_sensor_at_a_higher_rate_is_offered_as_a_fold():
+    for number, steps in enumerate((61, 88, 70)):
+        write(f"raw/{number}.h5", {"state": np.ones((steps, 9)), "imu": np.ones((10 * steps, 6))})
+    assert any("--fold imu=10" in reading["command_line"] for reading in inspected("raw")["readings"])
+
+
+def test_the_group_above_each_root_names_its_patient():
+    write("raw/a.h5", {f"P{patient}/visit{visit}/x": np.ones((2, 3)) for patient in (7, 9) for visit in (0, 1)})
+    ds, _ = converted("raw", "--root", "*/visit*", "-f", "x", "-f", "patient=@@parent:str")
+    assert ds.column("patient") == ["P7"] * 4 + ["P9"] * 4

@@ -98,6 +98,7 @@ def assert_converted_or_offered(name, found, right):
 
 
 @pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.slow
 def test_plain_convert_gives_the_right_samples_or_refuses_with_their_command(name):
     known = KNOWN[name]
     build(known)

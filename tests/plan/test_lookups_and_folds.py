@@ -104,6 +104,7 @@ def test_a_transform_gets_each_samples_own_row(tmp_path, expected):
 
 
 @pytest.mark.parametrize("back_end", [{"threads": 2}, {"workers": 2, "multiprocessing_context": "spawn"}], ids=str)
+@pytest.mark.slow
 def test_ranks_and_a_resumed_loader_get_the_rows_of_their_samples(tmp_path, expected, back_end):
     ds = converted(tmp_path, format="zarr")
     first = ShardLoader(ds, 4, output="numpy")

@@ -102,7 +102,7 @@ def test_another_letter_case_is_named(tmp_path):
         ("x > 0", r"ep0/x has the shape \(3, 2\).*ds\.select"),
         ("@v == 7", r"no segment passes '@v == 7': v is 1, v is 2"),
         ("@v == high", "its values are numbers, and 'high' is none"),
-        ("@v > 1 and @v < 3", "Give --where again"),
+        ("@v > 1 and @v < 3", "give --where again"),
         ("__import__('os').getpid()", "is none of NAME"),
     ],
 )

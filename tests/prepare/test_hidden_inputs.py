@@ -13,6 +13,8 @@ from support import invoke, write
 
 from h5convert import ShardDataset, convert
 
+pytestmark = pytest.mark.slow
+
 equal = np.testing.assert_array_equal
 X = np.arange(1.0, 401)
 TRANSFORM = "prep.py:apply"
@@ -107,7 +109,6 @@ def test_a_file_stays_watched_after_an_update_that_did_not_open_it():
 
 
 @pytest.mark.parametrize("first_source", [X[:100], -X[:100]], ids=["alone", "with a source"])
-@pytest.mark.slow
 def test_a_killed_run_whose_opened_file_changes_ends_as_a_fresh_one(first_source):
     save_prep("x * factor()", READS["cached"][1])
     expected = np.append(first_source, X[100:])

@@ -16,6 +16,8 @@ from support import COMMAND, cli_json, write
 
 from h5convert import H5ConvertError, ShardDataset, ShardLoader, convert
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(24, dtype="i8").reshape(4, 6)
 NAMES = ["prep.py:scale", "prep:scale"]
 IMPORTS = "import functools, os, pathlib\nimport numpy as np\n"

@@ -317,6 +317,7 @@ def test_a_pickle_holds_no_data(tmp_path, out):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_workers_start_after_a_read_in_the_parent(tmp_path, method):
     source = write(tmp_path / "a.h5", {"x": X})
     for name in ("out", "out.zarr"):
@@ -327,6 +328,7 @@ def test_workers_start_after_a_read_in_the_parent(tmp_path, method):
         equal(batch["x"], X)
 
 
+@pytest.mark.slow
 def test_reading_needs_neither_torch_nor_h5py(shards):
     script = f"""
 import sys

@@ -4,14 +4,16 @@ import contextlib
 import dataclasses
 import itertools
 import time
+import warnings
 from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from support import write
 
-from h5convert import Grouped, H5ConvertError, ShardDataset, ShardLoader, convert
+from h5convert import Grouped, H5ConvertError, H5ConvertWarning, ShardDataset, ShardLoader, convert
 
 X = np.arange(40 * 3, dtype="f4").reshape(40, 3)
 Pair = namedtuple("Pair", "x names")
@@ -161,3 +163,22 @@ def test_waiting_is_the_time_that_the_loop_spent_asking(ds):
     stats = loader.stats()
     assert stats["waiting"] * stats["seconds"] >= 5 * 0.02  # sleeps are never shorter than asked, so these hold
     assert (1 - stats["waiting"]) * stats["seconds"] >= 5 * 0.01
+
+
+def test_a_transform_that_takes_the_time_of_the_loop_gets_a_warning(ds, monkeypatch):
+    """The clocks are played, since real ones would show how busy the machine is."""
+    now = itertools.count()
+    monkeypatch.setattr(
+        "h5convert.reader.stopwatch.time",
+        SimpleNamespace(perf_counter=lambda: next(now) + 100 * steps, thread_time=lambda: next(cpu)),
+    )
+    for seconds, expected in (
+        (100, pytest.warns(H5ConvertWarning, match="workers=")),
+        (10, warnings.catch_warnings(action="error")),
+    ):
+        steps, cpu = 0, itertools.count(0, seconds)
+        loader = ShardLoader(ds, 4, threads=1, batch_transform=dict)
+        for steps, _ in enumerate(loader, 1):  # noqa: B007 (the clock reads it)
+            pass
+        with expected:
+            assert loader.stats()["waiting"] < 0.1

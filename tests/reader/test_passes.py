@@ -80,6 +80,7 @@ def some(*names):
 
 @some(*LOADERS)
 @pytest.mark.filterwarnings("error::h5convert.H5ConvertWarning")
+@pytest.mark.slow
 def test_each_pass_is_the_next_epoch_whether_or_not_the_last_was_finished(ds, make):
     loader = make(ds)
     for epoch, steps in enumerate([2, 2, None, 6, None, 1, 1]):

@@ -74,6 +74,7 @@ def test_infinities_and_the_other_keys(tmp_path):
     np.testing.assert_equal(stats, ds.compute_stats("x"))
 
 
+@pytest.mark.slow
 def test_memory_is_far_below_the_size_of_the_field(tmp_path):
     values = np.random.default_rng(0).standard_cauchy((5000, 4000)).astype("f4")
     convert(write(tmp_path / "a.h5", {"x": values}), tmp_path / "out")

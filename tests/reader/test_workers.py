@@ -22,6 +22,8 @@ from support import write
 
 from h5convert import H5ConvertError, ShardDataset, ShardLoader, Windows, convert, pad_collate
 
+pytestmark = pytest.mark.slow
+
 N = 60
 
 

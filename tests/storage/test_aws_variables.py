@@ -12,6 +12,8 @@ from test_aws_settings import server  # noqa: F401
 
 from h5convert import convert
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def stand_in(server, tmp_path, monkeypatch):  # noqa: F811

@@ -12,6 +12,8 @@ from support import invoke, published, write
 
 from h5convert import H5ConvertError, H5ConvertWarning, ShardDataset, ShardLoader, convert
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).integers(0, 256, (1900, 5000), np.uint8)  # over 8 MiB; rows straddle blocks
 CHECKSUMS = "_segments/checksums"
 OUTPUTS = {  # how each is converted, and the size of its cache

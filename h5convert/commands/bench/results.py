@@ -102,7 +102,8 @@ def conclude(
     elif speedup < _HELPS:
         conclusion = f"Conversion did not help here: the shards load at {speedup:.2f} times the speed of the sources."
     else:
-        conclusion = f"The shards load {speedup:,.1f} times as fast as the sources, each at its best. Use:"
+        times = f"{speedup:.1f}" if speedup < 10 else f"{float(f'{speedup:.2g}'):,.0f}"
+        conclusion = f"The shards load {times} times as fast as the sources, each at its best. Use:"
     dataset = f"ShardDataset({out!r}, split={splits[0]!r})" if splits else f"ShardDataset({out!r})"
     line = f"loader = {_call(best, dataset, batch_size, shuffle)}"
     return {"speedup": speedup, "conclusion": conclusion, "loader": line}
@@ -121,7 +122,7 @@ def _call(best: Result, dataset: str, batch_size: int, shuffle: bool | str) -> s
 def advice_for(dataset: ShardDataset) -> list[str]:
     """Return tips for the job around the loader, such as transforms and padding, which the measurements leave out."""
     advice = [
-        f"With a transform, use ShardLoader(..., workers={usable_cpus()}): its processes need no /dev/shm.",
+        f"With a transform, use ShardLoader(..., workers={usable_cpus()}).",
         'For JAX and other frameworks, add output="numpy".',
     ]
     ragged = [name for name, field in dataset.fields.items() if None in field.shape]

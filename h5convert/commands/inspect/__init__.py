@@ -82,7 +82,7 @@ def _advice(sources: Sources, given: Selector, scans: Sequence[Scan]) -> dict[st
     notes = [*candidates.notes, *notes]
     best = readings[0]
     if best.selector.root and best.selector.sample == "segment":
-        notes.append("ShardDataset(OUT, fields=[..., '_path']) gives each sample the path that it has here")
+        notes.append("The field _path gives each sample's path in its HDF5 file.")
     total = sum({(node.file, node.path): dataset_bytes(node) for node in _all_nodes(scans)}.values())
     described = [_described(each, given, total, each is best) for each in readings]
     return {

@@ -52,14 +52,14 @@ def diagnose(plan: Plan, files: int, roots: int | None) -> list[str]:
         lines.append(f"a shuffled batch opens many of the {files:,} files, or each worker keeps them all open")
     elif roots > _MANY:
         lines.append(f"each sample looks up one of {roots:,} groups or datasets, and HDF5's metadata cache grows")
-    return lines or ["the layout suits random reads, but h5py takes time for each one, and does one at a time"]
+    return lines or ["the layout is fine; the cost is h5py's overhead for each read, and it reads one at a time"]
 
 
 def _of_piece(piece: Piece) -> Iterator[str]:
     node = piece.node
     axis = piece.view.axis
     if node.leaf.element == "sparse":
-        yield "one sample is gathered from three datasets, and made dense by itself"
+        yield "it is sparse, so each sample takes three separate reads"
         return
     if not node.leaf.width:
         yield "each value has a variable length, and is fetched from a heap by itself"

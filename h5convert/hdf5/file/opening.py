@@ -22,7 +22,11 @@ HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, NotImplem
 """h5py maps a failure of the library to any of these."""
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # the last is what Lustre and GPFS say
-_OTHER_FORMATS = {b"\x0e\x03\x13\x01": "HDF4", b"CDF": "netCDF-3", b"MATLAB 5": "MATLAB v5"}
+_OTHER_FORMATS = {  # by their first bytes, each with the way from it to HDF5
+    b"\x0e\x03\x13\x01": ("HDF4", "Convert it with h4toh5"),
+    b"CDF": ("netCDF-3", "Convert it with `nccopy -k nc4 IN OUT`"),
+    b"MATLAB 5": ("MATLAB v5", "Save it with save(file, '-v7.3')"),
+}
 
 
 OpenObject = Callable[[str, Stamp], RemoteFile]
@@ -233,9 +237,9 @@ def _what_is_wrong(file: OpenFile, error: BaseException) -> str:
     head = file.read(0, min(64, file.size()))
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the data. Run `git lfs pull`."
-    for start, kind in _OTHER_FORMATS.items():
+    for start, (kind, remedy) in _OTHER_FORMATS.items():
         if head.startswith(start):
-            return f"this is {kind}, not HDF5. Save it in a format that is based on HDF5."
+            return f"this is {kind}, not HDF5. {remedy}."
     return "this is not an HDF5 file: it has no HDF5 signature. Check where it came from."
 
 

@@ -29,5 +29,9 @@ def read_row_numbers(read: Callable[[Node, Box], Array], lookup: RowNumbers, box
     cause = f"it names row {rows[at]:,}" if is_whole[at] else f"it holds {given[at]}, which is no row"
     place = f"{lookup.index.place}: row {row:,}" if lookup.index else f"{lookup.table.place}: sample {row:,}"
     counts_from_one = lookup.index and not lookup.shift and rows[at] == lookup.rows
-    remedy = "If it counts from 1, write `- 1` behind it" if counts_from_one else "Mend the index, or the lookup"
+    remedy = (
+        "If it counts from 1, subtract 1, as in TABLE[INDEX - 1]"
+        if counts_from_one
+        else "Mend the index, or the lookup"
+    )
     raise Refused(f"{place}: {cause} of {lookup.table.full_path}, which has {lookup.rows:,} rows. {remedy}.")

@@ -120,8 +120,7 @@ def _exists(tree: Tree, start: Object, path: str) -> bool:
 
 
 def origin_node(spec: FieldSpec, number: int, file: str, root: str, base: str) -> Node:
-    """Return the node of `@@folder`, `@@file`, `@@root` or `@@split`. `base` is the folder that all sources have in
-    common.
+    """Return the node of a field such as `@@folder`. `base` is the folder that all sources have in common.
 
     Its value is the name as text if the field is cast to text, and otherwise a number that stands for the name.
     """
@@ -132,6 +131,8 @@ def origin_node(spec: FieldSpec, number: int, file: str, root: str, base: str) -
         name = os.path.splitext(file_name)[0]
     elif spec.origin == "root":
         name = posixpath.basename(root) or "/"
+    elif spec.origin == "parent":
+        name = posixpath.basename(posixpath.dirname(root)) or "/"
     elif split := splits.split_of(base, file.removeprefix(base).replace(os.sep, "/"), root):
         name = split
     else:

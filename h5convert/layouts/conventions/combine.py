@@ -34,7 +34,7 @@ def combine(layouts: ByFile, given: Selector) -> tuple[FileLayout, Selector]:
         note = f"{some([field.path for field in fields])} is read from {glob}, for the same steps"
         warnings = [*layout.warnings, *theirs.warnings]
         if unpaired := [path for path in theirs.side_arrays if path not in layout.side_arrays]:
-            warnings.append(f"left out of {glob}, because it is no field: {some(unpaired)}")
+            warnings.append(f"left out of {glob}, because it has no row for each sample: {some(unpaired)}")
         layout = replace(layout, notes=(*layout.notes, note), warnings=tuple(warnings))
     return layout, selector
 

@@ -82,7 +82,7 @@ class Cut(NamedTuple):
     needs: tuple[str, ...] = ()  # optional members, without which a unit is left out
     measures: tuple[Measure, ...] = ()
     doubt: str = ""  # about a lookup or a fold that it has, or that it lacks
-    is_remote: bool = False  # whether only lengths speak for its lookups, so that it must not come first
+    is_remote: bool = False  # whether only lengths speak for its lookups or folds, so that it must not come first
 
     @property
     def score(self) -> float:

@@ -140,7 +140,7 @@ def paired_files(contents: Contents) -> Iterator[Grouping]:
     if members:
         selector = Selector(skip_incomplete=any(len(files) > len(members) for files in series))
         units = [Unit(file, "/", own) for file, own in members.items()]
-        yield Grouping(contents, "set of files", units, fields, selector)
+        yield Grouping(contents, "file with its partners", units, fields, selector)
 
 
 def inputs_and_targets(files: Sequence[str], base: str) -> list[list[str]]:

@@ -53,7 +53,11 @@ def at_other_rates(cuts: Sequence[Cut]) -> list[Cut]:
     by_rows = [
         cut for cut in cuts if cut.axis == 0 and cut.is_by_rows and not (cut.marks or cut.is_stacked or cut.needs)
     ]
-    found = [*(each for cut in by_rows for each in _with_lookups(cut)), *_folded(grouping, cuts)]
+    found = [
+        *(each for cut in by_rows for each in _with_lookups(cut)),
+        *_folded(grouping, cuts),
+        *_in_step(grouping, by_rows),
+    ]
     sure = [cut for cut in found if not cut.doubt]
 
     def judged(cut: Cut) -> Cut:
@@ -205,6 +209,18 @@ def _folded(grouping: Grouping, plain: Sequence[Cut]) -> Iterator[Cut]:
             doubt = f"{grouping.main} may have {folds[grouping.main].rows:,} rows for each of {name}, or be other data"
             yield rows._replace(takes={**folds, **rows.takes}, doubt="" if len(lengths) > 1 else doubt)
             return
+
+
+def _in_step(grouping: Grouping, by_rows: Sequence[Cut]) -> Iterator[Cut]:
+    """Yield the cut along shorter members, with the largest folded, if their lengths vary and keep one ratio.
+
+    A sensor at a higher rate looks so, but so do the edges of a graph of nearest neighbours.
+    """
+    for rows in by_rows:
+        folds = {each: fold for each in rows.left_out if (fold := _fold(grouping, each, rows.main))}
+        if grouping.main in folds and len({shape[0] for shape in grouping.shapes[rows.main]}) > 1:
+            doubt = f"{grouping.main} may have {folds[grouping.main].rows:,} rows for each of {rows.main}"
+            yield rows._replace(takes={**folds, **rows.takes}, doubt=doubt, is_remote=True)
 
 
 def _may_be_labels(grouping: Grouping, name: str) -> bool:

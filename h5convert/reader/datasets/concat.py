@@ -142,7 +142,8 @@ class Concat(BatchDataset):
 
     Integers of different widths come in the widest, and so do floats. Fields that differ in any other way are refused,
     unless a part has a transform. So are outputs whose numbers do not mean the same: other units or rates, other names
-    of classes or columns, or other coordinates.
+    of classes or columns, or other coordinates. So are enums that number their values differently, unless a transform
+    renumbers them.
 
     Args:
         datasets: ShardDatasets, views, Windows, Patches or other Concats. Each keeps its own transform.

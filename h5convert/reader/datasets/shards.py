@@ -124,12 +124,12 @@ class ShardDataset(BatchDataset):
         as_tuple: Give samples and batches as tuples, in the order of `fields`.
         cache: The folder through which a bucket is read; by default the user's cache folder. Given a folder, a local
             output is read through it too. With False, nothing is cached.
-        cache_size: The most that the cache may hold, such as "50GB". The default is half of its disk's free space.
+        cache_size: The most that the cache may hold, such as "50GB". The default is half of the room on its disk.
         storage_options: Settings for the bucket's client, with the names that obstore gives them.
         decode_images: With False, an image field gives the bytes of its files in place of pixels.
         sources: The folder that the HDF5 files of a linked output have moved to.
-        split: "train", "val", "test", "other", a list of those, or "all". It must be given if the output records
-            splits, which it does if the names of its sources tell of several.
+        split: "train", "val", "test", "dev", "other", a list of those, or "all". It must be given if the output
+            records splits, which it does if the names of its sources tell of several.
         sparse: Give each sparse field as a `scipy.sparse.csr_array`, and in a batch of tensors as a sparse CSR tensor.
             One sample is a matrix of one row. By default, sparse fields come dense.
 
@@ -188,7 +188,7 @@ class ShardDataset(BatchDataset):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """The attributes at the top of the source files, as far as all files agree on them."""
+        """The attributes at the top of the files and of the groups above all roots, as far as all files agree."""
         return self._store.manifest.attrs
 
     @property
@@ -198,7 +198,11 @@ class ShardDataset(BatchDataset):
 
     @property
     def arrays(self) -> dict[str, LazyArray]:
-        """The side arrays that are the same for all segments, such as the names of classes. Index one to read it."""
+        """The side arrays that are the same for all segments, such as the names of classes.
+
+        Index one to read it, as in `ds.arrays["class_names"][:]`. Those that differ between files or groups are in
+        `ds.segments[k].arrays`.
+        """
         return {
             name: LazyArray(self._store, array.columns[0], 0, tuple(array.shape))
             for name, array in self._store.manifest.arrays.items()
@@ -222,7 +226,10 @@ class ShardDataset(BatchDataset):
 
     @property
     def stats(self) -> dict[str, Stats]:
-        """The statistics of each field that `--stats` named. A view computes those of its own samples, once."""
+        """The statistics of each field that `--stats` named. A view computes those of its own samples, once.
+
+        For the whole output, a value that all samples of a segment share counts once.
+        """
         manifest = self._store.manifest
         if self._view.is_whole:  # JSON has no NaN or infinity, so those are stored as text
             return {
@@ -246,7 +253,7 @@ class ShardDataset(BatchDataset):
         """Return a view of some samples. Nothing is copied. With several arguments, a sample must meet them all.
 
         Args:
-            rows: A slice, a list of positions, or a boolean mask.
+            rows: A slice, a list of positions, or a boolean mask. A 0 or 1 for each sample is refused.
             file: The name of a source file or a glob, or a list of those. Each must match some file.
             path: The same for the paths of the groups that `--root` matched.
 
@@ -284,8 +291,8 @@ class ShardDataset(BatchDataset):
                 such as "patient" or "_file", keeps all samples with one value of it in one part; shares and counts
                 are then of those groups. It must be given where a file holds several episodes or HDF5 groups.
             stable: A split by fractions is stable: no sample moves when files are added or removed, and so the
-                fractions hold only on average. With `False`, and for counts, the sizes are exact, and an update of
-                the output deals the parts anew.
+                fractions hold only on average. With `False`, and for counts, the sizes are exact, but adding files
+                may move samples between the parts.
             stratify: A field, each of whose values is divided as the whole is. Groups are divided by the set of
                 values that each has.
 
@@ -299,13 +306,13 @@ class ShardDataset(BatchDataset):
                 'frames of one episode on both sides. Give by="segment" to keep each whole, by=FIELD, or else by="row".'
             )
         if by is not None and not isinstance(by, str):
-            raise InvalidArgument('by is "row", "segment" or the name of a field. Make your values one with ds.join.')
+            raise InvalidArgument("by takes no list. Add your values as a field with ds.join, and give its name.")
         unit = "segment" if by == SEGMENT else by or "row"
         if unit not in ("row", "segment"):
             try:
                 whole.output[unit]
             except InvalidArgument as error:
-                raise InvalidArgument(f'{error} Give by a field, such as "_file"; or "row" or "segment".') from None
+                raise InvalidArgument(f'{error} Set by= to "row" or "segment", or to a field.') from None
         labels = None
         if stratify is not None:
             if not isinstance(stratify, str):

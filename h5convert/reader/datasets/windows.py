@@ -216,17 +216,17 @@ class Windows(BatchDataset):
     Args:
         dataset: A ShardDataset or a view of one. Its own transform, if it has one, is applied to each row.
         window: A number of rows, which every field takes. Or a dict that gives some fields their offsets from an
-            anchor row: a list or a range, or a number that stands for its range.
+            anchor row: a list or a range, or a number that stands for its range. The other fields are left out.
         stride: The distance between two anchors.
         pad: By default, anchors lie only where every offset fits. With "edge" or "zero", every row is an anchor, and
-            `sample["_mask"][field]` is true where a row is real.
+            `sample["_mask"][field]` is true where a row is real. In a tuple, the mask comes last.
         transform: A function that gets each whole window.
         cross_segments: Let a window go on into the next segment, for files that continue one another. It still never
             steps over rows that a view leaves out.
         anchors: A boolean mask or a list of rows. Only the windows of those are kept; they may cover other rows.
         spacing: By default, a window ends at each gap in a regular field of times. False lets it step over those. With
             `{field: step}` it ends wherever that field does not advance by the step, or by something between a pair
-            of steps.
+            of steps. A step is a number, or for times a duration such as `np.timedelta64(6, "h")`.
         by: A field, such as an engine's number. A window then stays within a run of rows that have one value of it,
             in place of a segment. So with "_file" it goes on from segment to segment within each file. With a list,
             it ends where any of the fields changes: give `["_file", "engine"]` if each file numbers its own engines.
