@@ -54,7 +54,6 @@ def main() -> None:
                 for row in benchmark(setup) if is_whole or benchmark.__name__ in arguments.only else ():
                     print("{:78} {:>8} {:>16}  {:16} {}".format(*row.cells()), flush=True)
                     rows.append(row)
-                print("   T", benchmark.__name__, round(__import__("time").monotonic() - T0), flush=True)
             if is_whole and arguments.publish:
                 publish(module, rows)
     if arguments.publish:
