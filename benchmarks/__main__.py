@@ -29,12 +29,13 @@ SECTIONS = [
     "buckets",
     "scale",
 ]
+ON_REQUEST = {"buckets", "scale"}  # which would add four minutes to every run
 PAGES = {"benchmarks.shuffling": "choosing.md"}  # the other sections stand in benchmarks.md
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"sections ({', '.join(SECTIONS)}) or single benchmarks; default: all")
+    parser.add_argument("only", nargs="*", help=f"sections ({', '.join(SECTIONS)}) or single benchmarks")
     parser.add_argument(
         "--data", type=Path, default=Path(tempfile.gettempdir(), "h5convert-benchmarks"), help="on disk"
     )
@@ -48,7 +49,7 @@ def main() -> None:
         setup = Setup(arguments.data.resolve(), Path(scratch), arguments.repeat)
         for section in SECTIONS:
             module = importlib.import_module(f"benchmarks.{section}")
-            is_whole = not arguments.only or section in arguments.only
+            is_whole = section in (arguments.only or set(SECTIONS) - ON_REQUEST)
             rows = []
             for benchmark in module.BENCHMARKS:
                 for row in benchmark(setup) if is_whole or benchmark.__name__ in arguments.only else ():

@@ -4,7 +4,8 @@ Shuffled batches from `ShardLoader` on two threads, from a warm cache. Patches a
 volumes of about 200 cubed with their labels; `Foreground` has found its voxels beforehand. The join is of 10 million
 rows of 64 bytes to a table of 100,000 rows, by a random integer id. Our time includes reading the ids from the shards,
 while pandas has them in RAM. Both views then load 1,024 rows at a time, and the joined one has the table's label beside
-the stored fields. The quantiles are the 1% and 99% of each of those rows' 16 columns, and numpy has them in RAM.
+the stored fields. The quantiles are the 1% and 99% of the 16 columns of 2 million such rows, which numpy has
+in RAM.
 """
 
 import time
@@ -58,7 +59,7 @@ def joining(setup: Setup) -> Iterator[Row]:
 
 def quantiles(setup: Setup) -> Iterator[Row]:
     with setup.output("out", on_disk=True) as out:
-        convert(workloads.visits(setup.data), out)
+        convert(workloads.visits(setup.data), out, fields="x[:2000000]")
         dataset = ShardDataset(out)
         sides = (
             partial(dataset.compute_stats, "x", 0, [0.01, 0.99]),

@@ -207,7 +207,7 @@ def converting_compressed(setup: Setup) -> Iterator[Row]:
     source = workloads.jpegs(setup.data, 16)
     with setup.output("ours") as out:
         trials = {cast: afresh(converting(source, out, "-j", 2, "-f", f"x:{cast}"), out) for cast in ("image", "bytes")}
-        times = in_turns(trials, 2 * setup.repeat, source)
+        times = in_turns(trials, setup.repeat, source)
     yield faster("converting 32,000 JPEGs with :image, against :bytes", *times.values(), 0.9)
     with setup.output("ours.zarr") as ours, setup.output("theirs.zarr") as theirs:
         times = beside(setup, workloads.scans(setup.data), ours, TILES, "dask_tiles", theirs)

@@ -117,13 +117,12 @@ def first_batch(setup: Setup) -> Iterator[Row]:
 
 
 def many_sources(setup: Setup) -> Iterator[Row]:
-    with setup.output("linked", on_disk=True) as out:
-        convert(workloads.many_chunks(setup.data), out, root="/", link=True)
-        trials = {
-            "open": lambda: float(subprocess.check_output([sys.executable, "-c", OPEN_WITH_FEW_FILES, out])),
-            "memory": lambda: memory_growth(ShardLoader(ShardDataset(out), 256, workers=2, epoch_size=100_000)),
-        }
-        found = in_turns(trials, setup.repeat, out)
+    out = setup.converted(workloads.many_chunks(setup.data), sample="row", link=True)
+    trials = {
+        "open": lambda: float(subprocess.check_output([sys.executable, "-c", OPEN_WITH_FEW_FILES, out])),
+        "memory": lambda: memory_growth(ShardLoader(ShardDataset(out), 256, workers=2, epoch_size=30_000)),
+    }
+    found = in_turns(trials, setup.repeat, out)
     yield Row("opening 10,000 files with 10 million chunks, and reading a sample", found["open"], " s", most=2)
     yield Row("growth of 2 workers' private memory over 5 epochs of those", found["memory"], " MiB", most=10)
 

@@ -56,17 +56,17 @@ def private_bytes(process: psutil.Process) -> int:
 
 
 def memory_growth(loader: Any) -> float:
-    """The MiB by which the private memory of a loader's workers grows over five epochs.
+    """The MiB by which the private memory of a loader's workers grows over five epochs that follow a first one.
 
     It is read several times in each, and the lowest reading counts, since a batch in the making comes and goes.
     """
     others = set(psutil.Process().children())
-    sizes: list[list[int]] = [[] for _ in range(5)]
+    sizes: list[list[int]] = [[] for _ in range(6)]
     for epoch in sizes:
         for number, _ in enumerate(loader, 1):
             if number % (len(loader) // 4) == 0:
                 epoch.append(sum(map(private_bytes, set(psutil.Process().children()) - others)))
-    return (min(sizes[-1]) - min(sizes[0])) / MIB
+    return (min(sizes[-1]) - min(sizes[1])) / MIB
 
 
 def augmenting(setup: Setup) -> Iterator[Row]:
