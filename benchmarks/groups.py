@@ -25,7 +25,7 @@ def lookup(setup: Setup) -> Iterator[Row]:
             convert(source, stored, fields=["x", "label"], format=format)
             sides = ShardDataset(looked_up), ShardDataset(stored)
             agree(*(side.take([7, 9000, 7])["x"] for side in sides), "the stored field")
-            rates = rates_of([ShardLoader(side, 128) for side in sides], 2 * setup.repeat, looked_up, stored)
+            rates = rates_of([ShardLoader(side, 128) for side in sides], 4 * setup.repeat, looked_up, stored)
         yield more(f"a lookup in {format}, against the field stored for each sample", *rates, 0.9)
 
 

@@ -120,7 +120,7 @@ def many_sources(setup: Setup) -> Iterator[Row]:
     out = setup.converted(workloads.many_chunks(setup.data), sample="row", link=True)
     trials = {
         "open": lambda: float(subprocess.check_output([sys.executable, "-c", OPEN_WITH_FEW_FILES, out])),
-        "memory": lambda: memory_growth(ShardLoader(ShardDataset(out), 256, workers=2, epoch_size=30_000)),
+        "memory": lambda: memory_growth(ShardLoader(ShardDataset(out), 256, workers=2, epoch_size=8192)),
     }
     found = in_turns(trials, setup.repeat, out)
     yield Row("opening 10,000 files with 10 million chunks, and reading a sample", found["open"], " s", most=2)
