@@ -17,7 +17,7 @@ from h5convert import H5ConvertError, ShardDataset, convert
 if not os.environ.get("H5CONVERT_CORPUS"):
     pytest.skip("H5CONVERT_CORPUS is not set", allow_module_level=True)
 
-pytestmark = pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::h5convert.H5ConvertWarning")]
 
 CORPUS = Path(os.environ["H5CONVERT_CORPUS"])
 FILES = sorted(path.relative_to(CORPUS).as_posix() for path in CORPUS.glob("*/*") if h5py.is_hdf5(path))
