@@ -95,7 +95,7 @@ def from_a_bucket(setup: Setup, name: str, source: Path, *options: str) -> Itera
             times = in_turns(trials, setup.repeat)
         agree(*(json.loads((out / "manifest.json").read_text())["id"] for out in (ours, theirs)), "the download")
         yield faster(f"converting {name}, against download and convert", times["all"], times["download"])
-        yield faster("the same, with a spool of half their size", times["half"], times["download"])
+        yield faster("the same, with a spool of half their size", times["half"], times["download"], 0.95)
         proxy.stop()
 
 

@@ -123,7 +123,7 @@ def many_sources(setup: Setup) -> Iterator[Row]:
         "memory": lambda: memory_growth(ShardLoader(ShardDataset(out), 256, workers=2, epoch_size=8192)),
     }
     found = in_turns(trials, setup.repeat, out)
-    yield Row("opening 10,000 files with 10 million chunks, and reading a sample", found["open"], " s", most=2)
+    yield Row("opening 10,000 files with 10 million chunks, and reading a sample", found["open"], " s", most=1)
     yield Row("growth of 2 workers' private memory over 5 epochs of those", found["memory"], " MiB", most=10)
 
 

@@ -3,6 +3,7 @@
 Shuffled batches from a warm cache. The augmentation is a random 112-pixel crop, a flip and a cast to float32, on a
 quarter of the images, and each loader runs the same function. The tokens are 200,000 int32 sequences of 16 to 511, in
 padded batches of 256.
+The growth of memory is counted from the second of six epochs, by the lowest of four readings in each.
 """
 
 from collections.abc import Callable, Iterator

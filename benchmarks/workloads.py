@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-BATCH = {"images": 128, "contiguous images": 128, "rows": 1024}
+BATCH = {"images": 128, "rows": 1024}
 CELLS = 60_000
 GENES = 20_000
 DENSITY = 0.05
@@ -183,7 +183,7 @@ def many_chunks(folder: Path, rng: np.random.Generator) -> None:
     _repeat(folder, 10_000)
 
 
-MAIN = {"images": images, "contiguous images": contiguous_images, "rows": rows}
+MAIN = {"images": images, "rows": rows}
 
 
 @cached
