@@ -53,7 +53,8 @@ def _lines(info: Data) -> Iterator[str]:
     for name, stats in info["stats"].items():
         yield f"statistics of {name}:"
         yield from table([[key, _numbers(value)] for key, value in stats.items()])
-    yield from section("skipped:", skipped_lines(info), 10)
+    if skipped := skipped_lines(info):
+        yield from ("", *section("skipped:", skipped, 10))
 
 
 def _numbers(value: Any) -> str:

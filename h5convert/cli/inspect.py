@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated
 
 from h5convert.cli import options as shared
@@ -14,7 +14,7 @@ from h5convert.cli.options import (
     flag,
     option,
 )
-from h5convert.cli.render import Data, role_rows, skipped_lines, split_counts, table
+from h5convert.cli.render import Data, role_rows, section, skipped_lines, split_counts, table
 from h5convert.commands.config import check_replaceable, save_config
 from h5convert.common.words import count, format_shape, format_size, printable, shell_command, some
 from h5convert.errors import Refused
@@ -101,13 +101,13 @@ def _lines(data: Data, most: int) -> Iterator[str]:
     few = max(1, most // 6)
     yield f"{count(data['files'], 'HDF5 file')}:"
     yield from table([_tree_row(entry) for entry in data["tree"]], most, "--all")
-    yield from _section("Differences between the files:", data["differences"], few)
-    yield from _section("Cannot be read, and left out below:", data["bad"], few)
-    yield from _section("Skipped:", skipped_lines(data), few)
-    yield from _section("Warnings:", data["warnings"], few)
+    yield from section("Differences between the files:", data["differences"], few, "--all")
+    yield from section("Cannot be read, and left out below:", data["bad"], few, "--all")
+    yield from section("Skipped:", skipped_lines(data), few, "--all")
+    yield from section("Warnings:", data["warnings"], few, "--all")
     if not data["command"]:
         return
-    yield from _section("Why it loads slowly:", data["diagnosis"], few)
+    yield from section("Why it loads slowly:", data["diagnosis"], few, "--all")
     best, *others = data["readings"]
     yield from ("", printable(f"The best reading: {_summary(best)}"))
     yield from table([row.cells for row in role_rows(data)], most, "--all")
@@ -137,12 +137,6 @@ def _lines(data: Data, most: int) -> Iterator[str]:
     elif data["doubt"]:
         yield printable(f"Plain `convert` refuses, so the command has options: {data['doubt']}.")
     yield from ("To convert it:", data["command_line"])
-
-
-def _section(title: str, lines: Sequence[str], most: int) -> Iterator[str]:
-    if lines:
-        yield title
-        yield from table([[line] for line in lines], most, "--all")
 
 
 def _summary(reading: Data) -> str:

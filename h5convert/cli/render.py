@@ -30,11 +30,11 @@ def table(rows: Sequence[Sequence[str]], most: int | None = None, flag: str = "-
         yield f"  ... and {len(rows) - len(shown):,} more; {flag} lists them all"
 
 
-def section(title: str, lines: Sequence[str], most: int = 6) -> Iterator[str]:
+def section(title: str, lines: Sequence[str], most: int, flag: str = "--json") -> Iterator[str]:
     """Yield a title and some lines below it, or nothing if there are no lines."""
     if lines:
-        yield from ("", title)
-        yield from table([[line] for line in lines], most)
+        yield title
+        yield from table([[line] for line in lines], most, flag)
 
 
 def counts(data: Data) -> str:

@@ -101,3 +101,8 @@ def format_shape(shape: Iterable[int | None]) -> str:
 def short_path(path: str) -> str:
     """Return a path relative to the working directory, if it lies below that."""
     return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def format_factor(factor: float, decimal_below: float) -> str:
+    """Write a measured factor without false precision: with one decimal if it is small, and else with two digits."""
+    return f"{factor:.1f}" if factor < decimal_below else f"{float(f'{factor:.2g}'):,.0f}"

@@ -51,6 +51,7 @@ class Acceptance:
         self.refuses = True  # `inspect` only collects the objections that stand
 
     def names_any(self, names: Iterable[str]) -> bool:
+        """Return whether `--accept` names one of these fields or side arrays, or accepts everything."""
         return not self._names.isdisjoint([WHAT_DISAGREES, *names])
 
     def overrules(self, objection: Objection) -> bool:

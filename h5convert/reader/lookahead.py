@@ -49,8 +49,9 @@ class Lookahead:
         return range(announced, max(announced, min(total, announced + strides * self.stride)))
 
     def _probe(self, samples: Indices) -> None:
-        """Find out whether the data has to come from the disk. To prefetch warm data would take as long as to
-        read it.
+        """Prefetch a few samples, and note whether they had to come from the disk.
+
+        If they did not, the others are not prefetched, since that would take as long as reading them.
         """
         before = disk_reads()
         self.view.prefetch(samples)

@@ -82,8 +82,9 @@ class Pass:
                 yield Stretch(self.positions[first : first + len(part)], part, self._request(due) if due else None)
 
     def _request(self, due: range) -> Indices | None:
-        """Start the download of these samples; or return them, if they are on a disk, where a request takes
-        CPU time.
+        """Start downloading the samples at these places of the pass. If they are on a disk, return them instead.
+
+        A request to a disk takes CPU time, so the thread or worker that gets them makes it.
         """
         assert self.lookahead
         if not self.lookahead.streams:

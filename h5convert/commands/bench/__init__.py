@@ -138,7 +138,7 @@ def _baseline(dataset: ShardDataset, problems: list[str]) -> H5Dataset | None:
         if manifest.options.get("transform"):
             raise InvalidArgument("the shards hold what a transform made of them.")
         if "lookups" in manifest.features:
-            raise InvalidArgument("a sample with a lookup is no slice of them.")
+            raise InvalidArgument("the samples have a lookup field, which no single slice of an HDF5 dataset gives.")
         with LocalWorkers(usable_cpus()) as workers:
             plan = replan(view_of(dataset).stores[0].path, manifest, workers, Silent(), exact=False)
         sources = H5Dataset([column for column in plan.data if column.column.per == "sample"])

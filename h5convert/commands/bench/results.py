@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from h5convert.common.words import format_factor
 from h5convert.errors import H5ConvertError
 from h5convert.reader.dataset import view_of
 from h5convert.reader.datasets.shards import ShardDataset
@@ -102,7 +103,7 @@ def conclude(
     elif speedup < _HELPS:
         conclusion = f"Conversion did not help here: the shards load at {speedup:.2f} times the speed of the sources."
     else:
-        times = f"{speedup:.1f}" if speedup < 10 else f"{float(f'{speedup:.2g}'):,.0f}"
+        times = format_factor(speedup, decimal_below=10)
         conclusion = f"The shards load {times} times as fast as the sources, each at its best. Use:"
     dataset = f"ShardDataset({out!r}, split={splits[0]!r})" if splits else f"ShardDataset({out!r})"
     line = f"loader = {_call(best, dataset, batch_size, shuffle)}"

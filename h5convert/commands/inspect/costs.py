@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from h5convert.common.memory import Array, as_bytes
-from h5convert.common.words import count, format_shape, format_size
+from h5convert.common.words import count, format_factor, format_shape, format_size
 from h5convert.errors import Refused
 from h5convert.execute.linking import first_row, plain_pieces, with_links
 from h5convert.format.codecs import codec
@@ -165,7 +165,7 @@ def if_linked(reading: PlannedReading) -> dict[str, Any]:
     slowdown = 1 + sum(seconds for seconds, _ in added) / (from_npy or 1)
     speed = "it loads about as fast as npy shards"
     if slowdown >= _NOTABLY_SLOWER:
-        factor = f"{slowdown:.1f}" if slowdown < 3 else f"{float(f'{slowdown:.2g}'):,.0f}"
+        factor = format_factor(slowdown, decimal_below=3)
         speed = f"it loads about {factor} times slower than npy shards, because {max(added)[1]}"
     return {
         "linked": list(links),
@@ -191,9 +191,8 @@ def _added_by_link(reader: Reader, column: ColumnPlan) -> tuple[float, str]:
         return finding, f"each read has to look up {count(touched, 'chunk')}"
     names = " and ".join(each.short_name for each in placement.filters)
     decoding = reader.decoding_seconds(node) if placement.allows_a_glimpse else 0
-    return finding + touched * (
-        decoding or column.nbytes / column.rows / touched / _DECODED_BYTES
-    ), f"each read undoes {names}"
+    each_chunk = decoding or column.nbytes / column.rows / touched / _DECODED_BYTES
+    return finding + touched * each_chunk, f"each read undoes {names}"
 
 
 def _chunks_touched(placement: Placement, sample: Box) -> int:

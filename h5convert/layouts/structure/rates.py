@@ -1,14 +1,13 @@
 """Finds datasets that belong to the samples although they have other lengths: tables to look up, and streams to fold.
 
-Lengths may fit by chance, so each find has a strength. A sure one is taken, a doubtful one makes plain `convert` ask,
-and a remote one is only listed by `inspect`.
+Lengths may fit by chance. So plain `convert` takes a lookup or a fold only if it is sure, and refuses with both
+commands if it is merely likely. A remote possibility is only listed by `inspect`.
 """
 
 import math
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -31,22 +30,19 @@ _WIDEST_STREAM = 512  # channels
 _LEAST_FOLD = 10  # rows, unless several units show the ratio
 
 
-class _Strength(Enum):
-    SURE = auto()
-    DOUBTFUL = auto()
-    REMOTE = auto()
-
-
 class _Find(NamedTuple):
     """A lookup that a table may allow."""
 
     by: str  # what stands in its brackets
-    strength: _Strength
-    doubt: str = ""
+    doubt: str = ""  # empty if the lookup is sure
+    is_remote: bool = False  # whether only lengths speak for it
 
 
 def at_other_rates(cuts: Sequence[Cut]) -> list[Cut]:
-    """Return these cuts of one grouping, and those with lookups or folds. One that lacks such a member has a doubt."""
+    """Return the given cuts of one grouping, and further cuts that have lookups or folds.
+
+    A given cut gets a doubt if it leaves out a dataset that a sure lookup or fold would put into the samples.
+    """
     grouping = cuts[0].grouping
     if grouping.paired or len(grouping.shapes) > 4 * MANY:
         return list(cuts)
@@ -78,7 +74,7 @@ def _with_lookups(rows: Cut) -> Iterator[Cut]:
         for name in rows.left_out
         if _may_be_table(rows, name) and (find := _by_index(rows, name, integers) or _by_ratio(rows, name, integers))
     }
-    likely = {name: find for name, find in finds.items() if find.strength is not _Strength.REMOTE}
+    likely = {name: find for name, find in finds.items() if not find.is_remote}
     if chosen := likely or finds:
         takes = {name: Take(Use.LOOKUP, by=find.by) for name, find in chosen.items()}
         doubt = next((find.doubt for find in chosen.values() if find.doubt), "")
@@ -113,15 +109,15 @@ def _by_index(rows: Cut, name: str, integers: Sequence[str]) -> _Find | None:
     if fitting := [each for each in named if each in spanning] or [*spanning] * is_data:
         index = fitting[0]
         if len(fitting) > 1:
-            return _Find(spanning[index], _Strength.DOUBTFUL, f"each of {some(fitting, 3)} may name a row of {name}")
+            return _Find(spanning[index], f"each of {some(fitting, 3)} may name a row of {name}")
         if index in named or (name == grouping.main and not target_in(index)):
-            return _Find(spanning[index], _Strength.SURE)
+            return _Find(spanning[index])
         is_needed = name == grouping.main or _is_target(name)
         doubt = f"{index} may name a row of {name}, or fit its length by chance"
-        return _Find(spanning[index], _Strength.DOUBTFUL if is_needed else _Strength.REMOTE, doubt)
+        return _Find(spanning[index], doubt, is_remote=not is_needed)
     for index in named if is_data and (namesakes or name == grouping.main) else ():
         if by := _index_into(grouping, index, name, may_skip=True):
-            return _Find(by, _Strength.DOUBTFUL, f"{index} may name a row of {name}, but leaves some rows unused")
+            return _Find(by, f"{index} may name a row of {name}, but leaves some rows unused")
     return None
 
 
@@ -134,11 +130,11 @@ def _by_ratio(rows: Cut, name: str, integers: Sequence[str]) -> _Find | None:
     by, doubt = f"{ROW} // {ratio}", f"{name} may have a row for every {ratio:,} samples, or be other data"
     runs = [_run_length(grouping.member(each)) for each in integers]
     if ratio in runs:
-        return _Find(by, _Strength.SURE)
+        return _Find(by)
     are_captions = name == grouping.main and main.kind == "text" and ratio <= _MOST_CAPTIONS
     if are_captions or _is_target(name):
-        return _Find(by, _Strength.DOUBTFUL, doubt)
-    return _Find(by, _Strength.REMOTE, doubt) if _are_alike(table, main) else None
+        return _Find(by, doubt)
+    return _Find(by, doubt, is_remote=True) if _are_alike(table, main) else None
 
 
 def _is_target(name: str) -> bool:

@@ -70,10 +70,11 @@ class Grouped(Sampling):
 
 @dataclass
 class GroupedOrder(Order):
-    """The groups are dealt into a hand for each rank, and each group is filled up to whole batches with `NO_SAMPLE`.
+    """Divides the groups into as many *hands* as there are ranks, like cards. Each rank takes one hand in an epoch.
 
-    Position p is the next slot of rank `p % world_size`. The hands have the same sizes in each epoch, so the length of
-    a loader stays the same.
+    A rank's sequence has a *slot* for each of its samples, and slots of `NO_SAMPLE` that fill each group up to whole
+    batches. Position p of the epoch is the next slot of rank `p % world_size`. The hands have the same sizes in each
+    epoch, so the length of a loader stays the same.
     """
 
     members: RowRuns  # the samples, group by group
