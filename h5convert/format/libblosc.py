@@ -37,7 +37,7 @@ library.blosc2_free_ctx.argtypes = [ctypes.c_void_p]
 library.blosc2_unshuffle.argtypes = [ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p]
 
 
-class _Context:
+class _BloscDecoder:
     """A decoder of libblosc2, which only one thread may use."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ _of_this_thread = threading.local()
 
 def context() -> int:
     """Return this thread's decoder, for `blosc2_decompress_ctx`."""
-    own: _Context | None = getattr(_of_this_thread, "context", None)
+    own: _BloscDecoder | None = getattr(_of_this_thread, "context", None)
     if own is None or own.process != os.getpid():
-        own = _of_this_thread.context = _Context()
+        own = _of_this_thread.context = _BloscDecoder()
     return own.address

@@ -322,7 +322,7 @@ def matches_of(pattern: str, source: str, out: str | None, start: str | None) ->
     return search
 
 
-class Lookup(NamedTuple):
+class FileSearch(NamedTuple):
     """The result of a search for a file that another file names, as an external link does."""
 
     name: str
@@ -339,7 +339,7 @@ class Lookup(NamedTuple):
         return len(self.tried) > 1 or storage.is_url(self.found)
 
 
-def look_for(name: str, origin: str, prefixes: list[str]) -> Lookup:
+def look_for(name: str, origin: str, prefixes: list[str]) -> FileSearch:
     """Search for a file that the file `origin` names, in the places where HDF5 would.
 
     `prefixes` are folders to try first.
@@ -348,8 +348,8 @@ def look_for(name: str, origin: str, prefixes: list[str]) -> Lookup:
     for place in _places(name, origin, prefixes):
         tried[place] = storage.stamp(place)
         if tried[place] and (storage.is_url(place) or os.path.isfile(place)):
-            return Lookup(name, place, tried)
-    return Lookup(name, None, tried)
+            return FileSearch(name, place, tried)
+    return FileSearch(name, None, tried)
 
 
 def prefixes_in(variable: str) -> list[str]:

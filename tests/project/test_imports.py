@@ -149,3 +149,14 @@ def test_a_run_with_nothing_to_do_imports_neither_numpy_nor_h5py(tmp_path):
     convert(write(tmp_path / "a.h5", {"x": [1]}), tmp_path / "out", stats="x")
     statement = "sys.argv[1:] = 'convert a.h5 -o out --stats x'.split(); from h5convert.cli import main; main()"
     assert {"numpy", "h5py"} & modules_after(statement, cwd=tmp_path) == set()
+
+
+def test_no_class_or_type_alias_has_the_name_of_another():
+    homes = {}
+    for path in (REPOSITORY / "h5convert").rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            targets = [each.id for each in getattr(node, "targets", ()) if isinstance(each, ast.Name)]
+            for name in [node.name] if isinstance(node, ast.ClassDef) else targets:
+                if re.fullmatch(r"_?[A-Z][a-z]\w*", name):
+                    homes.setdefault(name, set()).add(path)
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}

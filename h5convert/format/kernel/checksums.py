@@ -3,7 +3,7 @@
 import numpy as np
 
 from h5convert.common.memory import Array
-from h5convert.format.kernel.native import Address, compiled, int64, pointer, shift_right
+from h5convert.format.kernel.native import RawAddress, compiled, int64, pointer, shift_right
 
 _CASTAGNOLI = 0x82F63B78
 _TAIL_WORDS = 209
@@ -28,7 +28,7 @@ _CRC_TABLES = _crc_tables()
 
 
 @compiled
-def crc32c(source: Address, size: int, scratch: Address) -> int:
+def crc32c(source: RawAddress, size: int, scratch: RawAddress) -> int:
     """Return the CRC-32C of some bytes.
 
     Tables alone would take a third as long as LZ4 does. So the data is first shortened to 209 words that have the same
@@ -59,7 +59,7 @@ def crc32c(source: Address, size: int, scratch: Address) -> int:
 
 
 @compiled
-def _fold(target: Address, source: Address, rests: Address, words: int) -> None:
+def _fold(target: RawAddress, source: RawAddress, rests: RawAddress, words: int) -> None:
     """XOR each word with the five earlier results that the polynomial names."""
     out, data, earlier = pointer(target, np.int64), pointer(source, np.int64), pointer(rests - 8 * 209, np.int64)
     for k in range(words):
@@ -67,7 +67,7 @@ def _fold(target: Address, source: Address, rests: Address, words: int) -> None:
 
 
 @compiled
-def fletcher32(source: Address, size: int) -> int:
+def fletcher32(source: RawAddress, size: int) -> int:
     """Return the checksum of HDF5's filter, which sums big-endian 16-bit words. An odd last byte is a high one."""
     data = pointer(source, np.uint8)
     first = second = 0
@@ -92,7 +92,7 @@ def _ones_complement(total: int) -> int:
 
 
 @compiled
-def adler32(source: Address, size: int) -> int:
+def adler32(source: RawAddress, size: int) -> int:
     first, second = 1, 0
     for start in range(0, size, _SUMMED_AT_ONCE):
         data, count = pointer(source + start, np.uint8), min(_SUMMED_AT_ONCE, size - start)

@@ -7,9 +7,9 @@ from h5convert.format import libblosc
 from h5convert.format.kernel.cut import hashed
 from h5convert.format.kernel.decode import BUFFERS, SPARE, decode
 from h5convert.format.kernel.native import (
-    Address,
+    ByteArray,
     Cube,
-    Memory,
+    RawAddress,
     Vector,
     atomic_add,
     atomic_swap,
@@ -42,13 +42,13 @@ def copy_pieces(
 
 
 @compiled
-def _slot_of(slots: Indices, table: int, chunk: int) -> Address:
+def _slot_of(slots: Indices, table: int, chunk: int) -> RawAddress:
     """Return the address of a chunk's slot in a hash table. The first number is no slot: it counts the bytes in use."""
     return int64(slots.ctypes.data) + 8 * (1 + hashed(chunk + (table << 40), len(slots) - 1))
 
 
 @compiled
-def _find(slots: Indices, table: int, chunk: int) -> Address:
+def _find(slots: Indices, table: int, chunk: int) -> RawAddress:
     """Return the address of a chunk that is kept, or 0."""
     address = atomic_add(_slot_of(slots, table, chunk), 0)
     key = pointer(address - 16, np.int64)
@@ -56,7 +56,7 @@ def _find(slots: Indices, table: int, chunk: int) -> Address:
 
 
 @compiled
-def _reserve(slots: Indices, memory: Array, size: int) -> Address:
+def _reserve(slots: Indices, memory: Array, size: int) -> RawAddress:
     """Return room for a chunk, or 0 if the generation is full."""
     needed = size + _LINE + -size % _LINE
     start = atomic_add(slots.ctypes.data, needed) + -int64(memory.ctypes.data) % _LINE
@@ -64,7 +64,7 @@ def _reserve(slots: Indices, memory: Array, size: int) -> Address:
 
 
 @compiled
-def _keep(slots: Indices, table: int, chunk: int, address: Address) -> None:
+def _keep(slots: Indices, table: int, chunk: int, address: RawAddress) -> None:
     key = pointer(address - 16, np.int64)
     key[0], key[1] = table, chunk
     atomic_swap(_slot_of(slots, table, chunk), address)
@@ -92,7 +92,7 @@ def find_kept(
 
 
 @compiled
-def _copy_line(target: Address, source: Address, size: int) -> None:
+def _copy_line(target: RawAddress, source: RawAddress, size: int) -> None:
     """Copy bytes. The lines of a tile are so short that a call to memcpy would double the time."""
     if size > 128 or size < 8:
         copy_bytes(target, source, size)
@@ -109,7 +109,7 @@ def _copy_line(target: Address, source: Address, size: int) -> None:
 
 
 @compiled
-def _copy_lines(target: Address, source: Address, size: int, axes: Indices) -> None:
+def _copy_lines(target: RawAddress, source: RawAddress, size: int, axes: Indices) -> None:
     """Copy a line for each index of the axes, each of which has a length, a stride in the source, and one in
     the target.
     """
@@ -137,7 +137,7 @@ def _copy_pieces(
     sizes: Vector,
     targets: Vector,
     axes: Cube,
-    memory: Memory,
+    memory: ByteArray,
     places: Vector,
     found: Vector,
     fills: Vector,
@@ -147,8 +147,8 @@ def _copy_pieces(
     pipelines: Cube,
     table: int,
     slots: Vector,
-    kept: Memory,
-    context: Address,
+    kept: ByteArray,
+    context: RawAddress,
 ) -> int:
     room = 0
     for k in range(len(places)):
@@ -197,7 +197,7 @@ def _copy_pieces(
 
 
 @entry
-def copy_runs(source: Memory, starts: Vector, sizes: Vector, target: Memory, places: Vector) -> int:
+def copy_runs(source: ByteArray, starts: Vector, sizes: Vector, target: ByteArray, places: Vector) -> int:
     """`target[place : place + size] = source[start : start + size]` for each run. Return how many lay within bounds."""
     for k in range(len(starts)):
         size = sizes[k]

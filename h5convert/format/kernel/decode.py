@@ -7,7 +7,7 @@ from h5convert.format.filters import BLOSC, CRC32C, DEFLATE, FLETCHER32, LZ4, SH
 from h5convert.format.kernel.checksums import CRC_ROOM, crc32c, fletcher32
 from h5convert.format.kernel.inflate import SLACK, TABLE_ROOM, inflate
 from h5convert.format.kernel.native import (
-    Address,
+    RawAddress,
     blosc_decompress,
     blosc_unshuffle,
     compiled,
@@ -35,15 +35,15 @@ _EMPTY_ZSTD_FRAME = 0x184D2A50  # eight bytes that a decoder skips
 
 @compiled
 def decode(
-    source: Address,
+    source: RawAddress,
     size: int,
     pipeline: Array,
     skipped: int,
-    target: Address,
+    target: RawAddress,
     decoded_size: int,
-    scratch: Address,
+    scratch: RawAddress,
     room: int,
-    context: Address,
+    context: RawAddress,
 ) -> bool:
     """Fill the target from a stored chunk. Return False if that is damaged.
 
@@ -84,7 +84,7 @@ def decode(
 
 
 @compiled
-def _has_checksum(filter: int, source: Address, size: int, scratch: Address) -> bool:
+def _has_checksum(filter: int, source: RawAddress, size: int, scratch: RawAddress) -> bool:
     """Return whether the four bytes behind some data are its checksum."""
     stated = int64(pointer(source + size, np.uint32)[0])
     if filter == CRC32C:
@@ -95,7 +95,13 @@ def _has_checksum(filter: int, source: Address, size: int, scratch: Address) -> 
 
 @compiled
 def _decompress(
-    filter: int, source: Address, size: int, target: Address, expected: int, scratch: Address, context: Address
+    filter: int,
+    source: RawAddress,
+    size: int,
+    target: RawAddress,
+    expected: int,
+    scratch: RawAddress,
+    context: RawAddress,
 ) -> int:
     """Decode Blosc, zstd or HDF5's LZ4 into `expected` bytes. Return that number, or -1."""
     if filter == ZSTD:
@@ -127,7 +133,13 @@ def _decompress(
 
 @compiled
 def _bare_block(
-    codec: int, source: Address, size: int, target: Address, expected: int, scratch: Address, context: Address
+    codec: int,
+    source: RawAddress,
+    size: int,
+    target: RawAddress,
+    expected: int,
+    scratch: RawAddress,
+    context: RawAddress,
 ) -> bool:
     """Decode a zstd frame or an LZ4 block, by giving it the header of a Blosc frame with one block."""
     block = scratch + _BLOSC_HEADER + 8
@@ -145,7 +157,7 @@ def _bare_block(
 
 
 @compiled
-def _big_endian(address: Address) -> int:
+def _big_endian(address: RawAddress) -> int:
     number = 0
     for k in range(4):
         number = number << 8 | pointer(address, np.uint8)[k]

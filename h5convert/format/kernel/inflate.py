@@ -8,7 +8,7 @@ import numpy as np
 
 from h5convert.common.memory import Array
 from h5convert.format.kernel.checksums import adler32
-from h5convert.format.kernel.native import Address, Pointer, compiled, copy_bytes, int64, pointer, shift_right
+from h5convert.format.kernel.native import Pointer, RawAddress, compiled, copy_bytes, int64, pointer, shift_right
 
 SLACK = 64
 """The bytes behind the source that `inflate` may read, and behind the target that it may write."""
@@ -52,7 +52,7 @@ _REVERSED = np.array([int(f"{code:011b}"[::-1], 2) for code in range(1 << _LITER
 
 
 @compiled
-def inflate(source: Address, size: int, target: Address, room: int, scratch: Address) -> int:
+def inflate(source: RawAddress, size: int, target: RawAddress, room: int, scratch: RawAddress) -> int:
     """Decode a stream into at most `room` bytes, and return their number; or -1 if the stream is damaged."""
     method, flags = pointer(source, np.uint8)[0], pointer(source, np.uint8)[1]
     if size < 6 or method & 15 != 8 or method >> 4 > 7 or flags & 32 or (method * 256 + flags) % 31:
@@ -98,7 +98,7 @@ def _extra(entry: int, bits: int) -> int:
 
 
 @compiled
-def _read_tables(at: int, end: int, block_type: int, scratch: Address) -> int:
+def _read_tables(at: int, end: int, block_type: int, scratch: RawAddress) -> int:
     """Build the two tables of a block from its header. Return where its data starts, or -1."""
     literals, distances = pointer(scratch, np.int32), pointer(scratch + _TABLE_BYTES, np.int32)
     lengths_at = scratch + 2 * _TABLE_BYTES
@@ -187,7 +187,7 @@ def _long_entry(table: Pointer, bits: int) -> int:
 
 
 @compiled
-def _fuse(scratch: Address) -> None:
+def _fuse(scratch: RawAddress) -> None:
     """Build the table that decodes a literal, or a short match with its distance, in a single step.
 
     Its entries are like the others, but have the length in bits 16 to 23, and the least distance from bit 32 on. A
@@ -209,7 +209,7 @@ def _fuse(scratch: Address) -> None:
 
 @compiled
 def _decode_block(
-    at: int, end: int, target: Address, out: Address, limit: Address, scratch: Address
+    at: int, end: int, target: RawAddress, out: RawAddress, limit: RawAddress, scratch: RawAddress
 ) -> tuple[int, int]:
     """Decode symbols up to the end of a block. Return the new `at` and `out`, with -1 for the first on damage."""
     literals, distances = pointer(scratch, np.int32), pointer(scratch + _TABLE_BYTES, np.int32)
@@ -252,7 +252,7 @@ def _decode_block(
 
 
 @compiled
-def _repeat(out: Address, distance: int, length: int) -> None:
+def _repeat(out: RawAddress, distance: int, length: int) -> None:
     """Copy a match in whole words, which may run into the slack. Only what lies before `out` is of use in each."""
     stop = out + length
     if distance == 1:

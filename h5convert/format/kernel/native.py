@@ -17,7 +17,7 @@ from h5convert.common.digests import digest
 from h5convert.common.memory import Array, Indices
 from h5convert.format import libblosc
 
-Address = int
+RawAddress = int
 Pointer = Any  # indexed like an array, with no check of bounds
 
 int64: Callable[[Any], int] = np.int64  # type: ignore[assignment]
@@ -25,16 +25,16 @@ int64: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 
 Vector = Annotated[Indices, types.Array(types.int64, 1, "C", readonly=True)]
 Cube = Annotated[Indices, types.Array(types.int64, 3, "C", readonly=True)]
-Memory = Annotated[Array, types.Array(types.uint8, 1, "C", readonly=True)]  # the kernel writes through addresses
+ByteArray = Annotated[Array, types.Array(types.uint8, 1, "C", readonly=True)]  # the kernel writes through addresses
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Compilable = TypeVar("Compilable", bound=Callable[..., Any])
 
 _MODULES = (each for each in resources.files(__package__).iterdir() if each.name.endswith(".py"))
 _SOURCES = digest(b"".join(sorted(each.read_bytes() for each in _MODULES)))[:12]
 _BYTES = ir.IntType(8).as_pointer()
 
 
-def compiled(function: Function) -> Function:
+def compiled(function: Compilable) -> Compilable:
     """Compile a function that only other compiled functions call."""
     return numba.njit(function, error_model="numpy")  # type: ignore[no-any-return]
 

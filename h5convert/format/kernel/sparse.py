@@ -4,18 +4,18 @@ all types.
 
 import numpy as np
 
-from h5convert.format.kernel.native import Address, Memory, Vector, compiled, copy_bytes, entry, int64, pointer
+from h5convert.format.kernel.native import ByteArray, RawAddress, Vector, compiled, copy_bytes, entry, int64, pointer
 
 
 @compiled
-def _column(indices: Address, index_bytes: int, k: int) -> int:
+def _column(indices: RawAddress, index_bytes: int, k: int) -> int:
     if index_bytes == 2:
         return int64(pointer(indices, np.uint16)[k])
     return int64(pointer(indices, np.int32)[k] if index_bytes == 4 else pointer(indices, np.int64)[k])
 
 
 @entry
-def check_rows(offsets: Vector, indices: Memory, index_bytes: int, columns: int) -> tuple[int, bool]:
+def check_rows(offsets: Vector, indices: ByteArray, index_bytes: int, columns: int) -> tuple[int, bool]:
     """Return the first row with a column out of range, or -1; and whether the columns ascend within each row."""
     is_sorted = True
     for row in range(len(offsets) - 1):
@@ -32,7 +32,7 @@ def check_rows(offsets: Vector, indices: Memory, index_bytes: int, columns: int)
 
 @entry
 def scatter_rows(
-    offsets: Vector, indices: Memory, index_bytes: int, values: Memory, value_bytes: int, dense: Memory
+    offsets: Vector, indices: ByteArray, index_bytes: int, values: ByteArray, value_bytes: int, dense: ByteArray
 ) -> None:
     """Fill the rows of `dense` from rows that have passed `check_rows`."""
     row_bytes = len(dense) // (len(offsets) - 1)

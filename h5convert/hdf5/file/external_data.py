@@ -21,7 +21,7 @@ from h5convert.hdf5.file.tree import Tree
 from h5convert.model.boxes import Box
 from h5convert.model.catalog import Placement
 from h5convert.storage import paths
-from h5convert.storage.search import Lookup, look_for, prefixes_in
+from h5convert.storage.search import FileSearch, look_for, prefixes_in
 
 _LONGEST_GAP = 100  # how far past the last numbered source to look for more
 _SUBSTITUTION = re.compile(r"%[%b]")  # in the names of a virtual source: a percent sign, or the number of the block
@@ -82,7 +82,7 @@ def _check_raw_file(tree: Tree, file: str, needed: int) -> None:
 class _VirtualSource(NamedTuple):
     """A dataset that a virtual one takes values from."""
 
-    lookup: Lookup
+    lookup: FileSearch
     path: str
 
     @property
@@ -110,7 +110,7 @@ class _Mapping(NamedTuple):
         path = "/" + _substituted(self.path, block).strip("/")
         origin = self.home.location
         if file == ".":
-            return _VirtualSource(Lookup(file, origin, {}), path)
+            return _VirtualSource(FileSearch(file, origin, {}), path)
         if not storage.of(origin).has_paths:
             raise not_from_a_bucket(f"it is a virtual dataset with a source in {file}")
         prefixes = [each.replace("${ORIGIN}", os.path.dirname(origin)) for each in prefixes_in("HDF5_VDS_PREFIX")]

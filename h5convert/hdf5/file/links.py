@@ -16,7 +16,7 @@ from h5convert.hdf5.file import encodings
 from h5convert.hdf5.file.opening import HDF5_ERRORS, OpenObject, SourceFile, open_source
 from h5convert.limits import LIMITS
 from h5convert.storage.base import Stamp
-from h5convert.storage.search import Lookup, look_for, prefixes_in
+from h5convert.storage.search import FileSearch, look_for, prefixes_in
 
 _MOST_HOPS = 16  # HDF5's own limit, which ends a circle of links
 
@@ -44,7 +44,7 @@ class LinkFollower:
 
     def __init__(self, source: SourceFile, opener: OpenObject | None = None) -> None:
         self.source = source
-        self.lookups: list[Lookup] = []  # those that were made on the way to the last object
+        self.lookups: list[FileSearch] = []  # those that were made on the way to the last object
         self._opener = opener
         self._linked: dict[str, SourceFile] = {}
         self._hops = 0

@@ -14,7 +14,7 @@ from h5convert.hdf5.file.opening import HDF5_ERRORS, SourceFile, damage, not_fro
 from h5convert.limits import LIMITS
 from h5convert.model.catalog import Scan
 from h5convert.storage.base import Stamp
-from h5convert.storage.search import Lookup
+from h5convert.storage.search import FileSearch
 
 DEEPEST = 100
 MOST_OBJECTS = 5_000_000
@@ -157,7 +157,7 @@ class Tree:
             remedy = f"To convert the rest, add {shell_command(['--exclude', globs.escape(path)])}"
             raise BadSource(self.file, path, f"{cause}. {remedy}") from None
 
-    def _record(self, lookup: Lookup, path: str) -> None:
+    def _record(self, lookup: FileSearch, path: str) -> None:
         self.depend_on_all(lookup.tried)
         if lookup.found_namesake:
             self.warn(path, f"it links to {lookup.name}, which is gone; {lookup.found} is read instead")
